@@ -1,0 +1,3 @@
+from mltop.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Readings into Snapshots. No I/O but loading the rules."""

@@ -1,0 +1,1 @@
+"""One source each, read into readings. Blocking code."""

@@ -1,0 +1,1 @@
+"""Async iterators of Snapshots."""

@@ -1,0 +1,1 @@
+"""Readings, the Snapshot and its JSON. No I/O."""

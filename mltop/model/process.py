@@ -1,0 +1,60 @@
+from datetime import datetime
+from typing import Annotated
+
+from mltop.model.profile import Profile
+from mltop.model.record import Record, doc
+
+# PIDs are reused, so a process is its PID and its start time.
+ProcessKey = tuple[int, datetime]
+
+
+class GpuUse(Record, frozen=True, kw_only=True):
+    """A process's use of one GPU or MIG instance."""
+
+    index: Annotated[int, doc("The GPU's `index`.")]
+    instance: Annotated[int | None, doc("The MIG instance's `id`.")] = None
+    kinds: Annotated[tuple[str, ...], doc("`compute`, `graphics`, `mps`.")] = ()
+    memory_bytes: Annotated[int | None, doc("GPU memory held.")] = None
+    sm_util_pct: Annotated[float | None, doc("Time with one of its kernels running, not how many SMs work.")] = None
+
+
+class Owner(Record, frozen=True, kw_only=True):
+    """What a process belongs to, according to its cgroup."""
+
+    container: Annotated[str | None, doc("Container id.")] = None
+    pod: Annotated[str | None, doc("UID of the Kubernetes pod.")] = None
+    slurm_job: Annotated[str | None, doc("Slurm job id.")] = None
+
+
+class Process(Record, frozen=True, kw_only=True):
+    """A process that uses a GPU, has an ML framework loaded, launched ranks, or was asked for by PID."""
+
+    pid: Annotated[int, doc("Process id.")]
+    ppid: Annotated[int | None, doc("Its parent's id.")] = None
+    start_time: Annotated[datetime, doc("When it started.")]
+    user: Annotated[str | None, doc("User name, or the UID where it has no name.")] = None
+    name: Annotated[str | None, doc("The kernel's short name for it.")] = None
+    command: Annotated[tuple[str, ...], doc("Arguments, with secrets masked, cut at 8,192 characters.")] = ()
+    state: Annotated[str | None, doc("`running`, `sleeping`, `disk-sleep`, `stopped` and so on.")] = None
+    cpu_pct: Annotated[float | None, doc("CPU use, where 100 is one core. Without its workers.")] = None
+    rss_bytes: Annotated[int | None, doc("Resident memory. Without its workers.")] = None
+    thread_count: Annotated[int | None, doc("Operating system threads.")] = None
+    owner: Annotated[Owner, doc("Its container, pod and Slurm job.")] = Owner()
+    framework: Annotated[str | None, doc("The ML framework that it has loaded, such as `pytorch`.")] = None
+    job: Annotated[str | None, doc("Opaque, and equal for all processes of one distributed job.")] = None
+    rank: Annotated[int | None, doc("Global rank.")] = None
+    world_size: Annotated[int | None, doc("Number of ranks.")] = None
+    role: Annotated[str | None, doc("`launcher`, `loader` (a data loader worker) or `subprocess`.")] = None
+    workers: Annotated["tuple[Process, ...]", doc("Its loader workers and other helper processes.")] = ()
+    tcp_tx_bytes_per_s: Annotated[float | None, doc("Sent over TCP. Not yet measured: always null.")] = None
+    tcp_rx_bytes_per_s: Annotated[float | None, doc("Received over TCP. Not yet measured: always null.")] = None
+    gpus: Annotated[tuple[GpuUse, ...], doc("The GPUs that it uses.")] = ()
+    profile: Annotated[Profile | None, doc("Where its time goes.")] = None
+    profile_state: Annotated[
+        str, doc("`ok`, `pending` (no samples yet), `off` (not sampled), `denied`, `unavailable` or `failed`.")
+    ] = "off"
+    profile_detail: Annotated[str | None, doc("Cause and remedy where sampling does not work.")] = None
+
+    @property
+    def key(self) -> ProcessKey:
+        return self.pid, self.start_time

@@ -1,0 +1,82 @@
+from typing import Annotated
+
+from mltop.model.record import Record, doc
+
+# In the order of a training step, which is the order of every bar.
+PHASES = {
+    "data": "Loading or waiting for input",
+    "transfer": "Copying to or from the device",
+    "forward": "The forward pass",
+    "backward": "The backward pass, with recomputation and DDP's wait for gradients",
+    "compute": "A step that cannot be divided",
+    "communication": "Collectives, sends and receives",
+    "sync": "Waiting for the device to finish queued work",
+    "optimizer": "The optimizer step, gradient clipping and scaling",
+    "compile": "Tracing and compiling",
+    "checkpoint": "Saving or loading a checkpoint",
+    "evaluation": "Evaluation",
+    "logging": "Logging and progress bars",
+    "idle": "Waiting for work",
+    "other": "Everything else",
+}
+
+
+class Op(Record, frozen=True, kw_only=True):
+    """Time in one operation, called from one line."""
+
+    name: Annotated[str, doc("The framework's name for it, or else the function that ran.")]
+    phase: Annotated[str, doc("Its phase.")]
+    pct: Annotated[float, doc("Share of the thread's wall time.")]
+    site: Annotated[str | None, doc("The user's own line, as `path/to/train.py:141`.")] = None
+    source: Annotated[str, doc("What named it: `rule`, `line` (source text) or `frame` (function name).")]
+    rule: Annotated[str | None, doc("The rule that set the phase, as `framework/id`.")] = None
+
+
+class StackFrame(Record, frozen=True, kw_only=True):
+    """A line of a Python function."""
+
+    name: Annotated[str, doc("Function name, qualified from Python 3.11 on.")]
+    file: Annotated[str, doc("File, as the process names it.")]
+    line: Annotated[int, doc("Line number.")]
+    library: Annotated[bool, doc("In an installed package or the standard library, not the user's code.")]
+
+
+class Stack(Record, frozen=True, kw_only=True):
+    """Time in one call stack."""
+
+    frames: Annotated[tuple[int, ...], doc("Indices into the profile's `frames`, outermost first.")]
+    phase: Annotated[str, doc("Its phase.")]
+    pct: Annotated[float, doc("Share of the thread's wall time.")]
+
+
+class TimedStack(Record, frozen=True, kw_only=True):
+    """A stretch of time in which samples showed one stack."""
+
+    thread: Annotated[str, doc("Thread name.")]
+    start_s: Annotated[float, doc("Start, relative to the snapshot's `time`, so negative.")]
+    duration_s: Annotated[float, doc("Time until a sample showed another stack.")]
+    frames: Annotated[tuple[int, ...], doc("Indices into the profile's `frames`, outermost first.")]
+    phase: Annotated[str, doc("Its phase.")]
+    op: Annotated[str, doc("Its operation.")]
+
+
+class Profile(Record, frozen=True, kw_only=True):
+    """Where the working thread spends its wall time. This is host time, not GPU kernel time."""
+
+    window_s: Annotated[float, doc("The trailing time that the samples span.")]
+    age_s: Annotated[float, doc("Age of the newest sample.")] = 0.0
+    thread: Annotated[str, doc("Name of the working thread.")]
+    samples: Annotated[int, doc("Samples kept.")]
+    lost_pct: Annotated[float, doc("Samples dropped as unreadable or torn.")]
+    margin_pct: Annotated[float, doc("95% margin of error of a share near 50, in points. Others have less.")]
+    phases: Annotated[dict[str, float], doc("Percent by phase, with every phase present. They sum to 100.")]
+    ops: Annotated[tuple[Op, ...], doc("The 100 largest operations, largest first.")] = ()
+    frames: Annotated[tuple[StackFrame, ...], doc("The frames that `stacks` and `timeline` refer to.")] = ()
+    stacks: Annotated[tuple[Stack, ...], doc("The 300 largest stacks, largest first.")] = ()
+    step_s: Annotated[float | None, doc("Estimated step time. Not yet measured: always null.")] = None
+    steps_per_s: Annotated[float | None, doc("Estimated step rate. Not yet measured: always null.")] = None
+    step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None
+    step_source: Annotated[str | None, doc("What the estimate rests on; null without one.")] = None
+    timeline: Annotated[
+        tuple[TimedStack, ...] | None, doc("Stacks that are new since the previous snapshot. Needs `--timeline`.")
+    ] = None

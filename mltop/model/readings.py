@@ -1,0 +1,134 @@
+"""What collectors return: raw figures, before rates and joins. Every `read_at` is `time.monotonic()`."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from mltop.model.gpu import Activity, Gpu
+from mltop.model.link import Link
+from mltop.model.process import Process, ProcessKey
+from mltop.model.record import Record
+from mltop.model.snapshot import Source
+
+
+class Gap(Record, frozen=True):
+    """Why something is missing: a source state, and a sentence with the cause followed by the remedy."""
+
+    state: str
+    detail: str
+
+
+class SourceError(Exception):
+    """Raised by a collector that has nothing to report, for a reason that it knows."""
+
+    def __init__(self, state: str, detail: str) -> None:
+        super().__init__(detail)
+        self.gap = Gap(state, detail)
+
+
+class HostReading(Record, frozen=True, kw_only=True):
+    cpu_busy_s: float
+    cpu_total_s: float
+    cpu_count: int | None
+    memory_used_bytes: int
+    memory_total_bytes: int
+
+
+class GpuClient(Record, frozen=True, kw_only=True):
+    """A PID as the driver lists it. It may be gone, or be a PID of another namespace."""
+
+    pid: int
+    instance: int | None = None
+    kinds: tuple[str, ...] = ("compute",)
+    memory_bytes: int | None = None
+    sm_util_pct: float | None = None
+
+
+class GpuReading(Record, frozen=True, kw_only=True):
+    """`gpu` holds what the device itself tells. Its age and its joins with other sources are left to analysis."""
+
+    gpu: Gpu
+    read_at: float | None  # None until the device first answers
+    clients: tuple[GpuClient, ...] | None = None  # None where the driver does not list them
+
+
+class DcgmReading(Record, frozen=True, kw_only=True):
+    uuid: str
+    instance: int | None
+    activity: Activity
+
+
+class ProcessReading(Record, frozen=True, kw_only=True):
+    """`process` holds what /proc tells. Rates, GPUs, ranks and profiles are left to analysis."""
+
+    process: Process
+    read_at: float
+    cpu_s: float
+    ancestors: tuple[int, ...] = ()  # nearest first
+    environment: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it); allow-listed names only
+    python: bool = False
+    may_use_gpu: bool = True  # False where a driver that lists this PID must mean another process
+
+
+class LinkReading(Record, frozen=True, kw_only=True):
+    """`link` holds the counters' totals. Rates are left to analysis."""
+
+    link: Link
+    read_at: float
+
+
+class Frame(NamedTuple):
+    name: str
+    file: str
+    line: int
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    stack: tuple[Frame, ...]  # outermost first
+
+
+class ThreadTrace(Record, frozen=True, kw_only=True):
+    id: int
+    name: str
+    main: bool
+    spans: tuple[Span, ...]
+
+
+class StackWindow(Record, frozen=True, kw_only=True):
+    """One run of the sampler on one process."""
+
+    process: ProcessKey
+    start: float
+    end: float
+    samples: int
+    errors: int
+    threads: tuple[ThreadTrace, ...]
+
+
+class StackReading(Record, frozen=True):
+    """`windows` are the ones finished since the previous reading. `targets` has a gap where sampling fails."""
+
+    windows: tuple[StackWindow, ...]
+    targets: dict[ProcessKey, Gap | None]
+
+
+# The text of the lines that a process was seen on, where its source could be read.
+SourceLines = dict[Frame, str]
+
+
+class Readings(Record, frozen=True, kw_only=True):
+    """The latest of every source at one tick."""
+
+    time: datetime
+    now: float
+    hostname: str
+    simulated: bool = False
+    host: HostReading | None = None
+    gpus: tuple[GpuReading, ...] = ()
+    dcgm: tuple[DcgmReading, ...] = ()
+    processes: tuple[ProcessReading, ...] = ()
+    links: tuple[LinkReading, ...] = ()
+    stacks: StackReading | None = None  # None where sampling is off
+    source_lines: dict[ProcessKey, SourceLines] = {}  # noqa: RUF012
+    sources: tuple[Source, ...] = ()

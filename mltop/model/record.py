@@ -1,0 +1,12 @@
+"""The base of every model type, and the way a field states its meaning."""
+
+import msgspec
+
+
+class Record(msgspec.Struct, frozen=True, gc=False):
+    pass
+
+
+def doc(meaning: str) -> msgspec.Meta:
+    """The text that the JSON Schema and the field reference show. The unit is in the field's name."""
+    return msgspec.Meta(description=meaning)

@@ -1,0 +1,53 @@
+from datetime import datetime
+from typing import Annotated
+
+from mltop.model.gpu import Gpu
+from mltop.model.link import Link
+from mltop.model.process import Process
+from mltop.model.record import Record, doc
+
+SCHEMA = 1
+
+
+class Host(Record, frozen=True, kw_only=True):
+    """The machine. Traffic totals count each byte once and leave out loopback."""
+
+    name: Annotated[str, doc("Host name.")]
+    cpu_pct: Annotated[float | None, doc("Use of all CPUs together.")] = None
+    cpu_count: Annotated[int | None, doc("Logical CPUs.")] = None
+    memory_used_bytes: Annotated[int | None, doc("RAM that is not available to new programs.")] = None
+    memory_total_bytes: Annotated[int | None, doc("Installed RAM.")] = None
+    network_tx_bytes_per_s: Annotated[float | None, doc("Sent over IP interfaces.")] = None
+    network_rx_bytes_per_s: Annotated[float | None, doc("Received over IP interfaces.")] = None
+    rdma_tx_bytes_per_s: Annotated[float | None, doc("Sent over RDMA ports.")] = None
+    rdma_rx_bytes_per_s: Annotated[float | None, doc("Received over RDMA ports.")] = None
+
+
+class Source(Record, frozen=True, kw_only=True):
+    """The condition of one source of figures."""
+
+    name: Annotated[
+        str, doc("`nvml`, `amdgpu`, `dcgm`, `host`, `processes`, `stacks`, `source_lines`, `rdma`, `netdev`.")
+    ]
+    state: Annotated[str, doc("`ok`, `unavailable`, `denied`, `stalled` or `failed`.")]
+    age_s: Annotated[float | None, doc("Age of its latest reading.")] = None
+    detail: Annotated[str | None, doc("Cause and remedy.")] = None
+
+
+class Snapshot(Record, frozen=True, kw_only=True):
+    """One host at one moment."""
+
+    schema: Annotated[int, doc("Format version: 1.")] = SCHEMA
+    time: Annotated[datetime, doc("RFC 3339, UTC.")]
+    interval_s: Annotated[float, doc("Time since the previous readings; 0 where there were none.")]
+    simulated: Annotated[bool, doc("Made up by `--demo`, not measured.")] = False
+    host: Annotated[Host, doc("The machine.")]
+    gpus: Annotated[tuple[Gpu, ...], doc("Its GPUs.")] = ()
+    processes: Annotated[tuple[Process, ...], doc("Its ML processes.")] = ()
+    links: Annotated[tuple[Link, ...], doc("RDMA ports, then IP interfaces.")] = ()
+    findings: Annotated[tuple[dict[str, object], ...], doc("Diagnoses. None are looked for yet: always empty.")] = ()
+    unchecked: Annotated[tuple[dict[str, object], ...], doc("Diagnoses that could not be made. Always empty.")] = ()
+    sources: Annotated[tuple[Source, ...], doc("What worked, and why the rest did not.")] = ()
+
+    def source(self, name: str) -> Source | None:
+        return next((source for source in self.sources if source.name == name), None)

@@ -1,0 +1,1 @@
+"""Snapshots into text, tables and other formats."""

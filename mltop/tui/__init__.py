@@ -1,0 +1,1 @@
+"""The Textual app. It is handed a feed."""
