@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
@@ -45,8 +45,8 @@ class Snapshot(Record, frozen=True, kw_only=True):
     gpus: Annotated[tuple[Gpu, ...], doc("Its GPUs.")] = ()
     processes: Annotated[tuple[Process, ...], doc("Its ML processes.")] = ()
     links: Annotated[tuple[Link, ...], doc("RDMA ports, then IP interfaces.")] = ()
-    findings: Annotated[tuple[dict[str, object], ...], doc("Diagnoses. None are looked for yet: always empty.")] = ()
-    unchecked: Annotated[tuple[dict[str, object], ...], doc("Diagnoses that could not be made. Always empty.")] = ()
+    findings: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses. None are looked for yet: always empty.")] = ()
+    unchecked: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses that could not be made. Always empty.")] = ()
     sources: Annotated[tuple[Source, ...], doc("What worked, and why the rest did not.")] = ()
 
     def source(self, name: str) -> Source | None:
