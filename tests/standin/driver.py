@@ -15,7 +15,6 @@ Globs, in `faults` and in `without`, match C symbols, which are not always pynvm
 call, init included; a GPU's faults strike the calls about that GPU or its MIG devices, handle lookups included.
 """
 
-import itertools
 import os
 import shutil
 import time
@@ -68,7 +67,7 @@ class Driver:
     cuda_version: int | None = 13000
     early_535: bool = False  # `_v3` process lists have 32-byte entries, and newer symbols are missing
     log_calls: bool = False
-    _serials: itertools.count = field(default_factory=itertools.count, init=False, repr=False)
+    _next_serial: int = field(default=0, init=False, repr=False)
 
     def __post_init__(self, without: Iterable[str]) -> None:
         hidden = frozenset([*without, *(NEWER_THAN_EARLY_535 if self.early_535 else ())])
@@ -127,7 +126,8 @@ class Driver:
     def _identify(self, gpu: Gpu) -> None:
         """Identities are the same in every run, and stay with a GPU when the list is reordered."""
         if AUTO in (gpu.uuid, gpu.pci_bus_id, gpu.minor):
-            serial = next(self._serials)
+            serial = self._next_serial
+            self._next_serial += 1
             domain, bus = divmod(0x18 + 3 * serial, 256)
             identity = {"uuid": _uuid("GPU", serial), "pci_bus_id": f"{domain:08X}:{bus:02X}:00.0", "minor": serial}
             for name, value in identity.items():
