@@ -1,0 +1,194 @@
+"""The NVML collector: keeps one child alive, asks it for every GPU, and reports those that are late."""
+
+import contextlib
+import threading
+import time
+from datetime import datetime, timezone
+
+import msgspec
+from msgspec.structs import replace
+
+from mltop.collectors.nvml.crashes import Crashes
+from mltop.collectors.nvml.process import ChildProcess
+from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, Refused, Request, Started
+from mltop.collectors.nvml.xids import tally
+from mltop.model.gpu import Gpu
+from mltop.model.readings import Gap, GpuReading, SourceError
+
+_STALLED_AFTER_S = 1.0
+_DELAYS_AFTER_CRASH_S = (0.0, 0.0, 1.0, 2.0, 5.0, 15.0, 60.0)
+_DELAYS_AFTER_REFUSAL_S = (5.0, 30.0, 120.0, 300.0)
+_STABLE_AFTER_S = 120.0
+
+_SLOW_START = Gap(
+    "stalled",
+    "The NVIDIA driver has not finished starting. If it is only slow, `sudo nvidia-smi -pm 1` keeps it ready.",
+)
+_CLOSED = Gap("unavailable", "The NVML reader was closed. Start mltop again.")
+_STALLED_DETAIL = "The driver is not answering for this GPU. If that lasts, look for `Xid` in `dmesg`."
+
+
+class _Slot:
+    """One GPU's latest reading and its open request."""
+
+    def __init__(self, index: int) -> None:
+        self.reading = GpuReading(gpu=Gpu(index=index, vendor="nvidia"), read_at=None)
+        self.asked_at: float | None = None
+        self.overdue = False
+        self.answers = 0
+
+    def identify(self, gpu: Gpu) -> None:
+        if self.reading.read_at is None:
+            self.reading = replace(self.reading, gpu=gpu)
+
+    def accept(self, answer: Answer) -> None:
+        gpu, earlier = answer.reading.gpu, self.reading.gpu
+        xids = None
+        # The parent remembers identity and Xids because it outlives a child that crashes.
+        if gpu.uuid is None or earlier.uuid in (None, gpu.uuid):
+            gpu = replace(gpu, **{name: getattr(gpu, name) or getattr(earlier, name) for name in IDENTITY_FIELDS})
+            xids = earlier.xids
+        if answer.new_xids is not None:
+            xids = tally(xids or (), answer.new_xids, datetime.now(timezone.utc))
+        self.reading = replace(answer.reading, gpu=replace(gpu, xids=xids))
+        self.asked_at, self.overdue = None, False
+        self.answers += 1
+
+    def is_late(self, now: float) -> bool:
+        return self.asked_at is not None and now - self.asked_at > _STALLED_AFTER_S
+
+    def report(self, now: float) -> GpuReading:
+        gpu = self.reading.gpu
+        if gpu.state == "ok" and (not self.answers or self.is_late(now)):
+            return replace(self.reading, gpu=replace(gpu, state="stalled", detail=_STALLED_DETAIL))
+        return self.reading
+
+
+class NvmlCollector:
+    def __init__(self) -> None:
+        self._child: ChildProcess | None = None
+        self._slots: list[_Slot] = []
+        self._started = False
+        self._has_read = False
+        self._closed = False
+        self._busy = threading.Lock()
+        self._crashes = Crashes()
+        self._gap = _SLOW_START
+        self._failures = 0
+        self._spawned_at = 0.0
+        self._spawn_after = 0.0
+
+    def read(self, timeout_s: float) -> tuple[GpuReading, ...]:
+        """Blocks for at most `timeout_s`. Always call it from one thread: the child ends when that thread does."""
+        deadline = time.monotonic() + timeout_s
+        # Rates need two answers, which every read but the first makes up for if an earlier one got none.
+        answers_wanted = 2 if self._has_read else 1
+        self._has_read = True
+        with self._busy:
+            child = self._running_child()
+            self._receive(child, 0)
+            began_with_gpus = self._started
+            while not self._started:
+                if time.monotonic() >= deadline:
+                    raise SourceError(_SLOW_START.state, _SLOW_START.detail)
+                self._receive(child, deadline - time.monotonic())
+            self._collect(child, deadline, answers_wanted, whole_read=began_with_gpus)
+            now = time.monotonic()
+            return tuple(slot.report(now) for slot in self._slots)
+
+    def close(self) -> None:
+        self._closed = True
+        if child := self._child:
+            child.kill()
+            # No thread can start while the interpreter exits, and then there is nothing left to tidy.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._reap, args=(child,), name="nvml-reaper", daemon=True).start()
+
+    def _reap(self, child: ChildProcess) -> None:
+        with self._busy:
+            child.close_pipes()
+        child.wait(None)
+
+    def _collect(self, child: ChildProcess, deadline: float, answers_wanted: int, whole_read: bool) -> None:
+        began = time.monotonic()
+        # The answer to a request from an earlier read is not fresh, so such a GPU owes two.
+        targets = {
+            slot: max(answers_wanted, slot.answers + (1 if slot.asked_at is None else 2))
+            for slot in self._slots
+            if not (slot.overdue or slot.is_late(began))
+        }
+        answers_before = {slot: slot.answers for slot in targets}
+        while waiting := [slot for slot, target in targets.items() if slot.answers < target]:
+            now = time.monotonic()
+            if idle := [slot for slot in waiting if slot.asked_at is None]:
+                for slot in idle:
+                    slot.asked_at = now
+                indices = tuple(slot.reading.gpu.index for slot in idle)
+                child.send(Request(indices, self._crashes.calls_to_avoid(now)))
+            if now >= deadline:
+                for slot in waiting:
+                    slot.overdue = whole_read and slot.answers == answers_before[slot]
+                return
+            self._receive(child, deadline - now)
+
+    def _running_child(self) -> ChildProcess:
+        if self._closed:
+            raise SourceError(_CLOSED.state, _CLOSED.detail)
+        if self._child and not self._child.ended:
+            return self._child
+        if time.monotonic() < self._spawn_after or (self._child and self._child.wait(0) is None):
+            raise SourceError(self._gap.state, self._gap.detail)
+        self._started, self._spawned_at = False, time.monotonic()
+        try:
+            self._child = ChildProcess()
+        except OSError as error:
+            detail = f"The NVML reader could not start ({error.strerror}). Check this user's limits with `ulimit -a`."
+            raise self._back_off(Gap("failed", detail), _DELAYS_AFTER_CRASH_S) from error
+        if self._closed:
+            self.close()
+        return self._child
+
+    def _receive(self, child: ChildProcess, timeout_s: float) -> None:
+        try:
+            replies = child.receive(timeout_s)
+        except msgspec.DecodeError as error:
+            _end(child)
+            detail = "The NVML reader sent a damaged reply. mltop restarts it; report this if it recurs."
+            raise self._back_off(Gap("failed", detail), _DELAYS_AFTER_CRASH_S) from error
+        for reply in replies:
+            match reply:
+                case Started(gpu_count):
+                    self._start(gpu_count)
+                case Identified(gpu):
+                    self._slots[gpu.index].identify(gpu)
+                case Answer(reading):
+                    self._slots[reading.gpu.index].accept(reply)
+                case Refused(gap):
+                    _end(child)
+                    raise self._back_off(gap, _DELAYS_AFTER_REFUSAL_S)
+        if child.ended:
+            status = _end(child)
+            gap = _CLOSED if self._closed else self._crashes.record(status, child.stderr_tail, time.monotonic())
+            raise self._back_off(gap, _DELAYS_AFTER_CRASH_S)
+
+    def _start(self, gpu_count: int) -> None:
+        self._started = True
+        earlier, self._slots = self._slots, [_Slot(index) for index in range(gpu_count)]
+        if len(earlier) == gpu_count:
+            for slot, old in zip(self._slots, earlier, strict=True):
+                slot.reading = old.reading
+
+    def _back_off(self, gap: Gap, delays_s: tuple[float, ...]) -> SourceError:
+        now = time.monotonic()
+        if self._started and now - self._spawned_at > _STABLE_AFTER_S:
+            self._failures = 0
+        self._gap = gap
+        self._spawn_after = now + delays_s[min(self._failures, len(delays_s) - 1)]
+        self._failures += 1
+        return SourceError(gap.state, gap.detail)
+
+
+def _end(child: ChildProcess) -> int | None:
+    child.kill()
+    child.close_pipes()
+    return child.wait(0.1)

@@ -1,0 +1,43 @@
+"""What a dead child's last words mean, and which calls the next one should leave alone."""
+
+import re
+import signal
+from collections import Counter
+
+from mltop.collectors.nvml.protocol import CALL_FRAME
+from mltop.model.readings import Gap
+
+_FIRST_AVOIDANCE_S = 5.0
+_AVOIDANCE_GROWTH = 12
+
+
+class Crashes:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._avoid_until: dict[str, float] = {}
+
+    def record(self, status: int | None, stderr: bytes, now: float) -> Gap:
+        text = stderr.decode(errors="replace")
+        if status is None or status >= 0:
+            last_line = text.strip().rpartition("\n")[2][:120].rstrip(".")
+            reason = last_line or (f"status {status}" if status is not None else "no status")
+            return Gap("failed", f"The NVML reader ended ({reason}). mltop restarts it; report this if it recurs.")
+        name = _signal_name(-status)
+        found = re.search(rf" in {CALL_FRAME}(\S+)\n", text)
+        if not found:
+            return Gap("failed", f"The NVML reader died of {name}. mltop restarts it; check `dmesg` if this recurs.")
+        call = found[1]
+        # A crash can be a passing fault, so the call gets more chances, ever further apart.
+        self._avoid_until[call] = now + _FIRST_AVOIDANCE_S * _AVOIDANCE_GROWTH ** self._counts[call]
+        self._counts[call] += 1
+        return Gap("failed", f"NVML crashed with {name} in {call}. mltop restarts it; update the driver if it recurs.")
+
+    def calls_to_avoid(self, now: float) -> frozenset[str]:
+        return frozenset(call for call, until in self._avoid_until.items() if now < until)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

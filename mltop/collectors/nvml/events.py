@@ -1,0 +1,63 @@
+"""Xid events as they arrive. The driver delivers none from before registration."""
+
+import contextlib
+import ctypes
+from collections import deque
+
+import pynvml
+
+from mltop.collectors.nvml.calls import CallError, Code, Handle, call, call_any_symbol
+from mltop.collectors.nvml.probe import Cadence
+
+_XID_EVENT = 8
+_MOST_PER_READ = 256
+_REGISTRATION_PERIOD_S = 5.0
+
+# An event names its GPU by handle, and handles are equal only by address.
+_inboxes: dict[int | None, deque[int]] = {}
+
+
+class XidEvents:
+    """Has an event set of its own, so that a GPU that hangs or is lost does not silence the others."""
+
+    def __init__(self) -> None:
+        self._set: Handle | None = None
+        self._inbox: deque[int] = deque(maxlen=_MOST_PER_READ)
+        self._registration = Cadence(_REGISTRATION_PERIOD_S)
+
+    def register(self, handle: Handle) -> None:
+        if self._set is not None or not self._registration.due():
+            return
+        try:
+            self._set = call("nvmlEventSetCreate")
+            call("nvmlDeviceRegisterEvents", handle, _XID_EVENT, self._set)
+        except CallError:
+            self._free()
+        else:
+            _inboxes[_address(handle)] = self._inbox
+
+    def take(self) -> tuple[int, ...] | None:
+        """The codes since the last call, or None where they cannot be known."""
+        for _ in range(_MOST_PER_READ if self._set is not None else 0):
+            event = pynvml.c_nvmlEventData_t()
+            try:
+                call_any_symbol(("nvmlEventSetWait_v2", "nvmlEventSetWait"), self._set, ctypes.byref(event), 0)
+            except CallError as error:
+                # The set is kept through a loss, since the Xid that explains it may still be on its way.
+                if error.code != Code.TIMEOUT and not error.lost:
+                    self._free()
+                break
+            if event.eventType == _XID_EVENT:
+                _inboxes.get(_address(event.device), self._inbox).append(event.eventData)
+        codes = tuple(self._inbox.popleft() for _ in range(len(self._inbox)))
+        return codes if codes or self._set is not None else None
+
+    def _free(self) -> None:
+        event_set, self._set = self._set, None
+        if event_set is not None:
+            with contextlib.suppress(CallError):
+                call("nvmlEventSetFree", event_set)
+
+
+def _address(handle: Handle) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value

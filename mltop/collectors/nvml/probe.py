@@ -1,0 +1,74 @@
+"""Reads one GPU's figures so that each fails alone, and remembers why."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from mltop.collectors.nvml.calls import CallError, Code, Handle
+
+T = TypeVar("T")
+Fields = dict[str, Any]
+Table = Mapping[str, Callable[[Handle], Fields]]
+
+
+class Probe:
+    def __init__(self) -> None:
+        self.failures: dict[str, Exception] = {}
+
+    def attempt(self, figure: str, read: Callable[..., T], *args: object) -> T | None:
+        """Only the loss of the GPU gets through, since no later call can succeed either."""
+        try:
+            value = read(*args)
+        except Exception as error:
+            if isinstance(error, CallError) and error.lost:
+                raise
+            if not (isinstance(error, CallError) and error.absent):
+                self.failures[figure] = error.with_traceback(None)
+                return None
+            value = None
+        self.failures.pop(figure, None)
+        return value
+
+    def gather(self, table: Table, handle: Handle) -> Fields:
+        fields: Fields = {}
+        for figure, read in table.items():
+            fields |= self.attempt(figure, read, handle) or {}
+        return fields
+
+    def forget(self, prefix: str) -> None:
+        """For figures that are no longer read, whose failures would otherwise stay for good."""
+        self.failures = {figure: error for figure, error in self.failures.items() if not figure.startswith(prefix)}
+
+    def detail(self) -> str | None:
+        """Why the first of the figures that this GPU should have is missing."""
+        return next((explain(figure, error) for figure, error in self.failures.items()), None)
+
+
+def explain(figure: str, error: Exception) -> str:
+    if not isinstance(error, CallError):
+        return f"mltop failed to read {figure} ({type(error).__name__}). Please report this."
+    if error.code == Code.NO_PERMISSION:
+        return f"The driver denies this user permission to read {figure}. Run mltop as root."
+    if error.code == Code.AVOIDED:
+        return (
+            f"Reading {figure} crashed NVML in {error.name}. mltop tries again later; update the driver if it recurs."
+        )
+    return f"The driver failed to report {figure} ({error}). See whether `nvidia-smi -q` does."
+
+
+class Cadence:
+    """For what is too costly to poll on every read. The first two are always due: one-shot output shows the second."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._polls = 0
+        self._polled_at = 0.0
+
+    def due(self) -> bool:
+        now = time.monotonic()
+        # Reads come a little early as often as late, and should not then skip a whole interval.
+        if self._polls >= 2 and now - self._polled_at < 0.95 * self._period_s:
+            return False
+        self._polls += 1
+        self._polled_at = now
+        return True

@@ -1,0 +1,111 @@
+"""The child process as its parent sees it: how it starts, the pipes to it, and how it ends."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+import mltop
+from mltop.collectors.nvml.protocol import Reply, Request
+
+_KEPT_STDERR_BYTES = 16384
+
+# The directory that holds mltop may be a checkout full of other modules, so only the package is taken from it.
+_BOOTSTRAP = """\
+import sys
+_, reply_fd, root, *path = sys.argv
+sys.path[:] = [root]
+import mltop
+sys.path[:] = path
+from mltop.collectors.nvml.child import main
+main(int(reply_fd))
+"""
+
+# The last makes new libraries list MPS domains in place of GPUs.
+_WITHHELD_VARIABLES = ("PYTHONPATH", "PYTHONINSPECT", "NVML_MPS_DEVICE_ENUMERATION")
+
+_decoder: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(Reply)
+
+
+class ChildProcess:
+    """The kernel kills the child when the thread that created this object ends."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self.stderr_tail = b""
+        self._partial = b""
+        self._replies, reply_fd = os.pipe()
+        root = str(Path(mltop.__file__).parent.parent)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-c", _BOOTSTRAP, str(reply_fd), root, *_import_path()],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=(reply_fd,),
+                env={name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES},
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._replies)
+            raise
+        finally:
+            os.close(reply_fd)
+        assert self._process.stdin and self._process.stderr
+        self._stdin, self._stderr = self._process.stdin, self._process.stderr
+        self._poll = select.poll()
+        self._poll.register(self._replies, select.POLLIN)
+        self._poll.register(self._stderr, select.POLLIN)
+
+    def send(self, request: Request) -> None:
+        # A dead child shows in `receive`, after whatever it still had to say.
+        with contextlib.suppress(BrokenPipeError):
+            self._stdin.write(msgspec.json.encode(request) + b"\n")
+
+    def receive(self, timeout_s: float) -> list[Reply]:
+        """All that has arrived, after waiting up to `timeout_s` for the first byte."""
+        while not self.ended and (ready := self._poll.poll(max(timeout_s, 0) * 1000)):
+            timeout_s = 0
+            for fd, _ in ready:
+                data = os.read(fd, 65536)
+                if fd == self._replies:
+                    self._partial += data
+                    self.ended = not data
+                elif data:
+                    self.stderr_tail = (self.stderr_tail + data)[-_KEPT_STDERR_BYTES:]
+                else:
+                    self._poll.unregister(fd)
+        *lines, self._partial = self._partial.split(b"\n")
+        return [_decoder.decode(line) for line in lines]
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self, timeout_s: float | None) -> int | None:
+        """The exit status, or None while it lives: a process stuck in the kernel outlasts SIGKILL."""
+        try:
+            return self._process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def close_pipes(self) -> None:
+        if not self._stdin.closed:
+            self.ended = True
+            self._stdin.close()
+            self._stderr.close()
+            os.close(self._replies)
+
+
+def _import_path() -> list[str]:
+    """Our own, without the working directory, unless that is where Python or our dependencies are installed."""
+    installed = {Path(os.__file__).parent.resolve(), Path(msgspec.__file__).parent.parent.resolve()}
+    try:
+        unwanted = {Path.cwd()} - installed
+    except OSError:
+        unwanted = set()
+    return [entry for entry in sys.path if os.path.isabs(entry) and Path(entry).resolve() not in unwanted]

@@ -1,0 +1,39 @@
+"""What the collector and its child tell each other, as one line of JSON a message."""
+
+from mltop.model.gpu import Gpu
+from mltop.model.readings import Gap, GpuReading
+from mltop.model.record import Record
+
+# Every NVML call runs in a frame with this prefix and the call's name, so a crash dump tells which one it was.
+CALL_FRAME = "nvml-call:"
+
+IDENTITY_FIELDS = ("uuid", "name", "pci_bus_id", "driver_version", "memory_unified")
+
+
+class Request(Record, frozen=True):
+    indices: tuple[int, ...]
+    avoid: frozenset[str]
+
+
+class Started(Record, frozen=True, tag=True):
+    gpu_count: int
+
+
+class Refused(Record, frozen=True, tag=True):
+    """NVML did not start, and the child is about to exit."""
+
+    gap: Gap
+
+
+class Identified(Record, frozen=True, tag=True):
+    """Sent ahead of a GPU's first answer, so that it has a name even if that answer never comes."""
+
+    gpu: Gpu
+
+
+class Answer(Record, frozen=True, tag=True):
+    reading: GpuReading
+    new_xids: tuple[int, ...] | None  # None where the driver does not report them
+
+
+Reply = Started | Refused | Identified | Answer

@@ -1,0 +1,55 @@
+"""PCIe and NVLink rates, for GPUs where GPM does not give them."""
+
+import time
+
+from mltop.collectors.nvml.calls import CallError, Code, Handle, call, field_values, first_supported
+from mltop.collectors.nvml.figures import known
+from mltop.collectors.nvml.probe import Fields
+
+_PCIE_COUNTERS = {"pcie_tx_bytes_per_s": 0, "pcie_rx_bytes_per_s": 1}
+
+_NVLINK_RATES = ("nvlink_tx_bytes_per_s", "nvlink_rx_bytes_per_s")
+_KIB_FIELDS = (138, 139)
+_NVLINK5_BYTE_FIELDS = (202, 204)
+_LINK_COUNT_FIELD = 91
+_ALL_LINKS = 2**32 - 1
+
+
+def pcie(handle: Handle) -> Fields:
+    """Blocks for 20 ms in each direction, and sees only those."""
+    rates = {field: known(call("nvmlDeviceGetPcieThroughput", handle, id)) for field, id in _PCIE_COUNTERS.items()}
+    return {field: None if kib is None else kib * 1024.0 for field, kib in rates.items()}
+
+
+class Nvlink:
+    """The fields are running totals, although NVML calls them throughput."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[str, tuple[float, int]] = {}
+        self._rates: Fields = {}
+
+    def read(self, handle: Handle) -> Fields:
+        totals = first_supported(lambda: _summed_by_driver(handle), lambda: _summed_by_link(handle))
+        for field, (total, time_us) in zip(_NVLINK_RATES, totals, strict=True):
+            time_us = time_us or time.time_ns() // 1000
+            if field in self._earlier:
+                earlier, earlier_us = self._earlier[field]
+                if time_us == earlier_us:
+                    continue
+                forward = total >= earlier and time_us > earlier_us
+                self._rates[field] = round((total - earlier) * 1e6 / (time_us - earlier_us), 1) if forward else None
+            self._earlier[field] = (total, time_us)
+        return dict(self._rates)
+
+
+def _summed_by_driver(handle: Handle) -> list[tuple[float, int]]:
+    totals = field_values(handle, [(field, _ALL_LINKS) for field in _KIB_FIELDS])
+    return [(kib * 1024, time_us) for kib, time_us in totals]
+
+
+def _summed_by_link(handle: Handle) -> list[tuple[float, int]]:
+    links = int(field_values(handle, [(_LINK_COUNT_FIELD, 0)])[0][0])
+    if not known(links):
+        raise CallError("nvmlDeviceGetFieldValues", Code.NOT_SUPPORTED)
+    directions = [field_values(handle, [(field, link) for link in range(links)]) for field in _NVLINK5_BYTE_FIELDS]
+    return [(sum(total for total, _ in values), values[0][1]) for values in directions]
