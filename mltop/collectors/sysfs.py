@@ -13,8 +13,11 @@ def read_text(path: Path | str) -> str | None:
 
 
 def read_int(path: Path | str) -> int | None:
+    return parse_int(read_text(path))
+
+
+def parse_int(text: str | None) -> int | None:
     """A count or a measurement. Negative values are the kernel's way to say unknown."""
-    text = read_text(path)
     return int(text) if text and text.isdecimal() and len(text) <= 20 else None
 
 

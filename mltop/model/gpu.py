@@ -50,7 +50,9 @@ class Gpu(Activity, frozen=True, kw_only=True):
     memory_util_pct: Annotated[float | None, doc("Time with memory being read or written.")] = None
     encoder_util_pct: Annotated[float | None, doc("Video encoder use.")] = None
     decoder_util_pct: Annotated[float | None, doc("Video decoder use.")] = None
-    activity_source: Annotated[str | None, doc("Where SM, tensor and DRAM activity come from: `gpm`, `dcgm`.")] = None
+    activity_source: Annotated[
+        str | None, doc("Where SM, tensor and DRAM activity come from: `gpm`, `dcgm`, `kfd`.")
+    ] = None
     activity_detail: Annotated[str | None, doc("Cause and remedy where they are missing.")] = None
 
     memory_used_bytes: Annotated[int | None, doc("Memory in use, without the driver's reservation.")] = None

@@ -16,6 +16,7 @@ class GpuUse(Record, frozen=True, kw_only=True):
     kinds: Annotated[tuple[str, ...], doc("`compute`, `graphics`, `mps`.")] = ()
     memory_bytes: Annotated[int | None, doc("GPU memory held.")] = None
     sm_util_pct: Annotated[float | None, doc("Time with one of its kernels running, not how many SMs work.")] = None
+    occupancy_pct: Annotated[float | None, doc("Share of the compute units that its waves fill. AMD only.")] = None
 
 
 class Owner(Record, frozen=True, kw_only=True):
@@ -30,7 +31,7 @@ class Process(Record, frozen=True, kw_only=True):
     """A process that uses a GPU, has an ML framework loaded, launched ranks, or was asked for by PID."""
 
     pid: Annotated[int, doc("Process id.")]
-    ppid: Annotated[int | None, doc("Its parent's id.")] = None
+    ppid: Annotated[int, doc("Its parent's id; 0 where that lies outside this PID namespace.")] = 0
     start_time: Annotated[datetime, doc("When it started.")]
     user: Annotated[str | None, doc("User name, or the UID where it has no name.")] = None
     name: Annotated[str | None, doc("The kernel's short name for it.")] = None

@@ -41,6 +41,7 @@ class GpuClient(Record, frozen=True, kw_only=True):
     kinds: tuple[str, ...] = ("compute",)
     memory_bytes: int | None = None
     sm_util_pct: float | None = None
+    occupancy_pct: float | None = None
 
 
 class GpuReading(Record, frozen=True, kw_only=True):
@@ -118,7 +119,7 @@ SourceLines = dict[Frame, str]
 
 
 class Readings(Record, frozen=True, kw_only=True):
-    """The latest of every source at one tick."""
+    """The latest of every source at one tick. Stacks come after, since these decide whom to sample."""
 
     time: datetime
     now: float
@@ -127,8 +128,6 @@ class Readings(Record, frozen=True, kw_only=True):
     host: HostReading | None = None
     gpus: tuple[GpuReading, ...] = ()
     dcgm: tuple[DcgmReading, ...] = ()
-    processes: tuple[ProcessReading, ...] = ()
+    processes: tuple[ProcessReading, ...] | None = None
     links: tuple[LinkReading, ...] = ()
-    stacks: StackReading | None = None  # None where sampling is off
-    source_lines: dict[ProcessKey, SourceLines] = {}  # noqa: RUF012
     sources: tuple[Source, ...] = ()

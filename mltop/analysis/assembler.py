@@ -1,0 +1,98 @@
+"""One tick's readings as a Snapshot, without profiles."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from mltop.analysis.attachment import Attachment
+from mltop.analysis.gpus import join_gpus
+from mltop.analysis.jobs import arrange
+from mltop.analysis.rates import Count, Rates, rounded, total
+from mltop.analysis.rulebook import Rulebook
+from mltop.model.link import Link
+from mltop.model.process import GpuUse, Process, ProcessKey
+from mltop.model.readings import ProcessReading, Readings
+from mltop.model.snapshot import Host, Snapshot
+
+
+class Assembler:
+    """Remembers the previous tick's counters, and nothing else."""
+
+    def __init__(self, rulebook: Rulebook, attachment: Attachment) -> None:
+        self._rulebook = rulebook
+        self._attachment = attachment
+        self._traffic: Rates[tuple[str, str]] = Rates()
+        self._process_cpu: Rates[ProcessKey] = Rates()
+        self._host_cpu: Rates[str] = Rates()
+        self._previous_now: float | None = None
+
+    def assemble(self, readings: Readings) -> Snapshot:
+        processes = self._with_cpu(readings.processes or ())
+        gpus, uses = join_gpus(readings, processes)
+        links = self._links(readings)
+        interval_s = 0 if self._previous_now is None else readings.now - self._previous_now
+        self._previous_now = readings.now
+        return Snapshot(
+            time=readings.time,
+            interval_s=round(interval_s, 3),
+            simulated=readings.simulated,
+            host=self._host(readings, links),
+            gpus=gpus,
+            processes=() if readings.processes is None else self._processes(processes, uses, readings.hostname),
+            links=links,
+            sources=readings.sources,
+        )
+
+    def _with_cpu(self, readings: tuple[ProcessReading, ...]) -> dict[int, ProcessReading]:
+        cores = self._process_cpu.update({each.process.key: Count(each.cpu_s, each.read_at) for each in readings})
+        return {
+            each.process.pid: replace(
+                each, process=replace(each.process, cpu_pct=rounded(cores[each.process.key], 100))
+            )
+            for each in readings
+        }
+
+    def _processes(
+        self, readings: Mapping[int, ProcessReading], uses: Mapping[int, list[GpuUse]], hostname: str
+    ) -> tuple[Process, ...]:
+        ml_pids = {pid for pid, reading in readings.items() if reading.process.framework or pid in uses}
+        self._attachment.update(readings, ml_pids)
+        listed = {
+            pid: replace(readings[pid].process, gpus=tuple(uses.get(pid, ())))
+            for pid in ml_pids | self._attachment.members
+        }
+        return arrange(readings, listed, self._attachment.asked, self._rulebook.loader_names, hostname)
+
+    def _links(self, readings: Readings) -> tuple[Link, ...]:
+        counts = {}
+        for each in readings.links:
+            counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
+            counts[each.link.name, "rx"] = Count(each.link.rx_bytes, each.read_at)
+        rates = self._traffic.update(counts)
+        return tuple(
+            replace(
+                link, tx_bytes_per_s=rounded(rates[link.name, "tx"]), rx_bytes_per_s=rounded(rates[link.name, "rx"])
+            )
+            for link in (each.link for each in readings.links)
+        )
+
+    def _host(self, readings: Readings, links: tuple[Link, ...]) -> Host:
+        ip = [link for link in links if link.counted and not link.rdma]
+        rdma = [link for link in links if link.counted and link.rdma]
+        host = Host(
+            name=readings.hostname,
+            network_tx_bytes_per_s=total(link.tx_bytes_per_s for link in ip),
+            network_rx_bytes_per_s=total(link.rx_bytes_per_s for link in ip),
+            rdma_tx_bytes_per_s=total(link.tx_bytes_per_s for link in rdma),
+            rdma_rx_bytes_per_s=total(link.rx_bytes_per_s for link in rdma),
+        )
+        if (reading := readings.host) is None:
+            return host
+        busy = self._host_cpu.update({"busy": Count(reading.cpu_busy_s, reading.cpu_total_s)})["busy"]
+        return replace(
+            host,
+            cpu_pct=rounded(busy and min(busy, 1), 100),
+            cpu_count=reading.cpu_count,
+            memory_used_bytes=reading.memory_used_bytes,
+            memory_total_bytes=reading.memory_total_bytes,
+        )

@@ -1,0 +1,70 @@
+"""Joins GPU readings with processes, the host and DCGM."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import asdict, replace
+
+from mltop.model.gpu import Activity, Gpu
+from mltop.model.process import GpuUse
+from mltop.model.readings import GpuReading, ProcessReading, Readings
+
+
+def join_gpus(
+    readings: Readings, processes: Mapping[int, ProcessReading]
+) -> tuple[tuple[Gpu, ...], dict[int, list[GpuUse]]]:
+    """The GPUs, and each PID's uses of them."""
+    activities = {(each.uuid, each.instance): each.activity for each in readings.dcgm}
+    gpus, uses = [], defaultdict(list)
+    for index, reading in zip(_indices(readings.gpus), readings.gpus, strict=True):
+        age_s = None if reading.read_at is None else round(max(readings.now - reading.read_at, 0), 2)
+        gpu = _with_dcgm(replace(reading.gpu, index=index, age_s=age_s), activities)
+        if gpu.memory_unified and gpu.memory_total_bytes is None and readings.host:
+            used, total = readings.host.memory_used_bytes, readings.host.memory_total_bytes
+            gpu = replace(gpu, memory_used_bytes=used, memory_total_bytes=total)
+        if reading.clients is not None and readings.processes is not None:
+            known = [each for each in reading.clients if each.pid in processes and processes[each.pid].may_use_gpu]
+            for each in known:
+                uses[each.pid].append(
+                    GpuUse(
+                        index=index,
+                        instance=each.instance,
+                        kinds=each.kinds,
+                        memory_bytes=each.memory_bytes,
+                        sm_util_pct=each.sm_util_pct,
+                        occupancy_pct=each.occupancy_pct,
+                    )
+                )
+            unresolved = {each.pid for each in reading.clients} - {each.pid for each in known}
+            gpu = replace(
+                gpu,
+                unresolved_pids=tuple(sorted(unresolved)),
+                memory_unattributed_bytes=_unattributed(gpu, [each.memory_bytes for each in known]),
+            )
+        gpus.append(gpu)
+    return tuple(gpus), uses
+
+
+def _indices(readings: Sequence[GpuReading]) -> list[int]:
+    """NVML's own indices, with other vendors' after them."""
+    offset = 1 + max((each.gpu.index for each in readings if each.gpu.vendor == "nvidia"), default=-1)
+    return [each.gpu.index + (0 if each.gpu.vendor == "nvidia" else offset) for each in readings]
+
+
+def _unattributed(gpu: Gpu, held: list[int | None]) -> int | None:
+    if gpu.memory_used_bytes is None or gpu.memory_unified or None in held:
+        return None
+    return max(gpu.memory_used_bytes - sum(filter(None, held)), 0)
+
+
+def _with_dcgm(gpu: Gpu, activities: Mapping[tuple[str, int | None], Activity]) -> Gpu:
+    if not activities or gpu.uuid is None or gpu.activity_source or gpu.state == "lost":
+        return gpu
+    whole = activities.get((gpu.uuid, None))
+    parts = {each.id: activities.get((gpu.uuid, each.id)) for each in gpu.instances}
+    if whole is None and not any(parts.values()):
+        return replace(gpu, activity_detail="The dcgm-exporter does not list this GPU. Name the one on this node.")
+    instances = tuple(replace(each, **asdict(parts[each.id] or Activity())) for each in gpu.instances)
+    return replace(
+        gpu, activity_source="dcgm", activity_detail=None, instances=instances, **asdict(whole or Activity())
+    )

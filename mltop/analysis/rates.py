@@ -1,0 +1,53 @@
+"""Rates from counters."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Count(NamedTuple):
+    total: float | None
+    read_at: float
+
+
+def rate(before: Count, after: Count) -> float | None:
+    """Unknown when the counter went backwards: it was reset or it wrapped, and nothing tells which."""
+    if before.total is None or after.total is None or after.total < before.total or after.read_at <= before.read_at:
+        return None
+    return (after.total - before.total) / (after.read_at - before.read_at)
+
+
+class Rates(Generic[Key]):
+    """Follows a set of counters from tick to tick. One that was not read again keeps its rate."""
+
+    def __init__(self) -> None:
+        self._counts: Mapping[Key, Count] = {}
+        self._rates: dict[Key, float | None] = {}
+
+    def update(self, counts: Mapping[Key, Count]) -> dict[Key, float | None]:
+        self._rates = {key: self._rate(key, count) for key, count in counts.items()}
+        self._counts = counts
+        return self._rates
+
+    def _rate(self, key: Key, count: Count) -> float | None:
+        before = self._counts.get(key)
+        if before is None:
+            return None
+        return self._rates[key] if before == count else rate(before, count)
+
+
+def rounded(value: float | None, scale: float = 1) -> float | None:
+    return None if value is None else round(value * scale, 1)
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum of the known values. Unknown where none is known."""
+    known = [value for value in values if value is not None]
+    return round(sum(known), 1) if known else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the known values. Unknown where none is known."""
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 1) if known else None

@@ -1,0 +1,39 @@
+"""What `--pid`, `--user` and `--gpu` leave of a snapshot."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from mltop.model.gpu import Gpu
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+
+
+class Selection(NamedTuple):
+    users: Collection[str] = ()
+    gpus: Collection[str] = ()  # indices, or UUIDs in whole or their first part
+
+
+def names_gpu(word: str, gpu: Gpu) -> bool:
+    if word.isdecimal() and len(word) < 4:
+        return int(word) == gpu.index
+    return (gpu.uuid or "").lower().removeprefix("gpu-").startswith(word.lower().removeprefix("gpu-"))
+
+
+def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | None) -> Snapshot:
+    gpus = tuple(gpu for gpu in snapshot.gpus if not selection.gpus or any(names_gpu(w, gpu) for w in selection.gpus))
+    indices = {gpu.index for gpu in gpus}
+
+    def owned(process: Process) -> bool:
+        return (pids is None or process.pid in pids) and (not selection.users or process.user in selection.users)
+
+    kept = {
+        process.pid: process
+        for process in snapshot.processes
+        if owned(process) and (not selection.gpus or any(use.index in indices for use in process.gpus))
+    }
+    parents = {process.ppid for process in kept.values() if pids is None}
+    launchers = {each.pid for each in snapshot.processes if each.role == "launcher" and each.pid in parents}
+    processes = tuple(each for each in snapshot.processes if each.pid in kept or each.pid in launchers)
+    return replace(snapshot, gpus=gpus, processes=processes)

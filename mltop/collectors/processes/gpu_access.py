@@ -1,0 +1,42 @@
+"""Whether a PID that a GPU driver lists is the process that has this PID here.
+
+Many drivers list the host's PIDs, which inside a container can belong to an unrelated process.
+"""
+
+import os
+
+from mltop.collectors.processes.known import KnownProcess
+
+_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost")
+_CONTROL_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives the first one a fixed inode number
+
+
+class GpuPidCheck:
+    def __init__(self) -> None:
+        self._on_host = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+
+    def accepts(self, known: KnownProcess) -> bool:
+        if known.holds_gpu:
+            return True
+        if not any(map(os.path.exists, _CONTROL_NODES)):
+            # No process can be expected to hold a device, so a loaded framework is the only evidence left.
+            return self._on_host or known.framework is not None or self._look(known) is True
+        holds = self._look(known)
+        return self._on_host if holds is None else holds
+
+    def _look(self, known: KnownProcess) -> bool | None:
+        """Whether it has a GPU device open. None for another user's process."""
+        folder = f"/proc/{known.handle.pid}/fd"
+        try:
+            known.holds_gpu = any(_target(f"{folder}/{name}").startswith(_DEVICES) for name in os.listdir(folder))
+        except OSError:
+            return None
+        return known.holds_gpu
+
+
+def _target(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:  # closed since the listing
+        return ""

@@ -1,0 +1,1 @@
+"""Python stacks, sampled by py-spy without stopping the process."""

@@ -1,0 +1,74 @@
+"""Why a process's memory cannot be read, and the command that helps."""
+
+import os
+import shlex
+import site
+import sys
+from typing import NamedTuple
+
+import psutil
+
+from mltop.collectors.sysfs import read_int, read_text
+from mltop.model.readings import Gap
+from mltop.model.text import valid
+
+_CAP_SYS_PTRACE = 1 << 19
+_CONTAINER_REMEDY = (
+    "Start it with: docker run --cap-add SYS_PTRACE (in Kubernetes, add SYS_PTRACE to securityContext.capabilities)"
+)
+
+
+class Rights(NamedTuple):
+    uid: int
+    yama_scope: int  # 0 without Yama
+    has_capability: bool
+    could_gain_capability: bool  # False in a container that dropped it, where sudo does not help
+
+
+def read_rights() -> Rights:
+    status = dict(line.split(":", 1) for line in (read_text("/proc/self/status") or "").split("\n") if ":" in line)
+    effective, bounding = (int(status.get(name, "0"), 16) & _CAP_SYS_PTRACE != 0 for name in ("CapEff", "CapBnd"))
+    return Rights(os.geteuid(), read_int("/proc/sys/kernel/yama/ptrace_scope") or 0, effective, bounding)
+
+
+def explain_denial(pid: int) -> Gap | None:
+    try:
+        process = psutil.Process(pid)
+        uid, user = process.uids().real, valid(process.username())
+    except psutil.Error:
+        return None
+    rights = read_rights()
+    obstacle = find_obstacle(rights, None if uid == rights.uid else user, f"{sudo_command()} --pid {pid}")
+    return Gap("denied", obstacle or _explain_other(rights, pid))
+
+
+def find_obstacle(rights: Rights, other_user: str | None, as_root: str) -> str | None:
+    """Cause and remedy if a process of `other_user`, or else one's own, cannot be sampled."""
+    if rights.yama_scope >= 3:
+        return "Yama forbids attaching until the next boot. An admin must set kernel.yama.ptrace_scope below 3 for it."
+    if rights.has_capability or not (other_user or rights.yama_scope):
+        return None
+    if not rights.could_gain_capability:
+        return f"This container lacks the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
+    if other_user:
+        return f"It belongs to another user ({other_user}). Run: {as_root}"
+    return (
+        f"Yama forbids attaching (kernel.yama.ptrace_scope={rights.yama_scope}). Run: {as_root}  "
+        "or allow it for all users until the next boot: sudo sysctl kernel.yama.ptrace_scope=0"
+    )
+
+
+def sudo_command() -> str:
+    """Starts this installation as root, whose PATH and user packages differ."""
+    user_packages = ["env", f"PYTHONUSERBASE={site.USER_BASE}"] if __file__.startswith(f"{site.USER_SITE}/") else []
+    script = os.path.abspath(sys.argv[0])
+    program = [script] if os.path.basename(script) == "mltop" else [sys.executable, "-m", "mltop"]
+    return valid(shlex.join(["sudo", *user_packages, *program]))
+
+
+def _explain_other(rights: Rights, pid: int) -> str:
+    if not rights.could_gain_capability:
+        return f"This container lacks the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
+    if not rights.has_capability:
+        return f"It changed its user, group or privileges. Run: {sudo_command()} --pid {pid}"
+    return "A security policy (seccomp, AppArmor, SELinux) forbids attaching. Look for its denial with: dmesg"

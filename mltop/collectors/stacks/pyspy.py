@@ -1,0 +1,99 @@
+"""One run of py-spy."""
+
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+from typing import IO, cast
+
+from mltop.collectors.stacks.chrometrace import parse_window
+from mltop.collectors.stacks.ptrace import explain_denial
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Gap, SourceError, StackWindow
+
+OUTPUT_LIMIT_BYTES = 64 * 2**20
+# How long py-spy goes on when mltop is killed and cannot end the window.
+_ORPHAN_S = 3
+_OPTIONS = ("--format=chrometrace", "--output=/dev/stdout", "--nonblocking", "--idle", "--threads", "--full-filenames")
+
+
+def find_pyspy() -> str:
+    # `sudo` resets PATH, so look where this installation keeps its programs first.
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.path.dirname(sys.argv[0])]
+    found = shutil.which("py-spy", path=os.pathsep.join(filter(os.path.isabs, folders))) or shutil.which("py-spy")
+    if found is None:
+        raise SourceError("unavailable", f"py-spy is not installed. Run: {sys.executable} -m pip install py-spy")
+    return found
+
+
+def not_python(pid: int) -> Gap:
+    return Gap(
+        "unavailable", f"Not a Python process, so PID {pid} has no stacks to sample. Attach to its Python child."
+    )
+
+
+class PySpyRun:
+    def __init__(self, program: str, process: ProcessKey, rate_hz: int, window_s: float) -> None:
+        self._target = process
+        self._output = b""
+        self._reaping = threading.Lock()
+        self.cpu_s = 0.0
+        self.started_at = time.monotonic()
+        limits = (f"--pid={process[0]}", f"--rate={rate_hz}", f"--duration={math.ceil(window_s) + _ORPHAN_S}")
+        self._child = subprocess.Popen(
+            [program, "record", *limits, *_OPTIONS, "--type-check"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={},
+            start_new_session=True,  # keys such as Ctrl-Z must not reach it
+        )
+        self._pipe = cast(IO[bytes], self._child.stdout)
+
+    def wait_until_sampling(self) -> bool:
+        """False if py-spy gave up instead."""
+        for line in self._pipe:
+            if b"Sampling process" in line:
+                return True
+            self._output += line
+        return False
+
+    def finish(self) -> StackWindow | Gap | None:
+        """Ends the window. None where there is nothing to tell, as when the process has exited."""
+        self.send(signal.SIGINT)  # any other signal loses the samples
+        with self._pipe:
+            self._output += self._pipe.read(OUTPUT_LIMIT_BYTES)
+        if too_large := len(self._output) >= OUTPUT_LIMIT_BYTES:
+            self.send(signal.SIGKILL)
+        os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOWAIT)
+        with self._reaping:
+            _, status, usage = os.wait4(self._child.pid, 0)
+            self._child.returncode = os.waitstatus_to_exitcode(status)
+        self.cpu_s = usage.ru_utime + usage.ru_stime
+        if too_large:
+            return Gap(
+                "failed", f"Its stacks fill over {OUTPUT_LIMIT_BYTES >> 20} MiB a window. Lower --sample-budget."
+            )
+        return parse_window(self._output, self._target, self.started_at) or self._explain()
+
+    def send(self, number: signal.Signals) -> None:
+        # Popen's own method would reap the child, and with it the CPU time that it used.
+        with self._reaping:
+            if self._child.returncode is None:
+                os.kill(self._child.pid, number)
+
+    def _explain(self) -> Gap | None:
+        pid, text = self._target[0], self._output.decode(errors="replace")
+        if self._child.returncode == -signal.SIGINT or not os.path.exists(f"/proc/{pid}/maps"):
+            return None
+        if "permission denied" in text.lower() or "not permitted" in text:
+            return explain_denial(pid)
+        if "Failed to find python version" in text:
+            return not_python(pid)
+        reason = text.strip().partition("\n")[0].removeprefix("Error: ")[:200] or f"status {self._child.returncode}"
+        return Gap("failed", f"py-spy failed on PID {pid}: {reason.rstrip('.')}. A newer py-spy may support it.")

@@ -1,0 +1,43 @@
+"""What every feed offers. Snapshots flow out, and only a few commands travel back."""
+
+from collections.abc import AsyncGenerator, Collection
+from typing import NamedTuple, Protocol
+
+from mltop.analysis.selection import Selection
+from mltop.model.process import ProcessKey
+from mltop.model.snapshot import Snapshot
+
+
+class FeedError(Exception):
+    """A request that cannot be met, in one sentence for the user."""
+
+
+class FeedOptions(NamedTuple):
+    pids: tuple[int, ...] = ()
+    selection: Selection = Selection()
+    interval_s: float = 1.0
+    stacks: bool = True
+    timeline: bool = False
+    # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
+    interactive: bool = False
+
+
+class Feed(Protocol):
+    def snapshots(self) -> AsyncGenerator[Snapshot, None]:
+        """One for each interval, without end."""
+
+    async def measure(self, duration_s: float) -> Snapshot:
+        """One that covers the next `duration_s`."""
+
+    @property
+    def attached(self) -> Collection[int]:
+        """The living processes that `pids` stands for."""
+
+    def focus(self, processes: Collection[ProcessKey]) -> None:
+        """Samples only these, and faster. With none, samples all in turn. May be called from any thread."""
+
+    def send_signal(self, process: ProcessKey, number: int) -> None:
+        """Raises FeedError unless that very process got it."""
+
+    def read_environment(self, process: ProcessKey) -> dict[str, str]:
+        """With secrets masked. Blocks, and raises FeedError."""

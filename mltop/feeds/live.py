@@ -1,0 +1,145 @@
+"""Snapshots of this machine."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Collection, Iterator
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from mltop.analysis.assembler import Assembler
+from mltop.analysis.attachment import Attachment
+from mltop.analysis.averages import Averages
+from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
+from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.selection import select
+from mltop.collectors.stacks.budget import GLANCE_S
+from mltop.collectors.stacks.ptrace import sudo_command
+from mltop.feeds.feed import FeedError, FeedOptions
+from mltop.feeds.machine import Machine
+from mltop.feeds.sampling import Sampling
+from mltop.model.process import ProcessKey
+from mltop.model.secrets import mask_variable
+from mltop.model.snapshot import Snapshot, Source
+from mltop.model.text import valid
+
+TICK_DEADLINE_S = 0.4
+# Where only complete figures are of use, the driver gets longer to start, but output still comes within 3 s.
+STARTUP_DEADLINE_S = 1.5
+_STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --duration, and --no-stacks never does."
+
+
+class LiveFeed:
+    def __init__(self, options: FeedOptions, sysfs: Path = Path("/sys"), sample_cores: float | None = None) -> None:
+        for pid in options.pids:
+            _check_exists(pid)
+        self._options = options
+        self._sample_cores = sample_cores
+        self._rulebook = load_rulebook()
+        self._attachment = Attachment(options.pids)
+        self._assembler = Assembler(self._rulebook, self._attachment)
+        self._machine = Machine(self._rulebook, sysfs)
+        self._sampling: Sampling | None = None
+        self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
+
+    async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
+        interval_s = self._options.interval_s
+        with self._running(LIVE_WINDOW_S):
+            if self._options.interactive:
+                yield self._complete(*await self._tick(TICK_DEADLINE_S))
+                wait_s = min(interval_s, GLANCE_S + 0.15)  # by then there are rates, and the first stacks
+            else:
+                await self._tick(STARTUP_DEADLINE_S)
+                wait_s = interval_s
+            due = time.monotonic() + wait_s
+            while True:
+                await asyncio.sleep(due - time.monotonic())
+                yield self._complete(*await self._tick(TICK_DEADLINE_S))
+                # After a delay, as when the reader stopped reading, ticks do not bunch up to catch up.
+                due = max(due + interval_s, time.monotonic() + interval_s / 2)
+
+    async def measure(self, duration_s: float) -> Snapshot:
+        averages, ticks = Averages(), math.ceil(duration_s)
+        with self._running(duration_s):
+            snapshot, now = await self._tick(STARTUP_DEADLINE_S)
+            start = now
+            for tick in range(1, ticks + 1):
+                await asyncio.sleep(start + duration_s * tick / ticks - time.monotonic())
+                snapshot, now = await self._tick(TICK_DEADLINE_S, last=tick == ticks)
+                snapshot = averages.add(snapshot)
+                if self._attachment.ended:
+                    break
+            return self._complete(snapshot, now)
+
+    @property
+    def attached(self) -> Collection[int]:
+        return self._attachment.members
+
+    def focus(self, processes: Collection[ProcessKey]) -> None:
+        self._focus = processes
+
+    def send_signal(self, process: ProcessKey, number: int) -> None:
+        with _explained(process[0]):
+            self._machine.processes.find(process).send_signal(number)
+
+    def read_environment(self, process: ProcessKey) -> dict[str, str]:
+        with _explained(process[0]):
+            variables = self._machine.processes.find(process).environ()
+        return {valid(name): mask_variable(name, valid(value)) for name, value in sorted(variables.items())}
+
+    @contextlib.contextmanager
+    def _running(self, window_s: float) -> Iterator[None]:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._machine.close)
+            if self._options.stacks:
+                profiles = Profiles(self._rulebook, window_s, timeline=self._options.timeline)
+                self._sampling = Sampling(profiles, self._sample_cores)
+                cleanup.callback(self._sampling.close)
+            yield
+
+    async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
+        readings = await self._machine.read(self._attachment.anchors, timeout_s)
+        snapshot = self._assembler.assemble(readings)
+        only_attached = self._options.pids and not self._options.interactive
+        snapshot = select(snapshot, self._options.selection, self.attached if only_attached else None)
+        if self._sampling:
+            focus = self.attached if self._focus is None else {pid for pid, _ in self._focus}
+            await self._sampling.collect(snapshot, readings, focus, TICK_DEADLINE_S / 2, last=last)
+        return snapshot, readings.now
+
+    def _complete(self, snapshot: Snapshot, now: float) -> Snapshot:
+        if self._sampling:
+            snapshot = self._sampling.attach(snapshot, now)
+        else:
+            off = Source(name="stacks", state="unavailable", detail=_STACKS_OFF)
+            snapshot = replace(snapshot, sources=(*snapshot.sources, off))
+        gone = [str(pid) for pid in self._attachment.asked if pid not in self._attachment.anchors]
+        if gone and not self._options.interactive:
+            state = "unavailable" if self._attachment.ended else "ok"
+            detail = f"PID {', '.join(gone)} has exited. Run mltop without --pid to see what is left."
+            sources = (
+                replace(each, state=state, detail=detail) if each.name == "stacks" else each
+                for each in snapshot.sources
+            )
+            snapshot = replace(snapshot, sources=tuple(sources))
+        return snapshot
+
+
+def _check_exists(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess, OverflowError):
+        if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            return
+    raise FeedError(f"there is no process with PID {pid}")
+
+
+@contextlib.contextmanager
+def _explained(pid: int) -> Iterator[None]:
+    try:
+        yield
+    except psutil.NoSuchProcess:
+        raise FeedError(f"PID {pid} has exited.") from None
+    except psutil.AccessDenied:
+        raise FeedError(f"PID {pid} belongs to another user. Run: {sudo_command()}") from None

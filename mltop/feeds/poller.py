@@ -1,0 +1,81 @@
+"""Runs one blocking collector on a thread of its own, so that a tick never waits past its deadline."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from mltop.model.readings import Gap, SourceError
+from mltop.model.snapshot import Source
+
+T = TypeVar("T")
+
+STALLED_AFTER_S = 1.0
+
+
+class Poller(Generic[T]):
+    """At most one read is in flight. The thread is a daemon, because a blocked C call must not hold up exit."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.latest: T | None = None
+        self._gap: Gap | None = None
+        self._read_at: float | None = None
+        self._asked_at = 0.0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._requests: queue.SimpleQueue[Callable[[], T] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    async def poll(self, read: Callable[[], T], timeout_s: float) -> T | None:
+        """The latest reading, which is an earlier one if this one is late, and None if the source fails."""
+        if not self._idle.is_set():
+            return self.latest  # a source that is stuck is left alone until it returns
+        if self._thread is None:
+            loop = asyncio.get_running_loop()
+            self._thread = threading.Thread(target=self._serve, args=(loop,), name=self.name, daemon=True)
+            self._thread.start()
+        self._idle.clear()
+        self._asked_at = time.monotonic()
+        self._requests.put(read)
+        await self.settle(timeout_s)
+        return self.latest
+
+    async def settle(self, timeout_s: float) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), timeout_s)
+
+    def take(self) -> T | None:
+        """The latest reading, once only."""
+        reading, self.latest = self.latest, None
+        return reading
+
+    def status(self) -> Source:
+        now = time.monotonic()
+        age_s = None if self._read_at is None else round(now - self._read_at, 2)
+        gap, waited_s = self._gap, now - self._asked_at
+        if not self._idle.is_set() and (waited_s > STALLED_AFTER_S or (self._read_at is None and gap is None)):
+            gap = Gap("stalled", f"No answer for {waited_s:.1f} s. It is read again as soon as it answers.")
+        return Source(name=self.name, state=gap.state if gap else "ok", age_s=age_s, detail=gap.detail if gap else None)
+
+    def close(self) -> None:
+        self._requests.put(None)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        while read := self._requests.get():
+            reading, gap = None, None
+            try:
+                reading = read()
+            except SourceError as error:
+                gap = error.gap
+            except Exception as error:
+                gap = Gap("failed", f"Unexpected {error!a:.200}. Please report this, with the output of: mltop doctor")
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._finish, reading, gap, time.monotonic())
+
+    def _finish(self, reading: T | None, gap: Gap | None, now: float) -> None:
+        self.latest, self._gap, self._read_at = reading, gap, None if gap else now
+        self._idle.set()

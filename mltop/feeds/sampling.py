@@ -1,0 +1,88 @@
+"""Decides whom to sample and with how much CPU, and turns what comes back into profiles."""
+
+import os
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from mltop.analysis.profiles import Profiles
+from mltop.collectors.source_lines import SourceLineCollector
+from mltop.collectors.stacks.sampler import StackSampler, Target
+from mltop.feeds.poller import Poller
+from mltop.model.process import Process, ProcessKey
+from mltop.model.readings import Readings, SourceLines, StackReading
+from mltop.model.snapshot import Snapshot, Source
+
+OVERVIEW_CORES = 0.05
+_FINISH_S = 2.0
+
+
+def attached_cores() -> float:
+    return max(0.25, 0.01 * len(os.sched_getaffinity(0)))
+
+
+class Sampling:
+    def __init__(self, profiles: Profiles, cores: float | None) -> None:
+        """`cores` overrides both budgets."""
+        self._profiles = profiles
+        self._cores = cores
+        self._sampler = StackSampler()
+        self._source = SourceLineCollector()
+        self._stack_poller: Poller[StackReading] = Poller("stacks")
+        self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
+
+    async def collect(
+        self, snapshot: Snapshot, readings: Readings, focus: Collection[int], timeout_s: float, *, last: bool = False
+    ) -> None:
+        """Follows the processes in `focus`, or else all. The `last` call waits for the running windows."""
+        python = {each.process.pid for each in readings.processes or () if each.python}
+        chosen = [each for each in snapshot.processes if each.pid in focus and each.role != "launcher"]
+        followed = chosen or [each for each in snapshot.processes if each.role != "launcher"]
+        targets = [
+            Target(each.key, each.thread_count or 1, each.pid in python)
+            for each in sorted(followed, key=lambda process: not process.gpus)
+        ]
+        cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
+
+        def read() -> StackReading:
+            if last:
+                self._sampler.finish(_FINISH_S)
+            return self._sampler.read(targets, cores)
+
+        self._take_windows()  # of a read that was late
+        await self._stack_poller.poll(read, timeout_s + _FINISH_S * last)
+        self._take_windows()
+        wanted = self._profiles.wanted_lines()
+        await self._line_poller.poll(lambda: self._source.read(wanted), timeout_s)
+
+    def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
+        snapshot = self._profiles.attach(snapshot, self._line_poller.latest or {}, now)
+        status, processes = self._stack_poller.status(), snapshot.processes
+        if status.state == "ok":
+            status = _summarize(status, processes)
+        elif status.state != "stalled":
+            processes = tuple(
+                replace(each, profile_state=status.state, profile_detail=status.detail) for each in processes
+            )
+        return replace(snapshot, processes=processes, sources=(*snapshot.sources, status, self._line_poller.status()))
+
+    def close(self) -> None:
+        self._sampler.close()
+        self._stack_poller.close()
+        self._line_poller.close()
+
+    def _take_windows(self) -> None:
+        if reading := self._stack_poller.take():
+            self._profiles.add(reading)
+
+
+def _summarize(status: Source, processes: tuple[Process, ...]) -> Source:
+    """The source is `ok` while any process can be sampled. Its detail tells of the others."""
+    failing = sorted((each for each in processes if each.profile_detail), key=lambda each: each.profile_state)
+    if not failing:
+        return status
+    first = failing[0]
+    others = f" and {len(failing) - 1} more" if failing[1:] else ""
+    working = any(each.profile_state in ("ok", "pending") for each in processes)
+    detail = f"PID {first.pid}{others}: {first.profile_detail}"
+    return replace(status, state="ok" if working else first.profile_state, detail=detail)
