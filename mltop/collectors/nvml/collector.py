@@ -167,7 +167,7 @@ class NvmlCollector:
                     _end(child)
                     raise self._back_off(gap, _DELAYS_AFTER_REFUSAL_S)
         if child.ended:
-            status = _end(child)
+            status = _end(child, timeout_s)
             gap = _CLOSED if self._closed else self._crashes.record(status, child.stderr_tail, time.monotonic())
             raise self._back_off(gap, _DELAYS_AFTER_CRASH_S)
 
@@ -188,7 +188,7 @@ class NvmlCollector:
         return SourceError(gap.state, gap.detail)
 
 
-def _end(child: ChildProcess) -> int | None:
+def _end(child: ChildProcess, timeout_s: float = 0) -> int | None:
     child.kill()
     child.close_pipes()
-    return child.wait(0.1)
+    return child.wait(max(timeout_s, 0.1))

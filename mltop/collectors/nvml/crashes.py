@@ -18,19 +18,18 @@ class Crashes:
 
     def record(self, status: int | None, stderr: bytes, now: float) -> Gap:
         text = stderr.decode(errors="replace")
-        if status is None or status >= 0:
-            last_line = text.strip().rpartition("\n")[2][:120].rstrip(".")
-            reason = last_line or (f"status {status}" if status is not None else "no status")
-            return Gap("failed", f"The NVML reader ended ({reason}). mltop restarts it; report this if it recurs.")
-        name = _signal_name(-status)
-        found = re.search(rf" in {CALL_FRAME}(\S+)\n", text)
-        if not found:
-            return Gap("failed", f"The NVML reader died of {name}. mltop restarts it; check `dmesg` if this recurs.")
-        call = found[1]
-        # A crash can be a passing fault, so the call gets more chances, ever further apart.
-        self._avoid_until[call] = now + _FIRST_AVOIDANCE_S * _AVOIDANCE_GROWTH ** self._counts[call]
-        self._counts[call] += 1
-        return Gap("failed", f"NVML crashed with {name} in {call}. mltop restarts it; update the driver if it recurs.")
+        killer = _signal_name(-status) if status is not None and status < 0 else None
+        if found := re.search(rf" in {CALL_FRAME}(\S+)\n", text):
+            call = found[1]
+            # A crash can be a passing fault, so the call gets more chances, ever further apart.
+            self._avoid_until[call] = now + _FIRST_AVOIDANCE_S * _AVOIDANCE_GROWTH ** self._counts[call]
+            self._counts[call] += 1
+            cause = f"NVML crashed with {killer or 'a signal'} in {call}."
+            return Gap("failed", f"{cause} mltop restarts it; update the driver if this recurs.")
+        if killer:
+            return Gap("failed", f"The NVML reader died of {killer}. mltop restarts it; check `dmesg` if this recurs.")
+        reason = text.strip().rpartition("\n")[2][:120].rstrip(".") or f"status {status}"
+        return Gap("failed", f"The NVML reader ended ({reason}). mltop restarts it; report this if it recurs.")
 
     def calls_to_avoid(self, now: float) -> frozenset[str]:
         return frozenset(call for call, until in self._avoid_until.items() if now < until)

@@ -22,18 +22,23 @@ class XidEvents:
 
     def __init__(self) -> None:
         self._set: Handle | None = None
+        self._registered: Handle | None = None
         self._inbox: deque[int] = deque(maxlen=_MOST_PER_READ)
         self._registration = Cadence(_REGISTRATION_PERIOD_S)
 
     def register(self, handle: Handle) -> None:
-        if self._set is not None or not self._registration.due():
+        """Does so again for every new handle, since a reset may have cleared the registration."""
+        if handle is self._registered or not self._registration.due():
             return
         try:
-            self._set = call("nvmlEventSetCreate")
+            if self._set is None:
+                self._set = call("nvmlEventSetCreate")
             call("nvmlDeviceRegisterEvents", handle, _XID_EVENT, self._set)
         except CallError:
-            self._free()
+            if self._registered is None:
+                self._free()
         else:
+            self._registered = handle
             _inboxes[_address(handle)] = self._inbox
 
     def take(self) -> tuple[int, ...] | None:
@@ -53,7 +58,7 @@ class XidEvents:
         return codes if codes or self._set is not None else None
 
     def _free(self) -> None:
-        event_set, self._set = self._set, None
+        event_set, self._set, self._registered = self._set, None, None
         if event_set is not None:
             with contextlib.suppress(CallError):
                 call("nvmlEventSetFree", event_set)

@@ -97,6 +97,7 @@ class Gpm:
         self._architecture: int | None = None
         self._error: Exception | None = None
         self._measured = False
+        self._no_instances = False
 
     def read(self, instances: list[int | None]) -> dict[int | None, Fields]:
         """The figures of each MIG instance, or under None those of the whole GPU."""
@@ -104,6 +105,7 @@ class Gpm:
             self._samplers.pop(gone).close()
         results: dict[int | None, Fields] = {}
         self._error = None
+        self._no_instances = not instances
         for instance in instances:
             try:
                 if (fields := self._sampler(instance).read()) is not None:
@@ -121,6 +123,8 @@ class Gpm:
         """Where the latest activity came from, or why there was none."""
         if self._measured:
             return {"activity_source": "gpm"}
+        if self._no_instances:
+            return {"activity_detail": "MIG is on, and no instance is visible. List them with `nvidia-smi -L`."}
         if self._error is None:
             return {}
         if not (isinstance(self._error, CallError) and self._error.absent):

@@ -13,17 +13,7 @@ import mltop
 from mltop.collectors.nvml.protocol import Reply, Request
 
 _KEPT_STDERR_BYTES = 16384
-
-# The directory that holds mltop may be a checkout full of other modules, so only the package is taken from it.
-_BOOTSTRAP = """\
-import sys
-_, reply_fd, root, *path = sys.argv
-sys.path[:] = [root]
-import mltop
-sys.path[:] = path
-from mltop.collectors.nvml.child import main
-main(int(reply_fd))
-"""
+_LAUNCH = Path(__file__).with_name("launch.py")
 
 # The last makes new libraries list MPS domains in place of GPUs.
 _WITHHELD_VARIABLES = ("PYTHONPATH", "PYTHONINSPECT", "NVML_MPS_DEVICE_ENUMERATION")
@@ -42,7 +32,7 @@ class ChildProcess:
         root = str(Path(mltop.__file__).parent.parent)
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-c", _BOOTSTRAP, str(reply_fd), root, *_import_path()],
+                [sys.executable, "-S", _LAUNCH, str(reply_fd), root, *_import_path()],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,

@@ -50,17 +50,20 @@ class Utilization:
 def _samples(handle: Handle, window_s: float) -> dict[int, list[_Sample]]:
     """By PID, newest first. The window is measured back from now, so that a step of the wall clock does no harm."""
     now_us = time.time_ns() // 1000
+    entries = _entries(handle, max(now_us - round(window_s * 1e6), 0))
+    future_us = time.time_ns() // 1000 + _SILENCE_S * 1e6
     samples = defaultdict(list)
     # Of two entries with one timestamp, the later in the buffer is taken for the newer.
-    for entry in reversed(_entries(handle, max(now_us - round(window_s * 1e6), 0))):
+    for entry in sorted(entries, key=lambda entry: entry.timeStamp)[::-1]:
         age_s = (now_us - entry.timeStamp) / 1e6
         # Drivers pad the buffer with PID 0 and return entries that are older than asked for.
-        if entry.pid and age_s < window_s and entry.timeStamp < time.time_ns() // 1000 + _SILENCE_S * 1e6:
+        if entry.pid and age_s < window_s and entry.timeStamp < future_us:
             samples[entry.pid].append(_Sample(age_s, entry.smUtil))
+    # An old sample counts as part of a series. Alone, it is only the last sign of a process that has gone quiet.
     return {
-        pid: sorted(found, key=lambda sample: sample.age_s)
+        pid: found
         for pid, found in samples.items()
-        if len(found) > 1 or found[0].age_s < _SILENCE_S
+        if found[0].age_s < _SILENCE_S or found[-1].age_s - found[0].age_s > _REPEAT_WITHIN_S
     }
 
 
@@ -88,7 +91,7 @@ def _figure(samples: list[_Sample], window_s: float) -> float | None:
     if not series:
         return None
     if len(series) == 1 or window_s <= _SILENCE_S:
-        return float(series[0].pct)
+        return float(series[0].pct) if series[0].age_s < _SILENCE_S else None
     # The time before the oldest sample is left out: it may have been idle, or have dropped out of the buffer.
     spacings = [older.age_s - newer.age_s for newer, older in pairwise(series)]
     period_s = min(median(spacings), _LONGEST_PERIOD_S)
