@@ -1,0 +1,236 @@
+"""The cards under `class/drm`, and what each one's sysfs folder tells about it."""
+
+import errno
+import math
+import re
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mltop.collectors.amdgpu import gpu_metrics
+from mltop.collectors.amdgpu.gpu_metrics import Metrics
+from mltop.collectors.sysfs import list_names, parse_int, read_int, read_text
+
+T = TypeVar("T")
+Fields = dict[str, Any]  # of a `Gpu`
+
+# Each read of an error count makes the driver question the hardware.
+HEALTH_INTERVAL_S = 10
+
+_MI300A = "74a0"
+# By speed, in tenths of GT/s.
+_PCIE_GENERATIONS = {25: 1, 50: 2, 80: 3, 160: 4, 320: 5, 640: 6}
+# A virtual function or a sandbox answers these for ever. A reset gives EPERM or EBUSY, a dead firmware others.
+_NOT_OFFERED = {errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES}
+
+
+def find_cards(sysfs: Path) -> dict[str, Path]:
+    """Folders by PCI address. Connectors and MI300's extra partitions are under `class/drm` too, but are not cards."""
+    root, cards = f"{sysfs}/class/drm", {}
+    for name in filter(re.compile(r"card\d+").fullmatch, list_names(root)):
+        lines = (read_text(f"{root}/{name}/device/uevent") or "").splitlines()
+        event = dict(line.partition("=")[::2] for line in lines)
+        address = event.get("PCI_SLOT_NAME", "")
+        if event.get("DRIVER") == "amdgpu" and re.fullmatch(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", address):
+            cards[address] = Path(root, name, "device")
+    return cards
+
+
+class Device:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.uuid: str | None = None
+        self.product: str | None = None
+        self.pci_id = (read_text(folder / "device") or "").removeprefix("0x")
+        self._port = _outer_port(folder)
+        self._integrated = self.pci_id == _MI300A
+        self._metrics = Metrics({})
+        self._health: Fields = {}
+        self._health_at = -math.inf
+        self._failures: list[OSError] = []
+        self._answered = False
+        self._identify()
+
+    @property
+    def asleep(self) -> bool:
+        return read_text(self.folder / "power/runtime_status") in ("suspended", "suspending")
+
+    def read(self) -> Fields:
+        self._identify()
+        before, self._metrics = self._metrics, Metrics({})
+        self._failures, self._answered = [], False
+        figures = {} if self.asleep else self._read_sensors(before)
+        if not self._answered and (silence := self._explain_silence()):
+            figures, self._health_at = silence, -math.inf
+        return figures | self._read_memory()
+
+    def _identify(self) -> None:
+        """What was once read is kept, since these files fail during a reset."""
+        self.product = self.product or read_text(self.folder / "product_name") or None
+        if self.uuid is None and re.fullmatch(r"(?!0+$)[0-9a-f]{1,16}", serial := self._text("unique_id")):
+            self.uuid = f"GPU-{serial:0>16}"  # as ROCR_VISIBLE_DEVICES spells it
+
+    def _explain_silence(self) -> Fields:
+        if self.asleep:
+            return {"detail": "It is powered down while idle, and reading its sensors would wake it."}
+        if faults := [error for error in self._failures if error.errno not in _NOT_OFFERED]:
+            cause = f"Its sensors fail ({faults[0].strerror}), as during a GPU reset."
+            return {"state": "lost", "detail": f"{cause} If it lasts, see: dmesg | grep amdgpu"}
+        return {}
+
+    def _read_sensors(self, before: Metrics) -> Fields:
+        """Up to Linux 6.12, any of these reads wakes a suspended GPU."""
+        hwmon = self.folder / "hwmon" / next(iter(list_names(self.folder / "hwmon")), "")
+        self._metrics = metrics = gpu_metrics.decode(self._ask(self.folder / "gpu_metrics"))
+        self._integrated = self._integrated or metrics.integrated or read_text(hwmon / "in1_label") == "vddnb"
+        degrees = self._read_temperatures(hwmon)
+        microwatts = self._number(hwmon / "power1_average") or self._number(hwmon / "power1_input")
+        figures = {
+            "util_pct": _first(self._percent("gpu_busy_percent"), _within(metrics.get("busy_pct"), 100)),
+            "memory_util_pct": _first(self._percent("mem_busy_percent"), _within(metrics.get("memory_busy_pct"), 100)),
+            "decoder_util_pct": gpu_metrics.video_pct(metrics),
+            "temperature_c": degrees.get("junction") or _celsius(metrics.get("hotspot_c")) or degrees.get("edge"),
+            "memory_temperature_c": degrees.get("mem") or _celsius(metrics.get("memory_c")),
+            "fan_pct": _scaled(_within(self._number(hwmon / "pwm1"), 255), 100 / 255),
+            "power_w": _scaled(microwatts, 1e-6) or _scaled(metrics.get("power_w") or None, 1),
+            "power_limit_w": _scaled(self._number(hwmon / "power1_cap") or None, 1e-6),
+            "sm_clock_mhz": self._read_clock(hwmon / "freq1_input", "pp_dpm_sclk"),
+            "memory_clock_mhz": self._read_clock(hwmon / "freq2_input", "pp_dpm_mclk"),
+            "throttle": gpu_metrics.throttle(before, metrics),
+            "nvlink_tx_bytes_per_s": gpu_metrics.xgmi_rate("xgmi_write_kib", before, metrics),
+            "nvlink_rx_bytes_per_s": gpu_metrics.xgmi_rate("xgmi_read_kib", before, metrics),
+            "detail": self._detail(metrics),
+        }
+        if time.monotonic() - self._health_at > HEALTH_INTERVAL_S:
+            self._health, self._health_at = self._read_health(), time.monotonic()
+        replays = _first(metrics.get("pcie_replays"), self._health["pcie_replays"])
+        return figures | self._health | self._read_link(metrics) | {"pcie_replays": replays}
+
+    def _detail(self, metrics: Metrics) -> str | None:
+        if not self._answered:
+            return "Its driver offers no sensors here, as in many virtual machines."
+        if metrics.unknown_revision:
+            return (
+                f"Its gpu_metrics table has an unknown layout ({metrics.unknown_revision}), "
+                "so throttling, video and XGMI figures are missing."
+            )
+        return None
+
+    def _read_temperatures(self, hwmon: Path) -> dict[str, float | None]:
+        """By label, since MI300 has no `temp1`. Old kernels have one sensor and no label."""
+        labels = {number: read_text(hwmon / f"temp{number}_label") for number in (1, 2, 3)}
+        labels[1] = labels[1] or "edge"
+        return {
+            label: _celsius(_scaled(self._number(hwmon / f"temp{number}_input"), 1e-3))
+            for number, label in labels.items()
+            if label
+        }
+
+    def _read_clock(self, sensor: Path, levels: str) -> int | None:
+        if (hertz := self._number(sensor)) is not None:
+            return round(hertz / 1e6)
+        current = re.search(r"(?i)\b(\d{1,6})Mhz *\*", self._text(levels))
+        return int(current[1]) if current else None
+
+    def _read_memory(self) -> Fields:
+        """The driver's own books, which it keeps while the GPU sleeps or resets."""
+        # An APU's VRAM is a small part of RAM that is set aside. The rest of what it uses is GTT.
+        pools = ("vram", "gtt") if self._integrated else ("vram",)
+        used, total = (
+            [size for pool in pools if (size := read_int(self.folder / f"mem_info_{pool}_{figure}")) is not None]
+            for figure in ("used", "total")
+        )
+        return {
+            "memory_used_bytes": sum(used) if used else None,
+            "memory_total_bytes": sum(total) or None,
+            "memory_unified": self._integrated,
+        }
+
+    def _read_link(self, metrics: Metrics) -> Fields:
+        if self._integrated:
+            return {}
+        generation = _PCIE_GENERATIONS.get(metrics.get("pcie_speed") or 0)
+        return {
+            "pcie_generation": generation or _generation(self._port, "current"),
+            "pcie_width": _within(metrics.get("pcie_width"), 32) or _width(self._port, "current"),
+        }
+
+    def _read_health(self) -> Fields:
+        ras = self.folder / "ras"
+        counts = "\n".join(read_text(ras / name) or "" for name in list_names(ras) if name.endswith("_err_count"))
+        ends = () if self._integrated else (self._port, self._port.parent)
+        return {
+            "ecc_corrected_errors": _total(r"(?m)^ce: (\d{1,20})$", counts),
+            # `de` counts uncorrectable errors whose handling was deferred.
+            "ecc_uncorrected_errors": _total(r"(?m)^[ud]e: (\d{1,20})$", counts),
+            "pcie_replays": read_int(self.folder / "pcie_replay_count"),
+            "pcie_generation_max": min(filter(None, (_generation(end, "max") for end in ends)), default=None),
+            "pcie_width_max": min(filter(None, (_width(end, "max") for end in ends)), default=None),
+            "sm_clock_max_mhz": _top_level(self._text("pp_dpm_sclk")),
+            "memory_clock_max_mhz": _top_level(self._text("pp_dpm_mclk")),
+        }
+
+    def _ask(self, sensor: Path) -> bytes:
+        """Unlike `read_text`, notes how a read failed, which tells a reset from a sensor that is not there."""
+        try:
+            with open(sensor, "rb", buffering=0) as file:
+                data: bytes = file.read(65536)
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+        except OSError as error:
+            self._failures.append(error)
+            return b""
+        self._answered = True
+        return data
+
+    def _number(self, sensor: Path) -> int | None:
+        return parse_int(self._ask(sensor).decode(errors="replace").strip())
+
+    def _percent(self, name: str) -> float | None:
+        return _scaled(_within(self._number(self.folder / name), 100), 1)
+
+    def _text(self, name: str) -> str:
+        return read_text(self.folder / name) or ""
+
+
+def _outer_port(folder: Path) -> Path:
+    """Many cards hold a PCIe switch, behind which the GPU's own link always looks perfect."""
+    port = folder.resolve()
+    while read_text(port.parent / "vendor") == "0x1002":
+        port = port.parent
+    return port
+
+
+def _generation(port: Path, which: str) -> int | None:
+    speed = re.match(r"(\d{1,3}(?:\.\d)?) GT/s", read_text(port / f"{which}_link_speed") or "")
+    return _PCIE_GENERATIONS.get(round(float(speed[1]) * 10)) if speed else None
+
+
+def _width(port: Path, which: str) -> int | None:
+    return _within(read_int(port / f"{which}_link_width"), 32) or None
+
+
+def _top_level(levels: str) -> int | None:
+    return max(map(int, re.findall(r"(?i)\b(\d{1,6})Mhz", levels)), default=0) or None
+
+
+def _total(pattern: str, text: str) -> int | None:
+    counts = re.findall(pattern, text)
+    return sum(map(int, counts)) if counts else None
+
+
+def _celsius(degrees: float | None) -> float | None:
+    """A sensor that is not fitted reads 0, and one on a dead bus 511."""
+    return float(degrees) if degrees and degrees < 200 else None
+
+
+def _within(value: int | None, limit: int) -> int | None:
+    return value if value is not None and value <= limit else None
+
+
+def _scaled(value: int | None, factor: float) -> float | None:
+    return None if value is None else round(float(value * factor), 1)
+
+
+def _first(preferred: T | None, other: T | None) -> T | None:
+    return other if preferred is None else preferred

@@ -1,0 +1,173 @@
+"""Graphics, Vulkan and video processes, from /proc/PID/fdinfo. Other users' processes are hidden without root."""
+
+import contextlib
+import math
+import os
+import re
+import time
+from collections import Counter, defaultdict, deque
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from mltop.collectors.sysfs import parse_int, read_text
+
+# The search for descriptors is spread over as many reads as it takes, and then rests. New processes go first.
+LINKS_PER_READ = 5000
+LINKS_PER_PROCESS = 2048
+REST_S = 10
+
+_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20}
+_SHADER_ENGINES = ("gfx", "compute")
+
+
+class _Client(NamedTuple):
+    """One opening of a device, which any number of descriptors and processes can share."""
+
+    address: str
+    id: str
+
+
+class _Holder(NamedTuple):
+    parent: int | None
+    rocm: bool
+    descriptors: dict[_Client, str]
+
+
+class Use(NamedTuple):
+    """One process on one GPU."""
+
+    vram_bytes: int | None
+    gtt_bytes: int | None
+    busy_pct: float | None
+    worked: bool  # has ever used an engine that these files count
+    rocm: bool  # has /dev/kfd open
+
+
+class _Sample(NamedTuple):
+    at: float
+    vram_bytes: int | None
+    gtt_bytes: int | None
+    worked: bool
+    busy_ns: dict[str, float]
+
+
+class DrmClients:
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+        self._pids: set[int] = set()
+        self._unsearched: deque[int] = deque()
+        self._searched_at = -math.inf
+        self._holders: dict[int, _Holder] = {}
+        self._samples: dict[_Client, _Sample] = {}
+
+    def read(self) -> dict[str, dict[int, Use]]:
+        """By PCI address and PID."""
+        self._search()
+        holders = defaultdict(set)
+        for pid, holder in self._holders.items():
+            for client in holder.descriptors:
+                holders[client].add(pid)
+        before, self._samples = self._samples, {}
+        owned = defaultdict(list)
+        for client, pids in holders.items():
+            # A forked child inherits its parent's client, and a compositor is handed its own by an older process.
+            pid = max((pid for pid in pids if self._holders[pid].parent not in pids), default=min(pids))
+            fields = self._read_fields(pid, self._holders[pid].descriptors[client])
+            if _client(fields) == client:
+                self._samples[client] = _sample(fields, before.get(client))
+                owned[client.address, pid].append((before.get(client), self._samples[client]))
+            else:
+                self._unsearched.appendleft(pid)
+        uses: dict[str, dict[int, Use]] = defaultdict(dict)
+        for (address, pid), pairs in owned.items():
+            uses[address][pid] = _use(pairs, self._holders[pid].rocm)
+        return uses
+
+    def _search(self) -> None:
+        try:
+            pids = {int(name) for name in os.listdir(self._proc) if name.isdecimal()}
+        except OSError:
+            pids = set()
+        if not self._unsearched and time.monotonic() - self._searched_at > REST_S:
+            self._unsearched.extend(sorted(pids))
+            self._searched_at = math.inf
+        else:
+            self._unsearched.extendleft(sorted(pids - self._pids, reverse=True))
+        self._pids = pids
+        self._holders = {pid: holder for pid, holder in self._holders.items() if pid in pids}
+        budget = LINKS_PER_READ
+        while self._unsearched and budget > 0:
+            budget -= 1 + self._search_process(self._unsearched.popleft())
+        if not self._unsearched:
+            self._searched_at = min(self._searched_at, time.monotonic())
+
+    def _search_process(self, pid: int) -> int:
+        """Returns the number of links read. A link is never followed: its file may be on a hung mount."""
+        targets = {}
+        with contextlib.suppress(OSError), os.scandir(f"{self._proc}/{pid}/fd") as entries:
+            for entry in islice(entries, LINKS_PER_PROCESS):
+                with contextlib.suppress(OSError):
+                    targets[entry.name] = os.readlink(entry.path)
+        descriptors = {
+            client: name
+            for name, target in targets.items()
+            if target.startswith("/dev/dri/") and (client := _client(self._read_fields(pid, name)))
+        }
+        self._holders.pop(pid, None)
+        if descriptors:
+            status = re.search(r"(?m)^PPid:\s*(\d{1,10})$", read_text(f"{self._proc}/{pid}/status") or "")
+            self._holders[pid] = _Holder(
+                int(status[1]) if status else None, "/dev/kfd" in targets.values(), descriptors
+            )
+        return len(targets)
+
+    def _read_fields(self, pid: int, descriptor: str) -> dict[str, str]:
+        pairs = (
+            line.partition(":") for line in (read_text(f"{self._proc}/{pid}/fdinfo/{descriptor}") or "").split("\n")
+        )
+        return {key: value.strip() for key, _, value in pairs}
+
+
+def _client(fields: dict[str, str]) -> _Client | None:
+    if fields.get("drm-driver") == "amdgpu" and "drm-pdev" in fields and "drm-client-id" in fields:
+        return _Client(fields["drm-pdev"], fields["drm-client-id"])
+    return None
+
+
+def _sample(fields: dict[str, str], before: _Sample | None) -> _Sample:
+    totals = {key: parse_int(text.removesuffix(" ns")) for key, text in fields.items() if key.startswith("drm-engine-")}
+    busy_ns = {}
+    for engine in _SHADER_ENGINES:
+        # An engine that was never used is left out, and a counter can briefly go backwards.
+        if (total := totals.get(f"drm-engine-{engine}", 0)) is not None:
+            each = total / (totals.get(f"drm-engine-capacity-{engine}") or 1)
+            busy_ns[engine] = max(each, before.busy_ns.get(engine, 0) if before else 0)
+    worked = any(total for key, total in totals.items() if "-capacity-" not in key)
+    return _Sample(time.monotonic(), _size(fields, "vram"), _size(fields, "gtt"), worked, busy_ns)
+
+
+def _size(fields: dict[str, str], pool: str) -> int | None:
+    text = fields.get(f"drm-resident-{pool}") or fields.get(f"drm-memory-{pool}") or ""
+    size = re.fullmatch(r"(\d{1,20}) ?(|KiB|MiB)", text)
+    return int(size[1]) * _UNITS[size[2]] if size else None
+
+
+def _use(pairs: list[tuple[_Sample | None, _Sample]], rocm: bool) -> Use:
+    shares: Counter[str] = Counter()
+    for before, now in pairs:
+        if before and now.at > before.at and len(before.busy_ns) == len(now.busy_ns) == len(_SHADER_ENGINES):
+            elapsed_ns = (now.at - before.at) * 1e9
+            shares.update({engine: (ns - before.busy_ns[engine]) / elapsed_ns for engine, ns in now.busy_ns.items()})
+    samples = [now for _, now in pairs]
+    return Use(
+        vram_bytes=_sum([sample.vram_bytes for sample in samples]),
+        gtt_bytes=_sum([sample.gtt_bytes for sample in samples]),
+        busy_pct=round(min(100.0 * max(shares.values()), 100.0), 1) if shares else None,
+        worked=any(sample.worked for sample in samples),
+        rocm=rocm,
+    )
+
+
+def _sum(sizes: list[int | None]) -> int | None:
+    return None if None in sizes else sum(filter(None, sizes))

@@ -1,0 +1,125 @@
+"""ROCm's processes, from `class/kfd`. It names them by their PID on the host."""
+
+import math
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from mltop.collectors.sysfs import list_names, parse_int, read_int, read_text
+
+# Repartitioning an MI300 changes its nodes.
+TOPOLOGY_INTERVAL_S = 10
+# `cu_occupancy` is the state at one instant, which between two kernels is 0.
+OCCUPANCY_WINDOW_S = 5
+
+
+class Node(NamedTuple):
+    """A GPU, or one partition of it."""
+
+    gpu_id: int
+    compute_units: int | None
+    gfx_version: int | None  # 90010 is gfx90a
+
+
+class Use(NamedTuple):
+    """One process on one physical GPU."""
+
+    memory_bytes: int | None
+    occupancy_files: tuple[str, ...]
+
+
+class Compute(NamedTuple):
+    """One physical GPU as KFD sees it."""
+
+    nodes: tuple[Node, ...]
+    uses: dict[int, Use]
+
+    @property
+    def architecture(self) -> str | None:
+        version = self.nodes[0].gfx_version
+        return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else None
+
+
+class Kfd:
+    def __init__(self, sysfs: Path) -> None:
+        self._root = f"{sysfs}/class/kfd/kfd"
+        self._nodes: dict[str, tuple[Node, ...]] = {}
+        self._topology_of: tuple[set[str], list[str]] | None = None
+        self._topology_at = -math.inf
+
+    def read(self, addresses: Collection[str]) -> dict[str, Compute]:
+        """By PCI address, without the cards whose processes KFD does not list."""
+        layout = set(addresses), list_names(f"{self._root}/topology/nodes")
+        if layout != self._topology_of or time.monotonic() - self._topology_at > TOPOLOGY_INTERVAL_S:
+            self._topology_of, self._topology_at = layout, time.monotonic()
+            self._nodes = self._read_topology(*layout)
+        try:
+            names = os.listdir(f"{self._root}/proc")
+        except OSError:
+            return {}
+        cards = {address: Compute(nodes, {}) for address, nodes in self._nodes.items()}
+        for pid in filter(None, map(parse_int, names)):
+            for address, use in self._read_uses(f"{self._root}/proc/{pid}"):
+                cards[address].uses[pid] = use
+        return cards
+
+    def _read_topology(self, addresses: Collection[str], names: list[str]) -> dict[str, tuple[Node, ...]]:
+        nodes: dict[str, tuple[Node, ...]] = {}
+        for folder in (f"{self._root}/topology/nodes/{name}" for name in names):
+            # These reads fail for a GPU outside the device cgroup.
+            pairs = (line.partition(" ") for line in (read_text(f"{folder}/properties") or "").splitlines())
+            facts = {key: number for key, _, text in pairs if (number := parse_int(text)) is not None}
+            gpu_id = read_int(f"{folder}/gpu_id")
+            if not gpu_id or not facts.get("simd_count") or "location_id" not in facts:
+                continue
+            bus, slot = divmod(facts["location_id"], 256)
+            device = f"{facts.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}"
+            # A partition has its number where the PCI function would be.
+            if address := next((each for each in (f"{device}.{slot & 7}", f"{device}.0") if each in addresses), None):
+                units = facts["simd_count"] // facts["simd_per_cu"] if facts.get("simd_per_cu") else None
+                nodes[address] = (*nodes.get(address, ()), Node(gpu_id, units, facts.get("gfx_target_version")))
+        return nodes
+
+    def _read_uses(self, folder: str) -> Iterator[tuple[str, Use]]:
+        """A process has files for every GPU that it may use. Only memory or a queue shows that it does."""
+        queued = {read_int(f"{folder}/queues/{name}/gpuid") for name in list_names(f"{folder}/queues")}
+        for address, nodes in self._nodes.items():
+            sizes = {node.gpu_id: read_int(f"{folder}/vram_{node.gpu_id}") for node in nodes}
+            if used := {gpu_id: size for gpu_id, size in sizes.items() if size or gpu_id in queued}:
+                memory = None if None in used.values() else sum(filter(None, used.values()))
+                yield address, Use(memory, tuple(f"{folder}/stats_{gpu_id}/cu_occupancy" for gpu_id in used))
+
+
+class Occupancy:
+    """Waves in flight, as a share of what one physical GPU holds. Only gfx9 (Vega and Instinct) counts them."""
+
+    def __init__(self) -> None:
+        self._samples: defaultdict[int, deque[tuple[float, float]]] = defaultdict(deque)
+
+    def read(self, compute: Compute) -> tuple[float | None, dict[int, float]]:
+        """The GPU's, and each process's."""
+        now, sizes = time.monotonic(), [node.compute_units for node in compute.nodes]
+        units = sum(filter(None, sizes)) if all(sizes) else 0
+        shares = {}
+        for pid, use in compute.uses.items():
+            counts = [read_int(file) for file in use.occupancy_files]
+            if units and None not in counts:
+                samples = self._samples[pid]
+                samples.append((now, min(100 * sum(filter(None, counts)) / units, 100)))
+                while now - samples[0][0] >= OCCUPANCY_WINDOW_S:
+                    samples.popleft()
+                shares[pid] = fmean(share for _, share in samples)
+        for pid in self._samples.keys() - compute.uses.keys():
+            del self._samples[pid]
+        # With no process there is no file to ask, so the architecture decides between 0 and unknown.
+        known = shares.keys() == compute.uses.keys() if compute.uses else _counts_waves(compute)
+        total = round(min(sum(shares.values()), 100.0), 1) if known else None
+        return total, {pid: round(share, 1) for pid, share in shares.items()}
+
+
+def _counts_waves(compute: Compute) -> bool:
+    return all((node.gfx_version or 0) // 10000 == 9 for node in compute.nodes)
