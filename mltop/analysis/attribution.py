@@ -44,9 +44,9 @@ class Attributor:
         """`line` is the text of the innermost frame's line, or empty."""
         if not stack:
             return Attribution("other", "(no Python frames)", "frame", None, None)
-        rule, op = self._decide(stack, without_comment(line))
-        phase = rule.entry.phase if rule else "other"
         own = self._own_frame(stack)
+        rule, op = self._decide(stack, without_comment(line), own)
+        phase = rule.entry.phase if rule else "other"
         site = None if own is None else f"{stack[own].file}:{stack[own].line}"
         if rule and op:
             return Attribution(phase, op, "rule", site, rule.name)
@@ -57,18 +57,20 @@ class Attributor:
             frame = stack[(own or 0) + 1]  # the library function that the user called
         return Attribution(phase, op or frame.name, "line" if op else "frame", site, rule.name if rule else None)
 
-    def _decide(self, stack: tuple[Frame, ...], line: str) -> tuple[Rule | None, str | None]:
+    def _decide(self, stack: tuple[Frame, ...], line: str, own: int | None) -> tuple[Rule | None, str | None]:
         decided: Rule | None = None
         op: str | None = None
-        for depth, frame in enumerate(stack, start=1):
-            for rule, names in self._matches(frame, line if depth == len(stack) else None):
+        for depth, frame in enumerate(stack):
+            for rule, names in self._matches(frame, line if depth == len(stack) - 1 else None):
                 entry = rule.entry
                 if decided is None or not (
                     entry.fallback
                     or decided.entry.id in entry.unless_in
                     or entry.phase in _KEEPS.get(decided.entry.phase, ())
                 ):
-                    decided, op = rule, entry.op.format_map(names) if entry.op else None
+                    # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
+                    named = entry.op is not None and (own is None or own <= depth)
+                    decided, op = rule, (entry.op or "").format_map(names) if named else None
                     break
         return decided, op
 

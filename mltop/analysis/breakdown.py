@@ -48,7 +48,9 @@ def build_profile(
         return tuple(indices.setdefault(frame, len(indices)) for frame in stack)
 
     stacks = tuple(
-        Stack(frames=index(stack), phase=attribute(stack).phase, pct=round(100 * time / total, 2))
+        Stack(
+            frames=index(stack), phase=attribute(stack).phase, op=attribute(stack).op, pct=round(100 * time / total, 2)
+        )
         for stack, time in times.most_common(MOST_STACKS)
     )
     timeline = None

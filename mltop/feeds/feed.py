@@ -21,6 +21,10 @@ class FeedOptions(NamedTuple):
     # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
     interactive: bool = False
 
+    @property
+    def only_attached(self) -> bool:
+        return bool(self.pids) and not self.interactive
+
 
 class Feed(Protocol):
     def snapshots(self) -> AsyncGenerator[Snapshot, None]:

@@ -103,8 +103,7 @@ class LiveFeed:
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
         readings = await self._machine.read(self._attachment.anchors, timeout_s)
         snapshot = self._assembler.assemble(readings)
-        only_attached = self._options.pids and not self._options.interactive
-        snapshot = select(snapshot, self._options.selection, self.attached if only_attached else None)
+        snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
         if self._sampling:
             focus = self.attached if self._focus is None else {pid for pid, _ in self._focus}
             await self._sampling.collect(snapshot, readings, focus, TICK_DEADLINE_S / 2, last=last)

@@ -46,6 +46,7 @@ class Stack(Record, frozen=True, kw_only=True):
 
     frames: Annotated[tuple[int, ...], doc("Indices into the profile's `frames`, outermost first.")]
     phase: Annotated[str, doc("Its phase.")]
+    op: Annotated[str, doc("Its operation.")]
     pct: Annotated[float, doc("Share of the thread's wall time.")]
 
 

@@ -1,0 +1,34 @@
+"""Which ranks of a job behave unlike the others."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from mltop.analysis.rates import mean
+from mltop.model.process import Process
+from mltop.model.profile import PHASES
+
+_PHASE_POINTS = 15
+_UTIL_POINTS = 25
+
+
+def gpu_util(process: Process) -> float | None:
+    return mean(use.sm_util_pct for use in process.gpus)
+
+
+def odd_ranks(ranks: Sequence[Process]) -> list[Process]:
+    """Those whose phases or GPU use lie far from the median, beyond what sampling error explains."""
+    profiles = [rank.profile for rank in ranks if rank.profile]
+    usual = {phase: median(each.phases.get(phase, 0) for each in profiles) for phase in PHASES if profiles}
+    utils = [util for rank in ranks if (util := gpu_util(rank)) is not None]
+    usual_state = "stopped" if all(rank.state == "stopped" for rank in ranks) else None
+
+    def is_odd(rank: Process) -> bool:
+        util, profile = gpu_util(rank), rank.profile
+        if rank.state == "stopped" != usual_state or (util is not None and abs(util - median(utils)) > _UTIL_POINTS):
+            return True
+        return profile is not None and any(
+            abs(profile.phases.get(phase, 0) - share) > max(_PHASE_POINTS, 1.5 * profile.margin_pct)
+            for phase, share in usual.items()
+        )
+
+    return [rank for rank in ranks if is_odd(rank)]

@@ -1,0 +1,17 @@
+"""The entry point, and the exit statuses."""
+
+import sys
+
+import click
+
+from mltop.cli.top import top
+from mltop.feeds.feed import FeedError
+from mltop.model.text import printable
+
+
+def main() -> None:
+    try:
+        top(prog_name="mltop")
+    except FeedError as error:
+        click.echo(f"mltop: {printable(str(error))}", err=True)
+        sys.exit(1)

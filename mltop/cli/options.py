@@ -1,0 +1,110 @@
+"""The options, each declared once."""
+
+import math
+import pwd
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value!r} is not a number.", param, ctx)
+
+
+def _words(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    """Repeated or comma-separated. Blanks separate too, as in `--pid "$(pgrep python)"`."""
+    words = tuple(word for value in values for word in value.replace(",", " ").split())
+    if values and not words:
+        raise click.BadParameter("it is empty.")
+    return words
+
+
+def _pids(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
+    words = _words(ctx, param, values)
+    for word in words:
+        if not (word.isdecimal() and len(word) < 20):
+            raise click.BadParameter(f"{word!r} is not a PID.")
+    return tuple(map(int, words))
+
+
+def _users(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    def name(word: str) -> str:
+        try:
+            return pwd.getpwuid(int(word)).pw_name if word.isdecimal() else word
+        except (KeyError, OverflowError, ValueError):
+            return word
+
+    return tuple(map(name, _words(ctx, param, values)))
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+pids = click.option(
+    "-p",
+    "--pid",
+    "pids",
+    metavar="PID",
+    multiple=True,
+    callback=_pids,
+    help="Attach to a process, or to all ranks of a launcher. Repeatable, or comma-separated.",
+)
+users = click.option(
+    "-u", "--user", "users", metavar="USER", multiple=True, callback=_users, help="Only these users' processes."
+)
+gpus = click.option(
+    "--gpu",
+    "gpus",
+    metavar="GPU",
+    multiple=True,
+    callback=_words,
+    help="Only these GPUs and their processes, by NVML index or UUID.",
+)
+demo = click.option("--demo", is_flag=True, help="Show a simulated node.")
+sysfs = click.option(
+    "--sysfs",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default="/sys",
+    help="The host's /sys, where it is mounted elsewhere.",
+)
+interval = click.option(
+    "-i",
+    "--interval",
+    "interval_s",
+    metavar="SECONDS",
+    type=_Number(0.1, 3600),
+    default=1.0,
+    help="Time between snapshots.  [default: 1]",
+)
+duration = click.option(
+    "--duration",
+    "duration_s",
+    metavar="SECONDS",
+    type=_Number(min=0.1),
+    help="How long to measure when one-shot, and how long to run otherwise.",
+)
+no_stacks = click.option("--no-stacks", is_flag=True, help="Do not sample stacks.")
+sample_budget = click.option(
+    "--sample-budget",
+    "budget_pct",
+    metavar="PCT",
+    type=_Number(0.1, 1600),
+    help="CPU for all samplers together, where 100 is one core.  [default: 5, or 25 when attached]",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one line for each snapshot.")
+timeline = click.option("--timeline", is_flag=True, help="Add each sampled stack with its time to the JSON.")
+readonly = click.option("--readonly", is_flag=True, help="Do not offer to send signals.")
+ascii_only = click.option("--ascii", "ascii_only", is_flag=True, help="Draw with ASCII characters only.")

@@ -1,0 +1,73 @@
+"""Snapshots of the simulated node."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Collection
+from datetime import datetime, timezone
+
+from mltop.analysis.assembler import Assembler
+from mltop.analysis.attachment import Attachment
+from mltop.analysis.averages import Averages
+from mltop.analysis.profiles import Profiles
+from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.selection import select
+from mltop.feeds.demo.node import WARM_UP_S, DemoNode
+from mltop.feeds.demo.programs import SOURCE_LINES
+from mltop.feeds.feed import FeedError, FeedOptions
+from mltop.model.process import ProcessKey
+from mltop.model.snapshot import Snapshot
+
+_RATE_HZ = 25
+
+
+class DemoFeed:
+    def __init__(self, options: FeedOptions, start: datetime | None = None) -> None:
+        self._options = options
+        self._node = DemoNode(start or datetime.now(timezone.utc))
+        known = {reading.process.pid for reading in self._node.processes()}
+        if missing := [pid for pid in options.pids if pid not in known]:
+            raise FeedError(f"the simulated node has no process with PID {missing[0]}")
+        self._attachment = Attachment(options.pids)
+        self._assembler = Assembler(load_rulebook(), self._attachment)
+        self._profiles = Profiles(load_rulebook(), timeline=options.timeline)
+
+    async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
+        for snapshot in self.warm_up():
+            if self._options.interactive:
+                yield snapshot
+        while True:
+            await asyncio.sleep(self._options.interval_s)
+            yield self._advance(self._options.interval_s)
+
+    async def measure(self, duration_s: float) -> Snapshot:
+        """At once: simulated time needs no waiting for."""
+        self.warm_up()
+        averages, ticks = Averages(), math.ceil(duration_s)
+        for _ in range(ticks):
+            snapshot = averages.add(self._advance(duration_s / ticks))
+        return snapshot
+
+    def warm_up(self) -> list[Snapshot]:
+        """The past, so that graphs and profiles are full from the start. Only its end is worth sampling."""
+        return [self._advance(1, sampled=second >= WARM_UP_S - 15) for second in range(WARM_UP_S)]
+
+    @property
+    def attached(self) -> Collection[int]:
+        return self._attachment.members
+
+    def focus(self, processes: Collection[ProcessKey]) -> None:
+        """Simulated samples cost nothing, so every process already has all the attention it can get."""
+
+    def send_signal(self, process: ProcessKey, number: int) -> None:
+        raise FeedError("This process is simulated, so no signal was sent.")
+
+    def read_environment(self, process: ProcessKey) -> dict[str, str]:
+        raise FeedError("This process is simulated, and has no environment.")
+
+    def _advance(self, seconds: float, *, sampled: bool = True) -> Snapshot:
+        snapshot = self._assembler.assemble(self._node.advance(seconds))
+        snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
+        if self._options.stacks and sampled:
+            self._profiles.add(self._node.stacks([p for p in snapshot.processes if p.role != "launcher"], _RATE_HZ))
+        lines = {process.key: SOURCE_LINES for process in snapshot.processes}
+        return self._profiles.attach(snapshot, lines, self._node.now)

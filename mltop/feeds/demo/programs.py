@@ -1,0 +1,101 @@
+"""The stacks that the simulated programs pass through, and samples of them."""
+
+import random
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Frame, SourceLines, Span, StackWindow, ThreadTrace
+
+_TORCH = "/opt/venv/lib/python3.12/site-packages/torch"
+_STDLIB = "/usr/lib/python3.12"
+SOURCE_LINES: SourceLines = {}
+
+
+class Activity(NamedTuple):
+    stack: tuple[Frame, ...]
+    seconds: float
+
+
+def _at(name: str, file: str, line: int, text: str = "") -> Frame:
+    frame = Frame(name, file, line)
+    SOURCE_LINES[frame] = text
+    return frame
+
+
+def _loop(line: int, text: str = "") -> tuple[Frame, ...]:
+    file = "/home/ada/llm/train.py"
+    return _at("<module>", file, 214), _at("main", file, 201), _at("train_epoch", file, line, text)
+
+
+def _module(name: str, file: str, line: int, text: str = "") -> tuple[Frame, ...]:
+    dispatch = f"{_TORCH}/nn/modules/module.py"
+    call = _at("Module._wrapped_call_impl", dispatch, 1778), _at("Module._call_impl", dispatch, 1789)
+    return *call, _at(f"{name}.forward", file, line, text)
+
+
+def _model(name: str, line: int, text: str = "") -> tuple[Frame, ...]:
+    return _module(name, "/home/ada/llm/model.py", line, text)
+
+
+_LINEAR = _module("Linear", f"{_TORCH}/nn/modules/linear.py", 134, "return F.linear(input, self.weight, self.bias)")
+_CONV = _module("Conv2d", f"{_TORCH}/nn/modules/conv.py", 553, "return F.conv2d(input, weight, bias, self.stride)")
+_LOADER = _at("_BaseDataLoaderIter.__next__", f"{_TORCH}/utils/data/dataloader.py", 741)
+_WAIT_FOR_BATCH = (
+    _LOADER,
+    _at("_MultiProcessingDataLoaderIter._try_get_data", f"{_TORCH}/utils/data/dataloader.py", 1310),
+    _at("Queue.get", f"{_STDLIB}/queue.py", 180),
+    _at("Condition.wait", f"{_STDLIB}/threading.py", 359),
+)
+_BACKWARD = (
+    _at("Tensor.backward", f"{_TORCH}/_tensor.py", 623),
+    _at("backward", f"{_TORCH}/autograd/__init__.py", 395),
+    _at("_engine_run_backward", f"{_TORCH}/autograd/graph.py", 979),
+)
+_ADAM = _at("Adam.step", f"{_TORCH}/optim/adam.py", 248), _at("_fused_adam", f"{_TORCH}/optim/adam.py", 868)
+_FORWARD = *_loop(147), *_model("Transformer", 120)
+
+
+def training_step(data_s: float, waiting_s: float) -> list[Activity]:
+    """A rank that waits for a slower one does so where it next synchronizes, as on CUDA."""
+    attention, mlp = (*_FORWARD, *_model("Block", 102)), (*_FORWARD, *_model("Block", 103))
+    return [
+        Activity((*_loop(141), *_WAIT_FOR_BATCH), data_s),
+        Activity(_loop(143, "tokens = batch.to(device, non_blocking=True)"), 0.02),
+        Activity((*attention, *_model("Attention", 57), *_LINEAR), 0.05),
+        Activity((*attention, *_model("Attention", 61, "y = F.scaled_dot_product_attention(q, k, v)")), 0.08),
+        Activity((*mlp, *_model("MLP", 88), *_LINEAR), 0.09),
+        Activity((*mlp, *_model("MLP", 89), _at("silu", f"{_TORCH}/nn/functional.py", 2397)), 0.02),
+        Activity((*_loop(148), _at("cross_entropy", f"{_TORCH}/nn/functional.py", 3504)), 0.02),
+        Activity((*_loop(150), *_BACKWARD), 0.36),
+        Activity((*_loop(152), *_ADAM), 0.06),
+        Activity(_loop(155, "running_loss += loss.item()"), 0.09 + waiting_s),
+        Activity((*_loop(158), _at("log_metrics", "/home/ada/llm/train.py", 96, "json.dump(row, file)")), 0.02),
+    ]
+
+
+def embedding_step() -> list[Activity]:
+    file = "/home/lin/embed.py"
+    fetch = _at("_MapDatasetFetcher.fetch", f"{_TORCH}/utils/data/_utils/fetch.py", 54)
+    decode = _at("Photos.__getitem__", file, 31, "image = decode_jpeg(data)")
+    return [
+        Activity((_at("<module>", file, 64), _LOADER, fetch, decode), 0.1),
+        Activity((_at("<module>", file, 66), *_module("Encoder", file, 48), *_CONV), 0.37),
+        Activity((_at("<module>", file, 67, "np.save(path, features)"),), 0.03),
+    ]
+
+
+def sample(
+    process: ProcessKey, step: Sequence[Activity], start: float, end: float, rate_hz: float, chance: random.Random
+) -> StackWindow:
+    ends = list(accumulate(activity.seconds for activity in step))
+    count = max(round(rate_hz * (end - start)), 1)
+    times = [start, *sorted(chance.uniform(start, end) for _ in range(count - 1))]
+    spans = tuple(
+        Span(time, until, next(each.stack for each, limit in zip(step, ends, strict=True) if time % ends[-1] < limit))
+        for time, until in zip(times, [*times[1:], end], strict=True)
+    )
+    thread = ThreadTrace(id=1, name="MainThread", main=True, spans=spans)
+    errors = sum(chance.random() < 0.01 for _ in times)
+    return StackWindow(process=process, start=start, end=end, samples=count, errors=errors, threads=(thread,))

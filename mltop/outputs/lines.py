@@ -1,0 +1,93 @@
+"""Lines of styled text. A style is a role, such as `dim` or `phase.data`, and the palette gives it its look.
+
+Every piece of text passes through `fit` or `wrap`, which clean it, and none is ever parsed as markup.
+"""
+
+import textwrap
+from collections.abc import Iterable
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+
+from mltop.model.text import printable
+
+Piece = tuple[str, str]  # text, role
+Line = list[Piece]
+
+
+def plain(text: str) -> Line:
+    return [(text, "")]
+
+
+def dim(text: str) -> Line:
+    return [(text, "dim")]
+
+
+def text_of(line: Line) -> str:
+    return "".join(text for text, _ in line)
+
+
+def width_of(line: Line) -> int:
+    return sum(_width(printable(text)) for text, _ in line)
+
+
+def fit(line: Line, width: int, *, right: bool = False) -> Line:
+    """Exactly `width` cells: padded, or cut with an ellipsis."""
+    line = [(printable(text), role) for text, role in line if text]
+    spare = width - sum(_width(text) for text, _ in line)
+    if spare < 0:
+        return [*head(line, width - 1), ("…", "dim")] if width > 0 else []
+    padding = [(" " * spare, "")] if spare else []
+    return padding + line if right else line + padding
+
+
+def head(line: Line, width: int) -> Line:
+    """The first `width` cells of a fitted line."""
+    kept = []
+    for text, role in line:
+        if (size := _width(text)) >= width:
+            kept.append((set_cell_size(text, width), role))
+            break
+        kept.append((text, role))
+        width -= size
+    return kept
+
+
+def tail(line: Line, skipped: int) -> Line:
+    """What follows the first `skipped` cells of a fitted line."""
+    for position, (text, role) in enumerate(line):
+        if skipped < (size := _width(text)):
+            return [(set_cell_size(text[::-1], size - skipped)[::-1], role), *line[position + 1 :]]
+        skipped -= size
+    return []
+
+
+def join(parts: Iterable[Line], gap: str = "  ") -> Line:
+    joined: Line = []
+    for part in filter(None, parts):
+        joined += [(gap, ""), *part] if joined else part
+    return joined
+
+
+def join_fitting(parts: Iterable[Line], width: int, gap: str = "  ") -> Line:
+    """As many of the first parts as fit whole."""
+    joined: Line = []
+    for part in parts:
+        if width_of(longer := join([joined, part], gap)) > width and joined:
+            break
+        joined = longer
+    return joined
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """One at each end. The left gives way."""
+    return fit(fit(left, max(width - width_of(right) - 1, 0)) + plain(" ") + right, width)
+
+
+def wrap(text: str, width: int, role: str = "") -> list[Line]:
+    width = max(width, 2)
+    lines = textwrap.wrap(printable(text), width, break_on_hyphens=False)
+    return [[(part, role)] for line in lines for part in chop_cells(line, width)]
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)

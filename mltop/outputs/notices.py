@@ -1,0 +1,57 @@
+"""What needs the user's attention: faults, and figures that are missing for a reason that can be mended."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.gpu_health import find_troubles
+from mltop.outputs.lines import Line, wrap
+from mltop.outputs.units import ranges
+
+_MARKS = {"fault": "!", "warning": "!", "dim": "·"}
+
+
+class Notice(NamedTuple):
+    role: str  # fault, warning or dim
+    text: str
+
+    def lines(self, width: int) -> list[Line]:
+        wrapped = wrap(self.text, width - 2, "dim" if self.role == "dim" else "")
+        return [[(f"{' ' if number else _MARKS[self.role]} ", self.role), *line] for number, line in enumerate(wrapped)]
+
+
+def find_notices(snapshot: Snapshot) -> list[Notice]:
+    """The most serious first. GPUs with the same trouble share one."""
+    troubled: defaultdict[Notice, list[int]] = defaultdict(list)
+    for gpu in snapshot.gpus:
+        for trouble in find_troubles(gpu):
+            troubled[Notice(trouble.role, trouble.text)].append(gpu.index)
+        if gpu.activity_detail and gpu.state == "ok":
+            troubled[Notice("dim", gpu.activity_detail)].append(gpu.index)
+    notices = [Notice(each.role, f"GPU {ranges(indices)}: {each.text}") for each, indices in troubled.items()]
+
+    for source in snapshot.sources:
+        said_above = source.name in ("nvml", "amdgpu") and any(gpu.state != "ok" for gpu in snapshot.gpus)
+        # Hardware that is absent is named where its figures would be.
+        absent = source.state == "unavailable" and source.name != "dcgm"
+        if source.detail and not said_above and not absent:
+            notices.append(Notice("dim" if source.state == "ok" else "warning", f"{source.name}: {source.detail}"))
+    return sorted(notices, key=lambda notice: list(_MARKS).index(notice.role))
+
+
+def explain_no_gpu(snapshot: Snapshot) -> str:
+    nvml = snapshot.source("nvml")
+    if nvml is None or nvml.state == "ok":
+        return "No GPU found, or none that --gpu names."
+    return nvml.detail or nvml.state
+
+
+def explain_no_process(snapshot: Snapshot) -> list[str]:
+    source = snapshot.source("processes")
+    if source and source.state != "ok":
+        return [f"Processes cannot be read. {source.detail}"]
+    reasons = [
+        "No ML process is running. One appears here when it uses a GPU or loads PyTorch, JAX, TensorFlow or XGBoost.",
+        "To watch any other Python program: mltop --pid PID",
+    ]
+    return reasons if snapshot.gpus else [*reasons, "To see a simulated 8-GPU node:     mltop --demo"]

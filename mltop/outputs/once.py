@@ -1,0 +1,85 @@
+"""One snapshot as compact text."""
+
+from dataclasses import replace
+
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import legend, phase_name
+from mltop.outputs.columns import draw_table
+from mltop.outputs.gpu_table import gpu_columns, gpu_rows
+from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
+from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain, width_of, wrap
+from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
+from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notices
+from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, share
+from mltop.outputs.process_rows import process_rows, short_command
+from mltop.outputs.process_table import process_columns
+
+_OPS_SHOWN = 12
+
+
+def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    """When `attached`, each process's phases and largest ops follow."""
+    clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
+    parts = [SIMULATED if snapshot.simulated else [], *describe_host(snapshot), clock, *describe_gpus(snapshot)]
+    sections = [
+        [join_fitting(parts, width)],
+        _gpus(snapshot, width),
+        _processes(snapshot, width, attached=attached),
+        *(_profile(process, width) for process in snapshot.processes if attached),
+        _network(snapshot, width),
+        [line for notice in find_notices(snapshot) for line in notice.lines(width)],
+    ]
+    lines = [line for section in sections if section for line in (*section, [])]
+    return [_trimmed(fit(line, min(width_of(line), width))) for line in lines[:-1]]
+
+
+def _gpus(snapshot: Snapshot, width: int) -> list[Line]:
+    if snapshot.gpus:
+        return draw_table(gpu_columns(snapshot.gpus), gpu_rows(snapshot.gpus), width)
+    nvml = snapshot.source("nvml")
+    return wrap(explain_no_gpu(snapshot), width, "dim") if nvml is None or nvml.state in ("ok", "unavailable") else []
+
+
+def _processes(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    stacks = snapshot.source("stacks")
+    if not snapshot.processes:
+        reasons = [stacks.detail] if attached and stacks and stacks.detail else explain_no_process(snapshot)
+        return [line for reason in reasons for line in wrap(reason, width, "dim")]
+    rows = process_rows(snapshot.processes)
+    # With no screen to select a row on, the command is what tells processes apart.
+    columns = [
+        replace(each, priority=4) if each.title == "COMMAND" else each for each in process_columns(snapshot.time)
+    ]
+    key = legend((phases for row in rows if (phases := row.phases)), width)
+    return draw_table(columns, rows, width) + ([key] if key else [])
+
+
+def _profile(process: Process, width: int) -> list[Line]:
+    title: Line = [(f"PID {process.pid}", "bold"), (f"  {short_command(process)}", "")]
+    if (profile := process.profile) is None:
+        return (
+            [title, *wrap(process.profile_detail, width)]
+            if process.profile_state == "unavailable" and process.profile_detail
+            else []
+        )
+    largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
+    phases = (join([phase_name(phase), plain(share(pct))], " ") for phase, pct in largest if pct)
+    return [
+        title,
+        *wrap(f"Host time of {profile.thread}: {describe_sampling(profile)}", width, "dim"),
+        join_fitting(phases, width),
+        *draw_table(OP_COLUMNS, profile.ops[:_OPS_SHOWN], width),
+    ]
+
+
+def _network(snapshot: Snapshot, width: int) -> list[Line]:
+    links = shown_links(snapshot.links)
+    table = draw_table(LINK_COLUMNS, links, width) if any(link.rdma for link in links) else []
+    return [*table, network_summary(snapshot, width)]
+
+
+def _trimmed(line: Line) -> Line:
+    while line and not line[-1][0].strip() and not line[-1][1]:
+        line = line[:-1]
+    return line

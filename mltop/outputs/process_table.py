@@ -1,0 +1,157 @@
+"""The columns of the process table."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from mltop.analysis.rulebook import load_rulebook
+from mltop.model.process import Process
+from mltop.outputs.bars import phase_bar, phase_name
+from mltop.outputs.columns import Column
+from mltop.outputs.lines import Line, dim, plain
+from mltop.outputs.process_rows import ProcessRow, by_gpu, short_command
+from mltop.outputs.units import DASH, duration, percent, plural, ranges, show, size
+
+_PHASE_LABEL_WIDTH = 15
+# While samplers take turns, a profile is normally some seconds old.
+STALE_PROFILE_S = 30
+_SHORT_PHASES = {"communication": "comms", "checkpoint": "checkpt", "evaluation": "eval"}
+
+
+def describe_owner(process: Process) -> str:
+    owner = process.owner
+    if owner.slurm_job:
+        return f"job {owner.slurm_job}"
+    return f"pod {owner.pod[:8]}" if owner.pod else f"ctr {owner.container[:12]}" if owner.container else ""
+
+
+def framework_title(process: Process) -> str:
+    return load_rulebook().title(process.framework) if process.framework else ""
+
+
+def _pid(row: ProcessRow, _: int) -> Line:
+    if row.kind == "alike":
+        return dim(f" ▸ {len(row.members)} alike")
+    branch = "▾ " if row.kind == "job" else " " * (row.depth + 1) + " " * (row.depth < 2)
+    return [(branch + " " * (row.depth == 1), "dim"), (str(row.process.pid) if row.own_process else "job", "")]
+
+
+def _gpus(row: ProcessRow, _: int) -> Line:
+    uses = [use for each in row.members for use in each.gpus]
+    if len(uses) == 1 and uses[0].instance is not None:
+        return plain(f"{uses[0].index}:{uses[0].instance}")
+    return _numbers([use.index for use in uses])
+
+
+def _ranks(row: ProcessRow, _: int) -> Line:
+    return _numbers([each.rank for each in row.members if each.rank is not None])
+
+
+def _numbers(numbers: list[int]) -> Line:
+    return plain(ranges(numbers)) if numbers else DASH
+
+
+def _kinds(row: ProcessRow, _: int = 0) -> Line:
+    kinds = {kind[0].upper() for each in row.members for use in each.gpus for kind in use.kinds}
+    return plain("+".join(sorted(kinds)))
+
+
+def _time_goes_to(row: ProcessRow, width: int) -> Line:
+    process = row.process
+    if row.kind == "job":
+        return plain(short_command(process)) if row.own_process else dim(plural(len(row.members), "rank"))
+    if process.state == "stopped":
+        return [("stopped by a signal", "warning")]
+    if process.profile_detail:
+        return [
+            (process.profile_detail.partition(". ")[0], "dim" if process.profile_state == "unavailable" else "warning")
+        ]
+    if not (phases := row.phases):
+        return dim("sampling…" if process.profile_state == "pending" else process.role or "-")
+    top = max(phases, key=phases.__getitem__)
+    label = [(_SHORT_PHASES.get(top, top), phase_name(top)[0][1]), (f" {percent(phases[top])}", "")]
+    if process.profile and process.profile.age_s > STALE_PROFILE_S and row.kind == "process":
+        label = dim(f"{duration(process.profile.age_s)} ago")
+    return [*phase_bar(phases, width - _PHASE_LABEL_WIDTH), (" ", ""), *label]
+
+
+def _command(row: ProcessRow, _: int) -> Line:
+    return [(short_command(row.process), "dim" if row.depth else "")]
+
+
+def _number_column(
+    title: str,
+    help: str,
+    figure: Callable[[ProcessRow], float | None],
+    form: Callable[[float], str],
+    width: int,
+    priority: int,
+    relevant: Callable[[ProcessRow], object] | None = None,
+) -> Column[ProcessRow]:
+    def largest_first(row: ProcessRow) -> tuple[bool, float]:
+        value = figure(row)
+        return value is None, -(value or 0)
+
+    return Column(
+        title, help, lambda row, _: show(figure(row), form), width, priority, relevant=relevant, order=largest_first
+    )
+
+
+def _text_column(title: str, help: str, text: Callable[[Process], str], most: int, priority: int) -> Column[ProcessRow]:
+    def of_row(row: ProcessRow) -> str:
+        return text(row.members[0])
+
+    def cell(row: ProcessRow, _: int) -> Line:
+        return plain(of_row(row))
+
+    return Column(title, help, cell, len(title), priority, right=False, fit_to=most, relevant=of_row, order=of_row)
+
+
+def process_columns(now: datetime) -> list[Column[ProcessRow]]:
+    def on_gpu(row: ProcessRow) -> bool:
+        return any(each.gpus for each in row.members)
+
+    def sampled(row: ProcessRow) -> bool:
+        return row.process.profile_state != "off"
+
+    return [
+        Column("  PID", "", _pid, 9, 0, right=False, fit_to=12, order=lambda row: row.process.pid),
+        _text_column("USER", "", lambda process: process.user or "", 8, 4),
+        Column("GPU", "", _gpus, 3, 3, fit_to=7, relevant=on_gpu, order=by_gpu),
+        Column(
+            "TYPE",
+            "Compute, Graphics or MPS",
+            _kinds,
+            4,
+            13,
+            fit_to=5,
+            relevant=lambda row: _kinds(row)[0][0].strip("C"),
+        ),
+        Column("RANK", "", _ranks, 4, 7, fit_to=7, relevant=lambda row: row.process.rank is not None),
+        _number_column("UTIL", "Time with one of its kernels running", lambda row: row.util_pct, percent, 4, 5, on_gpu),
+        _number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, on_gpu),
+        _number_column(
+            "CPU",
+            "100% is one core. Workers count apart: press t",
+            lambda row: row.combine(lambda each: each.cpu_pct),
+            percent,
+            5,
+            6,
+        ),
+        _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 9),
+        _number_column("UP", "", lambda row: (now - row.process.start_time).total_seconds(), duration, 6, 10),
+        _text_column("FRAMEWORK", "", framework_title, 12, 12),
+        _text_column("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
+        Column(
+            "TIME GOES TO",
+            "The working thread's wall time by phase: host time, not kernel time",
+            _time_goes_to,
+            24,
+            1,
+            right=False,
+            grow_to=60,
+            relevant=sampled,
+        ),
+        Column(
+            "COMMAND", "", _command, 20, 8, right=False, grow_to=10_000, order=lambda row: short_command(row.process)
+        ),
+    ]

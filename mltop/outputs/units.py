@@ -1,0 +1,75 @@
+"""Figures as text. An unknown one is a dim dash."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+
+from mltop.outputs.lines import Line
+
+DASH: Line = [("-", "dim")]
+GIB = 2**30
+
+
+def show(value: float | None, form: Callable[[float], str] | str, role: str = "") -> Line:
+    """`form` is a function, or a format string for the value."""
+    if value is None:
+        return DASH
+    return [(form.format(value) if isinstance(form, str) else form(value), role)]
+
+
+def pair(first: float | None, second: float | None, form: Callable[[float], str] | str) -> Line:
+    """A figure against its limit."""
+    if first is None and second is None:
+        return DASH
+    return [*show(first, form), ("/", "dim"), *show(second, form, "dim")]
+
+
+def percent(value: float) -> str:
+    return f"{value:.0f}%"
+
+
+def size(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def gib(count: float) -> str:
+    return f"{count / GIB:.1f}" if count < 999.95 * GIB else f"{count / GIB:.0f}"
+
+
+def byte_rate(count: float) -> str:
+    return _scaled(count, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
+
+
+def bit_rate(count: float) -> str:
+    return f"{count / 1e9:g} Gb/s" if count >= 1e9 else f"{count / 1e6:g} Mb/s"
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    minutes, seconds = divmod(max(round(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-2,5` for 0, 1, 2 and 5."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def short_site(site: str) -> str:
+    return site.rpartition("/")[2]
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    return f"{value:.{1 if power and value < 99.95 else 0}f} {units[power]}"

@@ -1,0 +1,73 @@
+"""The app: it takes in snapshots, and holds what all screens share."""
+
+import os
+from typing import ClassVar
+
+from textual.app import App
+from textual.binding import Binding, BindingType
+from textual.message import Message
+
+from mltop.feeds.feed import Feed
+from mltop.outputs.palette import Palette
+from mltop.tui.inbox import Inbox
+from mltop.tui.playback import Playback
+from mltop.tui.screens.base import Context, View
+from mltop.tui.screens.help import HelpScreen
+from mltop.tui.screens.overview import OverviewScreen
+from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.settings import Settings
+
+
+class Arrived(Message):
+    pass
+
+
+class Quit(Message):
+    def __init__(self, status: int) -> None:
+        super().__init__()
+        self.status = status
+
+
+class MltopApp(App[None]):
+    CSS_PATH = "mltop.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    ALLOW_SELECT = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+c,f10", "quit", priority=True),
+        Binding("q", "quit"),
+        Binding("ctrl+z", "suspend_process", priority=True),
+        Binding("question_mark,h,f1", "help"),
+    ]
+
+    def __init__(self, feed: Feed, inbox: Inbox, settings: Settings) -> None:
+        super().__init__(ansi_color=True)
+        self._inbox = inbox
+        colours = None if os.environ.get("NO_COLOR") else self.console.color_system
+        self._shared = Context(feed, settings, Playback(), Palette(colours, ascii_only=settings.ascii_only))
+
+    def get_default_screen(self) -> OverviewScreen:
+        return OverviewScreen(self._shared)
+
+    def on_mount(self) -> None:
+        if self._shared.settings.pids:
+            self.push_screen(ProcessScreen(self._shared, None))
+        if self._shared.settings.duration_s:
+            self.set_timer(self._shared.settings.duration_s, self.exit)
+        self.on_arrived()
+
+    def on_arrived(self) -> None:
+        for snapshot in self._inbox.take(notify=lambda: self.post_message(Arrived())):
+            self._shared.playback.live.add(snapshot)
+        if self._inbox.failure:
+            raise self._inbox.failure
+        if isinstance(self.screen, View):
+            self.screen.redraw()
+
+    def on_quit(self, message: Quit) -> None:
+        self.exit(return_code=message.status)
+
+    def action_help(self) -> None:
+        if isinstance(self.screen, HelpScreen):
+            self.pop_screen()
+        else:
+            self.push_screen(HelpScreen(self._shared))

@@ -1,0 +1,205 @@
+"""What all screens share: the heading, the line of keys, panel focus, scrolling, zoom and pause."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import ClassVar, NamedTuple
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
+from textual.screen import Screen
+
+from mltop.feeds.feed import Feed
+from mltop.model.codec import encode
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.heading import SIMULATED
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, width_of
+from mltop.outputs.palette import Palette
+from mltop.outputs.trace import build_trace
+from mltop.outputs.units import duration
+from mltop.tui.playback import Playback
+from mltop.tui.settings import Settings
+from mltop.tui.widgets.canvas import Canvas
+from mltop.tui.widgets.sheet import Sheet
+from mltop.tui.widgets.table import Pager
+
+_MESSAGE_S = 8
+_FAR = 10**6
+
+
+class Context(NamedTuple):
+    feed: Feed
+    settings: Settings
+    playback: Playback
+    palette: Palette
+
+
+class View(Screen[None]):
+    """A subclass draws the whole screen from the snapshot shown, each time."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "move(-1)"),
+        Binding("down", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home", f"move(-{_FAR})"),
+        Binding("end", f"move({_FAR})"),
+        Binding("tab", "next_panel(1)"),
+        Binding("shift+tab", "next_panel(-1)"),
+        *(Binding(str(number), f"zoom({number})") for number in range(1, 5)),
+        Binding("enter", "open"),
+        Binding("escape", "back"),
+        Binding("space", "pause"),
+        Binding("left", "step(-1)"),
+        Binding("right", "step(1)"),
+        Binding("x", "export"),
+    ]
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = ()
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+        self.panels: Sequence[Pager] = ()  # in the order of their zoom keys
+        self.active: Pager | None = None
+        self.zoomed: Pager | None = None
+        self._canvas = Canvas(context.palette)
+        self._message: Line = []
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        """Fills the region between the heading and the keys."""
+
+    def heading(self, snapshot: Snapshot) -> list[Line]:
+        return [[(snapshot.host.name, "bold")]]
+
+    def footer(self, width: int) -> Line:
+        def hints(keys: Sequence[tuple[str, str]]) -> list[Line]:
+            return [[(key, "key"), (f" {does}", "dim")] for key, does in keys]
+
+        keys = [("←→", "step"), ("space", "resume")] if self.context.playback.paused else []
+        keys += [("esc", "unzoom")] if self.zoomed else []
+        keys += [(key, does) for key, does in self.KEYS if key not in dict(keys)]
+        always = join(hints([("?", "help"), ("q", "quit")]))
+        offered = hints([each for each in keys if not (each[0] == "k" and self.context.settings.readonly)])
+        return self._message or join([join_fitting(offered, width - width_of(always) - 2), always])
+
+    def paint(self, width: int, height: int) -> Sheet:
+        sheet, snapshot = Sheet(width, height), self.context.playback.snapshot
+        for panel in self.panels:
+            panel.region = Region()
+        if snapshot is None:
+            sheet.write(sheet.region, [[(" mltop", "title"), ("  reading…", "dim")]])
+            return sheet
+        self.draw(sheet, Region(0, 1, width, max(height - 2, 0)), snapshot)
+        status = self._status(snapshot, narrow=width < 60)
+        left = join_fitting([[(" mltop", "title")], *self.heading(snapshot)], width - width_of(status) - 1)
+        sheet.write(Region(0, 0, width, 1), [spread(left, status, width)])
+        sheet.write(Region(1, height - 1, width - 1, 1), [self.footer(width - 1)])
+        return sheet
+
+    def redraw(self) -> None:
+        self._canvas.show(self.paint(*self.app.size).lines)
+
+    def tell(self, text: str, role: str = "") -> None:
+        """Shows a message in place of the keys for a while."""
+        message = self._message = [(text, role)]
+
+        def clear() -> None:
+            if self._message is message:
+                self._message = []
+                self.redraw()
+
+        self.set_timer(_MESSAGE_S, clear)
+        self.redraw()
+
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_screen_resume(self) -> None:
+        self.redraw()
+
+    def on_key(self, event: events.Key) -> None:
+        self._message = []
+
+    def on_click(self, event: events.Click) -> None:
+        if panel := self._panel_at(event):
+            was_active, self.active = panel is self.active, panel
+            if panel.click(event.screen_y) and was_active:
+                self.action_open()
+            self.redraw()
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._wheel(event, -1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._wheel(event, 1)
+
+    def action_move(self, count: int) -> None:
+        if self.active:
+            self.active.move(count)
+            self.redraw()
+
+    def action_page(self, count: int) -> None:
+        self.action_move(count * max(self.active.region.height - 3, 1) if self.active else 0)
+
+    def action_next_panel(self, count: int) -> None:
+        shown = [panel for panel in self.panels if panel.region or panel is self.active]
+        if self.active in shown:
+            self.active = shown[(shown.index(self.active) + count) % len(shown)]
+            self.redraw()
+
+    def action_zoom(self, number: int) -> None:
+        if number <= len(self.panels):
+            self.active = self.panels[number - 1]
+            self.zoomed = None if self.zoomed is self.active else self.active
+            self.redraw()
+
+    def action_open(self) -> None:
+        pass
+
+    def action_back(self) -> None:
+        if self.zoomed:
+            self.zoomed = None
+            self.redraw()
+        elif len(self.app.screen_stack) > 1 and self.is_active:
+            self.app.pop_screen()
+
+    def action_pause(self) -> None:
+        self.context.playback.toggle_pause()
+        self.redraw()
+
+    def action_step(self, count: int) -> None:
+        self.context.playback.step(count)
+        self.redraw()
+
+    def action_export(self) -> None:
+        snapshots = self.context.playback.whole.snapshots
+        path = f"mltop-trace-{datetime.now():%Y%m%d-%H%M%S}.json"
+        try:
+            with open(path, "xb") as file:
+                file.write(encode(build_trace(snapshots)))
+        except OSError as error:
+            self.tell(f"Cannot write {path} here: {error.strerror}.", "warning")
+        else:
+            self.tell(f"Wrote {path}. Open it in ui.perfetto.dev.")
+
+    def _wheel(self, event: events.MouseEvent, count: int) -> None:
+        self.active = self._panel_at(event) or self.active
+        if self.active:
+            self.active.move(count)
+            self.redraw()
+
+    def _panel_at(self, event: events.MouseEvent) -> Pager | None:
+        return next((panel for panel in self.panels if panel.region.contains(event.screen_x, event.screen_y)), None)
+
+    def _status(self, snapshot: Snapshot, *, narrow: bool) -> Line:
+        playback = self.context.playback
+        behind_s = round((playback.live.snapshots[-1].time - snapshot.time).total_seconds())
+        paused: Line = [(f" PAUSED -{duration(behind_s)} ", "selected")] if playback.paused else []
+        live: Line = [("LIVE ", "good"), (duration(self.context.settings.interval_s), "dim")]
+        clock = [] if narrow else plain(f"{snapshot.time.astimezone():%H:%M:%S}")
+        marks = join([SIMULATED if snapshot.simulated else [], paused], " ") or live
+        return join([marks, clock], " ") + dim(" ")

@@ -1,0 +1,158 @@
+"""One GPU: its history, its figures, its health, what bounds it, and who uses it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from msgspec.structs import replace
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
+
+from mltop.model.gpu import Gpu
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.columns import draw_table
+from mltop.outputs.gpu_table import gpu_columns, gpu_figure, gpu_rows, short_name
+from mltop.outputs.lines import Line, dim, plain, wrap
+from mltop.outputs.process_rows import ProcessRow
+from mltop.outputs.process_table import process_columns
+from mltop.outputs.units import byte_rate, percent, size
+from mltop.tui.screens.base import Context
+from mltop.tui.screens.gpu_facts import device_lines, health_lines
+from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.widgets.graph import Graph, draw_graphs
+from mltop.tui.widgets.plot import draw_plot, name_bound
+from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side, stacked, title
+from mltop.tui.widgets.table import Pager, Table
+
+_TRAIL = 60
+_WIDE = 150
+_DETAIL_HEIGHT = 15
+
+
+class GpuScreen(ProcessView):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left_square_bracket", "neighbour(-1)"),
+        Binding("right_square_bracket", "neighbour(1)"),
+    ]
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
+        ("esc", "back"),
+        ("[ ]", "GPU"),
+        ("enter", "attach"),
+        ("tab", "panel"),
+        ("1-4", "zoom"),
+        ("space", "pause"),
+        ("k", "signal"),
+    ]
+
+    def __init__(self, context: Context, key: str) -> None:
+        super().__init__(context)
+        self._key = key
+        self._device, self._health, self._plot = Pager(), Pager(), Pager()
+        self._users: Table[ProcessRow] = Table(key=lambda row: row.key)
+        self.panels, self.active = (self._device, self._health, self._plot, self._users), self._users
+
+    def heading(self, snapshot: Snapshot) -> list[Line]:
+        gpu = self._find(snapshot)
+        return [[("› ", "dim"), (f"GPU {gpu.index}", "bold")], plain(short_name(gpu))] if gpu else []
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        if (gpu := self._find(snapshot)) is None:
+            sheet.box(
+                region, Border(title("GPU")), wrap("This GPU is not listed now. Esc goes back.", inside(region).width)
+            )
+            return
+        rows = [
+            ProcessRow("process", process, (replace(process, gpus=uses),))
+            for process in snapshot.processes
+            if (uses := tuple(use for use in process.gpus if use.index == gpu.index))
+        ]
+        graph_rows, (device, health, plot, users) = self._arrange(region, len(rows))
+        graphs, history = self._graphs(gpu), self.context.playback.history
+        per_row = -(-len(graphs) // len(graph_rows)) if graph_rows else 0
+        for number, row in enumerate(graph_rows):
+            draw_graphs(sheet, row, graphs[number * per_row : (number + 1) * per_row], history)
+
+        self._device.show(sheet, device, self._border(self._device, "Device"), device_lines(gpu))
+        self._health.show(sheet, health, self._border(self._health, "Health"), health_lines(gpu, inside(health).width))
+        self._draw_plot(sheet, plot, gpu)
+        self._users.update(rows, users, process_columns(snapshot.time))
+        if rows:
+            self._users.draw(sheet, self._border(self._users, "Processes"))
+        else:
+            sheet.box(users, self._border(self._users, "Processes"), [dim("No visible process uses it.")])
+
+    def chosen_process(self) -> Process | None:
+        return self._users.selected.process if self._users.selected else None
+
+    def action_open(self) -> None:
+        if process := self.chosen_process():
+            self.app.push_screen(ProcessScreen(self.context, process))
+
+    def action_neighbour(self, count: int) -> None:
+        snapshot = self.context.playback.snapshot
+        if keys := [gpu.key for gpu in snapshot.gpus] if snapshot else []:
+            self._key = keys[((keys.index(self._key) if self._key in keys else 0) + count) % len(keys)]
+            self.redraw()
+
+    def _find(self, snapshot: Snapshot) -> Gpu | None:
+        return next((gpu for gpu in snapshot.gpus if gpu.key == self._key), None)
+
+    def _border(self, panel: Pager, name: str) -> Border:
+        return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
+
+    def _arrange(self, region: Region, user_count: int) -> tuple[list[Region], list[Region]]:
+        """The rows of graphs, and each panel's region."""
+        if self.zoomed:
+            return [], [region if panel is self.zoomed else Region() for panel in self.panels]
+        users = min(max(user_count, 1) + 3, max(region.height // 4, 4))
+        graphs = max(region.height - users - _DETAIL_HEIGHT - 5 * (region.width < _WIDE), 5 * (region.height >= 20))
+        graphs = min(graphs, 24)
+        graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - users, users])
+        graph_rows = stacked(graph_area, [graphs // 2, graphs - graphs // 2] if graphs >= 12 else [graphs])
+        if region.width >= _WIDE:
+            device, health, plot = side_by_side(middle, 3)
+        elif region.width >= 70:
+            left, plot = middle.split_vertical(region.width * 5 // 8)
+            device, health = left.split_horizontal(max(middle.height - 5, 0))
+        else:
+            device, health, plot = middle, Region(), Region()
+        return graph_rows, [device, health, plot, bottom]
+
+    def _graphs(self, gpu: Gpu) -> list[Graph]:
+        history, of = self.context.playback.history, functools.partial(_figure, gpu)
+        graphs = [
+            Graph("UTIL", of("util_pct"), percent, "good", 100),
+            Graph("SM", of("sm_active_pct"), percent, "accent", 100),
+            Graph("Memory", of("memory_used_bytes"), size, "memory", gpu.memory_total_bytes),
+            Graph("Power", of("power_w"), "{:.0f} W".format, "power", gpu.power_limit_w),
+            Graph("Temperature", of("temperature_c"), "{:.0f}°C".format, "power", 100),
+            Graph("SM clock", of("sm_clock_mhz"), "{:.0f} MHz".format, "accent", gpu.sm_clock_max_mhz),
+            Graph("PCIe RX", of("pcie_rx_bytes_per_s"), byte_rate, "traffic", floor=1e9),
+            Graph("NVLink TX", of("nvlink_tx_bytes_per_s"), byte_rate, "traffic", floor=25e9),
+        ]
+        return [graph for graph in graphs if any(value is not None for value in history.series(graph.figure, _TRAIL))]
+
+    def _draw_plot(self, sheet: Sheet, region: Region, gpu: Gpu) -> None:
+        room, history = inside(region), self.context.playback.history
+        border = self._border(self._plot, "Tensor against DRAM")
+        if gpu.instances:
+            columns = [
+                each for each in gpu_columns([gpu]) if each.title in ("#", "NAME", "SM", "TENSOR", "DRAM", "MEM GiB")
+            ]
+            lines = draw_table(columns, gpu_rows([gpu])[1:], room.width)
+            self._plot.show(sheet, region, self._border(self._plot, "MIG instances"), lines)
+        elif gpu.tensor_active_pct is None or gpu.dram_active_pct is None:
+            reason = gpu.activity_detail or "There are no activity figures now."
+            self._plot.show(sheet, region, border, wrap(reason, room.width, "dim"))
+        else:
+            tensor, dram = (history.series(_figure(gpu, f"{unit}_active_pct"), _TRAIL) for unit in ("tensor", "dram"))
+            points = [(y, x) for y, x in zip(tensor, dram, strict=True) if y is not None and x is not None]
+            verdict = name_bound(gpu.tensor_active_pct, gpu.dram_active_pct, gpu.sm_active_pct)
+            border = border._replace(bottom=[("● ", "warning"), (verdict, "bold")])
+            self._plot.show(sheet, region, border, draw_plot(points, room.width, room.height))
+
+
+def _figure(gpu: Gpu, field: str) -> Callable[[Snapshot], float | None]:
+    return lambda moment: gpu_figure(moment, (gpu.key, None), field)

@@ -1,0 +1,78 @@
+"""The keys, and what each figure means."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from textual.geometry import Region
+
+from mltop.model.profile import PHASES
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import phase_bar, phase_name
+from mltop.outputs.columns import Column
+from mltop.outputs.gpu_table import gpu_columns
+from mltop.outputs.lines import Line, fit, join, wrap
+from mltop.outputs.link_table import LINK_COLUMNS
+from mltop.outputs.process_table import process_columns
+from mltop.tui.screens.base import Context, View
+from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.tui.widgets.table import Pager
+
+_KEYS = {
+    "q F10 Ctrl-C": "Quit mltop, never the job",
+    "? h F1": "This help",
+    "↑ ↓ wheel click": "Select. Also PgUp, PgDn, Home and End",
+    "Enter Esc": "Open the selected process or GPU, and go back",
+    "Tab": "Next panel",
+    "1 to 4": "Zoom a panel",
+    "/ F4": "Filter processes by any text in their row",
+    "u": "Only my processes",
+    ", . F6": "Sort column. Clicking a heading sorts too",
+    "I": "Reverse the order",
+    "t F5": "Tree of launcher, ranks and workers",
+    "e": "Environment, with secrets masked",
+    "k F9": "Send a signal, always confirmed",
+    "Space": "Pause",
+    "← →": "While paused, step through history",
+    "[ ]": "Previous and next rank, or GPU",
+    "f": "Unfold framework frames in the stack tree",
+    "x": "Export the history as a trace for Perfetto",
+}
+_HOST_TIME = (
+    "Samples show where the host thread is. A GPU runs its kernels later, so their time lands wherever the host next "
+    "waits: in sync, transfer or backward. Data loading and other host work cost time only while the GPU is underused."
+)
+_TERM_WIDTH = 17
+
+
+class HelpScreen(View):
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._pager = self.active = Pager()
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        width = inside(region).width
+
+        def section(name: str, entries: Iterable[tuple[Line, str]]) -> list[Line]:
+            lines: list[Line] = [[(name, "title")]]
+            for term, meaning in entries:
+                for number, line in enumerate(wrap(meaning, width - _TERM_WIDTH)):
+                    lines.append(fit([] if number else term, _TERM_WIDTH) + line)
+            return [*lines, []]
+
+        def explained(columns: Sequence[Column[Any]]) -> list[tuple[Line, str]]:
+            return [([(column.title, "bold")], column.help) for column in columns if column.help]
+
+        phases = ((join([phase_bar({phase: 1}, 2), phase_name(phase)], " "), text) for phase, text in PHASES.items())
+        lines = [
+            *section("Keys", (([(key, "key")], does) for key, does in _KEYS.items())),
+            *section("GPUs", explained(gpu_columns(snapshot.gpus))),
+            *section("Processes", explained(process_columns(snapshot.time))),
+            *section("Phases", phases),
+            *wrap(_HOST_TIME, width),
+            [],
+            *section("Network", explained(LINK_COLUMNS)),
+            *wrap("A dash is a figure that is unknown. It never means zero.", width),
+        ]
+        self._pager.show(sheet, region, Border(title("Help"), focused=True), lines)

@@ -1,0 +1,198 @@
+"""The first screen: GPUs, processes, network and notices."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
+
+from mltop.analysis.peers import odd_ranks
+from mltop.model.link import Link
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
+from mltop.outputs.heading import describe_gpus, describe_host
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
+from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
+from mltop.outputs.notices import Notice, explain_no_gpu, find_notices
+from mltop.tui.screens.base import Context
+from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.overview_graphs import overview_graphs
+from mltop.tui.screens.overview_layout import Heights, share_height
+from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.screens.process_list import ProcessList
+from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.widgets.graph import draw_graphs
+from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
+from mltop.tui.widgets.table import Pager, Table
+
+_FILTER_LIMIT = 200
+
+
+class OverviewScreen(ProcessView):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash,f4", "filter"),
+        Binding("u", "only_mine"),
+        Binding("comma", "sort(-1)"),
+        Binding("full_stop,f6", "sort(1)"),
+        Binding("I", "reverse"),
+        Binding("t,f5", "tree"),
+    ]
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
+        ("enter", "attach"),
+        ("/", "filter"),
+        ("k", "signal"),
+        ("space", "pause"),
+        ("1-4", "zoom"),
+        ("t", "tree"),
+        (", .", "sort"),
+        ("u", "mine"),
+        ("e", "environment"),
+        ("x", "export trace"),
+    ]
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
+        self._processes = ProcessList()
+        self.active: Pager | None = self._processes
+        self._links: Table[Link] = Table(key=lambda link: link.name)
+        self._notices = Pager()
+        self.panels = self._gpus, self._processes, self._links, self._notices
+        self._typing = False
+
+    def heading(self, snapshot: Snapshot) -> list[Line]:
+        return describe_host(snapshot)
+
+    def footer(self, width: int) -> Line:
+        if not self._typing:
+            return super().footer(width)
+        return [("/", "key"), (self._processes.filter, ""), (" ", "selected"), ("   enter keep  esc clear", "dim")]
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        gpus, rows, notices = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot), find_notices(snapshot)
+        links = snapshot.links if self.zoomed is self._links else shown_links(snapshot.links)
+        notice_lines = [line for notice in notices for line in notice.lines(inside(region).width)]
+        if self.zoomed:
+            heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
+        else:
+            heights = share_height(region.height, len(gpus), len(rows) or 4, len(links), len(notice_lines))
+            if heights[1 + self.panels.index(self.active or self._processes)] < 2:
+                self.active = self._processes
+        graphs, gpu_area, process_area, network_area, notice_area = stacked(region, heights)
+        draw_graphs(sheet, graphs, overview_graphs(snapshot), self.context.playback.history)
+        self._draw_gpus(sheet, gpu_area, snapshot, gpus)
+        if process_area:
+            self._processes.show_processes(sheet, process_area, snapshot, rows, focused=self.active is self._processes)
+        self._draw_network(sheet, network_area, snapshot, links)
+        self._draw_notices(sheet, notice_area, notices, notice_lines)
+
+    def chosen_process(self) -> Process | None:
+        row = self._processes.selected
+        return row.process if row and row.own_process and self.active is self._processes else None
+
+    def on_screen_resume(self) -> None:
+        if self.is_active:
+            self.context.feed.focus(())
+
+    def on_key(self, event: events.Key) -> None:
+        if not self._typing or event.key in ("up", "down"):
+            return
+        event.stop()
+        text = self._processes.filter
+        edits = {"backspace": text[:-1], "escape": "", "ctrl+u": ""}
+        self._typing = event.key not in ("enter", "escape")
+        self._set_filter(edits.get(event.key, text + (event.character or "") * event.is_printable))
+
+    def on_paste(self, event: events.Paste) -> None:
+        if self._typing:
+            self._set_filter(self._processes.filter + event.text.strip())
+
+    def on_click(self, event: events.Click) -> None:
+        column = self._processes.heading_at(event.screen_x, event.screen_y) if self._processes.region else None
+        if column and column.order:
+            self._processes.reverse = column.title == self._processes.sorted_by and not self._processes.reverse
+            self._processes.sorted_by = column.title
+
+    def action_move(self, count: int) -> None:
+        """The arrows run on from one table into the other."""
+        if self.active and not self.active.move(count):
+            if self.active is self._processes and count == -1 and self._gpus.region:
+                self.active = self._gpus
+            elif self.active is self._gpus and count == 1 and self._processes.region:
+                self.active = self._processes
+        self.redraw()
+
+    def action_open(self) -> None:
+        if self.active is self._gpus and (gpu := self._gpus.selected):
+            self.app.push_screen(GpuScreen(self.context, gpu.gpu.key))
+        elif self.active is self._processes and (row := self._processes.selected):
+            self.app.push_screen(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
+
+    def action_back(self) -> None:
+        if not self.zoomed:
+            self._processes.filter, self._processes.only_user = "", None
+        self.zoomed = None
+        self.redraw()
+
+    def action_filter(self) -> None:
+        self._typing, self.active = True, self._processes
+        self.zoomed = self.zoomed and self._processes
+        self.redraw()
+
+    def action_only_mine(self) -> None:
+        self._processes.toggle_only_mine()
+        self.redraw()
+
+    def action_sort(self, count: int) -> None:
+        self._processes.sort_by_next(count)
+        self.redraw()
+
+    def action_reverse(self) -> None:
+        self._processes.reverse = not self._processes.reverse
+        self.redraw()
+
+    def action_tree(self) -> None:
+        self._processes.tree = not self._processes.tree
+        self.redraw()
+
+    def _set_filter(self, text: str) -> None:
+        self._processes.filter = text[:_FILTER_LIMIT]
+        self.redraw()
+
+    def _draw_gpus(self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[GpuRow]) -> None:
+        border = Border(title("GPUs", 1), focused=self.active is self._gpus)
+        if region.height == 1:
+            sheet.write(region, [join([plain(" ") + border.title, dim(explain_no_gpu(snapshot))])])
+        elif not rows:
+            sheet.box(region, border, wrap(explain_no_gpu(snapshot), inside(region).width))
+        elif region:
+            self._gpus.update(rows, region, gpu_columns(snapshot.gpus, self.context.playback.history))
+            about = join_fitting(describe_gpus(snapshot), region.width - 18)
+            reason = next((gpu.activity_detail for gpu in snapshot.gpus if gpu.activity_detail), "")
+            self._gpus.draw(sheet, border._replace(top_right=about, bottom=dim(reason)))
+
+    def _draw_network(self, sheet: Sheet, region: Region, snapshot: Snapshot, links: Sequence[Link]) -> None:
+        heading, summary = title("Network", 3), network_summary(snapshot, region.width - 13)
+        if region.height == 1:
+            sheet.write(region, [join([plain(" ") + heading, summary])])
+        elif region:
+            rdma = snapshot.source("rdma")
+            note = dim(rdma.detail or "") if rdma and self.zoomed else []
+            self._links.update(links, region, LINK_COLUMNS)
+            border = Border(
+                heading, network_summary(snapshot, region.width - 20), note, focused=self.active is self._links
+            )
+            self._links.draw(sheet, border)
+
+    def _draw_notices(self, sheet: Sheet, region: Region, notices: list[Notice], lines: list[Line]) -> None:
+        if region.height == 1:
+            count = dim(f"1/{len(notices)}") if notices[1:] else []
+            first = [(notices[0].text, notices[0].role)]
+            sheet.write(region, [join([[(" 4", "key")], count, first], " ")])
+        elif region:
+            border = Border(title("Notices", 4), focused=self.active is self._notices)
+            self._notices.show(
+                sheet, region, border, lines or [dim("No GPU reports a fault, and no source is failing.")]
+            )

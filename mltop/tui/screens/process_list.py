@@ -1,0 +1,87 @@
+"""The overview's process panel: its filter, order and tree."""
+
+import os
+import pwd
+
+from textual.geometry import Region
+
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import legend
+from mltop.outputs.lines import Line, dim, join, plain, width_of, wrap
+from mltop.outputs.notices import explain_no_process
+from mltop.outputs.process_rows import ProcessRow, by_gpu, process_rows, short_command
+from mltop.outputs.process_table import describe_owner, framework_title, process_columns
+from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.tui.widgets.table import Table
+
+
+class ProcessList(Table[ProcessRow]):
+    def __init__(self) -> None:
+        super().__init__(key=lambda row: row.key)
+        self.filter = ""
+        self.only_user: str | None = None
+        self.sorted_by: str | None = None
+        self.reverse = False
+        self.tree = False
+
+    def toggle_only_mine(self) -> None:
+        try:
+            me = pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            me = str(os.getuid())
+        self.only_user = None if self.only_user else os.environ.get("SUDO_USER", me)
+
+    def sort_by_next(self, count: int) -> None:
+        titles = [None, *(column.title for column, _ in self.layout.columns if column.order)]
+        position = titles.index(self.sorted_by) if self.sorted_by in titles else 0
+        self.sorted_by = titles[(position + count) % len(titles)]
+
+    def build_rows(self, snapshot: Snapshot, room: int | None = None) -> list[ProcessRow]:
+        orders = {column.title: column.order for column in process_columns(snapshot.time)}
+        order = orders.get(self.sorted_by or "") or by_gpu
+        shown = [process for process in snapshot.processes if self._passes(process)]
+        # Whoever sorts or filters is looking for one process, which must not hide in a fold.
+        room = None if self.sorted_by or self.filter else room
+        return process_rows(shown, order=order, reverse=self.reverse, workers=self.tree, room=room)
+
+    def show_processes(
+        self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[ProcessRow], *, focused: bool
+    ) -> None:
+        room = inside(region)
+        if len(rows) >= room.height:
+            rows = self.build_rows(snapshot, room.height - 1)
+        self.update(rows, region, process_columns(snapshot.time))
+        heading = join([title("Processes", 2), *self._modes()])
+        if not rows:
+            reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
+            lines = [line for reason in reasons for line in wrap(reason, room.width)]
+            sheet.box(region, Border(heading, focused=focused), lines)
+            return
+        key = legend((phases for row in rows[:200] if (phases := row.phases)), room.width - width_of(heading) - 5)
+        self.draw(sheet, Border(heading, key, self._describe_selected(), focused=focused), self.sorted_by)
+
+    def _passes(self, process: Process) -> bool:
+        if self.only_user not in (None, process.user):
+            return False
+        if not self.filter:
+            return True
+        parts = (str(process.pid), process.user, process.name, framework_title(process), describe_owner(process))
+        text = " ".join((*filter(None, parts), *process.command)).casefold()
+        return all(word in text for word in self.filter.casefold().split())
+
+    def _modes(self) -> list[Line]:
+        modes = (
+            self.filter and f"/{self.filter}",
+            self.only_user and f"user {self.only_user}",
+            self.sorted_by and f"by {self.sorted_by.strip()}",
+            self.reverse and "reversed",
+            self.tree and "tree",
+        )
+        return [[(mode, "warning")] for mode in modes if mode]
+
+    def _describe_selected(self) -> Line:
+        row = self.selected
+        if row and row.process.profile_detail:
+            return dim("Enter shows what helps")
+        return [] if row is None or self.layout.shows("COMMAND") else plain(short_command(row.process))

@@ -1,0 +1,100 @@
+"""The parts of the process screen that only turn figures into lines."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from mltop.analysis.peers import gpu_util
+from mltop.analysis.rates import total
+from mltop.model.process import Process
+from mltop.model.profile import Profile
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import meter, phase_bar, phase_name
+from mltop.outputs.columns import Column
+from mltop.outputs.lines import Line, dim, fit, join, plain, wrap
+from mltop.outputs.op_table import share
+from mltop.outputs.process_table import describe_owner, framework_title
+from mltop.outputs.units import duration, percent, plural, ranges, show, size
+from mltop.tui.widgets.graph import Graph
+
+_NAME_WIDTH = 14
+_SHOWN_FROM_PCT = 0.5
+
+
+def _gpu_memory(process: Process) -> float | None:
+    return total(use.memory_bytes for use in process.gpus)
+
+
+def describe_process(process: Process, now: datetime) -> list[Line]:
+    def figure(name: str, value: Line) -> Line:
+        return [(f"{name} ", "dim"), *value]
+
+    on_gpu = [
+        figure("GPU", plain(ranges(use.index for use in process.gpus))),
+        figure("UTIL", show(gpu_util(process), percent)),
+        figure("MEM", show(_gpu_memory(process), size)),
+    ]
+    worker_cpu = show(total(worker.cpu_pct for worker in process.workers), percent)
+    return [
+        figure("rank", plain(f"{process.rank}/{process.world_size or '?'}")) if process.rank is not None else [],
+        *(on_gpu if process.gpus else []),
+        figure("CPU", show(process.cpu_pct, percent)),
+        figure("RSS", show(process.rss_bytes, size)),
+        figure(plural(len(process.workers), "worker") + ", CPU", worker_cpu) if process.workers else [],
+        plain(framework_title(process)) if process.framework else [],
+        figure("up", plain(duration((now - process.start_time).total_seconds()))),
+        figure("user", plain(process.user or "?")),
+        dim(owner) if (owner := describe_owner(process)) else [],
+    ]
+
+
+def process_graphs(process: Process, snapshot: Snapshot) -> list[Graph]:
+    def of(figure: Callable[[Process], float | None]) -> Callable[[Snapshot], float | None]:
+        return lambda moment: next((figure(each) for each in moment.processes if each.key == process.key), None)
+
+    indices = {use.index for use in process.gpus}
+    capacity = total(gpu.memory_total_bytes for gpu in snapshot.gpus if gpu.index in indices)
+    on_gpu = [
+        Graph("UTIL", of(gpu_util), percent, "good", 100),
+        Graph("GPU MEM", of(_gpu_memory), size, "memory", capacity, 2**30),
+    ]
+    return [
+        *(on_gpu if process.gpus else []),
+        Graph("CPU", of(lambda each: each.cpu_pct), percent, "power", floor=200),
+        Graph("RSS", of(lambda each: each.rss_bytes), size, "memory", floor=2**30),
+    ]
+
+
+def phase_lines(profile: Profile, width: int) -> list[Line]:
+    largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
+    return [
+        join(
+            [
+                fit(phase_name(phase), _NAME_WIDTH) + fit(plain(share(pct)), 4, right=True),
+                meter(pct, 100, width - _NAME_WIDTH - 6, f"phase.{phase}"),
+            ]
+        )
+        for phase, pct in largest
+        if pct >= _SHOWN_FROM_PCT
+    ]
+
+
+def explain_no_profile(process: Process, width: int) -> list[Line]:
+    if process.profile_detail:
+        return [line for sentence in process.profile_detail.split(". ", 1) for line in wrap(sentence, width)]
+    if process.profile_state == "pending":
+        return [dim("Taking the first samples…")]
+    return wrap("It is not being sampled. With --no-stacks, nothing is.", width, "dim")
+
+
+def _rank_bar(process: Process, width: int) -> Line:
+    if process.profile is None:
+        return dim(process.profile_state.replace("pending", "sampling…"))
+    return phase_bar(process.profile.phases, width)
+
+
+RANK_COLUMNS: list[Column[Process]] = [
+    Column("RANK", "", lambda each, _: show(each.rank, "{}"), 4, 0, relevant=lambda each: each.rank is not None),
+    Column("PID", "", lambda each, _: plain(str(each.pid)), 5, 2, fit_to=7),
+    Column("UTIL", "", lambda each, _: show(gpu_util(each), percent), 4, 3, relevant=lambda each: each.gpus),
+    Column("TIME GOES TO", "", _rank_bar, 12, 1, right=False, grow_to=10_000),
+]

@@ -1,0 +1,32 @@
+"""What can be done to a process, on any screen that has one selected."""
+
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+
+from mltop.model.process import Process
+from mltop.tui.screens.base import View
+from mltop.tui.screens.environment import EnvironmentScreen
+from mltop.tui.screens.signals import SignalScreen
+
+
+class ProcessView(View):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("k,f9", "signal"), Binding("e", "environment")]
+
+    def chosen_process(self) -> Process | None:
+        return None
+
+    def action_signal(self) -> None:
+        if self.context.settings.readonly:
+            self.tell("mltop was started with --readonly, and sends no signals.", "warning")
+        elif process := self._require_process():
+            self.app.push_screen(SignalScreen(self, process))
+
+    def action_environment(self) -> None:
+        if process := self._require_process():
+            self.app.push_screen(EnvironmentScreen(self.context, process))
+
+    def _require_process(self) -> Process | None:
+        if (process := self.chosen_process()) is None:
+            self.tell("Select a single process first. The t key lists every rank.", "warning")
+        return process

@@ -1,0 +1,83 @@
+"""The signal menu. Nothing is sent without a `y`."""
+
+import signal
+
+from textual import events
+from textual.geometry import Region
+
+from mltop.feeds.feed import FeedError
+from mltop.model.process import Process
+from mltop.outputs.lines import Line, dim, fit, plain, wrap
+from mltop.outputs.process_rows import short_command
+from mltop.tui.screens.base import View
+from mltop.tui.widgets.sheet import Border, Sheet, title
+
+_SIGNALS = {
+    signal.SIGTERM: "Ask it to end",
+    signal.SIGINT: "Interrupt it, as Ctrl-C does",
+    signal.SIGKILL: "End it at once, with no checkpoint",
+    signal.SIGHUP: "Hang up",
+    signal.SIGUSR1: "Ends it unless it has a handler",
+    signal.SIGUSR2: "Ends it unless it has a handler",
+    signal.SIGSTOP: "Freeze it. Other ranks will wait",
+    signal.SIGCONT: "Let it go on after a freeze",
+}
+_WIDTH = 56
+
+
+class SignalScreen(View):
+    def __init__(self, below: View, process: Process) -> None:
+        super().__init__(below.context)
+        self._below = below
+        self._process = process
+        self._index = 0
+        self._confirming = False
+
+    @property
+    def _signal(self) -> signal.Signals:
+        return list(_SIGNALS)[self._index]
+
+    def paint(self, width: int, height: int) -> Sheet:
+        sheet, process = self._below.paint(width, height), self._process
+        room = min(_WIDTH, width) - 4
+        lines = [dim(f"{process.user}: {short_command(process)}")]
+        marked = None
+        if self._confirming:
+            lines += [[], *wrap(f"Send {self._signal.name} to PID {process.pid}?", room, "warning")]
+            keys: Line = [("y", "key"), (" send  ", "dim"), ("any other key", "key"), (" cancel", "dim")]
+        else:
+            choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
+            choices[self._index] = [(text, "selected") for text, _ in fit(choices[self._index], room)]
+            first = max(self._index - (height - 4), 0)
+            lines, marked = lines + choices[first:], self._index - first + 1
+            keys = [("enter", "key"), (" choose  ", "dim"), ("esc", "key"), (" cancel", "dim")]
+        size = min(len(lines) + 2, height)
+        region = Region((width - room - 4) // 2, (height - size) // 2, room + 4, size)
+        sheet.box(region, Border(title(f"Signal PID {process.pid}"), bottom=keys, focused=True), lines, marked)
+        return sheet
+
+    def on_key(self, event: events.Key) -> None:
+        if self._confirming or event.key not in ("up", "down", "home", "end", "enter", "escape", "q"):
+            event.stop()
+        if self._confirming and self.is_active:
+            self.app.pop_screen()
+            if event.key in ("y", "Y"):
+                self._send()
+            else:
+                self._below.tell("No signal was sent.")
+
+    def action_move(self, count: int) -> None:
+        self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
+        self.redraw()
+
+    def action_open(self) -> None:
+        self._confirming = True
+        self.redraw()
+
+    def _send(self) -> None:
+        try:
+            self.context.feed.send_signal(self._process.key, self._signal)
+        except FeedError as error:
+            self._below.tell(str(error), "warning")
+        else:
+            self._below.tell(f"Sent {self._signal.name} to PID {self._process.pid}.")

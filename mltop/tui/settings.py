@@ -1,0 +1,9 @@
+from typing import NamedTuple
+
+
+class Settings(NamedTuple):
+    pids: tuple[int, ...] = ()
+    interval_s: float = 1.0
+    duration_s: float | None = None
+    readonly: bool = False
+    ascii_only: bool = False

@@ -1,0 +1,54 @@
+"""A figure's history on a fixed scale."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from textual.geometry import Region
+
+from mltop.analysis.history import History
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import BLOCKS
+from mltop.outputs.lines import Line
+from mltop.outputs.units import duration, show
+from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side
+
+_NARROWEST = 26
+
+
+class Graph(NamedTuple):
+    title: str
+    figure: Callable[[Snapshot], float | None]
+    form: Callable[[float], str]
+    role: str
+    limit: float | None = None  # without one, the scale is `floor` doubled until the peak fits
+    floor: float = 100
+
+
+def draw_graphs(sheet: Sheet, region: Region, graphs: Sequence[Graph], history: History) -> None:
+    """As many of the first as fit side by side."""
+    graphs = graphs[: max(region.width // _NARROWEST, 1)]
+    if graphs and region.height > 2:
+        for graph, place in zip(graphs, side_by_side(region, len(graphs)), strict=True):
+            _draw_graph(sheet, place, graph, history)
+
+
+def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) -> None:
+    room = inside(region)
+    values = history.series(graph.figure, max(room.width, 1))
+    peak = max(filter(None, values), default=0)
+    limit = graph.limit or graph.floor * 2 ** max(math.ceil(math.log2(max(peak, 1) / graph.floor)), 0)
+    # Zero draws the thinnest line, so that it differs from a gap.
+    eighths = [0 if value is None else max(round(8 * room.height * value / limit), 1) for value in values]
+    lines: list[Line] = [
+        [("".join(BLOCKS[min(max(count - 8 * row, 0), 8)] for count in eighths), graph.role)]
+        for row in reversed(range(room.height))
+    ]
+    shown = min(room.width, len(history.snapshots))
+    span_s = (history.snapshots[-1].time - history.snapshots[-shown].time).total_seconds()
+    border = Border(
+        title=[(f"{graph.title} ", "bold"), *show(values[-1], graph.form)],
+        top_right=[(f"of {graph.form(limit)}", "dim")] if graph.form(limit) != "100%" else [],
+        bottom_right=[(f"last {duration(round(span_s))}", "dim")],
+    )
+    sheet.box(region, border, lines)

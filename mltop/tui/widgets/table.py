@@ -1,0 +1,93 @@
+"""Panels that scroll: a table with a selection, and plain text."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
+
+from textual.geometry import Region
+
+from mltop.outputs.columns import Column, Layout, lay_out
+from mltop.outputs.lines import Line, dim, fit
+from mltop.tui.widgets.sheet import Border, Sheet, inside
+
+Row = TypeVar("Row")
+
+
+class Pager:
+    def __init__(self) -> None:
+        self.region = Region()  # empty while it is not on the screen
+        self._top = 0
+
+    def move(self, count: int) -> bool:
+        """False if it was already at that end."""
+        self._top += count
+        return True
+
+    def click(self, y: int) -> bool:
+        """True if that line was selected already."""
+        return False
+
+    def show(self, sheet: Sheet, region: Region, border: Border, lines: Sequence[Line]) -> None:
+        room = inside(region).height
+        border = self._scroll(region, border, len(lines), room)
+        sheet.box(region, border, lines[self._top : self._top + room])
+
+    def _scroll(self, region: Region, border: Border, count: int, room: int) -> Border:
+        self.region = region
+        self._top = max(min(self._top, count - room), 0)
+        if count <= room:
+            return border
+        return border._replace(bottom_right=dim(f"{self._top + 1}-{self._top + room} of {count}"))
+
+
+class Table(Pager, Generic[Row]):
+    """The selection follows a row's key, wherever sorting moves it."""
+
+    def __init__(self, key: Callable[[Row], Hashable]) -> None:
+        super().__init__()
+        self.rows: Sequence[Row] = ()
+        self.layout: Layout[Row] = Layout([], 1)
+        self._key = key
+        self._index = 0
+
+    @property
+    def selected(self) -> Row | None:
+        return self.rows[self._index] if self.rows else None
+
+    def update(self, rows: Sequence[Row], region: Region, columns: Sequence[Column[Row]]) -> None:
+        followed = self._key(self.rows[self._index]) if self.rows else None
+        self.rows, self.region = rows, region
+        self.select(followed)
+        self.layout = lay_out(columns, rows, inside(region).width)
+
+    def select(self, key: Hashable) -> None:
+        found = (index for index, row in enumerate(self.rows) if self._key(row) == key)
+        self._index = next(found, max(min(self._index, len(self.rows) - 1), 0))
+
+    def move(self, count: int) -> bool:
+        before, self._index = self._index, max(min(self._index + count, len(self.rows) - 1), 0)
+        return self._index != before
+
+    def click(self, y: int) -> bool:
+        index = self._top + y - self.region.y - 2
+        if not (self.region.y + 2 <= y < self.region.bottom - 1 and index < len(self.rows)):
+            return False
+        before, self._index = self._index, index
+        return index == before
+
+    def heading_at(self, x: int, y: int) -> Column[Row] | None:
+        return self.layout.column_at(x - self.region.x - 2) if y == self.region.y + 1 else None
+
+    def draw(self, sheet: Sheet, border: Border, sorted_by: str | None = None, *, always_marked: bool = False) -> None:
+        room, width = max(inside(self.region).height - 1, 0), inside(self.region).width
+        self._top = min(max(self._top, self._index - room + 1), self._index)
+        border = self._scroll(self.region, border, len(self.rows), room)
+        lines = [self.layout.line(row) for row in self.rows[self._top : self._top + room]]
+        marked = self._index - self._top
+        if border.focused and marked < len(lines):
+            lines[marked] = [(text, role if _is_bar(role) else "selected") for text, role in fit(lines[marked], width)]
+        pointer = marked + 1 if lines and (border.focused or always_marked) else None
+        sheet.box(self.region, border, [self.layout.heading(sorted_by), *lines], pointer)
+
+
+def _is_bar(role: str) -> bool:
+    return role.startswith(("bar.", "label."))
