@@ -33,7 +33,7 @@ class Averages:
                     self._sums[key, name] += value * snapshot.interval_s
                     self._seconds[key, name] += snapshot.interval_s
                 if seconds := self._seconds.get((key, name)):
-                    means[name] = round(self._sums[key, name] / seconds, 1)
+                    means[name] = round(self._sums[key, name] / seconds, 3 if name == "power_w" else 1)
             return replace(record, **means)
 
         def process_mean(process: Process) -> Process:

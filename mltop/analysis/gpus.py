@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
-from mltop.model.gpu import Activity, Gpu
+from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse
 from mltop.model.readings import GpuReading, ProcessReading, Readings
 
@@ -14,11 +14,10 @@ def join_gpus(
     readings: Readings, processes: Mapping[int, ProcessReading]
 ) -> tuple[tuple[Gpu, ...], dict[int, list[GpuUse]]]:
     """The GPUs, and each PID's uses of them."""
-    activities = {(each.uuid, each.instance): each.activity for each in readings.dcgm}
     gpus, uses = [], defaultdict(list)
     for index, reading in zip(_indices(readings.gpus), readings.gpus, strict=True):
         age_s = None if reading.read_at is None else round(max(readings.now - reading.read_at, 0), 2)
-        gpu = _with_dcgm(replace(reading.gpu, index=index, age_s=age_s), activities)
+        gpu = _with_dcgm(replace(reading.gpu, index=index, age_s=age_s), readings)
         if gpu.memory_unified and gpu.memory_total_bytes is None and readings.host:
             used, total = readings.host.memory_used_bytes, readings.host.memory_total_bytes
             gpu = replace(gpu, memory_used_bytes=used, memory_total_bytes=total)
@@ -38,6 +37,7 @@ def join_gpus(
             unresolved = {each.pid for each in reading.clients} - {each.pid for each in known}
             gpu = replace(
                 gpu,
+                pids=tuple(dict.fromkeys(each.pid for each in known)),
                 unresolved_pids=tuple(sorted(unresolved)),
                 memory_unattributed_bytes=_unattributed(gpu, [each.memory_bytes for each in known]),
             )
@@ -57,14 +57,23 @@ def _unattributed(gpu: Gpu, held: list[int | None]) -> int | None:
     return max(gpu.memory_used_bytes - sum(filter(None, held)), 0)
 
 
-def _with_dcgm(gpu: Gpu, activities: Mapping[tuple[str, int | None], Activity]) -> Gpu:
-    if not activities or gpu.uuid is None or gpu.activity_source or gpu.state == "lost":
+def _with_dcgm(gpu: Gpu, readings: Readings) -> Gpu:
+    source = next((source for source in readings.sources if source.name == "dcgm"), None)
+    if source is None or gpu.vendor != "nvidia" or gpu.activity_source or gpu.state != "ok":
         return gpu
-    whole = activities.get((gpu.uuid, None))
-    parts = {each.id: activities.get((gpu.uuid, each.id)) for each in gpu.instances}
-    if whole is None and not any(parts.values()):
+    if source.state != "ok":
+        return replace(gpu, activity_detail=source.detail)
+    own = {each.instance: each for each in readings.dcgm if each.uuid == gpu.uuid}
+    if not own:
         return replace(gpu, activity_detail="The dcgm-exporter does not list this GPU. Name the one on this node.")
-    instances = tuple(replace(each, **asdict(parts[each.id] or Activity())) for each in gpu.instances)
+
+    def figures(instance: int | None) -> dict[str, float | None]:
+        return asdict(own[instance].activity) if instance in own else {}
+
     return replace(
-        gpu, activity_source="dcgm", activity_detail=None, instances=instances, **asdict(whole or Activity())
+        gpu,
+        activity_source="dcgm",
+        activity_detail=next(iter(own.values())).detail,
+        instances=tuple(replace(each, **figures(each.id)) for each in gpu.instances),
+        **figures(None),
     )

@@ -4,12 +4,14 @@ import sys
 
 import click
 
+from mltop.cli.doctor import doctor
 from mltop.cli.top import top
 from mltop.feeds.feed import FeedError
 from mltop.model.text import printable
 
 
 def main() -> None:
+    top.add_command(doctor)
     try:
         top(prog_name="mltop")
     except FeedError as error:

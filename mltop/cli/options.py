@@ -1,12 +1,20 @@
 """The options, each declared once."""
 
 import math
+import os
 import pwd
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from mltop.collectors.dcgm import normalize_url
+from mltop.model.text import printable
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -43,6 +51,37 @@ def _users(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return tuple(map(name, _words(ctx, param, values)))
 
 
+def _dcgm_url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    try:
+        return None if value is None else normalize_url(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _ascii_only(ctx: click.Context, param: click.Parameter, asked: bool) -> bool:
+    # Python writes UTF-8 in the C locale too, but tmux and screen then do not show it.
+    locale = os.environ.get("LC_ALL") or os.environ.get("LANG")
+    return asked or sys.stdout.encoding != "utf-8" or locale in ("C", "POSIX")
+
+
+def _complete_pid(ctx: click.Context, param: click.Parameter, typed: str) -> list["CompletionItem"]:
+    from click.shell_completion import CompletionItem
+
+    from mltop.analysis.rulebook import load_rulebook
+    from mltop.collectors.processes.collector import ProcessCollector
+
+    found = (reading.process for reading in ProcessCollector(load_rulebook().libraries, ()).read((), ()))
+    return [
+        CompletionItem(str(process.pid), help=printable(" ".join(process.command))[:80])
+        for process in found
+        if process.framework and str(process.pid).startswith(typed)
+    ]
+
+
+def _complete_user(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    return [entry.pw_name for entry in pwd.getpwall() if entry.pw_name.startswith(typed)]
+
+
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
@@ -59,10 +98,18 @@ pids = click.option(
     metavar="PID",
     multiple=True,
     callback=_pids,
+    shell_complete=_complete_pid,
     help="Attach to a process, or to all ranks of a launcher. Repeatable, or comma-separated.",
 )
 users = click.option(
-    "-u", "--user", "users", metavar="USER", multiple=True, callback=_users, help="Only these users' processes."
+    "-u",
+    "--user",
+    "users",
+    metavar="USER",
+    multiple=True,
+    callback=_users,
+    shell_complete=_complete_user,
+    help="Only these users' processes.",
 )
 gpus = click.option(
     "--gpu",
@@ -79,6 +126,13 @@ sysfs = click.option(
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     default="/sys",
     help="The host's /sys, where it is mounted elsewhere.",
+)
+dcgm = click.option(
+    "--dcgm",
+    "dcgm_url",
+    metavar="URL",
+    callback=_dcgm_url,
+    help="Read SM, tensor and DRAM activity from this dcgm-exporter, for GPUs before Hopper.",
 )
 interval = click.option(
     "-i",
@@ -104,7 +158,16 @@ sample_budget = click.option(
     type=_Number(0.1, 1600),
     help="CPU for all samplers together, where 100 is one core.  [default: 5, or 25 when attached]",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one line for each snapshot.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead, as one line.")
+json_format = click.option(
+    "--format",
+    "json_format",
+    type=click.Choice(["mltop", "gpustat"], case_sensitive=False),
+    default="mltop",
+    help="With --json, `gpustat` prints what `gpustat --json` does.",
+)
 timeline = click.option("--timeline", is_flag=True, help="Add each sampled stack with its time to the JSON.")
 readonly = click.option("--readonly", is_flag=True, help="Do not offer to send signals.")
-ascii_only = click.option("--ascii", "ascii_only", is_flag=True, help="Draw with ASCII characters only.")
+ascii_only = click.option(
+    "--ascii", "ascii_only", is_flag=True, callback=_ascii_only, help="Draw with ASCII characters only."
+)

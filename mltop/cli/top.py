@@ -3,8 +3,6 @@
 import contextlib
 import math
 import os
-import shutil
-import sys
 from pathlib import Path
 
 import click
@@ -16,20 +14,21 @@ from mltop.cli.running import reader_may_leave, run_until_signalled
 from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
 from mltop.model.snapshot import Snapshot
+from mltop.model.text import printable
+from mltop.outputs.gpustat import as_gpustat
 
 ATTACHED_WINDOW_S = 3.0
 # Long enough for rates: NVML's activity counters need more than 0.1 s between two samples.
 RATE_WINDOW_S = 0.25
 LONGEST_WINDOW_S = 3600
-_PIPE_WIDTH = 132
 
 
 @click.group(
     invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs)
+@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
 @click.option("-1", "--once", is_flag=True, help="Print one table and exit. The default when stdout is no terminal.")
-@options.as_json
+@options.together(options.as_json, options.json_format)
 @click.option("--watch", is_flag=True, help="With --json, print a line for each interval.")
 @click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N lines.")
 @options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.timeline)
@@ -45,8 +44,10 @@ def top(
     gpus: tuple[str, ...],
     demo: bool,
     sysfs: Path,
+    dcgm_url: str | None,
     once: bool,
     as_json: bool,
+    json_format: str,
     watch: bool,
     count: int | None,
     interval_s: float,
@@ -71,8 +72,8 @@ def top(
     one_shot = not (watch or interactive)
     if watch and (once or not as_json):
         raise click.UsageError("--watch and --count go with --json, and not with --once.")
-    if timeline and not as_json:
-        raise click.UsageError("--timeline goes with --json.")
+    if (timeline or json_format != "mltop") and not as_json:
+        raise click.UsageError("--timeline and --format go with --json.")
     if one_shot and (duration_s or 0) > LONGEST_WINDOW_S:
         raise click.UsageError(f"One measurement lasts at most {LONGEST_WINDOW_S} s. For longer, use --json --watch.")
 
@@ -80,7 +81,7 @@ def top(
         pids=pids,
         selection=Selection(users, gpus),
         interval_s=interval_s,
-        stacks=not no_stacks and (not one_shot or demo or bool(pids or duration_s)),
+        stacks=not no_stacks and json_format == "mltop" and (not one_shot or demo or bool(pids or duration_s)),
         timeline=timeline or interactive,
         interactive=interactive,
     )
@@ -91,21 +92,21 @@ def top(
         feed = DemoFeed(wanted)
     else:
         from mltop.feeds.live import LiveFeed
+        from mltop.feeds.machine import MachineOptions
 
-        feed = LiveFeed(wanted, sysfs, budget_pct and budget_pct / 100)
+        feed = LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100))
 
-    ascii_only = ascii_only or lacks_unicode()
     if interactive:
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings
 
         run_tui(feed, Settings(pids, interval_s, duration_s, readonly, ascii_only))
     elif watch:
-        run_until_signalled(_stream(feed, count, duration_s, interval_s))
+        run_until_signalled(_stream(feed, json_format, count, duration_s, interval_s))
     else:
         snapshot = run_until_signalled(feed.measure(duration_s or (ATTACHED_WINDOW_S if pids else RATE_WINDOW_S)))
         if as_json:
-            _print_json(snapshot)
+            _print_json(snapshot, json_format)
         else:
             _print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
 
@@ -115,27 +116,27 @@ def has_terminal() -> bool:
     return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
 
 
-def lacks_unicode() -> bool:
-    # Python writes UTF-8 in the C locale too, but tmux and screen then do not show it.
-    return sys.stdout.encoding != "utf-8" or (os.environ.get("LC_ALL") or os.environ.get("LANG")) in ("C", "POSIX")
-
-
-async def _stream(feed: Feed, count: int | None, duration_s: float | None, interval_s: float) -> None:
+async def _stream(feed: Feed, json_format: str, count: int | None, duration_s: float | None, interval_s: float) -> None:
     remaining = min(count or math.inf, max(math.floor(duration_s / interval_s + 1e-6), 1) if duration_s else math.inf)
     async with contextlib.aclosing(feed.snapshots()) as snapshots:
         async for snapshot in snapshots:
-            _print_json(snapshot)
+            _print_json(snapshot, json_format)
             if (remaining := remaining - 1) <= 0:
                 break
 
 
-def _print_json(value: object) -> None:
-    click.echo(encode(value))
+def _print_json(snapshot: Snapshot, json_format: str) -> None:
+    if json_format == "mltop":
+        click.echo(encode(snapshot))
+        return
+    click.echo(encode(as_gpustat(snapshot)))
+    nvml = snapshot.source("nvml")
+    if nvml and nvml.state != "ok" and not snapshot.gpus:  # gpustat's format has no place for the reason
+        click.echo(f"mltop: {printable(nvml.detail or nvml.state)}", err=True)
 
 
 def _print_table(snapshot: Snapshot, *, attached: bool, ascii_only: bool) -> None:
     from mltop.outputs.once import draw_once
-    from mltop.outputs.terminal import print_lines
+    from mltop.outputs.terminal import print_lines, terminal_width
 
-    width = shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
-    print_lines(draw_once(snapshot, width, attached=attached), ascii_only=ascii_only)
+    print_lines(draw_once(snapshot, terminal_width(), attached=attached), ascii_only=ascii_only)

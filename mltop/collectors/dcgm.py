@@ -66,7 +66,6 @@ class DcgmCollector:
         self._url = urlsplit(normalize_url(url))
         self._timeout_s = timeout_s
         self.address = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self._url.path}"  # safe to show
-        self.detail: str | None = None  # why the last readings lack some figures
 
     def read(self) -> tuple[DcgmReading, ...]:
         text = self._fetch().decode(errors="replace")
@@ -82,9 +81,9 @@ class DcgmCollector:
             raise self._explain_emptiness(text, bool(exported))
         missing = " and ".join(name for name in _FIELDS if name not in exported)
         # The default counters file has SM_ACTIVE and SM_OCCUPANCY commented out.
-        self.detail = f"The dcgm-exporter leaves out {missing}. Add what is missing {_TURN_ON}." if missing else None
+        detail = f"The dcgm-exporter leaves out {missing}. Add what is missing {_TURN_ON}." if missing else None
         return tuple(
-            DcgmReading(uuid=uuid, instance=instance, activity=Activity(**figures))
+            DcgmReading(uuid=uuid, instance=instance, activity=Activity(**figures), detail=detail)
             for (uuid, instance), figures in devices.items()
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Collection
 from typing import NamedTuple, Protocol
 
-from mltop.analysis.selection import Selection
+from mltop.analysis.selection import Selection, names_gpu
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 
@@ -45,3 +45,14 @@ class Feed(Protocol):
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
         """With secrets masked. Blocks, and raises FeedError."""
+
+
+def check_gpus(snapshot: Snapshot, options: FeedOptions) -> None:
+    """Refuses a `--gpu` that names nothing, unless the GPU may be one of those that cannot be read."""
+    if not snapshot.gpus or any(gpu.state != "ok" for gpu in snapshot.gpus):
+        return
+    if any(source.name == "nvml" and source.state not in ("ok", "unavailable") for source in snapshot.sources):
+        return
+    for word in options.selection.gpus:
+        if not any(names_gpu(word, gpu) for gpu in snapshot.gpus):
+            raise FeedError(f"there is no GPU {word}; the indices are 0 to {snapshot.gpus[-1].index}")

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import math
+import pwd
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator
-from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -18,8 +18,8 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
 from mltop.collectors.stacks.budget import GLANCE_S
 from mltop.collectors.stacks.ptrace import sudo_command
-from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.machine import Machine
+from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
+from mltop.feeds.machine import Machine, MachineOptions
 from mltop.feeds.sampling import Sampling
 from mltop.model.process import ProcessKey
 from mltop.model.secrets import mask_variable
@@ -33,15 +33,17 @@ _STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --
 
 
 class LiveFeed:
-    def __init__(self, options: FeedOptions, sysfs: Path = Path("/sys"), sample_cores: float | None = None) -> None:
+    def __init__(self, options: FeedOptions, machine: MachineOptions) -> None:
         for pid in options.pids:
             _check_exists(pid)
+        for user in options.selection.users:
+            _check_user(user)
         self._options = options
-        self._sample_cores = sample_cores
+        self._sample_cores = machine.sample_cores
         self._rulebook = load_rulebook()
         self._attachment = Attachment(options.pids)
         self._assembler = Assembler(self._rulebook, self._attachment)
-        self._machine = Machine(self._rulebook, sysfs)
+        self._machine = Machine(self._rulebook, machine)
         self._sampling: Sampling | None = None
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
@@ -103,6 +105,8 @@ class LiveFeed:
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
         readings = await self._machine.read(self._attachment.anchors, timeout_s)
         snapshot = self._assembler.assemble(readings)
+        if not snapshot.interval_s:
+            check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
         if self._sampling:
             focus = self.attached if self._focus is None else {pid for pid, _ in self._focus}
@@ -132,6 +136,14 @@ def _check_exists(pid: int) -> None:
         if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             return
     raise FeedError(f"there is no process with PID {pid}")
+
+
+def _check_user(user: str) -> None:
+    try:
+        if not user.isdecimal():
+            pwd.getpwnam(user)
+    except KeyError:
+        raise FeedError(f"there is no user named {user}") from None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -19,12 +20,13 @@ STALLED_AFTER_S = 1.0
 class Poller(Generic[T]):
     """At most one read is in flight. The thread is a daemon, because a blocked C call must not hold up exit."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, every_s: float = 0) -> None:
         self.name = name
+        self._every_s = every_s
         self.latest: T | None = None
         self._gap: Gap | None = None
         self._read_at: float | None = None
-        self._asked_at = 0.0
+        self._asked_at = -math.inf
         self._idle = asyncio.Event()
         self._idle.set()
         self._requests: queue.SimpleQueue[Callable[[], T] | None] = queue.SimpleQueue()
@@ -32,8 +34,9 @@ class Poller(Generic[T]):
 
     async def poll(self, read: Callable[[], T], timeout_s: float) -> T | None:
         """The latest reading, which is an earlier one if this one is late, and None if the source fails."""
-        if not self._idle.is_set():
-            return self.latest  # a source that is stuck is left alone until it returns
+        # A source that is stuck is left alone until it returns.
+        if not self._idle.is_set() or time.monotonic() - self._asked_at < self._every_s:
+            return self.latest
         if self._thread is None:
             loop = asyncio.get_running_loop()
             self._thread = threading.Thread(target=self._serve, args=(loop,), name=self.name, daemon=True)
@@ -41,12 +44,9 @@ class Poller(Generic[T]):
         self._idle.clear()
         self._asked_at = time.monotonic()
         self._requests.put(read)
-        await self.settle(timeout_s)
-        return self.latest
-
-    async def settle(self, timeout_s: float) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._idle.wait(), timeout_s)
+        return self.latest
 
     def take(self) -> T | None:
         """The latest reading, once only."""

@@ -40,7 +40,9 @@ class Gpu(Activity, frozen=True, kw_only=True):
     uuid: Annotated[str | None, doc("Lasting identity.")] = None
     name: Annotated[str | None, doc("Product name.")] = None
     vendor: Annotated[str, doc("`nvidia` or `amd`.")]
-    state: Annotated[str, doc("`ok`, `lost`, or `stalled` (the figures are the last known).")] = "ok"
+    state: Annotated[
+        str, doc("`ok`, `lost`, `denied` (not this user's), or `stalled` (the figures are the last known).")
+    ] = "ok"
     detail: Annotated[str | None, doc("Cause and remedy of missing figures.")] = None
     age_s: Annotated[float | None, doc("Age of the figures.")] = None
     pci_bus_id: Annotated[str | None, doc("PCI address, such as `0000:3b:00.0`.")] = None
@@ -62,9 +64,10 @@ class Gpu(Activity, frozen=True, kw_only=True):
     memory_unified: Annotated[bool, doc("The GPU shares the host's RAM, and its memory figures are the host's.")] = (
         False
     )
+    pids: Annotated[tuple[int, ...] | None, doc("The visible processes that use it, in the driver's order.")] = None
     unresolved_pids: Annotated[
-        tuple[int, ...], doc("PIDs that the driver lists but that are gone, or belong to another PID namespace.")
-    ] = ()
+        tuple[int, ...] | None, doc("PIDs that the driver lists but that are gone, or belong to another PID namespace.")
+    ] = None
 
     temperature_c: Annotated[float | None, doc("Temperature of the chip.")] = None
     memory_temperature_c: Annotated[float | None, doc("Temperature of the memory.")] = None

@@ -56,6 +56,7 @@ class DcgmReading(Record, frozen=True, kw_only=True):
     uuid: str
     instance: int | None
     activity: Activity
+    detail: str | None = None  # why some figures are missing
 
 
 class ProcessReading(Record, frozen=True, kw_only=True):

@@ -8,6 +8,8 @@ from mltop.outputs.lines import Line, fit, join, width_of
 
 Row = TypeVar("Row")
 
+EXTRA = 10  # columns of this priority and above are extras
+
 
 @dataclass(frozen=True)
 class Column(Generic[Row]):
@@ -18,6 +20,7 @@ class Column(Generic[Row]):
     priority: int  # the lowest are the last to go
     right: bool = True
     fit_to: int = 0  # it widens to hold its text, up to this
+    ideal: int = 0  # it widens to this before any of the extras is added
     grow_to: int = 0  # it takes spare room, up to this
     relevant: Callable[[Row], object] | None = None  # it appears only if this holds for some row
     order: Callable[[Row], Any] | None = None
@@ -50,23 +53,34 @@ class Layout(Generic[Row]):
         return any(column.title == title for column, _ in self.columns)
 
 
-def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int, gap: int | None = None) -> Layout[Row]:
-    gap = gap or (2 if width >= 100 else 1)
+def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> Layout[Row]:
+    gap = 2 if width >= min(15 * len(columns), 100) else 1
     widths: dict[int, int] = {}
-    room = width + gap
-    for position, column in sorted(enumerate(columns), key=lambda entry: entry[1].priority):
+
+    def room() -> int:
+        return width + gap - sum(widths.values()) - gap * len(widths)
+
+    def add(position: int) -> None:
+        column = columns[position]
         if column.relevant and not any(map(column.relevant, rows)):
-            continue
+            return
+        # An extra appears whole or not at all.
         needed = _needed(column, rows)
-        if needed + gap > room and column.fit_to and column.width + gap <= room:
-            needed = room - gap
-        if needed + gap <= room or not widths:
-            widths[position] = needed
-            room -= needed + gap
-    while room > 0 and (growing := [position for position in widths if widths[position] < columns[position].grow_to]):
-        for position in growing[:room]:
-            widths[position] += 1
-            room -= 1
+        if (needed if column.priority >= EXTRA else column.width) + gap <= room() or not widths:
+            widths[position] = max(min(needed, room() - gap), column.width)
+
+    def grow(limit: Callable[[Column[Row]], int]) -> None:
+        while (spare := room()) > 0 and (growing := [each for each in widths if widths[each] < limit(columns[each])]):
+            for position in growing[:spare]:
+                widths[position] = min(widths[position] + max(spare // len(growing), 1), limit(columns[position]))
+
+    by_priority = sorted(range(len(columns)), key=lambda position: columns[position].priority)
+    for position in (each for each in by_priority if columns[each].priority < EXTRA):
+        add(position)
+    grow(lambda column: column.ideal)
+    for position in (each for each in by_priority if columns[each].priority >= EXTRA):
+        add(position)
+    grow(lambda column: column.grow_to)
     return Layout([(columns[position], widths[position]) for position in sorted(widths)], gap)
 
 

@@ -30,7 +30,7 @@ def find_troubles(gpu: Gpu) -> list[Trouble]:
     if gpu.state == "stalled":
         found.append(Trouble("fault", f"stalled {duration(gpu.age_s)}" if gpu.age_s else "stalled", gpu.detail or ""))
     elif gpu.state != "ok":
-        found.append(Trouble("fault", gpu.state, gpu.detail or ""))
+        found.append(Trouble("dim" if gpu.state == "denied" else "fault", gpu.state, gpu.detail or ""))
     elif gpu.detail:
         found.append(Trouble("dim", "", gpu.detail))
     for xid in reversed(gpu.xids or ()):

@@ -103,16 +103,16 @@ def gpu_columns(gpus: Sequence[Gpu], history: History | None = None) -> list[Col
 
     return [
         Column("#", "NVML's index, or GPU:instance under MIG", _index, 2, 0, fit_to=5),
-        Column("NAME", "", _name, 8, 6 if mixed else 11, right=False, fit_to=18 if mixed else 24),
+        Column("NAME", "", _name, 8, 6 if mixed else 13, right=False, fit_to=18 if mixed else 24),
         _figure_column(
             "UTIL", "Time with any kernel running. A hung job can read 100%", "util_pct", percent, 4, 1, always=True
         ),
         _figure_column("SM", "How much of the chip works: SMs with work", "sm_active_pct", percent, 4, 3, always=True),
         _figure_column(
-            "OCC", "Occupancy: resident warps against the most that fit", "sm_occupancy_pct", percent, 4, 13
+            "OCC", "Occupancy: resident warps against the most that fit", "sm_occupancy_pct", percent, 4, 11
         ),
         _figure_column("TENSOR", "Cycles with a tensor core at work", "tensor_active_pct", percent, 6, 7),
-        _figure_column("DRAM", "Memory bandwidth in use", "dram_active_pct", percent, 4, 10),
+        _figure_column("DRAM", "Memory bandwidth in use", "dram_active_pct", percent, 4, 8),
         Column(
             "SM HISTORY" if has_activity else "UTIL HISTORY",
             "",
@@ -120,13 +120,14 @@ def gpu_columns(gpus: Sequence[Gpu], history: History | None = None) -> list[Col
             12,
             8,
             right=False,
+            ideal=24,
             grow_to=120,
             relevant=lambda _: history,
         ),
         Column("", "", _memory_meter, 8, 9, right=False, grow_to=20),
         Column("MEM GiB", "In use, of the total. `shared` is the host's RAM", _memory, 9, 2, fit_to=20),
         _figure_column("TEMP", "", "temperature_c", "{:.0f}°C", 5, 5, always=True),
-        _figure_column("FAN", "", "fan_pct", percent, 4, 14),
+        _figure_column("FAN", "", "fan_pct", percent, 4, 10),
         Column("POWER W", "Draw, of the limit. Low power at 100% UTIL means waiting", _power, 7, 4, fit_to=9),
         _figure_column("SM MHz", "", "sm_clock_mhz", "{}", 6, 12),
         _figure_column("NVLINK TX", "", "nvlink_tx_bytes_per_s", byte_rate, 9, 15),

@@ -1,5 +1,6 @@
 """The columns of the process table."""
 
+import os
 from collections.abc import Callable
 from datetime import datetime
 
@@ -7,11 +8,11 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
 from mltop.outputs.bars import phase_bar, phase_name
 from mltop.outputs.columns import Column
-from mltop.outputs.lines import Line, dim, plain
+from mltop.outputs.lines import Line, dim, join, plain
 from mltop.outputs.process_rows import ProcessRow, by_gpu, short_command
 from mltop.outputs.units import DASH, duration, percent, plural, ranges, show, size
 
-_PHASE_LABEL_WIDTH = 15
+_PHASE_LABEL_WIDTH = 14
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
 _SHORT_PHASES = {"communication": "comms", "checkpoint": "checkpt", "evaluation": "eval"}
@@ -39,15 +40,16 @@ def _gpus(row: ProcessRow, _: int) -> Line:
     uses = [use for each in row.members for use in each.gpus]
     if len(uses) == 1 and uses[0].instance is not None:
         return plain(f"{uses[0].index}:{uses[0].instance}")
-    return _numbers([use.index for use in uses])
+    return _numbers(row, [use.index for use in uses])
 
 
 def _ranks(row: ProcessRow, _: int) -> Line:
-    return _numbers([each.rank for each in row.members if each.rank is not None])
+    return _numbers(row, [each.rank for each in row.members if each.rank is not None])
 
 
-def _numbers(numbers: list[int]) -> Line:
-    return plain(ranges(numbers)) if numbers else DASH
+def _numbers(row: ProcessRow, numbers: list[int]) -> Line:
+    text = ranges(numbers)
+    return dim("rest") if row.kind == "alike" and "," in text else plain(text) if text else DASH
 
 
 def _kinds(row: ProcessRow, _: int = 0) -> Line:
@@ -58,7 +60,8 @@ def _kinds(row: ProcessRow, _: int = 0) -> Line:
 def _time_goes_to(row: ProcessRow, width: int) -> Line:
     process = row.process
     if row.kind == "job":
-        return plain(short_command(process)) if row.own_process else dim(plural(len(row.members), "rank"))
+        scripts = (os.path.basename(each) for each in row.members[0].command if each.endswith(".py"))
+        return join([dim(plural(len(row.members), "rank")), plain(next(scripts, ""))], " ")
     if process.state == "stopped":
         return [("stopped by a signal", "warning")]
     if process.profile_detail:
@@ -148,10 +151,19 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             24,
             1,
             right=False,
+            ideal=36,
             grow_to=60,
             relevant=sampled,
         ),
         Column(
-            "COMMAND", "", _command, 20, 8, right=False, grow_to=10_000, order=lambda row: short_command(row.process)
+            "COMMAND",
+            "",
+            _command,
+            20,
+            8,
+            right=False,
+            ideal=32,
+            grow_to=10_000,
+            order=lambda row: short_command(row.process),
         ),
     ]

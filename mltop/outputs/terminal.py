@@ -1,5 +1,6 @@
 """Prints styled lines to stdout, in colour where that is a terminal."""
 
+import shutil
 from collections.abc import Iterable
 
 from rich.console import Console
@@ -7,6 +8,12 @@ from rich.segment import Segment, Segments
 
 from mltop.outputs.lines import Line
 from mltop.outputs.palette import Palette
+
+_PIPE_WIDTH = 132
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
 
 
 def print_lines(lines: Iterable[Line], *, ascii_only: bool) -> None:

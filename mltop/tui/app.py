@@ -59,7 +59,7 @@ class MltopApp(App[None]):
         for snapshot in self._inbox.take(notify=lambda: self.post_message(Arrived())):
             self._shared.playback.live.add(snapshot)
         if self._inbox.failure:
-            raise self._inbox.failure
+            self.exit()
         if isinstance(self.screen, View):
             self.screen.redraw()
 

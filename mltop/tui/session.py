@@ -45,4 +45,6 @@ def run_tui(feed: Feed, settings: Settings) -> None:
             signal.signal(number, leave)
         threading.Thread(target=await_hangup, name="hangup", daemon=True).start()
         app.run()
+    if inbox.failure:
+        raise inbox.failure
     sys.exit(app.return_code)

@@ -78,7 +78,6 @@ def test_anything_but_http_is_refused_without_being_repeated(text):
 def test_ratios_become_percentages(exporter):
     collector = DcgmCollector(exporter.address)
     assert collector.read() == (DcgmReading(uuid="GPU-a", instance=None, activity=ACTIVITY),)
-    assert collector.detail is None
 
 
 def test_the_newer_names_of_the_fields_work_too(exporter):
@@ -120,10 +119,10 @@ def test_a_broken_line_costs_only_itself(exporter, rest):
 
 def test_the_default_counters_give_two_figures_and_say_how_to_get_the_others(exporter):
     exporter.body = metrics(series("GPU-a", tensor=0.4, dram=0.2))
-    collector = DcgmCollector(exporter.url)
-    assert collector.read()[0].activity == Activity(tensor_active_pct=40, dram_active_pct=20)
-    assert "leaves out DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_SM_OCCUPANCY." in collector.detail
-    assert "default-counters.csv" in collector.detail
+    (reading,) = read(exporter.url)
+    assert reading.activity == Activity(tensor_active_pct=40, dram_active_pct=20)
+    assert "leaves out DCGM_FI_PROF_SM_ACTIVE and DCGM_FI_PROF_SM_OCCUPANCY." in reading.detail
+    assert "default-counters.csv" in reading.detail
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,10 @@ class Device:
                 self._session.close()
             self._session = None
             detail = _FAULTS.get(error.code) or explain("this GPU", error)
-            fields = self._identity | {"state": "lost", "detail": detail}
+            fields = self._identity | {
+                "state": "denied" if error.code == Code.NO_PERMISSION else "lost",
+                "detail": detail,
+            }
         new_xids = None
         with contextlib.suppress(Exception):
             new_xids = self._events.take()

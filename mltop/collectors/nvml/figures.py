@@ -42,7 +42,7 @@ def _percent(value: int) -> float | None:
 
 
 def _scaled(value: int, divisor: int = 1) -> float | None:
-    return None if known(value) is None else round(value / divisor, 1)
+    return None if known(value) is None else value / divisor
 
 
 def _field(handle: Handle, field_id: int) -> int:

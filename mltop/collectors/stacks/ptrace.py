@@ -38,20 +38,21 @@ def explain_denial(pid: int) -> Gap | None:
     except psutil.Error:
         return None
     rights = read_rights()
-    obstacle = find_obstacle(rights, None if uid == rights.uid else user, f"{sudo_command()} --pid {pid}")
+    foreign = None if uid == rights.uid else f"It belongs to another user ({user})."
+    obstacle = find_obstacle(rights, foreign, f"{sudo_command()} --pid {pid}")
     return Gap("denied", obstacle or _explain_other(rights, pid))
 
 
-def find_obstacle(rights: Rights, other_user: str | None, as_root: str) -> str | None:
-    """Cause and remedy if a process of `other_user`, or else one's own, cannot be sampled."""
+def find_obstacle(rights: Rights, foreign: str | None, as_root: str) -> str | None:
+    """Cause and remedy if a process cannot be sampled. `foreign` is the cause to give for another user's."""
     if rights.yama_scope >= 3:
         return "Yama forbids attaching until the next boot. An admin must set kernel.yama.ptrace_scope below 3 for it."
-    if rights.has_capability or not (other_user or rights.yama_scope):
+    if rights.has_capability or not (foreign or rights.yama_scope):
         return None
     if not rights.could_gain_capability:
         return f"This container lacks the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
-    if other_user:
-        return f"It belongs to another user ({other_user}). Run: {as_root}"
+    if foreign:
+        return f"{foreign} Run: {as_root}"
     return (
         f"Yama forbids attaching (kernel.yama.ptrace_scope={rights.yama_scope}). Run: {as_root}  "
         "or allow it for all users until the next boot: sudo sysctl kernel.yama.ptrace_scope=0"

@@ -13,7 +13,7 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
 from mltop.feeds.demo.node import WARM_UP_S, DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
-from mltop.feeds.feed import FeedError, FeedOptions
+from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 
@@ -66,6 +66,7 @@ class DemoFeed:
 
     def _advance(self, seconds: float, *, sampled: bool = True) -> Snapshot:
         snapshot = self._assembler.assemble(self._node.advance(seconds))
+        check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
         if self._options.stacks and sampled:
             self._profiles.add(self._node.stacks([p for p in snapshot.processes if p.role != "launcher"], _RATE_HZ))

@@ -27,7 +27,7 @@ LAUNCHER_PID, FIRST_RANK_PID, NEIGHBOUR_PID = 48190, 48211, 51002
 RANKS, SLOW_RANK = 8, 3
 # Simulated time starts in a healthy stretch, and the slow one begins well before the first snapshot is shown.
 WARM_UP_S = 120
-_CYCLE_S, _HEALTHY_S = 240, 85
+_CYCLE_S, _HEALTHY_S = 240, 104
 _SEED = 7
 _SOURCES = ("nvml", "host", "processes", "rdma", "netdev", "stacks")
 

@@ -23,12 +23,11 @@ from mltop.tui.screens.process import ProcessScreen
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.plot import draw_plot, name_bound
-from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side, stacked, title
+from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 
 _TRAIL = 60
-_WIDE = 150
-_DETAIL_HEIGHT = 15
+_DETAIL_HEIGHT = 21
 
 
 class GpuScreen(ProcessView):
@@ -68,7 +67,7 @@ class GpuScreen(ProcessView):
             for process in snapshot.processes
             if (uses := tuple(use for use in process.gpus if use.index == gpu.index))
         ]
-        graph_rows, (device, health, plot, users) = self._arrange(region, len(rows))
+        graph_rows, (device, health, plot, users) = self._arrange(region, gpu, len(rows))
         graphs, history = self._graphs(gpu), self.context.playback.history
         per_row = -(-len(graphs) // len(graph_rows)) if graph_rows else 0
         for number, row in enumerate(graph_rows):
@@ -102,22 +101,17 @@ class GpuScreen(ProcessView):
     def _border(self, panel: Pager, name: str) -> Border:
         return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
 
-    def _arrange(self, region: Region, user_count: int) -> tuple[list[Region], list[Region]]:
+    def _arrange(self, region: Region, gpu: Gpu, user_count: int) -> tuple[list[Region], list[Region]]:
         """The rows of graphs, and each panel's region."""
         if self.zoomed:
             return [], [region if panel is self.zoomed else Region() for panel in self.panels]
         users = min(max(user_count, 1) + 3, max(region.height // 4, 4))
-        graphs = max(region.height - users - _DETAIL_HEIGHT - 5 * (region.width < _WIDE), 5 * (region.height >= 20))
-        graphs = min(graphs, 24)
+        graphs = min(max(region.height - users - _DETAIL_HEIGHT, 5 * (region.height >= 20)), 24)
         graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - users, users])
         graph_rows = stacked(graph_area, [graphs // 2, graphs - graphs // 2] if graphs >= 12 else [graphs])
-        if region.width >= _WIDE:
-            device, health, plot = side_by_side(middle, 3)
-        elif region.width >= 70:
-            left, plot = middle.split_vertical(region.width * 5 // 8)
-            device, health = left.split_horizontal(max(middle.height - 5, 0))
-        else:
-            device, health, plot = middle, Region(), Region()
+        left, plot = middle.split_vertical(max(region.width // 2, 52)) if region.width >= 76 else (middle, Region())
+        health_height = min(len(health_lines(gpu, inside(left).width)) + 2, left.height // 2) if left.height > 5 else 0
+        device, health = stacked(left, [left.height - health_height, health_height])
         return graph_rows, [device, health, plot, bottom]
 
     def _graphs(self, gpu: Gpu) -> list[Graph]:

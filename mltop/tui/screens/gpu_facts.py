@@ -6,7 +6,7 @@ from mltop.outputs.lines import Line, dim, fit, join, plain
 from mltop.outputs.notices import Notice
 from mltop.outputs.units import DASH, byte_rate, pair, percent, show, size
 
-_LABEL_WIDTH = 11
+_LABEL_WIDTH = 12
 
 
 def _labelled(label: str, *parts: Line) -> Line:
@@ -32,8 +32,8 @@ def device_lines(gpu: Gpu) -> list[Line]:
             _named("SM", show(gpu.sm_active_pct, percent)),
             _named("tensor", show(gpu.tensor_active_pct, percent)),
             _named("DRAM", show(gpu.dram_active_pct, percent)),
-            _named("occupancy", show(gpu.sm_occupancy_pct, percent)),
         ),
+        _labelled("Occupancy", show(gpu.sm_occupancy_pct, percent)),
         _labelled(
             "Memory",
             pair(gpu.memory_used_bytes, gpu.memory_total_bytes, size),
@@ -88,6 +88,6 @@ def health_lines(gpu: Gpu, width: int) -> list[Line]:
     return [
         *(line for trouble in find_troubles(gpu) for line in Notice(trouble.role, trouble.text).lines(width)),
         errors("ECC errors", gpu.ecc_corrected_errors, gpu.ecc_uncorrected_errors),
-        errors("Rows moved", gpu.remapped_rows_corrected, gpu.remapped_rows_uncorrected),
+        errors("Bad rows", gpu.remapped_rows_corrected, gpu.remapped_rows_uncorrected),
         _labelled("Xid events", xids),
     ]

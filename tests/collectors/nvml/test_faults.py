@@ -89,7 +89,12 @@ def test_a_gpu_that_fails_keeps_its_identity_loses_its_figures_and_comes_back(st
     for _ in range(3):
         lost, healthy = node.read()
         gpu = lost.gpu
-        assert (gpu.state, gpu.uuid, gpu.name, gpu.pci_bus_id) == ("lost", before.uuid, before.name, before.pci_bus_id)
+        assert (gpu.state, gpu.uuid, gpu.name, gpu.pci_bus_id) == (
+            "denied" if error == NO_PERMISSION else "lost",
+            before.uuid,
+            before.name,
+            before.pci_bus_id,
+        )
         assert words in gpu.detail
         assert (gpu.util_pct, gpu.memory_total_bytes, gpu.sm_active_pct, gpu.power_limit_w) == (None,) * 4
         assert lost.clients is None
@@ -101,7 +106,7 @@ def test_a_gpu_that_fails_keeps_its_identity_loses_its_figures_and_comes_back(st
 def test_gpus_out_of_reach_from_the_start_keep_their_rows(start):
     node = start(Gpu(faults={"*HandleByIndex*": Fault(NO_PERMISSION)}), Gpu(), Gpu(faults={"*": Fault(GPU_IS_LOST)}))
     denied, _, lost = readings = node.one_shot()
-    assert states(readings) == ["lost", "ok", "lost"]
+    assert states(readings) == ["denied", "ok", "lost"]
     assert "permission" in denied.gpu.detail
     assert (lost.gpu.index, lost.gpu.uuid) == (2, None)
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+
+.PHONY: run test lint screenshots docs
+
+run: .venv-run/installed
+	@.venv-run/bin/mltop $(ARGS)
+
+test: .venv/installed
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+screenshots: .venv/installed
+	.venv/bin/python -m tools.screenshots
+
+docs: .venv/installed
+	.venv/bin/python -m tools.reference
+
+# Running mltop should not wait for PyTorch, which only the tests need, to be downloaded.
+.venv-run/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-run
+	.venv-run/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[dev]'
+	touch $@

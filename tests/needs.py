@@ -1,0 +1,40 @@
+"""What some tests need from the machine. Without it they skip, except in CI, where they fail."""
+
+import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+def _lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name):
+    return shutil.which(name) or _lacking(f"needs the program {name}")
+
+
+def root():
+    if os.geteuid():
+        _lacking("needs root")
+
+
+def namespaces():
+    root()
+    if not _can_unshare(program("unshare")):
+        _lacking("needs the right to create namespaces")
+
+
+def captures(folder):
+    """Output of real hardware, which is other people's data and so not part of the repository."""
+    if "MLTOP_CAPTURES" not in os.environ:
+        pytest.skip("MLTOP_CAPTURES names no folder of captures")
+    return Path(os.environ["MLTOP_CAPTURES"], folder)
+
+
+@functools.cache
+def _can_unshare(unshare):
+    return subprocess.run([unshare, "--pid", "--fork", "--mount-proc", "--net", "true"]).returncode == 0
