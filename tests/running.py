@@ -7,7 +7,10 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
+
+import psutil
 
 MLTOP = str(Path(sys.executable).with_name("mltop"))
 JOBS = Path(__file__).with_name("jobs")
@@ -38,6 +41,10 @@ def source(snapshot, name):
 
 def process(snapshot, pid):
     return next((each for each in snapshot["processes"] if each["pid"] == pid), None)
+
+
+def timestamp(snapshot):
+    return datetime.fromisoformat(snapshot["time"].replace("Z", "+00:00")).timestamp()
 
 
 def eventually(check, timeout_s=30):
@@ -85,6 +92,19 @@ class Programs(contextlib.ExitStack):
     def job(self, name, *arguments, **options):
         return self.ready(sys.executable, JOBS / name, *arguments, **options)
 
+    def descendants(self, child):
+        """With their names."""
+        found = {}
+        for each in psutil.Process(child.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found[each] = each.name()
+        return found
+
+    def end_descendants(self, child):
+        """For a launcher whose children leave its process group."""
+        for each in self.descendants(child):
+            self.callback(_end, each)
+
     def watcher(self, *arguments, **options):
         return self.start(MLTOP, "--json", "--watch", "--interval", "0.2", *arguments, **options)
 
@@ -92,3 +112,8 @@ class Programs(contextlib.ExitStack):
 def _end_group(leader):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def _end(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()

@@ -58,4 +58,4 @@ class Averages:
 
 @functools.cache
 def _averaged(fields: tuple[str, ...]) -> list[str]:
-    return [name for name in fields if name.endswith(("_pct", "_per_s")) or name == "power_w"]
+    return [name for name in fields if name.endswith(("_pct", "_bytes_per_s")) or name == "power_w"]

@@ -35,6 +35,7 @@ LONGEST_WINDOW_S = 3600
 @options.together(options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
 @click.pass_context
+@reader_may_leave()
 def top(
     ctx: click.Context,
     /,
@@ -66,7 +67,6 @@ def top(
         if any(ctx.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT for name in ctx.params):
             raise click.UsageError(f"Options follow the command: mltop {ctx.invoked_subcommand} [OPTIONS]")
         return
-    ctx.with_resource(reader_may_leave())
     watch = watch or count is not None
     interactive = not (once or as_json) and has_terminal()
     one_shot = not (watch or interactive)

@@ -71,5 +71,8 @@ def _parse_thread(tid: int, events: list[_Event], pid: int, started_at: float) -
     os_id, name = label.groups() if label else (str(tid), None)
     main = name == "MainThread" or os_id == str(pid)
     return ThreadTrace(
-        id=tid, name=name or ("MainThread" if main else f"thread {os_id}"), main=main, spans=tuple(spans)
+        id=0 if main else tid,  # the main thread's own id changes with an exec
+        name=name or ("MainThread" if main else f"thread {os_id}"),
+        main=main,
+        spans=tuple(spans),
     )

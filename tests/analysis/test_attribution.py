@@ -1,0 +1,130 @@
+import pytest
+
+from mltop.analysis.attribution import Attributor
+from mltop.analysis.calls import name_op
+from mltop.analysis.rulebook import load_rulebook
+from mltop.model.readings import Frame
+
+PACKAGES = "/venv/lib/python3.11/site-packages"
+
+
+def torch(file, name):
+    return Frame(name, f"{PACKAGES}/torch/{file}", 1)
+
+
+def own(name, line=7):
+    return Frame(name, "/home/ada/train.py", line)
+
+
+MAIN = own("main", 50)
+CALL = torch("nn/modules/module.py", "Module._call_impl")
+NEXT = torch("utils/data/dataloader.py", "_BaseDataLoaderIter.__next__")
+FETCH = torch("utils/data/_utils/fetch.py", "_MapDatasetFetcher.fetch")
+BACKWARD = torch("_tensor.py", "Tensor.backward")
+STEP = torch("optim/adam.py", "Adam.step")
+SAVE = torch("serialization.py", "save")
+
+
+def attribute(*stack, line=""):
+    return Attributor(load_rulebook()).attribute(stack, line)
+
+
+@pytest.mark.parametrize(
+    ("line", "phase", "op"),
+    [
+        ("total += loss.item()", "sync", "Tensor.item"),
+        ("losses.append(float(loss))", "sync", "Tensor.__float__"),
+        ("if torch.isnan(loss).any():", "sync", "Tensor.__bool__"),
+        ("x = x.to(device, non_blocking=True)", "transfer", "Tensor.to"),
+        ("x = x.to('cuda:0')", "transfer", "Tensor.to"),
+        ("x, y = x.cuda(), y.cuda()", "transfer", "Tensor.cuda"),
+        ("out = logits.cpu().numpy()", "transfer", "Tensor.cpu"),
+        ("x = x.to(torch.float32)", "other", "to"),
+        ("time.sleep(1)  # not loss.item()", "other", "sleep"),
+        ("y = F.gelu(x)", "forward", "gelu"),
+        ("", "other", "main"),
+    ],
+)
+def test_calls_without_a_frame_are_read_from_the_line(line, phase, op):
+    found = attribute(MAIN, line=line)
+    assert (found.phase, found.op, found.site) == (phase, op, "/home/ada/train.py:50")
+
+
+@pytest.mark.parametrize(
+    ("stack", "line", "phase"),
+    [
+        pytest.param((STEP, own("closure"), CALL, own("forward")), "", "forward", id="a closure's forward"),
+        pytest.param((STEP, own("closure"), BACKWARD), "", "backward", id="a closure's backward"),
+        pytest.param((BACKWARD, CALL, own("forward")), "", "backward", id="recomputation"),
+        pytest.param((NEXT, FETCH, CALL, own("forward")), "", "data", id="a transform that is a module"),
+        pytest.param(
+            (NEXT, FETCH, own("__getitem__"), torch("serialization.py", "load")), "", "data", id="a .pt sample"
+        ),
+        pytest.param((NEXT, FETCH, own("__getitem__")), "return label.item()", "data", id="a host tensor's value"),
+        pytest.param((NEXT, FETCH, own("collate")), "return x.to(device)", "transfer", id="a copy in the loader"),
+        pytest.param(
+            (STEP, torch("optim/optimizer.py", "_get_value")), "return x.item()", "optimizer", id="Adam's count"
+        ),
+        pytest.param((CALL, own("forward")), "n = mask.sum().item()", "sync", id="a sync inside forward"),
+        pytest.param((CALL, own("forward")), "h = h.to(torch.float32)", "forward", id="a cast inside forward"),
+        pytest.param(
+            (SAVE, torch("storage.py", "cpu")), "return storage.cpu()", "checkpoint", id="a copy while saving"
+        ),
+        pytest.param((CALL, torch("_dynamo/convert_frame.py", "_compile"), CALL), "", "compile", id="tracing"),
+        pytest.param((torch("_dynamo/eval_frame.py", "_fn"), CALL), "", "forward", id="a compiled model running"),
+        pytest.param((own("get_batch"),), "", "data", id="a hand-made loader"),
+        pytest.param((CALL, own("get_batch")), "", "forward", id="a name that only sounds like one"),
+        pytest.param(
+            (torch("amp/grad_scaler.py", "step"),), "if sum(v.item() for v in found):", "sync", id="AMP's check"
+        ),
+    ],
+)
+def test_nesting(stack, line, phase):
+    assert attribute(MAIN, *stack, line=line).phase == phase
+
+
+def test_an_op_has_the_frameworks_name_and_the_users_line():
+    stack = MAIN, CALL, own("Net.forward", 12), CALL, torch("nn/modules/linear.py", "Linear.forward")
+    found = attribute(*stack, line="return F.linear(input, self.weight, self.bias)")
+    assert found == ("forward", "linear", "line", "/home/ada/train.py:12", "pytorch/layer-forward")
+    assert attribute(*stack)[1:3] == ("Linear.forward", "frame"), "without the source, the function's name is left"
+
+
+def test_names_need_not_be_qualified():
+    """As before Python 3.11."""
+    assert attribute(MAIN, torch("_tensor.py", "backward")).phase == "backward"
+
+
+def test_a_framework_built_from_source_is_not_the_users_code():
+    assert (
+        attribute(MAIN, Frame("Tensor.backward", "/home/ada/pytorch/torch/_tensor.py", 1)).site
+        == "/home/ada/train.py:50"
+    )
+
+
+def test_an_installed_program_stands_in_for_the_users_code():
+    script, trainer = Frame("<module>", "/venv/bin/titan", 8), Frame("train", f"{PACKAGES}/titan/train.py", 90)
+    assert attribute(script, trainer, BACKWARD).site == f"{PACKAGES}/titan/train.py:90"
+
+
+def test_other_time_is_named_after_the_library_call():
+    dump, encode = (Frame(name, "/usr/lib/python3.11/json/encoder.py", 1) for name in ("dump", "_iterencode"))
+    assert attribute(MAIN, dump, encode, line="yield float(x)")[:2] == ("other", "dump")
+
+
+@pytest.mark.parametrize(
+    ("line", "op"),
+    [
+        ("x = self.down(F.gelu(self.up(x)))", "gelu"),
+        ("att = (q @ k.transpose(-2, -1)) * scale", "matmul"),
+        ("x = x + self.attn(self.norm(x))", "add"),
+        ("q = q.view(b, t, h, -1).transpose(1, 2).contiguous()", "contiguous"),
+        ("return self.softmax(x).sum(dim=-1)", "sum"),
+        ("y = torch.einsum('a(b),c->d', torch.tanh(x), w)", "einsum"),
+        ("for layer in reversed(self.layers):", None),
+        ("return block(*args, **kwargs)", "block"),
+        ("def forward(self, x):", None),
+    ],
+)
+def test_the_likeliest_call_on_a_line(line, op):
+    assert name_op(line, load_rulebook(), tensors=True) == op

@@ -1,0 +1,86 @@
+import pytest
+
+from mltop.analysis.attribution import Attributor
+from mltop.analysis.breakdown import build_profile
+from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.samples import TrailingSamples
+from mltop.model.readings import Frame, Span, StackWindow, ThreadTrace
+
+ROOT = Frame("<module>", "/work/train.py", 9)
+THREAD_ROOT = Frame("Thread._bootstrap", "/usr/lib/python3.11/threading.py", 1002)
+CALL = Frame("Module._call_impl", "/v/site-packages/torch/nn/modules/module.py", 1)
+FORWARD = (ROOT, CALL, Frame("Net.forward", "/work/train.py", 3))
+BACKWARD = (ROOT, Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1))
+
+
+def window(*threads, samples=100, errors=0):
+    """Each thread is a list of (start, end, stack). The first is the main one."""
+    traces = tuple(
+        ThreadTrace(id=number, name=f"thread {number}", main=not number, spans=tuple(Span(*span) for span in spans))
+        for number, spans in enumerate(threads)
+    )
+    start, end = threads[0][0][0], threads[0][-1][1]
+    return StackWindow(process=(1, None), start=start, end=end, samples=samples, errors=errors, threads=traces)
+
+
+def profile(*windows, window_s=10):
+    samples = TrailingSamples(window_s)
+    for each in windows:
+        samples.add(each)
+    return build_profile(samples, {}, Attributor(load_rulebook()), None, 0)
+
+
+def shares(found):
+    return {phase: pct for phase, pct in found.phases.items() if pct}
+
+
+def test_overlapping_windows_count_their_time_once():
+    found = profile(window([(0, 1, FORWARD)]), window([(0.5, 2, BACKWARD)], samples=150))
+    assert (shares(found), found.window_s, found.samples) == ({"forward": 50, "backward": 50}, 2, 200)
+
+
+def test_a_torn_stack_is_dropped_and_counted():
+    found = profile(window([(0, 0.4, FORWARD), (0.4, 0.42, FORWARD[1:]), (0.42, 1, BACKWARD)], samples=98, errors=2))
+    assert (shares(found), found.samples, found.lost_pct) == ({"forward": 42, "backward": 58}, 97, 3)
+    assert len(found.stacks) == 2
+
+
+def test_a_root_that_changes_for_good_is_no_tear():
+    shutdown = (Frame("_shutdown", "/usr/lib/python3.11/threading.py", 1590),)
+    found = profile(window([(0, 0.6, FORWARD), (0.6, 1, shutdown)]))
+    assert (shares(found), found.lost_pct) == ({"forward": 60, "other": 40}, 0)
+
+
+def test_a_window_of_mostly_failed_reads_is_left_out():
+    assert shares(profile(window([(0, 1, FORWARD)]), window([(1, 2, BACKWARD)], samples=5, errors=95))) == {
+        "forward": 100
+    }
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(100, 10), (6, 50), (1, 120)])
+def test_the_window_lengthens_as_the_rate_falls(rate, seconds):
+    found = profile(
+        *(window([(second, second + 1, FORWARD if second > 50 else BACKWARD)], samples=rate) for second in range(200))
+    )
+    assert (found.window_s, shares(found)) == (seconds, {"forward": 100})
+
+
+def test_the_margin_follows_the_sample_count():
+    assert profile(window([(0, 10, FORWARD)], samples=1000)).margin_pct == 4.4
+    assert profile(window([(0, 10, FORWARD)], samples=60)).margin_pct == 17.9
+
+
+def test_idle_helper_threads_do_not_dilute_the_shares():
+    found = profile(window([(0, 1, FORWARD)], [(0, 1, (THREAD_ROOT,))], [(0, 1, ())]))
+    assert (found.thread, shares(found)) == ("thread 0", {"forward": 100})
+
+
+def test_autograds_device_thread_never_replaces_the_training_thread():
+    recomputing = [(0, 1, (Frame("BackwardCFunction.apply", "/v/site-packages/torch/autograd/function.py", 1), CALL))]
+    found = profile(window([(0, 0.4, (ROOT,)), (0.4, 1, BACKWARD)], recomputing))
+    assert (found.thread, shares(found)) == ("thread 0", {"backward": 60, "other": 40})
+
+
+def test_the_thread_that_runs_the_model_is_found():
+    found = profile(window([(0, 1, (ROOT,))], [(0, 1, (THREAD_ROOT, *FORWARD[1:]))]))
+    assert (found.thread, shares(found)) == ("thread 1", {"forward": 100})

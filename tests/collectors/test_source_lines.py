@@ -1,0 +1,70 @@
+import os
+import sys
+import time
+from datetime import datetime, timezone
+
+import pytest
+
+from mltop.collectors.source_lines import FILE_LIMIT_BYTES, SourceLineCollector
+from mltop.model.readings import Frame
+from tests import needs
+
+
+def line(path, number=2, pid=None):
+    key, frame = (pid or os.getpid(), datetime.now(timezone.utc)), Frame("f", str(path), number)
+    return SourceLineCollector().read({key: [frame]})[key][frame]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_are_counted_as_python_counts_them(tmp_path, end):
+    (tmp_path / "a.py").write_bytes(f"x = '\x0c\u2028'{end}    y = é(x){end}".encode())
+    assert line(tmp_path / "a.py") == "y = é(x)"
+    assert line(tmp_path / "a.py", 3) == line(tmp_path / "a.py", 0) == ""
+
+
+def test_links_and_relative_names_are_followed(programs, tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/a.py").write_text("one\ntwo\n")
+    (tmp_path / "absolute").symlink_to(tmp_path / "real")
+    (tmp_path / "real/relative.py").symlink_to("../absolute/a.py")
+    assert line("real/relative.py", pid=programs.sleeper(cwd=tmp_path).pid) == "two"
+
+
+def test_a_file_edited_since_the_start_is_not_trusted(tmp_path):
+    (tmp_path / "a.py").write_text("one\ntwo\n")
+    os.utime(tmp_path / "a.py", (time.time() + 1, time.time() + 1))
+    assert line(tmp_path / "a.py") == ""
+
+
+def test_only_regular_files_of_a_sane_size_are_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe.py")
+    (tmp_path / "loop.py").symlink_to("loop.py")
+    (tmp_path / "huge.py").write_bytes(b"x\n" * (FILE_LIMIT_BYTES // 2 + 1))
+    names = ["pipe.py", "loop.py", "huge.py", "missing.py", ".", "nul\0.py", "/dev/zero", "/proc/self/status"]
+    assert [line(tmp_path / name) for name in names] == [""] * len(names)
+
+
+@pytest.mark.parametrize(
+    ("folder_mode", "file_mode", "text"), [(0o755, 0o644, "two"), (0o755, 0o640, ""), (0o700, 0o644, "")]
+)
+def test_root_reads_no_more_than_the_jobs_owner_could(programs, tmp_path, folder_mode, file_mode, text):
+    needs.root()
+    (tmp_path / "code").mkdir(folder_mode)
+    (tmp_path / "code/a.py").write_text("one\ntwo\n")
+    (tmp_path / "code/a.py").chmod(file_mode)
+    tmp_path.chmod(0o755)
+    drop = f"os.chroot({str(tmp_path)!r}); os.setgroups([]); os.setgid(54321); os.setuid(54321)"
+    job = programs.ready(sys.executable, "-c", f"import os; {drop}; print(flush=True); input()")
+    assert line("/code/a.py", pid=job.pid) == text
+
+
+def test_a_link_cannot_lead_out_of_the_jobs_root(programs, tmp_path):
+    needs.root()
+    (tmp_path / "host.py").write_text("one\ntwo\n")
+    (tmp_path / "root").mkdir()
+    (tmp_path / "root/absolute.py").symlink_to(tmp_path / "host.py")
+    (tmp_path / "root/relative.py").symlink_to("../host.py")
+    job = programs.ready(
+        sys.executable, "-c", f"import os; os.chroot({str(tmp_path / 'root')!r}); print(flush=True); input()"
+    )
+    assert [line(name, pid=job.pid) for name in ("/absolute.py", "/relative.py", "/../host.py")] == [""] * 3

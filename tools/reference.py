@@ -1,0 +1,54 @@
+"""Generates the JSON Schema and the field reference from the model's types."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mltop.model.snapshot import Snapshot
+
+DOCS = Path(__file__).parents[1] / "docs"
+_TYPES = {"integer": "int", "boolean": "bool"}
+
+
+def build_schema() -> dict[str, Any]:
+    schema = msgspec.json.schema(Snapshot)
+    for record in schema["$defs"].values():
+        for field in record["properties"].values():
+            field.pop("default", None)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def build_reference(schema: dict[str, Any]) -> str:
+    lines = ["# JSON fields", "", "Generated from the types by `make docs`. The rules are in [json.md](json.md)."]
+    for name, record in schema["$defs"].items():
+        lines += ["", f"## {name}", "", record["description"], "", "| Field | Type | Meaning |", "|---|---|---|"]
+        lines += [
+            f"| `{key}` | {_type(field)} | {field['description']} |" for key, field in record["properties"].items()
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def generate() -> dict[Path, str]:
+    schema = build_schema()
+    return {
+        DOCS / "snapshot.schema.json": json.dumps(schema, indent=1) + "\n",
+        DOCS / "fields.md": build_reference(schema),
+    }
+
+
+def _type(field: dict[str, Any]) -> str:
+    if "anyOf" in field:
+        return " or ".join(sorted(map(_type, field["anyOf"]), key=lambda name: name == "null"))
+    if "$ref" in field:
+        name = field["$ref"].rpartition("/")[2]
+        return f"[{name}](#{name.lower()})"
+    if field["type"] == "array":
+        return f"list of {_type(field['items'])}"
+    return _TYPES.get(field["type"], field["type"])
+
+
+if __name__ == "__main__":
+    for path, text in generate().items():
+        path.write_text(text, encoding="utf-8")
