@@ -11,6 +11,7 @@ _CLEARED = ("NO_COLOR", "COLORTERM", "COLUMNS", "LINES", "LC_ALL", "LC_CTYPE", "
 
 class Terminal:
     def __init__(self, folder, width=80, height=24, env=None):
+        self.folder = folder
         self._socket = str(folder / "tmux")
         self._env = {name: value for name, value in os.environ.items() if name not in _CLEARED}
         self._env |= {"LANG": "C.UTF-8", "PS1": "$ ", **(env or {})}

@@ -15,7 +15,7 @@ SCREENS = {
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
     "process": (160, 45, ("Enter",), "Operations"),
-    "gpu": (160, 45, ("Up", "Enter"), "Health"),
+    "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
 }
 
 

@@ -5,8 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from mltop.model.profile import PHASES
 from mltop.outputs.lines import Line, join_fitting
 from mltop.outputs.palette import PHASE_LOOKS
+from mltop.outputs.units import percent
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
+LABEL_WIDTH = 14
+_SHORT_PHASES = {
+    "communication": "comms",
+    "checkpoint": "checkpt",
+    "evaluation": "eval",
+    "optimizer": "optim",
+}
 
 
 def meter(value: float | None, limit: float | None, width: int, role: str) -> Line:
@@ -31,6 +39,13 @@ def phase_bar(phases: Mapping[str, float], width: int) -> Line:
             bar += [(_letter(phase), f"label.{phase}"), (_letter(phase) * (cells - 1), f"bar.{phase}")]
             drawn += cells
     return bar
+
+
+def labelled_phase_bar(phases: Mapping[str, float], width: int) -> Line:
+    """The bar, and then its largest phase in words."""
+    top = max(phases, key=phases.__getitem__)
+    label = [(_SHORT_PHASES.get(top, top), f"phase.{top}"), (f" {percent(phases[top])}", "")]
+    return [*phase_bar(phases, width - LABEL_WIDTH), (" ", ""), *label]
 
 
 def phase_name(phase: str) -> Line:

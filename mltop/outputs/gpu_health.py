@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mltop.model.gpu import Gpu
+from mltop.outputs.lines import Line
 from mltop.outputs.units import duration, plural, ranges, size
 
 # The other reasons are settings, idleness, or the power cap, which is normal under full load.
@@ -54,6 +55,11 @@ def find_troubles(gpu: Gpu) -> list[Trouble]:
     if unattributed := describe_unattributed(gpu):
         found.append(Trouble("dim", "", unattributed))
     return sorted(found, key=lambda trouble: ("fault", "warning", "dim").index(trouble.role))
+
+
+def worst_trouble(gpu: Gpu) -> Line:
+    """In a word or two."""
+    return [(trouble.label, trouble.role) for trouble in find_troubles(gpu) if trouble.label][:1]
 
 
 def describe_unattributed(gpu: Gpu) -> str | None:

@@ -8,8 +8,8 @@ from mltop.model.gpu import Gpu, MigInstance
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import meter, sparkline
 from mltop.outputs.columns import Column
-from mltop.outputs.gpu_health import find_troubles
-from mltop.outputs.lines import Line, dim, plain
+from mltop.outputs.gpu_health import worst_trouble
+from mltop.outputs.lines import Line, dim, plain, text_of
 from mltop.outputs.units import DASH, byte_rate, gib, pair, percent, show
 
 
@@ -58,7 +58,7 @@ def _figure_column(
     def cell(row: GpuRow, _: int) -> Line:
         if not hasattr(row.part, field):
             return DASH if field == "util_pct" else []
-        return show(row.figure(field), form, "dim" if row.gpu.state == "stalled" else "")
+        return _aged(row, show(row.figure(field), form))
 
     relevant = None if always else lambda row: row.figure(field) is not None
     return Column(title, help, cell, width, priority, relevant=relevant)
@@ -74,20 +74,23 @@ def _name(row: GpuRow, _: int) -> Line:
 
 def _memory(row: GpuRow, _: int) -> Line:
     shared = dim("shared ") if row.gpu.memory_unified else []
-    return shared + pair(row.part.memory_used_bytes, row.part.memory_total_bytes, gib)
+    return shared + _aged(row, pair(row.part.memory_used_bytes, row.part.memory_total_bytes, gib))
 
 
 def _memory_meter(row: GpuRow, width: int) -> Line:
-    return meter(row.part.memory_used_bytes, row.part.memory_total_bytes, width, "memory")
+    return _aged(row, meter(row.part.memory_used_bytes, row.part.memory_total_bytes, width, "memory"))
 
 
 def _power(row: GpuRow, _: int) -> Line:
-    return [] if row.instance else pair(row.gpu.power_w, row.gpu.power_limit_w, "{:.0f}")
+    return [] if row.instance else _aged(row, pair(row.gpu.power_w, row.gpu.power_limit_w, "{:.0f}"))
 
 
 def _state(row: GpuRow, _: int = 0) -> Line:
-    troubles = [] if row.instance else [trouble for trouble in find_troubles(row.gpu) if trouble.label]
-    return [(troubles[0].label, troubles[0].role)] if troubles else []
+    return [] if row.instance else worst_trouble(row.gpu)
+
+
+def _aged(row: GpuRow, figure: Line) -> Line:
+    return dim(text_of(figure)) if row.gpu.state == "stalled" and figure else figure
 
 
 def gpu_columns(gpus: Sequence[Gpu], history: History | None = None) -> list[Column[GpuRow]]:

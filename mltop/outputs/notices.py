@@ -46,12 +46,21 @@ def explain_no_gpu(snapshot: Snapshot) -> str:
     return nvml.detail or nvml.state
 
 
+def explain_no_activity(snapshot: Snapshot) -> str:
+    """The first reason, with the GPUs that it holds for unless that is all of them."""
+    reason = next((gpu.activity_detail for gpu in snapshot.gpus if gpu.activity_detail), "")
+    indices = [gpu.index for gpu in snapshot.gpus if gpu.activity_detail == reason]
+    return f"GPU {ranges(indices)}: {reason}" if 0 < len(indices) < len(snapshot.gpus) else reason
+
+
 def explain_no_process(snapshot: Snapshot) -> list[str]:
     source = snapshot.source("processes")
     if source and source.state != "ok":
         return [f"Processes cannot be read. {source.detail}"]
-    reasons = [
-        "No ML process is running. One appears here when it uses a GPU or loads PyTorch, JAX, TensorFlow or XGBoost.",
-        "To watch any other Python program: mltop --pid PID",
+    # The commands come before the explanation, which a small terminal cuts off.
+    return [
+        "No ML process is running.",
+        *([] if snapshot.gpus else ["mltop --demo     shows a simulated 8-GPU node"]),
+        "mltop --pid PID  watches any Python program",
+        "A process is listed once it uses a GPU or loads PyTorch, JAX, TensorFlow or XGBoost.",
     ]
-    return reasons if snapshot.gpus else [*reasons, "To see a simulated 8-GPU node:     mltop --demo"]

@@ -54,7 +54,7 @@ _COLOURS = {
 _BOLD = ("title", "key", "bold", "fault", "heading")
 _BADGES = {"selected": _Colour(110, "cyan"), "badge": _Colour(214, "yellow")}
 
-_ASCII = str.maketrans("─│╭╮╰╯├└■·…▾▸›×±°●○•┆┄▁▂▃▄▅▆▇█↑↓←→", "-|++++++#.~v>>x~ @o*:._.,:=+*#^v<>")
+_ASCII = str.maketrans("─│╭╮╰╯├└■·…▾▸›×±°●○•┆┄▁▂▃▄▅▆▇█↑↓←→", "-|++++++#.~v>>x~ @o*:._.-:=+*#^v<>")
 
 
 class Palette:

@@ -73,8 +73,9 @@ def process_rows(
     reverse: bool = False,
     workers: bool = False,
     room: int | None = None,
+    followed: Hashable = None,
 ) -> list[ProcessRow]:
-    """Like ranks are folded only if the rows would not fit in `room`."""
+    """Like ranks are folded only if the rows would not fit in `room`. The `followed` row stays out of the fold."""
     jobs: defaultdict[str | None, list[Process]] = defaultdict(list)
     for process in processes:
         jobs[process.job].append(process)
@@ -97,10 +98,10 @@ def process_rows(
         alike: list[ProcessRow] = []
         if row.kind == "job":
             odd = odd_ranks(row.members) if fold else row.members
-            odd_pids = {each.pid for each in odd}
-            usual = tuple(each for each in row.members if each.pid not in odd_pids)
+            apart = {each.pid for each in row.members if each.key == followed}.union(each.pid for each in odd)
+            usual = tuple(each for each in row.members if each.pid not in apart)
             alike = [ProcessRow("alike", usual[0], usual, 1)] if usual[1:] else []
-            children += [single(each, 1) for each in (odd if alike else row.members)]
+            children += [single(each, 1) for each in row.members if each.pid in apart or not alike]
         children.sort(key=order, reverse=reverse)
         return [row, *(each for child in children for each in below(child, fold)), *alike]
 

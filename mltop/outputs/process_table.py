@@ -6,16 +6,14 @@ from datetime import datetime
 
 from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
-from mltop.outputs.bars import phase_bar, phase_name
+from mltop.outputs.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
 from mltop.outputs.columns import Column
 from mltop.outputs.lines import Line, dim, join, plain
 from mltop.outputs.process_rows import ProcessRow, by_gpu, short_command
 from mltop.outputs.units import DASH, duration, percent, plural, ranges, show, size
 
-_PHASE_LABEL_WIDTH = 14
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
-_SHORT_PHASES = {"communication": "comms", "checkpoint": "checkpt", "evaluation": "eval"}
 
 
 def describe_owner(process: Process) -> str:
@@ -70,11 +68,9 @@ def _time_goes_to(row: ProcessRow, width: int) -> Line:
         ]
     if not (phases := row.phases):
         return dim("sampling…" if process.profile_state == "pending" else process.role or "-")
-    top = max(phases, key=phases.__getitem__)
-    label = [(_SHORT_PHASES.get(top, top), phase_name(top)[0][1]), (f" {percent(phases[top])}", "")]
     if process.profile and process.profile.age_s > STALE_PROFILE_S and row.kind == "process":
-        label = dim(f"{duration(process.profile.age_s)} ago")
-    return [*phase_bar(phases, width - _PHASE_LABEL_WIDTH), (" ", ""), *label]
+        return phase_bar(phases, width - LABEL_WIDTH) + dim(f" {duration(process.profile.age_s)} ago")
+    return labelled_phase_bar(phases, width)
 
 
 def _command(row: ProcessRow, _: int) -> Line:

@@ -79,7 +79,8 @@ class _Track:
 
 def _counters(snapshot: Snapshot, now_us: int) -> Iterator[Event]:
     figures = [(name, getattr(snapshot.host, name)) for name in _HOST_COUNTERS]
-    figures += [(f"GPU {gpu.index} {name}", getattr(gpu, name)) for gpu in snapshot.gpus for name in _GPU_COUNTERS]
+    answering = (gpu for gpu in snapshot.gpus if gpu.state == "ok")
+    figures += [(f"GPU {gpu.index} {name}", getattr(gpu, name)) for gpu in answering for name in _GPU_COUNTERS]
     for name, value in figures:
         if value is not None:
             yield {"ph": "C", "name": name, "pid": _HOST_PID, "ts": now_us, "args": {"value": value}}

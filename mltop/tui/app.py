@@ -3,6 +3,7 @@
 import os
 from typing import ClassVar
 
+from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.message import Message
@@ -55,6 +56,16 @@ class MltopApp(App[None]):
             self.set_timer(self._shared.settings.duration_s, self.exit)
         self.on_arrived()
 
+    async def on_event(self, event: events.Event) -> None:
+        # Textual would queue keys at the screen first, so that in a burst such as `/q` the `q` overtakes the `/`.
+        if not (isinstance(event, events.Key) and isinstance(screen := self.screen, View)):
+            await super().on_event(event)
+            return
+        bound = screen.active_bindings.get(event.key)
+        taken = not (bound and bound.binding.priority) and screen.take_key(event)
+        if bound and not taken:
+            await self.run_action(bound.binding.action, bound.node)
+
     def on_arrived(self) -> None:
         for snapshot in self._inbox.take(notify=lambda: self.post_message(Arrived())):
             self._shared.playback.live.add(snapshot)
@@ -69,5 +80,5 @@ class MltopApp(App[None]):
     def action_help(self) -> None:
         if isinstance(self.screen, HelpScreen):
             self.pop_screen()
-        else:
-            self.push_screen(HelpScreen(self._shared))
+        elif isinstance(self.screen, View):
+            self.screen.open(HelpScreen(self._shared))

@@ -1,7 +1,6 @@
 """What all screens share: the heading, the line of keys, panel focus, scrolling, zoom and pause."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import ClassVar, NamedTuple
 
 from textual import events
@@ -11,13 +10,12 @@ from textual.geometry import Region
 from textual.screen import Screen
 
 from mltop.feeds.feed import Feed
-from mltop.model.codec import encode
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.heading import SIMULATED
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, width_of
 from mltop.outputs.palette import Palette
-from mltop.outputs.trace import build_trace
 from mltop.outputs.units import duration
+from mltop.tui.export import write_trace
 from mltop.tui.playback import Playback
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
@@ -26,6 +24,7 @@ from mltop.tui.widgets.table import Pager
 
 _MESSAGE_S = 8
 _FAR = 10**6
+_NAME: Line = [(" mltop", "title")]
 
 
 class Context(NamedTuple):
@@ -69,8 +68,8 @@ class View(Screen[None]):
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         """Fills the region between the heading and the keys."""
 
-    def heading(self, snapshot: Snapshot) -> list[Line]:
-        return [[(snapshot.host.name, "bold")]]
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
+        return [(snapshot.host.name, "bold")]
 
     def footer(self, width: int) -> Line:
         def hints(keys: Sequence[tuple[str, str]]) -> list[Line]:
@@ -88,17 +87,28 @@ class View(Screen[None]):
         for panel in self.panels:
             panel.region = Region()
         if snapshot is None:
-            sheet.write(sheet.region, [[(" mltop", "title"), ("  reading…", "dim")]])
+            sheet.write(sheet.region, [join([_NAME, dim("reading…")])])
             return sheet
         self.draw(sheet, Region(0, 1, width, max(height - 2, 0)), snapshot)
         status = self._status(snapshot, narrow=width < 60)
-        left = join_fitting([[(" mltop", "title")], *self.heading(snapshot)], width - width_of(status) - 1)
+        left = join([_NAME, self.heading(snapshot, width - width_of(_NAME) - width_of(status) - 3)])
         sheet.write(Region(0, 0, width, 1), [spread(left, status, width)])
         sheet.write(Region(1, height - 1, width - 1, 1), [self.footer(width - 1)])
         return sheet
 
     def redraw(self) -> None:
         self._canvas.show(self.paint(*self.app.size).lines)
+
+    def open(self, view: "View") -> None:
+        self.app.push_screen(view)
+        view.paint(*self.app.size)  # the next key may come before it is mounted, and needs its rows
+
+    def take_key(self, event: events.Key) -> bool:
+        """Sees each key before the bindings do. True keeps it from them."""
+        if self._message:
+            self._message = []
+            self.redraw()
+        return False
 
     def tell(self, text: str, role: str = "") -> None:
         """Shows a message in place of the keys for a while."""
@@ -112,6 +122,9 @@ class View(Screen[None]):
         self.set_timer(_MESSAGE_S, clear)
         self.redraw()
 
+    def selection_moved(self) -> None:
+        self.redraw()
+
     def compose(self) -> ComposeResult:
         yield self._canvas
 
@@ -121,15 +134,12 @@ class View(Screen[None]):
     def on_screen_resume(self) -> None:
         self.redraw()
 
-    def on_key(self, event: events.Key) -> None:
-        self._message = []
-
     def on_click(self, event: events.Click) -> None:
         if panel := self._panel_at(event):
             was_active, self.active = panel is self.active, panel
             if panel.click(event.screen_y) and was_active:
                 self.action_open()
-            self.redraw()
+            self.selection_moved()
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         self._wheel(event, -1)
@@ -140,15 +150,16 @@ class View(Screen[None]):
     def action_move(self, count: int) -> None:
         if self.active:
             self.active.move(count)
-            self.redraw()
+            self.selection_moved()
 
     def action_page(self, count: int) -> None:
         self.action_move(count * max(self.active.region.height - 3, 1) if self.active else 0)
 
     def action_next_panel(self, count: int) -> None:
-        shown = [panel for panel in self.panels if panel.region or panel is self.active]
+        shown = [panel for panel in self.panels if self.zoomed or panel.region or panel is self.active]
         if self.active in shown:
             self.active = shown[(shown.index(self.active) + count) % len(shown)]
+            self.zoomed = self.zoomed and self.active
             self.redraw()
 
     def action_zoom(self, number: int) -> None:
@@ -176,13 +187,10 @@ class View(Screen[None]):
         self.redraw()
 
     def action_export(self) -> None:
-        snapshots = self.context.playback.whole.snapshots
-        path = f"mltop-trace-{datetime.now():%Y%m%d-%H%M%S}.json"
         try:
-            with open(path, "xb") as file:
-                file.write(encode(build_trace(snapshots)))
+            path = write_trace(self.context.playback.whole.snapshots)
         except OSError as error:
-            self.tell(f"Cannot write {path} here: {error.strerror}.", "warning")
+            self.tell(f"Cannot write a trace in this folder: {error.strerror}.", "warning")
         else:
             self.tell(f"Wrote {path}. Open it in ui.perfetto.dev.")
 
@@ -190,7 +198,7 @@ class View(Screen[None]):
         self.active = self._panel_at(event) or self.active
         if self.active:
             self.active.move(count)
-            self.redraw()
+            self.selection_moved()
 
     def _panel_at(self, event: events.MouseEvent) -> Pager | None:
         return next((panel for panel in self.panels if panel.region.contains(event.screen_x, event.screen_y)), None)

@@ -12,8 +12,9 @@ from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.columns import draw_table
+from mltop.outputs.gpu_health import worst_trouble
 from mltop.outputs.gpu_table import gpu_columns, gpu_figure, gpu_rows, short_name
-from mltop.outputs.lines import Line, dim, plain, wrap
+from mltop.outputs.lines import Line, dim, join, plain, text_of, wrap
 from mltop.outputs.process_rows import ProcessRow
 from mltop.outputs.process_table import process_columns
 from mltop.outputs.units import byte_rate, percent, size
@@ -52,9 +53,11 @@ class GpuScreen(ProcessView):
         self._users: Table[ProcessRow] = Table(key=lambda row: row.key)
         self.panels, self.active = (self._device, self._health, self._plot, self._users), self._users
 
-    def heading(self, snapshot: Snapshot) -> list[Line]:
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
         gpu = self._find(snapshot)
-        return [[("› ", "dim"), (f"GPU {gpu.index}", "bold")], plain(short_name(gpu))] if gpu else []
+        if gpu is None:
+            return []
+        return join([[("› ", "dim"), (f"GPU {gpu.index}", "bold")], worst_trouble(gpu), plain(short_name(gpu))])
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         if (gpu := self._find(snapshot)) is None:
@@ -73,21 +76,23 @@ class GpuScreen(ProcessView):
         for number, row in enumerate(graph_rows):
             draw_graphs(sheet, row, graphs[number * per_row : (number + 1) * per_row], history)
 
-        self._device.show(sheet, device, self._border(self._device, "Device"), device_lines(gpu))
+        facts = [dim(text_of(line)) if gpu.state == "stalled" else line for line in device_lines(gpu)]
+        self._device.show(sheet, device, self._border(self._device, "Device"), facts)
         self._health.show(sheet, health, self._border(self._health, "Health"), health_lines(gpu, inside(health).width))
         self._draw_plot(sheet, plot, gpu)
         self._users.update(rows, users, process_columns(snapshot.time))
         if rows:
             self._users.draw(sheet, self._border(self._users, "Processes"))
         else:
-            sheet.box(users, self._border(self._users, "Processes"), [dim("No visible process uses it.")])
+            reason = "No visible process uses it." if gpu.pids is not None else "The driver does not list them."
+            sheet.box(users, self._border(self._users, "Processes"), [dim(reason)])
 
     def chosen_process(self) -> Process | None:
         return self._users.selected.process if self._users.selected else None
 
     def action_open(self) -> None:
         if process := self.chosen_process():
-            self.app.push_screen(ProcessScreen(self.context, process))
+            self.open(ProcessScreen(self.context, process))
 
     def action_neighbour(self, count: int) -> None:
         snapshot = self.context.playback.snapshot
@@ -112,14 +117,17 @@ class GpuScreen(ProcessView):
         left, plot = middle.split_vertical(max(region.width // 2, 52)) if region.width >= 76 else (middle, Region())
         health_height = min(len(health_lines(gpu, inside(left).width)) + 2, left.height // 2) if left.height > 5 else 0
         device, health = stacked(left, [left.height - health_height, health_height])
-        return graph_rows, [device, health, plot, bottom]
+        places = [device, health, plot, bottom]
+        if not places[self.panels.index(self.active or self._users)]:
+            self.active = self._users
+        return graph_rows, places
 
     def _graphs(self, gpu: Gpu) -> list[Graph]:
         history, of = self.context.playback.history, functools.partial(_figure, gpu)
         graphs = [
             Graph("UTIL", of("util_pct"), percent, "good", 100),
             Graph("SM", of("sm_active_pct"), percent, "accent", 100),
-            Graph("Memory", of("memory_used_bytes"), size, "memory", gpu.memory_total_bytes),
+            Graph("Memory", of("memory_used_bytes"), size, "memory", gpu.memory_total_bytes, 2**30),
             Graph("Power", of("power_w"), "{:.0f} W".format, "power", gpu.power_limit_w),
             Graph("Temperature", of("temperature_c"), "{:.0f}°C".format, "power", 100),
             Graph("SM clock", of("sm_clock_mhz"), "{:.0f} MHz".format, "accent", gpu.sm_clock_max_mhz),
@@ -137,7 +145,7 @@ class GpuScreen(ProcessView):
             ]
             lines = draw_table(columns, gpu_rows([gpu])[1:], room.width)
             self._plot.show(sheet, region, self._border(self._plot, "MIG instances"), lines)
-        elif gpu.tensor_active_pct is None or gpu.dram_active_pct is None:
+        elif gpu.state != "ok" or gpu.tensor_active_pct is None or gpu.dram_active_pct is None:
             reason = gpu.activity_detail or "There are no activity figures now."
             self._plot.show(sheet, region, border, wrap(reason, room.width, "dim"))
         else:

@@ -15,7 +15,7 @@ from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
 from mltop.outputs.heading import describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
 from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
-from mltop.outputs.notices import Notice, explain_no_gpu, find_notices
+from mltop.outputs.notices import Notice, explain_no_activity, explain_no_gpu, find_notices
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
@@ -62,8 +62,8 @@ class OverviewScreen(ProcessView):
         self.panels = self._gpus, self._processes, self._links, self._notices
         self._typing = False
 
-    def heading(self, snapshot: Snapshot) -> list[Line]:
-        return describe_host(snapshot)
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
+        return join_fitting(describe_host(snapshot), width)
 
     def footer(self, width: int) -> Line:
         if not self._typing:
@@ -96,14 +96,14 @@ class OverviewScreen(ProcessView):
         if self.is_active:
             self.context.feed.focus(())
 
-    def on_key(self, event: events.Key) -> None:
+    def take_key(self, event: events.Key) -> bool:
         if not self._typing or event.key in ("up", "down"):
-            return
-        event.stop()
+            return super().take_key(event)
         text = self._processes.filter
         edits = {"backspace": text[:-1], "escape": "", "ctrl+u": ""}
         self._typing = event.key not in ("enter", "escape")
         self._set_filter(edits.get(event.key, text + (event.character or "") * event.is_printable))
+        return True
 
     def on_paste(self, event: events.Paste) -> None:
         if self._typing:
@@ -120,15 +120,16 @@ class OverviewScreen(ProcessView):
         if self.active and not self.active.move(count):
             if self.active is self._processes and count == -1 and self._gpus.region:
                 self.active = self._gpus
+                self._gpus.click(self._gpus.region.bottom - 2)
             elif self.active is self._gpus and count == 1 and self._processes.region:
                 self.active = self._processes
         self.redraw()
 
     def action_open(self) -> None:
         if self.active is self._gpus and (gpu := self._gpus.selected):
-            self.app.push_screen(GpuScreen(self.context, gpu.gpu.key))
+            self.open(GpuScreen(self.context, gpu.gpu.key))
         elif self.active is self._processes and (row := self._processes.selected):
-            self.app.push_screen(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
+            self.open(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
 
     def action_back(self) -> None:
         if not self.zoomed:
@@ -163,15 +164,14 @@ class OverviewScreen(ProcessView):
 
     def _draw_gpus(self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[GpuRow]) -> None:
         border = Border(title("GPUs", 1), focused=self.active is self._gpus)
-        if region.height == 1:
+        if region.height == 1 and not rows:
             sheet.write(region, [join([plain(" ") + border.title, dim(explain_no_gpu(snapshot))])])
         elif not rows:
             sheet.box(region, border, wrap(explain_no_gpu(snapshot), inside(region).width))
         elif region:
             self._gpus.update(rows, region, gpu_columns(snapshot.gpus, self.context.playback.history))
             about = join_fitting(describe_gpus(snapshot), region.width - 18)
-            reason = next((gpu.activity_detail for gpu in snapshot.gpus if gpu.activity_detail), "")
-            self._gpus.draw(sheet, border._replace(top_right=about, bottom=dim(reason)))
+            self._gpus.draw(sheet, border._replace(top_right=about, bottom=dim(explain_no_activity(snapshot))))
 
     def _draw_network(self, sheet: Sheet, region: Region, snapshot: Snapshot, links: Sequence[Link]) -> None:
         heading, summary = title("Network", 3), network_summary(snapshot, region.width - 13)
@@ -184,10 +184,13 @@ class OverviewScreen(ProcessView):
             border = Border(
                 heading, network_summary(snapshot, region.width - 20), note, focused=self.active is self._links
             )
-            self._links.draw(sheet, border)
+            if links:
+                self._links.draw(sheet, border)
+            else:
+                sheet.box(region, border, [dim("No network interface is visible.")])
 
     def _draw_notices(self, sheet: Sheet, region: Region, notices: list[Notice], lines: list[Line]) -> None:
-        if region.height == 1:
+        if region.height == 1 and notices:
             count = dim(f"1/{len(notices)}") if notices[1:] else []
             first = [(notices[0].text, notices[0].role)]
             sheet.write(region, [join([[(" 4", "key")], count, first], " ")])

@@ -18,7 +18,9 @@ def overview_graphs(snapshot: Snapshot) -> list[Graph]:
     graphs = [
         Graph("GPU UTIL", lambda now: mean(gpu.util_pct for gpu in answering(now)), percent, "good", 100),
         Graph("SM", lambda now: mean(gpu.sm_active_pct for gpu in answering(now)), percent, "accent", 100),
-        Graph("GPU MEM", lambda now: total(gpu.memory_used_bytes for gpu in now.gpus), size, "memory", gpu_memory),
+        Graph(
+            "GPU MEM", lambda now: total(gpu.memory_used_bytes for gpu in now.gpus), size, "memory", gpu_memory, 2**30
+        ),
         Graph("CPU", lambda now: now.host.cpu_pct, percent, "power", 100),
         Graph("RDMA TX", lambda now: now.host.rdma_tx_bytes_per_s, byte_rate, "traffic", line_rate, 1e9),
         Graph("RAM", lambda now: now.host.memory_used_bytes, size, "memory", host.memory_total_bytes),

@@ -1,6 +1,7 @@
 """One process: its phases, its peers, its ops and its stacks."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -11,7 +12,8 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.lines import Line, dim, join_fitting, plain, wrap
+from mltop.outputs.bars import labelled_phase_bar, legend
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
 from mltop.outputs.op_table import OP_COLUMNS, describe_sampling
 from mltop.outputs.process_rows import short_command
 from mltop.outputs.process_table import STALE_PROFILE_S
@@ -32,6 +34,7 @@ from mltop.tui.widgets.table import Pager, Table
 
 _WIDE = 110
 _HINT_LINES = 3
+_SMALLEST_PHASES = 5
 
 
 class ProcessScreen(ProcessView):
@@ -57,6 +60,7 @@ class ProcessScreen(ProcessView):
         super().__init__(context)
         self._process = process
         self._exited = False
+        self._seen: datetime | None = None
         self._peers: list[Process] = []
         self._phases = Pager()
         self._ranks: Table[Process] = Table(key=lambda each: each.key)
@@ -66,16 +70,12 @@ class ProcessScreen(ProcessView):
         self._opened: dict[tuple[Call, ...], bool] = {}
         self._folded = True
 
-    def heading(self, snapshot: Snapshot) -> list[Line]:
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
         if self._process is None:
-            return super().heading(snapshot)
+            return super().heading(snapshot, width)
         state = "exited" if self._exited else "stopped" if self._process.state == "stopped" else ""
-        command = short_command(self._process)
-        return [
-            [("› ", "dim"), (str(self._process.pid), "bold")],
-            [(f" {state.upper()} ", "badge")] if state else [],
-            plain(command),
-        ]
+        badge = [(f" {state.upper()} ", "badge")] if state else []
+        return join([[("› ", "dim"), (str(self._process.pid), "bold")], badge, plain(short_command(self._process))])
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         if (process := self._follow(snapshot)) is None:
@@ -83,11 +83,13 @@ class ProcessScreen(ProcessView):
             sheet.box(region, Border(title("Process")), wrap(text, inside(region).width))
             return
         figures, region = stacked(region, [1, region.height - 1])
-        sheet.write(figures, [plain(" ") + join_fitting(describe_process(process, snapshot.time), region.width - 1)])
-        if process.profile is None or process.profile_detail:
-            lines = explain_no_profile(process, inside(region).width)
+        about = describe_process(process, self._seen or snapshot.time)
+        sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
+        if process.profile is None or (process.profile_detail and not self._exited):
+            width = inside(region).width
+            lines = wrap("It has exited. Esc goes back.", width) if self._exited else explain_no_profile(process, width)
             message, graphs = stacked(
-                region, [height := min(len(lines) + 2, region.height), min(region.height - height, 14)]
+                region, [height := min(len(lines) + 2, region.height), min(region.height - height, 20)]
             )
             sheet.box(message, Border(title("Where its time goes")), lines)
             draw_graphs(sheet, graphs, process_graphs(process, snapshot), self.context.playback.history)
@@ -102,13 +104,10 @@ class ProcessScreen(ProcessView):
     def chosen_process(self) -> Process | None:
         return self._process
 
-    def action_move(self, count: int) -> None:
-        if self.active is self._ranks:
-            self._ranks.move(count)
+    def selection_moved(self) -> None:
+        if self.active is self._ranks and self._ranks.region:
             self._process = self._ranks.selected or self._process
-            self.redraw()
-        else:
-            super().action_move(count)
+        self.redraw()
 
     def action_open(self) -> None:
         if self.active is self._calls and (row := self._calls.selected) and row.is_open is not None:
@@ -138,6 +137,7 @@ class ProcessScreen(ProcessView):
         if current is None and any(each.key == shown.key for each in snapshot.processes):
             current = min((each for each in working if each.ppid == shown.pid), key=_by_rank, default=None)
         self._process, self._exited = current or shown, current is None
+        self._seen = snapshot.time if current else self._seen
         job = [each for each in working if each.job and each.job == self._process.job]
         together = {
             each.pid: each for each in job + (attached if current in attached else [current] if current else [])
@@ -154,8 +154,9 @@ class ProcessScreen(ProcessView):
         graphs = min(region.height // 5, 10) if region.height >= 28 else 0
         wanted = max(len(phase_lines(profile, 0)) + 2, 6, (len(self._peers) + 3) * (wide and has_peers))
         top = min(wanted, (region.height - graphs) * (2 if wide else 1) // (5 if wide else 3))
+        top = top if top >= _SMALLEST_PHASES else 1
         graph_area, upper, lower = stacked(region, [graphs, top, region.height - graphs - top])
-        phases, ranks = side_by_side(upper, 2) if wide and has_peers else (upper, Region())
+        phases, ranks = side_by_side(upper, 2) if wide and has_peers and top > 1 else (upper, Region())
         if wide:
             ops, calls = side_by_side(lower, 2)
         elif lower.height >= 10:
@@ -168,6 +169,9 @@ class ProcessScreen(ProcessView):
         return graph_area, places
 
     def _draw_phases(self, sheet: Sheet, region: Region, profile: Profile) -> None:
+        if region.height == 1:
+            sheet.write(region, [plain(" ") + labelled_phase_bar(profile.phases, region.width - 2)])
+            return
         stale: Line = [(f"{duration(profile.age_s)} old", "warning")] if profile.age_s > STALE_PROFILE_S else []
         border = Border(
             title(f"Where {profile.thread} spends its time", 1),
@@ -181,7 +185,9 @@ class ProcessScreen(ProcessView):
         self._ranks.update(self._peers, region, RANK_COLUMNS)
         self._ranks.select(process.key)
         heading = title("Ranks on this node" if process.job else "Attached processes", 2)
-        self._ranks.draw(sheet, Border(heading, focused=self.active is self._ranks), always_marked=True)
+        shares = (each.profile.phases for each in self._peers if each.profile)
+        border = Border(heading, bottom=legend(shares, region.width - 6), focused=self.active is self._ranks)
+        self._ranks.draw(sheet, border, always_marked=True)
 
     def _draw_ops(self, sheet: Sheet, region: Region, profile: Profile) -> None:
         hint_height = _HINT_LINES + 2 if region.height >= 16 else 0

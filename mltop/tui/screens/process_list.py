@@ -43,7 +43,8 @@ class ProcessList(Table[ProcessRow]):
         shown = [process for process in snapshot.processes if self._passes(process)]
         # Whoever sorts or filters is looking for one process, which must not hide in a fold.
         room = None if self.sorted_by or self.filter else room
-        return process_rows(shown, order=order, reverse=self.reverse, workers=self.tree, room=room)
+        followed = self.selected.key if self.selected else None
+        return process_rows(shown, order=order, reverse=self.reverse, workers=self.tree, room=room, followed=followed)
 
     def show_processes(
         self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[ProcessRow], *, focused: bool

@@ -80,7 +80,8 @@ def phase_lines(profile: Profile, width: int) -> list[Line]:
 
 def explain_no_profile(process: Process, width: int) -> list[Line]:
     if process.profile_detail:
-        return [line for sentence in process.profile_detail.split(". ", 1) for line in wrap(sentence, width)]
+        cause, stop, remedy = process.profile_detail.partition(". ")
+        return wrap(cause + stop, width) + wrap(remedy, width)
     if process.profile_state == "pending":
         return [dim("Taking the first samples…")]
     return wrap("It is not being sampled. With --no-stacks, nothing is.", width, "dim")

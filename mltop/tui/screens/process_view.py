@@ -20,11 +20,11 @@ class ProcessView(View):
         if self.context.settings.readonly:
             self.tell("mltop was started with --readonly, and sends no signals.", "warning")
         elif process := self._require_process():
-            self.app.push_screen(SignalScreen(self, process))
+            self.open(SignalScreen(self, process))
 
     def action_environment(self) -> None:
         if process := self._require_process():
-            self.app.push_screen(EnvironmentScreen(self.context, process))
+            self.open(EnvironmentScreen(self.context, process))
 
     def _require_process(self) -> Process | None:
         if (process := self.chosen_process()) is None:

@@ -32,6 +32,8 @@ class SignalScreen(View):
         self._process = process
         self._index = 0
         self._confirming = False
+        self._choices = Region()
+        self._first = 0
 
     @property
     def _signal(self) -> signal.Signals:
@@ -48,27 +50,40 @@ class SignalScreen(View):
         else:
             choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
             choices[self._index] = [(text, "selected") for text, _ in fit(choices[self._index], room)]
-            first = max(self._index - (height - 4), 0)
+            first = self._first = max(self._index - (height - 4), 0)
             lines, marked = lines + choices[first:], self._index - first + 1
             keys = [("enter", "key"), (" choose  ", "dim"), ("esc", "key"), (" cancel", "dim")]
         size = min(len(lines) + 2, height)
         region = Region((width - room - 4) // 2, (height - size) // 2, room + 4, size)
         sheet.box(region, Border(title(f"Signal PID {process.pid}"), bottom=keys, focused=True), lines, marked)
+        self._choices = region.shrink((2, 1, 1, 1))
         return sheet
 
-    def on_key(self, event: events.Key) -> None:
-        if self._confirming or event.key not in ("up", "down", "home", "end", "enter", "escape", "q"):
-            event.stop()
-        if self._confirming and self.is_active:
-            self.app.pop_screen()
-            if event.key in ("y", "Y"):
-                self._send()
-            else:
-                self._below.tell("No signal was sent.")
+    def take_key(self, event: events.Key) -> bool:
+        if not self._confirming:
+            return event.key not in ("up", "down", "home", "end", "enter", "escape", "q")
+        self.app.pop_screen()
+        if event.key in ("y", "Y"):
+            self._send()
+        else:
+            self._below.tell("No signal was sent.")
+        return True
+
+    def on_click(self, event: events.Click) -> None:
+        if not self._confirming and self._choices.contains(event.screen_x, event.screen_y):
+            self._index = self._first + event.screen_y - self._choices.y
+            self.action_open()
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self.action_move(-1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self.action_move(1)
 
     def action_move(self, count: int) -> None:
-        self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
-        self.redraw()
+        if not self._confirming:
+            self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
+            self.redraw()
 
     def action_open(self) -> None:
         self._confirming = True

@@ -43,4 +43,4 @@ def draw_plot(points: Sequence[tuple[float, float]], width: int, height: int) ->
 
     ticks = {0: "100", middle_row: str(BOUND_PCT), rows - 1: "0"}
     lines = [[(f"{ticks.get(row, ''):>3} │", "dim"), *cells] for row, cells in enumerate(grid)]
-    return [*lines, [(f"    └{' DRAM % ':─^{columns - 3}}100", "dim")]]
+    return [*lines, [(f"    └{' DRAM % ':─^{columns - 4}} 100", "dim")]]

@@ -34,7 +34,7 @@ class Pager:
     def _scroll(self, region: Region, border: Border, count: int, room: int) -> Border:
         self.region = region
         self._top = max(min(self._top, count - room), 0)
-        if count <= room:
+        if count <= room or room < 1:
             return border
         return border._replace(bottom_right=dim(f"{self._top + 1}-{self._top + room} of {count}"))
 
@@ -79,11 +79,12 @@ class Table(Pager, Generic[Row]):
 
     def draw(self, sheet: Sheet, border: Border, sorted_by: str | None = None, *, always_marked: bool = False) -> None:
         room, width = max(inside(self.region).height - 1, 0), inside(self.region).width
-        self._top = min(max(self._top, self._index - room + 1), self._index)
+        if room:
+            self._top = min(max(self._top, self._index - room + 1), self._index)
         border = self._scroll(self.region, border, len(self.rows), room)
         lines = [self.layout.line(row) for row in self.rows[self._top : self._top + room]]
         marked = self._index - self._top
-        if border.focused and marked < len(lines):
+        if border.focused and 0 <= marked < len(lines):
             lines[marked] = [(text, role if _is_bar(role) else "selected") for text, role in fit(lines[marked], width)]
         pointer = marked + 1 if lines and (border.focused or always_marked) else None
         sheet.box(self.region, border, [self.layout.heading(sorted_by), *lines], pointer)
