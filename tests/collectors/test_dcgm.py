@@ -1,6 +1,5 @@
 import base64
 import itertools
-import shutil
 import socket
 import ssl
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 from mltop.collectors.dcgm import DcgmCollector, normalize_url
 from mltop.model.gpu import Activity
 from mltop.model.readings import DcgmReading, SourceError
+from tests import needs
 from tests.standin.dcgm_exporter import FIELDS, Exporter, metrics, series
 
 ALL = {"sm": 0.825, "occupancy": 0.31, "tensor": 0.0, "dram": 1.0}
@@ -228,8 +228,8 @@ def test_a_reply_that_trickles_is_given_up(exporter, start, drop):
     assert time.monotonic() - started < 5
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
+    needs.program("openssl")
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test"
     )

@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests import needs
+
 SONAME = "libnvidia-ml.so.1"
 SOURCES = Path(__file__).parent / "nvml"
 
@@ -18,7 +20,9 @@ def _header_folder() -> Path:
 
 
 def _cc(*arguments: str | Path, folder: Path) -> None:
-    result = subprocess.run(["cc", "-pthread", *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [needs.program("cc"), "-pthread", *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
     if result.returncode:
         raise RuntimeError(f"cannot build the NVML stand-in:\n{result.stderr}")
 

@@ -77,11 +77,10 @@ BUSY = {
     "memory_total_bytes": 81559 * MIB,
     "memory_reserved_bytes": 479 * MIB,
     "memory_unified": False,
-    "unresolved_pids": (),
     "temperature_c": 71,
     "memory_temperature_c": 41,
     "fan_pct": 110,
-    "power_w": 612.3,
+    "power_w": 612.345,
     "power_limit_w": 700,
     "sm_clock_mhz": 1700,
     "sm_clock_max_mhz": 1980,
@@ -142,7 +141,7 @@ def test_the_second_reading_is_complete_whichever_versions_the_library_exports(s
 def test_a_library_with_nothing_but_handles_gives_rows_without_figures(start):
     without = ["nvmlDeviceGet[!CH]*", "nvmlDeviceGetC[lu]*", "*Processes*", "nvmlGpm*", "nvmlEvent*", "nvmlSystem*"]
     [reading] = start(busy_card(), without=without).one_shot()
-    always = {"index", "vendor", "state", "activity_detail", "memory_unified", "unresolved_pids", "instances"}
+    always = {"index", "vendor", "state", "activity_detail", "memory_unified", "instances"}
     assert known(reading.gpu).keys() == always
     assert (reading.gpu.state, reading.clients) == ("ok", None)
 
