@@ -15,9 +15,9 @@ def join_gpus(
 ) -> tuple[tuple[Gpu, ...], dict[int, list[GpuUse]]]:
     """The GPUs, and each PID's uses of them."""
     gpus, uses = [], defaultdict(list)
-    for index, reading in zip(_indices(readings.gpus), readings.gpus, strict=True):
+    for gpu, reading in zip(number_gpus(readings.gpus), readings.gpus, strict=True):
         age_s = None if reading.read_at is None else round(max(readings.now - reading.read_at, 0), 2)
-        gpu = _with_dcgm(replace(reading.gpu, index=index, age_s=age_s), readings)
+        gpu = _with_dcgm(replace(gpu, age_s=age_s), readings)
         if gpu.memory_unified and gpu.memory_total_bytes is None and readings.host:
             used, total = readings.host.memory_used_bytes, readings.host.memory_total_bytes
             gpu = replace(gpu, memory_used_bytes=used, memory_total_bytes=total)
@@ -26,7 +26,7 @@ def join_gpus(
             for each in known:
                 uses[each.pid].append(
                     GpuUse(
-                        index=index,
+                        index=gpu.index,
                         instance=each.instance,
                         kinds=each.kinds,
                         memory_bytes=each.memory_bytes,
@@ -45,10 +45,11 @@ def join_gpus(
     return tuple(gpus), uses
 
 
-def _indices(readings: Sequence[GpuReading]) -> list[int]:
+def number_gpus(readings: Sequence[GpuReading]) -> list[Gpu]:
     """NVML's own indices, with other vendors' after them."""
     offset = 1 + max((each.gpu.index for each in readings if each.gpu.vendor == "nvidia"), default=-1)
-    return [each.gpu.index + (0 if each.gpu.vendor == "nvidia" else offset) for each in readings]
+    gpus = (each.gpu for each in readings)
+    return [gpu if gpu.vendor == "nvidia" else replace(gpu, index=gpu.index + offset) for gpu in gpus]
 
 
 def _unattributed(gpu: Gpu, held: list[int | None]) -> int | None:
@@ -70,6 +71,10 @@ def _with_dcgm(gpu: Gpu, readings: Readings) -> Gpu:
     def figures(instance: int | None) -> dict[str, float | None]:
         return asdict(own[instance].activity) if instance in own else {}
 
+    parts = [None, *(each.id for each in gpu.instances)]
+    if all(value is None for part in parts for value in figures(part).values()):
+        detail = "The dcgm-exporter has no values for this GPU. Restart it if MIG has changed, and stop any profiler."
+        return replace(gpu, activity_detail=detail)
     return replace(
         gpu,
         activity_source="dcgm",

@@ -12,13 +12,15 @@ from mltop.model.snapshot import Snapshot
 
 class Selection(NamedTuple):
     users: Collection[str] = ()
-    gpus: Collection[str] = ()  # indices, or UUIDs in whole or their first part
+    gpus: Collection[str] = ()  # indices, or UUIDs in whole or their first part; a MIG device's names its GPU
 
 
 def names_gpu(word: str, gpu: Gpu) -> bool:
     if word.isdecimal() and len(word) < 4:
         return int(word) == gpu.index
-    return (gpu.uuid or "").lower().removeprefix("gpu-").startswith(word.lower().removeprefix("gpu-"))
+    start = word.lower().removeprefix("gpu-")
+    uuids = (gpu.uuid, *(each.uuid for each in gpu.instances))
+    return bool(start) and any(uuid.lower().removeprefix("gpu-").startswith(start) for uuid in uuids if uuid)
 
 
 def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | None) -> Snapshot:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from mltop.analysis.gpus import number_gpus
 from mltop.analysis.jobs import VARIABLES
 from mltop.analysis.rulebook import Rulebook
 from mltop.collectors.amdgpu.collector import AmdgpuCollector
@@ -26,7 +27,11 @@ from mltop.model.text import valid
 
 # The NVML collector keeps its own deadline, and needs a moment more to report who missed it.
 _NVML_GRACE_S = 0.2
+_NVML_RESTART_S = 1.0
+# With a tick's own time, enough to tell a stalled GPU from a slow one.
+_MOST_SPARE_S = 0.8
 _DCGM_INTERVAL_S = 2
+_VENDORS = {"nvml": "nvidia", "amdgpu": "amd"}
 
 
 class MachineOptions(NamedTuple):
@@ -51,11 +56,15 @@ class Machine:
         self._rdma_poller: Poller[tuple[LinkReading, ...]] = Poller("rdma")
         self._netdev_poller: Poller[tuple[LinkReading, ...]] = Poller("netdev")
         self._gpu_pids: frozenset[int] = frozenset()
+        self._last_nvidia: tuple[GpuReading, ...] = ()
+        self._spare_s: float | None = None
 
     async def read(self, asked_pids: Collection[int], timeout_s: float) -> Readings:
+        # The second read is the first with rates, and a one-shot's last, so it gets time that the first left over.
+        timeout_s += self._spare_s or 0
         deadline = time.monotonic() + timeout_s
         await asyncio.gather(
-            self._nvml_poller.poll(lambda: self._nvml.read(timeout_s), timeout_s + _NVML_GRACE_S),
+            self._poll_nvml(timeout_s),
             self._amdgpu_poller.poll(self._amdgpu.read, timeout_s),
             *([self._dcgm_poller.poll(self._dcgm.read, timeout_s)] if self._dcgm else []),
             self._poll_processes(asked_pids, timeout_s),
@@ -63,10 +72,11 @@ class Machine:
             self._rdma_poller.poll(self._rdma.read, timeout_s),
             self._netdev_poller.poll(self._netdev.read, timeout_s),
         )
-        gpus = (self._nvml_poller.latest or ()) + self._amd_gpus()
+        gpus = self._nvidia_gpus() + self._amd_gpus()
         before, self._gpu_pids = self._gpu_pids, frozenset(each.pid for gpu in gpus for each in gpu.clients or ())
         if not self._gpu_pids <= before:
             await self._poll_processes(asked_pids, max(deadline - time.monotonic(), _NVML_GRACE_S))
+        self._spare_s = min(max(deadline - time.monotonic(), 0), _MOST_SPARE_S) if self._spare_s is None else 0
         return Readings(
             time=datetime.now(timezone.utc),
             now=time.monotonic(),
@@ -76,7 +86,7 @@ class Machine:
             dcgm=self._dcgm_poller.latest or (),
             processes=self._process_poller.latest,
             links=(self._rdma_poller.latest or ()) + (self._netdev_poller.latest or ()),
-            sources=tuple(self._status(poller) for poller in self._pollers),
+            sources=tuple(self._status(poller, gpus) for poller in self._pollers),
         )
 
     def close(self) -> None:
@@ -90,24 +100,48 @@ class Machine:
         others: list[Poller[Any]] = [self._host_poller, self._process_poller, self._rdma_poller, self._netdev_poller]
         return self._nvml_poller, self._amdgpu_poller, *dcgm, *others
 
+    async def _poll_nvml(self, timeout_s: float) -> None:
+        async def poll(limit_s: float) -> None:
+            await self._nvml_poller.poll(lambda: self._nvml.read(limit_s), limit_s + _NVML_GRACE_S)
+
+        began = time.monotonic()
+        await poll(timeout_s)
+        # A new child avoids the call that crashed. This overruns the deadline, but a one-shot has no later tick.
+        for _ in range(2):
+            left_s = began + max(timeout_s, _NVML_RESTART_S) - time.monotonic()
+            if self._nvml.restarts_at_once and left_s > 0:
+                await poll(left_s)
+
+    def _nvidia_gpus(self) -> tuple[GpuReading, ...]:
+        """The rows outlast a failure of the whole driver, or AMD's cards would take over their indices."""
+        if self._nvml_poller.latest is None:
+            return _as_stalled(self._last_nvidia, self._nvml_poller.status())
+        self._last_nvidia = self._nvml_poller.latest
+        return self._last_nvidia
+
     def _amd_gpus(self) -> tuple[GpuReading, ...]:
         readings, source = self._amdgpu_poller.latest or (), self._amdgpu_poller.status()
-        if source.state != "stalled":
-            return readings
-        return tuple(replace(each, gpu=replace(each.gpu, state="stalled", detail=source.detail)) for each in readings)
+        return _as_stalled(readings, source) if source.state == "stalled" else readings
 
     async def _poll_processes(self, asked_pids: Collection[int], timeout_s: float) -> None:
         gpu_pids = self._gpu_pids
         await self._process_poller.poll(lambda: self.processes.read(asked_pids, gpu_pids), timeout_s)
 
-    def _status(self, poller: Poller[Any]) -> Source:
+    def _status(self, poller: Poller[Any], readings: tuple[GpuReading, ...]) -> Source:
         source = poller.status()
-        if poller not in (self._nvml_poller, self._amdgpu_poller) or source.state != "ok":
+        if source.name not in _VENDORS or source.state != "ok":
             return source
-        gpus = [reading.gpu for reading in poller.latest or ()]
+        gpus = [gpu for gpu in number_gpus(readings) if gpu.vendor == _VENDORS[source.name]]
         troubled = [gpu for gpu in gpus if gpu.state != "ok"]
         if not troubled:
             return source
         states = {gpu.state for gpu in gpus}
         state = next((state for state in ("stalled", "ok", "denied") if state in states), "failed")
         return replace(source, state=state, detail=f"GPU {troubled[0].index}: {troubled[0].detail}")
+
+
+def _as_stalled(readings: tuple[GpuReading, ...], source: Source) -> tuple[GpuReading, ...]:
+    return tuple(
+        replace(each, gpu=replace(each.gpu, state="stalled", detail=source.detail)) if each.gpu.state == "ok" else each
+        for each in readings
+    )

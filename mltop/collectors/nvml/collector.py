@@ -22,7 +22,8 @@ _STABLE_AFTER_S = 120.0
 
 _SLOW_START = Gap(
     "stalled",
-    "The NVIDIA driver has not finished starting. If it is only slow, `sudo nvidia-smi -pm 1` keeps it ready.",
+    "The NVIDIA driver has not finished starting. "
+    "If it is only slow, wait for it with `--duration 10`, or keep it ready with `sudo nvidia-smi -pm 1`.",
 )
 _CLOSED = Gap("unavailable", "The NVML reader was closed. Start mltop again.")
 _STALLED_DETAIL = "The driver is not answering for this GPU. If that lasts, look for `Xid` in `dmesg`."
@@ -77,6 +78,7 @@ class NvmlCollector:
         self._failures = 0
         self._spawned_at = 0.0
         self._spawn_after = 0.0
+        self._restart_is_immediate = False
 
     def read(self, timeout_s: float) -> tuple[GpuReading, ...]:
         """Blocks for at most `timeout_s`. Always call it from one thread: the child ends when that thread does."""
@@ -95,6 +97,11 @@ class NvmlCollector:
             self._collect(child, deadline, answers_wanted, whole_read=began_with_gpus)
             now = time.monotonic()
             return tuple(slot.report(now) for slot in self._slots)
+
+    @property
+    def restarts_at_once(self) -> bool:
+        """The child has just died, and the next read starts another without a pause."""
+        return bool(self._child and self._child.ended) and self._restart_is_immediate
 
     def close(self) -> None:
         self._closed = True
@@ -183,7 +190,8 @@ class NvmlCollector:
         if self._started and now - self._spawned_at > _STABLE_AFTER_S:
             self._failures = 0
         self._gap = gap
-        self._spawn_after = now + delays_s[min(self._failures, len(delays_s) - 1)]
+        delay_s = delays_s[min(self._failures, len(delays_s) - 1)]
+        self._spawn_after, self._restart_is_immediate = now + delay_s, not delay_s
         self._failures += 1
         return SourceError(gap.state, gap.detail)
 
