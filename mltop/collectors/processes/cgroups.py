@@ -8,13 +8,14 @@ from mltop.model.process import Owner
 _CONTAINER = re.compile(r"[/:-]([0-9a-f]{64})(?:\.scope)?(?=/|$)|/lxc(?:\.payload\.|/)([^/\n]+)", re.MULTILINE)
 # The systemd driver writes the dashes of the UID as underscores.
 _POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})")
-_SLURM_JOB = re.compile(r"slurm.*?/job_(\d+)")
+# From 26.05 on, Slurm names the group after the job's SLUID in place of its number.
+_SLURM_JOB = re.compile(r"slurm.*?/job_(\d+)|slurmstepd\.scope/(s[0-9A-Z]{13})\b")
 
 
 def parse_owner(cgroups: str) -> Owner:
-    containers, pod, job = _CONTAINER.findall(cgroups), _POD.search(cgroups), _SLURM_JOB.search(cgroups)
+    containers, pods, job = _CONTAINER.findall(cgroups), _POD.findall(cgroups), _SLURM_JOB.search(cgroups)
     return Owner(
         container="".join(containers[-1]) if containers else None,  # the innermost, where they nest
-        pod=pod[1].replace("_", "-") if pod else None,
-        slurm_job=job[1] if job else None,
+        pod=pods[-1].replace("_", "-") if pods else None,
+        slurm_job=job[1] or job[2] if job else None,
     )

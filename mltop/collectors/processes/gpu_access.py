@@ -14,14 +14,16 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives the first one a fixed inode
 
 class GpuPidCheck:
     def __init__(self) -> None:
-        self._on_host = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+        try:
+            self._on_host = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+        except OSError:  # a kernel without PID namespaces
+            self._on_host = True
 
     def accepts(self, known: KnownProcess) -> bool:
         if known.holds_gpu:
             return True
         if not any(map(os.path.exists, _CONTROL_NODES)):
-            # No process can be expected to hold a device, so a loaded framework is the only evidence left.
-            return self._on_host or known.framework is not None or self._look(known) is True
+            return True  # no process can be expected to hold a device, so the driver's word is all there is
         holds = self._look(known)
         return self._on_host if holds is None else holds
 
