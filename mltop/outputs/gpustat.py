@@ -36,8 +36,8 @@ def _gpu(gpu: Gpu, processes: Mapping[int, Process]) -> dict[str, Any]:
         "utilization.dec": _nearest(gpu.decoder_util_pct),
         "power.draw": _whole(gpu.power_w),
         "enforced.power.limit": _whole(gpu.power_limit_w),
-        "memory.used": _whole(gpu.memory_used_bytes, _MIB),
-        "memory.total": _whole(gpu.memory_total_bytes, _MIB),
+        "memory.used": None if gpu.memory_unified else _whole(gpu.memory_used_bytes, _MIB),
+        "memory.total": None if gpu.memory_unified else _whole(gpu.memory_total_bytes, _MIB),
         "processes": None if gpu.pids is None else list(listed),
     }
 
