@@ -24,7 +24,10 @@ def cross_check(gpus: Sequence[Gpu], theirs: Mapping[str, Mapping[str, float | N
     if len(ours) != len(theirs):
         yield Check("GPU count", "differs", f"mltop sees {len(ours)} and nvidia-smi {len(theirs)}.")
     for gpu in ours:
-        figures = theirs.get(gpu.uuid or "")
+        if gpu.state != "ok":
+            yield Check(f"GPU {gpu.index}", "unavailable", f"Not compared, because it is {gpu.state}.")
+            continue
+        figures = theirs.get(gpu.uuid or "") or theirs.get(str(gpu.index))
         if figures is None:
             yield Check(f"GPU {gpu.index}", "differs", "nvidia-smi lists no GPU with its UUID.")
             continue
@@ -32,6 +35,7 @@ def cross_check(gpus: Sequence[Gpu], theirs: Mapping[str, Mapping[str, float | N
             field: value
             for field, value in figures.items()
             if not (gpu.memory_unified and field.startswith(("memory_", "pcie_")))
+            and (value, getattr(gpu, field)) != (None, None)
         }
         differences = [
             f"{field} is {_number(getattr(gpu, field))} here and {_number(value)} there"
@@ -41,14 +45,16 @@ def cross_check(gpus: Sequence[Gpu], theirs: Mapping[str, Mapping[str, float | N
         if differences:
             advice = "A changing load can explain this; if it stays so, please report it."
             yield Check(f"GPU {gpu.index}", "differs", f"{'; '.join(differences)}. {advice}")
-        else:
+        elif compared:
             yield Check(f"GPU {gpu.index}", "ok", f"All {len(compared)} figures agree.")
+        else:
+            yield Check(f"GPU {gpu.index}", "unavailable", "Neither has any figure for it.")
 
 
 def _agrees(gpu: Gpu, field: str, theirs: float | None) -> bool:
     ours = getattr(gpu, field)
     if ours is None or theirs is None:
-        return ours is theirs
+        return False
     amount, share, limit = _TOLERANCES.get(field, (1, 0, ""))
     return bool(abs(ours - theirs) <= amount + share * (getattr(gpu, limit, None) or 0))
 

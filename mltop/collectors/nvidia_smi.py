@@ -18,8 +18,17 @@ _FIGURES = {
     "memory_util_pct": ("utilization/memory_util",),
     "temperature_c": ("temperature/gpu_temp",),
     "fan_pct": ("fan_speed",),
-    "power_w": ("*/power_draw", "*/average_power_draw", "*/instant_power_draw"),
-    "power_limit_w": ("*/current_power_limit", "*/enforced_power_limit", "*/power_limit"),
+    "power_w": (
+        "gpu_power_readings/average_power_draw",
+        "gpu_power_readings/instant_power_draw",
+        "gpu_power_readings/power_draw",
+        "power_readings/power_draw",
+    ),
+    "power_limit_w": (
+        "gpu_power_readings/current_power_limit",
+        "power_readings/enforced_power_limit",
+        "power_readings/power_limit",
+    ),
     "sm_clock_mhz": ("clocks/sm_clock",),
     "sm_clock_max_mhz": ("max_clocks/sm_clock",),
     "memory_clock_mhz": ("clocks/mem_clock",),
@@ -30,7 +39,7 @@ Figures = dict[str, float | None]
 
 
 def read_nvidia_smi() -> dict[str, Figures]:
-    """By UUID."""
+    """By UUID, or by position where there is none."""
     program = shutil.which("nvidia-smi")
     if program is None:
         raise SourceError("unavailable", "nvidia-smi is not on PATH, so there is nothing to compare with.")
@@ -45,20 +54,28 @@ def read_nvidia_smi() -> dict[str, Figures]:
     except subprocess.TimeoutExpired:
         child.kill()  # without waiting: a process that is stuck in the driver does not die
         raise SourceError("stalled", f"nvidia-smi gave no answer in {TIMEOUT_S} s. Look for Xid in dmesg.") from None
-    except ElementTree.ParseError:
+    except (ElementTree.ParseError, ValueError, LookupError):  # the last two for an encoding that it cannot read
         raise SourceError(
             "failed", f"nvidia-smi gave no report (status {child.returncode}). Run it to see why."
         ) from None
 
 
 def parse_report(document: bytes) -> dict[str, Figures]:
+    report = ElementTree.fromstring(document)
+    if report.tag != "nvidia_smi_log":
+        raise ValueError("not a report of nvidia-smi")
     return {
-        gpu.findtext("uuid", ""): {field: _figure(gpu, paths) for field, paths in _FIGURES.items()}
-        for gpu in ElementTree.fromstring(document).iter("gpu")
+        _key(gpu, position): {field: _figure(gpu, paths) for field, paths in _FIGURES.items()}
+        for position, gpu in enumerate(report.findall("gpu"))
     }
 
 
+def _key(gpu: ElementTree.Element, position: int) -> str:
+    # A GPU that fails has an error message in place of its UUID.
+    uuid = gpu.findtext("uuid", "").strip()
+    return uuid if uuid.startswith("GPU-") else str(position)
+
+
 def _figure(gpu: ElementTree.Element, paths: tuple[str, ...]) -> float | None:
-    # A path with `*` can match the GPU, its memory and its module. The GPU comes first.
     numbers = (re.match(r"(\d+(?:\.\d+)?)( MiB)?", gpu.findtext(path, "").strip()) for path in paths)
     return next((float(number[1]) * (_MIB if number[2] else 1) for number in numbers if number), None)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from mltop import __version__
 from mltop.analysis.cross_check import cross_check
+from mltop.collectors.dcgm import DcgmCollector
 from mltop.collectors.nvidia_smi import TIMEOUT_S, Figures, read_nvidia_smi
 from mltop.collectors.stacks.ptrace import find_obstacle, read_rights, sudo_command
 from mltop.collectors.stacks.trial import try_sampling
@@ -110,10 +111,14 @@ async def _cross_check(snapshot: Snapshot) -> list[Check]:
 def _anonymous(text: str, machine: MachineOptions) -> str:
     text = text.replace(sudo_command(), _SUDO)
     if machine.dcgm_url:
-        text = re.sub(
-            rf"\S*{re.escape(urlsplit(machine.dcgm_url).hostname or '')}\S*", "the --dcgm address", text, flags=re.I
-        )
+        address = DcgmCollector(machine.dcgm_url).address
+        # A certificate's error quotes the host alone, as it is written in DNS.
+        host = (urlsplit(address).hostname or "").encode("idna").decode()
+        text = text.replace(address, "<--dcgm URL>").replace(f"'{host}'", "that host")
+    text = re.sub(r"\b(GPU|MIG)-[0-9a-f-]{8,}", r"\1-<uuid>", text)
     if os.path.abspath(machine.sysfs) != "/sys":
         text = text.replace(f"{machine.sysfs}/", "<sysfs>/")
+    if home := os.path.expanduser("~").rstrip("/"):
+        text = re.sub(rf"(?<![\w/>]){re.escape(home)}\b", "/home/<user>", text)
     # Any other path outside the system's folders can hold a user's or a project's name.
     return re.sub(r"(?<![\w>/:.])/(?!(?:sys|proc|dev|etc|usr)\b)(?:[^\s/]+/)+", "<folder>/", text)

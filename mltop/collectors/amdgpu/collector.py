@@ -22,6 +22,7 @@ _NO_ACTIVITY = "AMD's kernel files have no SM, tensor or DRAM activity."
 _NOT_IN_KFD = (
     "KFD does not list its ROCm processes here. In a container, pass in /dev/kfd and the GPU's /dev/dri device."
 )
+_LOAD_IT = "If there is an AMD GPU, run `sudo modprobe amdgpu`, or name the host's /sys with --sysfs."
 _GONE = "The amdgpu driver no longer lists it. See: dmesg | grep amdgpu"
 _STALLED = "Its driver does not answer. It is read again as soon as it does."
 
@@ -36,7 +37,7 @@ class AmdgpuCollector:
     def read(self) -> tuple[GpuReading, ...]:
         folders = find_cards(self._sysfs)
         if not folders and not self._cards:
-            raise SourceError("unavailable", f"No card of the amdgpu driver in {self._sysfs}/class/drm.")
+            raise SourceError("unavailable", f"No card of the amdgpu driver in {self._sysfs}/class/drm. {_LOAD_IT}")
         for address, folder in folders.items():
             if address not in self._cards or self._cards[address].device.folder != folder:
                 self._cards[address] = _Card(Device(folder))
