@@ -17,6 +17,7 @@ from mltop.tui.screens.help import HelpScreen
 from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.process import ProcessScreen
 from mltop.tui.settings import Settings
+from mltop.tui.widgets.canvas import Canvas
 
 
 class Arrived(Message):
@@ -50,6 +51,8 @@ class MltopApp(App[None]):
         return OverviewScreen(self._shared)
 
     def on_mount(self) -> None:
+        # After `fg` the terminal is blank, and the canvas would send only the cells that change.
+        self.app_resume_signal.subscribe(self, lambda _: self.screen.query(Canvas).refresh())
         if self._shared.settings.pids:
             self.push_screen(ProcessScreen(self._shared, None))
         if self._shared.settings.duration_s:
