@@ -16,7 +16,6 @@ from mltop.analysis.averages import Averages
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
-from mltop.collectors.stacks.budget import GLANCE_S
 from mltop.collectors.stacks.ptrace import sudo_command
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.feeds.machine import Machine, MachineOptions
@@ -29,6 +28,7 @@ from mltop.model.text import valid
 TICK_DEADLINE_S = 0.4
 # Where only complete figures are of use, the driver gets longer to start, but output still comes within 3 s.
 STARTUP_DEADLINE_S = 1.5
+_QUICK_TICKS, _QUICK_TICK_S = 5, 0.25
 _STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --duration, and --no-stacks never does."
 
 
@@ -51,12 +51,15 @@ class LiveFeed:
         interval_s = self._options.interval_s
         with self._running(LIVE_WINDOW_S):
             if self._options.interactive:
-                yield self._complete(*await self._tick(TICK_DEADLINE_S))
-                wait_s = min(interval_s, GLANCE_S + 0.15)  # by then there are rates, and the first stacks
+                # Quick ticks at first, until there are rates and the first stacks.
+                for tick in range(_QUICK_TICKS):
+                    yield (snapshot := self._complete(*await self._tick(TICK_DEADLINE_S)))
+                    if tick and all(each.profile_state != "pending" for each in snapshot.processes):
+                        break
+                    await asyncio.sleep(min(interval_s, _QUICK_TICK_S))
             else:
                 await self._tick(STARTUP_DEADLINE_S)
-                wait_s = interval_s
-            due = time.monotonic() + wait_s
+            due = time.monotonic() + interval_s
             while True:
                 await asyncio.sleep(due - time.monotonic())
                 yield self._complete(*await self._tick(TICK_DEADLINE_S))

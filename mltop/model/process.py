@@ -24,7 +24,7 @@ class Owner(Record, frozen=True, kw_only=True):
 
     container: Annotated[str | None, doc("Container id.")] = None
     pod: Annotated[str | None, doc("UID of the Kubernetes pod.")] = None
-    slurm_job: Annotated[str | None, doc("Slurm job id.")] = None
+    slurm_job: Annotated[str | None, doc("Slurm job id, or its SLUID where the cgroup is named after that.")] = None
 
 
 class Process(Record, frozen=True, kw_only=True):

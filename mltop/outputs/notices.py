@@ -59,7 +59,7 @@ def explain_no_process(snapshot: Snapshot) -> list[str]:
         return [f"Processes cannot be read. {source.detail}"]
     # The commands come before the explanation, which a small terminal cuts off.
     return [
-        "No ML process is running.",
+        "No ML process to show.",
         *([] if snapshot.gpus else ["mltop --demo     shows a simulated 8-GPU node"]),
         "mltop --pid PID  watches any Python program",
         "A process is listed once it uses a GPU or loads PyTorch, JAX, TensorFlow or XGBoost.",

@@ -12,7 +12,7 @@ ATTACH_CPU_S = 0.02
 _ATTACH_SHARE = 0.25  # the most of a sampler's CPU time that should go to starting it
 
 # A process's first window is short and fast, so that it has a breakdown at once. It runs on credit.
-GLANCE_S = 0.4
+GLANCE_S = 0.35
 _GLANCE_CPU_S = 0.04
 _CREDIT_S = 10
 _REPAY_S = 20

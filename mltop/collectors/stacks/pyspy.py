@@ -33,7 +33,7 @@ def find_pyspy() -> str:
 
 def not_python(pid: int) -> Gap:
     return Gap(
-        "unavailable", f"Not a Python process, so PID {pid} has no stacks to sample. Attach to its Python child."
+        "unavailable", f"Not a Python process. Only Python has stacks to sample; for PID {pid}, try perf or gdb."
     )
 
 
