@@ -1,23 +1,24 @@
 PYTHON ?= python3
+EXTRAS ?= dev
 
 .PHONY: run test lint screenshots docs
 
 run: .venv-run/installed
 	@.venv-run/bin/mltop $(ARGS)
 
-test: .venv/installed
+test: .venv/installed-$(EXTRAS)
 	.venv/bin/pytest $(ARGS)
 
-lint: .venv/installed
+lint: .venv/installed-$(EXTRAS)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-screenshots: .venv/installed
+screenshots: .venv/installed-$(EXTRAS)
 	.venv/bin/python -m tools.screenshots
 
-docs: .venv/installed
+docs: .venv/installed-$(EXTRAS)
 	.venv/bin/python -m tools.reference
 
 # Running mltop should not wait for PyTorch, which only the tests need, to be downloaded.
@@ -26,7 +27,7 @@ docs: .venv/installed
 	.venv-run/bin/pip install --quiet --editable .
 	touch $@
 
-.venv/installed: pyproject.toml
+.venv/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[dev]'
+	.venv/bin/pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@

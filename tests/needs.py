@@ -1,6 +1,7 @@
 """What some tests need from the machine. Without it they skip, except in CI, where they fail."""
 
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -15,6 +16,11 @@ def _lacking(reason):
 
 def program(name):
     return shutil.which(name) or _lacking(f"needs the program {name}")
+
+
+def package(name):
+    if not importlib.util.find_spec(name):
+        _lacking(f"needs the package {name}: make test EXTRAS=dev,frameworks")
 
 
 def root():

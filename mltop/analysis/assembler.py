@@ -22,12 +22,12 @@ class Assembler:
         self._rulebook = rulebook
         self._attachment = attachment
         self._traffic: Rates[tuple[str, str]] = Rates()
-        self._process_cpu: Rates[ProcessKey] = Rates()
+        self._process_rates: Rates[tuple[ProcessKey, str | int]] = Rates()
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
 
     def assemble(self, readings: Readings) -> Snapshot:
-        processes = self._with_cpu(readings.processes or ())
+        processes = self._with_rates(readings.processes or ())
         gpus, uses = join_gpus(readings, processes)
         links = self._links(readings)
         interval_s = 0 if self._previous_now is None else readings.now - self._previous_now
@@ -43,14 +43,30 @@ class Assembler:
             sources=readings.sources,
         )
 
-    def _with_cpu(self, readings: tuple[ProcessReading, ...]) -> dict[int, ProcessReading]:
-        cores = self._process_cpu.update({each.process.key: Count(each.cpu_s, each.read_at) for each in readings})
-        return {
-            each.process.pid: replace(
-                each, process=replace(each.process, cpu_pct=rounded(cores[each.process.key], 100))
+    def _with_rates(self, readings: tuple[ProcessReading, ...]) -> dict[int, ProcessReading]:
+        counts: dict[tuple[ProcessKey, str | int], Count] = {}
+        for each in readings:
+            totals: dict[str | int, float | None] = {
+                "cpu": each.cpu_s,
+                "disk": each.disk_read_bytes,
+                "read": each.read_bytes,
+            }
+            totals |= {thread.thread.tid: thread.cpu_s for thread in each.threads or ()}
+            counts |= {(each.process.key, name): Count(count, each.read_at) for name, count in totals.items()}
+        rates = self._process_rates.update(counts)
+
+        def with_rates(reading: ProcessReading) -> Process:
+            key = reading.process.key
+            threads = (each.thread for each in reading.threads or ())
+            return replace(
+                reading.process,
+                cpu_pct=rounded(rates[key, "cpu"], 100),
+                disk_read_bytes_per_s=rounded(rates[key, "disk"]),
+                read_bytes_per_s=rounded(rates[key, "read"]),
+                threads=tuple(replace(each, cpu_pct=rounded(rates[key, each.tid], 100)) for each in threads) or None,
             )
-            for each in readings
-        }
+
+        return {each.process.pid: replace(each, process=with_rates(each)) for each in readings}
 
     def _processes(
         self, readings: Mapping[int, ProcessReading], uses: Mapping[int, list[GpuUse]], hostname: str

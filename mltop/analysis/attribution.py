@@ -1,109 +1,154 @@
 """A stack's phase, operation and line of user code."""
 
 import functools
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mltop.analysis.calls import name_op, without_comment
-from mltop.analysis.rulebook import Rule, Rulebook
+from mltop.analysis.origins import Origins
+from mltop.analysis.rulebook import Rule, Rulebook, names_function
 from mltop.model.profile import PHASES
-from mltop.model.readings import Frame
+from mltop.model.readings import Frame, SourceLines
 
 # The innermost rule wins, except that these phases keep what is nested in them.
 _ALL = frozenset(PHASES)
 _KEEPS = {
     "compile": _ALL,
     "checkpoint": _ALL,
-    "evaluation": _ALL,
     "logging": _ALL - {"sync", "transfer"},
     "data": frozenset({"forward", "backward", "optimizer", "compute"}),  # transforms are modules too
     "backward": frozenset({"forward"}),  # recomputation
 }
 _TENSOR_PHASES = ("forward", "backward", "compute")
-_INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-_RUNTIME = re.compile(r"^<frozen |/lib(?:64)?/python\d\.\d+t?/(?!(?:site|dist)-packages/)|/bin/[^/.]+$")
 
 
 class Attribution(NamedTuple):
     phase: str
     op: str
     source: str
-    site: str | None
-    rule: str | None
+    site: Frame | None = None
+    rule: str | None = None
+    module: str | None = None
+
+
+class _Decision(NamedTuple):
+    phase_rule: Rule | None = None
+    op_rule: Rule | None = None
+    op: str | None = None
 
 
 class Attributor:
     def __init__(self, rulebook: Rulebook) -> None:
-        self._rulebook = rulebook
-        self.attribute = functools.lru_cache(maxsize=8192)(self._attribute)
-        self.is_library = functools.lru_cache(maxsize=4096)(self._is_library)
+        self.rulebook = rulebook
+        self.origins = Origins(rulebook)
+        self._attribute_cached = functools.lru_cache(maxsize=8192)(self._attribute)
         self._frame_rules = functools.lru_cache(maxsize=8192)(self._find_frame_rules)
+        self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
 
-    def _attribute(self, stack: tuple[Frame, ...], line: str) -> Attribution:
-        """`line` is the text of the innermost frame's line, or empty."""
+    def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
+        """`loaded` names the frameworks whose libraries the process has loaded."""
         if not stack:
-            return Attribution("other", "(no Python frames)", "frame", None, None)
-        own = self._own_frame(stack)
-        rule, op = self._decide(stack, without_comment(line), own)
-        phase = rule.entry.phase if rule else "other"
-        site = None if own is None else f"{stack[own].file}:{stack[own].line}"
-        if rule and op:
-            return Attribution(phase, op, "rule", site, rule.name)
-        tensors = phase in _TENSOR_PHASES
-        if tensors or own in (None, len(stack) - 1):
-            op, frame = name_op(line, self._rulebook, tensors=tensors), stack[-1]
-        else:
-            frame = stack[(own or 0) + 1]  # the library function that the user called
-        return Attribution(phase, op or frame.name, "line" if op else "frame", site, rule.name if rule else None)
+            return Attribution("other", "(no Python frames)", "frame")
+        return self._attribute_cached(stack, tuple([lines.get(frame, "") for frame in stack]), tuple(loaded))
 
-    def _decide(self, stack: tuple[Frame, ...], line: str, own: int | None) -> tuple[Rule | None, str | None]:
-        decided: Rule | None = None
-        op: str | None = None
+    def wanted_lines(self, stack: tuple[Frame, ...]) -> Iterator[Frame]:
+        """The frames whose source text can matter."""
+        own = self.origins.own_depth(stack)
         for depth, frame in enumerate(stack):
-            for rule, names in self._matches(frame, line if depth == len(stack) - 1 else None):
-                entry = rule.entry
-                if decided is None or not (
-                    entry.fallback
-                    or decided.entry.id in entry.unless_in
-                    or entry.phase in _KEEPS.get(decided.entry.phase, ())
-                ):
-                    # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
-                    named = entry.op is not None and (own is None or own <= depth)
-                    decided, op = rule, (entry.op or "").format_map(names) if named else None
-                    break
-        return decided, op
+            if depth in (own, len(stack) - 1) or not self.origins.is_library(frame.file):
+                yield frame
 
-    def _matches(self, frame: Frame, leaf_line: str | None) -> Iterator[tuple[Rule, dict[str, str]]]:
-        """In order of precedence, each with the names that its `op` may use."""
-        function = frame.name.rpartition(".")[2]
-        for rule in self._frame_rules(frame.file, function):
-            names = {"function": function.strip("_")}
-            if rule.line is None:
-                if leaf_line is not None or not rule.entry.leaf:
-                    yield rule, names
-            elif leaf_line and (found := rule.line.search(leaf_line)):
-                yield rule, names | found.groupdict("")
+    def trim(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """Without the frames that a forked process still has from its parent."""
+        for depth in range(len(stack) - 1, 0, -1):
+            if any(rule.entry.root for rule in self._frame_rules(stack[depth].file, stack[depth].name)):
+                return stack[depth:]
+        return stack
 
-    def _find_frame_rules(self, file: str, function: str) -> list[Rule]:
-        rules = [rule for rule in self._rulebook.rules if rule.function.match(function) and rule.file.match(file)]
-        return sorted(rules, key=lambda rule: (rule.entry.fallback, rule.line is None))
-
-    def _own_frame(self, stack: tuple[Frame, ...]) -> int | None:
-        """The innermost frame of the user's code, or of the program's package where that is installed."""
-        inward = range(len(stack) - 1, -1, -1)
-        own = next((depth for depth in inward if not self.is_library(stack[depth].file)), None)
-        if own is None and (program := next(filter(None, (_package(frame.file) for frame in stack)), None)):
-            return next(depth for depth in inward if _package(stack[depth].file) == program)
-        return own
-
-    def _is_library(self, file: str) -> bool:
-        # A framework built from source lies outside site-packages, but its rules still know its files.
-        return bool(_INSTALLED.search(file) or _RUNTIME.search(file)) or any(
-            rule.entry.file != "*" and rule.file.match(file) for rule in self._rulebook.rules
+    def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...]) -> Attribution:
+        own = self.origins.own_depth(stack)
+        phase_rule, op_rule, op = self._decide(stack, texts, loaded, own)
+        tensors = op_rule is not None and op_rule.entry.phase in _TENSOR_PHASES
+        source = "rule"
+        if not op:
+            # Elsewhere, the library function that the user called says more than a line deep inside it.
+            at_leaf = tensors or own in (None, len(stack) - 1)
+            named = name_op(texts[-1], self.rulebook, tensors=tensors) if at_leaf else None
+            op, source = (named, "line") if named else (stack[-1 if at_leaf else (own or 0) + 1].name, "frame")
+        return Attribution(
+            phase=phase_rule.entry.phase if phase_rule else "other",
+            op=op,
+            source=source,
+            site=None if own is None else stack[own],
+            rule=phase_rule.name if phase_rule else None,
+            module=self._module(stack) if tensors else None,
         )
 
+    def _decide(
+        self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...], own: int | None
+    ) -> _Decision:
+        outer: Rule | None = None  # an evaluation, whose phase holds while the rules inside still name the op
+        decided: Rule | None = None
+        op: str | None = None
+        for depth in range(len(stack)):
+            for rule, names in self._matches(stack, texts, depth):
+                if (rule.needs is None or rule.needs in loaded) and _overrides(rule, decided):
+                    # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
+                    named = rule.entry.op is not None and (own is None or own <= depth)
+                    decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
+                    if rule.entry.phase == "evaluation":
+                        outer, decided = outer or rule, None
+                    break
+        return _Decision(outer or decided, decided or outer, op)
 
-def _package(file: str) -> str | None:
-    *before, inside = _INSTALLED.split(file)
-    return inside.partition("/")[0] if before else None
+    def _matches(
+        self, stack: tuple[Frame, ...], texts: tuple[str, ...], depth: int
+    ) -> Iterator[tuple[Rule, dict[str, str]]]:
+        """In order of precedence, each with the names that its `op` may use."""
+        frame, is_leaf = stack[depth], depth == len(stack) - 1
+        for rule in self._frame_rules(frame.file, frame.name):
+            entry = rule.entry
+            if not is_leaf and (entry.leaf or (rule.line and not entry.own_code)):
+                continue
+            if entry.calls and (is_leaf or not names_function(entry.calls, stack[depth + 1].name)):
+                continue
+            owner, _, function = frame.name.rpartition(".")
+            names = {"function": function.strip("_"), "class": owner.rpartition(".")[2]}
+            if rule.line is None:
+                yield rule, names
+            elif found := rule.line.search(without_comment(texts[depth])):
+                yield rule, names | found.groupdict("")
+
+    def _find_frame_rules(self, file: str, name: str) -> list[Rule]:
+        return [rule for rule in self._file_rules(file) if rule.matches_function(name)]
+
+    def _find_file_rules(self, file: str) -> list[Rule]:
+        library = self.origins.is_library(file)
+        rules = (
+            rule for rule in self.rulebook.rules if rule.matches_file(file) and not (library and rule.entry.own_code)
+        )
+        return sorted(rules, key=lambda rule: (rule.entry.fallback, rule.line is None))
+
+    def _module(self, stack: tuple[Frame, ...]) -> str | None:
+        for frame in reversed(stack):
+            *_, owner, method = ["<none>", *frame.name.split(".")]
+            if (
+                method in self.rulebook.module_methods
+                and owner[:1] != "<"
+                and not self.rulebook.is_generated(frame.file)
+            ):
+                return owner
+        return None
+
+
+def _overrides(rule: Rule, decided: Rule | None) -> bool:
+    within = (decided.entry.id, decided.entry.phase) if decided else ()
+    if any(name in rule.unless_in for name in within) or (rule.only_in and not set(within) & set(rule.only_in)):
+        return False
+    if decided is None or rule.only_in or decided.entry.phase == "other":
+        return True
+    if rule.entry.fallback:
+        return decided.entry.fallback and decided.entry.phase not in _KEEPS
+    # A guess from a name or a line must not hide the model's own work.
+    guessed = decided.entry.fallback and rule.entry.phase in (*_TENSOR_PHASES, "optimizer")
+    return guessed or rule.entry.phase not in _KEEPS.get(decided.entry.phase, ())

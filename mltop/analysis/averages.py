@@ -38,7 +38,13 @@ class Averages:
 
         def process_mean(process: Process) -> Process:
             uses = tuple(mean((process.key, use.index, use.instance), use) for use in process.gpus)
-            return replace(mean(process.key, process), gpus=uses, workers=tuple(map(process_mean, process.workers)))
+            threads = process.threads and tuple(mean((process.key, each.tid), each) for each in process.threads)
+            return replace(
+                mean(process.key, process),
+                gpus=uses,
+                threads=threads,
+                workers=tuple(map(process_mean, process.workers)),
+            )
 
         gpus = (
             replace(mean(gpu.key, gpu), instances=tuple(mean((gpu.key, each.id), each) for each in gpu.instances))

@@ -1,111 +1,135 @@
 """One process's samples as a Profile."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from mltop.analysis.attribution import Attribution, Attributor
+from mltop.analysis.attribution import Attribution
+from mltop.analysis.origins import Origins
 from mltop.analysis.samples import StackTimes, Thread, TrailingSamples
-from mltop.model.profile import PHASES, Op, Profile, Stack, StackFrame, TimedStack
+from mltop.model.profile import PHASES, Op, Profile, Stack, StackFrame, ThreadSummary, TimedStack
 from mltop.model.readings import Frame, SourceLines, Span
+from mltop.model.secrets import mask_text
 
 MOST_OPS = 100
 MOST_STACKS = 300
+MOST_THREADS = 50
 # Helper threads load, copy and log. Only the thread that drives the model does these.
-_MODEL_PHASES = ("forward", "backward", "optimizer", "compute", "sync", "compile", "evaluation")
+MODEL_PHASES = ("forward", "backward", "optimizer", "compute", "sync", "compile", "evaluation")
+# On CUDA, autograd's threads recompute while the main one waits for them, so it keeps the benefit of the doubt.
+_MAIN_THREAD_WEIGHT = 4
+
+Attribute = Callable[[tuple[Frame, ...]], Attribution]
+
+
+def find_working_thread(samples: TrailingSamples, attribute: Attribute) -> Thread | None:
+    def time_in(thread: Thread, phases: Sequence[str]) -> int:
+        return sum(time for stack, time in samples.times[thread].items() if attribute(stack).phase in phases)
+
+    def model_time(thread: Thread) -> tuple[int, bool]:
+        return time_in(thread, MODEL_PHASES) * (_MAIN_THREAD_WEIGHT if thread.main else 1), thread.main
+
+    def moving_time(thread: Thread) -> int:
+        """A helper that waits stays on one line."""
+        busy = [time for stack, time in samples.times[thread].items() if attribute(stack).phase != "idle"]
+        return sum(busy) - max(busy, default=0)
+
+    threads = [thread for thread, times in samples.times.items() if times.total()]
+    chosen = max(threads, key=model_time, default=None)
+    if chosen is None or model_time(chosen)[0]:
+        return chosen
+    # No rule knows the work. If the main thread only waits, it is wherever the stacks keep changing.
+    total, moving = samples.times[chosen].total(), max(threads, key=moving_time)
+    return moving if time_in(chosen, ["idle"]) > total / 2 and moving_time(moving) > total / 20 else chosen
 
 
 def build_profile(
     samples: TrailingSamples,
+    thread: Thread,
+    attribute: Attribute,
     lines: SourceLines,
-    attributor: Attributor,
+    origins: Origins,
     new_spans: Mapping[Thread, Sequence[Span]] | None,
     now: float,
-) -> Profile | None:
-    def attribute(stack: tuple[Frame, ...]) -> Attribution:
-        return attributor.attribute(stack, lines.get(stack[-1], "") if stack else "")
-
-    def model_time(times: StackTimes) -> int:
-        return sum(time for stack, time in times.items() if attribute(stack).phase in _MODEL_PHASES)
-
-    threads = [thread for thread, times in samples.times.items() if times.total()]
-    if not threads:
-        return None
-    # The main thread keeps the benefit of the doubt: on CUDA, autograd's threads recompute while it waits for them.
-    thread = max(threads, key=lambda each: (model_time(samples.times[each]) * (4 if each.main else 1), each.main))
+) -> Profile:
     times = samples.times[thread]
     total = times.total()
-
-    by_op: Counter[Attribution] = Counter()
-    by_phase = dict.fromkeys(PHASES, 0)
-    for stack, time in times.items():
-        found = attribute(stack)
-        by_op[found] += time
-        by_phase[found.phase] += time
-
     indices: dict[Frame, int] = {}
 
-    def index(stack: tuple[Frame, ...]) -> tuple[int, ...]:
-        return tuple(indices.setdefault(frame, len(indices)) for frame in stack)
+    def describe(stack: tuple[Frame, ...]) -> tuple[tuple[int, ...], str, str]:
+        found = attribute(stack)
+        return tuple(indices.setdefault(frame, len(indices)) for frame in stack), found.phase, found.op
 
-    stacks = tuple(
-        Stack(
-            frames=index(stack), phase=attribute(stack).phase, op=attribute(stack).op, pct=round(100 * time / total, 2)
-        )
-        for stack, time in times.most_common(MOST_STACKS)
-    )
-    timeline = None
-    if new_spans is not None:
-        timeline = tuple(
+    stacks = []
+    for stack, time in times.most_common(MOST_STACKS):
+        frames, phase, op = describe(stack)
+        stacks.append(Stack(frames=frames, phase=phase, op=op, pct=round(100 * time / total, 2)))
+    timeline = []
+    for span in (new_spans or {}).get(thread, ()):
+        frames, phase, op = describe(span.stack)
+        start_s, duration_s = round(span.start - now, 6), round(span.end - span.start, 6)
+        timeline.append(
             TimedStack(
-                thread=thread.name,
-                start_s=round(span.start - now, 6),
-                duration_s=round(span.end - span.start, 6),
-                frames=index(span.stack),
-                phase=attribute(span.stack).phase,
-                op=attribute(span.stack).op,
+                thread=samples.names[thread], start_s=start_s, duration_s=duration_s, frames=frames, phase=phase, op=op
             )
-            for span in new_spans.get(thread, ())
         )
-    quality = samples.quality(thread)
+    by_op, quality = _by_op(times, attribute), samples.quality(thread)
+    others = sorted((each for each in samples.times if each != thread), key=lambda each: -len(samples.times[each]))
     return Profile(
         window_s=round(samples.end - samples.start, 2),
-        thread=thread.name,
+        thread=samples.names[thread],
         samples=quality.samples,
         lost_pct=quality.lost_pct,
         margin_pct=quality.margin_pct,
-        phases=_percentages(by_phase),
-        ops=_ops(by_op, total),
+        phases=_percentages(by_op),
+        ops=tuple(_op(found, time / total, lines) for found, time in by_op.most_common(MOST_OPS)),
         frames=tuple(
-            StackFrame(name=frame.name, file=frame.file, line=frame.line, library=attributor.is_library(frame.file))
+            StackFrame(name=frame.name, file=frame.file, line=frame.line, library=origins.is_library(frame.file))
             for frame in indices
         ),
-        stacks=stacks,
-        timeline=timeline,
+        stacks=tuple(stacks),
+        threads=tuple(
+            _summarize(samples.names[each], _by_op(samples.times[each], attribute), lines)
+            for each in [thread, *others][:MOST_THREADS]
+            if samples.times[each].total()
+        ),
+        timeline=None if new_spans is None else tuple(timeline),
     )
 
 
-def _ops(by_op: Counter[Attribution], total: int) -> tuple[Op, ...]:
-    """An op that several rules lead to is one row, under the rule with the most time."""
+def _by_op(times: StackTimes, attribute: Attribute) -> Counter[Attribution]:
+    """An op that several rules lead to is one entry, under the rule of its largest stack."""
     merged: Counter[Attribution] = Counter()
-    first: dict[tuple[str, str, str | None], Attribution] = {}
-    for found, time in by_op.most_common():
-        merged[first.setdefault((found.phase, found.op, found.site), found)] += time
-    return tuple(
-        Op(
-            name=found.op,
-            phase=found.phase,
-            pct=round(100 * time / total, 2),
-            site=found.site,
-            source=found.source,
-            rule=found.rule,
-        )
-        for found, time in merged.most_common(MOST_OPS)
+    first: dict[object, Attribution] = {}
+    for stack, time in times.most_common():
+        found = attribute(stack)
+        merged[first.setdefault((found.phase, found.op, found.site, found.module), found)] += time
+    return merged
+
+
+def _op(found: Attribution, share: float, lines: SourceLines) -> Op:
+    return Op(
+        name=found.op,
+        phase=found.phase,
+        pct=round(100 * share, 2),
+        module=found.module,
+        site=f"{found.site.file}:{found.site.line}" if found.site else None,
+        code=mask_text(lines.get(found.site, "")) or None if found.site else None,
+        source=found.source,
+        rule=found.rule,
     )
 
 
-def _percentages(times: dict[str, int]) -> dict[str, float]:
-    """To a tenth, with the rounding error given to the largest, so that they sum to 100."""
-    total = sum(times.values())
-    tenths = {phase: round(1000 * time / total) for phase, time in times.items()}
+def _summarize(name: str, by_op: Counter[Attribution], lines: SourceLines) -> ThreadSummary:
+    found, time = by_op.most_common(1)[0]
+    phases = {phase: pct for phase, pct in _percentages(by_op).items() if pct}
+    return ThreadSummary(name=name, phases=phases, top_op=_op(found, time / by_op.total(), lines))
+
+
+def _percentages(by_op: Counter[Attribution]) -> dict[str, float]:
+    """By phase and to a tenth, with the rounding error given to the largest, so that they sum to 100."""
+    times = dict.fromkeys(PHASES, 0)
+    for found, time in by_op.items():
+        times[found.phase] += time
+    tenths = {phase: round(1000 * time / by_op.total()) for phase, time in times.items()}
     tenths[max(times, key=times.__getitem__)] += 1000 - sum(tenths.values())
     return {phase: count / 10 for phase, count in tenths.items()}

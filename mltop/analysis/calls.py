@@ -4,7 +4,7 @@ import builtins
 import keyword
 import re
 
-from mltop.analysis.rulebook import Rulebook
+from mltop.analysis.rulebook import Rulebook, matches
 
 _STRING_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|#.*""")
 _CALL = re.compile(r"(?<!\w)(?P<owner>\bself\.|\.)?(?P<name>[^\W\d]\w*)\(|\.(?P<method>[^\W\d]\w*)\(")
@@ -32,6 +32,9 @@ def name_op(line: str, rulebook: Rulebook, *, tensors: bool) -> str | None:
     operators = [_OPERATORS[symbol] for symbol in _OPERATOR.findall(code) if tensors or symbol == "@"]
 
     def likelihood(name: str) -> int:
-        return 2 if rulebook.heavy_calls.match(name) else 0 if rulebook.free_calls.match(name) else 1
+        heavy, free = (
+            any(matches(each, name) for each in calls) for calls in (rulebook.heavy_calls, rulebook.free_calls)
+        )
+        return 2 if heavy else 0 if free else 1
 
     return max([*calls, *operators], key=likelihood, default=None)

@@ -1,5 +1,6 @@
 """Keeps every process's samples, and puts their profiles into snapshots."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,9 +8,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attributor
-from mltop.analysis.breakdown import build_profile
+from mltop.analysis.breakdown import build_profile, find_working_thread
+from mltop.analysis.frameworks import frameworks_seen, most_specific
 from mltop.analysis.rulebook import Rulebook
-from mltop.analysis.samples import Thread, TrailingSamples, leaves
+from mltop.analysis.samples import Thread, TrailingSamples
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
 from mltop.model.readings import Frame, Gap, SourceLines, Span, StackReading
@@ -21,8 +23,9 @@ LIVE_WINDOW_S = 10
 @dataclass
 class _Sampled:
     samples: TrailingSamples
-    leaves: set[Frame] = field(default_factory=set)
+    wanted_lines: frozenset[Frame] = frozenset()
     new_spans: defaultdict[Thread, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    frameworks: set[str] = field(default_factory=set)
     profile: Profile | None = None
     built_with: SourceLines | None = None  # None when the profile is out of date
 
@@ -35,37 +38,73 @@ class Profiles:
         self._sampled: dict[ProcessKey, _Sampled] = {}
         self._targets: dict[ProcessKey, Gap | None] = {}
 
+    def set_window(self, window_s: float) -> None:
+        if window_s != self._window_s:
+            self._window_s = window_s
+            for sampled in self._sampled.values():
+                sampled.samples.set_window(window_s)
+                sampled.built_with = None
+
     def add(self, reading: StackReading) -> None:
         self._targets = reading.targets
         for window in sorted(reading.windows, key=lambda window: window.start):
-            sampled = self._sampled.setdefault(window.process, _Sampled(TrailingSamples(self._window_s)))
+            if window.process not in self._sampled:
+                self._sampled[window.process] = _Sampled(TrailingSamples(self._window_s, self._attributor.trim))
+            sampled = self._sampled[window.process]
             new = sampled.samples.add(window)
-            sampled.leaves, sampled.built_with = set(leaves(sampled.samples.times)), None
+            stacks = {span.stack for spans in new.values() for span in spans}
+            fresh = {frame for stack in stacks for frame in self._attributor.wanted_lines(stack)}
+            # Lines stay wanted until they have been read, and the reader remembers them from then on.
+            sampled.wanted_lines, sampled.built_with = sampled.wanted_lines | fresh, None
             if self._timeline:
                 for thread, spans in new.items():
                     sampled.new_spans[thread] += spans
 
-    def wanted_lines(self) -> dict[ProcessKey, set[Frame]]:
-        return {key: sampled.leaves for key, sampled in self._sampled.items()}
+    def wanted_lines(self) -> dict[ProcessKey, frozenset[Frame]]:
+        return {key: sampled.wanted_lines for key, sampled in self._sampled.items()}
 
     def attach(self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines], now: float) -> Snapshot:
-        listed = {process.key for process in snapshot.processes}
+        listed = {each.key for process in snapshot.processes for each in (process, *process.workers)}
         self._sampled = {key: sampled for key, sampled in self._sampled.items() if key in listed}
-        processes = (self._attach(process, lines.get(process.key, {}), now) for process in snapshot.processes)
-        return replace(snapshot, processes=tuple(processes))
+        return replace(snapshot, processes=tuple(self._attach(each, lines, now) for each in snapshot.processes))
 
-    def _attach(self, process: Process, lines: SourceLines, now: float) -> Process:
+    def _attach(self, process: Process, lines: Mapping[ProcessKey, SourceLines], now: float) -> Process:
         sampled, gap = self._sampled.get(process.key), self._targets.get(process.key)
-        profile = self._profile(sampled, lines, now) if sampled else None
-        state = gap.state if gap else "ok" if profile else "pending" if process.key in self._targets else "off"
-        return replace(process, profile=profile, profile_state=state, profile_detail=gap.detail if gap else None)
+        profile, framework = None, process.framework
+        if sampled:
+            profile = self._profile(sampled, process, lines.get(process.key, {}), now)
+            framework = most_specific(sampled.frameworks, process.loaded_frameworks, self._attributor)
+        return replace(
+            process,
+            framework=framework,
+            profile=profile,
+            profile_state=gap.state
+            if gap
+            else "ok"
+            if profile
+            else "pending"
+            if process.key in self._targets
+            else "off",
+            profile_detail=gap.detail if gap else None,
+            workers=tuple(self._attach(worker, lines, now) for worker in process.workers),
+        )
 
-    def _profile(self, sampled: _Sampled, lines: SourceLines, now: float) -> Profile | None:
-        if sampled.built_with != lines:
-            spans = sampled.new_spans if self._timeline else None
-            sampled.profile = build_profile(sampled.samples, lines, self._attributor, spans, now)
-            sampled.built_with = lines
-            sampled.new_spans.clear()
+    def _profile(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> Profile | None:
+        if sampled.built_with is not lines and sampled.built_with != lines:
+            self._rebuild(sampled, process, lines, now)
         elif sampled.profile and sampled.profile.timeline:
             sampled.profile = replace(sampled.profile, timeline=())
         return sampled.profile and replace(sampled.profile, age_s=round(max(now - sampled.samples.end, 0), 2))
+
+    def _rebuild(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> None:
+        attributor, samples = self._attributor, sampled.samples
+        attribute = functools.cache(
+            functools.partial(attributor.attribute, lines=lines, loaded=process.loaded_frameworks)
+        )
+        if thread := find_working_thread(samples, attribute):
+            spans = sampled.new_spans if self._timeline else None
+            sampled.profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
+            sampled.frameworks |= frameworks_seen(samples.times[thread], attribute, attributor)
+        sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
+        sampled.built_with = lines
+        sampled.new_spans.clear()

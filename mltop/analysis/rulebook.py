@@ -1,96 +1,98 @@
-"""What mltop knows about frameworks, loaded from `rules/*.toml`. The format is in docs/rules.md."""
+"""What mltop knows about frameworks: the files in `rules/` and the user's own, ready for matching."""
 
 import fnmatch
 import functools
 import re
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from mltop.analysis.rule_files import Framework, Names, RuleEntry, listed, read_rules
 
 
-class _RuleEntry(msgspec.Struct, forbid_unknown_fields=True):
-    id: str
-    phase: str
-    file: str | tuple[str, ...] = "*"
-    function: str | tuple[str, ...] = "*"
-    line: str | None = None
-    leaf: bool = False
-    fallback: bool = False
-    unless_in: tuple[str, ...] = ()
-    op: str | None = None
-    hint: str | None = None
+class Rule:
+    def __init__(self, framework: Framework, entry: RuleEntry) -> None:
+        self.name = f"{framework.name}/{entry.id}"
+        self.entry = entry
+        self.only_in, self.unless_in = listed(entry.only_in), listed(entry.unless_in)
+        self.line = re.compile(entry.line) if entry.line else None
+        # A rule that names no file could match any program, so it waits until its framework is loaded.
+        self.needs = framework.name if entry.file == "*" and framework.libraries else None
+        self._file_names = [pattern.rpartition("/")[2] for pattern in _paths(entry.file)]
 
+    def matches_file(self, file: str) -> bool:
+        # Most rules name their file outright, and compiling hundreds of patterns would delay the first profile.
+        name = file.rpartition("/")[2]
+        possible = any(each == name or not _LITERAL.fullmatch(each) for each in self._file_names)
+        return possible and bool(file_pattern(_paths(self.entry.file)).match(file))
 
-class Framework(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    title: str
-    precedence: int = 0
-    libraries: tuple[str, ...] = ()
-    loader_names: tuple[str, ...] = ()
-    heavy_calls: tuple[str, ...] = ()
-    free_calls: tuple[str, ...] = ()
-    rules: tuple[_RuleEntry, ...] = ()
-
-
-class Rule(NamedTuple):
-    name: str  # framework/id
-    entry: _RuleEntry
-    file: re.Pattern[str]
-    function: re.Pattern[str]
-    line: re.Pattern[str] | None
+    def matches_function(self, name: str) -> bool:
+        return names_function(self.entry.function, name)
 
 
 class Rulebook:
-    def __init__(self, frameworks: Iterable[Framework]) -> None:
-        self.frameworks = {each.name: each for each in sorted(frameworks, key=lambda each: -each.precedence)}
-        ordered = self.frameworks.values()
-        self.libraries = {library: each.name for each in ordered for library in each.libraries}
-        self.loader_names = {name for each in ordered for name in each.loader_names}
+    def __init__(self, built_in: Iterable[Framework], own: Sequence[Framework] = ()) -> None:
+        """In order of precedence, which the user's `own` have over all others."""
+        self.frameworks = (*own, *sorted(built_in, key=lambda each: -each.precedence))
+        self.libraries = {library: each.name for each in self.frameworks for library in listed(each.libraries)}
+        self.loader_names = self._all(lambda each: each.loader_names)
+        self.module_methods = self._all(lambda each: each.module_methods)
+        self.generated_files = self._all(lambda each: each.generated_files)
+        self.heavy_calls = self._all(lambda each: each.heavy_calls)
+        self.free_calls = self._all(lambda each: each.free_calls)
+        self.counters = tuple(counter for each in self.frameworks for counter in each.counters)
 
-    # Compiled on first use: a command that takes no stacks needs no patterns.
     @functools.cached_property
     def rules(self) -> tuple[Rule, ...]:
-        return tuple(
-            Rule(
-                name=f"{framework.name}/{entry.id}",
-                entry=entry,
-                file=_globs(entry.file, prefix=r"(?:.*/)?"),
-                function=_globs(entry.function),
-                line=re.compile(entry.line) if entry.line else None,
-            )
-            for framework in self.frameworks.values()
-            for entry in framework.rules
-        )
+        return tuple(Rule(framework, entry) for framework in self.frameworks for entry in framework.rules)
 
-    @functools.cached_property
-    def heavy_calls(self) -> re.Pattern[str]:
-        return _globs([name for each in self.frameworks.values() for name in each.heavy_calls])
-
-    @functools.cached_property
-    def free_calls(self) -> re.Pattern[str]:
-        return _globs([name for each in self.frameworks.values() for name in each.free_calls])
+    def is_generated(self, file: str) -> bool:
+        return bool(self.generated_files and file_pattern(self.generated_files).match(file))
 
     def title(self, framework: str) -> str:
-        return self.frameworks[framework].title if framework in self.frameworks else framework
+        return next((each.title for each in self.frameworks if each.name == framework), framework)
 
     def hint(self, rule_name: str) -> str | None:
         return next((rule.entry.hint for rule in self.rules if rule.name == rule_name), None)
 
+    def _all(self, names: Callable[[Framework], Names]) -> tuple[str, ...]:
+        return tuple(name for each in self.frameworks for name in listed(names(each)))
+
 
 @functools.cache
-def load_rulebook() -> Rulebook:
-    files = sorted(Path(__file__).with_name("rules").glob("*.toml"))
-    return Rulebook(msgspec.convert(tomllib.loads(file.read_text("utf-8")), Framework) for file in files)
+def load_rulebook(own_files: tuple[Path, ...] = ()) -> Rulebook:
+    """Raises RulesError."""
+    return Rulebook(_built_in(), [read_rules(file) for file in own_files])
 
 
-def _globs(patterns: str | Iterable[str], prefix: str = "") -> re.Pattern[str]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return re.compile(f"{prefix}(?:{'|'.join(map(fnmatch.translate, patterns))})")
+@functools.cache
+def _built_in() -> list[Framework]:
+    return [read_rules(file) for file in sorted(Path(__file__).with_name("rules").glob("*.toml"))]
+
+
+def names_function(patterns: Names, name: str) -> bool:
+    """A pattern with a dot is for the qualified name. Before Python 3.11 there is none, and its last part decides."""
+    function = name.rpartition(".")[2]
+    for pattern in listed(patterns):
+        if "." not in pattern or name == function:
+            if matches(pattern.rpartition(".")[2], function):
+                return True
+        elif fnmatch.fnmatchcase(name, pattern):
+            return True
+    return False
+
+
+def matches(pattern: str, text: str) -> bool:
+    return pattern == text or (not _LITERAL.fullmatch(pattern) and fnmatch.fnmatchcase(text, pattern))
+
+
+@functools.cache
+def file_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches the end of a path, from a folder boundary on."""
+    return re.compile(f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, patterns))})")
+
+
+def _paths(patterns: Names) -> tuple[str, ...]:
+    return tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(patterns))
+
+
+_LITERAL = re.compile(r"[^*?\[]*")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mltop.model.readings import Frame, Span, StackWindow
@@ -16,7 +16,6 @@ _TORN_INTERVALS = 10
 
 class Thread(NamedTuple):
     id: int
-    name: str
     main: bool
 
 
@@ -39,10 +38,20 @@ class Quality(NamedTuple):
 
 
 class TrailingSamples:
-    def __init__(self, window_s: float) -> None:
+    def __init__(self, window_s: float, trim: Callable[[tuple[Frame, ...]], tuple[Frame, ...]] = tuple) -> None:
         self._window_s = window_s
+        self._trim = trim
         self._parts: deque[_Part] = deque()
+        self._earlier: deque[_Part] = deque()  # kept for when a longer window is chosen
         self.times: dict[Thread, StackTimes] = {}
+        self.names: dict[Thread, str] = {}
+
+    def set_window(self, window_s: float) -> None:
+        self._window_s = window_s
+        while self._earlier:
+            self._parts.appendleft(self._earlier.pop())
+            self._count(self._parts[0])
+        self._expire()
 
     @property
     def start(self) -> float:
@@ -56,20 +65,24 @@ class TrailingSamples:
         """Returns the spans that are new: windows overlap, and nothing is counted twice."""
         start = max(window.start, self.end)
         # When most reads fail, as after an exec, the last good stack would be credited with all of that time.
-        if window.end <= start or window.errors > 3 * window.samples:
+        if window.end - start < 1e-5 or window.errors > 3 * window.samples:
             return {}
         share = (window.end - start) / (window.end - window.start)
         part = _Part(start, window.end, window.samples * share, window.errors * share, {}, {})
         longest_tear_s = _TORN_INTERVALS * (window.end - window.start) / window.samples
         new = {}
         for trace in window.threads:
-            thread = Thread(trace.id, trace.name, trace.main)
+            thread = Thread(trace.id, trace.main)
+            self.names[thread] = trace.name
             spans, part.torn[thread] = _mend(trace.spans, longest_tear_s)
-            new[thread] = [span._replace(start=max(span.start, start)) for span in spans if span.end > start]
+            trimmed = {stack: self._trim(stack) for stack in {span.stack for span in spans}}
+            new[thread] = [
+                Span(max(span.start, start), span.end, trimmed[span.stack]) for span in spans if span.end > start
+            ]
             times = part.times[thread] = Counter()
             for span in new[thread]:
                 times[span.stack] += round((span.end - span.start) * 1e6)
-            self.times.setdefault(thread, Counter()).update(times)
+        self._count(part)
         self._parts.append(part)
         self._expire()
         return new
@@ -89,6 +102,10 @@ class TrailingSamples:
             margin_pct=round(min(100 * 1.96 * math.sqrt(variance), 100), 1),
         )
 
+    def _count(self, part: _Part) -> None:
+        for thread, times in part.times.items():
+            self.times.setdefault(thread, Counter()).update(times)
+
     def _expire(self) -> None:
         samples = sum(part.samples for part in self._parts)
         while len(self._parts) > 1:
@@ -97,10 +114,16 @@ class TrailingSamples:
             enough = rest_s >= self._window_s and samples - oldest.samples >= ENOUGH_SAMPLES
             if not enough and self.end - oldest.end < max(LONGEST_WINDOW_S, self._window_s):
                 break
-            samples -= self._parts.popleft().samples
+            samples -= oldest.samples
+            self._earlier.append(self._parts.popleft())
             for thread, times in oldest.times.items():
                 if remaining := self.times.pop(thread, Counter()) - times:
                     self.times[thread] = remaining
+        while self._earlier and self.end - self._earlier[0].end > LONGEST_WINDOW_S:
+            self._earlier.popleft()
+        if len(self.names) > 2 * len(self.times) + 100:
+            known = {thread for part in (*self._earlier, *self._parts) for thread in part.times}
+            self.names = {thread: self.names[thread] for thread in known}
 
 
 def _mend(spans: tuple[Span, ...], longest_tear_s: float) -> tuple[list[Span], int]:
@@ -124,7 +147,3 @@ def _mend(spans: tuple[Span, ...], longest_tear_s: float) -> tuple[list[Span], i
 
 def _root(span: Span) -> tuple[str, ...]:
     return span.stack[0][:2] if span.stack else ()
-
-
-def leaves(times: dict[Thread, StackTimes]) -> Iterator[Frame]:
-    return (stack[-1] for stacks in times.values() for stack in stacks if stack)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from mltop.analysis.rule_files import RulesError
+from mltop.analysis.rulebook import load_rulebook
 from mltop.collectors.dcgm import normalize_url
 from mltop.model.text import printable
 
@@ -58,6 +60,15 @@ def _dcgm_url(ctx: click.Context, param: click.Parameter, value: str | None) -> 
         raise click.BadParameter(str(error)) from None
 
 
+def _rule_files(ctx: click.Context, param: click.Parameter, files: tuple[Path, ...]) -> tuple[Path, ...]:
+    try:
+        if files:
+            load_rulebook(files)
+    except RulesError as error:
+        raise click.BadParameter(printable(str(error))) from None
+    return files
+
+
 def _ascii_only(ctx: click.Context, param: click.Parameter, asked: bool) -> bool:
     # Python writes UTF-8 in the C locale too, but tmux and screen then do not show it.
     locale = os.environ.get("LC_ALL") or os.environ.get("LANG")
@@ -67,7 +78,6 @@ def _ascii_only(ctx: click.Context, param: click.Parameter, asked: bool) -> bool
 def _complete_pid(ctx: click.Context, param: click.Parameter, typed: str) -> list["CompletionItem"]:
     from click.shell_completion import CompletionItem
 
-    from mltop.analysis.rulebook import load_rulebook
     from mltop.collectors.processes.collector import ProcessCollector
 
     found = (reading.process for reading in ProcessCollector(load_rulebook().libraries, ()).read((), ()))
@@ -157,6 +167,15 @@ sample_budget = click.option(
     metavar="PCT",
     type=_Number(0.1, 1600),
     help="CPU for all samplers together, where 100 is one core.  [default: 5, or 25 when attached]",
+)
+rules = click.option(
+    "--rules",
+    "rule_files",
+    metavar="FILE",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    callback=_rule_files,
+    help="Add your own rules for phases and ops. Repeatable.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead, as one line.")
 json_format = click.option(

@@ -31,7 +31,9 @@ LONGEST_WINDOW_S = 3600
 @options.together(options.as_json, options.json_format)
 @click.option("--watch", is_flag=True, help="With --json, print a line for each interval.")
 @click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N lines.")
-@options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.timeline)
+@options.together(
+    options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules, options.timeline
+)
 @options.together(options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
 @click.pass_context
@@ -55,6 +57,7 @@ def top(
     duration_s: float | None,
     no_stacks: bool,
     budget_pct: float | None,
+    rule_files: tuple[Path, ...],
     timeline: bool,
     readonly: bool,
     ascii_only: bool,
@@ -83,6 +86,7 @@ def top(
         interval_s=interval_s,
         stacks=not no_stacks and json_format == "mltop" and (not one_shot or demo or bool(pids or duration_s)),
         timeline=timeline or interactive,
+        rule_files=rule_files,
         interactive=interactive,
     )
     feed: Feed

@@ -5,7 +5,7 @@ The process chooses these file names, so they are opened as it would see them an
 
 import os
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from itertools import groupby
 from typing import NamedTuple
@@ -34,7 +34,9 @@ class _Owner(NamedTuple):
 
 
 class SourceLineCollector:
-    def __init__(self) -> None:
+    def __init__(self, is_generated: Callable[[str], bool] = lambda _: False) -> None:
+        """A compiler's output is newer than the process, but is never edited."""
+        self._is_generated = is_generated
         self._lines: dict[ProcessKey, SourceLines] = {}
 
     def read(self, wanted: Mapping[ProcessKey, Collection[Frame]]) -> dict[ProcessKey, SourceLines]:
@@ -48,14 +50,14 @@ class SourceLineCollector:
             return known
         lines = dict(known) if len(known) < _LINES_PER_PROCESS else {}
         for path, group in groupby(missing, key=lambda frame: frame.file):
-            text = _read_source(key, path)
+            text = _read_source(key, path, generated=self._is_generated(path))
             for frame in group:
                 line = text[frame.line - 1] if 0 < frame.line <= len(text) else b""
                 lines[frame] = line.strip()[:LINE_LIMIT].decode(errors="replace")
         return lines
 
 
-def _read_source(key: ProcessKey, path: str) -> list[bytes]:
+def _read_source(key: ProcessKey, path: str, *, generated: bool) -> list[bytes]:
     pid, start_time = key
     try:
         with ExitStack() as descriptors:
@@ -67,7 +69,7 @@ def _read_source(key: ProcessKey, path: str) -> list[bytes]:
             if (
                 not stat.S_ISREG(status.st_mode)
                 or not 0 < status.st_size <= FILE_LIMIT_BYTES  # files in /proc have size 0, and some never end
-                or status.st_mtime > start_time.timestamp() + _CLOCK_SLACK_S
+                or (status.st_mtime > start_time.timestamp() + _CLOCK_SLACK_S and not generated)
                 or not owner.may(status, stat.S_IROTH)
             ):
                 return []

@@ -1,6 +1,7 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
 from collections.abc import AsyncGenerator, Collection
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mltop.analysis.selection import Selection, names_gpu
@@ -18,6 +19,7 @@ class FeedOptions(NamedTuple):
     interval_s: float = 1.0
     stacks: bool = True
     timeline: bool = False
+    rule_files: tuple[Path, ...] = ()
     # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
     interactive: bool = False
 
@@ -39,6 +41,9 @@ class Feed(Protocol):
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
         """Samples only these, and faster. With none, samples all in turn. May be called from any thread."""
+
+    def set_window(self, window_s: float) -> None:
+        """The trailing time that profiles cover at the least. May be called from any thread."""
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
         """Raises FeedError unless that very process got it."""

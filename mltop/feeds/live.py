@@ -40,16 +40,18 @@ class LiveFeed:
             _check_user(user)
         self._options = options
         self._sample_cores = machine.sample_cores
-        self._rulebook = load_rulebook()
+        self._rulebook = load_rulebook(options.rule_files)
         self._attachment = Attachment(options.pids)
         self._assembler = Assembler(self._rulebook, self._attachment)
         self._machine = Machine(self._rulebook, machine)
+        self._profiles = Profiles(self._rulebook, timeline=options.timeline)
+        self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
         interval_s = self._options.interval_s
-        with self._running(LIVE_WINDOW_S):
+        with self._running():
             if self._options.interactive:
                 # Quick ticks at first, until there are rates and the first stacks.
                 for tick in range(_QUICK_TICKS):
@@ -68,7 +70,8 @@ class LiveFeed:
 
     async def measure(self, duration_s: float) -> Snapshot:
         averages, ticks = Averages(), math.ceil(duration_s)
-        with self._running(duration_s):
+        self._window_s = duration_s
+        with self._running():
             snapshot, now = await self._tick(STARTUP_DEADLINE_S)
             start = now
             for tick in range(1, ticks + 1):
@@ -86,6 +89,9 @@ class LiveFeed:
     def focus(self, processes: Collection[ProcessKey]) -> None:
         self._focus = processes
 
+    def set_window(self, window_s: float) -> None:
+        self._window_s = window_s
+
     def send_signal(self, process: ProcessKey, number: int) -> None:
         with _explained(process[0]):
             self._machine.processes.find(process).send_signal(number)
@@ -96,25 +102,28 @@ class LiveFeed:
         return {valid(name): mask_variable(name, valid(value)) for name, value in sorted(variables.items())}
 
     @contextlib.contextmanager
-    def _running(self, window_s: float) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._machine.close)
             if self._options.stacks:
-                profiles = Profiles(self._rulebook, window_s, timeline=self._options.timeline)
-                self._sampling = Sampling(profiles, self._sample_cores)
+                self._sampling = Sampling(self._profiles, self._rulebook, self._sample_cores)
                 cleanup.callback(self._sampling.close)
             yield
 
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
+        self._machine.processes.detailed_pids = self._focused_pids() or self._attachment.anchors
         readings = await self._machine.read(self._attachment.anchors, timeout_s)
         snapshot = self._assembler.assemble(readings)
         if not snapshot.interval_s:
             check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
         if self._sampling:
-            focus = self.attached if self._focus is None else {pid for pid, _ in self._focus}
-            await self._sampling.collect(snapshot, readings, focus, TICK_DEADLINE_S / 2, last=last)
+            self._profiles.set_window(self._window_s)
+            await self._sampling.collect(snapshot, readings, self._focused_pids(), TICK_DEADLINE_S / 2, last=last)
         return snapshot, readings.now
+
+    def _focused_pids(self) -> Collection[int]:
+        return self.attached if self._focus is None else {pid for pid, _ in self._focus}
 
     def _complete(self, snapshot: Snapshot, now: float) -> Snapshot:
         if self._sampling:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from mltop.analysis.profiles import Profiles
+from mltop.analysis.rulebook import Rulebook
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.sampler import StackSampler, Target
 from mltop.feeds.poller import Poller
@@ -14,6 +15,7 @@ from mltop.model.readings import Readings, SourceLines, StackReading
 from mltop.model.snapshot import Snapshot, Source
 
 OVERVIEW_CORES = 0.05
+_LOADER_SHARE = 0.2  # of an attached job's budget, for its loader workers to take turns in
 _FINISH_S = 2.0
 
 
@@ -22,12 +24,12 @@ def attached_cores() -> float:
 
 
 class Sampling:
-    def __init__(self, profiles: Profiles, cores: float | None) -> None:
+    def __init__(self, profiles: Profiles, rulebook: Rulebook, cores: float | None) -> None:
         """`cores` overrides both budgets."""
         self._profiles = profiles
         self._cores = cores
-        self._sampler = StackSampler()
-        self._source = SourceLineCollector()
+        self._sampler, self._loader_sampler = StackSampler(), StackSampler()
+        self._source = SourceLineCollector(rulebook.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
 
@@ -38,19 +40,25 @@ class Sampling:
         python = {each.process.pid for each in readings.processes or () if each.python}
         chosen = [each for each in snapshot.processes if each.pid in focus and each.role != "launcher"]
         followed = chosen or [each for each in snapshot.processes if each.role != "launcher"]
-        targets = [
-            Target(each.key, each.thread_count or 1, each.pid in python)
-            for each in sorted(followed, key=lambda process: not process.gpus)
-        ]
+        loaders = [worker for each in chosen for worker in each.workers if worker.role == "loader"]
         cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
+        loader_cores = cores * _LOADER_SHARE
+
+        def targets(processes: list[Process]) -> list[Target]:
+            ordered = sorted(processes, key=lambda process: not process.gpus)
+            return [Target(each.key, each.thread_count or 1, each.pid in python) for each in ordered]
 
         def read() -> StackReading:
             if last:
-                self._sampler.finish(_FINISH_S)
-            return self._sampler.read(targets, cores)
+                for timeout_s in (0, _FINISH_S):  # both are told before either is waited for
+                    self._sampler.finish(timeout_s)
+                    self._loader_sampler.finish(timeout_s / 2)
+            trainers = self._sampler.read(targets(followed), cores - loader_cores * bool(loaders))
+            workers = self._loader_sampler.read(targets(loaders), loader_cores)
+            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets)
 
         self._take_windows()  # of a read that was late
-        await self._stack_poller.poll(read, timeout_s + _FINISH_S * last)
+        await self._stack_poller.poll(read, timeout_s + 1.5 * _FINISH_S * last)
         self._take_windows()
         wanted = self._profiles.wanted_lines()
         await self._line_poller.poll(lambda: self._source.read(wanted), timeout_s)
@@ -68,6 +76,7 @@ class Sampling:
 
     def close(self) -> None:
         self._sampler.close()
+        self._loader_sampler.close()
         self._stack_poller.close()
         self._line_poller.close()
 

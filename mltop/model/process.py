@@ -27,6 +27,16 @@ class Owner(Record, frozen=True, kw_only=True):
     slurm_job: Annotated[str | None, doc("Slurm job id, or its SLUID where the cgroup is named after that.")] = None
 
 
+class OsThread(Record, frozen=True, kw_only=True):
+    """An operating system thread."""
+
+    tid: Annotated[int, doc("Thread id.")]
+    name: Annotated[str, doc("The kernel's short name for it.")]
+    state: Annotated[str, doc("`running`, `sleeping`, `disk-sleep` and so on, at one instant.")]
+    cpu_pct: Annotated[float | None, doc("CPU use, where 100 is one core. A wait for a GPU can spin.")] = None
+    waits_in: Annotated[str | None, doc("The kernel function that the main thread, or a blocked one, is in.")] = None
+
+
 class Process(Record, frozen=True, kw_only=True):
     """A process that uses a GPU, has an ML framework loaded, launched ranks, or was asked for by PID."""
 
@@ -41,9 +51,16 @@ class Process(Record, frozen=True, kw_only=True):
     rss_bytes: Annotated[int | None, doc("Resident memory. Without its workers.")] = None
     thread_count: Annotated[int | None, doc("Operating system threads.")] = None
     owner: Annotated[Owner, doc("Its container, pod and Slurm job.")] = Owner()
-    framework: Annotated[str | None, doc("The ML framework that it has loaded, such as `pytorch`.")] = None
+    threads: Annotated[tuple[OsThread, ...] | None, doc("Its first 1,024 threads, while it is attached.")] = None
+    disk_read_bytes_per_s: Annotated[float | None, doc("Fetched from storage, past the page cache.")] = None
+    read_bytes_per_s: Annotated[float | None, doc("Read from any file or pipe, cached or not.")] = None
+    framework: Annotated[
+        str | None, doc("The most specific framework in use. Without stacks, one of `loaded_frameworks`.")
+    ] = None
+    loaded_frameworks: Annotated[tuple[str, ...], doc("The frameworks whose libraries it has loaded.")] = ()
     job: Annotated[str | None, doc("Opaque, and equal for all processes of one distributed job.")] = None
     rank: Annotated[int | None, doc("Global rank.")] = None
+    rank_inferred: Annotated[bool, doc("The rank is a guess from the process tree or the GPU.")] = False
     world_size: Annotated[int | None, doc("Number of ranks.")] = None
     role: Annotated[str | None, doc("`launcher`, `loader` (a data loader worker) or `subprocess`.")] = None
     workers: Annotated["tuple[Process, ...]", doc("Its loader workers and other helper processes.")] = ()

@@ -27,8 +27,10 @@ class Op(Record, frozen=True, kw_only=True):
     name: Annotated[str, doc("The framework's name for it, or else the function that ran.")]
     phase: Annotated[str, doc("Its phase.")]
     pct: Annotated[float, doc("Share of the thread's wall time.")]
+    module: Annotated[str | None, doc("Class of the innermost module or layer, from Python 3.11 on.")] = None
     site: Annotated[str | None, doc("The user's own line, as `path/to/train.py:141`.")] = None
-    source: Annotated[str, doc("What named it: `rule`, `line` (source text) or `frame` (function name).")]
+    code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
+    source: Annotated[str, doc("What named it: `rule`, `line` (source text), `frame` (function name) or `native`.")]
     rule: Annotated[str | None, doc("The rule that set the phase, as `framework/id`.")] = None
 
 
@@ -61,6 +63,14 @@ class TimedStack(Record, frozen=True, kw_only=True):
     op: Annotated[str, doc("Its operation.")]
 
 
+class ThreadSummary(Record, frozen=True, kw_only=True):
+    """Where one Python thread spends its time."""
+
+    name: Annotated[str, doc("Its name.")]
+    phases: Annotated[dict[str, float], doc("Percent by phase, for those that occur.")]
+    top_op: Annotated[Op, doc("Its largest operation.")]
+
+
 class Profile(Record, frozen=True, kw_only=True):
     """Where the working thread spends its wall time. This is host time, not GPU kernel time."""
 
@@ -74,6 +84,7 @@ class Profile(Record, frozen=True, kw_only=True):
     ops: Annotated[tuple[Op, ...], doc("The 100 largest operations, largest first.")] = ()
     frames: Annotated[tuple[StackFrame, ...], doc("The frames that `stacks` and `timeline` refer to.")] = ()
     stacks: Annotated[tuple[Stack, ...], doc("The 300 largest stacks, largest first.")] = ()
+    threads: Annotated[tuple[ThreadSummary, ...], doc("Up to 50 Python threads, the working one first.")] = ()
     step_s: Annotated[float | None, doc("Estimated step time. Not yet measured: always null.")] = None
     steps_per_s: Annotated[float | None, doc("Estimated step rate. Not yet measured: always null.")] = None
     step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None

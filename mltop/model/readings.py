@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mltop.model.gpu import Activity, Gpu
 from mltop.model.link import Link
-from mltop.model.process import Process, ProcessKey
+from mltop.model.process import OsThread, Process, ProcessKey
 from mltop.model.record import Record
 from mltop.model.snapshot import Source
 
@@ -59,12 +59,20 @@ class DcgmReading(Record, frozen=True, kw_only=True):
     detail: str | None = None  # why some figures are missing
 
 
+class ThreadReading(Record, frozen=True):
+    thread: OsThread
+    cpu_s: float
+
+
 class ProcessReading(Record, frozen=True, kw_only=True):
     """`process` holds what /proc tells. Rates, GPUs, ranks and profiles are left to analysis."""
 
     process: Process
     read_at: float
     cpu_s: float
+    disk_read_bytes: int | None = None
+    read_bytes: int | None = None
+    threads: tuple[ThreadReading, ...] | None = None
     ancestors: tuple[int, ...] = ()  # nearest first
     environment: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it); allow-listed names only
     python: bool = False

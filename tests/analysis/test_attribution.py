@@ -26,7 +26,7 @@ SAVE = torch("serialization.py", "save")
 
 
 def attribute(*stack, line=""):
-    return Attributor(load_rulebook()).attribute(stack, line)
+    return Attributor(load_rulebook()).attribute(stack, {stack[-1]: line}, ["pytorch"])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def attribute(*stack, line=""):
 )
 def test_calls_without_a_frame_are_read_from_the_line(line, phase, op):
     found = attribute(MAIN, line=line)
-    assert (found.phase, found.op, found.site) == (phase, op, "/home/ada/train.py:50")
+    assert (found.phase, found.op, found.site) == (phase, op, MAIN)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_nesting(stack, line, phase):
 def test_an_op_has_the_frameworks_name_and_the_users_line():
     stack = MAIN, CALL, own("Net.forward", 12), CALL, torch("nn/modules/linear.py", "Linear.forward")
     found = attribute(*stack, line="return F.linear(input, self.weight, self.bias)")
-    assert found == ("forward", "linear", "line", "/home/ada/train.py:12", "pytorch/layer-forward")
+    assert found == ("forward", "linear", "line", stack[2], "pytorch/layer-forward", "Linear")
     assert attribute(*stack)[1:3] == ("Linear.forward", "frame"), "without the source, the function's name is left"
 
 
@@ -96,15 +96,12 @@ def test_names_need_not_be_qualified():
 
 
 def test_a_framework_built_from_source_is_not_the_users_code():
-    assert (
-        attribute(MAIN, Frame("Tensor.backward", "/home/ada/pytorch/torch/_tensor.py", 1)).site
-        == "/home/ada/train.py:50"
-    )
+    assert attribute(MAIN, Frame("Tensor.backward", "/home/ada/pytorch/torch/_tensor.py", 1)).site == MAIN
 
 
 def test_an_installed_program_stands_in_for_the_users_code():
     script, trainer = Frame("<module>", "/venv/bin/titan", 8), Frame("train", f"{PACKAGES}/titan/train.py", 90)
-    assert attribute(script, trainer, BACKWARD).site == f"{PACKAGES}/titan/train.py:90"
+    assert attribute(script, trainer, BACKWARD).site == trainer
 
 
 def test_other_time_is_named_after_the_library_call():

@@ -1,10 +1,10 @@
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.breakdown import build_profile
+from mltop.analysis.profiles import Profiles
 from mltop.analysis.rulebook import load_rulebook
-from mltop.analysis.samples import TrailingSamples
-from mltop.model.readings import Frame, Span, StackWindow, ThreadTrace
+from mltop.model.process import Process
+from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
+from mltop.model.snapshot import Snapshot
 
 ROOT = Frame("<module>", "/work/train.py", 9)
 THREAD_ROOT = Frame("Thread._bootstrap", "/usr/lib/python3.11/threading.py", 1002)
@@ -24,10 +24,10 @@ def window(*threads, samples=100, errors=0):
 
 
 def profile(*windows, window_s=10):
-    samples = TrailingSamples(window_s)
-    for each in windows:
-        samples.add(each)
-    return build_profile(samples, {}, Attributor(load_rulebook()), None, 0)
+    profiles = Profiles(load_rulebook(), window_s)
+    profiles.add(StackReading(windows, {}))
+    snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(Process(pid=1, start_time=None),))
+    return profiles.attach(snapshot, {}, 0).processes[0].profile
 
 
 def shares(found):
@@ -48,7 +48,7 @@ def test_a_torn_stack_is_dropped_and_counted():
 def test_a_root_that_changes_for_good_is_no_tear():
     shutdown = (Frame("_shutdown", "/usr/lib/python3.11/threading.py", 1590),)
     found = profile(window([(0, 0.6, FORWARD), (0.6, 1, shutdown)]))
-    assert (shares(found), found.lost_pct) == ({"forward": 60, "other": 40}, 0)
+    assert (shares(found), found.lost_pct) == ({"forward": 60, "idle": 40}, 0)
 
 
 def test_a_window_of_mostly_failed_reads_is_left_out():

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 import time
@@ -73,7 +74,9 @@ class TestATrainingLoop:
 
     def test_the_table_shows_its_phases_and_ops(self, trainer):
         lines = run("--once", "--pid", trainer.pid).stdout
-        assert f"Tensor.backward  {marked_site('train.py', 'backward')}" in "  ".join(lines.split())
+        assert re.search(
+            rf"backward +Tensor.backward .*{marked_site('train.py', 'backward').rpartition('/')[2]}", lines
+        )
 
     def test_the_timeline_covers_the_time_once(self, trainer):
         spans = []

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mltop.collectors.processes.gpu_access import GpuPidCheck
 from mltop.collectors.processes.known import KnownProcess
+from mltop.collectors.processes.threads import read_threads
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
 
@@ -23,6 +24,7 @@ class ProcessCollector:
         self._variables = variables
         self._known: dict[int, KnownProcess] = {}
         self._gpu_check = GpuPidCheck()
+        self.detailed_pids: Collection[int] = ()  # whose threads are read
 
     def read(self, asked_pids: Collection[int], gpu_pids: Collection[int]) -> tuple[ProcessReading, ...]:
         """ML processes, their parents, and the asked PIDs with the Python processes below them."""
@@ -70,6 +72,7 @@ class ProcessCollector:
             if state == psutil.STATUS_ZOMBIE:
                 return None
             process, environment = known.describe(name, self._variables)
+            disk_read_bytes, read_bytes = _read_io(known.handle)
         except (psutil.Error, OSError):
             known.examine_soon()  # the PID may have passed to another process
             return None
@@ -77,6 +80,9 @@ class ProcessCollector:
             process=replace(process, ppid=known.ppid, state=state, rss_bytes=rss_bytes, thread_count=thread_count),
             read_at=read_at,
             cpu_s=times.user + times.system,
+            disk_read_bytes=disk_read_bytes,
+            read_bytes=read_bytes,
+            threads=read_threads(pid) if pid in self.detailed_pids else None,
             ancestors=tuple(self._ancestors(pid)),
             environment=environment,
             python=known.python,
@@ -91,3 +97,11 @@ class ProcessCollector:
         while (pid := self._known[pid].ppid) in self._known and pid not in seen:
             seen.add(pid)
             yield pid
+
+
+def _read_io(handle: psutil.Process) -> tuple[int | None, int | None]:
+    try:
+        counters = handle.io_counters()
+    except (psutil.AccessDenied, AttributeError):  # psutil lacks the method on kernels without I/O accounting
+        return None, None
+    return counters.read_bytes, counters.read_chars

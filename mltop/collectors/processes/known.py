@@ -26,7 +26,7 @@ class KnownProcess:
         self._started = self.handle.create_time() + _boot_time_error()
         self.start_time = datetime.fromtimestamp(round(self._started, 2), timezone.utc)
         self.ppid = 0
-        self.framework: str | None = None
+        self.frameworks: tuple[str, ...] = ()
         self.python = False
         self.holds_gpu = False
         self._examine_at = 0.0
@@ -34,6 +34,10 @@ class KnownProcess:
         self._program: str | None = None
         self._description: tuple[Process, dict[str, str]] | None = None
         self._name = ""
+
+    @property
+    def framework(self) -> str | None:
+        return self.frameworks[0] if self.frameworks else None
 
     @property
     def due(self) -> bool:
@@ -67,6 +71,7 @@ class KnownProcess:
                 command=_limited(self.handle.cmdline()),
                 owner=parse_owner(read_text(f"/proc/{self.handle.pid}/cgroup") or ""),
                 framework=self.framework,
+                loaded_frameworks=self.frameworks,
             )
             self._description = process, self._read_environment(variables)
         return self._description
@@ -85,7 +90,8 @@ class KnownProcess:
         except PermissionError:
             self.python = self.handle.name().startswith(("python", "pt_"))
             return
-        self.framework = next((name for library, name in libraries.items() if f"/{library}".encode() in maps), None)
+        found = (name for library, name in libraries.items() if f"/{library}".encode() in maps)
+        self.frameworks = tuple(dict.fromkeys(found))
         self.python = b"/libpython" in maps or b"/bin/python" in maps or b".cpython-" in maps
 
     def _read_environment(self, variables: Collection[str]) -> dict[str, str]:

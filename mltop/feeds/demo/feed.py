@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
-from mltop.analysis.profiles import Profiles
+from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
 from mltop.feeds.demo.node import WARM_UP_S, DemoNode
@@ -28,8 +28,9 @@ class DemoFeed:
         if missing := [pid for pid in options.pids if pid not in known]:
             raise FeedError(f"the simulated node has no process with PID {missing[0]}")
         self._attachment = Attachment(options.pids)
-        self._assembler = Assembler(load_rulebook(), self._attachment)
-        self._profiles = Profiles(load_rulebook(), timeline=options.timeline)
+        self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
+        self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
+        self._window_s: float = LIVE_WINDOW_S
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
         for snapshot in self.warm_up():
@@ -58,6 +59,9 @@ class DemoFeed:
     def focus(self, processes: Collection[ProcessKey]) -> None:
         """Simulated samples cost nothing, so every process already has all the attention it can get."""
 
+    def set_window(self, window_s: float) -> None:
+        self._window_s = window_s
+
     def send_signal(self, process: ProcessKey, number: int) -> None:
         raise FeedError("This process is simulated, so no signal was sent.")
 
@@ -69,6 +73,7 @@ class DemoFeed:
         check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
         if self._options.stacks and sampled:
+            self._profiles.set_window(self._window_s)
             self._profiles.add(self._node.stacks([p for p in snapshot.processes if p.role != "launcher"], _RATE_HZ))
         lines = {process.key: SOURCE_LINES for process in snapshot.processes}
         return self._profiles.attach(snapshot, lines, self._node.now)

@@ -111,6 +111,7 @@ class DemoNode:
             thread_count=148,
             owner=Owner(slurm_job="81234"),
             framework="pytorch",
+            loaded_frameworks=("pytorch",),
         )
         cpu_s = self._count(pid, cores * self._chance.uniform(0.96, 1.04))
         return ProcessReading(process=process, read_at=self.now, cpu_s=cpu_s, ancestors=ancestors, python=True)
