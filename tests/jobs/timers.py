@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import statistics
 import time
 from collections import Counter
 
@@ -12,15 +13,27 @@ class Timers:
     def __init__(self, path, warm_up_steps=3):
         self._file = open(path, "w")  # noqa: SIM115
         self._spans = []
+        self._phase, self._since = None, 0
         self._steps_to_go = warm_up_steps
 
     @contextlib.contextmanager
     def __call__(self, phase):
-        start = time.time()
-        yield
-        self._spans.append((phase, start, time.time()))
+        outer = self.switch(phase)
+        try:
+            yield
+        finally:
+            self.switch(outer)
+
+    def switch(self, phase):
+        """For callbacks: from now on the time goes to `phase`, or to none. Returns the phase before."""
+        now, before = time.time(), self._phase
+        if before:
+            self._spans.append((before, self._since, now))
+        self._phase, self._since = phase, now
+        return before
 
     def end_step(self):
+        self.switch(self._phase)
         print(json.dumps(self._spans), file=self._file, flush=True)
         self._spans = []
         self._steps_to_go -= 1
@@ -31,6 +44,12 @@ class Timers:
 def read_steps(path):
     with open(path) as file:
         return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def true_step_s(path, start, end):
+    """The median time from the end of one step to the end of the next."""
+    ends = [step[-1][2] for step in read_steps(path) if step and start <= step[-1][2] <= end]
+    return statistics.median(later - earlier for earlier, later in zip(ends, ends[1:]))  # noqa: B905, RUF007 (Python 3.8)
 
 
 def true_shares(path, start, end):
