@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -7,3 +8,5 @@ class Settings(NamedTuple):
     duration_s: float | None = None
     readonly: bool = False
     ascii_only: bool = False
+    native: bool = False
+    rule_files: tuple[Path, ...] = ()
