@@ -45,6 +45,12 @@ class Feed(Protocol):
     def set_window(self, window_s: float) -> None:
         """The trailing time that profiles cover at the least. May be called from any thread."""
 
+    def capture_native(self, process: ProcessKey) -> None:
+        """Starts a capture that pauses the process, for `Process.native`. Show NATIVE_WARNING first.
+
+        Returns at once, and may be called from any thread. Raises FeedError while another is running.
+        """
+
     def send_signal(self, process: ProcessKey, number: int) -> None:
         """Raises FeedError unless that very process got it."""
 

@@ -92,6 +92,9 @@ class LiveFeed:
     def set_window(self, window_s: float) -> None:
         self._window_s = window_s
 
+    def capture_native(self, process: ProcessKey) -> None:
+        raise FeedError("Native captures are not available.")
+
     def send_signal(self, process: ProcessKey, number: int) -> None:
         with _explained(process[0]):
             self._machine.processes.find(process).send_signal(number)

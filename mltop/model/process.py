@@ -1,6 +1,7 @@
 from datetime import datetime
 from typing import Annotated
 
+from mltop.model.native import NativeCapture
 from mltop.model.profile import Profile
 from mltop.model.record import Record, doc
 
@@ -72,6 +73,7 @@ class Process(Record, frozen=True, kw_only=True):
         str, doc("`ok`, `pending` (no samples yet), `off` (not sampled), `denied`, `unavailable` or `failed`.")
     ] = "off"
     profile_detail: Annotated[str | None, doc("Cause and remedy where sampling does not work.")] = None
+    native: Annotated[NativeCapture | None, doc("Its latest native capture.")] = None
 
     @property
     def key(self) -> ProcessKey:

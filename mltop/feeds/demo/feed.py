@@ -62,6 +62,9 @@ class DemoFeed:
     def set_window(self, window_s: float) -> None:
         self._window_s = window_s
 
+    def capture_native(self, process: ProcessKey) -> None:
+        raise FeedError("This process is simulated, and has no native stacks.")
+
     def send_signal(self, process: ProcessKey, number: int) -> None:
         raise FeedError("This process is simulated, so no signal was sent.")
 
