@@ -23,6 +23,12 @@ def package(name):
         _lacking(f"needs the package {name}: make test EXTRAS=dev,frameworks")
 
 
+def python(version):
+    found = shutil.which(f"python{version}")
+    works = found and subprocess.run([found, "-c", ""], capture_output=True).returncode == 0  # pyenv's shims may not
+    return found if works else _lacking(f"needs python{version} on PATH")
+
+
 def root():
     if os.geteuid():
         _lacking("needs root")

@@ -14,7 +14,7 @@ SCREENS = {
     "overview": (140, 38, (), "Processes"),
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
-    "process": (160, 45, ("Enter",), "Operations"),
+    "process": (160, 50, ("Enter",), "Operations"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
 }
 

@@ -11,11 +11,12 @@ from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain, width_of, wrap
 from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
 from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notices
-from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, share
+from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, loader_ops, share, step_word
 from mltop.outputs.process_rows import process_rows, short_command
 from mltop.outputs.process_table import process_columns
+from mltop.outputs.units import estimate
 
-_OPS_SHOWN = 12
+_OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
@@ -63,13 +64,16 @@ def _profile(process: Process, width: int) -> list[Line]:
             if process.profile_state == "unavailable" and process.profile_detail
             else []
         )
+    loaders = loader_ops(process)[:_LOADER_OPS_SHOWN]
+    step = [plain(f"{step_word(profile)} {estimate(profile.step_s)}")] if profile.step_s else []
     largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
     phases = (join([phase_name(phase), plain(share(pct))], " ") for phase, pct in largest if pct)
     return [
         title,
         *wrap(f"Host time of {profile.thread}: {describe_sampling(profile)}", width, "dim"),
-        join_fitting(phases, width),
+        join_fitting([*step, *phases], width),
         *draw_table(OP_COLUMNS, profile.ops[:_OPS_SHOWN], width),
+        *([dim("Its loader workers:"), *draw_table(OP_COLUMNS, loaders, width)] if loaders else []),
     ]
 
 

@@ -1,9 +1,12 @@
 """A profile's operations as a table, and how far to trust it."""
 
+from msgspec.structs import replace
+
+from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.outputs.bars import phase_name
 from mltop.outputs.columns import Column
-from mltop.outputs.lines import Line, plain
+from mltop.outputs.lines import Line, dim, plain
 from mltop.outputs.units import DASH, duration, plural, short_site
 
 
@@ -18,13 +21,39 @@ def describe_sampling(profile: Profile) -> str:
     )
 
 
-def _site(op: Op, width: int) -> Line:
-    return DASH if op.site is None else plain(op.site if len(op.site) <= width else short_site(op.site))
+def step_word(profile: Profile) -> str:
+    return "micro-batch" if profile.step_unit == "microbatch" else "step"
+
+
+def loader_ops(process: Process) -> list[Op]:
+    """The ops of its sampled loader workers, as shares of their time together, largest first."""
+    profiles = [worker.profile for worker in process.workers if worker.profile]
+    merged: dict[tuple[str, str, str | None], Op] = {}
+    for op in (op for profile in profiles for op in profile.ops):
+        earlier = merged.get((op.phase, op.name, op.site))
+        merged[op.phase, op.name, op.site] = replace(op, pct=op.pct / len(profiles) + (earlier.pct if earlier else 0))
+    return sorted(merged.values(), key=lambda op: -op.pct)
+
+
+def describe_loaders(process: Process) -> str | None:
+    if not (ops := loader_ops(process)):
+        return None
+    where = f" ({short_site(ops[0].site)})" if ops[0].site and ops[0].phase != "idle" else ""
+    doing = "idle" if ops[0].phase == "idle" else f"in {ops[0].name}{where}"
+    return f"Its loader workers spend {share(ops[0].pct)} of their time {doing}."
+
+
+def _site(op: Op, _: int) -> Line:
+    return DASH if op.site is None else plain(short_site(op.site))
 
 
 OP_COLUMNS: list[Column[Op]] = [
     Column("TIME", "", lambda op, _: plain(share(op.pct)), 4, 0),
     Column("PHASE", "", lambda op, _: phase_name(op.phase), 9, 3, right=False, fit_to=13),
-    Column("OPERATION", "", lambda op, _: plain(op.name), 14, 1, right=False, grow_to=32),
-    Column("YOUR CODE", "", _site, 14, 2, right=False, grow_to=200),
+    Column("OPERATION", "", lambda op, _: plain(op.name), 12, 2, right=False, fit_to=30),
+    Column(
+        "MODULE", "", lambda op, _: dim(op.module or ""), 6, 10, right=False, fit_to=22, relevant=lambda op: op.module
+    ),
+    Column("YOUR LINE", "", _site, 10, 1, right=False, fit_to=24),
+    Column("CODE", "", lambda op, _: dim(op.code or ""), 18, 11, right=False, grow_to=400, relevant=lambda op: op.code),
 ]

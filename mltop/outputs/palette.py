@@ -77,6 +77,8 @@ class Palette:
         kind, _, phase = role.partition(".")
         if kind in ("bar", "label"):
             return self._bar_style(PHASE_LOOKS.get(phase, PHASE_LOOKS["other"]).colour, labelled=kind == "label")
+        if role == "selected.fill":
+            return self._bar_style(_BADGES["selected"], labelled=False)
         if role in _BADGES:
             if self._colour_system is None:
                 return Style(reverse=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import datetime
+from statistics import median
 
 from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
@@ -10,7 +11,7 @@ from mltop.outputs.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
 from mltop.outputs.columns import Column
 from mltop.outputs.lines import Line, dim, join, plain
 from mltop.outputs.process_rows import ProcessRow, by_gpu, short_command
-from mltop.outputs.units import DASH, duration, percent, plural, ranges, show, size
+from mltop.outputs.units import DASH, duration, estimate, percent, plural, ranges, show, size
 
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
@@ -25,6 +26,10 @@ def describe_owner(process: Process) -> str:
 
 def framework_title(process: Process) -> str:
     return load_rulebook().title(process.framework) if process.framework else ""
+
+
+def rank_text(process: Process) -> str:
+    return f"~{process.rank}" if process.rank_inferred else str(process.rank)
 
 
 def _pid(row: ProcessRow, _: int) -> Line:
@@ -42,12 +47,24 @@ def _gpus(row: ProcessRow, _: int) -> Line:
 
 
 def _ranks(row: ProcessRow, _: int) -> Line:
+    if row.kind == "process" and row.process.rank is not None:
+        return plain(rank_text(row.process))
     return _numbers(row, [each.rank for each in row.members if each.rank is not None])
 
 
 def _numbers(row: ProcessRow, numbers: list[int]) -> Line:
     text = ranges(numbers)
     return dim("rest") if row.kind == "alike" and "," in text else plain(text) if text else DASH
+
+
+def _role(process: Process) -> str:
+    """The others show in the tree."""
+    return process.role or "" if process.role not in ("launcher", "loader", "subprocess") else ""
+
+
+def _step_s(row: ProcessRow) -> float | None:
+    steps = [each.profile.step_s for each in row.members if each.profile and each.profile.step_s]
+    return median(steps) if steps else None
 
 
 def _kinds(row: ProcessRow, _: int = 0) -> Line:
@@ -125,7 +142,16 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             fit_to=5,
             relevant=lambda row: _kinds(row)[0][0].strip("C"),
         ),
-        Column("RANK", "", _ranks, 4, 7, fit_to=7, relevant=lambda row: row.process.rank is not None),
+        Column(
+            "RANK",
+            "With ~, a guess from the process tree",
+            _ranks,
+            4,
+            7,
+            fit_to=7,
+            relevant=lambda row: row.process.rank is not None,
+        ),
+        _text_column("ROLE", "", _role, 9, 7),
         _number_column("UTIL", "Time with one of its kernels running", lambda row: row.util_pct, percent, 4, 5, on_gpu),
         _number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, on_gpu),
         _number_column(
@@ -136,6 +162,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             5,
             6,
         ),
+        _number_column("STEP", "Median step time, estimated from the samples", _step_s, estimate, 7, 8, _step_s),
         _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 9),
         _number_column("UP", "", lambda row: (now - row.process.start_time).total_seconds(), duration, 6, 10),
         _text_column("FRAMEWORK", "", framework_title, 12, 12),

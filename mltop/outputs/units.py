@@ -54,6 +54,11 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
+def estimate(seconds: float) -> str:
+    """A short time that is not known exactly."""
+    return f"~{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"~{seconds:.{2 if seconds < 9.995 else 0}f} s"
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """`0-2,5` for 0, 1, 2 and 5."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0])]

@@ -15,7 +15,7 @@ from mltop.tui.playback import Playback
 from mltop.tui.screens.base import Context, View
 from mltop.tui.screens.help import HelpScreen
 from mltop.tui.screens.overview import OverviewScreen
-from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
 

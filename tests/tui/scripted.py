@@ -31,6 +31,7 @@ class ScriptedFeed:
         self.waiting = queue.SimpleQueue()
         self.focused = set()
         self.signals = []
+        self.captures = []
 
     async def snapshots(self):
         while True:
@@ -40,6 +41,12 @@ class ScriptedFeed:
 
     def focus(self, processes):
         self.focused = {pid for pid, _ in processes}
+
+    def set_window(self, window_s):
+        self.window_s = window_s
+
+    def capture_native(self, process):
+        self.captures.append(process[0])
 
     def send_signal(self, process, number):
         self.signals.append((process[0], number))

@@ -17,6 +17,8 @@ SCREENS = {
     "process-40x10": ("enter",),
     "process-80x24": ("enter",),
     "process-160x45": ("enter",),
+    "flame-100x16": ("enter", "5", "down"),
+    "threads-100x16": ("enter", "T"),
     "gpu-80x24": GPU,
     "gpu-120x35": GPU,
     "signal-80x24": ("k",),

@@ -39,7 +39,7 @@ def test_a_signal_is_sent_only_once_it_is_confirmed(node):
     tmux.press("k", "Enter")
     tmux.wait_for(f"Send SIGTERM to PID {job.pid}")
     tmux.press("Enter")
-    tmux.wait_for("No signal was sent")
+    tmux.wait_for("Nothing was done")
     assert job.poll() is None
     tmux.type("k\ry")
     assert job.wait(30) == -signal.SIGTERM

@@ -176,7 +176,7 @@ async def test_only_a_y_sends_the_chosen_signal(key):
     async with using() as user:
         for refusal in ("enter", "escape", "n", "q"):
             await user.press(key, "y", "enter", refusal)
-            assert "No signal was sent" in user.text
+            assert "Nothing was done" in user.text
         assert user.feed.signals == []
         await user.press("down", key, "down", "enter", "y", "y")
         assert user.feed.signals == [(SLOW_RANK, signal.SIGINT)]

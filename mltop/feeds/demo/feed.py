@@ -75,8 +75,11 @@ class DemoFeed:
         snapshot = self._assembler.assemble(self._node.advance(seconds))
         check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
+        working = [
+            each for process in snapshot.processes for each in (process, *process.workers) if each.role != "launcher"
+        ]
         if self._options.stacks and sampled:
             self._profiles.set_window(self._window_s)
-            self._profiles.add(self._node.stacks([p for p in snapshot.processes if p.role != "launcher"], _RATE_HZ))
-        lines = {process.key: SOURCE_LINES for process in snapshot.processes}
+            self._profiles.add(self._node.stacks(working, _RATE_HZ))
+        lines = {process.key: SOURCE_LINES for process in working}
         return self._profiles.attach(snapshot, lines, self._node.now)

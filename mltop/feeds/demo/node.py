@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mltop.feeds.demo import programs
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
-from mltop.model.process import Owner, Process
+from mltop.model.process import OsThread, Owner, Process
 from mltop.model.readings import (
     GpuClient,
     GpuReading,
@@ -19,6 +19,7 @@ from mltop.model.readings import (
     ProcessReading,
     Readings,
     StackReading,
+    ThreadReading,
 )
 from mltop.model.snapshot import Source
 
@@ -68,7 +69,9 @@ class DemoNode:
     def stacks(self, processes: Collection[Process], rate_hz: float) -> StackReading:
         windows = []
         for process in processes:
-            if process.rank is None:
+            if process.role == "loader":
+                step = programs.loading_step(slow=self._slow and process.ppid == FIRST_RANK_PID + SLOW_RANK)
+            elif process.rank is None:
                 step = programs.embedding_step()
             elif process.rank == SLOW_RANK:
                 step = programs.training_step(1.06 if self._slow else 0.02, 0)
@@ -114,7 +117,17 @@ class DemoNode:
             loaded_frameworks=("pytorch",),
         )
         cpu_s = self._count(pid, cores * self._chance.uniform(0.96, 1.04))
-        return ProcessReading(process=process, read_at=self.now, cpu_s=cpu_s, ancestors=ancestors, python=True)
+        read_bytes = round(self._count((pid, "read"), 11e6 * bool(ancestors[1:])))
+        return ProcessReading(
+            process=process,
+            read_at=self.now,
+            cpu_s=cpu_s,
+            disk_read_bytes=read_bytes,
+            read_bytes=read_bytes,
+            threads=(ThreadReading(OsThread(tid=pid, name=process.name or "", state="running"), cpu_s),),
+            ancestors=ancestors,
+            python=True,
+        )
 
     def _gpu(self, index: int, pace: float) -> GpuReading:
         def near(value: float) -> float:

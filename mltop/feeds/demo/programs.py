@@ -61,17 +61,37 @@ def training_step(data_s: float, waiting_s: float) -> list[Activity]:
     """A rank that waits for a slower one does so where it next synchronizes, as on CUDA."""
     attention, mlp = (*_FORWARD, *_model("Block", 102)), (*_FORWARD, *_model("Block", 103))
     return [
-        Activity((*_loop(141), *_WAIT_FOR_BATCH), data_s),
+        Activity((*_loop(141, "for batch in loader:"), *_WAIT_FOR_BATCH), data_s),
         Activity(_loop(143, "tokens = batch.to(device, non_blocking=True)"), 0.02),
-        Activity((*attention, *_model("Attention", 57), *_LINEAR), 0.05),
+        Activity((*attention, *_model("Attention", 57, "qkv = self.qkv(x)"), *_LINEAR), 0.05),
         Activity((*attention, *_model("Attention", 61, "y = F.scaled_dot_product_attention(q, k, v)")), 0.08),
-        Activity((*mlp, *_model("MLP", 88), *_LINEAR), 0.09),
-        Activity((*mlp, *_model("MLP", 89), _at("silu", f"{_TORCH}/nn/functional.py", 2397)), 0.02),
-        Activity((*_loop(148), _at("cross_entropy", f"{_TORCH}/nn/functional.py", 3504)), 0.02),
-        Activity((*_loop(150), *_BACKWARD), 0.36),
-        Activity((*_loop(152), *_ADAM), 0.06),
+        Activity((*mlp, *_model("MLP", 88, "h = self.up(x)"), *_LINEAR), 0.09),
+        Activity((*mlp, *_model("MLP", 89, "h = F.silu(h)"), _at("silu", f"{_TORCH}/nn/functional.py", 2397)), 0.02),
+        Activity(
+            (
+                *_loop(148, "loss = F.cross_entropy(logits, targets)"),
+                _at("cross_entropy", f"{_TORCH}/nn/functional.py", 3504),
+            ),
+            0.02,
+        ),
+        Activity((*_loop(150, "loss.backward()"), *_BACKWARD), 0.36),
+        Activity((*_loop(152, "optimizer.step()"), *_ADAM), 0.06),
         Activity(_loop(155, "running_loss += loss.item()"), 0.09 + waiting_s),
         Activity((*_loop(158), _at("log_metrics", "/home/ada/llm/train.py", 96, "json.dump(row, file)")), 0.02),
+    ]
+
+
+def loading_step(*, slow: bool) -> list[Activity]:
+    file, worker = "/home/ada/llm/dataset.py", f"{_TORCH}/utils/data/_utils/worker.py"
+    fetch = (
+        _at("_worker_loop", worker, 358),
+        _at("_MapDatasetFetcher.fetch", f"{_TORCH}/utils/data/_utils/fetch.py", 54),
+    )
+    wait = _at("_worker_loop", worker, 315), _at("Queue.get", f"{_STDLIB}/multiprocessing/queues.py", 113)
+    return [
+        Activity((*fetch, _at("Shards.__getitem__", file, 41, "text = zstd.decompress(record)")), 1.7 if slow else 0.1),
+        Activity((*fetch, _at("Shards.__getitem__", file, 43, "ids = self.tokenizer.encode(text)")), 0.15),
+        Activity(wait, 0.02 if slow else 0.6),
     ]
 
 

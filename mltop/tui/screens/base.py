@@ -137,7 +137,7 @@ class View(Screen[None]):
     def on_click(self, event: events.Click) -> None:
         if panel := self._panel_at(event):
             was_active, self.active = panel is self.active, panel
-            if panel.click(event.screen_y) and was_active:
+            if panel.click(event.screen_x, event.screen_y) and was_active:
                 self.action_open()
             self.selection_moved()
 

@@ -20,7 +20,7 @@ from mltop.outputs.process_table import process_columns
 from mltop.outputs.units import byte_rate, percent, size
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.gpu_facts import device_lines, health_lines
-from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.plot import draw_plot, name_bound

@@ -34,7 +34,11 @@ _KEYS = {
     "Space": "Pause",
     "← →": "While paused, step through history",
     "[ ]": "Previous and next rank, or GPU",
-    "f": "Unfold framework frames in the stack tree",
+    "f": "Unfold framework frames in the stack tree and the flame graph",
+    "5": "Flame graph. Arrows select, Enter zooms in, Esc zooms out",
+    "T": "Threads",
+    "w": "Window of the shares: 10 s, 30 s or 2 min",
+    "n": "Native capture, which opens up backward. It stops the job briefly, and asks first",
     "x": "Export the history as a trace for Perfetto",
 }
 _HOST_TIME = (

@@ -20,7 +20,7 @@ from mltop.tui.screens.base import Context
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
 from mltop.tui.screens.overview_layout import Heights, share_height
-from mltop.tui.screens.process import ProcessScreen
+from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_list import ProcessList
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
@@ -120,7 +120,7 @@ class OverviewScreen(ProcessView):
         if self.active and not self.active.move(count):
             if self.active is self._processes and count == -1 and self._gpus.region:
                 self.active = self._gpus
-                self._gpus.click(self._gpus.region.bottom - 2)
+                self._gpus.click(0, self._gpus.region.bottom - 2)
             elif self.active is self._gpus and count == 1 and self._processes.region:
                 self.active = self._processes
         self.redraw()

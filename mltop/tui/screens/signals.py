@@ -7,10 +7,11 @@ from textual.geometry import Region
 
 from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
-from mltop.outputs.lines import Line, dim, fit, plain, wrap
+from mltop.outputs.lines import dim, fit, plain
 from mltop.outputs.process_rows import short_command
 from mltop.tui.screens.base import View
-from mltop.tui.widgets.sheet import Border, Sheet, title
+from mltop.tui.screens.confirm import ConfirmScreen, dialog_room, draw_dialog
+from mltop.tui.widgets.sheet import Sheet
 
 _SIGNALS = {
     signal.SIGTERM: "Ask it to end",
@@ -22,7 +23,6 @@ _SIGNALS = {
     signal.SIGSTOP: "Freeze it. Other ranks will wait",
     signal.SIGCONT: "Let it go on after a freeze",
 }
-_WIDTH = 56
 
 
 class SignalScreen(View):
@@ -31,7 +31,7 @@ class SignalScreen(View):
         self._below = below
         self._process = process
         self._index = 0
-        self._confirming = False
+        self._heading, self._about = f"Signal PID {process.pid}", f"{process.user}: {short_command(process)[:200]}"
         self._choices = Region()
         self._first = 0
 
@@ -40,37 +40,20 @@ class SignalScreen(View):
         return list(_SIGNALS)[self._index]
 
     def paint(self, width: int, height: int) -> Sheet:
-        sheet, process = self._below.paint(width, height), self._process
-        room = min(_WIDTH, width) - 4
-        lines = [dim(f"{process.user}: {short_command(process)}")]
-        marked = None
-        if self._confirming:
-            lines += [[], *wrap(f"Send {self._signal.name} to PID {process.pid}?", room, "warning")]
-            keys: Line = [("y", "key"), (" send  ", "dim"), ("any other key", "key"), (" cancel", "dim")]
-        else:
-            choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
-            choices[self._index] = [(text, "selected") for text, _ in fit(choices[self._index], room)]
-            first = self._first = max(self._index - (height - 4), 0)
-            lines, marked = lines + choices[first:], self._index - first + 1
-            keys = [("enter", "key"), (" choose  ", "dim"), ("esc", "key"), (" cancel", "dim")]
-        size = min(len(lines) + 2, height)
-        region = Region((width - room - 4) // 2, (height - size) // 2, room + 4, size)
-        sheet.box(region, Border(title(f"Signal PID {process.pid}"), bottom=keys, focused=True), lines, marked)
+        sheet = self._below.paint(width, height)
+        choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
+        choices[self._index] = [(text, "selected") for text, _ in fit(choices[self._index], dialog_room(width))]
+        self._first = max(self._index - (height - 4), 0)
+        lines, keys = [dim(self._about), *choices[self._first :]], {"enter": "choose", "esc": "cancel"}
+        region = draw_dialog(sheet, self._heading, lines, keys, self._index - self._first + 1)
         self._choices = region.shrink((2, 1, 1, 1))
         return sheet
 
     def take_key(self, event: events.Key) -> bool:
-        if not self._confirming:
-            return event.key not in ("up", "down", "home", "end", "enter", "escape", "q")
-        self.app.pop_screen()
-        if event.key in ("y", "Y"):
-            self._send()
-        else:
-            self._below.tell("No signal was sent.")
-        return True
+        return event.key not in ("up", "down", "home", "end", "enter", "escape", "q")
 
     def on_click(self, event: events.Click) -> None:
-        if not self._confirming and self._choices.contains(event.screen_x, event.screen_y):
+        if self._choices.contains(event.screen_x, event.screen_y):
             self._index = self._first + event.screen_y - self._choices.y
             self.action_open()
 
@@ -81,13 +64,13 @@ class SignalScreen(View):
         self.action_move(1)
 
     def action_move(self, count: int) -> None:
-        if not self._confirming:
-            self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
-            self.redraw()
+        self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
+        self.redraw()
 
     def action_open(self) -> None:
-        self._confirming = True
-        self.redraw()
+        self.app.pop_screen()
+        question = f"Send {self._signal.name} to PID {self._process.pid}?"
+        self._below.open(ConfirmScreen(self._below, self._heading, self._about, question, self._send))
 
     def _send(self) -> None:
         try:

@@ -37,7 +37,7 @@ def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) ->
     room = inside(region)
     values = history.series(graph.figure, max(room.width, 1))
     peak = max(filter(None, values), default=0)
-    limit = graph.limit or graph.floor * 2 ** max(math.ceil(math.log2(max(peak, 1) / graph.floor)), 0)
+    limit = graph.limit or graph.floor * 2 ** max(math.ceil(math.log2(max(peak, graph.floor) / graph.floor)), 0)
     # Zero draws the thinnest line, so that it differs from a gap.
     eighths = [0 if value is None else max(round(8 * room.height * value / limit), 1) for value in values]
     lines: list[Line] = [
@@ -48,7 +48,7 @@ def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) ->
     span_s = (history.snapshots[-1].time - history.snapshots[-shown].time).total_seconds()
     border = Border(
         title=[(f"{graph.title} ", "bold"), *show(values[-1], graph.form)],
-        top_right=[(f"of {graph.form(limit)}", "dim")] if graph.form(limit) != "100%" else [],
+        top_right=[(f"of {graph.form(limit).lstrip('~')}", "dim")] if graph.form(limit) != "100%" else [],
         bottom_right=[(f"last {duration(round(span_s))}", "dim")],
     )
     sheet.box(region, border, lines)

@@ -22,7 +22,7 @@ class Pager:
         self._top += count
         return True
 
-    def click(self, y: int) -> bool:
+    def click(self, x: int, y: int) -> bool:
         """True if that line was selected already."""
         return False
 
@@ -67,7 +67,7 @@ class Table(Pager, Generic[Row]):
         before, self._index = self._index, max(min(self._index + count, len(self.rows) - 1), 0)
         return self._index != before
 
-    def click(self, y: int) -> bool:
+    def click(self, x: int, y: int) -> bool:
         index = self._top + y - self.region.y - 2
         if not (self.region.y + 2 <= y < self.region.bottom - 1 and index < len(self.rows)):
             return False

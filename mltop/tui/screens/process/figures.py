@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
+from mltop.analysis.history import History
 from mltop.analysis.peers import gpu_util
 from mltop.analysis.rates import total
 from mltop.model.process import Process
@@ -11,17 +12,23 @@ from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import meter, phase_bar, phase_name
 from mltop.outputs.columns import Column
 from mltop.outputs.lines import Line, dim, fit, join, plain, wrap
-from mltop.outputs.op_table import share
-from mltop.outputs.process_table import describe_owner, framework_title
-from mltop.outputs.units import duration, percent, plural, ranges, show, size
+from mltop.outputs.op_table import share, step_word
+from mltop.outputs.process_table import describe_owner, framework_title, rank_text
+from mltop.outputs.units import DASH, duration, estimate, percent, plural, ranges, show, size
+from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import Graph
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5
+_STEP_MEMORY = 60  # snapshots; the graph stays while an estimate is briefly missing
 
 
 def _gpu_memory(process: Process) -> float | None:
     return total(use.memory_bytes for use in process.gpus)
+
+
+def _step_s(process: Process) -> float | None:
+    return process.profile.step_s if process.profile else None
 
 
 def describe_process(process: Process, now: datetime) -> list[Line]:
@@ -35,7 +42,11 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     ]
     worker_cpu = show(total(worker.cpu_pct for worker in process.workers), percent)
     return [
-        figure("rank", plain(f"{process.rank}/{process.world_size or '?'}")) if process.rank is not None else [],
+        figure("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
+        plain(process.role) if process.role else [],
+        figure(step_word(process.profile), show(step_s, estimate))
+        if process.profile and (step_s := _step_s(process))
+        else [],
         *(on_gpu if process.gpus else []),
         figure("CPU", show(process.cpu_pct, percent)),
         figure("RSS", show(process.rss_bytes, size)),
@@ -47,10 +58,12 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     ]
 
 
-def process_graphs(process: Process, snapshot: Snapshot) -> list[Graph]:
+def process_graphs(process: Process, history: History) -> list[Graph]:
     def of(figure: Callable[[Process], float | None]) -> Callable[[Snapshot], float | None]:
-        return lambda moment: next((figure(each) for each in moment.processes if each.key == process.key), None)
+        return lambda moment: figure(found) if (found := find_process(moment, process.key)) else None
 
+    snapshot = history.snapshots[-1]
+    step = Graph("STEP", of(_step_s), estimate, "accent", floor=0.1)
     indices = {use.index for use in process.gpus}
     capacity = total(gpu.memory_total_bytes for gpu in snapshot.gpus if gpu.index in indices)
     on_gpu = [
@@ -58,6 +71,7 @@ def process_graphs(process: Process, snapshot: Snapshot) -> list[Graph]:
         Graph("GPU MEM", of(_gpu_memory), size, "memory", capacity, 2**30),
     ]
     return [
+        *([step] if any(history.series(step.figure, _STEP_MEMORY)) else []),
         *(on_gpu if process.gpus else []),
         Graph("CPU", of(lambda each: each.cpu_pct), percent, "power", floor=200),
         Graph("RSS", of(lambda each: each.rss_bytes), size, "memory", floor=2**30),
@@ -87,14 +101,20 @@ def explain_no_profile(process: Process, width: int) -> list[Line]:
     return wrap("It is not being sampled. With --no-stacks, nothing is.", width, "dim")
 
 
+def _rank(process: Process, _: int) -> Line:
+    if process.role == "loader":
+        return dim("└ loader")
+    return DASH if process.rank is None else join([dim(process.role or ""), plain(rank_text(process))], " ")
+
+
 def _rank_bar(process: Process, width: int) -> Line:
     if process.profile is None:
         return dim(process.profile_state.replace("pending", "sampling…"))
     return phase_bar(process.profile.phases, width)
 
 
-RANK_COLUMNS: list[Column[Process]] = [
-    Column("RANK", "", lambda each, _: show(each.rank, "{}"), 4, 0, relevant=lambda each: each.rank is not None),
+FAMILY_COLUMNS: list[Column[Process]] = [
+    Column("RANK", "", _rank, 4, 0, fit_to=14, relevant=lambda each: each.rank is not None or each.role),
     Column("PID", "", lambda each, _: plain(str(each.pid)), 5, 2, fit_to=7),
     Column("UTIL", "", lambda each, _: show(gpu_util(each), percent), 4, 3, relevant=lambda each: each.gpus),
     Column("TIME GOES TO", "", _rank_bar, 12, 1, right=False, grow_to=10_000),

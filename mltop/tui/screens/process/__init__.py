@@ -1,0 +1,1 @@
+"""One process: its phases, its peers, its ops, its stacks and its threads."""

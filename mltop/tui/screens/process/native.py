@@ -1,0 +1,55 @@
+"""The `n` key: asks before a native capture, and switches between its result and the live samples."""
+
+from mltop.feeds.feed import FeedError
+from mltop.model.native import NATIVE_WARNING
+from mltop.model.process import Process, ProcessKey
+from mltop.model.profile import Profile
+from mltop.outputs.lines import Line
+from mltop.outputs.units import duration
+from mltop.tui.screens.base import View
+from mltop.tui.screens.confirm import ConfirmScreen
+
+
+class NativeControl:
+    def __init__(self, screen: View, *, offer: bool) -> None:
+        """With `offer`, as under --native, it asks as soon as there is a process to ask about."""
+        self._screen = screen
+        self._offer = offer
+        self._shown_for: ProcessKey | None = None
+
+    def toggle(self, process: Process) -> None:
+        if self._screen.context.settings.readonly:
+            self._screen.tell("mltop was started with --readonly, and a native capture stops the job.", "warning")
+        elif self._shown_for == process.key and process.native and process.native.state != "running":
+            self._shown_for = None
+            self._screen.redraw()
+        else:
+            question = f"Capture the native stacks of PID {process.pid}?"
+            self._screen.open(
+                ConfirmScreen(self._screen, "Native capture", NATIVE_WARNING, question, lambda: self._start(process))
+            )
+
+    def profile(self, process: Process) -> Profile | None:
+        if self._offer:
+            self._offer = False
+            self._screen.call_later(self.toggle, process)
+        return process.native.profile if process.native and self._shown_for == process.key else None
+
+    def badge(self, process: Process) -> Line:
+        if (native := process.native) is None:
+            return []
+        if native.state == "running":
+            return [(f" CAPTURING {duration(round(native.remaining_s or 0))} ", "badge")]
+        if self._shown_for != process.key:
+            return []
+        if native.profile is None:
+            return [(f"Native capture: {native.detail}", "warning")]
+        return [(f" NATIVE, {duration(round(native.profile.age_s))} ago ", "badge"), (" n returns to live", "dim")]
+
+    def _start(self, process: Process) -> None:
+        try:
+            self._screen.context.feed.capture_native(process.key)
+        except FeedError as error:
+            self._screen.tell(str(error), "warning")
+        else:
+            self._shown_for = process.key

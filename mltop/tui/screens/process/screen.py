@@ -1,0 +1,225 @@
+"""The process screen itself: its keys, and which panel draws where."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
+
+from mltop.analysis.rulebook import load_rulebook
+from mltop.model.process import Process
+from mltop.model.profile import Profile
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.bars import labelled_phase_bar, legend
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
+from mltop.outputs.op_table import describe_sampling
+from mltop.outputs.process_rows import short_command
+from mltop.outputs.process_table import STALE_PROFILE_S
+from mltop.outputs.units import duration
+from mltop.tui.screens.base import Context
+from mltop.tui.screens.process.calls import merge_stacks
+from mltop.tui.screens.process.figures import (
+    FAMILY_COLUMNS,
+    describe_process,
+    explain_no_profile,
+    phase_lines,
+    process_graphs,
+)
+from mltop.tui.screens.process.flame import Flame
+from mltop.tui.screens.process.layout import Places, arrange
+from mltop.tui.screens.process.native import NativeControl
+from mltop.tui.screens.process.ops import OpList
+from mltop.tui.screens.process.subject import Subject
+from mltop.tui.screens.process.threads import thread_lines
+from mltop.tui.screens.process.timeline import draw_timeline
+from mltop.tui.screens.process.tree import StackTree
+from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.widgets.graph import draw_graphs
+from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
+from mltop.tui.widgets.table import Pager, Table
+
+WINDOWS_S = (10, 30, 120)
+
+
+class ProcessScreen(ProcessView):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left_square_bracket", "peer(-1)"),
+        Binding("right_square_bracket", "peer(1)"),
+        Binding("f", "fold"),
+        Binding("5", "zoom(5)"),
+        Binding("6,T", "zoom(6)"),
+        Binding("w", "window"),
+        Binding("n", "native"),
+    ]
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
+        ("esc", "back"),
+        ("[ ]", "rank"),
+        ("5", "flame"),
+        ("T", "threads"),
+        ("w", "window"),
+        ("n", "native"),
+        ("tab", "panel"),
+        ("1-4", "zoom"),
+        ("f", "unfold"),
+        ("space", "pause"),
+        ("x", "export trace"),
+        ("e", "environment"),
+        ("k", "signal"),
+    ]
+
+    def __init__(self, context: Context, process: Process | None) -> None:
+        super().__init__(context)
+        self._subject = Subject(process)
+        self._native = NativeControl(self, offer=process is None and context.settings.native)
+        self._phases, self._threads = Pager(), Pager()
+        self._family: Table[Process] = Table(key=lambda each: each.key)
+        self._ops = OpList(load_rulebook(context.settings.rule_files))
+        self._tree, self._flame = StackTree(), Flame()
+        self.panels = self._phases, self._family, self._ops, self._tree, self._flame, self._threads
+        self.active: Pager | None = self._ops
+        self._folded = True
+        self._window_s = WINDOWS_S[0]
+
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
+        if (process := self._subject.process) is None:
+            return super().heading(snapshot, width)
+        state = "exited" if self._subject.exited else "stopped" if process.state == "stopped" else ""
+        badge = [(f" {state.upper()} ", "badge")] if state else self._native.badge(process)
+        trainer = self._subject.trainer
+        path = dim(f"› {trainer.pid} › worker ") if trainer and trainer.pid != process.pid else dim("› ")
+        return join([[*path, (str(process.pid), "bold")], badge, plain(short_command(process))])
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        subject, feed = self._subject, self.context.feed
+        subject.follow(snapshot, feed.attached)
+        if (process := subject.process) is None:
+            text = "Waiting for the process to appear. It may have exited, or --user or --gpu may hide it."
+            sheet.box(region, Border(title("Process")), wrap(text, inside(region).width))
+            return
+        feed.focus([each.key for each in subject.peers])
+        feed.set_window(self._window_s)
+        figures, region = stacked(region, [1, region.height - 1])
+        about = describe_process(process, subject.seen or snapshot.time)
+        sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
+        profile = self._native.profile(process) or process.profile
+        if profile is None or (process.profile_detail and not subject.exited):
+            self._draw_without_stacks(sheet, region, process)
+        else:
+            self._draw_profile(sheet, region, process, profile)
+
+    def chosen_process(self) -> Process | None:
+        return self._subject.process
+
+    def selection_moved(self) -> None:
+        if self.active is self._family and self._family.region:
+            self._subject.process = self._family.selected or self._subject.process
+        self.redraw()
+
+    def on_unmount(self) -> None:
+        self.context.feed.set_window(WINDOWS_S[0])
+
+    def action_open(self) -> None:
+        process, op = self._subject.process, self._ops.selected
+        if self.active is self._tree:
+            self._tree.toggle()
+        elif self.active is self._flame:
+            self._flame.zoom_in()
+        elif self.active is self._ops and process and op and op.phase == "data":
+            loaders = (each for each in process.workers if each.profile)
+            self._subject.process = max(loaders, key=lambda each: each.cpu_pct or 0, default=process)
+        self.redraw()
+
+    def action_back(self) -> None:
+        subject = self._subject
+        if self.active is self._flame and self._flame.zoom_out():
+            self.redraw()
+        elif not self.zoomed and subject.process is not subject.trainer:
+            subject.process = subject.trainer
+            self.redraw()
+        else:
+            super().action_back()
+
+    def action_step(self, count: int) -> None:
+        if self.active is self._flame:
+            self._flame.move_sideways(count)
+            self.redraw()
+        else:
+            super().action_step(count)
+
+    def action_peer(self, count: int) -> None:
+        self._subject.step(count)
+        self.redraw()
+
+    def action_fold(self) -> None:
+        self._folded = not self._folded
+        self.redraw()
+
+    def action_window(self) -> None:
+        self._window_s = WINDOWS_S[(WINDOWS_S.index(self._window_s) + 1) % len(WINDOWS_S)]
+        self.tell(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
+
+    def action_native(self) -> None:
+        if self._subject.process and not self._subject.exited:
+            self._native.toggle(self._subject.process)
+
+    def _border(self, panel: Pager, name: str) -> Border:
+        return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
+
+    def _draw_without_stacks(self, sheet: Sheet, region: Region, process: Process) -> None:
+        width, history = inside(region).width, self.context.playback.history
+        reason = (
+            wrap("It has exited. Esc goes back.", width) if self._subject.exited else explain_no_profile(process, width)
+        )
+        top = min(len(reason) + 2, region.height)
+        graphs = min((region.height - top) // 3, 12) if region.height >= 26 else 0
+        message, graph_area, threads = stacked(region, [top, graphs, region.height - top - graphs])
+        sheet.box(message, Border(title("Where its time goes")), reason)
+        draw_graphs(sheet, graph_area, process_graphs(process, history), history)
+        if process.profile_state != "pending":
+            self.active, self.zoomed = self._threads, None
+        self._threads.show(sheet, threads, self._border(self._threads, "Threads"), thread_lines(process, width))
+
+    def _draw_profile(self, sheet: Sheet, region: Region, process: Process, profile: Profile) -> None:
+        history, trainer = self.context.playback.history, self._subject.trainer or process
+        loaders = [each for each in trainer.workers if each.role == "loader"]
+        family = [each for peer in self._subject.peers for each in (peer, *(loaders if peer is trainer else ()))]
+        if self.zoomed:
+            places = Places(**{Places._fields[2 + self.panels.index(self.zoomed)]: region})
+        else:
+            places = arrange(region, len(phase_lines(profile, 0)), len(family))
+            if not places[2 + self.panels.index(self.active or self._ops)]:
+                self.active = self._ops
+
+        draw_graphs(sheet, places.graphs, process_graphs(process, history), history)
+        draw_timeline(sheet, places.timeline, history, process.key, self._window_s)
+        self._draw_phases(sheet, places.phases, profile)
+        self._draw_family(sheet, places.family, family, process)
+        self._ops.show_ops(sheet, places.ops, self._border(self._ops, "Operations"), process, profile)
+        if places.tree or places.flame:
+            calls = merge_stacks(profile, folded=self._folded)
+            note = dim("framework frames folded") if self._folded else []
+            self._tree.show_calls(
+                sheet, places.tree, self._border(self._tree, "Stacks")._replace(top_right=note), calls
+            )
+            self._flame.show_calls(sheet, places.flame, self._border(self._flame, "Flame graph"), calls)
+        if places.threads:
+            lines = thread_lines(process, inside(places.threads).width)
+            self._threads.show(sheet, places.threads, self._border(self._threads, "Threads"), lines)
+
+    def _draw_phases(self, sheet: Sheet, region: Region, profile: Profile) -> None:
+        if region.height == 1:
+            sheet.write(region, [plain(" ") + labelled_phase_bar(profile.phases, region.width - 2)])
+            return
+        stale: Line = [(f"{duration(profile.age_s)} old", "warning")] if profile.age_s > STALE_PROFILE_S else []
+        border = self._border(self._phases, f"Where {profile.thread} spends its time")
+        border = border._replace(
+            top_right=stale or dim("host time, not kernel time"), bottom=dim(describe_sampling(profile))
+        )
+        self._phases.show(sheet, region, border, phase_lines(profile, inside(region).width))
+
+    def _draw_family(self, sheet: Sheet, region: Region, family: list[Process], process: Process) -> None:
+        self._family.update(family, region, FAMILY_COLUMNS)
+        self._family.select(process.key)
+        name = "Ranks on this node" if any(each.job for each in family) else "Processes"
+        key = legend((each.profile.phases for each in family if each.profile), region.width - 6)
+        self._family.draw(sheet, self._border(self._family, name)._replace(bottom=key), always_marked=True)

@@ -1,0 +1,54 @@
+"""Which process the screen is about, followed from snapshot to snapshot."""
+
+from collections.abc import Collection
+from datetime import datetime
+
+from mltop.analysis.peers import odd_ranks
+from mltop.model.process import Process, ProcessKey
+from mltop.model.snapshot import Snapshot
+
+
+class Subject:
+    def __init__(self, process: Process | None) -> None:
+        """Without a process, it becomes one of those that `--pid` stands for."""
+        self.process = process
+        self.trainer = process  # the process itself, unless that is a worker
+        self.peers: list[Process] = []
+        self.exited = False
+        self.seen: datetime | None = None
+
+    def follow(self, snapshot: Snapshot, attached_pids: Collection[int]) -> None:
+        """A process that has exited keeps its last figures."""
+        working = [each for each in snapshot.processes if each.role != "launcher"]
+        attached = [each for each in working if each.pid in attached_pids]
+        shown = self.process or min(odd_ranks(attached) or attached, key=_by_rank, default=None)
+        if shown is None:
+            return
+        families = {member.key: (member, each) for each in working for member in (each, *each.workers)}
+        found = families.get(shown.key)
+        if found is None and self.trainer:  # workers come and go with each epoch
+            found = families.get(self.trainer.key)
+        if found is None and any(each.key == shown.key for each in snapshot.processes):  # a launcher
+            first = min((each for each in working if each.ppid == shown.pid), key=_by_rank, default=None)
+            found = (first, first) if first else None
+        self.exited = found is None
+        self.process, self.trainer = found or (shown, self.trainer or shown)
+        self.seen = self.seen if self.exited else snapshot.time
+        job = [each for each in working if each.job and each.job == self.trainer.job]
+        others = attached if self.trainer in attached else [] if self.exited else [self.trainer]
+        self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank)
+
+    def step(self, count: int) -> None:
+        """To the next or previous peer."""
+        if self.peers:
+            position = self.peers.index(self.trainer) if self.trainer in self.peers else 0
+            self.process = self.trainer = self.peers[(position + count) % len(self.peers)]
+
+
+def find_process(snapshot: Snapshot, key: ProcessKey) -> Process | None:
+    members = (member for each in snapshot.processes for member in (each, *each.workers))
+    return next((member for member in members if member.pid == key[0] and member.key == key), None)
+
+
+def _by_rank(process: Process) -> tuple[str, int, int]:
+    return process.role or "", process.rank or 0, process.pid

@@ -1,0 +1,73 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from mltop.analysis.attribution import Attributor
+from mltop.analysis.rule_files import FILE_LIMIT_BYTES, RulesError, read_rules
+from mltop.analysis.rulebook import load_rulebook
+from mltop.model.readings import Frame
+
+CLEAN = '[[rules]]\nid = "shards"\nfile = "pipeline/*.py"\nfunction = "read_*"\nphase = "data"\nop = "{function}"\n'
+STACK = Frame("main", "/job/train.py", 3), Frame("Reader.read_shard", "/job/pipeline/io.py", 8)
+
+
+def write(folder, content):
+    (folder / "mine.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / "mine.toml"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \t\n\n").strip(),
+        CLEAN.replace("rules", "Rules").replace('phase = "data"', 'PHASE = "Data"'),
+        CLEAN.replace('"pipeline/*.py"', r"'pipeline\*.py'"),
+    ],
+    ids=["clean", "Notepad", "CR", "blank lines", "letter case", "backslashes"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    found = Attributor(load_rulebook((write(tmp_path, content),))).attribute(STACK, {}, ())
+    assert (found.phase, found.op, found.rule) == ("data", "read_shard", "mine/shards")
+
+
+def test_ones_own_rule_comes_before_a_built_in_one(tmp_path):
+    own = write(tmp_path, '[[rules]]\nfile = "torch/_tensor.py"\nphase = "compute"')
+    stack = (Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1),)
+    assert Attributor(load_rulebook((own,))).attribute(stack, {}, ["pytorch"]).rule == "mine/1"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + CLEAN.replace('"data"', '"loading"'), "rule 2 (shards): `loading` is not one of the phases: data,"),
+        (CLEAN.replace("function =", "func ="), "rule 1 (shards): `func` is not one of the keys here"),
+        (CLEAN.replace('phase = "data"\n', ""), "rule 1 (shards): it lacks the required field `phase`"),
+        (CLEAN + "leaf = 'yes'", "rule 1 (shards): Expected `bool`, got `str` - at `leaf`"),
+        (CLEAN + "line = 'a('", "rule 1 (shards): `line` is not a regular expression"),
+        (CLEAN.replace("{function}", "{function.__class__}"), "`op` can only use {function}, {class}"),
+        (CLEAN.replace("{function}", "{"), "`op` has a stray brace"),
+        (CLEAN + "Phase = 'idle'", "`phase` is spelled in two ways"),
+        ('[[rules]]\nphase = "data"', "rule 1: it needs a `file`, a `function` or a `line`"),
+        (CLEAN.replace("[[rules]]", "[rules]"), "double brackets"),
+        (CLEAN.replace("[[rules]]", "[[rule]]"), "`rule` is not one of the keys here"),
+        (CLEAN.replace('"data"', "data"), "not valid TOML: Invalid value (at line 5"),
+        ("format = 2", "it has format 2, and this mltop reads format 1"),
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        ("#" * (FILE_LIMIT_BYTES + 1), "larger than 1 MiB"),
+    ],
+    ids=range(15),
+)
+def test_a_mistake_is_reported_with_its_file_and_rule(tmp_path, content, message):
+    with pytest.raises(RulesError) as raised:
+        read_rules(write(tmp_path, content))
+    assert str(raised.value).startswith(f"{tmp_path}/mine.toml: ")
+    assert message in str(raised.value)
+
+
+def test_the_manuals_example_is_valid(tmp_path):
+    example = re.search(r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/rules.md").read_text("utf-8"), re.S)[1]
+    assert read_rules(write(tmp_path, example)).rules[0].phase == "data"
