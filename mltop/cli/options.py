@@ -13,6 +13,7 @@ import click
 from mltop.analysis.rule_files import RulesError
 from mltop.analysis.rulebook import load_rulebook
 from mltop.collectors.dcgm import normalize_url
+from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.text import printable
 
 if TYPE_CHECKING:
@@ -176,6 +177,12 @@ rules = click.option(
     type=click.Path(path_type=Path),
     callback=_rule_files,
     help="Add your own rules for phases and ops. Repeatable.",
+)
+native = click.option(
+    "--native",
+    is_flag=True,
+    help=f"With --pid, capture ATen ops and autograd nodes of one rank for {NATIVE_DEFAULT_S} s. "
+    "This freezes the job for about a second.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead, as one line.")
 json_format = click.option(

@@ -1,6 +1,7 @@
 """`mltop` itself: the TUI, `--once` and `--json`."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -13,6 +14,8 @@ from mltop.cli import options
 from mltop.cli.running import reader_may_leave, run_until_signalled
 from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
+from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
+from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.text import printable
 from mltop.outputs.gpustat import as_gpustat
@@ -31,10 +34,8 @@ LONGEST_WINDOW_S = 3600
 @options.together(options.as_json, options.json_format)
 @click.option("--watch", is_flag=True, help="With --json, print a line for each interval.")
 @click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N lines.")
-@options.together(
-    options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules, options.timeline
-)
-@options.together(options.readonly, options.ascii_only)
+@options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
+@options.together(options.native, options.timeline, options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
 @click.pass_context
 @reader_may_leave()
@@ -58,6 +59,7 @@ def top(
     no_stacks: bool,
     budget_pct: float | None,
     rule_files: tuple[Path, ...],
+    native: bool,
     timeline: bool,
     readonly: bool,
     ascii_only: bool,
@@ -79,7 +81,17 @@ def top(
         raise click.UsageError("--timeline and --format go with --json.")
     if one_shot and (duration_s or 0) > LONGEST_WINDOW_S:
         raise click.UsageError(f"One measurement lasts at most {LONGEST_WINDOW_S} s. For longer, use --json --watch.")
+    if native and not pids:
+        raise click.UsageError("--native pauses a job, so it needs --pid to say which.")
+    if native and (no_stacks or demo or json_format != "mltop"):
+        raise click.UsageError("--native does not go with --no-stacks, --demo or --format gpustat.")
+    if native and one_shot and (duration_s or 0) > NATIVE_LONGEST_S:
+        raise click.UsageError(f"A native capture lasts at most {NATIVE_LONGEST_S} s.")
 
+    if one_shot:
+        native_s = duration_s or NATIVE_DEFAULT_S
+    else:  # it has to end well before the run does, or the job was paused for nothing
+        native_s = min(NATIVE_DEFAULT_S, (duration_s or math.inf) / 2, (count or math.inf) * interval_s / 2)
     wanted = FeedOptions(
         pids=pids,
         selection=Selection(users, gpus),
@@ -88,6 +100,8 @@ def top(
         timeline=timeline or interactive,
         rule_files=rule_files,
         interactive=interactive,
+        native_s=native_s,
+        announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
     )
     feed: Feed
     if demo:
@@ -100,15 +114,22 @@ def top(
 
         feed = LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100))
 
+    if wanted.announce_native:
+        click.echo(f"mltop: {NATIVE_WARNING}", err=True)
     if interactive:
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings
 
-        run_tui(feed, Settings(pids, interval_s, duration_s, readonly, ascii_only))
+        run_tui(
+            feed, Settings(pids, interval_s, duration_s, readonly, ascii_only, native=native, rule_files=rule_files)
+        )
     elif watch:
         run_until_signalled(_stream(feed, json_format, count, duration_s, interval_s))
     else:
-        snapshot = run_until_signalled(feed.measure(duration_s or (ATTACHED_WINDOW_S if pids else RATE_WINDOW_S)))
+        window_s = native_s if native else duration_s or (ATTACHED_WINDOW_S if pids else RATE_WINDOW_S)
+        snapshot = run_until_signalled(feed.measure(window_s))
+        if native:
+            _report_native(snapshot)
         if as_json:
             _print_json(snapshot, json_format)
         else:
@@ -118,6 +139,18 @@ def top(
 def has_terminal() -> bool:
     # Textual reads stdin and draws on stderr.
     return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
+
+
+def _announce_native(duration_s: float, process: Process) -> None:
+    rank = "" if process.rank is None else f" (rank {process.rank})"
+    click.echo(f"mltop: Capturing PID {process.pid}{rank} for {duration_s:g} s.", err=True)
+
+
+def _report_native(snapshot: Snapshot) -> None:
+    capture = next((process.native for process in snapshot.processes if process.native), None)
+    if detail := capture.detail if capture else "The process has exited, or --user or --gpu leaves it out.":
+        outcome = "Native capture" if capture and capture.profile else "No native capture"
+        click.echo(f"mltop: {outcome}: {printable(detail)}", err=True)
 
 
 async def _stream(feed: Feed, json_format: str, count: int | None, duration_s: float | None, interval_s: float) -> None:

@@ -1,11 +1,12 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mltop.analysis.selection import Selection, names_gpu
-from mltop.model.process import ProcessKey
+from mltop.model.native import NATIVE_DEFAULT_S
+from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 
 
@@ -22,6 +23,9 @@ class FeedOptions(NamedTuple):
     rule_files: tuple[Path, ...] = ()
     # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
     interactive: bool = False
+    native_s: float = NATIVE_DEFAULT_S
+    # Asks for a native capture at the start, and is told beforehand which process that takes.
+    announce_native: Callable[[Process], None] | None = None
 
     @property
     def only_attached(self) -> bool:

@@ -19,6 +19,7 @@ from mltop.analysis.selection import select
 from mltop.collectors.stacks.ptrace import sudo_command
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.feeds.machine import Machine, MachineOptions
+from mltop.feeds.native import NativeCaptures, first_rank
 from mltop.feeds.sampling import Sampling
 from mltop.model.process import ProcessKey
 from mltop.model.secrets import mask_variable
@@ -29,6 +30,7 @@ TICK_DEADLINE_S = 0.4
 # Where only complete figures are of use, the driver gets longer to start, but output still comes within 3 s.
 STARTUP_DEADLINE_S = 1.5
 _QUICK_TICKS, _QUICK_TICK_S = 5, 0.25
+_NATIVE_TICK_S = 0.5
 _STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --duration, and --no-stacks never does."
 
 
@@ -47,6 +49,8 @@ class LiveFeed:
         self._profiles = Profiles(self._rulebook, timeline=options.timeline)
         self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
+        self._native = NativeCaptures(self._rulebook, self._machine.processes.find)
+        self._announce_native = options.announce_native  # None once that capture has started
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
@@ -69,6 +73,8 @@ class LiveFeed:
                 due = max(due + interval_s, time.monotonic() + interval_s / 2)
 
     async def measure(self, duration_s: float) -> Snapshot:
+        if self._announce_native:
+            return await self._measure_native(duration_s)
         averages, ticks = Averages(), math.ceil(duration_s)
         self._window_s = duration_s
         with self._running():
@@ -93,7 +99,7 @@ class LiveFeed:
         self._window_s = window_s
 
     def capture_native(self, process: ProcessKey) -> None:
-        raise FeedError("Native captures are not available.")
+        self._native.start(process, self._options.native_s)
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
         with _explained(process[0]):
@@ -104,10 +110,32 @@ class LiveFeed:
             variables = self._machine.processes.find(process).environ()
         return {valid(name): mask_variable(name, valid(value)) for name, value in sorted(variables.items())}
 
+    async def _measure_native(self, duration_s: float) -> Snapshot:
+        """Lasts as long as the capture, whose profile takes the place of the usual one."""
+        averages, last = Averages(), False
+        self._window_s = duration_s
+        with self._running():
+            _, start = await self._tick(STARTUP_DEADLINE_S)
+            while not last:
+                await asyncio.sleep(_NATIVE_TICK_S)
+                pending = self._announce_native and time.monotonic() < start + duration_s
+                last = self._attachment.ended or not (pending or self._native.running)
+                snapshot, now = await self._tick(TICK_DEADLINE_S, last=last)
+                snapshot = averages.add(snapshot)
+            snapshot = self._complete(snapshot, now)
+        processes = (
+            replace(each, profile=each.native.profile, profile_state="ok", profile_detail=None)
+            if each.native and each.native.profile
+            else each
+            for each in snapshot.processes
+        )
+        return replace(snapshot, processes=tuple(processes))
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._machine.close)
+            cleanup.callback(self._native.close)
             if self._options.stacks:
                 self._sampling = Sampling(self._profiles, self._rulebook, self._sample_cores)
                 cleanup.callback(self._sampling.close)
@@ -120,6 +148,11 @@ class LiveFeed:
         if not snapshot.interval_s:
             check_gpus(snapshot, self._options)
         snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
+        if self._announce_native and not last and (target := first_rank(snapshot.processes)):
+            self._announce_native(target)
+            self._announce_native = None
+            self.capture_native(target.key)
+        self._native.follow(snapshot)
         if self._sampling:
             self._profiles.set_window(self._window_s)
             await self._sampling.collect(snapshot, readings, self._focused_pids(), TICK_DEADLINE_S / 2, last=last)
@@ -134,6 +167,7 @@ class LiveFeed:
         else:
             off = Source(name="stacks", state="unavailable", detail=_STACKS_OFF)
             snapshot = replace(snapshot, sources=(*snapshot.sources, off))
+        snapshot = self._native.attach(snapshot, now)
         gone = [str(pid) for pid in self._attachment.asked if pid not in self._attachment.anchors]
         if gone and not self._options.interactive:
             state = "unavailable" if self._attachment.ended else "ok"

@@ -16,4 +16,5 @@ class NativeCapture(Record, frozen=True, kw_only=True):
     state: Annotated[str, doc("`running`, `ok`, `denied`, `unavailable` or `failed`.")]
     detail: Annotated[str | None, doc("Cause and remedy where it did not work, or why it ended early.")] = None
     remaining_s: Annotated[float | None, doc("Time to go, while it is running.")] = None
-    profile: Annotated[Profile | None, doc("Its result. The `module` of a native op is its autograd node.")] = None
+    paused_s: Annotated[float | None, doc("Roughly how long it held the process still, in all.")] = None
+    profile: Annotated[Profile | None, doc("Its result. In backward, an op's `module` is its autograd node.")] = None

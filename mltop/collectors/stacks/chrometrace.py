@@ -8,7 +8,7 @@ import msgspec
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, Span, StackWindow, ThreadTrace
 
-_SUMMARY = re.compile(rb"Samples: (\d+) Errors: (\d+)")
+SUMMARY = re.compile(rb"Samples: (\d+) Errors: (\d+)")
 _THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?", re.DOTALL)
 
 
@@ -31,7 +31,7 @@ _DECODER = msgspec.json.Decoder(list[_Event])
 def parse_window(output: bytes, process: ProcessKey, started_at: float) -> StackWindow | None:
     """None if py-spy wrote no trace. Its timestamps count from its own start, `started_at`."""
     trace = next((line for line in output.split(b"\n") if line.startswith(b"[")), None)
-    summary = _SUMMARY.search(output[-400:])
+    summary = SUMMARY.search(output[-400:])
     if trace is None or summary is None:
         return None
     events: defaultdict[int, list[_Event]] = defaultdict(list)
@@ -67,12 +67,16 @@ def _parse_thread(tid: int, events: list[_Event], pid: int, started_at: float) -
             stack.append(shared.setdefault(frame, frame))
         elif stack:
             stack.pop()
-    label = _THREAD.fullmatch(events[0].name)
-    os_id, name = label.groups() if label else (str(tid), None)
+    return label_thread(events[0].name, tid, pid, tuple(spans))
+
+
+def label_thread(label: str, tid: int, pid: int, spans: tuple[Span, ...]) -> ThreadTrace:
+    found = _THREAD.fullmatch(label)
+    os_id, name = found.groups() if found else (str(tid), None)
     main = name == "MainThread" or os_id == str(pid)
     return ThreadTrace(
         id=0 if main else tid,  # the main thread's own id changes with an exec
         name=name or ("MainThread" if main else f"thread {os_id}"),
         main=main,
-        spans=tuple(spans),
+        spans=spans,
     )

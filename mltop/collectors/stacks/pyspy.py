@@ -37,6 +37,18 @@ def not_python(pid: int) -> Gap:
     )
 
 
+def explain_failure(pid: int, output: str, status: int) -> Gap | None:
+    """None where there is nothing to tell, as when the process has exited."""
+    if status == -signal.SIGINT or not os.path.exists(f"/proc/{pid}/maps"):
+        return None
+    if "permission denied" in output.lower() or "not permitted" in output:
+        return explain_denial(pid)
+    if "Failed to find python version" in output:
+        return not_python(pid)
+    reason = output.strip().partition("\n")[0].removeprefix("Error: ")[:200] or f"status {status}"
+    return Gap("failed", f"py-spy failed on PID {pid}: {reason.rstrip('.')}. A newer py-spy may support it.")
+
+
 class PySpyRun:
     def __init__(self, program: str, process: ProcessKey, rate_hz: int, window_s: float) -> None:
         self._target = process
@@ -79,21 +91,11 @@ class PySpyRun:
             return Gap(
                 "failed", f"Its stacks fill over {OUTPUT_LIMIT_BYTES >> 20} MiB a window. Lower --sample-budget."
             )
-        return parse_window(self._output, self._target, self.started_at) or self._explain()
+        window = parse_window(self._output, self._target, self.started_at)
+        return window or explain_failure(self._target[0], self._output.decode(errors="replace"), self._child.returncode)
 
     def send(self, number: signal.Signals) -> None:
         # Popen's own method would reap the child, and with it the CPU time that it used.
         with self._reaping:
             if self._child.returncode is None:
                 os.kill(self._child.pid, number)
-
-    def _explain(self) -> Gap | None:
-        pid, text = self._target[0], self._output.decode(errors="replace")
-        if self._child.returncode == -signal.SIGINT or not os.path.exists(f"/proc/{pid}/maps"):
-            return None
-        if "permission denied" in text.lower() or "not permitted" in text:
-            return explain_denial(pid)
-        if "Failed to find python version" in text:
-            return not_python(pid)
-        reason = text.strip().partition("\n")[0].removeprefix("Error: ")[:200] or f"status {self._child.returncode}"
-        return Gap("failed", f"py-spy failed on PID {pid}: {reason.rstrip('.')}. A newer py-spy may support it.")

@@ -1,0 +1,1 @@
+"""Native stacks as ATen ops, autograd nodes and waits."""

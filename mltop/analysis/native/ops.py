@@ -1,0 +1,38 @@
+"""Refines what a stack's Python frames say with what its native frames do."""
+
+from collections.abc import Collection
+
+from mltop.analysis.attribution import Attribution
+from mltop.analysis.native.stacks import Frames, native_tail
+from mltop.analysis.native.symbols import Wait, interpret, load_symbols
+
+# The phases that a wait does not break out of. A collective may wait for the device, and is still a collective.
+_KEEPS_WAITS = ("compile", "checkpoint", "evaluation", "communication")
+
+
+def refine(found: Attribution, stack: Frames, model_calls: Collection[str]) -> Attribution:
+    """`found` is from the Python frames alone. `model_calls` are their ops throughout the capture."""
+    tail = native_tail(stack)
+    node = next(filter(None, (interpret(frame).node for frame in reversed(stack))), None)
+    found = found._replace(module=node or found.module)
+    op_depth = max((depth for depth, frame in enumerate(tail) if interpret(frame).op), default=-1)
+    op = interpret(tail[op_depth]).op if op_depth >= 0 else None
+    if waiting := _find_wait(tail[op_depth + 1 :]):
+        wait, symbol = waiting
+        op = wait.op or op or (found.op if found.phase == wait.phase else symbol)
+        if found.phase not in (*_KEEPS_WAITS, wait.phase) and (found.phase, wait.phase) != ("logging", "communication"):
+            found = found._replace(phase=wait.phase, rule=None)
+    if op is None:
+        op = _name_kernel(tail, found, model_calls) or (node if any(interpret(each).node for each in tail) else None)
+    return found._replace(op=op, source="native") if op else found
+
+
+def _find_wait(frames: Frames) -> tuple[Wait, str] | None:
+    symbols = {interpret(frame).wait: frame.name for frame in reversed(frames)}
+    return next(((wait, symbols[wait]) for wait in load_symbols().waits if wait in symbols), None)
+
+
+def _name_kernel(tail: Frames, found: Attribution, model_calls: Collection[str]) -> str | None:
+    # Outermost first: cuDNN calls cuBLAS, and both call the driver.
+    kernels = filter(None, (interpret(frame).kernel for frame in tail))
+    return next(filter(None, (kernel.name_op(found.phase, found.op, model_calls) for kernel in kernels)), None)

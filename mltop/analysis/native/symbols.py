@@ -1,0 +1,119 @@
+"""Reads symbols.toml, and tells what one native frame means."""
+
+import functools
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from mltop.model.readings import Frame
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+# With debug information, py-spy gives a native frame its source file and line.
+_NATIVE_SOURCE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|tcc|rs|[sS])$|/include/c\+\+/")
+_NEVER = "(?!)"
+
+
+class Wait(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    symbol: str
+    phase: str
+    op: str | None = None
+
+
+class _KernelOp(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    phase: str | None = None
+    call: str = ""
+    model: str | None = None
+
+
+class Kernel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    ops: tuple[_KernelOp, ...]
+    symbol: str = _NEVER
+    library: str = _NEVER
+
+    def name_op(self, phase: str, call: str, model_calls: Collection[str]) -> str | None:
+        for op in self.ops:
+            in_model = op.model is None or any(re.match(op.model, each) for each in model_calls)
+            if op.phase in (None, phase) and re.match(op.call, call) and in_model:
+                return op.name
+        return None
+
+
+class _Autograd(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    thread: str
+    queue: str
+
+
+class _Overloads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    endings: str
+    whole_names: str
+
+
+class Symbols(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+    autograd: _Autograd
+    overloads: _Overloads
+    waits: tuple[Wait, ...]
+    kernels: tuple[Kernel, ...]
+
+
+class Meaning(NamedTuple):
+    op: str | None = None
+    node: str | None = None
+    wait: Wait | None = None
+    kernel: Kernel | None = None
+    device_thread: bool = False
+    queue: bool = False
+
+
+@functools.cache
+def load_symbols() -> Symbols:
+    return msgspec.convert(tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")), Symbols)
+
+
+def is_native(frame: Frame) -> bool:
+    if frame.line:
+        return bool(_NATIVE_SOURCE.search(frame.file))
+    return not frame.file.endswith((".py", ">"))  # Python is at line 0 on entering a function
+
+
+@functools.lru_cache(maxsize=8192)
+def interpret(frame: Frame) -> Meaning:
+    if not is_native(frame):
+        return Meaning()
+    symbols, name, library = load_symbols(), frame.name, frame.file.rpartition("/")[2]
+    op = _first_group(symbols.ops, name)
+    kernels = (each for each in symbols.kernels if re.match(each.symbol, name) or re.match(each.library, library))
+    return Meaning(
+        op=op and without_overload(op),
+        node=_first_group(symbols.nodes, name),
+        wait=next((each for each in symbols.waits if re.match(each.symbol, name)), None),
+        kernel=next(kernels, None),
+        device_thread=bool(re.match(symbols.autograd.thread, name)),
+        queue=bool(re.match(symbols.autograd.queue, name)),
+    )
+
+
+def without_overload(op: str) -> str:
+    found = _overload_pattern().fullmatch(op)
+    return found[1] if found else op
+
+
+@functools.cache
+def _overload_pattern() -> re.Pattern[str]:
+    overloads = load_symbols().overloads
+    whole, endings = "|".join(overloads.whole_names.split()), "|".join(overloads.endings.split())
+    return re.compile(rf"({whole}|\w+?)(?:_(?:{endings}))?(?:_(?:[A-Z]\w*|out))?")
+
+
+def _first_group(patterns: tuple[str, ...], name: str) -> str | None:
+    return next((found[1] for pattern in patterns if (found := re.match(pattern, name))), None)
