@@ -1,7 +1,7 @@
 """One process's samples as a Profile."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mltop.analysis.attribution import Attribution
 from mltop.analysis.origins import Origins
@@ -87,6 +87,7 @@ def build_profile(
             for frame in indices
         ),
         stacks=tuple(stacks),
+        unread_files=_unread_files((found.site for found in by_op if found.site), lines),
         threads=tuple(
             _summarize(samples.names[each], _by_op(samples.times[each], attribute), lines)
             for each in [thread, *others][:MOST_THREADS]
@@ -117,6 +118,12 @@ def _op(found: Attribution, share: float, lines: SourceLines) -> Op:
         source=found.source,
         rule=found.rule,
     )
+
+
+def _unread_files(sites: Iterable[Frame], lines: SourceLines) -> tuple[str, ...]:
+    # A torn stack can point at a blank line, so one line with text clears its file.
+    tried = [site for site in sites if site in lines and not site.file.startswith("<")]
+    return tuple(sorted({site.file for site in tried} - {site.file for site in tried if lines[site]}))
 
 
 def _summarize(name: str, by_op: Counter[Attribution], lines: SourceLines) -> ThreadSummary:

@@ -1,5 +1,6 @@
 """What `--pid`, `--user` and `--gpu` leave of a snapshot."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -35,7 +36,9 @@ def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | Non
         for process in snapshot.processes
         if owned(process) and (not selection.gpus or any(use.index in indices for use in process.gpus))
     }
-    parents = {process.ppid for process in kept.values() if pids is None}
+    # One rank that was asked for comes without its launcher.
+    children = Counter(process.ppid for process in kept.values())
+    parents = {ppid for ppid, count in children.items() if pids is None or count > 1}
     launchers = {each.pid for each in snapshot.processes if each.role == "launcher" and each.pid in parents}
     processes = tuple(each for each in snapshot.processes if each.pid in kept or each.pid in launchers)
     return replace(snapshot, gpus=gpus, processes=processes)

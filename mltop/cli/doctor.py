@@ -5,24 +5,24 @@ from pathlib import Path
 import click
 
 from mltop.cli import options
-from mltop.cli.running import reader_may_leave, run_until_signalled
+from mltop.cli.running import run_until_signalled, writing_stdout
 from mltop.model.codec import encode
 
 
 @click.command()
-@options.together(options.sysfs, options.dcgm, options.as_json, options.ascii_only)
-def doctor(*, sysfs: Path, dcgm_url: str | None, as_json: bool, ascii_only: bool) -> None:
+@options.together(options.sysfs, options.dcgm, options.duration, options.as_json, options.ascii_only)
+def doctor(*, sysfs: Path, dcgm_url: str | None, duration_s: float | None, as_json: bool, ascii_only: bool) -> None:
     """Say what works on this machine, and how to mend the rest.
 
     The report names no host, user or program, so it is safe to paste into a bug report.
     """
     from mltop.feeds.checkup import check_up
     from mltop.feeds.machine import MachineOptions
-    from mltop.outputs.checkup import draw_checkup
+    from mltop.outputs.checkup import draw_checkup, with_health
     from mltop.outputs.terminal import print_lines, terminal_width
 
-    checkup = run_until_signalled(check_up(MachineOptions(sysfs, dcgm_url)))
-    with reader_may_leave():
+    checkup = with_health(*run_until_signalled(check_up(MachineOptions(sysfs, dcgm_url), duration_s)))
+    with writing_stdout():
         if as_json:
             click.echo(encode(checkup))
         else:

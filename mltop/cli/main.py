@@ -11,6 +11,11 @@ from mltop.model.text import printable
 
 
 def main() -> None:
+    if sys.stdout is None:
+        sys.exit("mltop: cannot write the output: stdout is closed")
+    if sys.argv[1:] and sys.argv[1].isdecimal():
+        click.echo(f"mltop: to attach to a process, run: mltop --pid {sys.argv[1]}", err=True)
+        sys.exit(2)
     top.add_command(doctor)
     try:
         top(prog_name="mltop")

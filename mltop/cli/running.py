@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -13,12 +14,16 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def reader_may_leave() -> Iterator[None]:
-    """A reader that has seen enough, such as `head`, is no error."""
+def writing_stdout() -> Iterator[None]:
+    """A reader that has seen enough, such as `head`, is no error. A full disk is."""
     try:
         yield
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
+        if error.errno != errno.EPIPE:
+            sys.exit(f"mltop: cannot write the output: {error.strerror}")
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:

@@ -11,7 +11,7 @@ import click
 from mltop import __version__
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.running import reader_may_leave, run_until_signalled
+from mltop.cli.running import run_until_signalled, writing_stdout
 from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
@@ -38,7 +38,7 @@ LONGEST_WINDOW_S = 3600
 @options.together(options.native, options.timeline, options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
 @click.pass_context
-@reader_may_leave()
+@writing_stdout()
 def top(
     ctx: click.Context,
     /,

@@ -42,10 +42,10 @@ _FIGURES = {
 }
 
 
-async def check_up(machine: MachineOptions) -> Checkup:
+async def check_up(machine: MachineOptions, duration_s: float | None) -> tuple[Checkup, Snapshot]:
     trial: Poller[Gap | None] = Poller("stacks")
     feed = LiveFeed(FeedOptions(stacks=False), machine)
-    snapshot, _ = await asyncio.gather(feed.measure(_MEASURE_S), trial.poll(try_sampling, _TRIAL_S))
+    snapshot, _ = await asyncio.gather(feed.measure(duration_s or _MEASURE_S), trial.poll(try_sampling, _TRIAL_S))
     sampling = trial.status() if trial.latest is None else trial.latest
     stacks = Check("stacks", sampling.state, sampling.detail or "py-spy sampled a test process.")
     sources = [Check(each.name, each.state, each.detail or "") for each in snapshot.sources if each.name != "stacks"]
@@ -53,13 +53,14 @@ async def check_up(machine: MachineOptions) -> Checkup:
     def private(checks: Iterator[Check] | list[Check]) -> tuple[Check, ...]:
         return tuple(replace(check, detail=_anonymous(check.detail, machine)) for check in checks)
 
-    return Checkup(
+    checkup = Checkup(
         versions=private(_versions(snapshot)),
         sources=private([*sources, stacks]),
         gpus=private([check for gpu in snapshot.gpus for check in _gpu(gpu)]),
         attaching=private(_attaching(stacks)),
         cross_check=private(await _cross_check(snapshot)),
     )
+    return checkup, snapshot
 
 
 def _versions(snapshot: Snapshot) -> Iterator[Check]:

@@ -64,10 +64,11 @@ class Feed(Protocol):
 
 def check_gpus(snapshot: Snapshot, options: FeedOptions) -> None:
     """Refuses a `--gpu` that names nothing, unless the GPU may be one of those that cannot be read."""
-    if not snapshot.gpus or any(gpu.state != "ok" for gpu in snapshot.gpus):
+    if not snapshot.gpus:
         return
     if any(source.name == "nvml" and source.state not in ("ok", "unavailable") for source in snapshot.sources):
         return
     for word in options.selection.gpus:
-        if not any(names_gpu(word, gpu) for gpu in snapshot.gpus):
+        unnamed = not word.isdecimal() and any(gpu.uuid is None for gpu in snapshot.gpus)
+        if not unnamed and not any(names_gpu(word, gpu) for gpu in snapshot.gpus):
             raise FeedError(f"there is no GPU {word}; the indices are 0 to {snapshot.gpus[-1].index}")

@@ -5,7 +5,7 @@ from mltop.model.record import Record
 
 class Check(Record, frozen=True):
     name: str
-    state: str  # a source's states, `differs`, or `info` for a plain fact
+    state: str  # a source's states, `differs`, `fault`, `warning`, or `info` for a plain fact
     detail: str
 
 
@@ -14,5 +14,6 @@ class Checkup(Record, frozen=True, kw_only=True):
     versions: tuple[Check, ...]
     sources: tuple[Check, ...]
     gpus: tuple[Check, ...]
+    health: tuple[Check, ...] = ()
     attaching: tuple[Check, ...]
     cross_check: tuple[Check, ...]

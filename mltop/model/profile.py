@@ -84,11 +84,17 @@ class Profile(Record, frozen=True, kw_only=True):
     ops: Annotated[tuple[Op, ...], doc("The 100 largest operations, largest first.")] = ()
     frames: Annotated[tuple[StackFrame, ...], doc("The frames that `stacks` and `timeline` refer to.")] = ()
     stacks: Annotated[tuple[Stack, ...], doc("The 300 largest stacks, largest first.")] = ()
+    unread_files: Annotated[
+        tuple[str, ...],
+        doc("The user's files that changed since the start, or cannot be read. Ops and phases in them are coarser."),
+    ] = ()
     threads: Annotated[tuple[ThreadSummary, ...], doc("Up to 50 Python threads, the working one first.")] = ()
-    step_s: Annotated[float | None, doc("Estimated step time. Not yet measured: always null.")] = None
-    steps_per_s: Annotated[float | None, doc("Estimated step rate. Not yet measured: always null.")] = None
+    step_s: Annotated[float | None, doc("Estimated median step time; null if the samples cannot support one.")] = None
+    steps_per_s: Annotated[float | None, doc("The inverse of `step_s`, so without pauses such as evaluation.")] = None
     step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None
-    step_source: Annotated[str | None, doc("What the estimate rests on; null without one.")] = None
+    step_source: Annotated[
+        str | None, doc("`sequence` (the order of stacks) or `counter`; null without an estimate.")
+    ] = None
     timeline: Annotated[
         tuple[TimedStack, ...] | None, doc("Stacks that are new since the previous snapshot. Needs `--timeline`.")
     ] = None

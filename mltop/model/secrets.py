@@ -7,12 +7,14 @@ from itertools import pairwise
 MASK = "***"
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SECRET_ENDINGS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "credential", "credentials")
+_SECRET_ENDINGS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "credential")
 # `--pad-token`, `--max-tokens` and `--label-key` are everyday ML options, so these two words need a closer look.
 _PLAIN_BEFORE = {
-    "token": {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "start", "end", "per", "image", "special"},
-    "key": {"label", "text", "input", "output", "target", "image", "prompt", "metric", "sort", "json", "data", "use"},
+    "token": re.compile("pad|eos|bos|unk|sep|cls|mask|stop|start|end|per|image|special|new|num|max|min|prefix"),
+    "key": re.compile("label|text|input|output|target|image|prompt|metric|sort|json|data|use|context|answer"),
 }
+# Their plurals are nearly always counts or field names.
+_SECRET_BEFORE_PLURAL = re.compile("api|access|auth|secret|private|hf|hub|bearer|ssh|license|admin|client")
 # Their length is bounded, and each starts at a boundary, so that matching stays linear.
 _KNOWN_TOKENS = re.compile(
     r"(?<![\w-])(?:hf_\w{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
@@ -32,11 +34,15 @@ def is_secret(name: str) -> bool:
         return False
     *_, before, last = ["", *words]
     if last in _PLAIN_BEFORE:
-        return before not in _PLAIN_BEFORE[last]
+        return not _PLAIN_BEFORE[last].fullmatch(before)
+    if last in ("keys", "tokens"):
+        return bool(_SECRET_BEFORE_PLURAL.fullmatch(before))
+    if last == "pwd":
+        return name not in ("PWD", "OLDPWD")
     if last in ("file", "path", "dir"):
         return False
     return last in ("pass", "auth", "sig", "signature", "cookie", "authtoken", "authkey") or any(
-        word.endswith(_SECRET_ENDINGS) for word in words
+        word.removesuffix("s").endswith(_SECRET_ENDINGS) for word in words
     )
 
 

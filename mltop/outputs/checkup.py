@@ -2,11 +2,37 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from mltop.model.checkup import Check, Checkup
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, fit, plain, wrap
+from mltop.outputs.link_table import describe_outage, has_failed
 
 _NAME_WIDTH, _STATE_WIDTH = 16, 13
-_ROLES = {"ok": "good", "info": "", "unavailable": "dim", "denied": "warning", "differs": "warning"}
+_ROLES = {
+    "ok": "good",
+    "info": "",
+    "unavailable": "dim",
+    "denied": "warning",
+    "differs": "warning",
+    "warning": "warning",
+}
+
+
+def with_health(checkup: Checkup, snapshot: Snapshot) -> Checkup:
+    """A GPU or a port that answers can still be faulty."""
+    faults = [
+        Check(f"GPU {gpu.index}", trouble.role, trouble.text)
+        for gpu in snapshot.gpus
+        for trouble in find_troubles(gpu)
+        if trouble.role != "dim"
+    ]
+    faults += [Check(link.name, "fault", describe_outage(link)) for link in snapshot.links if has_failed(link)]
+    watched = snapshot.gpus or any(link.rdma for link in snapshot.links)
+    healthy = [Check("hardware", "ok", "No GPU or port reports a fault.")] if watched else []
+    return replace(checkup, health=tuple(faults or healthy))
 
 
 def draw_checkup(checkup: Checkup, width: int) -> list[Line]:
@@ -14,6 +40,7 @@ def draw_checkup(checkup: Checkup, width: int) -> list[Line]:
         "Versions": checkup.versions,
         "Sources": checkup.sources,
         "GPUs": checkup.gpus,
+        "Health": checkup.health,
         "Attaching": checkup.attaching,
         "Against nvidia-smi": checkup.cross_check,
     }

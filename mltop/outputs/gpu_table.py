@@ -102,7 +102,7 @@ def gpu_columns(gpus: Sequence[Gpu], history: History | None = None) -> list[Col
     def spark(row: GpuRow, width: int) -> Line:
         key = row.key
         values = history.series(lambda snapshot: gpu_figure(snapshot, key, plotted), width) if history else []
-        return sparkline(values, 100, "good")
+        return sparkline(values, 100, "accent" if has_activity else "good")
 
     return [
         Column("#", "NVML's index, or GPU:instance under MIG", _index, 2, 0, fit_to=5),
@@ -122,7 +122,6 @@ def gpu_columns(gpus: Sequence[Gpu], history: History | None = None) -> list[Col
             spark,
             12,
             8,
-            right=False,
             ideal=24,
             grow_to=120,
             relevant=lambda _: history,

@@ -25,10 +25,17 @@ def shown_links(links: Sequence[Link]) -> list[Link]:
     return [link for link in links if link.rdma or (link.counted and (link.state != "down" or link.rx_bytes))]
 
 
+def has_failed(link: Link) -> bool:
+    """An RDMA port that has carried traffic and is no longer up. One that was never cabled is no fault."""
+    return link.rdma and link.state not in ("up", None) and bool(link.rx_bytes or link.tx_bytes)
+
+
+def describe_outage(link: Link) -> str:
+    return f"It has carried traffic, and is now {link.state}. Check its cable and switch port, and ibstat."
+
+
 def _state(link: Link, _: int) -> Line:
-    # A port that was never cabled is no fault.
-    role = "good" if link.state == "up" else "fault" if link.state and (link.rx_bytes or link.tx_bytes) else "dim"
-    return [(link.state or "-", role)]
+    return [(link.state or "-", "good" if link.state == "up" else "fault" if has_failed(link) else "dim")]
 
 
 def _use(rate: float | None, link: Link, width: int) -> Line:
@@ -88,7 +95,7 @@ def network_summary(snapshot: Snapshot, width: int) -> Line:
     if ports:
         up = sum(port.state == "up" for port in ports)
         name = "IB" if all(port.kind == "infiniband" for port in ports) else "RDMA"
-        faulty = any(_state(port, 0)[0][1] == "fault" for port in ports)
+        faulty = any(map(has_failed, ports))
         states = [(f"{name} ", ""), (f"{up}/{len(ports)} up", "fault" if faulty else "good" if up else "dim")]
         parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s)], " "))
     elif rdma := snapshot.source("rdma"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, wrap
+from mltop.outputs.link_table import describe_outage, has_failed
 from mltop.outputs.units import ranges
 
 _MARKS = {"fault": "!", "warning": "!", "dim": "·"}
@@ -26,12 +27,20 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
     for gpu in snapshot.gpus:
         for trouble in find_troubles(gpu):
             troubled[Notice(trouble.role, trouble.text)].append(gpu.index)
-        if gpu.activity_detail and gpu.state == "ok":
+        if (
+            gpu.activity_detail
+            and gpu.state == "ok"
+            and not any(gpu.activity_detail == each.detail for each in snapshot.sources)
+        ):
             troubled[Notice("dim", gpu.activity_detail)].append(gpu.index)
     notices = [Notice(each.role, f"GPU {ranges(indices)}: {each.text}") for each, indices in troubled.items()]
+    notices += [Notice("fault", f"{link.name}: {describe_outage(link)}") for link in snapshot.links if has_failed(link)]
 
     for source in snapshot.sources:
-        said_above = source.name in ("nvml", "amdgpu") and any(gpu.state != "ok" for gpu in snapshot.gpus)
+        # It repeats one GPU's trouble, which is either said above or about a GPU that --gpu leaves out.
+        said_above = source.name in ("nvml", "amdgpu") and (
+            source.state == "ok" or any(gpu.state != "ok" for gpu in snapshot.gpus)
+        )
         # Hardware that is absent is named where its figures would be.
         absent = source.state == "unavailable" and source.name != "dcgm"
         if source.detail and not said_above and not absent:

@@ -11,7 +11,7 @@ from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain, width_of, wrap
 from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
 from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notices
-from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, loader_ops, share, step_word
+from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share, step_word
 from mltop.outputs.process_rows import process_rows, short_command
 from mltop.outputs.process_table import process_columns
 from mltop.outputs.units import estimate
@@ -71,6 +71,7 @@ def _profile(process: Process, width: int) -> list[Line]:
     return [
         title,
         *wrap(f"Host time of {profile.thread}: {describe_sampling(profile)}", width, "dim"),
+        *wrap(describe_unread(profile), width, "warning"),
         join_fitting([*step, *phases], width),
         *draw_table(OP_COLUMNS, profile.ops[:_OPS_SHOWN], width),
         *([dim("Its loader workers:"), *draw_table(OP_COLUMNS, loaders, width)] if loaders else []),

@@ -11,7 +11,7 @@ from mltop.outputs.units import DASH, duration, plural, short_site
 
 
 def share(pct: float) -> str:
-    return f"{pct:.0f}%" if pct >= 9.95 else f"{pct:.1f}%"
+    return f"{pct:.0f}%" if pct >= 9.95 else f"{max(pct, 0.1) if pct else 0:.1f}%"
 
 
 def describe_sampling(profile: Profile) -> str:
@@ -19,6 +19,13 @@ def describe_sampling(profile: Profile) -> str:
         f"{duration(profile.window_s)} window, {plural(profile.samples, 'sample')}, "
         f"margin {profile.margin_pct:.0f} points, {profile.lost_pct:.0f}% lost"
     )
+
+
+def describe_unread(profile: Profile) -> str:
+    if not profile.unread_files:
+        return ""
+    names = ", ".join(map(short_site, profile.unread_files[:3]))
+    return f"{names} changed since the start, or cannot be read: calls such as .item() there go unseen."
 
 
 def step_word(profile: Profile) -> str:
@@ -40,7 +47,7 @@ def describe_loaders(process: Process) -> str | None:
         return None
     where = f" ({short_site(ops[0].site)})" if ops[0].site and ops[0].phase != "idle" else ""
     doing = "idle" if ops[0].phase == "idle" else f"in {ops[0].name}{where}"
-    return f"Its loader workers spend {share(ops[0].pct)} of their time {doing}."
+    return f"Its loader workers are {share(ops[0].pct)} {doing}."
 
 
 def _site(op: Op, _: int) -> Line:

@@ -1,6 +1,7 @@
 """The columns of the process table."""
 
 import os
+import re
 from collections.abc import Callable
 from datetime import datetime
 from statistics import median
@@ -15,6 +16,7 @@ from mltop.outputs.units import DASH, duration, estimate, percent, plural, range
 
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
+_NARROW_COMMAND = 24  # below this, the interpreter would crowd out the script
 
 
 def describe_owner(process: Process) -> str:
@@ -90,8 +92,11 @@ def _time_goes_to(row: ProcessRow, width: int) -> Line:
     return labelled_phase_bar(phases, width)
 
 
-def _command(row: ProcessRow, _: int) -> Line:
-    return [(short_command(row.process), "dim" if row.depth else "")]
+def _command(row: ProcessRow, width: int) -> Line:
+    command = short_command(row.process)
+    if width < min(len(command), _NARROW_COMMAND):
+        command = re.sub(r"^python[\d.]* (-[uB] )*(-m )?(?!-)", "", command)
+    return [(command, "dim" if row.depth else "")]
 
 
 def _number_column(
@@ -163,7 +168,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             6,
         ),
         _number_column("STEP", "Median step time, estimated from the samples", _step_s, estimate, 7, 8, _step_s),
-        _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 9),
+        _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10),
         _number_column("UP", "", lambda row: (now - row.process.start_time).total_seconds(), duration, 6, 10),
         _text_column("FRAMEWORK", "", framework_title, 12, 12),
         _text_column("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
@@ -182,7 +187,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             "COMMAND",
             "",
             _command,
-            20,
+            12,
             8,
             right=False,
             ideal=32,

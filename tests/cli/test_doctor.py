@@ -8,7 +8,8 @@ from tests import needs
 from tests.running import run
 from tests.standin import cards, nvidia_smi
 from tests.standin.dcgm_exporter import Exporter
-from tests.standin.driver import GPU_IS_LOST, LIB_RM_VERSION_MISMATCH, Fault, Gpu, Proc
+from tests.standin.driver import GPU_IS_LOST, LIB_RM_VERSION_MISMATCH, Driver, Fault, Gpu, Proc
+from tests.standin.fabric import add_port
 from tests.standin.node import Node, a100, client, patiently
 
 
@@ -113,3 +114,15 @@ def test_hiding_the_exporters_address_leaves_the_remedy_whole(tmp_path):
         url = exporter.url.replace("127.0.0.1", "localhost")
         _, detail = checks(Node(tmp_path).json("doctor", "--dcgm", url), "sources")["dcgm"]
     assert detail.startswith("<--dcgm URL> answers") and detail.endswith("such as localhost:9400.")
+
+
+def test_hardware_that_answers_but_is_faulty_is_named(tmp_path):
+    add_port(tmp_path, files={"state": "1: DOWN", "counters/port_xmit_data": 9})
+    add_port(tmp_path, "mlx5_1", files={"state": "1: DOWN"})  # never cabled
+    driver = Driver(tmp_path, gpus=[Gpu(), Gpu(ecc_uncorrected=2, clock_reasons=0x20)])
+    health = json.loads(run("doctor", "--json", "--duration", 2, "--sysfs", tmp_path, env=driver.env).stdout)["health"]
+    assert [(each["name"], each["state"]) for each in health] == [
+        ("GPU 1", "fault"),
+        ("GPU 1", "warning"),
+        ("mlx5_0:1", "fault"),
+    ]

@@ -121,6 +121,18 @@ def test_wrong_usage_is_status_2(arguments):
     assert "Error:" in done.stderr
 
 
+@pytest.mark.parametrize("redirection", ["--json >/dev/full", "--once >/dev/full", "--json --watch >/dev/full", ">&-"])
+def test_output_that_cannot_be_written_is_one_line_and_status_1(redirection):
+    done = run(prefix=["sh", "-c", f'"$0" --demo {redirection}'])
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("mltop: cannot write the output")
+
+
+def test_a_bare_pid_is_pointed_to_the_option():
+    done = run(1234)
+    assert (done.returncode, done.stderr) == (2, "mltop: to attach to a process, run: mltop --pid 1234\n")
+
+
 def test_hostile_arguments_stay_text_and_secrets_are_masked(programs):
     arguments = [
         "[/mnt/a]",

@@ -67,7 +67,9 @@ def test_source_that_cannot_be_trusted_costs_only_the_op_name(programs, tmp_path
         os.utime(path, (2**32, 2**32))
     elif damage == "a pipe":
         os.mkfifo(path)
-    top = profile(job.pid)["ops"][0]
+    found = profile(job.pid)
+    top = found["ops"][0]
+    assert found["unread_files"] == [str(path)]
     assert (top["name"], top["source"], top["site"], top["code"]) == ("読み込み", "frame", f"{path}:5", None)
 
 

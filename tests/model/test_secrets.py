@@ -13,6 +13,10 @@ from mltop.model.secrets import mask_command, mask_variable
         ("--API-KEY abc", "--API-KEY ***"),
         ("--wandbApiKey abc", "--wandbApiKey ***"),
         ("'--password=two words'", "--password=***"),
+        (
+            "--api-keys abc --hf-tokens def --pwd ghi --secrets=jkl",
+            "--api-keys *** --hf-tokens *** --pwd *** --secrets=***",
+        ),
         ("db.password=abc", "db.password=***"),
         ("--aws-secret-access-key abc", "--aws-secret-access-key ***"),
         ("postgres://ada:p@ss@db/runs", "postgres://ada:***@db/runs"),
@@ -31,6 +35,7 @@ def test_secrets_are_masked(command, masked):
     "command",
     [
         "--max-tokens 512 --tokenizer gpt2 --pad_token <pad> --eos-token=x",
+        "--max_new_token 5 --num_token 4 --context_key ctx --input-keys a,b",
         "--label-key y --keyframes 3 --author ada --passes 2",
         "--token-file /run/token --use-auth-token --verbose",
         "s3://bucket/key http://host:8080/a@b /data/sk-learn",

@@ -22,7 +22,7 @@ _STABLE_AFTER_S = 120.0
 
 _SLOW_START = Gap(
     "stalled",
-    "The NVIDIA driver has not finished starting. "
+    "NVIDIA's driver, if there is one, has not answered yet. "
     "If it is only slow, wait for it with `--duration 10`, or keep it ready with `sudo nvidia-smi -pm 1`.",
 )
 _CLOSED = Gap("unavailable", "The NVML reader was closed. Start mltop again.")

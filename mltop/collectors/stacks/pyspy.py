@@ -19,7 +19,14 @@ from mltop.model.readings import Gap, SourceError, StackWindow
 OUTPUT_LIMIT_BYTES = 64 * 2**20
 # How long py-spy goes on when mltop is killed and cannot end the window.
 _ORPHAN_S = 3
-_OPTIONS = ("--format=chrometrace", "--output=/dev/stdout", "--nonblocking", "--idle", "--threads", "--full-filenames")
+_OPTIONS = (
+    "--format=chrometrace",
+    "--output=/proc/self/fd/1",
+    "--nonblocking",
+    "--idle",
+    "--threads",
+    "--full-filenames",
+)
 
 
 def find_pyspy() -> str:

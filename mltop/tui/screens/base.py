@@ -79,8 +79,11 @@ class View(Screen[None]):
         keys += [("esc", "unzoom")] if self.zoomed else []
         keys += [(key, does) for key, does in self.KEYS if key not in dict(keys)]
         always = join(hints([("?", "help"), ("q", "quit")]))
-        offered = hints([each for each in keys if not (each[0] == "k" and self.context.settings.readonly)])
+        offered = hints([each for each in keys if self.offers(each[0])])
         return self._message or join([join_fitting(offered, width - width_of(always) - 2), always])
+
+    def offers(self, key: str) -> bool:
+        return not (key in ("k", "n") and self.context.settings.readonly)
 
     def paint(self, width: int, height: int) -> Sheet:
         sheet, snapshot = Sheet(width, height), self.context.playback.snapshot

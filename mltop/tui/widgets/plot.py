@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from mltop.outputs.lines import Line
 
-# Real kernels seldom pass 70 to 90% of either peak, so half of it already marks the limit that matters.
-BOUND_PCT = 50
+# Well-tuned training keeps the tensor cores at work for less of the time than decoding keeps the memory.
+TENSOR_BOUND_PCT, DRAM_BOUND_PCT = 40, 50
 _IDLE_PCT = 2
 _AXIS_WIDTH = 5
 
 
 def name_bound(tensor_pct: float, dram_pct: float, sm_pct: float | None) -> str:
-    if max(tensor_pct, dram_pct) >= BOUND_PCT:
-        return "compute-bound" if tensor_pct >= dram_pct else "memory-bound"
+    compute, memory = tensor_pct / TENSOR_BOUND_PCT, dram_pct / DRAM_BOUND_PCT
+    if max(compute, memory) >= 1:
+        return "compute-bound" if compute >= memory else "memory-bound"
     return "idle" if sm_pct is not None and sm_pct < _IDLE_PCT else "bound by neither"
 
 
@@ -30,7 +31,7 @@ def draw_plot(points: Sequence[tuple[float, float]], width: int, height: int) ->
         if column >= 0 and column + len(text) <= columns:
             grid[row][column : column + len(text)] = [(char, "dim") for char in text]
 
-    middle_row, middle_column = cell(BOUND_PCT, BOUND_PCT)
+    middle_row, middle_column = cell(TENSOR_BOUND_PCT, DRAM_BOUND_PCT)
     label("┄" * middle_column, middle_row, 0)
     for row in range(middle_row, rows):
         label("┆", row, middle_column)
@@ -41,6 +42,6 @@ def draw_plot(points: Sequence[tuple[float, float]], width: int, height: int) ->
         row, column = cell(*point)
         grid[row][column] = ("●", "warning") if number == len(points) else ("•", "accent")
 
-    ticks = {0: "100", middle_row: str(BOUND_PCT), rows - 1: "0"}
+    ticks = {0: "100", middle_row: str(TENSOR_BOUND_PCT), rows - 1: "0"}
     lines = [[(f"{ticks.get(row, ''):>3} │", "dim"), *cells] for row, cells in enumerate(grid)]
     return [*lines, [(f"    └{' DRAM % ':─^{columns - 4}} 100", "dim")]]

@@ -53,4 +53,5 @@ def _calls(profile: Profile, stack: Stack, *, folded: bool) -> Iterator[Call]:
         if not (folded and frame.library):
             yield Call(frame.name, place or short_site(frame.file), "dim" if frame.library else "")
             place = short_site(f"{frame.file}:{frame.line}")
-    yield Call(stack.op, place, f"phase.{stack.phase}")
+    # Among real frames, the op's name would pass for one more call.
+    yield Call(stack.op if folded else f"({stack.phase}: {stack.op})", place, f"phase.{stack.phase}")

@@ -6,7 +6,7 @@ from mltop.analysis.rulebook import Rulebook
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.outputs.lines import Line, dim, join, plain, wrap
-from mltop.outputs.op_table import OP_COLUMNS, describe_loaders
+from mltop.outputs.op_table import OP_COLUMNS, describe_loaders, describe_unread
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked
 from mltop.tui.widgets.table import Table
 
@@ -29,7 +29,8 @@ class OpList(Table[Op]):
         hint = (self._rulebook.hint(op.rule) if op.rule else None) or ""
         loaders = describe_loaders(process) if op.phase == "data" else None
         lead: Line = [(loaders, "phase.data")] if loaders else []
-        self.draw(sheet, border._replace(bottom=[] if detail_height else lead or plain(op.code or "") or dim(hint)))
+        unread: Line = [(describe_unread(profile), "warning")] if profile.unread_files else []
+        self.draw(sheet, border._replace(bottom=unread or ([] if detail_height else lead or dim(op.code or hint))))
 
         width = inside(region).width
         lines = [dim(op.site)] if op.site else []

@@ -11,7 +11,7 @@ from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import labelled_phase_bar, legend
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, text_of, wrap
 from mltop.outputs.op_table import describe_sampling
 from mltop.outputs.process_rows import short_command
 from mltop.outputs.process_table import STALE_PROFILE_S
@@ -100,6 +100,7 @@ class ProcessScreen(ProcessView):
         feed.set_window(self._window_s)
         figures, region = stacked(region, [1, region.height - 1])
         about = describe_process(process, subject.seen or snapshot.time)
+        about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if subject.exited else about
         sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
         profile = self._native.profile(process) or process.profile
         if profile is None or (process.profile_detail and not subject.exited):
@@ -109,6 +110,11 @@ class ProcessScreen(ProcessView):
 
     def chosen_process(self) -> Process | None:
         return self._subject.process
+
+    def offers(self, key: str) -> bool:
+        if key in ("k", "e", "n") and self._subject.exited:
+            return False
+        return super().offers(key) and (key != "[ ]" or len(self._subject.peers) > 1)
 
     def selection_moved(self) -> None:
         if self.active is self._family and self._family.region:
