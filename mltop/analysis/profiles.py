@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attributor
-from mltop.analysis.breakdown import build_profile, find_working_thread
+from mltop.analysis.breakdown import Attribute, build_profile, find_working_thread
 from mltop.analysis.frameworks import frameworks_seen, most_specific
 from mltop.analysis.rulebook import Rulebook
 from mltop.analysis.samples import Thread, TrailingSamples
+from mltop.analysis.steps import tracker
+from mltop.analysis.steps.counters import CounterNames
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
 from mltop.model.readings import Frame, Gap, SourceLines, Span, StackReading
@@ -23,6 +25,8 @@ LIVE_WINDOW_S = 10
 @dataclass
 class _Sampled:
     samples: TrailingSamples
+    steps: tracker.StepTracker
+    thread: Thread | None = None
     wanted_lines: frozenset[Frame] = frozenset()
     new_spans: defaultdict[Thread, list[Span]] = field(default_factory=lambda: defaultdict(list))
     frameworks: set[str] = field(default_factory=set)
@@ -33,6 +37,7 @@ class _Sampled:
 class Profiles:
     def __init__(self, rulebook: Rulebook, window_s: float = LIVE_WINDOW_S, *, timeline: bool = False) -> None:
         self._attributor = Attributor(rulebook)
+        self.counter_names = CounterNames(rulebook)
         self._window_s = window_s
         self._timeline = timeline
         self._sampled: dict[ProcessKey, _Sampled] = {}
@@ -49,16 +54,27 @@ class Profiles:
         self._targets = reading.targets
         for window in sorted(reading.windows, key=lambda window: window.start):
             if window.process not in self._sampled:
-                self._sampled[window.process] = _Sampled(TrailingSamples(self._window_s, self._attributor.trim))
+                samples = TrailingSamples(self._window_s, self._attributor.trim)
+                self._sampled[window.process] = _Sampled(samples, tracker.StepTracker(self.counter_names))
             sampled = self._sampled[window.process]
             new = sampled.samples.add(window)
             stacks = {span.stack for spans in new.values() for span in spans}
             fresh = {frame for stack in stacks for frame in self._attributor.wanted_lines(stack)}
+            if new:
+                sampled.steps.add(new, window.samples / (window.end - window.start))
+                fresh |= self._lines_for_steps(max(new.values(), key=len), fresh)
             # Lines stay wanted until they have been read, and the reader remembers them from then on.
             sampled.wanted_lines, sampled.built_with = sampled.wanted_lines | fresh, None
             if self._timeline:
                 for thread, spans in new.items():
                     sampled.new_spans[thread] += spans
+        for dump in reading.dumps:
+            if dump.process in self._sampled:
+                self._sampled[dump.process].steps.add_dump(dump)
+
+    def wants_counters(self, process: ProcessKey) -> bool:
+        sampled = self._sampled.get(process)
+        return sampled is not None and sampled.steps.wants_counters and not self._targets.get(process)
 
     def wanted_lines(self) -> dict[ProcessKey, frozenset[Frame]]:
         return {key: sampled.wanted_lines for key, sampled in self._sampled.items()}
@@ -67,6 +83,10 @@ class Profiles:
         listed = {each.key for process in snapshot.processes for each in (process, *process.workers)}
         self._sampled = {key: sampled for key, sampled in self._sampled.items() if key in listed}
         return replace(snapshot, processes=tuple(self._attach(each, lines, now) for each in snapshot.processes))
+
+    def _lines_for_steps(self, spans: list[Span], frames: set[Frame]) -> set[Frame]:
+        own = {frame for frame in frames if not self._attributor.origins.is_library(frame.file)}
+        return set(tracker.wanted_lines(spans, own, functools.partial(self._attributor.attribute, lines={}, loaded=())))
 
     def _attach(self, process: Process, lines: Mapping[ProcessKey, SourceLines], now: float) -> Process:
         sampled, gap = self._sampled.get(process.key), self._targets.get(process.key)
@@ -94,14 +114,28 @@ class Profiles:
             self._rebuild(sampled, process, lines, now)
         elif sampled.profile and sampled.profile.timeline:
             sampled.profile = replace(sampled.profile, timeline=())
-        return sampled.profile and replace(sampled.profile, age_s=round(max(now - sampled.samples.end, 0), 2))
+        if not sampled.profile or not sampled.thread:
+            return None
+        profile = replace(sampled.profile, age_s=round(max(now - sampled.samples.end, 0), 2))
+        # A loader worker's loop is over samples, not steps.
+        if process.role != "loader" and (
+            found := sampled.steps.estimate(sampled.thread, self._attribute(process, lines), lines, self._window_s, now)
+        ):
+            step_s, steps_per_s = (float(f"{each:.4g}") for each in (found.step_s, 1 / found.step_s))
+            return replace(
+                profile, step_s=step_s, steps_per_s=steps_per_s, step_unit=found.unit, step_source=found.source
+            )
+        return profile
+
+    def _attribute(self, process: Process, lines: SourceLines) -> Attribute:
+        return functools.cache(
+            functools.partial(self._attributor.attribute, lines=lines, loaded=process.loaded_frameworks)
+        )
 
     def _rebuild(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> None:
-        attributor, samples = self._attributor, sampled.samples
-        attribute = functools.cache(
-            functools.partial(attributor.attribute, lines=lines, loaded=process.loaded_frameworks)
-        )
+        attributor, samples, attribute = self._attributor, sampled.samples, self._attribute(process, lines)
         if thread := find_working_thread(samples, attribute):
+            sampled.thread = thread
             spans = sampled.new_spans if self._timeline else None
             sampled.profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
             sampled.frameworks |= frameworks_seen(samples.times[thread], attribute, attributor)

@@ -49,6 +49,7 @@ class CounterEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     file: Names = "*"
     function: Names = "*"
     variable: Names
+    own_code: bool = False
     unit: str = "unknown"
 
 

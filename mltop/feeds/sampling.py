@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from mltop.analysis.profiles import Profiles
 from mltop.analysis.rulebook import Rulebook
 from mltop.collectors.source_lines import SourceLineCollector
+from mltop.collectors.stacks.counters import CounterReader
 from mltop.collectors.stacks.sampler import StackSampler, Target
 from mltop.feeds.poller import Poller
 from mltop.model.process import Process, ProcessKey
@@ -16,6 +17,7 @@ from mltop.model.snapshot import Snapshot, Source
 
 OVERVIEW_CORES = 0.05
 _LOADER_SHARE = 0.2  # of an attached job's budget, for its loader workers to take turns in
+_COUNTER_SHARE = 0.2  # the most of the budget that reading step counters may take from the samplers
 _FINISH_S = 2.0
 
 
@@ -29,6 +31,7 @@ class Sampling:
         self._profiles = profiles
         self._cores = cores
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
+        self._counters = CounterReader(profiles.counter_names.in_frame, self._sampler.charge)
         self._source = SourceLineCollector(rulebook.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
@@ -43,6 +46,8 @@ class Sampling:
         loaders = [worker for each in chosen for worker in each.workers if worker.role == "loader"]
         cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
         loader_cores = cores * _LOADER_SHARE
+        self._take_windows()  # of a read that was late
+        counted = [each.key for each in followed if self._profiles.wants_counters(each.key)]
 
         def targets(processes: list[Process]) -> list[Target]:
             ordered = sorted(processes, key=lambda process: not process.gpus)
@@ -55,9 +60,9 @@ class Sampling:
                     self._loader_sampler.finish(timeout_s / 2)
             trainers = self._sampler.read(targets(followed), cores - loader_cores * bool(loaders))
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
-            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets)
+            dumps = self._counters.read(counted, cores * _COUNTER_SHARE)
+            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets, dumps)
 
-        self._take_windows()  # of a read that was late
         await self._stack_poller.poll(read, timeout_s + 1.5 * _FINISH_S * last)
         self._take_windows()
         wanted = self._profiles.wanted_lines()
@@ -75,6 +80,7 @@ class Sampling:
         return replace(snapshot, processes=processes, sources=(*snapshot.sources, status, self._line_poller.status()))
 
     def close(self) -> None:
+        self._counters.close()
         self._sampler.close()
         self._loader_sampler.close()
         self._stack_poller.close()

@@ -116,11 +116,27 @@ class StackWindow(Record, frozen=True, kw_only=True):
     threads: tuple[ThreadTrace, ...]
 
 
+class LocalCounter(NamedTuple):
+    file: str
+    function: str
+    name: str
+    value: int
+
+
+class CounterDump(NamedTuple):
+    """The loop counters in a process at one moment. It has none where the read failed."""
+
+    process: ProcessKey
+    read_at: float
+    locals: tuple[LocalCounter, ...]
+
+
 class StackReading(Record, frozen=True):
     """`windows` are the ones finished since the previous reading. `targets` has a gap where sampling fails."""
 
     windows: tuple[StackWindow, ...]
     targets: dict[ProcessKey, Gap | None]
+    dumps: tuple[CounterDump, ...] = ()
 
 
 # The text of the lines that a process was seen on, where its source could be read.

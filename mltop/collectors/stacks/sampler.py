@@ -74,6 +74,11 @@ class StackSampler:
             gaps = {key: each.gap if each.python else not_python(key[0]) for key, each in self._followed.items()}
         return StackReading(windows, gaps)
 
+    def charge(self, cpu_s: float) -> None:
+        """For other work that shares the budget."""
+        with self._changed:
+            self._account.charge(cpu_s, time.monotonic())
+
     def finish(self, timeout_s: float) -> None:
         """Ends the running windows, so that the next read has all samples up to now."""
         with self._changed:

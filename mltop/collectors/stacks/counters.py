@@ -1,0 +1,167 @@
+"""Reads loop counters from a process's locals, without stopping it.
+
+Locals can hold secrets. Only the integers that were asked for leave this module, and py-spy's messages never do.
+"""
+
+import contextlib
+import math
+import os
+import random
+import re
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from mltop.collectors.stacks.pyspy import find_pyspy
+from mltop.model.process import ProcessKey
+from mltop.model.readings import CounterDump, LocalCounter, SourceError
+
+# The names to read in a frame, given its file and function.
+Names = Callable[[str, str], Collection[str]]
+
+_OUTPUT_LIMIT_BYTES = 8 * 2**20
+_TIMEOUT_S = 5
+_FIRST_WAIT_S, _LAST_WAIT_S, _FRUITLESS_WAIT_S = 0.5, 2.5, 60
+_FRUITLESS_DUMPS = 4
+_INTEGER = re.compile(r"\d{1,12}", re.ASCII)
+
+
+class _Local(msgspec.Struct, gc=False):
+    name: str
+    repr: str | None = None
+
+
+class _Frame(msgspec.Struct, gc=False):
+    name: str
+    filename: str
+    locals: list[_Local] | None = None
+
+
+class _Thread(msgspec.Struct, gc=False):
+    frames: list[_Frame]
+
+
+@dataclass
+class _Schedule:
+    due_at: float = -math.inf
+    wait_s: float = _FIRST_WAIT_S
+    fruitless: int = 0
+
+    def advance(self, dump: CounterDump) -> None:
+        self.fruitless = 0 if dump.locals else self.fruitless + 1
+        # At even intervals, the counter of an inner loop could alias to a steady rise.
+        self.due_at = dump.read_at + self.wait_s * random.uniform(0.7, 1.3)
+        if self.fruitless >= _FRUITLESS_DUMPS:
+            self.wait_s = min(self.wait_s * 2, _FRUITLESS_WAIT_S)
+        else:
+            self.wait_s = min(self.wait_s * 1.15, _LAST_WAIT_S)
+
+
+class CounterReader:
+    def __init__(self, names: Names, charge: Callable[[float], None]) -> None:
+        """`charge` is told the CPU time of each dump."""
+        self._names = names
+        self._charge = charge
+        self._changed = threading.Condition()
+        self._schedules: dict[ProcessKey, _Schedule] = {}
+        self._cores = 0.0
+        self._dumps: list[CounterDump] = []
+        self._child: int | None = None
+        self._started = self._stopping = False
+
+    def read(self, targets: Sequence[ProcessKey], cores: float) -> tuple[CounterDump, ...]:
+        """Reads `targets` from now on, using at most `cores`, and hands over the dumps so far."""
+        with self._changed:
+            self._schedules = {key: self._schedules.get(key) or _Schedule() for key in targets}
+            self._cores = cores
+            if targets and not self._started:
+                self._started = True
+                threading.Thread(target=self._run, name="counters", daemon=True).start()
+            self._changed.notify_all()
+            dumps, self._dumps = tuple(self._dumps), []
+        return dumps
+
+    def close(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+            if self._child:
+                os.kill(self._child, signal.SIGKILL)
+
+    def _run(self) -> None:
+        rested_at = -math.inf
+        while key := self._next(rested_at):
+            try:
+                output, read_at, cpu_s = self._dump(key[0])
+            except (OSError, SourceError):  # the sampler meets the same failure, and explains it
+                output, read_at, cpu_s = b"", time.monotonic(), 0
+            dump = CounterDump(key, read_at, parse_counters(output, self._names))
+            self._charge(cpu_s)
+            with self._changed:
+                self._dumps.append(dump)
+                self._schedules.get(key, _Schedule()).advance(dump)
+                rested_at = read_at + cpu_s / self._cores
+
+    def _next(self, rested_at: float) -> ProcessKey | None:
+        with self._changed:
+            while not self._stopping:
+                key = min(self._schedules, key=lambda key: self._schedules[key].due_at, default=None)
+                wait_s = key and max(self._schedules[key].due_at, rested_at) - time.monotonic()
+                if wait_s is not None and wait_s <= 0:
+                    return key
+                self._changed.wait(wait_s)
+        return None
+
+    def _dump(self, pid: int) -> tuple[bytes, float, float]:
+        with self._changed:
+            if self._stopping:
+                return b"", time.monotonic(), 0
+            child = subprocess.Popen(
+                [find_pyspy(), "dump", f"--pid={pid}", "--json", "--locals", "--nonblocking", "--full-filenames"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={},
+                start_new_session=True,
+            )
+            self._child = child.pid
+        assert child.stdout
+        with child.stdout as pipe:
+            output, read_at = _read_all(pipe.fileno())
+        with self._changed:
+            self._child = None
+        os.kill(child.pid, signal.SIGKILL)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        return output, read_at, usage.ru_utime + usage.ru_stime
+
+
+def _read_all(pipe: int) -> tuple[bytes, float]:
+    """With the time of the first byte, which follows the read of the locals more closely than py-spy's start does."""
+    output, first_at, deadline = bytearray(), None, time.monotonic() + _TIMEOUT_S
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    while len(output) < _OUTPUT_LIMIT_BYTES and poll.poll(1000 * max(deadline - time.monotonic(), 0)):
+        first_at = first_at or time.monotonic()
+        if not (chunk := os.read(pipe, 2**16)):
+            break
+        output += chunk
+    return bytes(output), first_at or time.monotonic()
+
+
+def parse_counters(output: bytes, names: Names) -> tuple[LocalCounter, ...]:
+    """A name that has several values, in several threads or by recursion, is left out."""
+    values: dict[tuple[str, str, str], set[int]] = {}
+    with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+        for thread in msgspec.json.decode(output, type=list[_Thread]):
+            for frame in thread.frames:
+                for local in frame.locals or ():
+                    if local.name in names(frame.filename, frame.name) and _INTEGER.fullmatch(local.repr or ""):
+                        values.setdefault((frame.filename, frame.name, local.name), set()).add(int(local.repr or ""))
+    return tuple(LocalCounter(*key, *found) for key, found in values.items() if len(found) == 1)

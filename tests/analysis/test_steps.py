@@ -1,0 +1,187 @@
+import json
+import random
+
+import pytest
+
+from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.steps.counters import CounterNames
+from mltop.analysis.steps.source import runs_once
+from mltop.analysis.steps.trail import MOST_VISITS, Trail
+from mltop.collectors.stacks.counters import parse_counters
+from mltop.model.readings import Frame, LocalCounter, Span
+from tests.analysis.simulated_loops import (
+    BACKWARD,
+    CALL,
+    FILE,
+    LAYOUTS,
+    SAVE,
+    Job,
+    aperiodic,
+    at,
+    eager,
+    layers,
+    steady,
+    watch,
+)
+
+
+def near(step_s):
+    return pytest.approx(step_s, rel=0.1)
+
+
+def one_line(number):
+    return [(at(12), 1)]
+
+
+def changing(first, at_s, then):
+    return lambda number, now, chance: (first if now < at_s else then)(number, now, chance)
+
+
+def hung(stack):
+    return lambda *_: [(stack, 1000)]
+
+
+@pytest.mark.parametrize("step_s", [0.1, 0.6, 3])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_step_is_found_at_100_hz(layout, step_s):
+    job = Job(steady(LAYOUTS[layout], step_s, jitter=0.05), 30)
+    found = watch(job, 30, 100, window_s=30)
+    assert (found.step_s, found.step_source) == (near(job.median_s(0, 30)), "sequence")
+    assert found.steps_per_s == pytest.approx(1 / found.step_s, rel=0.002)
+
+
+@pytest.mark.parametrize("step_s", [0.2, 0.5, 2])
+def test_a_steady_loop_is_found_at_6_hz(step_s):
+    assert watch(Job(steady(eager, step_s), 48), 48, 6).step_s == near(step_s)
+
+
+def test_it_is_found_while_samplers_take_turns():
+    assert watch(Job(steady(eager, 0.6, jitter=0.02), 120), 120, 6, every_s=16).step_s == near(0.6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "unit"), [("eager", "optimizer"), ("accumulating", "microbatch"), ("jitted", "unknown")]
+)
+def test_gradient_accumulation_sets_the_unit(layout, unit):
+    assert watch(Job(steady(LAYOUTS[layout], 0.4), 15), 15, 100).step_unit == unit
+
+
+@pytest.mark.parametrize("rate_hz", [6, 100])
+@pytest.mark.parametrize("layout", ["eager", "no rules", "jitted"])
+def test_an_aperiodic_process_has_no_step(layout, rate_hz):
+    jobs = [Job(aperiodic(LAYOUTS[layout], step_s), 20) for step_s in (0.1, 0.3, 1)]
+    assert [watch(job, 20, rate_hz).step_s for job in jobs] == [None] * 3
+
+
+def test_a_server_that_mostly_waits_has_no_step():
+    waiting = at(
+        11, Frame("BaseServer.serve_forever", "/usr/lib/python3.11/socketserver.py", 1), Frame("select", "s.py", 1)
+    )
+    assert watch(Job(steady(lambda _: [(waiting, 0.9), (at(12), 0.1)], 0.5), 10), 10, 100).step_s is None
+
+
+@pytest.mark.parametrize("layout", ["eager", "inference", "no rules"])
+def test_layers_are_not_steps_when_a_step_outlasts_the_watch(layout):
+    assert watch(Job(steady(LAYOUTS[layout], 8), 6), 6, 100).step_s is None
+
+
+def test_what_runs_every_twentieth_step_is_not_the_step():
+    job = Job(steady(lambda number: [(at(12), 1), (at(18), number % 20 == 0)], 0.1), 30)
+    assert watch(job, 30, 100).step_s is None
+
+
+def test_checkpoints_do_not_count():
+    job = Job(steady(lambda number: [*eager(number), (at(16, SAVE), 8 * (number % 10 == 0))], 0.2), 20)
+    assert watch(job, 20, 100, window_s=20).step_s == near(0.2)
+
+
+@pytest.mark.parametrize("stack", [at(13, BACKWARD), at(15), at(16, SAVE), at(40)])
+def test_the_step_goes_when_the_job_hangs(stack):
+    found = watch(Job(changing(steady(eager, 0.3), 10, hung(stack)), 25), 25, 100, live=True)
+    assert found[9].step_s == near(0.3)
+    assert {each.step_s for each in found[15:]} == {None}
+
+
+def test_a_change_of_pace_is_followed():
+    found = watch(Job(changing(steady(eager, 0.2), 15, steady(eager, 0.7)), 30), 30, 100, live=True)
+    assert (found[14].step_s, found[-1].step_s) == (near(0.2), near(0.7))
+
+
+def test_a_line_runs_once_only_if_no_loop_starts_above_it():
+    texts = ["def forward(self, x):", "x = self.embed(x)", "for block in self.blocks:", "x = block(x)"]
+    lines = {Frame("forward", FILE, number): text for number, text in enumerate(texts, 1)}
+    assert [runs_once(Frame("forward", FILE, line), lines) for line in (2, 4)] == [True, False]
+    assert not runs_once(Frame("forward", FILE, 2), {})
+
+
+def test_layers_are_not_steps_in_a_loop_that_only_calls_the_model():
+    assert watch(Job(steady(lambda _: layers(1, CALL), 2), 10), 10, 100).step_s is None
+
+
+def test_the_trail_is_bounded():
+    trail = Trail()
+    trail.add([Span(number, number + 1, at(number)) for number in range(2 * MOST_VISITS)], 100)
+    assert len(trail.visits) == len(trail._places) == MOST_VISITS
+
+
+def garbled(steps, chance):
+    roll = chance.random()
+    return {} if roll < 0.13 else {"step": chance.randrange(10**6) if roll < 0.2 else steps}
+
+
+class TestCounters:
+    @pytest.mark.parametrize(
+        "counters",
+        [
+            lambda steps, _: {"step": steps},
+            lambda steps, _: {"i": steps % 70},
+            lambda steps, _: {"i": 64 * steps},
+            lambda steps, chance: {"step": 1000, "it": steps, "i": chance.randrange(12)},
+            garbled,
+        ],
+        ids=["plain", "epochs", "stride", "decoys", "garbage"],
+    )
+    def test_it_times_a_loop_of_one_line(self, counters):
+        found = watch(Job(steady(one_line, 0.13), 30), 30, 100, counters=counters)
+        assert (found.step_s, found.step_source, found.step_unit) == (near(0.13), "counter", "unknown")
+
+    def test_it_times_a_loop_while_samplers_take_turns(self):
+        job = Job(steady(LAYOUTS["cuda"], 3), 120)
+        assert watch(job, 120, 6, every_s=28, counters=lambda steps, _: {"step": steps}).step_s == near(3)
+
+    @pytest.mark.parametrize("seconds", [4, 8, 30])
+    def test_an_inner_loop_is_not_counted(self, seconds):
+        for seed in range(20):
+            job = Job(steady(one_line, 0.5), seconds, seed)
+            assert watch(job, seconds, 100, counters=lambda _, chance: {"i": chance.randrange(100)}).step_s is None
+
+    def test_a_counter_of_epochs_is_not_believed(self):
+        found = watch(Job(steady(LAYOUTS["no rules"], 0.2), 30), 30, 100, counters=lambda steps, _: {"i": steps // 8})
+        assert found.step_s is None
+
+    def test_it_wins_over_something_that_comes_every_tenth_step(self):
+        job = Job(steady(lambda number: [(at(12), 1), (at(30), 0.5 * (number % 10 == 0))], 0.1), 30)
+        assert watch(job, 30, 100, counters=lambda steps, _: {"step": steps}).step_s == near(0.1)
+
+    def test_the_step_goes_when_it_stands_still(self):
+        job = Job(changing(steady(one_line, 0.1), 10, hung(at(12))), 25)
+        found = watch(job, 25, 100, counters=lambda steps, _: {"step": steps}, live=True)
+        assert found[9].step_s == near(0.1)
+        assert {each.step_s for each in found[14:]} == {None}
+
+    def test_only_named_integers_leave_the_collector(self):
+        values = {"step": "7", "pin": "1234", "i": '"hunter2"', "it": "2.5", "idx": "+bigint", "batch": None}
+        frames = [
+            {
+                "name": "main",
+                "filename": file,
+                "locals": [{"name": name, "repr": text} for name, text in values.items()],
+            }
+            for file in (FILE, "/v/site-packages/other/loop.py")
+        ]
+        names = CounterNames(load_rulebook()).in_frame
+        assert parse_counters(json.dumps([{"frames": frames}]).encode(), names) == (
+            LocalCounter(FILE, "main", "step", 7),
+        )
+        for broken in (b"", b"Error", b'[{"frames": 3}]', random.Random(0).randbytes(100)):
+            assert parse_counters(broken, names) == ()
