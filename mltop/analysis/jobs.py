@@ -1,38 +1,19 @@
 """Which processes are ranks of one job, which launched them, and which only work for another."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from mltop.analysis.launchers import Place
+from mltop.analysis.places import NAMES, find_places, in_group, start_order
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
-
-class _Convention(NamedTuple):
-    rank: str
-    size: str
-    job: tuple[str, ...]
-
-
-# In order of precedence: the ranks of `srun torchrun` inherit their launcher's Slurm variables.
-_CONVENTIONS = (
-    _Convention("RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")),
-    _Convention("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
-    _Convention("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
-)
 # The only part of any environment that is kept.
-VARIABLES = frozenset({"LOCAL_RANK"}.union(*({each.rank, each.size, *each.job} for each in _CONVENTIONS)))
-_THIS_HOST = ("localhost", "127.", "::1", "0.0.0.0")
-
-
-class _Rank(NamedTuple):
-    job: str
-    rank: int
-    world_size: int | None
-    local_rank: str | None  # tells rank 0 from a torchrun that was itself given RANK=0
+VARIABLES = NAMES
+# These start ranks on behalf of their own parent, which only waits.
+_GO_BETWEENS = ("deepspeed.launcher.launch", "from multiprocessing.forkserver import")
 
 
 def arrange(
@@ -43,7 +24,7 @@ def arrange(
     hostname: str,
 ) -> tuple[Process, ...]:
     """Gives the `listed` processes their ranks, adds their launchers, and folds workers that are not `pinned`."""
-    ranks = {pid: _find_rank(reading, hostname) for pid, reading in readings.items()}
+    places = find_places(readings, listed, loader_names, hostname)
 
     trainers: dict[int, Process] = {}
     workers: defaultdict[int, list[Process]] = defaultdict(list)
@@ -51,44 +32,72 @@ def arrange(
         process = listed[pid]
         parent = next((trainers[above] for above in readings[pid].ancestors if above in trainers), None)
         loader = process.name in loader_names
-        inherits = parent and ranks[pid] == ranks[parent.pid] and (ranks[pid] or parent.gpus)
+        inherits = parent and places[pid] == places[parent.pid] and (places[pid] or parent.gpus)
         if parent and not process.gpus and pid not in pinned and (loader or inherits):
             workers[parent.pid].append(replace(process, role="loader" if loader else "subprocess"))
         else:
             trainers[pid] = replace(process, role="loader") if loader else process
 
-    jobs_by_parent: defaultdict[int, set[str]] = defaultdict(set)
-    for pid, process in trainers.items():
-        if (rank := ranks[pid]) and process.ppid in readings and ranks[process.ppid] != rank and not process.role:
-            jobs_by_parent[process.ppid].add(rank.job)
-
+    launchers = _find_launchers(readings, trainers, places)
+    places |= _number_the_rest((each for pid, each in trainers.items() if pid not in launchers), places)
     arranged = {}
     for pid, process in trainers.items():
-        if rank := ranks[pid]:
-            process = replace(process, job=rank.job, rank=rank.rank, world_size=rank.world_size)
+        if place := places[pid]:
+            process = replace(
+                process,
+                job=place.job,
+                rank=place.rank,
+                rank_inferred=place.inferred,
+                world_size=place.world_size,
+                role=process.role or place.role,
+            )
         arranged[pid] = replace(process, workers=tuple(sorted(workers[pid], key=lambda worker: worker.pid)))
-    for pid, jobs in jobs_by_parent.items():
+    for pid, job in launchers.items():
         launcher = arranged.get(pid, readings[pid].process)
-        children = [child for child in trainers.values() if child.ppid == pid and child.pid not in jobs_by_parent]
-        if len(jobs) == 1 and children and not launcher.gpus and (pid != 1 or pid in listed):
-            arranged[pid] = replace(launcher, role="launcher", job=jobs.pop(), rank=None, world_size=None)
+        arranged[pid] = replace(launcher, role="launcher", job=job, rank=None, rank_inferred=False, world_size=None)
     return tuple(arranged[pid] for pid in sorted(arranged))
 
 
-def _find_rank(reading: ProcessReading, hostname: str) -> _Rank | None:
-    variables = reading.environment
-    for convention in _CONVENTIONS:
-        rank, size = _number(variables.get(convention.rank)), _number(variables.get(convention.size))
-        # Every process in a one-task Slurm step, such as an interactive shell, would be rank 0 of the same job.
-        if rank is None or (convention.rank != "RANK" and (size or 1) == 1):
+def _find_launchers(
+    readings: Mapping[int, ProcessReading], trainers: Mapping[int, Process], places: Mapping[int, Place | None]
+) -> dict[int, str]:
+    """With their jobs. A launcher is not sampled, so any sign that a process works rules it out."""
+
+    def only_waits(pid: int, job: str) -> bool:
+        if pid not in trainers:
+            return pid != 1 and not in_group(readings[pid])
+        place = places[pid]
+        takes_part = place and (place.inferred or (place.role and place.job == job))
+        return not (takes_part or trainers[pid].gpus or in_group(readings[pid]))
+
+    started: defaultdict[int, dict[int, str]] = defaultdict(dict)
+    for pid, process in trainers.items():
+        if (place := places[pid]) and process.ppid in readings and places[process.ppid] != place and not process.role:
+            started[process.ppid][pid] = place.job
+
+    launchers = {}
+    for pid, children in started.items():
+        job, *others = set(children.values())
+        if others or all(child in started for child in children) or not only_waits(pid, job):
             continue
-        parts = [variables.get(name, "") for name in convention.job]
-        if not any(parts) or parts[0].startswith(_THIS_HOST):
-            parts += [hostname, reading.process.owner.container or ""]
-        job = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
-        return _Rank(job, rank, size, variables.get("LOCAL_RANK"))
-    return None
+        launchers[pid] = job
+        process = readings[pid].process
+        go_between = any(argument.startswith(_GO_BETWEENS) for argument in process.command[:6])
+        if go_between and process.ppid in trainers and only_waits(process.ppid, job):
+            launchers[process.ppid] = job
+    return launchers
 
 
-def _number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() and len(text) < 10 else None
+def _number_the_rest(trainers: Iterable[Process], places: Mapping[int, Place | None]) -> dict[int, Place]:
+    """Members without a number get one by their start, where all of them are on this host."""
+    peers: defaultdict[tuple[str, str | None], list[tuple[int, Place]]] = defaultdict(list)
+    for process in sorted(trainers, key=start_order):
+        if (place := places[process.pid]) and not process.role:
+            peers[place.job, place.role].append((process.pid, place))
+    return {
+        pid: place._replace(rank=rank, inferred=True)
+        for members in peers.values()
+        if all(place.rank is None for _, place in members)
+        for rank, (pid, place) in enumerate(members)
+        if len(members) == place.world_size or (place.one_host and len(members) > 1)
+    }

@@ -60,10 +60,16 @@ class Process(Record, frozen=True, kw_only=True):
     ] = None
     loaded_frameworks: Annotated[tuple[str, ...], doc("The frameworks whose libraries it has loaded.")] = ()
     job: Annotated[str | None, doc("Opaque, and equal for all processes of one distributed job.")] = None
-    rank: Annotated[int | None, doc("Global rank.")] = None
+    rank: Annotated[int | None, doc("Global rank. Servers and evaluators are numbered apart, each role from 0.")] = None
     rank_inferred: Annotated[bool, doc("The rank is a guess from the process tree or the GPU.")] = False
-    world_size: Annotated[int | None, doc("Number of ranks.")] = None
-    role: Annotated[str | None, doc("`launcher`, `loader` (a data loader worker) or `subprocess`.")] = None
+    world_size: Annotated[int | None, doc("Number of ranks that are numbered together with this one.")] = None
+    role: Annotated[
+        str | None,
+        doc(
+            "`launcher`, `loader` (a data loader worker) or `subprocess`; or what its launcher calls it: `chief`, "
+            "`worker`, `ps`, `evaluator`, `scheduler`, `server`, or torchrun's `--role`."
+        ),
+    ] = None
     workers: Annotated["tuple[Process, ...]", doc("Its loader workers and other helper processes.")] = ()
     tcp_tx_bytes_per_s: Annotated[float | None, doc("Sent over TCP. Not yet measured: always null.")] = None
     tcp_rx_bytes_per_s: Annotated[float | None, doc("Received over TCP. Not yet measured: always null.")] = None

@@ -9,12 +9,16 @@ from datetime import datetime, timezone
 import psutil
 
 from mltop.collectors.processes.cgroups import parse_owner
-from mltop.collectors.sysfs import read_text
+from mltop.collectors.sysfs import list_names, read_text
 from mltop.model.process import Process
 from mltop.model.secrets import mask_command
 from mltop.model.text import valid
 
 COMMAND_LIMIT = 8192
+# TF_CONFIG lists every task of a cluster. With 4 KiB pages, Linux refuses a longer variable.
+VALUE_LIMIT = 128 * 1024
+_THREAD = "thread:"
+_MOST_THREADS = 1024
 # A young process may still be importing its framework. An old one seldom changes, but a notebook can.
 _LONGEST_PAUSE_S = 10
 _STARTUP_S = 60
@@ -34,6 +38,8 @@ class KnownProcess:
         self._program: str | None = None
         self._description: tuple[Process, dict[str, str]] | None = None
         self._name = ""
+        self._threads: dict[str, str] = {}
+        self._searched_threads = 0
 
     @property
     def framework(self) -> str | None:
@@ -50,15 +56,21 @@ class KnownProcess:
         age_s = time.time() - self._started
         self._examine_at = time.monotonic() + min(age_s / 4, _LONGEST_PAUSE_S)
         self._description = None
+        self._searched_threads = 0  # a thread is named only after it starts
         self.ppid = self.handle.ppid()
         mapped_bytes, program = self.handle.memory_info().vms, self._identify_program()
+        if program != self._program:
+            self._threads = {}
         settled = self.framework and age_s > _STARTUP_S and program == self._program
         if mapped_bytes != self._mapped_bytes and not settled:
             self._mapped_bytes, self._program = mapped_bytes, program
             self._search_maps(libraries)
 
     def describe(self, name: str, variables: Collection[str]) -> tuple[Process, dict[str, str]]:
-        """The process without its changing figures, and its environment's `variables`."""
+        """The process without its changing figures, and its environment's `variables`.
+
+        A variable `thread:NAME` is set once the process has had a thread of that name.
+        """
         if self._description is None or name != self._name:
             if self._description:
                 self.examine_soon()  # a new name can mean a new program
@@ -74,7 +86,17 @@ class KnownProcess:
                 loaded_frameworks=self.frameworks,
             )
             self._description = process, self._read_environment(variables)
-        return self._description
+        if self.frameworks and not self._threads:
+            self._search_threads(variables)
+        return self._description[0], self._description[1] | self._threads
+
+    def _search_threads(self, variables: Collection[str]) -> None:
+        folder = f"/proc/{self.handle.pid}/task"
+        # The link count follows the number of threads, and costs far less than their names.
+        if (count := os.stat(folder).st_nlink) != self._searched_threads:
+            self._searched_threads = count
+            names = (f"{_THREAD}{read_text(f'{folder}/{tid}/comm')}" for tid in list_names(folder)[:_MOST_THREADS])
+            self._threads = next(({name: ""} for name in names if name in variables), {})
 
     def _identify_program(self) -> str | None:
         try:
@@ -96,9 +118,10 @@ class KnownProcess:
 
     def _read_environment(self, variables: Collection[str]) -> dict[str, str]:
         try:
-            return {name: valid(value[:256]) for name, value in self.handle.environ().items() if name in variables}
+            environment = self.handle.environ()
         except psutil.AccessDenied:
             return {}
+        return {name: valid(value[:VALUE_LIMIT]) for name, value in environment.items() if name in variables}
 
 
 def _limited(arguments: list[str]) -> tuple[str, ...]:

@@ -1,0 +1,199 @@
+"""What each launcher's environment says about a process's place in its job. The manual is docs/ranks.md."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+
+class Place(NamedTuple):
+    job: str
+    rank: int | None = None
+    world_size: int | None = None
+    role: str | None = None
+    local_rank: str | None = None  # tells rank 0 from a torchrun that was itself given RANK=0
+    one_host: bool = False
+    named: bool = True  # False where nothing in the environment tells this job from the next
+    inferred: bool = False
+
+
+class _Convention(NamedTuple):
+    """Of several names for a rank or a size, and of several `jobs` keys, the first that is set counts."""
+
+    rank: tuple[str, ...]
+    size: tuple[str, ...]
+    jobs: tuple[tuple[str, ...], ...]
+    when: tuple[str, str] | None = None  # a variable and a pattern that it must match
+    role: str | None = None
+    per_host: tuple[str, str] | None = None  # local rank and size, where `rank` and `size` count hosts
+    rank_optional: bool = False
+    # Every process in a one-task step, such as an interactive shell, would be rank 0 of the same job.
+    needs_peers: bool = False
+
+
+_MASTER = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_COORDINATOR = ("JAX_COORDINATOR_ADDRESS",)
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_PMI = (("PMI_KVSNAME",), _SLURM_STEP, ("PMI_JOBID",), ("PBS_JOBID",), ("LSB_JOBID",), _MASTER, _COORDINATOR)
+_DMLC = (("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"), ("DMLC_TRACKER_URI", "DMLC_TRACKER_PORT"))
+_TF_CONFIG = _Convention(("TF_CONFIG",), (), ())
+
+# In order of precedence, the innermost launcher first: the ranks of `srun torchrun` inherit Slurm's variables.
+_CONVENTIONS = (
+    _Convention(("RANK",), ("WORLD_SIZE",), (_MASTER, _SLURM_STEP)),
+    _TF_CONFIG,
+    _Convention((), (), _DMLC, when=("DMLC_ROLE", "scheduler"), role="scheduler", rank_optional=True),
+    _Convention(
+        ("DMLC_SERVER_ID",),
+        ("DMLC_NUM_SERVER",),
+        _DMLC,
+        when=("DMLC_ROLE", "server"),
+        role="server",
+        rank_optional=True,
+    ),
+    _Convention(
+        ("DMLC_WORKER_ID", "DMLC_TASK_ID"),
+        ("DMLC_NUM_WORKER",),
+        _DMLC,
+        when=("DMLC_ROLE", "worker|joint"),
+        role="worker",
+        per_host=("BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"),
+        rank_optional=True,
+    ),
+    _Convention(("DMLC_TASK_ID",), ("DMLC_NUM_WORKER",), _DMLC, when=("DMLC_TRACKER_URI", ".+"), rank_optional=True),
+    _Convention(
+        ("OMPI_COMM_WORLD_RANK",),
+        ("OMPI_COMM_WORLD_SIZE",),
+        (("PMIX_NAMESPACE",), ("OMPI_MCA_ess_base_jobid",), _MASTER, _COORDINATOR),
+        needs_peers=True,
+    ),
+    _Convention(("MV2_COMM_WORLD_RANK", "PMI_RANK"), ("MV2_COMM_WORLD_SIZE", "PMI_SIZE"), _PMI, needs_peers=True),
+    # A batch script has SLURM_PROCID=0 too. It has no step, and salloc's shell has one near 2**32.
+    _Convention(
+        ("SLURM_PROCID",),
+        ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+        (_SLURM_STEP,),
+        when=("SLURM_STEP_ID", r"\d{1,9}"),
+        needs_peers=True,
+    ),
+    _Convention(("TPU_WORKER_ID",), ("TPU_WORKER_HOSTNAMES",), (("TPU_WORKER_HOSTNAMES",),), needs_peers=True),
+    _Convention(("JOB_COMPLETION_INDEX",), ("WORLD_SIZE", "PET_NNODES"), (_MASTER, _COORDINATOR, ("HOSTNAME",))),
+    _Convention((), (), (_COORDINATOR,), when=("JAX_COORDINATOR_ADDRESS", ".+"), rank_optional=True),
+)
+# Variables that hold more than the number or the job's name that is wanted of them.
+_AS_NUMBER: dict[str, Callable[[str], str]] = {"TPU_WORKER_HOSTNAMES": lambda hosts: str(hosts.count(",") + 1)}
+_AS_JOB: dict[str, Callable[[str], str]] = {
+    "HOSTNAME": lambda pod: re.sub(r"-\d{1,9}(-[a-z0-9]{5})?$", "", pod),  # an indexed pod is JOB-INDEX
+}
+
+NAMES = frozenset({"LOCAL_RANK", "ROLE_NAME"}).union(
+    *(
+        (*each.rank, *each.size, *(each.when or ())[:1], *(each.per_host or ()), *sum(each.jobs, ()))
+        for each in _CONVENTIONS
+    )
+)
+_THIS_HOST = re.compile(r"(localhost|127(\.\d+){3}|\[?::1\]?|0\.0\.0\.0)(:\d+)?")
+# torchrun's --role is free text, and must not pass for one of the roles that decide what is sampled.
+_OWN_ROLE = re.compile(r"(?!(default|launcher|loader|subprocess)$)[\w-]{1,32}", re.ASCII)
+_TF_ROLES = {"chief": "chief", "master": "chief", "worker": "worker", "ps": "ps", "evaluator": "evaluator"}
+
+
+def declared_place(variables: Mapping[str, str], host: str) -> Place | None:
+    """`host` tells apart jobs that meet at a loopback address."""
+    for convention in _CONVENTIONS if variables else ():
+        if convention is _TF_CONFIG:
+            place = _tensorflow(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
+        else:
+            place = _follow(convention, variables, host)
+        if place:
+            return place
+    return None
+
+
+def rendezvous(variables: Mapping[str, str], host: str) -> Place:
+    """The job that meets at MASTER_ADDR, without a rank."""
+    return _job((_MASTER,), variables, host)
+
+
+def job_name(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:12]
+
+
+def number(text: str | None) -> int | None:
+    return int(text) if text and len(text) < 10 and text.isdecimal() else None
+
+
+def _follow(convention: _Convention, variables: Mapping[str, str], host: str) -> Place | None:
+    if convention.when and not re.fullmatch(convention.when[1], variables.get(convention.when[0], "")):
+        return None
+    rank = _first_number(convention.rank, variables)
+    if rank is None and not convention.rank_optional:
+        return None
+    size = _first_number(convention.size, variables)
+    if convention.needs_peers and (size or 1) == 1:
+        return None
+    local_rank, local_size = (number(variables.get(name)) for name in convention.per_host or ("", ""))
+    if rank is not None and local_rank is not None and local_size:
+        rank, size = rank * local_size + local_rank, size and size * local_size
+    own_role = variables.get("ROLE_NAME", "") if "TORCHELASTIC_RUN_ID" in variables else ""
+    place = _job(convention.jobs, variables, host)
+    return place._replace(
+        rank=rank,
+        world_size=size if size and size > (rank or 0) else None,
+        role=convention.role or (own_role if _OWN_ROLE.fullmatch(own_role) else None),
+        local_rank=variables.get("LOCAL_RANK"),
+        named=place.named or not convention.needs_peers,
+    )
+
+
+def _first_number(names: Sequence[str], variables: Mapping[str, str]) -> int | None:
+    texts = (_AS_NUMBER.get(name, str)(variables[name]) for name in names if name in variables)
+    return next((found for found in map(number, texts) if found is not None), None)
+
+
+def _job(keys: Sequence[tuple[str, ...]], variables: Mapping[str, str], host: str) -> Place:
+    key = next((names for names in keys if any(map(variables.get, names))), ())
+    parts = [_AS_JOB.get(name, str)(variables.get(name, "")) for name in key]
+    one_host = bool(parts and _THIS_HOST.fullmatch(parts[0]))
+    shared = parts and parts[0] and not one_host
+    return Place(job_name(*parts, "" if shared else host), one_host=one_host, named=bool(key))
+
+
+class _Task(msgspec.Struct):
+    type: str
+    index: int = 0
+
+
+class _TfConfig(msgspec.Struct):
+    cluster: dict[str, list[str] | dict[str, str]]
+    task: _Task
+
+
+@functools.lru_cache(maxsize=256)
+def _tensorflow(text: str, host: str) -> Place | None:
+    try:
+        config = msgspec.json.decode(text, type=_TfConfig, strict=False)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    kind, index = config.task.type, config.task.index
+    # Often only the evaluator's own copy of the cluster lists it.
+    cluster = {name: tasks for name, tasks in config.cluster.items() if name != "evaluator" and tasks}
+    tasks, role = config.cluster.get(kind, []), _TF_ROLES.get(kind)
+    sparse = any(isinstance(each, dict) for each in config.cluster.values())
+    listed = sparse or index < len(tasks) or role == "evaluator"
+    if not (cluster and role and listed and 0 <= index < 10**9):
+        return None
+
+    size = len(tasks)
+    if role in ("chief", "worker"):
+        chiefs = len(cluster.get("chief", ())) + len(cluster.get("master", ()))
+        index, size = index + (chiefs if role == "worker" else 0), chiefs + len(cluster.get("worker", ()))
+    addresses = (each.values() if isinstance(each, dict) else each for each in cluster.values())
+    one_host = all(_THIS_HOST.fullmatch(address) for each in addresses for address in each)
+    # In a sparse cluster, each worker lists only itself and the servers.
+    shared = {name: each for name, each in cluster.items() if isinstance(each, list)} or cluster
+    job = job_name(msgspec.json.encode(shared, order="sorted"), host if one_host else "")
+    return Place(job, index, size if size > index and not sparse else None, role, one_host=one_host)
