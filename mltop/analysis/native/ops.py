@@ -10,8 +10,11 @@ from mltop.analysis.native.symbols import Wait, interpret, load_symbols
 _KEEPS_WAITS = ("compile", "checkpoint", "evaluation", "communication")
 
 
-def refine(found: Attribution, stack: Frames, model_calls: Collection[str]) -> Attribution:
-    """`found` is from the Python frames alone. `model_calls` are their ops throughout the capture."""
+def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection[str]) -> Attribution:
+    """`found` is from the Python frames alone, and `line` is the innermost one's text.
+
+    `model_calls` are the ops that Python frames show anywhere in the capture.
+    """
     tail = native_tail(stack)
     node = next(filter(None, (interpret(frame).node for frame in reversed(stack))), None)
     found = found._replace(module=node or found.module)
@@ -23,7 +26,11 @@ def refine(found: Attribution, stack: Frames, model_calls: Collection[str]) -> A
         if found.phase not in (*_KEEPS_WAITS, wait.phase) and (found.phase, wait.phase) != ("logging", "communication"):
             found = found._replace(phase=wait.phase, rule=None)
     if op is None:
-        op = _name_kernel(tail, found, model_calls) or (node if any(interpret(each).node for each in tail) else None)
+        # A rule's op may be that of an outer frame, as backward's is during recomputation.
+        call = f"{found.op} {line}" if found.source == "rule" else found.op
+        op = _name_kernel(tail, found.phase, call, model_calls)
+    if op is None and any(interpret(frame).node for frame in tail):
+        op = node
     return found._replace(op=op, source="native") if op else found
 
 
@@ -32,7 +39,7 @@ def _find_wait(frames: Frames) -> tuple[Wait, str] | None:
     return next(((wait, symbols[wait]) for wait in load_symbols().waits if wait in symbols), None)
 
 
-def _name_kernel(tail: Frames, found: Attribution, model_calls: Collection[str]) -> str | None:
+def _name_kernel(tail: Frames, phase: str, call: str, model_calls: Collection[str]) -> str | None:
     # Outermost first: cuDNN calls cuBLAS, and both call the driver.
     kernels = filter(None, (interpret(frame).kernel for frame in tail))
-    return next(filter(None, (kernel.name_op(found.phase, found.op, model_calls) for kernel in kernels)), None)
+    return next(filter(None, (kernel.name_op(phase, call, model_calls) for kernel in kernels)), None)

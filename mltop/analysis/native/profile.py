@@ -27,7 +27,9 @@ def native_profile(
 
     @functools.cache
     def attribute(stack: Frames) -> Attribution:
-        return refine(attributor.attribute(python_frames(stack), lines, loaded), stack, model_calls)
+        python = python_frames(stack)
+        line = lines.get(python[-1], "") if python else ""
+        return refine(attributor.attribute(python, lines, loaded), stack, line, model_calls)
 
     samples = TrailingSamples(window.end - window.start, attributor.trim)
     samples.add(join_threads(window))

@@ -41,8 +41,8 @@ class Kernel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def name_op(self, phase: str, call: str, model_calls: Collection[str]) -> str | None:
         for op in self.ops:
-            in_model = op.model is None or any(re.match(op.model, each) for each in model_calls)
-            if op.phase in (None, phase) and re.match(op.call, call) and in_model:
+            in_model = op.model is None or any(re.search(op.model, each, re.I) for each in model_calls)
+            if op.phase in (None, phase) and re.search(op.call, call, re.I) and in_model:
                 return op.name
         return None
 

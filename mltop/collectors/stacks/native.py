@@ -60,7 +60,7 @@ class NativeRun:
                 log.seek(0)
                 data, messages = output.read(OUTPUT_LIMIT_BYTES), log.read(OUTPUT_LIMIT_BYTES)
         except OSError as error:
-            raise SourceError("failed", f"The capture cannot run: {error}. Check TMPDIR.") from None
+            raise SourceError("failed", f"The capture cannot start ({error}). Check that path.") from None
         if report.ending in _FAILURES:
             raise SourceError("failed", _FAILURES[report.ending])
         if report.status < 0 and report.ending == "ended":
