@@ -21,6 +21,8 @@ _KEEPS = {
 }
 _TENSOR_PHASES = ("forward", "backward", "compute")
 
+_Match = tuple[Rule, dict[str, str]]
+
 
 class Attribution(NamedTuple):
     phase: str
@@ -44,6 +46,7 @@ class Attributor:
         self._attribute_cached = functools.lru_cache(maxsize=8192)(self._attribute)
         self._frame_rules = functools.lru_cache(maxsize=8192)(self._find_frame_rules)
         self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
+        self._is_generated = functools.lru_cache(maxsize=4096)(rulebook.is_generated)
 
     def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
         """`loaded` names the frameworks whose libraries the process has loaded."""
@@ -53,9 +56,10 @@ class Attributor:
 
     def wanted_lines(self, stack: tuple[Frame, ...]) -> Iterator[Frame]:
         """The frames whose source text can matter."""
-        own = self.origins.own_depth(stack)
+        own = self._own_depth(stack)
         for depth, frame in enumerate(stack):
-            if depth in (own, len(stack) - 1) or not self.origins.is_library(frame.file):
+            library = self.origins.is_library(frame.file)
+            if depth in (own, len(stack) - 1) or not library or self._is_generated(frame.file):
                 yield frame
 
     def trim(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
@@ -65,8 +69,15 @@ class Attributor:
                 return stack[depth:]
         return stack
 
+    def _own_depth(self, stack: tuple[Frame, ...]) -> int | None:
+        """`<string>` is the program under `python -c`, but elsewhere what a library made: a kernel's launcher."""
+        depth = own = self.origins.own_depth(stack)
+        while depth is not None and stack[depth].file == "<string>":
+            depth = self.origins.own_depth(stack[:depth])
+        return own if depth is None else depth
+
     def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...]) -> Attribution:
-        own = self.origins.own_depth(stack)
+        own = self._own_depth(stack)
         phase_rule, op_rule, op = self._decide(stack, texts, loaded, own)
         tensors = op_rule is not None and op_rule.entry.phase in _TENSOR_PHASES
         source = "rule"
@@ -90,25 +101,29 @@ class Attributor:
         outer: Rule | None = None  # an evaluation, whose phase holds while the rules inside still name the op
         decided: Rule | None = None
         op: str | None = None
+        # On autograd's threads the framework stands in for the user's code, but must not hide a kernel's name.
+        if own is not None and self.origins.is_library(stack[own].file):
+            own = None if any(self._is_generated(frame.file) for frame in stack[:own]) else own
         for depth in range(len(stack)):
-            for rule, names in self._matches(stack, texts, depth):
-                if (rule.needs is None or rule.needs in loaded) and _overrides(rule, decided):
-                    # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
-                    named = rule.entry.op is not None and (own is None or own <= depth)
-                    decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
-                    if rule.entry.phase == "evaluation":
-                        outer, decided = outer or rule, None
-                    break
+            matches = [
+                (rule, names)
+                for rule, names in self._matches(stack, texts, depth)
+                if (rule.needs is None or rule.needs in loaded) and _overrides(rule, decided)
+            ]
+            for rule, names in _applied(matches):
+                # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
+                named = rule.entry.op is not None and (own is None or own <= depth)
+                decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
+                if rule.entry.phase == "evaluation":
+                    outer, decided = outer or rule, None
         return _Decision(outer or decided, decided or outer, op)
 
-    def _matches(
-        self, stack: tuple[Frame, ...], texts: tuple[str, ...], depth: int
-    ) -> Iterator[tuple[Rule, dict[str, str]]]:
+    def _matches(self, stack: tuple[Frame, ...], texts: tuple[str, ...], depth: int) -> Iterator[_Match]:
         """In order of precedence, each with the names that its `op` may use."""
         frame, is_leaf = stack[depth], depth == len(stack) - 1
         for rule in self._frame_rules(frame.file, frame.name):
             entry = rule.entry
-            if not is_leaf and (entry.leaf or (rule.line and not entry.own_code)):
+            if not is_leaf and (entry.leaf or (rule.line and not (entry.own_code or self._is_generated(frame.file)))):
                 continue
             if entry.calls and (is_leaf or not names_function(entry.calls, stack[depth + 1].name)):
                 continue
@@ -132,13 +147,18 @@ class Attributor:
     def _module(self, stack: tuple[Frame, ...]) -> str | None:
         for frame in reversed(stack):
             *_, owner, method = ["<none>", *frame.name.split(".")]
-            if (
-                method in self.rulebook.module_methods
-                and owner[:1] != "<"
-                and not self.rulebook.is_generated(frame.file)
-            ):
+            if method in self.rulebook.module_methods and owner[:1] != "<" and not self._is_generated(frame.file):
                 return owner
         return None
+
+
+def _applied(matches: Sequence[_Match]) -> Sequence[_Match]:
+    """The first of a frame's rules, except that a line counts as nested in the rule for its function."""
+    whole = next((match for match in matches if match[0].line is None), None)
+    if whole is None or whole is matches[0]:
+        return matches[:1]
+    first = next(match for match in matches if whole[0].entry.id not in match[0].unless_in or match is whole)
+    return {"evaluation": [whole, first], "checkpoint": [whole]}.get(whole[0].entry.phase, [first])
 
 
 def _overrides(rule: Rule, decided: Rule | None) -> bool:

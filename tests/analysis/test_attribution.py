@@ -83,6 +83,74 @@ def test_nesting(stack, line, phase):
     assert attribute(MAIN, *stack, line=line).phase == phase
 
 
+def library(file, name):
+    return Frame(name, f"{PACKAGES}/{file}", 1)
+
+
+KERNELS = Frame("Runner.call", f"/tmp/torchinductor_ada/ab/c{'a' * 51}.py", 90)
+LAUNCH = torch("_inductor/runtime/triton_heuristics.py", "CachingAutotuner.run"), Frame("launcher", "<string>", 5)
+TRITON = "triton_poi_fused_gelu_0.run(buf0, buf1, 4096, stream=stream0)"
+FUNCTION = (
+    torch("autograd/function.py", "BackwardCFunction.apply"),
+    torch("_functorch/_aot_autograd/runtime_wrappers.py", "CompiledFunction.backward"),
+)
+
+
+@pytest.mark.parametrize(
+    ("outside", "phase"), [((MAIN, CALL), "forward"), ((MAIN, STEP), "optimizer"), (FUNCTION, "backward")]
+)
+def test_a_gpu_kernel_is_named_although_its_launch_has_frames(outside, phase):
+    stack, attributor = (*outside, KERNELS, *LAUNCH), Attributor(load_rulebook())
+    assert KERNELS in attributor.wanted_lines(stack)
+    found = attributor.attribute(stack, {KERNELS: TRITON}, ["pytorch"])
+    assert (found.phase, found.op) == (phase, "triton_poi_fused_gelu_0")
+
+
+def test_code_that_a_library_made_is_not_the_users_but_python_c_is():
+    made = Frame("__init__", "<string>", 3)
+    assert attribute(MAIN, CALL, made).site == MAIN
+    assert attribute(Frame("<module>", "<string>", 1), CALL, made).site == made
+
+
+@pytest.mark.parametrize(
+    ("function", "line", "phase"),
+    [
+        ("evaluate", "for x, y in loader:", "evaluation"),
+        ("evaluate", "total += loss.item()", "evaluation"),
+        ("save_checkpoint", "state = weights.cpu()", "checkpoint"),
+        ("get_batch", "x = x.to(device)", "transfer"),
+        ("log_metrics", "value = loss.item()", "sync"),
+    ],
+)
+def test_a_line_is_nested_in_its_function(function, line, phase):
+    assert attribute(MAIN, own(function), line=line).phase == phase
+
+
+@pytest.mark.parametrize(
+    ("inside", "line", "phase"),
+    [
+        ((NEXT, torch("utils/data/sampler.py", "__iter__")), "yield from torch.randperm(n).tolist()", "data"),
+        ((NEXT, FETCH, library("torchvision/transforms/transforms.py", "forward")), "i = draw.item()", "data"),
+        ((torch("nn/utils/clip_grad.py", "clip_grad_norm_"),), "_foreach_mul_(grads, scale.to(device))", "optimizer"),
+        ((torch("distributed/distributed_c10d.py", "all_gather_object"),), "n = sizes.max().item()", "communication"),
+    ],
+)
+def test_a_librarys_own_reads_and_copies_are_not_waits_for_the_device(inside, line, phase):
+    assert attribute(MAIN, *inside, line=line).phase == phase
+
+
+def test_a_checkpoint_after_lightnings_validation_is_not_evaluation():
+    loop = "pytorch_lightning/loops/evaluation_loop.py"
+    saving = library("pytorch_lightning/callbacks/model_checkpoint.py", "_save_topk_checkpoint")
+    assert attribute(MAIN, library(loop, "run"), library(loop, "on_run_end"), saving, SAVE).phase == "checkpoint"
+
+
+@pytest.mark.parametrize(("line", "phase"), [("x, y = ready.get()", "data"), ("request = inbox.get()", "idle")])
+def test_a_queue_holds_batches_or_requests(line, phase):
+    stack = MAIN, Frame("Queue.get", "/usr/lib/python3.11/queue.py", 171)
+    assert Attributor(load_rulebook()).attribute(stack, {MAIN: line}, ["pytorch"]).phase == phase
+
+
 def test_an_op_has_the_frameworks_name_and_the_users_line():
     stack = MAIN, CALL, own("Net.forward", 12), CALL, torch("nn/modules/linear.py", "Linear.forward")
     found = attribute(*stack, line="return F.linear(input, self.weight, self.bias)")
