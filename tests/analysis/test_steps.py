@@ -99,7 +99,7 @@ def test_checkpoints_do_not_count():
 def test_the_step_goes_when_the_job_hangs(stack):
     found = watch(Job(changing(steady(eager, 0.3), 10, hung(stack)), 25), 25, 100, live=True)
     assert found[9].step_s == near(0.3)
-    assert {each.step_s for each in found[15:]} == {None}
+    assert {each.step_s for each in found[23 if SAVE in stack else 15 :]} == {None}
 
 
 def test_a_change_of_pace_is_followed():
@@ -168,6 +168,15 @@ class TestCounters:
         found = watch(job, 25, 100, counters=lambda steps, _: {"step": steps}, live=True)
         assert found[9].step_s == near(0.1)
         assert {each.step_s for each in found[14:]} == {None}
+
+    def test_a_round_that_includes_its_evaluation_is_a_step(self):
+        def inside(line, function):
+            train = Frame("train", "/v/site-packages/xgboost/training.py", line)
+            return at(12, train, Frame(f"Booster.{function}", "/v/site-packages/xgboost/core.py", 1))
+
+        job = Job(steady(lambda _: [(inside(200, "update"), 0.8), (inside(201, "eval_set"), 0.2)], 2), 15)
+        found = watch(job, 15, 100, counters=lambda steps, _: {"i": steps}, frame=inside(200, "update")[2])
+        assert (found.step_s, found.step_unit) == (near(2), "optimizer")
 
     def test_only_named_integers_leave_the_collector(self):
         values = {"step": "7", "pin": "1234", "i": '"hunter2"', "it": "2.5", "idx": "+bigint", "batch": None}

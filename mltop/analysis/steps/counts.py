@@ -46,11 +46,19 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
     if not stretches or (step_s := statistics.median(stretches)) < 1 / _FASTEST_HZ:
         return None
     # With few reads, each must agree closely: an inner loop's counter can rise twice by chance.
-    tolerance = min(_TOLERANCE, 0.04 * len(rises))
-    agreeing = sum(abs(steps - seconds / step_s) <= 1 + tolerance * seconds / step_s for seconds, steps in rises)
-    if agreeing < _LEAST_AGREEMENT * len(rises):
+    tolerance = min(_TOLERANCE, (0.04 if guessed else 0.1) * len(rises))
+    misfits = [(abs(steps - seconds / step_s) - 1) * step_s / seconds for seconds, steps in rises]
+    # The latest must fit too, or the pace is a past one.
+    if sum(each <= tolerance for each in misfits) < _LEAST_AGREEMENT * len(rises) or misfits[-1] > _TOLERANCE:
         return None
     return Pace(step_s, max(after.time for before, after in moves if after.value != before.value))
+
+
+def agrees(counts: Sequence[Count], step_s: float) -> bool:
+    """It needs fewer steps than a pace does, since it only has to rule out a multiple."""
+    first, *_, last = _without_garbage(counts) if counts[1:] else (counts[0], counts[0])
+    steps = last.value - first.value
+    return steps >= 2 and abs(steps - (last.time - first.time) / step_s) <= 1 + _TOLERANCE * steps
 
 
 def _without_garbage(counts: Sequence[Count]) -> list[Count]:

@@ -13,6 +13,7 @@ _LEAST_LAPS = 4
 # Three in four laps are this near to the median. Chance alone, as in a random order of lines, gives about 0.7.
 _MOST_SPREAD = 0.42
 _SPREAD_A_LAP = 0.014
+_TRUST = 1.4
 _BLIP_INTERVALS, _BLIP_SHARE, _MOST_BLIPS = 5, 0.15, 0.025
 
 
@@ -62,8 +63,8 @@ def is_resolved(stays: Sequence[Stay]) -> bool:
     return min(samples_a_stay(stays)) >= _LEAST_SAMPLES
 
 
-def time_laps(stays: Sequence[Stay]) -> float | None:
-    """The median step, if the laps are regular enough for their number."""
+def time_laps(stays: Sequence[Stay], *, trusted: bool = False) -> float | None:
+    """The median step, if the laps are regular enough for their number. Forward and backward are `trusted`."""
     laps = sorted(
         third.start - first.start
         for first, second, third in zip(stays, stays[1:], stays[2:], strict=False)
@@ -79,11 +80,8 @@ def time_laps(stays: Sequence[Stay]) -> float | None:
     median = _quantile(laps, (1 - missed) / 2)
     spread = _quantile(sorted(abs(lap / median - 1) for lap in laps), 0.75 if len(laps) > 8 else 1)
     # A few laps can agree by chance, so they must agree closely.
-    return (
-        median
-        if spread <= min(_MOST_SPREAD * math.sqrt(len(laps) / 80), _SPREAD_A_LAP * len(laps), _MOST_SPREAD)
-        else None
-    )
+    limit = min(_MOST_SPREAD * math.sqrt(len(laps) / 80), _SPREAD_A_LAP * len(laps)) * (_TRUST if trusted else 1)
+    return median if spread <= min(limit, _MOST_SPREAD) else None
 
 
 def _quantile(ordered: Sequence[float], share: float) -> float:

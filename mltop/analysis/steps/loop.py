@@ -39,7 +39,9 @@ class Loop(NamedTuple):
     halves: tuple[frozenset[Turn], ...]
 
 
-def find_loop(visits: Sequence[Visit], attribute: Attribute, lines: SourceLines) -> Loop | None:
+def find_loop(
+    visits: Sequence[Visit], attribute: Attribute, lines: SourceLines, pauses: Sequence[str] = PAUSES
+) -> Loop | None:
     times: dict[Place, float] = {}
     for start, end, place, _, _ in visits:
         times[place] = times.get(place, 0) + end - start
@@ -50,7 +52,7 @@ def find_loop(visits: Sequence[Visit], attribute: Attribute, lines: SourceLines)
 
     forward, backward, compute = within("forward"), within("backward"), within("compute")
     only_evaluates = not (backward or compute) and _total(within("evaluation")) > 0.9 * _total(times)
-    paused = frozenset(() if only_evaluates else within(*PAUSES))
+    paused = frozenset(() if only_evaluates else within(*pauses))
     work = {place: time for place, time in times.items() if place not in paused and place.stack}
     if not work:
         return None
@@ -66,9 +68,11 @@ def find_loop(visits: Sequence[Visit], attribute: Attribute, lines: SourceLines)
 
 
 def model_depth(stack: Sequence[Frame], phase: str, attribute: Attribute) -> int | None:
-    """The frame that puts all it calls into `phase`. None if only the innermost line does."""
-    depths = range(1, len(stack))
-    return next((depth for depth in depths if attribute((*stack[: depth + 1], _CALLEE)).phase == phase), None)
+    """The outermost frame that is in `phase` on any of its lines. None if only the innermost line is."""
+    for depth in range(1, len(stack)):
+        if attribute((*stack[:depth], stack[depth]._replace(line=0), _CALLEE)).phase == phase:
+            return depth
+    return None
 
 
 def _total(times: Times) -> float:

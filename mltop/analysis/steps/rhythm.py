@@ -43,6 +43,13 @@ def find_period(visits: Sequence[Visit], loop: Loop, half: Collection[Turn], sta
     hz = _find_peak(points, seen_hz, _CYCLES)
     if hz is None and len(points) <= _FEW_POINTS:
         hz = _find_peak(points, seen_hz, _STEADY_CYCLES)
+    if hz is None:
+        return None
+    # The strongest period may be that of a past pace.
+    latest = points[-len(points) // 3 :]
+    whole, lately = _power(points, hz, _CYCLES), _power(latest, hz, _CYCLES)
+    if lately.value - 1 + lately.deviation < 0.4 * (whole.value - 1):
+        hz = _find_peak(latest, seen_hz / 2, _CYCLES)
     return hz and 1 / hz
 
 

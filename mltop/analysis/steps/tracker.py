@@ -12,7 +12,7 @@ from mltop.analysis.rule_files import CounterEntry
 from mltop.analysis.samples import Thread
 from mltop.analysis.steps import laps, source
 from mltop.analysis.steps.counters import CounterNames
-from mltop.analysis.steps.counts import Count, find_pace
+from mltop.analysis.steps.counts import Count, agrees, find_pace
 from mltop.analysis.steps.laps import Stay
 from mltop.analysis.steps.loop import MODEL_FRAMES, Loop, Turn, find_loop, model_depth
 from mltop.analysis.steps.rhythm import find_period
@@ -23,7 +23,8 @@ from mltop.model.readings import CounterDump, Frame, SourceLines, Span
 _REFRESH_S, _RHYTHM_REFRESH_S = 1.5, 5
 _MOST_DUMPS = 100
 _DISAGREEMENT = 1.4
-_OVERDUE_STEPS, _OVERDUE_S = 4, 1
+_OVERDUE_STEPS, _OVERDUE_S = 4, 1.5
+_PAUSE_WEIGHT = 0.25  # an evaluation or a checkpoint may take a while without being a hang
 # Beyond this age, or that of three turns, the process is no longer being sampled.
 _STALE_S = 15
 # In code that no rule knows, a short look may see only layers, and a long lap may be an epoch.
@@ -90,48 +91,61 @@ class StepTracker:
         recent = [visit for visit in visits if visit.end > visits[-1].end - self._window_s]
         if 2 * _seconds([visit for visit in recent if phases[visit.place].phase == "idle"]) > _seconds(recent):
             return None
+        evaluates = {"compute", "evaluation"} <= {found.phase for found in phases.values()}
+        if evaluates and not loop.training and (rounds := self._follow_rounds(visits, attribute, lines)):
+            return rounds
         half, stays = laps.find_stays(visits, loop)
-        if _is_overdue(visits, stays):
+        if _is_overdue(visits, loop, stays):
             self._period_s = None
             if loop.training:
                 return None
             step_s = None
         else:
             step_s = self._follow_sequence(visits, loop, half, stays)
-        counted = None if self._certain else self._follow_counters(visits, loop, stays)
-        if counted and step_s and not loop.known and counted.step_s > _DISAGREEMENT * step_s:
-            return None  # either it counts epochs, or the stacks showed layers
-        # A faster counter shows that the stacks saw only something that comes every so many steps.
-        if counted and (not step_s or step_s > _DISAGREEMENT * counted.step_s):
-            step_s, unit, origin = counted
-        elif step_s:
-            agrees = counted and counted.step_s < _DISAGREEMENT * step_s
-            unit, origin = counted.unit if counted and agrees else "unknown", "sequence"
-        else:
-            return None
-        if unit != "optimizer" and loop.training:
-            updates = {
-                place for place, found in phases.items() if found.phase == "optimizer" and "zero_grad" not in found.op
-            }
-            unit = unit if (seen := find_unit(visits, updates, step_s)) == "unknown" else seen
-        return Estimate(step_s, unit, origin)
+        if step_s and loop.training:
+            unit = find_unit(visits, phases, step_s)
+            self._certain = unit != "unknown"
+            if self._certain:
+                return Estimate(step_s, unit, "sequence")
+        counted = self._follow_counters(visits, loop, stays)
+        if counted and step_s:
+            return _reconcile(step_s, counted, loop)
+        if counted and loop.training and counted.unit != "optimizer":
+            seen = find_unit(visits, phases, counted.step_s)
+            return counted if seen == "unknown" else counted._replace(unit=seen)
+        return Estimate(step_s, "unknown", "sequence") if step_s else counted
 
     def _follow_sequence(
         self, visits: list[Visit], loop: Loop, half: frozenset[Turn], stays: list[Stay]
     ) -> float | None:
         if not loop.known and _seconds(visits) < _UNKNOWN_CODE_WATCH_S:
             return None
-        step_s = None
-        for since in self._horizons(visits[0].start):
-            if step_s := laps.time_laps([stay for stay in stays if stay.start >= since]):
-                self._certain, self._period_at = loop.training, -math.inf
-                break
+        if step_s := self._time_laps(loop, stays):
+            self._period_at = -math.inf
         else:
             if self._end - self._period_at >= min(_RHYTHM_REFRESH_S, _seconds(visits) / 3):
                 self._period_at, self._period_s = self._end, find_period(visits, loop, half, stays)
             step_s = self._period_s
-            self._certain = loop.training and step_s is not None
         return step_s if step_s and (loop.known or step_s < _UNKNOWN_CODE_STEP_S) else None
+
+    def _follow_rounds(self, visits: list[Visit], attribute: Attribute, lines: SourceLines) -> Estimate | None:
+        """Boosting evaluates in every round. Only a framework's counter tells that from once an epoch."""
+        loop = find_loop(visits, attribute, lines, pauses=("compile", "checkpoint"))
+        if loop is None or _is_overdue(visits, loop, stays := laps.find_stays(visits, loop)[1]):
+            return None
+        step_s = self._time_laps(loop, stays)
+        for entry, counts in self._counters(loop):
+            if step_s and not entry.own_code and agrees(counts, step_s):
+                return Estimate(step_s, entry.unit, "sequence")
+        counted = self._follow_counters(visits, loop, stays)
+        return counted if counted and laps.count_steps(stays) > 0.3 * _seconds(stays) / counted.step_s else None
+
+    def _time_laps(self, loop: Loop, stays: list[Stay]) -> float | None:
+        horizons = self._horizons(stays[0].start) if stays else ()
+        found = (
+            laps.time_laps([stay for stay in stays if stay.start >= since], trusted=loop.training) for since in horizons
+        )
+        return next(filter(None, found), None)
 
     def _horizons(self, start: float) -> Iterator[float]:
         """Ever further back, since the shortest time that suffices follows a change of pace soonest."""
@@ -156,14 +170,16 @@ class StepTracker:
                 pace = find_pace([each for each in counts if each.time >= since], paused_s, guessed=entry.own_code)
                 if pace is None:
                     continue
-                if self._dumps[-1].read_at - pace.advanced_at > _OVERDUE_STEPS * pace.step_s + _OVERDUE_S:
+                read_at = self._dumps[-1].read_at
+                waited_s = read_at - pace.advanced_at - (1 - _PAUSE_WEIGHT) * paused_s(pace.advanced_at, read_at)
+                if waited_s > _OVERDUE_STEPS * pace.step_s + _OVERDUE_S:
                     break
                 # The stacks went round more often than it counted, so it counts epochs.
                 if entry.own_code and loop.training and laps.count_steps(stays) > 20 * (seen_s / pace.step_s + 1):
                     break
                 # The stacks show every step, and show that they are irregular.
                 all_seen = laps.is_resolved(stays) and laps.count_steps(stays) > max(20, 0.7 * seen_s / pace.step_s)
-                if all_seen and laps.time_laps(stays) is None:
+                if all_seen and self._time_laps(loop, stays) is None:
                     break
                 return Estimate(pace.step_s, entry.unit, "counter")
         return None
@@ -194,16 +210,33 @@ def wanted_lines(spans: Sequence[Span], own: set[Frame], attribute: Attribute) -
                 yield from source.lines_above(frame, source.FUNCTION_LINES)
 
 
+def _reconcile(sequence_s: float, counted: Estimate, loop: Loop) -> Estimate | None:
+    if sequence_s > _DISAGREEMENT * counted.step_s:
+        # The stacks saw only something that comes every so many steps, unless they saw forward and backward.
+        return Estimate(sequence_s, "unknown", "sequence") if loop.training else counted
+    if counted.step_s < _DISAGREEMENT * sequence_s:
+        return Estimate(sequence_s, counted.unit, "sequence")
+    if not loop.known:
+        return None  # either it counts epochs, or the stacks showed layers
+    return Estimate(
+        sequence_s, "microbatch" if loop.training and counted.unit == "optimizer" else "unknown", "sequence"
+    )
+
+
 def _seconds(stretches: Sequence[Visit] | Sequence[Stay]) -> float:
     return sum(each.end - each.start for each in stretches)
 
 
-def _is_overdue(visits: Sequence[Visit], stays: Sequence[Stay]) -> bool:
+def _is_overdue(visits: Sequence[Visit], loop: Loop, stays: Sequence[Stay]) -> bool:
     """Counts only time that was watched: between turns, steps pass unseen."""
     changes = [stay.start for stay in stays if not stay.after_gap]
     if len(changes) < 2:
         return False
-    waited_s = sum(visit.end - max(visit.start, changes[-2]) for visit in visits if visit.end > changes[-2])
+    waited_s = sum(
+        (visit.end - max(visit.start, changes[-2])) * (_PAUSE_WEIGHT if visit.place in loop.paused else 1)
+        for visit in visits
+        if visit.end > changes[-2]
+    )
     recent = [stay for stay in stays if stay.start < changes[-2]][-40:]
     usual_s = _seconds(recent) / max(laps.count_steps(recent), 1)
     # Where steps are seen only by chance, long waits come by chance too.

@@ -1,12 +1,14 @@
 """Whether a pass through forward and backward is an optimizer step, or one of several that accumulate gradients."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
+from mltop.analysis.attribution import Attribution
 from mltop.analysis.steps.trail import Place, Visit
 
 
-def find_unit(visits: Sequence[Visit], updates: Collection[Place], step_s: float) -> str:
-    """`updates` are the places in the optimizer. A short one is seen in only some of the steps that have it."""
+def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step_s: float) -> str:
+    """A short update is seen in only some of the steps that have one."""
+    updates = {place for place, found in phases.items() if found.phase == "optimizer" and "zero_grad" not in found.op}
     gaps: list[int] = []
     seen_at: float | None = None
     watched_s = 0.0
@@ -22,4 +24,5 @@ def find_unit(visits: Sequence[Visit], updates: Collection[Place], step_s: float
     if in_a_row >= max(2, expected / 2):
         return "optimizer"
     steady = len(gaps) >= 3 and max(gaps) - min(gaps) <= min(gaps) / 8
-    return "microbatch" if in_a_row <= expected / 8 and (steady or expected >= 4) else "unknown"
+    multiples = len(gaps) >= 5 and sum(gap % min(gaps) == 0 for gap in gaps) >= 0.85 * len(gaps) and not in_a_row
+    return "microbatch" if in_a_row <= expected / 8 and (steady or multiples or expected >= 4) else "unknown"

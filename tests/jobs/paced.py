@@ -1,0 +1,31 @@
+"""Loops of sleeps, whose pace holds on a loaded machine. A line on stdin makes them hang."""
+
+import select
+import sys
+import time
+
+from timers import Timers
+
+
+def pause(seconds):
+    if select.select([sys.stdin], [], [], seconds)[0]:
+        time.sleep(3600)
+
+
+def lines(timed):
+    while True:
+        pause(0.1)
+        pause(0.2)
+        timed.end_step()
+
+
+def counted(timed):
+    password, pin = "correct-horse", 987654321  # noqa: F841
+    for step in range(10**9):  # noqa: B007
+        pause(0.1), timed.end_step()
+
+
+if __name__ == "__main__":
+    timers = Timers(sys.argv[1])
+    timers.switch("other")
+    {"lines": lines, "counted": counted}[sys.argv[2]](timers)
