@@ -76,7 +76,7 @@ def _ray_train(members: Iterable[_Member]) -> dict[int, Place]:
         if process.command and process.command[0].startswith(_RAY_TITLES) and "RANK" not in variables:
             ray_job = variables.get("RAY_JOB_ID", "")
             jobs[job_name(host, process.ppid) if ray_job in _RAY_NO_JOB else job_name("ray", ray_job)].append(process)
-    places = {}
+    places: dict[int, Place] = {}
     for job, processes in jobs.items():
         pids = {each.pid for each in processes}
         ranks = [each for each in processes if each.ppid not in pids]  # a fork keeps the title
