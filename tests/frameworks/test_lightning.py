@@ -1,0 +1,17 @@
+import pytest
+
+from tests import needs
+from tests.frameworks.test_pytorch import ops, watch
+from tests.jobs.truth import marked_site
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_fit_is_divided_although_it_runs_inside_the_optimizers_step(programs, tmp_path, package):
+    needs.package(package.partition(".")[0])
+    job = programs.job("lightning_job.py", tmp_path / "timers", "--package", package)
+    process = watch(job, tmp_path / "timers")
+    assert process["framework"] == "lightning"
+    assert ops(process) >= {
+        ("conv2d", "forward", marked_site("lightning_job.py", "features")),
+        ("sleep", "data", marked_site("lightning_job.py", "storage")),
+    }
