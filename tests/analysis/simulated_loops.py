@@ -65,6 +65,7 @@ class Job:
 
     def median_s(self, start, end):
         ends = self.step_ends[max(bisect.bisect(self.step_ends, start) - 1, 0) : bisect.bisect(self.step_ends, end) + 1]
+        ends = ends[1:-1] if len(ends) > 4 else ends  # those at the edges were seen only in part
         return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
 
     def window(self, start, end, rate_hz):

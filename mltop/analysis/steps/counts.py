@@ -35,7 +35,7 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
     rises = [(after.time - before.time, after.value - before.value) for before, after in moves]
     resets = sum(steps < 0 for _, steps in rises)
     rises = [(seconds, steps) for seconds, steps in rises if steps >= 0]
-    if len(rises) < _LEAST_READS - 1 + 2 * resets * (1 + guessed):
+    if len(rises) < _LEAST_READS - 1 + resets * (4 if guessed else 1):
         return None
     # `for i in range(0, n, batch_size)` counts samples.
     stride = math.gcd(*(steps for _, steps in rises)) if guessed else 1
@@ -51,14 +51,16 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
     # The latest must fit too, or the pace is a past one.
     if sum(each <= tolerance for each in misfits) < _LEAST_AGREEMENT * len(rises) or misfits[-1] > _TOLERANCE:
         return None
-    return Pace(step_s, max(after.time for before, after in moves if after.value != before.value))
+    return Pace(step_s, max(after.time for before, after in pairwise(counts) if after.value != before.value))
 
 
 def agrees(counts: Sequence[Count], step_s: float) -> bool:
     """It needs fewer steps than a pace does, since it only has to rule out a multiple."""
-    first, *_, last = _without_garbage(counts) if counts[1:] else (counts[0], counts[0])
-    steps = last.value - first.value
-    return steps >= 2 and abs(steps - (last.time - first.time) / step_s) <= 1 + _TOLERANCE * steps
+    rises = [
+        (after.time - before.time, after.value - before.value) for before, after in pairwise(_without_garbage(counts))
+    ]
+    seconds, steps = (sum(rise[index] for rise in rises if rise[1] >= 0) for index in (0, 1))
+    return steps >= 2 and abs(steps - seconds / step_s) <= 1 + _TOLERANCE * steps
 
 
 def _without_garbage(counts: Sequence[Count]) -> list[Count]:

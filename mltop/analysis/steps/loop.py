@@ -112,6 +112,9 @@ def _where_model_starts(
     start = model_depth(path, attribute(next(iter(model)).stack).phase, attribute)
     if start is None:
         return None
+    # A function that also loads the input holds the loop, whatever its name suggests.
+    loading = [place.stack for place in work if attribute(place.stack).phase == "data"]
+    start = max([start, *(turn.depth + 1 for stack in loading if (turn := _turn(path, stack)).line)])
     # A loop may do next to nothing but call the model. Its own lines then mark the step, up to its first loop.
     for depth in range(start, min(start + MODEL_FRAMES, len(path))):
         if (

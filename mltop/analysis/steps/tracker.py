@@ -21,6 +21,7 @@ from mltop.analysis.steps.units import find_unit
 from mltop.model.readings import CounterDump, Frame, SourceLines, Span
 
 _REFRESH_S, _RHYTHM_REFRESH_S = 1.5, 5
+_REFRESH_A_VISIT_S = 0.0005  # an estimate costs time for each visit, so this bounds its share of the CPU
 _MOST_DUMPS = 100
 _DISAGREEMENT = 1.4
 _OVERDUE_STEPS, _OVERDUE_S = 4, 1.5
@@ -76,11 +77,15 @@ class StepTracker:
         self, thread: Thread, attribute: Attribute, lines: SourceLines, window_s: float, now: float
     ) -> Estimate | None:
         newest = max(self._end, self._dumps[-1].read_at if self._dumps else -math.inf)
-        if newest - self._estimated_at >= _REFRESH_S or window_s != self._window_s:
+        trail = self._trails.get(thread) or Trail()
+        refresh_s = _REFRESH_S + len(trail.visits) * _REFRESH_A_VISIT_S
+        if newest - self._estimated_at >= refresh_s or window_s != self._window_s:
             self._estimated_at, self._window_s = newest, window_s
-            visits = list(self._trails[thread].visits) if thread in self._trails else []
-            self._estimate = self._decide(visits, attribute, lines)
-        return self._estimate if now - newest < max(_STALE_S, 3 * self._turn_s) else None
+            self._estimate = self._decide(list(trail.visits), attribute, lines)
+        return None if self._is_stale(now - newest) else self._estimate
+
+    def _is_stale(self, age_s: float) -> bool:
+        return age_s > max(_STALE_S, 3 * self._turn_s)
 
     def _decide(self, visits: list[Visit], attribute: Attribute, lines: SourceLines) -> Estimate | None:
         self._certain = False
@@ -186,6 +191,8 @@ class StepTracker:
 
     def _counters(self, loop: Loop) -> list[tuple[CounterEntry, list[Count]]]:
         """The most trusted first. One that is known only by name must be in the loop's frame or outside it."""
+        if not self._dumps or self._is_stale(self._end - self._dumps[-1].read_at):
+            return []
         depths = {frame[:2]: depth for depth, frame in enumerate(loop.path)}
         series: dict[tuple[int, int, str, str], tuple[CounterEntry, list[Count]]] = {}
         for dump in self._dumps:

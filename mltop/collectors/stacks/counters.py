@@ -27,7 +27,8 @@ Names = Callable[[str, str], Collection[str]]
 
 _OUTPUT_LIMIT_BYTES = 8 * 2**20
 _TIMEOUT_S = 5
-_FIRST_WAIT_S, _LAST_WAIT_S, _FRUITLESS_WAIT_S = 0.5, 2.5, 60
+_FIRST_WAIT_S, _LAST_WAIT_S = 0.45, 1.5
+_STILL_WAIT_S, _NO_COUNTER_WAIT_S = 10, 60
 _FRUITLESS_DUMPS = 4
 _INTEGER = re.compile(r"\d{1,12}", re.ASCII)
 
@@ -52,15 +53,17 @@ class _Schedule:
     due_at: float = -math.inf
     wait_s: float = _FIRST_WAIT_S
     fruitless: int = 0
+    last: tuple[LocalCounter, ...] = ()
 
     def advance(self, dump: CounterDump) -> None:
-        self.fruitless = 0 if dump.locals else self.fruitless + 1
-        # At even intervals, the counter of an inner loop could alias to a steady rise.
-        self.due_at = dump.read_at + self.wait_s * random.uniform(0.7, 1.3)
+        self.fruitless = self.fruitless + 1 if dump.locals in ((), self.last) else 0
+        self.last = dump.locals or self.last
         if self.fruitless >= _FRUITLESS_DUMPS:
-            self.wait_s = min(self.wait_s * 2, _FRUITLESS_WAIT_S)
+            self.wait_s = min(self.wait_s * 1.5, _STILL_WAIT_S if self.last else _NO_COUNTER_WAIT_S)
         else:
             self.wait_s = min(self.wait_s * 1.15, _LAST_WAIT_S)
+        # At even intervals, the counter of an inner loop could alias to a steady rise.
+        self.due_at = dump.read_at + self.wait_s * random.uniform(0.7, 1.3)
 
 
 class CounterReader:
