@@ -11,7 +11,7 @@ _STEPS_A_STRETCH = 10
 _LEAST_READS = 3
 _STRIDE_READS = 6
 _TOLERANCE = 0.3
-_LEAST_AGREEMENT = 0.75
+_LEAST_AGREEMENT = 0.7
 _FASTEST_HZ = 100_000
 
 
@@ -35,7 +35,7 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
     rises = [(after.time - before.time, after.value - before.value) for before, after in moves]
     resets = sum(steps < 0 for _, steps in rises)
     rises = [(seconds, steps) for seconds, steps in rises if steps >= 0]
-    if len(rises) < _LEAST_READS - 1 + resets * (4 if guessed else 1):
+    if len(rises) < _LEAST_READS - 1 + 4 * resets * guessed:
         return None
     # `for i in range(0, n, batch_size)` counts samples.
     stride = math.gcd(*(steps for _, steps in rises)) if guessed else 1
@@ -49,7 +49,8 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
     tolerance = min(_TOLERANCE, (0.04 if guessed else 0.1) * len(rises))
     misfits = [(abs(steps - seconds / step_s) - 1) * step_s / seconds for seconds, steps in rises]
     # The latest must fit too, or the pace is a past one.
-    if sum(each <= tolerance for each in misfits) < _LEAST_AGREEMENT * len(rises) or misfits[-1] > _TOLERANCE:
+    outdated = min(misfits[-1 if guessed else -2 :]) > _TOLERANCE
+    if outdated or sum(each <= tolerance for each in misfits) < _LEAST_AGREEMENT * len(rises):
         return None
     return Pace(step_s, max(after.time for before, after in pairwise(counts) if after.value != before.value))
 
