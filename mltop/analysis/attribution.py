@@ -56,7 +56,7 @@ class Attributor:
 
     def wanted_lines(self, stack: tuple[Frame, ...]) -> Iterator[Frame]:
         """The frames whose source text can matter."""
-        own = self._own_depth(stack)
+        own = self.origins.own_depth(stack)
         for depth, frame in enumerate(stack):
             library = self.origins.is_library(frame.file)
             if depth in (own, len(stack) - 1) or not library or self._is_generated(frame.file):
@@ -69,15 +69,8 @@ class Attributor:
                 return stack[depth:]
         return stack
 
-    def _own_depth(self, stack: tuple[Frame, ...]) -> int | None:
-        """`<string>` is the program under `python -c`, but elsewhere what a library made: a kernel's launcher."""
-        depth = own = self.origins.own_depth(stack)
-        while depth is not None and stack[depth].file == "<string>":
-            depth = self.origins.own_depth(stack[:depth])
-        return own if depth is None else depth
-
     def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...]) -> Attribution:
-        own = self._own_depth(stack)
+        own = self.origins.own_depth(stack)
         phase_rule, op_rule, op = self._decide(stack, texts, loaded, own)
         tensors = op_rule is not None and op_rule.entry.phase in _TENSOR_PHASES
         source = "rule"
@@ -101,9 +94,8 @@ class Attributor:
         outer: Rule | None = None  # an evaluation, whose phase holds while the rules inside still name the op
         decided: Rule | None = None
         op: str | None = None
-        # On autograd's threads the framework stands in for the user's code, but must not hide a kernel's name.
         if own is not None and self.origins.is_library(stack[own].file):
-            own = None if any(self._is_generated(frame.file) for frame in stack[:own]) else own
+            own = None  # an installed program stands in for the user's code, but its rules know better than its lines
         for depth in range(len(stack)):
             matches = [
                 (rule, names)

@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec.structs import replace
 
 from mltop.analysis.launchers import Place
-from mltop.analysis.places import NAMES, find_places, in_group, start_order
+from mltop.analysis.places import find_places, start_order
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
-# The only part of any environment that is kept.
-VARIABLES = NAMES
 # These start ranks on behalf of their own parent, which only waits.
 _GO_BETWEENS = ("deepspeed.launcher.launch", "from multiprocessing.forkserver import")
 
@@ -65,10 +63,10 @@ def _find_launchers(
 
     def only_waits(pid: int, job: str) -> bool:
         if pid not in trainers:
-            return pid != 1 and not in_group(readings[pid])
+            return pid != 1 and not readings[pid].has_group_thread
         place = places[pid]
         takes_part = place and (place.inferred or (place.role and place.job == job))
-        return not (takes_part or trainers[pid].gpus or in_group(readings[pid]))
+        return not (takes_part or trainers[pid].gpus or readings[pid].has_group_thread)
 
     started: defaultdict[int, dict[int, str]] = defaultdict(dict)
     for pid, process in trainers.items():

@@ -25,7 +25,11 @@ class Origins:
     def own_depth(self, stack: Sequence[Frame]) -> int | None:
         """The innermost frame of the user's code, or of the program's package where that is installed."""
         inward = range(len(stack) - 1, -1, -1)
-        own = next((depth for depth in inward if not self.is_library(stack[depth].file)), None)
+        candidates = [depth for depth in inward if not self.is_library(stack[depth].file)]
+        own = next((depth for depth in candidates if stack[depth].file != "<string>"), None)
+        # `<string>` is the program under `python -c`. Elsewhere a library made it, as multiprocessing does to spawn.
+        if own is None and 0 in candidates and not any(frame.name == "spawn_main" for frame in stack[:2]):
+            own = candidates[0]
         if own is None and (program := next(filter(None, (_installed_package(frame.file) for frame in stack)), None)):
             return next(depth for depth in inward if _installed_package(stack[depth].file) == program)
         return own

@@ -11,10 +11,9 @@ from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
 # A process group's threads. A fork does not copy threads, so they tell a rank from a pool's or a loader's worker.
-_GROUP_THREADS = tuple(
-    f"thread:{name}" for name in ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchdg", "pt_nccl_heartbt")
-)
-NAMES = launchers.NAMES | {"NODE_RANK", "RAY_JOB_ID", *_GROUP_THREADS}
+GROUP_THREADS = ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchdg", "pt_nccl_heartbt")
+# The only part of any environment that is kept.
+VARIABLES = launchers.NAMES | {"NODE_RANK", "RAY_JOB_ID"}
 _RAY_TITLES = ("ray::RayTrainWorker", "ray::_RayTrainWorker")
 _RAY_NO_JOB = ("", "ffffffff")  # a worker that was started ahead of its job
 
@@ -25,10 +24,6 @@ class _Member(NamedTuple):
     host: str
     declared: Place | None
     in_group: bool
-
-
-def in_group(reading: ProcessReading) -> bool:
-    return any(name in reading.environment for name in _GROUP_THREADS)
 
 
 def start_order(process: Process) -> tuple[datetime, int]:
@@ -44,7 +39,7 @@ def find_places(
         process, variables = listed.get(pid, readings[pid].process), readings[pid].environment
         host = f"{hostname}/{process.owner.container or ''}"
         declared = _with_origin(declared_place(variables, host), process, members.get(process.ppid))
-        members[pid] = _Member(process, variables, host, declared, in_group(readings[pid]))
+        members[pid] = _Member(process, variables, host, declared, readings[pid].has_group_thread)
         if pid in listed and process.name not in loader_names:
             children[process.ppid].append(members[pid])
 

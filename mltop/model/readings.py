@@ -75,6 +75,7 @@ class ProcessReading(Record, frozen=True, kw_only=True):
     threads: tuple[ThreadReading, ...] | None = None
     ancestors: tuple[int, ...] = ()  # nearest first
     environment: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it); allow-listed names only
+    has_group_thread: bool = False  # a thread of a process group
     python: bool = False
     may_use_gpu: bool = True  # False where a driver that lists this PID must mean another process
 

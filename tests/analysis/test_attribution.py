@@ -41,6 +41,7 @@ def attribute(*stack, line=""):
         ("out = logits.cpu().numpy()", "transfer", "Tensor.cpu"),
         ("x = x.to(torch.float32)", "other", "to"),
         ("time.sleep(1)  # not loss.item()", "other", "sleep"),
+        ("h = torch.tanh(h @ w)", "forward", "matmul"),
         ("y = F.gelu(x)", "forward", "gelu"),
         ("", "other", "main"),
     ],
@@ -66,6 +67,9 @@ def test_calls_without_a_frame_are_read_from_the_line(line, phase, op):
             (STEP, torch("optim/optimizer.py", "_get_value")), "return x.item()", "optimizer", id="Adam's count"
         ),
         pytest.param((CALL, own("forward")), "n = mask.sum().item()", "sync", id="a sync inside forward"),
+        pytest.param(
+            (CALL, own("forward")), "y = torch.matmul(a, v.to(device))", "forward", id="a .to beside a product"
+        ),
         pytest.param((CALL, own("forward")), "h = h.to(torch.float32)", "forward", id="a cast inside forward"),
         pytest.param(
             (SAVE, torch("storage.py", "cpu")), "return storage.cpu()", "checkpoint", id="a copy while saving"

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
-from mltop.analysis.jobs import VARIABLES, arrange
+from mltop.analysis.jobs import arrange
+from mltop.analysis.places import VARIABLES
 from mltop.analysis.rulebook import load_rulebook
 from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse, Process
@@ -17,17 +18,32 @@ from mltop.model.readings import GpuClient, GpuReading, ProcessReading, Readings
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 SPAWNED = "python -c spawn_main --multiprocessing-fork"
-GROUP = {"thread:pt_gloo_runloop": ""}
+GROUP = {"group": True}
 LIGHTNING = {"MASTER_ADDR": "node0", "MASTER_PORT": 1, "WORLD_SIZE": 6}
 
 
-def process(pid, *ancestors, framework="pytorch", name="python", start=NOW, command="python train.py", **environment):
+def process(
+    pid,
+    *ancestors,
+    framework="pytorch",
+    name="python",
+    start=NOW,
+    command="python train.py",
+    group=False,
+    **environment,
+):
     ppid, arguments = ancestors[0] if ancestors else 0, tuple(command.split())
     base = Process(pid=pid, ppid=ppid, start_time=start, framework=framework, name=name, command=arguments)
     variables = {key: str(value) for key, value in environment.items()}
     assert variables.keys() <= VARIABLES
     return ProcessReading(
-        process=base, read_at=0, cpu_s=0, ancestors=ancestors, environment=variables, python=name != "sh"
+        process=base,
+        read_at=0,
+        cpu_s=0,
+        ancestors=ancestors,
+        environment=variables,
+        has_group_thread=group,
+        python=name != "sh",
     )
 
 

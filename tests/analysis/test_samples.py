@@ -81,6 +81,14 @@ def test_autograds_device_thread_never_replaces_the_training_thread():
     assert (found.thread, shares(found)) == ("thread 0", {"backward": 60, "other": 40})
 
 
+def test_what_autograds_thread_runs_refines_the_training_threads_backward():
+    entry = Frame("BackwardCFunction.apply", "/v/site-packages/torch/autograd/function.py", 1)
+    recomputing = (entry, CALL, Frame("gelu", "/v/site-packages/torch/nn/functional.py", 1))
+    found = profile(window([(0, 0.4, FORWARD), (0.4, 1, BACKWARD)], [(0, 0.6, ()), (0.6, 1, recomputing)]))
+    assert {op.name: op.pct for op in found.ops if op.phase == "backward"} == {"gelu": 40, "Tensor.backward": 20}
+    assert shares(found) == {"forward": 40, "backward": 60}
+
+
 def test_the_thread_that_runs_the_model_is_found():
     found = profile(window([(0, 1, (ROOT,))], [(0, 1, (THREAD_ROOT, *FORWARD[1:]))]))
     assert (found.thread, shares(found)) == ("thread 1", {"forward": 100})

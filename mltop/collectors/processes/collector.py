@@ -15,13 +15,16 @@ from mltop.model.readings import ProcessReading
 
 
 class ProcessCollector:
-    def __init__(self, libraries: Mapping[str, str], variables: Collection[str]) -> None:
+    def __init__(
+        self, libraries: Mapping[str, str], variables: Collection[str], group_threads: Collection[str] = ()
+    ) -> None:
         """`libraries` maps a library's file name to its framework, in order of precedence.
 
         Of each environment, only `variables` are kept.
         """
         self._libraries = libraries
         self._variables = variables
+        self._group_threads = group_threads
         self._known: dict[int, KnownProcess] = {}
         self._gpu_check = GpuPidCheck()
         self.detailed_pids: Collection[int] = ()  # whose threads are read
@@ -72,6 +75,7 @@ class ProcessCollector:
             if state == psutil.STATUS_ZOMBIE:
                 return None
             process, environment = known.describe(name, self._variables)
+            has_group_thread = known.has_thread(self._group_threads)
             disk_read_bytes, read_bytes = _read_io(known.handle)
         except (psutil.Error, OSError):
             known.examine_soon()  # the PID may have passed to another process
@@ -85,6 +89,7 @@ class ProcessCollector:
             threads=read_threads(pid) if pid in self.detailed_pids else None,
             ancestors=tuple(self._ancestors(pid)),
             environment=environment,
+            has_group_thread=has_group_thread,
             python=known.python,
             may_use_gpu=not listed_by_driver or self._gpu_check.accepts(known),
         )

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 import psutil
 
 from mltop.collectors.processes.cgroups import parse_owner
+from mltop.collectors.processes.threads import MOST_THREADS
 from mltop.collectors.sysfs import list_names, read_text
 from mltop.model.process import Process
 from mltop.model.secrets import mask_command
@@ -17,8 +18,6 @@ from mltop.model.text import valid
 COMMAND_LIMIT = 8192
 # TF_CONFIG lists every task of a cluster. With 4 KiB pages, Linux refuses a longer variable.
 VALUE_LIMIT = 128 * 1024
-_THREAD = "thread:"
-_MOST_THREADS = 1024
 # A young process may still be importing its framework. An old one seldom changes, but a notebook can.
 _LONGEST_PAUSE_S = 10
 _STARTUP_S = 60
@@ -38,7 +37,7 @@ class KnownProcess:
         self._program: str | None = None
         self._description: tuple[Process, dict[str, str]] | None = None
         self._name = ""
-        self._threads: dict[str, str] = {}
+        self._has_group_thread = False
         self._searched_threads = 0
 
     @property
@@ -60,17 +59,14 @@ class KnownProcess:
         self.ppid = self.handle.ppid()
         mapped_bytes, program = self.handle.memory_info().vms, self._identify_program()
         if program != self._program:
-            self._threads = {}
+            self._has_group_thread = False
         settled = self.framework and age_s > _STARTUP_S and program == self._program
         if mapped_bytes != self._mapped_bytes and not settled:
             self._mapped_bytes, self._program = mapped_bytes, program
             self._search_maps(libraries)
 
     def describe(self, name: str, variables: Collection[str]) -> tuple[Process, dict[str, str]]:
-        """The process without its changing figures, and its environment's `variables`.
-
-        A variable `thread:NAME` is set once the process has had a thread of that name.
-        """
+        """The process without its changing figures, and its environment's `variables`."""
         if self._description is None or name != self._name:
             if self._description:
                 self.examine_soon()  # a new name can mean a new program
@@ -86,17 +82,18 @@ class KnownProcess:
                 loaded_frameworks=self.frameworks,
             )
             self._description = process, self._read_environment(variables)
-        if self.frameworks and not self._threads:
-            self._search_threads(variables)
-        return self._description[0], self._description[1] | self._threads
+        return self._description
 
-    def _search_threads(self, variables: Collection[str]) -> None:
-        folder = f"/proc/{self.handle.pid}/task"
-        # The link count follows the number of threads, and costs far less than their names.
-        if (count := os.stat(folder).st_nlink) != self._searched_threads:
-            self._searched_threads = count
-            names = (f"{_THREAD}{read_text(f'{folder}/{tid}/comm')}" for tid in list_names(folder)[:_MOST_THREADS])
-            self._threads = next(({name: ""} for name in names if name in variables), {})
+    def has_thread(self, names: Collection[str]) -> bool:
+        """Whether an ML process has ever had a thread with one of these names."""
+        if self.frameworks and not self._has_group_thread:
+            folder = f"/proc/{self.handle.pid}/task"
+            # The link count follows the number of threads, and costs far less than their names.
+            if (count := os.stat(folder).st_nlink) != self._searched_threads:
+                self._searched_threads = count
+                found = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:MOST_THREADS])
+                self._has_group_thread = any(name in names for name in found)
+        return self._has_group_thread
 
     def _identify_program(self) -> str | None:
         try:
