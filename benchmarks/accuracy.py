@@ -51,7 +51,7 @@ class Result(NamedTuple):
 def compare(snapshot: dict, timers: Path) -> Result:
     profile = snapshot["processes"][0]["profile"]
     true, end = shares_during(timers, snapshot, profile), timestamp(snapshot)
-    step_s = true_step_s(timers, end - profile["window_s"], end)
+    step_s = true_step_s(timers, end - profile["window_s"], end, profile["step_unit"])
     return Result(
         rate_hz=profile["samples"] / profile["window_s"],
         # Time that the job does not name counts against mltop only through the phases that it is taken from.

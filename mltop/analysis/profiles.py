@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attributor
 from mltop.analysis.breakdown import Attribute, build_profile, find_working_thread
-from mltop.analysis.frameworks import frameworks_seen, most_specific
+from mltop.analysis.frameworks import driving, frameworks_seen, most_specific
 from mltop.analysis.rulebook import Rulebook
 from mltop.analysis.samples import Thread, TrailingSamples
 from mltop.analysis.steps import tracker
@@ -30,6 +30,7 @@ class _Sampled:
     wanted_lines: frozenset[Frame] = frozenset()
     new_spans: defaultdict[Thread, list[Span]] = field(default_factory=lambda: defaultdict(list))
     frameworks: set[str] = field(default_factory=set)
+    driving: tuple[str, ...] = ()  # whose guesses from source lines apply; until known, those of all that are loaded
     profile: Profile | None = None
     built_with: SourceLines | None = None  # None when the profile is out of date
 
@@ -94,17 +95,12 @@ class Profiles:
         if sampled:
             profile = self._profile(sampled, process, lines.get(process.key, {}), now)
             framework = most_specific(sampled.frameworks, process.loaded_frameworks, self._attributor)
+        state = "ok" if profile else "pending" if process.key in self._targets else "off"
         return replace(
             process,
             framework=framework,
             profile=profile,
-            profile_state=gap.state
-            if gap
-            else "ok"
-            if profile
-            else "pending"
-            if process.key in self._targets
-            else "off",
+            profile_state=gap.state if gap else state,
             profile_detail=gap.detail if gap else None,
             workers=tuple(self._attach(worker, lines, now) for worker in process.workers),
         )
@@ -119,7 +115,9 @@ class Profiles:
         profile = replace(sampled.profile, age_s=round(max(now - sampled.samples.end, 0), 2))
         # A loader worker's loop is over samples, not steps.
         if process.role != "loader" and (
-            found := sampled.steps.estimate(sampled.thread, self._attribute(process, lines), lines, self._window_s, now)
+            found := sampled.steps.estimate(
+                sampled.thread, self._attribute(sampled, process, lines), lines, self._window_s, now
+            )
         ):
             step_s, steps_per_s = (float(f"{each:.4g}") for each in (found.step_s, 1 / found.step_s))
             return replace(
@@ -127,14 +125,16 @@ class Profiles:
             )
         return profile
 
-    def _attribute(self, process: Process, lines: SourceLines) -> Attribute:
-        return functools.cache(
-            functools.partial(self._attributor.attribute, lines=lines, loaded=process.loaded_frameworks)
-        )
+    def _attribute(self, sampled: _Sampled, process: Process, lines: SourceLines) -> Attribute:
+        loaded = sampled.driving or process.loaded_frameworks
+        return functools.cache(functools.partial(self._attributor.attribute, lines=lines, loaded=loaded))
 
     def _rebuild(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> None:
-        attributor, samples, attribute = self._attributor, sampled.samples, self._attribute(process, lines)
+        attributor, samples, attribute = self._attributor, sampled.samples, self._attribute(sampled, process, lines)
         if thread := find_working_thread(samples, attribute):
+            if process.loaded_frameworks[1:]:
+                sampled.driving = driving(samples.times[thread], attribute, attributor, process.loaded_frameworks)
+                attribute = self._attribute(sampled, process, lines)
             sampled.thread = thread
             spans = sampled.new_spans if self._timeline else None
             sampled.profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)

@@ -89,6 +89,18 @@ def test_what_autograds_thread_runs_refines_the_training_threads_backward():
     assert shares(found) == {"forward": 40, "backward": 60}
 
 
+@pytest.mark.parametrize(("busy", "framework", "phase"), [(FORWARD, "pytorch", "other"), ((ROOT,), "jax", "compute")])
+def test_of_several_loaded_frameworks_the_one_that_runs_the_model_counts(busy, framework, phase):
+    call = (ROOT._replace(line=20),)
+    profiles = Profiles(load_rulebook())
+    profiles.add(StackReading((window([(0, 0.5, busy), (0.5, 1, call)]),), {}))
+    process = Process(pid=1, start_time=None, loaded_frameworks=("jax", "pytorch", "tensorflow"))
+    snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(process,))
+    (found,) = profiles.attach(snapshot, {process.key: {call[0]: "result = crunch(state)"}}, 0).processes
+    assert found.framework == framework
+    assert next(op.phase for op in found.profile.ops if op.name == "crunch") == phase
+
+
 def test_the_thread_that_runs_the_model_is_found():
     found = profile(window([(0, 1, (ROOT,))], [(0, 1, (THREAD_ROOT, *FORWARD[1:]))]))
     assert (found.thread, shares(found)) == ("thread 1", {"forward": 100})

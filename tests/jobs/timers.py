@@ -46,10 +46,12 @@ def read_steps(path):
         return [json.loads(line) for line in file if line.endswith("\n")]
 
 
-def true_step_s(path, start, end):
-    """The median time from the end of one step to the end of the next."""
-    ends = [step[-1][2] for step in read_steps(path) if step and start <= step[-1][2] <= end]
-    return statistics.median(later - earlier for earlier, later in zip(ends, ends[1:]))  # noqa: B905, RUF007 (Python 3.8)
+def true_step_s(path, start, end, unit="optimizer"):
+    """The median time from the end of one step, or of one micro-batch's backward pass, to the end of the next."""
+    steps = [step for step in read_steps(path) if step]
+    last = [span for step in steps for span in step if span[0] == "backward"] if unit == "microbatch" else []
+    ends = [ended for _, _, ended in last or [step[-1] for step in steps] if start <= ended <= end]
+    return statistics.median(ends[number] - ends[number - 1] for number in range(1, len(ends)))
 
 
 def true_shares(path, start, end):
