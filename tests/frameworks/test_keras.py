@@ -37,7 +37,7 @@ def ops(profile):
 def test_fit_agrees_with_its_own_timers(programs, tmp_path, backend, step_phases, op, phase):
     profile, true = measure(programs, "keras_job.py", tmp_path / "timers", backend)
     assert sum(profile["phases"][each] for each in step_phases) == agrees(true["compute"], profile)
-    for each in ("evaluation", "checkpoint"):
+    for each in ("data", "evaluation", "checkpoint"):
         assert profile["phases"][each] == agrees(true[each], profile)
     assert (op, phase, marked_site("keras_job.py", "fit")) in ops(profile)
 

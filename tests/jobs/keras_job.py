@@ -31,11 +31,14 @@ class TimedLoop(keras.callbacks.Callback):
         super().__init__()
         self.timed = timed
 
+    def on_epoch_begin(self, epoch, logs=None):
+        self.timed.switch("data")
+
     def on_train_batch_begin(self, batch, logs=None):
         self.timed.switch("compute")
 
     def on_train_batch_end(self, batch, logs=None):
-        self.timed.switch(None)
+        self.timed.switch("data")
         self.timed.end_step()
 
     def on_test_begin(self, logs=None):
