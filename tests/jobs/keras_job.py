@@ -45,7 +45,7 @@ class TimedLoop(keras.callbacks.Callback):
         self.timed.switch("evaluation")
 
     def on_test_end(self, logs=None):
-        self.timed.switch(None)
+        self.timed.switch("data")
 
     def on_epoch_end(self, epoch, logs=None):
         with self.timed("other"):
