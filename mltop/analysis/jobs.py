@@ -12,6 +12,7 @@ from mltop.model.readings import ProcessReading
 
 # These start ranks on behalf of their own parent, which only waits.
 _GO_BETWEENS = ("deepspeed.launcher.launch", "from multiprocessing.forkserver import")
+_SERVERS = ("ps", "server", "scheduler", "evaluator")
 
 
 def arrange(
@@ -77,6 +78,9 @@ def _find_launchers(
     for pid, children in started.items():
         job, *others = set(children.values())
         if others or all(child in started for child in children) or not only_waits(pid, job):
+            continue
+        # A trainer may start its own parameter server.
+        if pid in trainers and all(place and place.role in _SERVERS for place in map(places.get, children)):
             continue
         launchers[pid] = job
         process = readings[pid].process

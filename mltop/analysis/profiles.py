@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attributor
 from mltop.analysis.breakdown import Attribute, build_profile, find_working_thread
-from mltop.analysis.frameworks import driving, frameworks_seen, most_specific
+from mltop.analysis.frameworks import driving, framework_shares, most_specific
 from mltop.analysis.rulebook import Rulebook
 from mltop.analysis.samples import Thread, TrailingSamples
 from mltop.analysis.steps import tracker
@@ -132,13 +132,14 @@ class Profiles:
     def _rebuild(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> None:
         attributor, samples, attribute = self._attributor, sampled.samples, self._attribute(sampled, process, lines)
         if thread := find_working_thread(samples, attribute):
+            shares = framework_shares(samples.times[thread], attribute, attributor)
+            sampled.frameworks.update(shares)
             if process.loaded_frameworks[1:]:
-                sampled.driving = driving(samples.times[thread], attribute, attributor, process.loaded_frameworks)
+                sampled.driving = driving(shares, process.loaded_frameworks)
                 attribute = self._attribute(sampled, process, lines)
             sampled.thread = thread
             spans = sampled.new_spans if self._timeline else None
             sampled.profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
-            sampled.frameworks |= frameworks_seen(samples.times[thread], attribute, attributor)
         sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
         sampled.built_with = lines
         sampled.new_spans.clear()

@@ -37,8 +37,8 @@ def rank_text(process: Process) -> str:
 def _pid(row: ProcessRow, _: int) -> Line:
     if row.kind == "alike":
         return dim(f" ▸ {len(row.members)} alike")
-    branch = "▾ " if row.kind == "job" else " " * (row.depth + 1) + " " * (row.depth < 2)
-    return [(branch + " " * (row.depth == 1), "dim"), (str(row.process.pid) if row.own_process else "job", "")]
+    branch = "▾ " if row.kind == "job" else "  " * (row.depth + 1)
+    return [(branch, "dim"), (str(row.process.pid) if row.own_process else "job", "")]
 
 
 def _gpus(row: ProcessRow, _: int) -> Line:
@@ -135,7 +135,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
         return row.process.profile_state != "off"
 
     return [
-        Column("  PID", "", _pid, 9, 0, right=False, fit_to=12, order=lambda row: row.process.pid),
+        Column("  PID", "", _pid, 9, 0, right=False, fit_to=13, order=lambda row: row.process.pid),
         _text_column("USER", "", lambda process: process.user or "", 8, 4),
         Column("GPU", "", _gpus, 3, 3, fit_to=7, relevant=on_gpu, order=by_gpu),
         Column(
@@ -179,7 +179,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             24,
             1,
             right=False,
-            ideal=36,
+            ideal=30,
             grow_to=60,
             relevant=sampled,
         ),
@@ -190,7 +190,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             12,
             8,
             right=False,
-            ideal=32,
+            ideal=24,
             grow_to=10_000,
             order=lambda row: short_command(row.process),
         ),

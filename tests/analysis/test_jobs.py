@@ -291,3 +291,9 @@ def test_work_grows_with_the_number_of_processes_and_no_faster():
         return time.process_time() - started
 
     assert min(cost_s(3000) for _ in range(2)) < 40 * cost_s(300)
+
+
+def test_a_trainer_that_starts_its_own_parameter_server_is_no_launcher():
+    config = '{"cluster": {"chief": ["a:1"], "ps": ["a:2"]}, "task": {"type": "ps", "index": 0}}'
+    found = assemble(process(10), process(11, 10, command="python serve.py", TF_CONFIG=config))
+    assert (found[10].role, found[11].role) == (None, "ps")

@@ -20,7 +20,7 @@ def test_pid_opens_on_a_real_job_and_x_exports_what_the_screen_shows(node, progr
     tmux.wait_for(r"window, [1-9]\d\d samples", timeout_s=90)
     tmux.press("Space")
     screen = tmux.wait_for("PAUSED")
-    assert re.search(r"forward +conv2d +\S*train\.py:\d+", screen)
+    assert re.search(r"forward +conv2d +(Conv2d +)?train\.py:\d+", screen)
     assert re.search(r"▾ main .*\n(.*\n)*.*▾ (Convnet\.)?forward +train\.py:\d+", screen)
 
     tmux.press("x")

@@ -83,7 +83,7 @@ async def test_keys_choose_the_sort_column_and_reverse_it():
 
 
 async def test_a_click_on_a_heading_sorts_and_a_second_reverses():
-    async with using(120, 35) as user:
+    async with using(140, 35) as user:
         heading = user.place("RSS")
         await user.pilot.click(offset=heading)
         assert "by RSS" in user.text and listed(user)[-1] == OTHER_JOB
