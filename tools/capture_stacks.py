@@ -61,7 +61,8 @@ def main(pid: int, seconds: float, origin: str) -> None:
     seen = Counter(attributor.trim(span.stack) for thread in window.threads for span in thread.spans if span.stack)
     wanted = {frame for stack in seen for frame in attributor.wanted_lines(stack)}
     lines = SourceLineCollector(rulebook.is_generated).read({process.key: wanted})[process.key]
-    loaded = process.loaded_frameworks
+    phases = {attributor.attribute(stack, lines, process.loaded_frameworks).phase for stack in seen}
+    loaded = (*process.loaded_frameworks, *sorted(phases & {"backward", "compute"}))
     # The stack that was seen most often is the least likely to be torn.
     for stack, _ in seen.most_common():
         found = attributor.attribute(stack, lines, loaded)

@@ -49,7 +49,7 @@ class Attributor:
         self._is_generated = functools.lru_cache(maxsize=4096)(rulebook.is_generated)
 
     def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
-        """`loaded` names the frameworks whose libraries the process has loaded."""
+        """`loaded` names the frameworks that the process has loaded, and the phases that the thread has been in."""
         if not stack:
             return Attribution("other", "(no Python frames)", "frame")
         return self._attribute_cached(stack, tuple([lines.get(frame, "") for frame in stack]), tuple(loaded))
@@ -100,7 +100,7 @@ class Attributor:
             matches = [
                 (rule, names)
                 for rule, names in self._matches(stack, texts, depth)
-                if (rule.needs is None or rule.needs in loaded) and _overrides(rule, decided)
+                if rule.applies(loaded) and _overrides(rule, decided)
             ]
             for rule, names in _applied(matches):
                 # Where the user's code runs inside, as a dataset does in its loader, its own line says more.

@@ -15,6 +15,8 @@ MOST_STACKS = 300
 MOST_THREADS = 50
 # Helper threads load, copy and log. Only the thread that drives the model does these.
 MODEL_PHASES = ("forward", "backward", "optimizer", "compute", "sync", "compile", "evaluation")
+# A main thread that is starved of input, or waits for its peers, is still the loop.
+_LOOP_PHASES = ("data", "transfer", "communication", "checkpoint")
 # On CUDA, autograd's threads recompute while the main one waits for them, so it keeps the benefit of the doubt.
 _MAIN_THREAD_WEIGHT = 4
 
@@ -26,7 +28,9 @@ def find_working_thread(samples: TrailingSamples, attribute: Attribute) -> Threa
         return sum(time for stack, time in samples.times[thread].items() if attribute(stack).phase in phases)
 
     def model_time(thread: Thread) -> tuple[int, bool]:
-        return time_in(thread, MODEL_PHASES) * (_MAIN_THREAD_WEIGHT if thread.main else 1), thread.main
+        if thread.main:
+            return time_in(thread, (*MODEL_PHASES, *_LOOP_PHASES)) * _MAIN_THREAD_WEIGHT, True
+        return time_in(thread, MODEL_PHASES), False
 
     def moving_time(thread: Thread) -> int:
         """A helper that waits stays on one line."""

@@ -11,7 +11,7 @@ _IN_USE_SHARE, _DRIVING_SHARE = 0.05, 0.2
 
 
 def framework_shares(times: StackTimes, attribute: Attribute, attributor: Attributor) -> dict[str, float]:
-    """The share of a thread's time with each framework on the stack, for those in use.
+    """The share of a thread's time with each framework on the stack.
 
     One with libraries of its own counts only while it runs the model: JAX programs use PyTorch's loader.
     """
@@ -23,7 +23,12 @@ def framework_shares(times: StackTimes, attribute: Attribute, attributor: Attrib
             {name: time for name in names if name not in has_libraries or attribute(stack).phase in MODEL_PHASES}
         )
     total = times.total()
-    return {name: time / total for name, time in spent.items() if time >= _IN_USE_SHARE * total}
+    return {name: time / total for name, time in spent.items() if time}
+
+
+def in_use(shares: Mapping[str, float]) -> set[str]:
+    """A trace is not enough: an Estimator passes through Keras while it builds its graph."""
+    return {name for name, share in shares.items() if share >= _IN_USE_SHARE}
 
 
 def driving(shares: Mapping[str, float], loaded: Sequence[str]) -> tuple[str, ...]:
@@ -31,7 +36,10 @@ def driving(shares: Mapping[str, float], loaded: Sequence[str]) -> tuple[str, ..
     return tuple(name for name in loaded if shares.get(name, 0) > _DRIVING_SHARE)
 
 
-def most_specific(seen: Collection[str], loaded: Sequence[str], attributor: Attributor) -> str | None:
-    """`loaded` is in order of precedence, and decides where the stacks show none of them."""
+def most_specific(
+    seen: Collection[str], shares: Mapping[str, float], loaded: Sequence[str], attributor: Attributor
+) -> str | None:
+    """Where none of the `loaded` is in use, as in a starved loop, a trace decides, or else their precedence."""
+    loaded = sorted(loaded, key=lambda name: -shares.get(name, 0))
     candidates = {*seen, *(() if any(name in seen for name in loaded) else loaded[:1])}
     return next((each.name for each in attributor.rulebook.frameworks if each.name in candidates), None)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from mltop.analysis.attribution import Attributor
+from mltop.analysis.attribution import Attribution, Attributor
 from mltop.analysis.breakdown import Attribute, build_profile, find_working_thread
-from mltop.analysis.frameworks import driving, framework_shares, most_specific
+from mltop.analysis.frameworks import driving, framework_shares, in_use, most_specific
 from mltop.analysis.rulebook import Rulebook
-from mltop.analysis.samples import Thread, TrailingSamples
+from mltop.analysis.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.steps import tracker
 from mltop.analysis.steps.counters import CounterNames
 from mltop.model.process import Process, ProcessKey
@@ -30,7 +30,9 @@ class _Sampled:
     wanted_lines: frozenset[Frame] = frozenset()
     new_spans: defaultdict[Thread, list[Span]] = field(default_factory=lambda: defaultdict(list))
     frameworks: set[str] = field(default_factory=set)
+    shares: Mapping[str, float] = field(default_factory=dict)
     driving: tuple[str, ...] = ()  # whose guesses from source lines apply; until known, those of all that are loaded
+    phases: dict[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # of the working thread, by its root
     profile: Profile | None = None
     built_with: SourceLines | None = None  # None when the profile is out of date
 
@@ -94,7 +96,7 @@ class Profiles:
         profile, framework = None, process.framework
         if sampled:
             profile = self._profile(sampled, process, lines.get(process.key, {}), now)
-            framework = most_specific(sampled.frameworks, process.loaded_frameworks, self._attributor)
+            framework = most_specific(sampled.frameworks, sampled.shares, process.loaded_frameworks, self._attributor)
         state = "ok" if profile else "pending" if process.key in self._targets else "off"
         return replace(
             process,
@@ -127,15 +129,21 @@ class Profiles:
 
     def _attribute(self, sampled: _Sampled, process: Process, lines: SourceLines) -> Attribute:
         loaded = sampled.driving or process.loaded_frameworks
-        return functools.cache(functools.partial(self._attributor.attribute, lines=lines, loaded=loaded))
+
+        @functools.cache
+        def attribute(stack: tuple[Frame, ...]) -> Attribution:
+            return self._attributor.attribute(stack, lines, loaded + sampled.phases.get(root_of(stack), ()))
+
+        return attribute
 
     def _rebuild(self, sampled: _Sampled, process: Process, lines: SourceLines, now: float) -> None:
         attributor, samples, attribute = self._attributor, sampled.samples, self._attribute(sampled, process, lines)
         if thread := find_working_thread(samples, attribute):
-            shares = framework_shares(samples.times[thread], attribute, attributor)
-            sampled.frameworks.update(shares)
-            if process.loaded_frameworks[1:]:
-                sampled.driving = driving(shares, process.loaded_frameworks)
+            shares = sampled.shares = framework_shares(samples.times[thread], attribute, attributor)
+            sampled.frameworks |= in_use(shares)
+            learned = driving(shares, process.loaded_frameworks), _phases_seen(sampled, thread, attribute)
+            if learned != (sampled.driving, sampled.phases):
+                sampled.driving, sampled.phases = learned
                 attribute = self._attribute(sampled, process, lines)
             sampled.thread = thread
             spans = sampled.new_spans if self._timeline else None
@@ -143,3 +151,10 @@ class Profiles:
         sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
         sampled.built_with = lines
         sampled.new_spans.clear()
+
+
+def _phases_seen(sampled: _Sampled, thread: Thread, attribute: Attribute) -> dict[tuple[str, ...], tuple[str, ...]]:
+    """They are remembered, so that a loop which starves for a whole window is still known to train."""
+    times = sampled.samples.times[thread]
+    root = root_of(times.most_common(1)[0][0])
+    return {root: tuple(sorted({*sampled.phases.get(root, ()), *(attribute(stack).phase for stack in times)}))}

@@ -41,6 +41,7 @@ class RuleEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     fallback: bool = False
     only_in: Names = ()
     unless_in: Names = ()
+    thread_has: Names = ()
     op: str | None = None
     hint: str | None = None
 
@@ -136,8 +137,9 @@ def _rule(number: int, table: dict[str, Any]) -> RuleEntry:
         table = _lower_keys(table)
         rule = _convert(table, RuleEntry)
         rule = replace(rule, id=rule.id or str(number), phase=rule.phase.strip().lower())
-        if rule.phase not in PHASES:
-            raise RulesError(f"`{rule.phase}` is not one of the phases: {', '.join(PHASES)}")
+        rule = replace(rule, thread_has=tuple(phase.lower() for phase in listed(rule.thread_has)))
+        if unknown := [phase for phase in (rule.phase, *rule.thread_has) if phase not in PHASES]:
+            raise RulesError(f"`{unknown[0]}` is not one of the phases: {', '.join(PHASES)}")
         if rule.file == rule.function == "*" and not rule.line:
             raise RulesError("it needs a `file`, a `function` or a `line`")
         _check_op(rule)

@@ -3,21 +3,27 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from mltop.analysis.rule_files import Framework, Names, RuleEntry, listed, read_rules
+from mltop.analysis.rule_files import Framework, Names, RuleEntry, RulesError, listed, read_rules
+from mltop.model.profile import PHASES
 
 
 class Rule:
     def __init__(self, framework: Framework, entry: RuleEntry) -> None:
         self.name = f"{framework.name}/{entry.id}"
         self.entry = entry
-        self.only_in, self.unless_in = listed(entry.only_in), listed(entry.unless_in)
+        self.only_in, self.unless_in = (_phases_lowered(names) for names in (entry.only_in, entry.unless_in))
         self.line = re.compile(entry.line) if entry.line else None
         # A rule that names no file could match any program, so it waits until its framework is loaded.
         self.needs = framework.name if entry.file == "*" and framework.libraries else None
         self._file_names = [pattern.rpartition("/")[2] for pattern in _paths(entry.file)]
+
+    def applies(self, facts: Collection[str]) -> bool:
+        """`facts` are the frameworks that the process has loaded, and the phases that the thread has been in."""
+        phases = listed(self.entry.thread_has)
+        return (self.needs is None or self.needs in facts) and (not phases or any(each in facts for each in phases))
 
     def matches_file(self, file: str) -> bool:
         # Most rules name their file outright, and compiling hundreds of patterns would delay the first profile.
@@ -61,7 +67,18 @@ class Rulebook:
 @functools.cache
 def load_rulebook(own_files: tuple[Path, ...] = ()) -> Rulebook:
     """Raises RulesError."""
-    return Rulebook(_built_in(), [read_rules(file) for file in own_files])
+    own = [read_rules(file) for file in own_files]
+    rulebook = Rulebook(_built_in(), own)
+    known = {*PHASES, *(rule.id for framework in rulebook.frameworks for rule in framework.rules)}
+    for file, framework in zip(own_files, own, strict=True):
+        for number, rule in enumerate(framework.rules, start=1):
+            if unknown := [
+                name for name in _phases_lowered((*listed(rule.only_in), *listed(rule.unless_in))) if name not in known
+            ]:
+                raise RulesError(
+                    f"{file}: rule {number} ({rule.id}): `{unknown[0]}` is neither a phase nor a rule's id"
+                )
+    return rulebook
 
 
 @functools.cache
@@ -89,6 +106,10 @@ def matches(pattern: str, text: str) -> bool:
 def file_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
     """Matches the end of a path, from a folder boundary on."""
     return re.compile(f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, patterns))})")
+
+
+def _phases_lowered(names: Names) -> tuple[str, ...]:
+    return tuple(name.lower() if name.lower() in PHASES else name for name in listed(names))
 
 
 def _paths(patterns: Names) -> tuple[str, ...]:

@@ -134,16 +134,16 @@ def _mend(spans: tuple[Span, ...], longest_tear_s: float) -> tuple[list[Span], i
     """
     roots: Counter[tuple[str, ...]] = Counter()
     for span in spans:
-        roots[_root(span)] += round((span.end - span.start) * 1e6)
+        roots[root_of(span.stack)] += round((span.end - span.start) * 1e6)
     usual = roots.most_common(1)[0][0]
     kept: list[Span] = []
     for span in spans:
-        if _root(span) == usual or span.end - span.start > longest_tear_s:
+        if root_of(span.stack) == usual or span.end - span.start > longest_tear_s:
             kept.append(span)
         elif kept:
             kept[-1] = kept[-1]._replace(end=span.end)
     return kept, len(spans) - len(kept)
 
 
-def _root(span: Span) -> tuple[str, ...]:
-    return span.stack[0][:2] if span.stack else ()
+def root_of(stack: tuple[Frame, ...]) -> tuple[str, ...]:
+    return stack[0][:2] if stack else ()

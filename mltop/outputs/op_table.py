@@ -45,8 +45,8 @@ def loader_ops(process: Process) -> list[Op]:
 def describe_loaders(process: Process) -> str | None:
     if not (ops := loader_ops(process)):
         return None
-    where = f" ({short_site(ops[0].site)})" if ops[0].site and ops[0].phase != "idle" else ""
-    doing = "idle" if ops[0].phase == "idle" else f"in {ops[0].name}{where}"
+    where = f" at {short_site(ops[0].site)}" if ops[0].site and ops[0].phase != "idle" else ""
+    doing = "idle" if ops[0].phase == "idle" else f"in {ops[0].name}(){where}"
     return f"Its loader workers are {share(ops[0].pct)} {doing}."
 
 

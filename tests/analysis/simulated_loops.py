@@ -11,7 +11,7 @@ from mltop.model.process import Process
 from mltop.model.readings import CounterDump, Frame, LocalCounter, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot
 
-FILE, TORCH = "/work/train.py", "/v/site-packages/torch"
+FILE, TORCH = "/job/train.py", "/v/site-packages/torch"
 KEY = (1, None)
 MAIN = Frame("main", FILE, 10)
 SOURCE = {Frame("main", FILE, 17): "if step % 20 == 0:", Frame("main", FILE, 18): "print(loss)"}

@@ -68,6 +68,11 @@ def test_a_mistake_is_reported_with_its_file_and_rule(tmp_path, content, message
     assert message in str(raised.value)
 
 
+def test_a_rule_cannot_refer_to_what_does_not_exist(tmp_path):
+    with pytest.raises(RulesError, match=r"mine.toml: rule 1 \(shards\): `forwrd` is neither"):
+        load_rulebook((write(tmp_path, CLEAN + "only_in = ['Forward', 'dataset-fetch', 'forwrd']"),))
+
+
 def test_the_manuals_example_is_valid(tmp_path):
     example = re.search(r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/rules.md").read_text("utf-8"), re.S)[1]
     assert read_rules(write(tmp_path, example)).rules[0].phase == "data"

@@ -6,10 +6,10 @@ from mltop.model.process import Process
 from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot
 
-ROOT = Frame("<module>", "/work/train.py", 9)
+ROOT = Frame("<module>", "/job/train.py", 9)
 THREAD_ROOT = Frame("Thread._bootstrap", "/usr/lib/python3.11/threading.py", 1002)
 CALL = Frame("Module._call_impl", "/v/site-packages/torch/nn/modules/module.py", 1)
-FORWARD = (ROOT, CALL, Frame("Net.forward", "/work/train.py", 3))
+FORWARD = (ROOT, CALL, Frame("Net.forward", "/job/train.py", 3))
 BACKWARD = (ROOT, Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1))
 
 
@@ -99,6 +99,28 @@ def test_of_several_loaded_frameworks_the_one_that_runs_the_model_counts(busy, f
     (found,) = profiles.attach(snapshot, {process.key: {call[0]: "result = crunch(state)"}}, 0).processes
     assert found.framework == framework
     assert next(op.phase for op in found.profile.ops if op.name == "crunch") == phase
+
+
+@pytest.mark.parametrize(("busy", "waiting"), [(BACKWARD, "data"), (FORWARD, "idle")])
+def test_a_queue_holds_batches_for_a_trainer_and_requests_for_a_server(busy, waiting):
+    get = Frame("Queue.get", "/usr/lib/python3.11/queue.py", 171)
+    found = profile(window([(0, 0.3, busy), (0.3, 1, (ROOT, get))], [(0, 1, (THREAD_ROOT, get))]))
+    assert found.phases[waiting] == 70
+    assert found.threads[1].phases == {"idle": 100}
+
+
+def test_a_loop_that_is_starved_of_input_stays_the_working_thread():
+    waiting = (ROOT, Frame("_BaseDataLoaderIter.__next__", "/v/site-packages/torch/utils/data/dataloader.py", 1))
+    found = profile(window([(0, 1, waiting)], [(0, 1, (THREAD_ROOT, *FORWARD[1:]))]))
+    assert (found.thread, shares(found)) == ("thread 0", {"data": 100})
+
+
+def test_a_trace_of_the_model_names_a_starved_loops_framework():
+    profiles = Profiles(load_rulebook())
+    profiles.add(StackReading((window([(0, 0.99, (ROOT,)), (0.99, 1, BACKWARD)]),), {}))
+    process = Process(pid=1, start_time=None, loaded_frameworks=("jax", "pytorch"))
+    snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(process,))
+    assert profiles.attach(snapshot, {}, 0).processes[0].framework == "pytorch"
 
 
 def test_the_thread_that_runs_the_model_is_found():

@@ -194,3 +194,11 @@ class TestCounters:
         )
         for broken in (b"", b"Error", b'[{"frames": 3}]', random.Random(0).randbytes(100)):
             assert parse_counters(broken, names) == ()
+
+
+def test_the_rhythm_of_a_loaders_bursts_is_not_taken_for_the_step():
+    def bursts(number, now, chance):
+        return eager(number, data=0.95 if number % 4 == 0 else 0.002, forward=0.015, backward=0.025, update=0.002)
+
+    found = watch(Job(bursts, 20), 20, 100)
+    assert found.step_s is None or found.step_s < 0.4

@@ -14,7 +14,7 @@ async def test_waiting_for_data_leads_on_to_the_slow_line_in_a_worker():
     async with using(160, 45) as user:
         await user.press("enter")
         assert "for batch in loader:" in user.text
-        assert "% in decompress (dataset.py:41)" in user.text
+        assert "% in decompress() at dataset.py:41" in user.text
         await user.press("enter")
         assert f"{SLOW_RANK} › worker" in user.lines[0]
         assert "text = zstd.decompress(record)" in user.text

@@ -8,6 +8,8 @@ from mltop.analysis.native.symbols import Wait, interpret, load_symbols
 
 # The phases that a wait does not break out of. A collective may wait for the device, and is still a collective.
 _KEEPS_WAITS = ("compile", "checkpoint", "evaluation", "communication")
+# Its time belongs to the other ops of backward, so the name must not pass for an op of its own.
+UNRESOLVED = "(op not resolved)"
 
 
 def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection[str]) -> Attribution:
@@ -31,6 +33,8 @@ def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection
         op = _name_kernel(tail, found.phase, call, model_calls)
     if op is None and any(interpret(frame).node for frame in tail):
         op = node
+    if op is None and tail and (found.phase, found.source) == ("backward", "rule"):
+        return found._replace(op=UNRESOLVED, source="frame", rule=None)
     return found._replace(op=op, source="native") if op else found
 
 

@@ -131,6 +131,9 @@ class StepTracker:
             if self._end - self._period_at >= min(_RHYTHM_REFRESH_S, _seconds(visits) / 3):
                 self._period_at, self._period_s = self._end, find_period(visits, loop, half, stays)
             step_s = self._period_s
+            # More steps were seen than fit in that period, so it is the rhythm of the loader's bursts.
+            if step_s and loop.training and laps.count_steps(stays) > _DISAGREEMENT * (_seconds(stays) / step_s + 1):
+                return None
         return step_s if step_s and (loop.known or step_s < _UNKNOWN_CODE_STEP_S) else None
 
     def _follow_rounds(self, visits: list[Visit], attribute: Attribute, lines: SourceLines) -> Estimate | None:
@@ -184,7 +187,7 @@ class StepTracker:
                     break
                 # The stacks show every step, and show that they are irregular.
                 all_seen = laps.is_resolved(stays) and laps.count_steps(stays) > max(20, 0.7 * seen_s / pace.step_s)
-                if all_seen and self._time_laps(loop, stays) is None:
+                if all_seen and not loop.training and self._time_laps(loop, stays) is None:
                     break
                 return Estimate(pace.step_s, entry.unit, "counter")
         return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby, pairwise
 
 from mltop.analysis.attribution import Attribution
 from mltop.analysis.steps.loop import PAUSES
@@ -26,6 +27,8 @@ def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step
                 seen_at, sightings = visit.start, sightings + 1
     if not gaps:
         return "unknown"
+    if _follows_each_backward(visits, phases, updates):
+        return "optimizer"
     # The chance to see an update if every step had one, from how often and for how long they were seen.
     surplus = max(samples / sightings - 1 - 1 / math.sqrt(sightings), 0)
     chance = max(min(sightings * step_s / worked_s, 1), 1 - math.exp(-1.5 * surplus))
@@ -35,3 +38,11 @@ def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step
     steady = len(gaps) >= 3 and max(gaps) - min(gaps) <= min(gaps) / 8
     multiples = len(gaps) >= 5 and sum(gap % min(gaps) == 0 for gap in gaps) >= 0.85 * len(gaps) and not in_a_row
     return "microbatch" if in_a_row <= expected / 5 and (steady or multiples or expected >= 4) else "unknown"
+
+
+def _follows_each_backward(visits: Sequence[Visit], phases: Mapping[Place, Attribution], updates: set[Place]) -> bool:
+    """This needs no steady pace. With accumulation, at most every second backward pass leads to an update."""
+    kinds = ("update" if visit.place in updates else phases[visit.place].phase for visit in visits)
+    order = [kind for kind, _ in groupby(kind for kind in kinds if kind in ("forward", "backward", "update"))]
+    after = [second for first, second in pairwise(order) if first == "backward"]
+    return len(after) >= 12 and after.count("update") >= 0.8 * len(after)

@@ -23,7 +23,7 @@ _KEYS = {
     "↑ ↓ wheel click": "Select. Also PgUp, PgDn, Home and End",
     "Enter Esc": "Open the selected process or GPU, and go back",
     "Tab": "Next panel",
-    "1 to 4": "Zoom a panel",
+    "1 to 6": "Zoom a panel",
     "/ F4": "Filter processes by any text in their row",
     "u": "Only my processes",
     ", . F6": "Sort column. Clicking a heading sorts too",

@@ -44,8 +44,8 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     return [
         figure("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
         plain(process.role) if process.role else [],
-        figure(step_word(process.profile), show(step_s, estimate))
-        if process.profile and (step_s := _step_s(process))
+        figure(step_word(process.profile), show(_step_s(process), estimate))
+        if process.profile and process.role != "loader"
         else [],
         *(on_gpu if process.gpus else []),
         figure("CPU", show(process.cpu_pct, percent)),

@@ -59,7 +59,7 @@ class ProcessScreen(ProcessView):
         ("w", "window"),
         ("n", "native"),
         ("tab", "panel"),
-        ("1-4", "zoom"),
+        ("1-6", "zoom"),
         ("f", "unfold"),
         ("space", "pause"),
         ("x", "export trace"),
@@ -226,6 +226,6 @@ class ProcessScreen(ProcessView):
     def _draw_family(self, sheet: Sheet, region: Region, family: list[Process], process: Process) -> None:
         self._family.update(family, region, FAMILY_COLUMNS)
         self._family.select(process.key)
-        name = "Ranks on this node" if any(each.job for each in family) else "Processes"
+        name = "Ranks on this node" if any(each.job for each in family) else "Processes and workers"
         key = legend((each.profile.phases for each in family if each.profile), region.width - 6)
         self._family.draw(sheet, self._border(self._family, name)._replace(bottom=key), always_marked=True)
