@@ -17,13 +17,14 @@ from mltop.analysis.steps.laps import Stay
 from mltop.analysis.steps.loop import MODEL_FRAMES, Loop, Turn, find_loop, model_depth
 from mltop.analysis.steps.rhythm import find_period
 from mltop.analysis.steps.trail import LONGEST_S, Trail, Visit
-from mltop.analysis.steps.units import find_unit
+from mltop.analysis.steps.units import after_backward, find_unit
 from mltop.model.readings import CounterDump, Frame, SourceLines, Span
 
 _REFRESH_S, _RHYTHM_REFRESH_S = 1.5, 5
 _REFRESH_A_VISIT_S = 0.0005  # an estimate costs time for each visit, so this bounds its share of the CPU
 _MOST_DUMPS = 100
 _DISAGREEMENT = 1.4
+_MOST_PASSES_A_STEP = 2.2
 _OVERDUE_STEPS, _OVERDUE_S = 4, 1.5
 _PAUSE_WEIGHT = 0.25  # an evaluation or a checkpoint may take a while without being a hang
 # Beyond this age, or that of three turns, the process is no longer being sampled.
@@ -107,6 +108,9 @@ class StepTracker:
             step_s = None
         else:
             step_s = self._follow_sequence(visits, loop, half, stays)
+        # Loader workers deliver in bursts, whose short steps can pass for tears. A GAN does have two passes a step.
+        if step_s and len(after_backward(recent, phases)) > _MOST_PASSES_A_STEP * (_seconds(recent) / step_s + 1):
+            step_s = None
         if step_s and loop.training:
             unit = find_unit(visits, phases, step_s)
             self._certain = unit != "unknown"
@@ -131,9 +135,6 @@ class StepTracker:
             if self._end - self._period_at >= min(_RHYTHM_REFRESH_S, _seconds(visits) / 3):
                 self._period_at, self._period_s = self._end, find_period(visits, loop, half, stays)
             step_s = self._period_s
-            # More steps were seen than fit in that period, so it is the rhythm of the loader's bursts.
-            if step_s and loop.training and laps.count_steps(stays) > _DISAGREEMENT * (_seconds(stays) / step_s + 1):
-                return None
         return step_s if step_s and (loop.known or step_s < _UNKNOWN_CODE_STEP_S) else None
 
     def _follow_rounds(self, visits: list[Visit], attribute: Attribute, lines: SourceLines) -> Estimate | None:

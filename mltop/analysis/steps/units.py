@@ -11,7 +11,7 @@ from mltop.analysis.steps.trail import Place, Visit
 
 def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step_s: float) -> str:
     """A short update is seen in only some of the steps that have one."""
-    updates = {place for place, found in phases.items() if found.phase == "optimizer" and "zero_grad" not in found.op}
+    updates = {place for place, found in phases.items() if _is_update(found)}
     gaps: list[int] = []
     seen_at: float | None = None
     worked_s = samples = sightings = 0.0
@@ -27,7 +27,9 @@ def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step
                 seen_at, sightings = visit.start, sightings + 1
     if not gaps:
         return "unknown"
-    if _follows_each_backward(visits, phases, updates):
+    # This needs no steady pace. With accumulation, at most every second backward pass leads to an update.
+    after = after_backward(visits, phases)
+    if len(after) >= 12 and after.count("update") >= 0.8 * len(after):
         return "optimizer"
     # The chance to see an update if every step had one, from how often and for how long they were seen.
     surplus = max(samples / sightings - 1 - 1 / math.sqrt(sightings), 0)
@@ -40,9 +42,12 @@ def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step
     return "microbatch" if in_a_row <= expected / 5 and (steady or multiples or expected >= 4) else "unknown"
 
 
-def _follows_each_backward(visits: Sequence[Visit], phases: Mapping[Place, Attribution], updates: set[Place]) -> bool:
-    """This needs no steady pace. With accumulation, at most every second backward pass leads to an update."""
-    kinds = ("update" if visit.place in updates else phases[visit.place].phase for visit in visits)
+def after_backward(visits: Sequence[Visit], phases: Mapping[Place, Attribution]) -> list[str]:
+    """For each backward pass that was seen, whether an `update` or a `forward` pass came next."""
+    kinds = ("update" if _is_update(found := phases[visit.place]) else found.phase for visit in visits)
     order = [kind for kind, _ in groupby(kind for kind in kinds if kind in ("forward", "backward", "update"))]
-    after = [second for first, second in pairwise(order) if first == "backward"]
-    return len(after) >= 12 and after.count("update") >= 0.8 * len(after)
+    return [second for first, second in pairwise(order) if first == "backward"]
+
+
+def _is_update(found: Attribution) -> bool:
+    return found.phase == "optimizer" and "zero_grad" not in found.op
