@@ -2,6 +2,7 @@ from datetime import datetime
 from typing import Annotated
 
 from mltop.model.native import NativeCapture
+from mltop.model.nccl import Nccl
 from mltop.model.profile import Profile
 from mltop.model.record import Record, doc
 
@@ -38,6 +39,18 @@ class OsThread(Record, frozen=True, kw_only=True):
     waits_in: Annotated[str | None, doc("The kernel function that the main thread, or a blocked one, is in.")] = None
 
 
+class TcpPeer(Record, frozen=True, kw_only=True):
+    """A process's TCP connections to one address."""
+
+    address: Annotated[str, doc("IP address.")]
+    local: Annotated[bool, doc("In the same network namespace, so that this traffic crosses no link.")]
+    connections: Annotated[int, doc("Open connections.")]
+    tx_bytes_per_s: Annotated[float | None, doc("Payload that the peer acknowledged.")] = None
+    rx_bytes_per_s: Annotated[float | None, doc("Payload received.")] = None
+    resent_bytes_per_s: Annotated[float | None, doc("Payload sent again, which means loss.")] = None
+    round_trip_s: Annotated[float | None, doc("The longest smoothed round trip among them.")] = None
+
+
 class Process(Record, frozen=True, kw_only=True):
     """A process that uses a GPU, has an ML framework loaded, launched ranks, or was asked for by PID."""
 
@@ -71,8 +84,23 @@ class Process(Record, frozen=True, kw_only=True):
         ),
     ] = None
     workers: Annotated["tuple[Process, ...]", doc("Its loader workers and other helper processes.")] = ()
-    tcp_tx_bytes_per_s: Annotated[float | None, doc("Sent over TCP. Not yet measured: always null.")] = None
-    tcp_rx_bytes_per_s: Annotated[float | None, doc("Received over TCP. Not yet measured: always null.")] = None
+    tcp_tx_bytes_per_s: Annotated[float | None, doc("Payload sent over TCP, to local peers too.")] = None
+    tcp_rx_bytes_per_s: Annotated[float | None, doc("Payload received over TCP, from local peers too.")] = None
+    remote_tcp_tx_bytes_per_s: Annotated[float | None, doc("The part sent out of its network namespace.")] = None
+    remote_tcp_rx_bytes_per_s: Annotated[float | None, doc("The part received from outside it.")] = None
+    tcp_tx_bytes: Annotated[int | None, doc("Total sent on the connections that are open now.")] = None
+    tcp_rx_bytes: Annotated[int | None, doc("Total received on them.")] = None
+    tcp_tx_bytes_per_step: Annotated[float | None, doc("Estimate of what it sends over TCP in a step.")] = None
+    tcp_rx_bytes_per_step: Annotated[float | None, doc("Estimate of what it receives in a step.")] = None
+    tcp_peers: Annotated[tuple[TcpPeer, ...] | None, doc("Its 32 busiest peers, busiest first.")] = None
+    tcp_detail: Annotated[str | None, doc("Cause and remedy where its TCP traffic is unknown.")] = None
+    rdma_devices: Annotated[tuple[str, ...] | None, doc("The RDMA devices that it has open, such as `mlx5_0`.")] = None
+    nccl: Annotated[Nccl | None, doc("Null where it has not loaded NCCL, or may not be read.")] = None
+    collective_pct: Annotated[float | None, doc("Share of its time in collectives, where that can be known.")] = None
+    collective_source: Annotated[
+        str | None, doc("`inspector` (device time, a lower bound) or `samples` (host time of a job without a GPU).")
+    ] = None
+    collective_detail: Annotated[str | None, doc("Why a rank's share is unknown, or what it leaves out.")] = None
     gpus: Annotated[tuple[GpuUse, ...], doc("The GPUs that it uses.")] = ()
     profile: Annotated[Profile | None, doc("Where its time goes.")] = None
     profile_state: Annotated[

@@ -2,6 +2,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 from mltop.model.gpu import Gpu
+from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.record import Record, doc
@@ -27,7 +28,11 @@ class Source(Record, frozen=True, kw_only=True):
     """The condition of one source of figures."""
 
     name: Annotated[
-        str, doc("`nvml`, `amdgpu`, `dcgm`, `host`, `processes`, `stacks`, `source_lines`, `rdma`, `netdev`.")
+        str,
+        doc(
+            "`nvml`, `amdgpu`, `dcgm`, `host`, `processes`, `stacks`, `source_lines`, `rdma`, `rdma_users`, `netdev`, "
+            "`tcp`, `nccl`, `nccl_ras`."
+        ),
     ]
     state: Annotated[str, doc("`ok`, `unavailable`, `denied`, `stalled` or `failed`.")]
     age_s: Annotated[float | None, doc("Age of its latest reading.")] = None
@@ -45,6 +50,7 @@ class Snapshot(Record, frozen=True, kw_only=True):
     gpus: Annotated[tuple[Gpu, ...], doc("Its GPUs.")] = ()
     processes: Annotated[tuple[Process, ...], doc("Its ML processes.")] = ()
     links: Annotated[tuple[Link, ...], doc("RDMA ports, then IP interfaces.")] = ()
+    jobs: Annotated[tuple[Job, ...], doc("The traffic of each job that uses the network.")] = ()
     findings: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses. None are looked for yet: always empty.")] = ()
     unchecked: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses that could not be made. Always empty.")] = ()
     sources: Annotated[tuple[Source, ...], doc("What worked, and why the rest did not.")] = ()

@@ -1,0 +1,25 @@
+from typing import Annotated
+
+from mltop.model.nccl import Ras
+from mltop.model.record import Record, doc
+
+
+class Job(Record, frozen=True, kw_only=True):
+    """The traffic of a distributed job's processes on this host, or of a lone process that uses the network."""
+
+    id: Annotated[str | None, doc("The `job` of its processes; null for a lone process.")] = None
+    pids: Annotated[tuple[int, ...], doc("Its processes here, without launcher and workers, lowest rank first.")]
+    ports: Annotated[tuple[str, ...], doc("The RDMA ports that it holds.")] = ()
+    rdma_tx_bytes_per_s: Annotated[float | None, doc("Sent over `ports`; null unless it is their sole user.")] = None
+    rdma_rx_bytes_per_s: Annotated[float | None, doc("Received over `ports`, likewise.")] = None
+    rdma_detail: Annotated[str | None, doc("Why the traffic of `ports` is not credited to it.")] = None
+    remote_tcp_tx_bytes_per_s: Annotated[
+        float | None, doc("Sent over TCP to peers outside its network namespace, with its workers.")
+    ] = None
+    remote_tcp_rx_bytes_per_s: Annotated[float | None, doc("Received from those peers, likewise.")] = None
+    step_s: Annotated[float | None, doc("The median of its processes' estimated step times.")] = None
+    tx_bytes_per_step: Annotated[
+        float | None, doc("Estimate of what leaves this host in a step, over RDMA and TCP together.")
+    ] = None
+    rx_bytes_per_step: Annotated[float | None, doc("Estimate of what arrives in a step, likewise.")] = None
+    ras: Annotated[Ras | None, doc("Null without `--nccl-ras`, and where it has not loaded NCCL.")] = None

@@ -1,0 +1,66 @@
+from typing import Annotated
+
+from mltop.model.record import Record, doc
+
+
+class Collective(Record, frozen=True, kw_only=True):
+    """Calls of one operation at one message size, from NCCL's Inspector plugin."""
+
+    name: Annotated[str, doc("Such as `AllReduce` or `Send`.")]
+    communicator: Annotated[str | None, doc("Its name, or else its id.")] = None
+    ranks: Annotated[int | None, doc("Ranks in the communicator.")] = None
+    nodes: Annotated[int | None, doc("Hosts in the communicator.")] = None
+    calls: Annotated[int | None, doc("Calls recorded. The plugin skips small messages and can drop records.")] = None
+    size_bytes: Annotated[int | None, doc("Message size.")] = None
+    time_s: Annotated[float | None, doc("Mean time of a call, which includes waiting for the slowest rank.")] = None
+    bus_bytes_per_s: Annotated[float | None, doc("NCCL's bus bandwidth, which is not a port's throughput.")] = None
+
+
+class Nccl(Record, frozen=True, kw_only=True):
+    """NCCL, or AMD's RCCL, in one process."""
+
+    version: Annotated[str | None, doc("Version of the library loaded, such as `2.27.3`.")] = None
+    settings: Annotated[dict[str, str] | None, doc("The settings that matter, as they were at its start.")] = None
+    transport: Annotated[
+        str | None,
+        doc("Between hosts: `rdma`, `efa`, `socket` (TCP) or a plugin's name. `local` where it needs no network."),
+    ] = None
+    transport_source: Annotated[str | None, doc("`log`, or `evidence` for an inference from traffic.")] = None
+    transport_detail: Annotated[str | None, doc("What shows it, or why it is unknown.")] = None
+    ports: Annotated[tuple[str, ...], doc("The links that its log names, such as `mlx5_0:1`.")] = ()
+    gpu_direct: Annotated[bool | None, doc("Its log shows GPUDirect RDMA in use.")] = None
+    warnings: Annotated[tuple[str, ...], doc("The latest warnings in its log.")] = ()
+    collectives: Annotated[
+        tuple[Collective, ...] | None, doc("From Inspector files, those that take the most time first.")
+    ] = None
+    collectives_detail: Annotated[str | None, doc("The time that they cover, or why there are none.")] = None
+
+
+class RasRank(Record, frozen=True, kw_only=True):
+    """A member of a communicator, on any host."""
+
+    rank: Annotated[int, doc("Its rank within the communicator.")]
+    host: Annotated[str | None, doc("Its host's IP address.")] = None
+    pid: Annotated[int | None, doc("Its PID there.")] = None
+    gpu: Annotated[int | None, doc("Its GPU's NVML index there.")] = None
+    state: Annotated[str, doc("`ok`, `starting`, `ending`, `error`, or for a missing rank `missing` or `dead`.")]
+    counts: Annotated[dict[str, int] | None, doc("Collectives launched, not finished, by operation.")] = None
+    behind: Annotated[int | None, doc("How many fewer it has launched than the foremost rank.")] = None
+    lagging: Annotated[bool, doc("It was behind in the previous report too, and has launched nothing since.")] = False
+
+
+class RasCommunicator(Record, frozen=True, kw_only=True):
+    """A group of ranks that run collectives together."""
+
+    id: Annotated[str, doc("Its two hashes.")]
+    size: Annotated[int | None, doc("Number of ranks.")] = None
+    ranks: Annotated[tuple[RasRank, ...], doc("Its members, the missing ones too.")] = ()
+
+
+class Ras(Record, frozen=True, kw_only=True):
+    """What NCCL's RAS service says of a whole job."""
+
+    state: Annotated[str, doc("`ok`, `pending`, `unavailable`, `stalled` or `failed`.")]
+    detail: Annotated[str | None, doc("Cause and remedy.")] = None
+    age_s: Annotated[float | None, doc("Age of the report.")] = None
+    communicators: Annotated[tuple[RasCommunicator, ...], doc("Those with missing or lagging ranks first.")] = ()
