@@ -184,6 +184,12 @@ native = click.option(
     help=f"With --pid, capture ATen ops and autograd nodes of one rank for {NATIVE_DEFAULT_S} s. "
     "This freezes the job for about a second.",
 )
+nccl_ras = click.option(
+    "--nccl-ras",
+    is_flag=True,
+    help="Ask NCCL 2.29.2 or later for each rank's collective counts, and for missing ranks. "
+    "This talks to the job, and such queries have crashed jobs.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead, as one line.")
 json_format = click.option(
     "--format",

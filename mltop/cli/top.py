@@ -24,6 +24,7 @@ ATTACHED_WINDOW_S = 3.0
 # Long enough for rates: NVML's activity counters need more than 0.1 s between two samples.
 RATE_WINDOW_S = 0.25
 LONGEST_WINDOW_S = 3600
+RAS_WARNING = "--nccl-ras talks to the job: a status query runs inside its ranks, and such queries have crashed jobs."
 
 
 @click.group(
@@ -35,7 +36,7 @@ LONGEST_WINDOW_S = 3600
 @click.option("--watch", is_flag=True, help="With --json, print a line for each interval.")
 @click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N lines.")
 @options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
-@options.together(options.native, options.timeline, options.readonly, options.ascii_only)
+@options.together(options.native, options.nccl_ras, options.timeline, options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
 @click.pass_context
 @writing_stdout()
@@ -60,6 +61,7 @@ def top(
     budget_pct: float | None,
     rule_files: tuple[Path, ...],
     native: bool,
+    nccl_ras: bool,
     timeline: bool,
     readonly: bool,
     ascii_only: bool,
@@ -87,6 +89,8 @@ def top(
         raise click.UsageError("--native does not go with --no-stacks, --demo or --format gpustat.")
     if native and one_shot and (duration_s or 0) > NATIVE_LONGEST_S:
         raise click.UsageError(f"A native capture lasts at most {NATIVE_LONGEST_S} s.")
+    if nccl_ras and (demo or json_format != "mltop"):
+        raise click.UsageError("--nccl-ras does not go with --demo or --format gpustat.")
 
     if one_shot:
         native_s = duration_s or NATIVE_DEFAULT_S
@@ -102,6 +106,7 @@ def top(
         interactive=interactive,
         native_s=native_s,
         announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
+        nccl_ras=nccl_ras,
     )
     feed: Feed
     if demo:
@@ -116,6 +121,8 @@ def top(
 
     if wanted.announce_native:
         click.echo(f"mltop: {NATIVE_WARNING}", err=True)
+    if nccl_ras and not interactive:
+        click.echo(f"mltop: {RAS_WARNING}", err=True)
     if interactive:
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings

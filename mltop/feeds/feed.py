@@ -26,6 +26,7 @@ class FeedOptions(NamedTuple):
     native_s: float = NATIVE_DEFAULT_S
     # Asks for a native capture at the start, and is told beforehand which process that takes.
     announce_native: Callable[[Process], None] | None = None
+    nccl_ras: bool = False
 
     @property
     def only_attached(self) -> bool:

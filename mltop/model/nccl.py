@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from mltop.model.record import Record, doc
 
@@ -11,7 +11,7 @@ class Collective(Record, frozen=True, kw_only=True):
     ranks: Annotated[int | None, doc("Ranks in the communicator.")] = None
     nodes: Annotated[int | None, doc("Hosts in the communicator.")] = None
     calls: Annotated[int | None, doc("Calls recorded. The plugin skips small messages and can drop records.")] = None
-    size_bytes: Annotated[int | None, doc("Message size.")] = None
+    size_bytes: Annotated[int | None, doc("Message size. In Prometheus files, the lower end of its range.")] = None
     time_s: Annotated[float | None, doc("Mean time of a call, which includes waiting for the slowest rank.")] = None
     bus_bytes_per_s: Annotated[float | None, doc("NCCL's bus bandwidth, which is not a port's throughput.")] = None
 
@@ -21,6 +21,7 @@ class Nccl(Record, frozen=True, kw_only=True):
 
     version: Annotated[str | None, doc("Version of the library loaded, such as `2.27.3`.")] = None
     settings: Annotated[dict[str, str] | None, doc("The settings that matter, as they were at its start.")] = None
+    settings_detail: Annotated[str | None, doc("Why NCCL takes a conf file otherwise than its author meant.")] = None
     transport: Annotated[
         str | None,
         doc("Between hosts: `rdma`, `efa`, `socket` (TCP) or a plugin's name. `local` where it needs no network."),
@@ -54,7 +55,11 @@ class RasCommunicator(Record, frozen=True, kw_only=True):
 
     id: Annotated[str, doc("Its two hashes.")]
     size: Annotated[int | None, doc("Number of ranks.")] = None
-    ranks: Annotated[tuple[RasRank, ...], doc("Its members, the missing ones too.")] = ()
+    ranks: Annotated[
+        tuple[RasRank, ...], doc("Its members, the missing ones too. A job lists up to 256 in all, healthy ones last.")
+    ] = ()
+    missing_count: Annotated[int, doc("Its missing and dead ranks, listed or not.")] = 0
+    lagging_count: Annotated[int, doc("Its lagging ranks, listed or not.")] = 0
 
 
 class Ras(Record, frozen=True, kw_only=True):
@@ -64,3 +69,55 @@ class Ras(Record, frozen=True, kw_only=True):
     detail: Annotated[str | None, doc("Cause and remedy.")] = None
     age_s: Annotated[float | None, doc("Age of the report.")] = None
     communicators: Annotated[tuple[RasCommunicator, ...], doc("Those with missing or lagging ranks first.")] = ()
+    communicator_count: Annotated[int | None, doc("All in the report. Up to 16 healthy ones are listed.")] = None
+
+
+# The rest is what the collectors read, before analysis.
+
+
+class NcclLog(Record, frozen=True, kw_only=True):
+    """What the debug log says of one process."""
+
+    version: str | None = None
+    network: str | None = None  # NCCL's name for it
+    provider: str | None = None  # libfabric's
+    rdma_ports: tuple[str, ...] = ()
+    interfaces: tuple[str, ...] = ()
+    no_rdma_device: bool = False
+    nodes: int | None = None  # of its widest communicator
+    gpu_direct: bool | None = None  # None until a channel crosses the network
+    starting: bool = False  # a communicator is being set up
+    skipped: bool = False  # part of the log was passed over
+    warnings: tuple[str, ...] = ()
+
+
+class Call(NamedTuple):
+    """One of Inspector's records."""
+
+    written_at: float  # Unix time, up to one dump interval after the call ended
+    time_s: float
+    name: str
+    communicator: str | None
+    ranks: int | None
+    nodes: int | None
+    size_bytes: int
+    bus_bytes_per_s: float
+    lane: tuple[object, ...]  # calls with equal lanes run one after another
+
+
+class InspectorReading(Record, frozen=True, kw_only=True):
+    calls: tuple[Call, ...] = ()  # new since the previous reading
+    after_gap: bool = False  # calls before these were passed over
+    dump_interval_s: float = 0
+    means: tuple[Collective, ...] | None = None  # from Prometheus files
+    detail: str | None = None  # why there is nothing to read
+
+
+class NcclReading(Record, frozen=True, kw_only=True):
+    nccl: Nccl  # its version and settings; the rest is left to analysis
+    log: NcclLog | None = None
+    log_detail: str | None = None  # why there is none, and the remedy
+    inspector: InspectorReading = InspectorReading()
+    own_pid: int | None = None  # as the process sees it
+    local_rank: int | None = None
+    network_namespace: int | None = None

@@ -1,0 +1,166 @@
+"""Inspector's calls over a trailing window, and a rank's share of time in collectives."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mltop.model.nccl import Call, Collective, InspectorReading
+from mltop.model.process import Process
+
+WINDOW_S = 30.0
+MOST_COLLECTIVES = 20
+_SHORTEST_SPAN_S = 1.0
+_COMPILED_PCT = 5
+
+_LOWER_BOUND = "A lower bound: Inspector skips small and unfinished calls, and can drop records."
+_MEANS = "Means from Inspector's last Prometheus file, which covers 30 s or more and rounds sizes down."
+
+# The operation, the communicator, its ranks and nodes, and the message size.
+_Kind = tuple[str, str | None, int | None, int | None, int]
+
+
+class Share(NamedTuple):
+    pct: float | None = None
+    source: str | None = None
+    detail: str | None = None
+
+
+class Inspected(NamedTuple):
+    collectives: tuple[Collective, ...] | None
+    detail: str
+    share: Share = Share()
+
+
+class _Sums(NamedTuple):
+    calls: int = 0
+    time_s: float = 0
+    bus_bytes: float = 0
+
+
+class _Stretch(NamedTuple):
+    """Calls that were read together, with none missing between them."""
+
+    start: float
+    end: float
+    busy_s: float
+    sums: dict[_Kind, _Sums]
+
+
+class CallWindow:
+    """The window ends at the latest call, so that a job that hangs still shows what it did last."""
+
+    def __init__(self) -> None:
+        self._stretches: list[_Stretch] = []
+        self._interval_s = 0.0
+        self._gap = False
+        self._collectives: tuple[Collective, ...] = ()
+        self._other: Inspected | None = None
+
+    def add(self, reading: InspectorReading) -> None:
+        self._gap |= reading.after_gap
+        self._other = None
+        if reading.detail:
+            self._other = Inspected(None, reading.detail)
+        elif reading.means is not None:
+            share = Share(detail="Inspector's Prometheus files hold no call counts. Unset NCCL_INSPECTOR_PROM_DUMP.")
+            slowest = sorted(reading.means, key=lambda each: -(each.time_s or 0))[:MOST_COLLECTIVES]
+            self._other = Inspected(tuple(slowest), _MEANS, share) if slowest else None
+        elif reading.calls:
+            self._interval_s = reading.dump_interval_s
+            self._add_calls(reading.calls)
+
+    def summarize(self, time: float) -> Inspected:
+        """`time` is Unix time."""
+        if self._other or not self._stretches:
+            nothing = "Inspector's file holds no call so far. It skips messages under 8 KiB by default."
+            return self._other or Inspected(None, nothing, Share(detail=nothing))
+        span_s = sum(each.end - each.start for each in self._stretches)
+        quiet_s = time - self._stretches[-1].end - self._interval_s
+        covered = f"From {span_s:.3g} s of Inspector's records."
+        if quiet_s > WINDOW_S:
+            quiet = f"No collective has finished for {quiet_s:.0f} s."
+            return Inspected(self._collectives, f"{covered} {quiet}", Share(detail=quiet))
+        if span_s < _SHORTEST_SPAN_S:
+            return Inspected(self._collectives, covered, Share(detail="Inspector's records cover too little time."))
+        # A pause shows only once it is clearly longer than the delay in reading.
+        span_s += max(quiet_s - WINDOW_S / 6, 0)
+        pct = min(100 * sum(each.busy_s for each in self._stretches) / span_s, 100)
+        return Inspected(self._collectives, covered, Share(round(pct, 1), "inspector", _LOWER_BOUND))
+
+    def _add_calls(self, calls: Sequence[Call]) -> None:
+        end = calls[-1].written_at
+        opening = end - WINDOW_S
+        self._stretches = [each for each in self._stretches if opening < each.end <= end]
+        kept = [call for call in calls if opening < call.written_at <= end]
+        if self._stretches and not self._gap:
+            start = self._stretches[-1].end
+        else:
+            start = min((call.written_at - call.time_s for call in kept), default=end) - self._interval_s
+        sums = _add_up(
+            (
+                (call.name, call.communicator, call.ranks, call.nodes, call.size_bytes),
+                _Sums(1, call.time_s, call.bus_bytes_per_s * call.time_s),
+            )
+            for call in kept
+        )
+        self._gap = False
+        self._stretches.append(_Stretch(start, end, busy_s(kept, start), dict(_longest(sums, 10 * MOST_COLLECTIVES))))
+        overall = _add_up(item for each in self._stretches for item in each.sums.items())
+        self._collectives = tuple(_collective(*item) for item in _longest(overall, MOST_COLLECTIVES))
+
+
+def busy_s(calls: Sequence[Call], start: float) -> float:
+    """The least time after `start` with a call running. Records say when they were written, not when they ran.
+
+    With frequent dumps the two are close, and overlap shows. With rare ones, only the busiest lane is certain.
+    """
+    lanes: defaultdict[tuple[object, ...], float] = defaultdict(float)
+    covered_s, reached = 0.0, start
+    for call in sorted(calls, key=lambda call: call.written_at - call.time_s):
+        lanes[call.lane] += call.time_s
+        covered_s += max(call.written_at - max(call.written_at - call.time_s, reached), 0)
+        reached = max(reached, call.written_at)
+    return min(max([covered_s, *lanes.values()]), reached - start)
+
+
+def collective_share(process: Process, inspected: Share = Share(), *, on_gpu: bool = False) -> Share:  # noqa: B008
+    """`on_gpu` is for a process that has a GPU although the driver does not list it."""
+    if inspected.pct is not None or process.rank is None:
+        return inspected if inspected.pct is not None else Share()
+    if process.gpus or on_gpu or inspected.detail:
+        reason = "On a GPU, collectives return at once, so stacks miss their time. It needs NCCL's Inspector plugin."
+        return Share(detail=inspected.detail or reason)
+    if not (profile := process.profile):
+        return Share(detail="It needs stack samples, and there are none.")
+    if any(frame.file.endswith("torch/nn/parallel/distributed.py") for frame in profile.frames):
+        return Share(detail="DDP's wait for gradients counts as backward in Python stacks. --native tells them apart.")
+    if profile.phases.get("compute", 0) >= _COMPILED_PCT:
+        return Share(detail="Collectives inside a compiled step count as compute in Python stacks.")
+    detail = "Host time in calls that Python makes. A wait inside backward, as DDP's for gradients, counts as backward."
+    return Share(profile.phases.get("communication"), "samples", detail)
+
+
+def _add_up(items: Iterable[tuple[_Kind, _Sums]]) -> dict[_Kind, _Sums]:
+    sums: defaultdict[_Kind, _Sums] = defaultdict(_Sums)
+    for kind, more in items:
+        calls, time_s, bus_bytes = sums[kind]
+        sums[kind] = _Sums(calls + more.calls, time_s + more.time_s, bus_bytes + more.bus_bytes)
+    return sums
+
+
+def _longest(sums: dict[_Kind, _Sums], most: int) -> list[tuple[_Kind, _Sums]]:
+    return sorted(sums.items(), key=lambda item: -item[1].time_s)[:most]
+
+
+def _collective(kind: _Kind, sums: _Sums) -> Collective:
+    name, communicator, ranks, nodes, size_bytes = kind
+    return Collective(
+        name=name,
+        communicator=communicator,
+        ranks=ranks,
+        nodes=nodes,
+        calls=sums.calls,
+        size_bytes=size_bytes,
+        time_s=round(sums.time_s / sums.calls, 9) or None,
+        bus_bytes_per_s=round(sums.bus_bytes / sums.time_s, 1) if sums.time_s else None,
+    )

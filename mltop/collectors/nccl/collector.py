@@ -1,0 +1,42 @@
+"""NCCL in each listed process, from /proc and from the files that the job writes."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mltop.collectors.nccl.known import KnownNccl
+from mltop.collectors.nccl.library import Versions
+from mltop.model.nccl import NcclReading
+from mltop.model.process import ProcessKey
+
+_BUDGET_S = 0.1
+
+
+class NcclReadings(NamedTuple):
+    found: dict[ProcessKey, NcclReading]
+    denied: frozenset[ProcessKey] = frozenset()
+    on_gpu: frozenset[ProcessKey] = frozenset()  # also those that the driver does not list
+    unfinished: int = 0  # processes not yet looked at, or with more of their log to read
+
+
+class NcclCollector:
+    def __init__(self) -> None:
+        self._versions = Versions()
+        self._known: dict[ProcessKey, KnownNccl] = {}
+
+    def read(self, gpu_uuids: Mapping[ProcessKey, Sequence[str]]) -> NcclReadings:
+        """Looks at the processes that are due, for a bounded time. The rest come first in the next read."""
+        known = self._known = {key: self._known.get(key) or KnownNccl(key, self._versions) for key in gpu_uuids}
+        began = time.monotonic()
+        for each in known.values():
+            each.forget_calls()
+        for key in sorted(known, key=lambda key: known[key].due_at):
+            if known[key].due_at > began or time.monotonic() > began + _BUDGET_S:
+                break
+            known[key].update(gpu_uuids[key])
+        return NcclReadings(
+            found={key: each.reading for key, each in known.items() if each.reading},
+            denied=frozenset(key for key, each in known.items() if each.denied),
+            on_gpu=frozenset(key for key, each in known.items() if each.maps_gpu),
+            unfinished=sum(each.unfinished for each in known.values()),
+        )

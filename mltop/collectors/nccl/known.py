@@ -1,0 +1,135 @@
+"""NCCL in one process: what is known, and when to look again."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from mltop.collectors.job_files import JobFiles
+from mltop.collectors.nccl.inspector import InspectorFiles
+from mltop.collectors.nccl.library import Mappings, Versions, read_mappings
+from mltop.collectors.nccl.log import DebugLog
+from mltop.collectors.nccl.settings import Settings, read_settings, shown
+from mltop.collectors.sysfs import list_names, read_text
+from mltop.model.nccl import InspectorReading, Nccl, NcclReading
+from mltop.model.process import ProcessKey
+
+FILES_EVERY_S = 2.0
+# A young process may still be loading its libraries. An old one seldom does, but a notebook can.
+_LONGEST_PAUSE_S = 20
+_TORCH_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
+_MOST_THREADS = 1024
+
+
+class KnownNccl:
+    def __init__(self, key: ProcessKey, versions: Versions) -> None:
+        self._pid, self._started = key[0], key[1].timestamp()
+        self._versions = versions
+        self._examine_at = self._read_at = 0.0
+        self._code_size: list[str] | None = None
+        self._mappings = Mappings()
+        self._user: _User | None = None
+        self.reading: NcclReading | None = None
+        self.denied = False
+
+    @property
+    def due_at(self) -> float:
+        return min(self._examine_at, self._read_at) if self._user else self._examine_at
+
+    @property
+    def maps_gpu(self) -> bool:
+        return self._mappings.gpu
+
+    @property
+    def unfinished(self) -> bool:
+        return not self._examine_at or bool(self._user and self._user.log.behind)
+
+    def update(self, gpu_uuids: Sequence[str]) -> None:
+        now, age_s = time.monotonic(), max(time.time() - self._started, 0)
+        try:
+            if now >= self._examine_at:
+                self._examine_at = now + min(age_s / 4, _LONGEST_PAUSE_S)
+                self._examine(gpu_uuids)
+            self.reading = self._user.read(self._mappings) if self._user else None
+            self.denied = False
+        except OSError as error:
+            self.denied = isinstance(error, PermissionError)
+            self._user = self.reading = self._code_size = None
+        self._read_at = now if self.unfinished else now + min(age_s / 4, FILES_EVERY_S)
+
+    def forget_calls(self) -> None:
+        """They are reported once."""
+        if self.reading and self.reading.inspector.calls:
+            self.reading = replace(self.reading, inspector=InspectorReading())
+
+    def _examine(self, gpu_uuids: Sequence[str]) -> None:
+        files = JobFiles(self._pid)
+        # Far cheaper than the maps, and it changes whenever a library is loaded.
+        code_size = files.status.get("VmLib") or files.status.get("VmSize")
+        if code_size != self._code_size:
+            before, self._code_size, self._mappings = self._mappings, code_size, read_mappings(self._pid)
+            if (before.libraries, before.frameworks) != (self._mappings.libraries, self._mappings.frameworks):
+                self._user = None
+        mappings = self._mappings
+        if not self._user and (mappings.libraries or mappings.frameworks or mappings.in_use or mappings.gpu):
+            self._user = _User(files, self._started, self._versions)
+        if self._user:
+            self._user.examine(files, mappings, gpu_uuids)
+
+
+class _User:
+    """A process that has NCCL, or that may have it linked in."""
+
+    def __init__(self, files: JobFiles, started: float, versions: Versions) -> None:
+        self._files, self._started, self._versions = files, started, versions
+        self._settings = read_settings(files, started)
+        self._own_pid = int(files.status["NSpid"][-1]) if "NSpid" in files.status else files.pid
+        self._namespace = os.stat(f"/proc/{files.pid}/ns/net").st_ino
+        hosts = _host_names(files, self._settings)
+        self.log = DebugLog(self._own_pid, hosts, started)
+        self._inspector = InspectorFiles(self._own_pid, hosts[0], started)
+        self._has_thread = False
+        self._nccl: Nccl | None = None
+        self._logged: dict[str, str] | None = None
+
+    def examine(self, files: JobFiles, mappings: Mappings, gpu_uuids: Sequence[str]) -> None:
+        self._files = files
+        self.log.locate(files, self._settings)
+        self._inspector.locate(files, self._settings, gpu_uuids, loaded=mappings.inspector)
+        if mappings.frameworks and not (mappings.libraries or self._nccl):
+            folder = f"/proc/{files.pid}/task"
+            names = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:_MOST_THREADS])
+            self._has_thread = any(name in _TORCH_THREADS for name in names)
+
+    def read(self, mappings: Mappings) -> NcclReading | None:
+        self.log.read(self._files)
+        if not self._nccl:
+            if not (mappings.libraries or mappings.in_use or self.log.facts or self._has_thread):
+                return None
+            version = self._versions.oldest(self._files, mappings.libraries or mappings.frameworks, self._started)
+            self._nccl = Nccl(version=version, settings_detail=self._settings.detail)
+        if self._logged != self.log.settings:
+            self._logged = self.log.settings
+            self._nccl = replace(self._nccl, settings=shown({**self._settings.values, **self._logged}))
+        return NcclReading(
+            nccl=self._nccl,
+            log=self.log.facts,
+            log_detail=self.log.detail,
+            inspector=self._inspector.read(self._files),
+            own_pid=self._own_pid,
+            local_rank=self._settings.local_rank,
+            network_namespace=self._namespace,
+        )
+
+
+def _host_names(files: JobFiles, settings: Settings) -> list[str]:
+    """The likeliest first. The kernel does not tell the name in another UTS namespace."""
+    names = []
+    if os.stat(f"/proc/{files.pid}/ns/uts").st_ino != os.stat("/proc/self/ns/uts").st_ino:
+        names.append(settings.values.get("HOSTNAME", "")[:64])
+        with suppress(OSError), files.open("/etc/hostname") as file:
+            names.append(os.fsdecode(file.read(64).strip()))
+    return [*filter(None, names), socket.gethostname()]

@@ -1,0 +1,134 @@
+"""One process's lines in NCCL's debug log, which other ranks and earlier runs may share."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from mltop.collectors.job_files import JobFiles, Place, held_by
+from mltop.collectors.nccl.settings import NAMES, Settings, shorten
+from mltop.collectors.nccl.tail import Reach, Tail
+from mltop.model.nccl import NcclLog
+
+# The transport is told at the start of a run, and warnings come at the end.
+REACH = Reach(step_bytes=2 * 2**20, head_bytes=16 * 2**20, backlog_bytes=16 * 2**20)
+MOST_WARNINGS = 5
+_WARNING_LIMIT = 300
+_MOST_PORTS = 64
+
+_ENABLE = "For a log, start it with NCCL_DEBUG=INFO and NCCL_DEBUG_FILE=/tmp/nccl.%h.%p.log."
+_LEVELS_WITH_FILE = ("WARN", "INFO", "ABORT", "TRACE")
+_OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,6})")
+_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+
+_FACTS: dict[str, Callable[[NcclLog, re.Match[str]], dict[str, Any]]] = {
+    r"[NR]CCL version (?:: )?(\d{1,3}\.\d{1,3}\.\d{1,3})": lambda _, found: {"version": found[1]},
+    r"Using network ([\w .+-]{1,40})$": lambda _, found: {"network": found[1]},
+    r"NET/OFI Selected [Pp]rovider is (\w{1,40})": lambda _, found: {"provider": found[1]},
+    r"NET/IB ?: No device found": lambda *_: {"no_rdma_device": True},
+    r"NET/IB ?: Using([^;]*)": lambda _, found: {"rdma_ports": _names(r"([\w.-]{1,64}:\d{1,3})[:\d]*/", found[1])},
+    r"NET/Socket ?: Using(.*)": lambda _, found: {"interfaces": _names(r"\[\d+\]([\w.-]{1,15}):", found[1])},
+    r"comm \S+ rank \d+ nRanks \d+ nNodes (\d{1,9}) ": lambda log, found: {"nodes": max(log.nodes or 0, int(found[1]))},
+    r"(?:Channel|Ring) .* via NET/([\w .+-]{1,40})/\d(.*)": lambda log, found: {
+        "network": found[1],
+        "gpu_direct": bool(log.gpu_direct) or "/GDRDMA" in found[2],
+    },
+    r"(?:\w+ )?comm .* - Init (START|COMPLETE)": lambda _, found: {"starting": found[1] == "START"},
+}
+_PATTERNS = [(re.compile(pattern), change) for pattern, change in _FACTS.items()]
+_SETTING = re.compile(r"(\w+) set by environment to (.*?)\.?$")
+# Lines for each collective can run to millions, so the search passes over all that cannot match the above.
+_STARTS = rb"[NR]CCL[ _]|Using |NET/[IOS]|comm |ncclComm|Channel |Ring |Bootstrap"
+
+
+class DebugLog:
+    def __init__(self, own_pid: int, hosts: Sequence[str], started: float) -> None:
+        """`hosts` are the names that the process may know its host by."""
+        self._own_pid = own_pid
+        self._hosts = list(dict.fromkeys(host.partition(".")[0] for host in hosts))
+        self._host = re.compile(rb"(?<![\w-])(?:%s)\Z" % b"|".join(re.escape(os.fsencode(h)) for h in self._hosts))
+        self._line = re.compile(
+            rb":%d:\d+ \[-?\d+\] (?:NCCL INFO ((?:%s).{0,2048})|.{0,200}?NCCL WARN (.{1,2048}))" % (own_pid, _STARTS)
+        )
+        self._tail = Tail(REACH, started)
+        self._place: Place | None = None
+        self._skipped = False
+        self.facts: NcclLog | None = None
+        self.settings: dict[str, str] = {}  # also those that the program set itself, which /proc does not show
+        self.detail = _ENABLE
+
+    @property
+    def behind(self) -> bool:
+        return self._place is not None and self._tail.behind
+
+    def locate(self, files: JobFiles, settings: Settings) -> None:
+        pattern, level = settings.values.get("NCCL_DEBUG_FILE"), settings.values.get("NCCL_DEBUG", "").upper()
+        self.detail = "Its log names no network so far." if level in _LEVELS_WITH_FILE[1:] else _ENABLE
+        if not pattern or (level and level not in _LEVELS_WITH_FILE):
+            self._place = 1
+        elif own := _OWN_DESCRIPTOR.fullmatch(pattern):
+            self._place = int(own[1])
+        elif pattern in _STREAMS:
+            self._place = _STREAMS[pattern]
+        elif not isinstance(self._place, int):
+            # Its own descriptor still leads to the file after a rename or a change of folder.
+            paths = [_expand(pattern, host, self._own_pid) for host in self._hosts]
+            endings = tuple(f"/{os.path.basename(path)}" for path in paths)
+            held = (number for number, target in held_by(files.pid).items() if target.endswith(endings))
+            self._place = next(held, paths[0])
+
+    def read(self, files: JobFiles) -> None:
+        if self._place is None:
+            return
+        try:
+            with files.open(self._place) as file:
+                lines, skipped = self._tail.read(file)
+        except OSError as error:
+            if error.errno == errno.EINVAL and self.detail != _ENABLE:
+                self.detail = f"Its log is no regular file, and reading it would take the job's output. {_ENABLE}"
+            elif self.detail != _ENABLE:
+                self.detail = f"Its log cannot be read: {error.strerror}."
+            self._place = None
+            return
+        if skipped:
+            self._skipped = True
+            self.facts = self.facts and replace(self.facts, skipped=True, starting=False)
+        self.take(lines)
+
+    def take(self, lines: bytes) -> None:
+        warnings: list[bytes] = []
+        for line in self._line.finditer(lines):
+            if not self._host.search(lines, max(line.start() - 70, 0), line.start()):
+                continue
+            if line[1] and re.match(rb"Bootstrap ?: Using", line[1]):
+                # Said once by a process, so what came before is of an earlier one with this host name and PID.
+                self.facts, self.settings, self._skipped, warnings = None, {}, False, []
+            self.facts = self.facts or NcclLog(skipped=self._skipped)
+            if line[2]:
+                warnings.append(line[2])
+            else:
+                self.facts = self._learn(self.facts, line[1].decode(errors="replace").strip())
+        if self.facts and warnings:
+            newest = list(dict.fromkeys(reversed(warnings)))[:MOST_WARNINGS]
+            texts = [shorten("", each.decode(errors="replace").strip(), _WARNING_LIMIT) for each in newest]
+            kept = list(dict.fromkeys([*texts, *reversed(self.facts.warnings)]))[:MOST_WARNINGS]
+            self.facts = replace(self.facts, warnings=tuple(reversed(kept)))
+
+    def _learn(self, facts: NcclLog, message: str) -> NcclLog:
+        for pattern, change in _PATTERNS:
+            if found := pattern.match(message):
+                return replace(facts, **change(facts, found))
+        if (found := _SETTING.match(message)) and found[1] in NAMES:
+            self.settings = self.settings | {found[1]: found[2]}
+        return facts
+
+
+def _names(pattern: str, text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(re.findall(pattern, text)))[:_MOST_PORTS]
+
+
+def _expand(pattern: str, host: str, pid: int) -> str:
+    return re.sub("%([%hp])", lambda found: {"%": "%", "h": host, "p": str(pid)}[found[1]], pattern)

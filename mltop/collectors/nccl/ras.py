@@ -1,0 +1,178 @@
+"""Asks one job's RAS service for its status. That runs inside the ranks and has crashed them, hence the guards."""
+
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from mltop.collectors.nccl.library import as_numbers
+from mltop.collectors.nccl.ras_report import RasReport, parse_report
+from mltop.collectors.nccl.settings import as_integer
+from mltop.collectors.nccl.sockets import Listener, accepted_by, listeners
+from mltop.collectors.nccl.turns import Turns
+from mltop.model.nccl import NcclReading
+from mltop.model.process import Process
+from mltop.model.readings import SourceError
+
+OLDEST_VERSION = "2.29.2"
+DEFAULT_PORT = 28028
+STARTUP_S = 60.0
+APART_S = 15.0
+CALM_S = 2.0
+BACK_OFF_S = 60.0
+REPLY_S = 15.0  # NCCL waits 5 s for a silent rank, and can extend that once
+REPLY_LIMIT_BYTES = 64 * 2**20
+CONNECT_S = 5.0
+_ACCEPT_S = 0.5
+_MOST_CONNECTIONS = 32
+
+_STARTING = "Not asked while the job sets up communicators, when queries have crashed jobs."
+_TOO_OLD = f"a query can crash releases before {OLDEST_VERSION}. Upgrade NCCL."
+
+
+class RasTarget(NamedTuple):
+    id: str  # the same in every mltop process
+    pids: Collection[int]
+    members: list[tuple[Process, NcclReading]]
+
+    @property
+    def port(self) -> int:
+        """Only the port is taken from the job's settings. The address is that of the job's own socket."""
+        address = (self.members[0][1].nccl.settings or {}).get("NCCL_RAS_ADDR")
+        found = re.search(r":(\d{1,5})\s*$", address or "", re.ASCII)
+        return int(found[1]) if found else 0 if address else DEFAULT_PORT
+
+
+def check_askable(target: RasTarget) -> None:
+    """Raises SourceError with the reason against a query, from what is known already."""
+    for _, reading in target.members:
+        version = reading.nccl.version or (reading.log and reading.log.version)
+        if as_integer((reading.nccl.settings or {}).get("NCCL_RAS_ENABLE"), 1) != 1:
+            raise SourceError("unavailable", "NCCL_RAS_ENABLE turns the service off. Start the job without it.")
+        if not version:
+            detail = f"Not asked: its NCCL version is unknown, and a query can crash releases before {OLDEST_VERSION}."
+            raise SourceError("unavailable", f"{detail} A log with NCCL_DEBUG=INFO would tell it.")
+        if as_numbers(version) < as_numbers(OLDEST_VERSION):
+            raise SourceError("unavailable", f"Not asked: it runs NCCL {version}, and {_TOO_OLD}")
+    if all(process.rank not in (None, 0, reading.local_rank) for process, reading in target.members):
+        raise SourceError("unavailable", "One query covers the whole job, so it is asked only on the host of rank 0.")
+    if os.stat("/proc/self/ns/net").st_ino not in (reading.network_namespace for _, reading in target.members):
+        detail = "The job listens in another network namespace. Run mltop in its container, or under: nsenter -n -t PID"
+        raise SourceError("unavailable", detail)
+    if any(time.time() - process.start_time.timestamp() < STARTUP_S for process, _ in target.members):
+        raise SourceError("pending", f"Not asked in its first {STARTUP_S:g} s: queries have crashed starting jobs.")
+    if any(reading.log and reading.log.starting for _, reading in target.members):
+        raise SourceError("pending", _STARTING)
+
+
+class RasClient:
+    def __init__(self) -> None:
+        self.due_at = 0.0
+        self._listeners: frozenset[Listener] | None = None
+        self._refusal: str | None = None
+        self._closed = threading.Event()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def ask(self, target: RasTarget) -> RasReport:
+        """Blocks, and raises SourceError. Not to be called before `due_at`."""
+        self._pause(APART_S / 15)
+        if self._refusal:
+            raise SourceError("unavailable", self._refusal)
+        check_askable(target)
+        port = f"{os.stat('/proc/self/ns/net').st_ino}:{target.port}"
+        # Ranks that are not recognized as one job still share a port.
+        turns = Turns([target.id, port], APART_S)
+        turns.check()
+        try:
+            server = self._find_calm_server(target)
+            with turns.take():
+                self._pause(BACK_OFF_S)
+                with _connect(target.pids, server) as connection:
+                    report = parse_report(self._query(connection))
+        except PermissionError:
+            raise SourceError("denied", "Its sockets belong to another user. Run mltop with sudo.") from None
+        except TimeoutError:
+            raise SourceError("stalled", f"No whole reply in {REPLY_S:g} s. A rank may be stopped.") from None
+        except OSError as error:
+            raise SourceError("failed", f"The connection failed: {error.strerror}. The job may have ended.") from None
+        ranks = [rank for communicator in report.communicators for rank in communicator.ranks]
+        if ranks and {reading.own_pid for _, reading in target.members}.isdisjoint(rank.pid for rank in ranks):
+            raise SourceError("failed", "The reply names none of this job's PIDs. Give each job its own NCCL_RAS_ADDR.")
+        if as_numbers(report.version) < as_numbers(OLDEST_VERSION):
+            self._refusal = f"Not asked again: its reply came from an older NCCL than its library, and {_TOO_OLD}"
+        # The tenth more gives whoever else waits for this port a turn.
+        self._pause(BACK_OFF_S if self._refusal or any(rank.state == "starting" for rank in ranks) else APART_S * 1.1)
+        return report
+
+    def _pause(self, seconds: float) -> None:
+        self.due_at = time.monotonic() + seconds
+
+    def _find_calm_server(self, target: RasTarget) -> Listener:
+        """Each new communicator opens listening sockets, so a change in them shows set-up even without a log."""
+        before = self._listeners
+        if before is None and (before := listeners(target.pids)):
+            self._closed.wait(CALM_S)
+        self._listeners = listeners(target.pids)
+        self._pause(APART_S)
+        server = next((each for each in self._listeners if each.port == target.port and each.way_in), None)
+        if not server:
+            detail = f"It does not listen on port {target.port} of this host. It may have no communicator yet."
+            raise SourceError("unavailable", f"{detail} Otherwise check NCCL_RAS_ADDR.")
+        if self._listeners != before:
+            raise SourceError("pending", _STARTING)
+        self._pause(APART_S / 15)
+        return server
+
+    def _query(self, connection: socket.socket) -> bytes:
+        deadline = time.monotonic() + REPLY_S
+        for command, expected in ((b"CLIENT PROTOCOL 2\n", b"SERVER PROTOCOL "), (b"SET FORMAT json\n", b"OK")):
+            connection.sendall(command)
+            if not _receive(connection, deadline, one_line=True).startswith(expected):
+                raise SourceError("failed", "Its port does not offer RAS reports in JSON, so none was asked for.")
+        if self._closed.is_set():
+            raise SourceError("pending", "mltop is ending.")
+        connection.sendall(b"STATUS\n")
+        return _receive(connection, deadline)
+
+
+def _connect(pids: Collection[int], server: Listener) -> socket.socket:
+    """All ranks of a user share the port, and the kernel picks one: of another job perhaps, or one that is stopped.
+
+    So nothing is sent until a process of this job is seen to hold the other end.
+    """
+    deadline = time.monotonic() + CONNECT_S
+    owners: list[bool | None] = []
+    while len(owners) < _MOST_CONNECTIONS and time.monotonic() < deadline:
+        with ExitStack() as attempt:
+            connection = attempt.enter_context(socket.create_connection((server.way_in, server.port), CONNECT_S))
+            ours, wait_s = None, _ACCEPT_S / 128
+            while ours is None and wait_s < _ACCEPT_S:
+                time.sleep(wait_s)
+                ours, wait_s = accepted_by(pids, server, connection.getsockname()), wait_s * 2
+            if ours:
+                attempt.pop_all()
+                return connection
+            owners.append(ours)
+    if None in owners:
+        raise SourceError("stalled", f"No rank took a connection in {CONNECT_S:g} s. They may be stopped.")
+    raise SourceError("failed", "Only another job on its port answered. Give each job its own NCCL_RAS_ADDR.")
+
+
+def _receive(connection: socket.socket, deadline: float, *, one_line: bool = False) -> bytes:
+    reply = bytearray()
+    while not (one_line and (b"\n" in reply or len(reply) > 256)):
+        if (left_s := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        connection.settimeout(left_s)
+        if not (part := connection.recv(256 if one_line else 2**20)):
+            break
+        reply += part
+        if len(reply) > REPLY_LIMIT_BYTES:
+            raise SourceError("failed", f"The reply is longer than the limit of {REPLY_LIMIT_BYTES // 2**20} MiB.")
+    return bytes(reply)

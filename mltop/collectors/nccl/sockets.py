@@ -1,0 +1,68 @@
+"""Which TCP sockets of our network namespace belong to a job."""
+
+import ipaddress
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from mltop.collectors.descriptors import read_descriptors
+
+_LISTENING = "0A"
+
+
+class Listener(NamedTuple):
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    port: int
+    inode: int
+
+    @property
+    def way_in(self) -> str | None:
+        """None where connecting would leave this host: a program can bind an address that its host does not have."""
+        if self.address.is_unspecified:
+            return "127.0.0.1" if self.address.version == 4 else "::1"
+        own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
+        return str(self.address) if self.address.is_loopback or str(self.address) in own else None
+
+
+def listeners(pids: Collection[int]) -> frozenset[Listener]:
+    held = _socket_inodes(pids)
+    return frozenset(
+        Listener(*_endpoint(local), inode)
+        for local, _, state, inode in _rows()
+        if state == _LISTENING and inode in held
+    )
+
+
+def accepted_by(pids: Collection[int], server: Listener, client: tuple[str, int]) -> bool | None:
+    """Whether one of these processes took our connection. None while nobody has."""
+    own = ipaddress.ip_address(client[0]), client[1]
+    for local, remote, _, inode in _rows():
+        if inode and local.endswith(f":{server.port:04X}") and _endpoint(remote) == own:
+            return inode in _socket_inodes(pids)
+    return None
+
+
+def _socket_inodes(pids: Collection[int]) -> set[int]:
+    inodes: set[int] = set()
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            inodes |= read_descriptors(pid, Path("/sys")).socket_inodes
+    return inodes
+
+
+def _rows() -> Iterator[tuple[str, str, str, int]]:
+    for table in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError), open(f"/proc/self/net/{table}", encoding="ascii") as file:
+            for fields in map(str.split, file.readlines()[1:]):
+                yield fields[1], fields[2], fields[3], int(fields[9])
+
+
+def _endpoint(text: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+    digits, _, port = text.partition(":")
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return getattr(address, "ipv4_mapped", None) or address, int(port, 16)

@@ -1,0 +1,77 @@
+"""Keeps status queries apart, across all mltop processes of this host and from one run to the next."""
+
+import errno
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from mltop.model.readings import SourceError
+
+# Common to all users whatever their TMPDIR, writable in most containers, and never a network file system.
+FOLDER = "/dev/shm"
+_PREFIX = "mltop-ras-"
+_KEEP_S = 600
+
+
+class Turns:
+    """Each subject, a job or a port, has an empty file for each user. Its time is that of the last query."""
+
+    def __init__(self, subjects: Sequence[str], apart_s: float) -> None:
+        self._names = [_PREFIX + hashlib.sha256(subject.encode()).hexdigest()[:16] for subject in subjects]
+        self._apart_s = apart_s
+        self._taken = SourceError(
+            "pending", f"It was asked less than {apart_s:g} s ago, or a job that shares its port was. Try again then."
+        )
+
+    def check(self) -> None:
+        """Raises SourceError if it is too soon."""
+        with _explained():
+            for name in os.listdir(FOLDER):
+                if name.startswith(_PREFIX):
+                    self._check(name)
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        with ExitStack() as held:
+            with _explained():
+                for name in self._names:
+                    # An abstract socket is a lock that all users can take, and that ends with its holder.
+                    lock = held.enter_context(socket.socket(socket.AF_UNIX))
+                    try:
+                        lock.bind(f"\0{name}")
+                    except OSError as error:
+                        raise (self._taken if error.errno == errno.EADDRINUSE else error) from None
+            self.check()
+            self._stamp()
+            held.callback(self._stamp)
+            yield
+
+    def _check(self, name: str) -> None:
+        path = os.path.join(FOLDER, name)
+        with suppress(FileNotFoundError):
+            status = os.lstat(path)
+            age_s = abs(time.time() - status.st_mtime)
+            if age_s < self._apart_s and name.rpartition("-")[0] in self._names:
+                raise self._taken.with_traceback(None)
+            if age_s > _KEEP_S and status.st_uid == os.geteuid():
+                os.unlink(path)
+
+    def _stamp(self) -> None:
+        with _explained():
+            for name in self._names:
+                path = os.path.join(FOLDER, f"{name}-{os.geteuid()}")
+                with suppress(FileExistsError):
+                    os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+                os.utime(path, follow_symlinks=False)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        detail = f"Not asked, because queries are kept apart through files in {FOLDER}: {error.strerror}."
+        raise SourceError("unavailable", detail) from None
