@@ -86,6 +86,8 @@ class NcclWatch:
     def _status(self, snapshot: Snapshot) -> Source:
         status = self._poller.status()
         denied = sum(process.key in self._readings.denied for process in snapshot.processes if process.gpus)
+        if status.state == "ok" and not denied and (unread := self._readings.unfinished):
+            return replace(status, detail=f"Still reading {unread} of the processes, or their logs.")
         if status.state != "ok" or not denied:
             return status
         detail = f"{denied} of the GPU processes may not be read. Run mltop with sudo, or with CAP_SYS_PTRACE."

@@ -25,10 +25,13 @@ class Share(NamedTuple):
     detail: str | None = None
 
 
+UNKNOWN = Share()
+
+
 class Inspected(NamedTuple):
     collectives: tuple[Collective, ...] | None
     detail: str
-    share: Share = Share()
+    share: Share = UNKNOWN
 
 
 class _Sums(NamedTuple):
@@ -123,16 +126,20 @@ def busy_s(calls: Sequence[Call], start: float) -> float:
     return min(max([covered_s, *lanes.values()]), reached - start)
 
 
-def collective_share(process: Process, inspected: Share = Share(), *, on_gpu: bool = False) -> Share:  # noqa: B008
+def collective_share(process: Process, inspected: Share = UNKNOWN, *, on_gpu: bool = False) -> Share:
     """`on_gpu` is for a process that has a GPU although the driver does not list it."""
-    if inspected.pct is not None or process.rank is None:
-        return inspected if inspected.pct is not None else Share()
+    if inspected.pct is not None:
+        return inspected
+    if process.rank is None:
+        return UNKNOWN
     if process.gpus or on_gpu or inspected.detail:
         reason = "On a GPU, collectives return at once, so stacks miss their time. It needs NCCL's Inspector plugin."
         return Share(detail=inspected.detail or reason)
     if not (profile := process.profile):
         return Share(detail="It needs stack samples, and there are none.")
-    if any(frame.file.endswith("torch/nn/parallel/distributed.py") for frame in profile.frames):
+    # A rank that does nothing but wait for gradients shows no frame of DDP.
+    unseen = profile.phases.get("backward") and not profile.phases.get("communication")
+    if unseen or any(frame.file.endswith("torch/nn/parallel/distributed.py") for frame in profile.frames):
         return Share(detail="DDP's wait for gradients counts as backward in Python stacks. --native tells them apart.")
     if profile.phases.get("compute", 0) >= _COMPILED_PCT:
         return Share(detail="Collectives inside a compiled step count as compute in Python stacks.")

@@ -9,7 +9,7 @@ from mltop.collectors.nccl.settings import Settings
 from mltop.collectors.nccl.tail import Reach, Tail, predates
 from mltop.model.nccl import Collective, InspectorReading
 
-REACH = Reach(step_bytes=2**20, head_bytes=0, backlog_bytes=2**20)
+REACH = Reach(step_bytes=2**19, head_bytes=0, backlog_bytes=2**19)
 
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 _ENABLE = (

@@ -36,7 +36,6 @@ class _Collective(msgspec.Struct, gc=False, rename=lambda field: "coll" if field
     msg_size_bytes: _Count
     exec_time_us: _Figure
     busbw_gbs: _Figure
-    peer: int | None = None
 
 
 class _PointToPoint(msgspec.Struct, gc=False, rename=lambda field: "p2p" if field == "name" else f"p2p_{field}"):
@@ -71,7 +70,7 @@ def parse_calls(lines: bytes) -> tuple[Call, ...]:
         if call := line.coll_perf or line.p2p_perf:
             header = line.header
             # Sends and receives of one group run side by side.
-            lane = (header.id, header.rank) if line.coll_perf else (header.id, header.rank, call.name, call.peer)
+            lane = header.id, header.rank, line.p2p_perf and (call.name, line.p2p_perf.peer)
             calls.append(
                 Call(
                     written_at=line.metadata.dump_timestamp_us / 1e6,

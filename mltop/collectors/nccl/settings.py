@@ -95,6 +95,8 @@ def parse_conf(content: bytes) -> tuple[dict[str, str], list[str]]:
     for number, line in enumerate(os.fsdecode(content).split("\n"), 1):
         name, equals, value = line.partition("\0")[0].partition("=")
         fault = None
+        if "\r" in line.rstrip("\r"):
+            faults.setdefault("\r", f"line {number}: a carriage return ends no line for NCCL. Use Unix line ends.")
         if name not in NAMES or not equals:
             if (meant := _MEANT_NAME.match(line)) and meant[1] in NAMES:
                 mark = ", in a file without a byte order mark" if line.startswith("\ufeff") else ""

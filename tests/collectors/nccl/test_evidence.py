@@ -83,6 +83,7 @@ def test_samples_give_the_share_of_a_rank_without_a_gpu():
         (replace(sampled(), gpus=(GpuUse(index=0),)), False, "Inspector"),
         (sampled(), True, "Inspector"),
         (sampled("/venv/torch/nn/parallel/distributed.py"), False, "DDP"),
+        (sampled(backward=100, communication=0), False, "DDP"),
         (sampled(compute=60), False, "compiled"),
         (RANK, False, "samples"),
     ],

@@ -136,6 +136,7 @@ async def test_a_pipe_as_conf_file_is_not_opened(node, tmp_path):
     ("content", "value", "words"),
     [
         (b"NCCL_DEBUG=INFO\r\n", "INFO\r", "carriage return"),
+        (b"# ours\rNCCL_DEBUG=INFO\r", None, "ends no line"),
         (b'NCCL_DEBUG="INFO"', '"INFO"', "quotes"),
         (b"NCCL_DEBUG=INFO # for now", "INFO # for now", "comments"),
         (b"NCCL_DEBUG=INFO\nNCCL_DEBUG=WARN", "INFO", "line 2: NCCL keeps the earlier"),
