@@ -7,7 +7,10 @@ from msgspec.structs import replace
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.gpus import join_gpus
 from mltop.analysis.jobs import arrange
-from mltop.analysis.rates import Count, Rates, rounded, total
+from mltop.analysis.network.connections import Connections
+from mltop.analysis.network.links import Links, host_rate
+from mltop.analysis.network.traffic import find_jobs
+from mltop.analysis.rates import Count, Rates, rounded
 from mltop.analysis.rulebook import Rulebook
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, Process, ProcessKey
@@ -16,20 +19,24 @@ from mltop.model.snapshot import Host, Snapshot
 
 
 class Assembler:
-    """Remembers the previous tick's counters, and nothing else."""
+    """Remembers earlier counters, and nothing else."""
 
     def __init__(self, rulebook: Rulebook, attachment: Attachment) -> None:
         self._rulebook = rulebook
         self._attachment = attachment
-        self._traffic: Rates[tuple[str, str]] = Rates()
+        self._links = Links()
+        self._connections = Connections()
         self._process_rates: Rates[tuple[ProcessKey, str | int]] = Rates()
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
 
     def assemble(self, readings: Readings) -> Snapshot:
-        processes = self._with_rates(readings.processes or ())
+        self._connections.update(readings.connections)
+        tcp_detail = next((source.detail for source in readings.sources if source.name == "tcp"), None)
+        processes = self._with_rates(readings.processes or (), tcp_detail)
         gpus, uses = join_gpus(readings, processes)
-        links = self._links(readings)
+        links = self._links.update(readings, gpus)
+        listed = () if readings.processes is None else self._processes(processes, uses, readings.hostname)
         interval_s = 0 if self._previous_now is None else readings.now - self._previous_now
         self._previous_now = readings.now
         return Snapshot(
@@ -38,12 +45,13 @@ class Assembler:
             simulated=readings.simulated,
             host=self._host(readings, links),
             gpus=gpus,
-            processes=() if readings.processes is None else self._processes(processes, uses, readings.hostname),
+            processes=listed,
             links=links,
+            jobs=find_jobs(listed, links),
             sources=readings.sources,
         )
 
-    def _with_rates(self, readings: tuple[ProcessReading, ...]) -> dict[int, ProcessReading]:
+    def _with_rates(self, readings: tuple[ProcessReading, ...], tcp_detail: str | None) -> dict[int, ProcessReading]:
         counts: dict[tuple[ProcessKey, str | int], Count] = {}
         for each in readings:
             totals: dict[str | int, float | None] = {
@@ -59,7 +67,7 @@ class Assembler:
             key = reading.process.key
             threads = (each.thread for each in reading.threads or ())
             return replace(
-                reading.process,
+                self._connections.attach(reading.process, tcp_detail),
                 cpu_pct=rounded(rates[key, "cpu"], 100),
                 disk_read_bytes_per_s=rounded(rates[key, "disk"]),
                 read_bytes_per_s=rounded(rates[key, "read"]),
@@ -79,28 +87,13 @@ class Assembler:
         }
         return arrange(readings, listed, self._attachment.asked, self._rulebook.loader_names, hostname)
 
-    def _links(self, readings: Readings) -> tuple[Link, ...]:
-        counts = {}
-        for each in readings.links:
-            counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
-            counts[each.link.name, "rx"] = Count(each.link.rx_bytes, each.read_at)
-        rates = self._traffic.update(counts)
-        return tuple(
-            replace(
-                link, tx_bytes_per_s=rounded(rates[link.name, "tx"]), rx_bytes_per_s=rounded(rates[link.name, "rx"])
-            )
-            for link in (each.link for each in readings.links)
-        )
-
     def _host(self, readings: Readings, links: tuple[Link, ...]) -> Host:
-        ip = [link for link in links if link.counted and not link.rdma]
-        rdma = [link for link in links if link.counted and link.rdma]
         host = Host(
             name=readings.hostname,
-            network_tx_bytes_per_s=total(link.tx_bytes_per_s for link in ip),
-            network_rx_bytes_per_s=total(link.rx_bytes_per_s for link in ip),
-            rdma_tx_bytes_per_s=total(link.tx_bytes_per_s for link in rdma),
-            rdma_rx_bytes_per_s=total(link.rx_bytes_per_s for link in rdma),
+            network_tx_bytes_per_s=host_rate(links, "tx", rdma=False),
+            network_rx_bytes_per_s=host_rate(links, "rx", rdma=False),
+            rdma_tx_bytes_per_s=host_rate(links, "tx", rdma=True),
+            rdma_rx_bytes_per_s=host_rate(links, "rx", rdma=True),
         )
         if (reading := readings.host) is None:
             return host

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from mltop.model.job import Job
 from mltop.model.process import Process
 from mltop.model.record import Record
 from mltop.model.snapshot import Snapshot
@@ -39,12 +40,18 @@ class Averages:
         def process_mean(process: Process) -> Process:
             uses = tuple(mean((process.key, use.index, use.instance), use) for use in process.gpus)
             threads = process.threads and tuple(mean((process.key, each.tid), each) for each in process.threads)
+            peers = process.tcp_peers and tuple(mean((process.key, each.address), each) for each in process.tcp_peers)
             return replace(
                 mean(process.key, process),
+                tcp_peers=peers,
                 gpus=uses,
                 threads=threads,
                 workers=tuple(map(process_mean, process.workers)),
             )
+
+        def job_mean(job: Job) -> Job:
+            means = mean(("job", job.key), job)
+            return replace(means, rdma_tx_bytes_per_s=None, rdma_rx_bytes_per_s=None) if job.rdma_detail else means
 
         gpus = (
             replace(mean(gpu.key, gpu), instances=tuple(mean((gpu.key, each.id), each) for each in gpu.instances))
@@ -59,6 +66,7 @@ class Averages:
             gpus=tuple(gpus),
             processes=tuple(map(process_mean, snapshot.processes)),
             links=tuple(mean(("link", link.name), link) for link in snapshot.links),
+            jobs=tuple(map(job_mean, snapshot.jobs)),
         )
 
 

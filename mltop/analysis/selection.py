@@ -41,4 +41,5 @@ def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | Non
     parents = {ppid for ppid, count in children.items() if pids is None or count > 1}
     launchers = {each.pid for each in snapshot.processes if each.role == "launcher" and each.pid in parents}
     processes = tuple(each for each in snapshot.processes if each.pid in kept or each.pid in launchers)
-    return replace(snapshot, gpus=gpus, processes=processes)
+    jobs = tuple(job for job in snapshot.jobs if not kept.keys().isdisjoint(job.pids))
+    return replace(snapshot, gpus=gpus, processes=processes, jobs=jobs)

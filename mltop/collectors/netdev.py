@@ -1,11 +1,14 @@
 """IP interfaces, from `class/net`."""
 
 import math
+import os
+import re
 import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from mltop.collectors.pci import PciTree, with_hardware
 from mltop.collectors.sysfs import list_names, read_int, read_text
 from mltop.model.link import Link
 from mltop.model.readings import LinkReading, SourceError
@@ -14,58 +17,143 @@ from mltop.model.text import valid
 SURVEY_INTERVAL_S = 10
 _LOOPBACK = 772
 _KINDS = {1: "ethernet", 32: "ipoib"}  # by ARP hardware type
-_ERRORS = ("rx_errors", "tx_errors", "rx_crc_errors", "tx_carrier_errors")
+_ERRORS = (
+    "carrier_down_count",
+    *(f"statistics/{name}_errors" for name in ("rx", "tx", "rx_crc", "rx_missed", "tx_carrier")),
+)
+_REPRESENTOR = re.compile(r"(c\d+)?pf\d+[vs]f\d+")
+# The kernel makes up a speed for the others.
+_WITH_SPEED = (None, "vf", "bond", "vlan", "partition")
 
 
 class NetdevCollector:
     def __init__(self, sysfs: Path) -> None:
         self._root = sysfs / "class/net"
+        self._pci = PciTree(sysfs)
         self._names: list[str] = []
-        self._links: dict[str, Link] = {}
+        self._surveyed: dict[str, LinkReading] = {}
         self._surveyed_at = -math.inf
 
-    def read(self) -> tuple[LinkReading, ...]:
+    def read(self, health_age_s: float = SURVEY_INTERVAL_S) -> tuple[LinkReading, ...]:
+        """Error counters are read if they are older than `health_age_s`."""
         names = list_names(self._root)
         if not names:
             raise SourceError("unavailable", f"No interfaces in {self._root}. Point --sysfs at the host's /sys.")
-        if names != self._names or time.monotonic() - self._surveyed_at > SURVEY_INTERVAL_S:
-            self._names, self._links, self._surveyed_at = names, self._survey(names), time.monotonic()
-        return tuple(_read_traffic(f"{self._root}/{name}", link) for name, link in self._links.items())
+        if names != self._names or time.monotonic() - self._surveyed_at > health_age_s:
+            self._names, self._surveyed, self._surveyed_at = names, self._survey(names), time.monotonic()
+        return tuple(_read_traffic(f"{self._root}/{name}", reading) for name, reading in self._surveyed.items())
 
-    def _survey(self, names: list[str]) -> dict[str, Link]:
-        folders = {name: self._root / name for name in names if name != "lo" and (self._root / name).is_dir()}
-        types = {name: read_int(folder / "type") for name, folder in folders.items()}
-        entries = {name: list_names(folder) for name, folder in folders.items() if types[name] != _LOOPBACK}
-        # Each byte passes the lowest layer once. That is the hardware, or in a container whatever is lowest there.
-        lowest = {name for name, found in entries.items() if not any(_is_stacked(entry) for entry in found)}
-        counted = {name for name in lowest if "device" in entries[name]} or lowest
-        return {
-            name: Link(
-                name=valid(name),
-                kind=_KINDS.get(types[name] or 1, "other"),
-                counted=name in counted,
-                speed_bits_per_s=(read_int(folders[name] / "speed") or 0) * 10**6 or None,
-                errors=_read_errors(folders[name]),
-            )
-            for name in entries
+    def _survey(self, names: list[str]) -> dict[str, LinkReading]:
+        folders = (self._root / name for name in names if name != "lo")
+        links = {
+            folder.name: _identify(folder)
+            for folder in folders
+            if folder.is_dir() and read_int(folder / "type") != _LOOPBACK
         }
+        return {name: self._with_health(self._root / name, link) for name, link in _count_once(links).items()}
+
+    def _with_health(self, folder: Path, link: Link) -> LinkReading:
+        now = time.monotonic()
+        if link.virtual and not link.counted:  # a host can have hundreds, and their faults are those of their parents
+            return LinkReading(link=link, read_at=now)
+        errors = {os.path.basename(name): total for name in _ERRORS if (total := read_int(folder / name)) is not None}
+        return LinkReading(
+            link=replace(link, errors=errors or None),
+            read_at=now,
+            health_read_at=now,
+            gpu_paths=self._pci.paths_to_gpus(folder / "device"),
+        )
 
 
-def _is_stacked(entry: str) -> bool:
-    return entry.startswith("lower_") or entry in ("parent", "bridge")
+def _identify(folder: Path) -> Link:
+    entries, device = list_names(folder), folder / "device"
+    parents = [entry.removeprefix("lower_") for entry in entries if entry.startswith("lower_")]
+    kind, virtual = _KINDS.get(read_int(folder / "type") or 1, "other"), _virtual(folder, entries, bool(parents))
+    if virtual == "partition":
+        parents = [read_text(folder / "parent") or ""]
+    elif virtual == "bond":
+        parents = parents or (read_text(folder / "bonding/slaves") or "").split()
+    elif virtual == "representor":
+        parents = [name for name in list_names(device / "net") if not _is_representor(device / "net" / name)][:1]
+    elif kind == "ipoib" and not virtual:
+        number = (read_int(folder / "dev_port") or 0) + 1
+        parents = [f"{name}:{number}" for name in list_names(device / "infiniband")]
+    link = Link(
+        name=valid(folder.name),
+        kind=kind,
+        virtual=virtual,
+        parents=tuple(map(valid, parents)),
+        within_parents=bool(parents) and virtual != "partition",  # an IPoIB child counts apart from its parent
+        speed_bits_per_s=((read_int(folder / "speed") or 0) * 10**6 or None) if virtual in _WITH_SPEED else None,
+    )
+    link = with_hardware(link, device) if "device" in entries else link
+    if link.virtual == "vf" and not parents:
+        return replace(link, parents=_physical_function(device))
+    return link
 
 
-def _read_errors(folder: Path) -> dict[str, int] | None:
-    return {name: total for name in _ERRORS if (total := read_int(folder / "statistics" / name)) is not None} or None
+def _virtual(folder: Path, entries: list[str], stacked: bool) -> str | None:
+    named = re.search(r"^DEVTYPE=(\w+)", read_text(folder / "uevent") or "", re.MULTILINE)
+    if "parent" in entries:
+        return "partition"
+    if "device" in entries:
+        return "representor" if _is_representor(folder) else None
+    if named:
+        return named[1]
+    if marks := [word for entry, word in (("bonding", "bond"), ("bridge", "bridge")) if entry in entries]:
+        return marks[0]
+    paired = not stacked and read_int(folder / "iflink") not in (read_int(folder / "ifindex"), 0, None)
+    return "veth" if paired else "software"
 
 
-def _read_traffic(folder: str, link: Link) -> LinkReading:
+def _is_representor(folder: Path) -> bool:
+    return bool(_REPRESENTOR.fullmatch(read_text(folder / "phys_port_name") or ""))
+
+
+def _physical_function(device: Path) -> tuple[str, ...]:
+    siblings = device / "physfn/net"
+    return tuple(valid(name) for name in list_names(siblings) if not _is_representor(siblings / name))[:1]
+
+
+def _count_once(links: dict[str, Link]) -> dict[str, Link]:
+    """Each byte passes the lowest layer once. That is the hardware, or in a container whatever is lowest there."""
+    by_name = {link.name: link for link in links.values()}
+    # Once the card works as a switch, its uplink counts the whole physical port.
+    uplinks = {parent for link in links.values() if link.virtual == "representor" for parent in link.parents}
+    for link in list(by_name.values()):
+        if link.virtual == "vf" and uplinks.intersection(link.parents):
+            by_name[link.name] = replace(link, within_parents=True)
+        elif link.driver == "hv_netvsc":  # on Azure it counts its accelerated function's traffic with its own
+            _turn_over(by_name, link, [name for name in link.parents if name in by_name])
+        elif link.virtual == "bridge":
+            guests = [
+                name for name in link.parents if name in by_name and by_name[name].virtual in ("veth", "software")
+            ]
+            _turn_over(by_name, link, guests)
+    lowest = {
+        name
+        for name, link in by_name.items()
+        if not (link.within_parents and by_name.keys() & link.parents) and link.virtual != "representor"
+    }
+    hardware = {name for name in lowest if by_name[name].virtual in (None, "vf", "partition")}
+    counted = hardware or {name for name in lowest if by_name[name].virtual != "bridge"} or lowest
+    return {key: replace(by_name[link.name], counted=link.name in counted) for key, link in links.items()}
+
+
+def _turn_over(links: dict[str, Link], upper: Link, lowers: list[str]) -> None:
+    """Puts under an interface those that the kernel lists as its foundation."""
+    parents = tuple(name for name in upper.parents if name not in lowers)
+    links[upper.name] = replace(upper, parents=parents, within_parents=bool(parents))
+    for name in lowers:
+        links[name] = replace(links[name], parents=(upper.name,), within_parents=upper.virtual != "bridge")
+
+
+def _read_traffic(folder: str, surveyed: LinkReading) -> LinkReading:
     state = read_text(f"{folder}/operstate")
     if state == "unknown":  # drivers that do not track it, such as tun
         state = "up" if read_int(f"{folder}/carrier") else None
     tx, rx = read_int(f"{folder}/statistics/tx_bytes"), read_int(f"{folder}/statistics/rx_bytes")
     detail = "Its byte counters cannot be read." if tx is None or rx is None else None
     state = "down" if state == "lowerlayerdown" else state
-    return LinkReading(
-        link=replace(link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail), read_at=time.monotonic()
-    )
+    link = replace(surveyed.link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail)
+    return replace(surveyed, link=link, read_at=time.monotonic())

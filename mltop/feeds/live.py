@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
@@ -20,6 +21,7 @@ from mltop.collectors.stacks.ptrace import sudo_command
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.feeds.machine import Machine, MachineOptions
 from mltop.feeds.native import NativeCaptures, first_rank
+from mltop.feeds.nccl import NcclWatch
 from mltop.feeds.sampling import Sampling
 from mltop.model.process import ProcessKey
 from mltop.model.secrets import mask_variable
@@ -47,6 +49,8 @@ class LiveFeed:
         self._assembler = Assembler(self._rulebook, self._attachment)
         self._machine = Machine(self._rulebook, machine)
         self._profiles = Profiles(self._rulebook, timeline=options.timeline)
+        self._step_traffic = StepTraffic()
+        self._nccl = NcclWatch(ras=options.nccl_ras)
         self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
         self._native = NativeCaptures(self._rulebook, self._machine.processes.find)
@@ -136,6 +140,7 @@ class LiveFeed:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._machine.close)
             cleanup.callback(self._native.close)
+            cleanup.callback(self._nccl.close)
             if self._options.stacks:
                 self._sampling = Sampling(self._profiles, self._rulebook, self._sample_cores)
                 cleanup.callback(self._sampling.close)
@@ -143,7 +148,7 @@ class LiveFeed:
 
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
         self._machine.processes.detailed_pids = self._focused_pids() or self._attachment.anchors
-        readings = await self._machine.read(self._attachment.anchors, timeout_s)
+        readings = await self._machine.read(self._attachment.anchors, timeout_s, last=last)
         snapshot = self._assembler.assemble(readings)
         if not snapshot.interval_s:
             check_gpus(snapshot, self._options)
@@ -156,6 +161,7 @@ class LiveFeed:
         if self._sampling:
             self._profiles.set_window(self._window_s)
             await self._sampling.collect(snapshot, readings, self._focused_pids(), TICK_DEADLINE_S / 2, last=last)
+        await self._nccl.collect(snapshot, TICK_DEADLINE_S / 2, last=last)
         return snapshot, readings.now
 
     def _focused_pids(self) -> Collection[int]:
@@ -167,7 +173,8 @@ class LiveFeed:
         else:
             off = Source(name="stacks", state="unavailable", detail=_STACKS_OFF)
             snapshot = replace(snapshot, sources=(*snapshot.sources, off))
-        snapshot = self._native.attach(snapshot, now)
+        snapshot = self._step_traffic.attach(self._native.attach(snapshot, now))
+        snapshot = self._nccl.attach(snapshot, now)
         gone = [str(pid) for pid in self._attachment.asked if pid not in self._attachment.anchors]
         if gone and not self._options.interactive:
             state = "unavailable" if self._attachment.ended else "ok"

@@ -16,12 +16,11 @@ from mltop.analysis.rulebook import Rulebook
 from mltop.collectors.amdgpu.collector import AmdgpuCollector
 from mltop.collectors.dcgm import DcgmCollector
 from mltop.collectors.host import read_host
-from mltop.collectors.netdev import NetdevCollector
 from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.collectors.processes.collector import ProcessCollector
-from mltop.collectors.rdma import RdmaCollector
+from mltop.feeds.network import Network
 from mltop.feeds.poller import Poller
-from mltop.model.readings import DcgmReading, GpuReading, HostReading, LinkReading, ProcessReading, Readings
+from mltop.model.readings import DcgmReading, GpuReading, HostReading, ProcessReading, Readings
 from mltop.model.snapshot import Source
 from mltop.model.text import valid
 
@@ -46,20 +45,17 @@ class Machine:
         self._nvml = NvmlCollector()
         self._amdgpu = AmdgpuCollector(options.sysfs)
         self._dcgm = DcgmCollector(options.dcgm_url) if options.dcgm_url else None
-        self._rdma = RdmaCollector(options.sysfs)
-        self._netdev = NetdevCollector(options.sysfs)
+        self._network = Network(options.sysfs)
         self._nvml_poller: Poller[tuple[GpuReading, ...]] = Poller("nvml")
         self._amdgpu_poller: Poller[tuple[GpuReading, ...]] = Poller("amdgpu")
         self._dcgm_poller: Poller[tuple[DcgmReading, ...]] = Poller("dcgm", every_s=_DCGM_INTERVAL_S)
         self._host_poller: Poller[HostReading] = Poller("host")
         self._process_poller: Poller[tuple[ProcessReading, ...]] = Poller("processes")
-        self._rdma_poller: Poller[tuple[LinkReading, ...]] = Poller("rdma")
-        self._netdev_poller: Poller[tuple[LinkReading, ...]] = Poller("netdev")
         self._gpu_pids: frozenset[int] = frozenset()
         self._last_nvidia: tuple[GpuReading, ...] = ()
         self._spare_s: float | None = None
 
-    async def read(self, asked_pids: Collection[int], timeout_s: float) -> Readings:
+    async def read(self, asked_pids: Collection[int], timeout_s: float, *, last: bool = False) -> Readings:
         # The second read is the first with rates, and a one-shot's last, so it gets time that the first left over.
         timeout_s += self._spare_s or 0
         deadline = time.monotonic() + timeout_s
@@ -69,13 +65,19 @@ class Machine:
             *([self._dcgm_poller.poll(self._dcgm.read, timeout_s)] if self._dcgm else []),
             self._poll_processes(asked_pids, timeout_s),
             self._host_poller.poll(read_host, timeout_s),
-            self._rdma_poller.poll(self._rdma.read, timeout_s),
-            self._netdev_poller.poll(self._netdev.read, timeout_s),
+            self._network.poll_links(timeout_s, last=last),
         )
         gpus = self._nvidia_gpus() + self._amd_gpus()
         before, self._gpu_pids = self._gpu_pids, frozenset(each.pid for gpu in gpus for each in gpu.clients or ())
         if not self._gpu_pids <= before:
             await self._poll_processes(asked_pids, max(deadline - time.monotonic(), _NVML_GRACE_S))
+        named = self._gpu_pids.union(asked_pids)
+        watched = [
+            each.process.key
+            for each in self._process_poller.latest or ()
+            if each.python or each.process.framework or each.process.pid in named
+        ]
+        await self._network.poll_connections(watched, max(deadline - time.monotonic(), _NVML_GRACE_S))
         self._spare_s = min(max(deadline - time.monotonic(), 0), _MOST_SPARE_S) if self._spare_s is None else 0
         return Readings(
             time=datetime.now(timezone.utc),
@@ -85,7 +87,9 @@ class Machine:
             gpus=gpus,
             dcgm=self._dcgm_poller.latest or (),
             processes=self._process_poller.latest,
-            links=(self._rdma_poller.latest or ()) + (self._netdev_poller.latest or ()),
+            links=self._network.links,
+            rdma_holders=self._network.holders,
+            connections=self._network.connections,
             sources=tuple(self._status(poller, gpus) for poller in self._pollers),
         )
 
@@ -97,7 +101,7 @@ class Machine:
     @property
     def _pollers(self) -> tuple[Poller[Any], ...]:
         dcgm = [self._dcgm_poller] if self._dcgm else []
-        others: list[Poller[Any]] = [self._host_poller, self._process_poller, self._rdma_poller, self._netdev_poller]
+        others: list[Poller[Any]] = [self._host_poller, self._process_poller, *self._network.pollers]
         return self._nvml_poller, self._amdgpu_poller, *dcgm, *others
 
     async def _poll_nvml(self, timeout_s: float) -> None:

@@ -23,3 +23,7 @@ class Job(Record, frozen=True, kw_only=True):
     ] = None
     rx_bytes_per_step: Annotated[float | None, doc("Estimate of what arrives in a step, likewise.")] = None
     ras: Annotated[Ras | None, doc("Null without `--nccl-ras`, and where it has not loaded NCCL.")] = None
+
+    @property
+    def key(self) -> str | int:
+        return self.id or self.pids[0]

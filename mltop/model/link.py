@@ -70,3 +70,8 @@ class Link(Record, frozen=True, kw_only=True):
     users: Annotated[tuple[LinkUser, ...] | None, doc("Who holds an RDMA port's device. Null where unknown.")] = None
     users_complete: Annotated[bool, doc("No process can be missing from `users`.")] = False
     detail: Annotated[str | None, doc("Cause and remedy of missing figures.")] = None
+
+    @property
+    def device(self) -> str:
+        """Of an RDMA port."""
+        return self.name.rpartition(":")[0]

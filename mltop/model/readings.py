@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from mltop.model.gpu import Activity, Gpu
-from mltop.model.link import Link
+from mltop.model.link import Link, LinkUser
 from mltop.model.process import OsThread, Process, ProcessKey
 from mltop.model.record import Record
 from mltop.model.snapshot import Source
@@ -80,11 +80,44 @@ class ProcessReading(Record, frozen=True, kw_only=True):
     may_use_gpu: bool = True  # False where a driver that lists this PID must mean another process
 
 
+class GpuPath(NamedTuple):
+    closeness: int  # higher is nearer
+    name: str
+
+
 class LinkReading(Record, frozen=True, kw_only=True):
     """`link` holds the counters' totals. Rates are left to analysis."""
 
     link: Link
     read_at: float
+    health_read_at: float | None = None
+    gpu_paths: dict[str, GpuPath] = {}  # noqa: RUF012 (msgspec copies it); by the GPU's PCI address
+
+
+class Holders(NamedTuple):
+    """Of one RDMA device."""
+
+    users: tuple[LinkUser, ...]
+    complete: bool
+
+
+class TcpSocket(NamedTuple):
+    peer: str
+    local: bool
+    tx_bytes: int
+    rx_bytes: int
+    resent_bytes: int | None
+    round_trip_s: float
+
+
+class ConnectionReading(Record, frozen=True, kw_only=True):
+    """What one process has open."""
+
+    read_at: float = 0.0
+    sockets: dict[int, TcpSocket] | None = None  # by inode
+    opened: frozenset[int] = frozenset()  # those that did not exist at the previous reading
+    rdma_devices: tuple[str, ...] | None = None
+    detail: str | None = None
 
 
 class Frame(NamedTuple):
@@ -156,4 +189,6 @@ class Readings(Record, frozen=True, kw_only=True):
     dcgm: tuple[DcgmReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
     links: tuple[LinkReading, ...] = ()
+    rdma_holders: dict[str, Holders] = {}  # noqa: RUF012 (msgspec copies it); by device
+    connections: dict[ProcessKey, ConnectionReading] = {}  # noqa: RUF012
     sources: tuple[Source, ...] = ()

@@ -8,7 +8,7 @@ from mltop.model.checkup import Check, Checkup
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, fit, plain, wrap
-from mltop.outputs.link_table import describe_outage, has_failed
+from mltop.outputs.link_table import trouble_role
 
 _NAME_WIDTH, _STATE_WIDTH = 16, 13
 _ROLES = {
@@ -29,7 +29,12 @@ def with_health(checkup: Checkup, snapshot: Snapshot) -> Checkup:
         for trouble in find_troubles(gpu)
         if trouble.role != "dim"
     ]
-    faults += [Check(link.name, "fault", describe_outage(link)) for link in snapshot.links if has_failed(link)]
+    faults += [
+        Check(link.name, trouble_role(trouble), trouble.summary)
+        for link in snapshot.links
+        for trouble in link.troubles
+        if trouble.severity != "info"
+    ]
     watched = snapshot.gpus or any(link.rdma for link in snapshot.links)
     healthy = [Check("hardware", "ok", "No GPU or port reports a fault.")] if watched else []
     return replace(checkup, health=tuple(faults or healthy))

@@ -4,7 +4,7 @@ Every piece of text passes through `fit` or `wrap`, which clean it, and none is 
 """
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
@@ -87,6 +87,22 @@ def wrap(text: str, width: int, role: str = "") -> list[Line]:
     width = max(width, 2)
     lines = textwrap.wrap(printable(text), width, break_on_hyphens=False)
     return [[(part, role)] for line in lines for part in chop_cells(line, width)]
+
+
+def hanging(text: str, width: int, role: str) -> list[Line]:
+    """Wrapped after a mark. `role` is `fault`, `warning` or `dim`."""
+    mark, wrapped = "·" if role == "dim" else "!", wrap(text, width - 2, "dim" if role == "dim" else "")
+    return [[(f"{' ' if number else mark} ", role), *line] for number, line in enumerate(wrapped)]
+
+
+def labelled(facts: Mapping[str, str | None], width: int) -> list[Line]:
+    """Each text wrapped beside its name. Empty ones are left out."""
+    indent = max(map(len, facts)) + 2
+    return [
+        fit([] if number else dim(name), indent) + line
+        for name, text in facts.items()
+        for number, line in enumerate(wrap(text or "", width - indent))
+    ]
 
 
 def _width(text: str) -> int:

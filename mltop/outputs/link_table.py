@@ -1,90 +1,139 @@
 """The network: its links as a table, or all of them in one line."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
+from mltop.analysis.history import History
 from mltop.analysis.rates import total
-from mltop.model.link import Link
+from mltop.model.link import Link, LinkTrouble
+from mltop.model.link_counters import count_faults
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.bars import meter
+from mltop.outputs.bars import meter, sparkline
 from mltop.outputs.columns import Column
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain
-from mltop.outputs.units import bit_rate, byte_rate, show
+from mltop.outputs.link_tree import LinkRow
+from mltop.outputs.units import bit_rate, byte_rate, ranges, show
 
 _KINDS = {
     "infiniband": "InfiniBand",
     "roce": "RoCE",
     "efa": "EFA",
     "iwarp": "iWARP",
+    "omnipath": "Omni-Path",
     "ethernet": "Ethernet",
     "ipoib": "IPoIB",
 }
+_VIRTUAL = {"vlan": "VLAN", "vf": "VF", "partition": "child", "software": "soft"}
+_LABELS = {
+    "slow": "slower than its siblings",
+    "narrow_pcie": "narrow PCIe link",
+    "saturated": "counters saturated",
+    "link_lost": "went down",
+    "signal": "signal errors",
+    "upstream": "errors upstream",
+    "connections": "failed requests",
+}
+_ROLES = {"critical": "fault", "warning": "warning"}
 
 
-def shown_links(links: Sequence[Link]) -> list[Link]:
-    """Without unplugged interfaces, and without those stacked on others: a host can have hundreds of veths."""
-    return [link for link in links if link.rdma or (link.counted and (link.state != "down" or link.rx_bytes))]
+def trouble_role(trouble: LinkTrouble) -> str:
+    return _ROLES.get(trouble.severity, "dim")
 
 
-def has_failed(link: Link) -> bool:
-    """An RDMA port that has carried traffic and is no longer up. One that was never cabled is no fault."""
-    return link.rdma and link.state not in ("up", None) and bool(link.rx_bytes or link.tx_bytes)
+def kind_name(link: Link) -> str:
+    kind = _KINDS.get(link.kind, link.kind)
+    if link.virtual is None:
+        return kind
+    virtual = _VIRTUAL.get(link.virtual, link.virtual)
+    if link.kind in ("ethernet", "other") and link.virtual != "vf":
+        return "virtual" if link.virtual == "software" else virtual
+    return f"{kind.replace('InfiniBand', 'IB')} {virtual}"
 
 
-def describe_outage(link: Link) -> str:
-    return f"It has carried traffic, and is now {link.state}. Check its cable and switch port, and ibstat."
+def link_figure(name: str, field: str) -> Callable[[Snapshot], float | None]:
+    return lambda moment: next((getattr(link, field) for link in moment.links if link.name == name), None)
 
 
-def _state(link: Link, _: int) -> Line:
-    return [(link.state or "-", "good" if link.state == "up" else "fault" if has_failed(link) else "dim")]
+def _name(row: LinkRow, _: int) -> Line:
+    return [(row.branch, "dim"), (row.link.name, "" if row.link.counted else "dim")]
 
 
-def _use(rate: float | None, link: Link, width: int) -> Line:
-    return meter(rate and rate * 8, link.speed_bits_per_s, width, "traffic")
+def _state(row: LinkRow, _: int) -> Line:
+    down = next((trouble_role(each) for each in row.link.troubles if each.kind == "down"), "dim")
+    return [(row.link.state or "-", "good" if row.link.state == "up" else down)]
 
 
-def _errors(link: Link, _: int) -> Line:
-    return show(None if link.errors is None else sum(link.errors.values()), "{:,}", "dim")
+def _rate(link: Link, rate: float | None) -> Line:
+    return show(
+        rate, lambda value: "~" * bool(link.estimated and value) + byte_rate(value), "" if link.counted else "dim"
+    )
 
 
-LINK_COLUMNS: list[Column[Link]] = [
-    Column("LINK", "", lambda link, _: plain(link.name), 6, 0, right=False, fit_to=18),
-    Column("KIND", "", lambda link, _: dim(_KINDS.get(link.kind, link.kind)), 10, 5, right=False),
-    Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
-    Column("SPEED", "", lambda link, _: show(link.speed_bits_per_s, bit_rate), 8, 4, fit_to=10),
-    Column("RX", "Received, with a bar against line speed", lambda link, _: show(link.rx_bytes_per_s, byte_rate), 9, 1),
-    Column(
-        "",
-        "",
-        lambda link, width: _use(link.rx_bytes_per_s, link, width),
-        8,
-        7,
-        right=False,
-        grow_to=60,
-        relevant=lambda link: link.speed_bits_per_s,
-    ),
-    Column("TX", "Sent", lambda link, _: show(link.tx_bytes_per_s, byte_rate), 9, 2),
-    Column(
-        "",
-        "",
-        lambda link, width: _use(link.tx_bytes_per_s, link, width),
-        8,
-        8,
-        right=False,
-        grow_to=60,
-        relevant=lambda link: link.speed_bits_per_s,
-    ),
-    Column("ERRORS", "Since the counters were last reset", _errors, 6, 6, fit_to=13),
-    Column(
-        "NOTE",
-        "",
-        lambda link, _: dim(link.detail or ""),
-        20,
-        6,
-        right=False,
-        grow_to=200,
-        relevant=lambda link: link.detail,
-    ),
-]
+def _errors(row: LinkRow, _: int) -> Line:
+    if grown := count_faults(row.link.error_growth):
+        notable = any(each.counters and each.severity != "info" for each in row.link.troubles)
+        return [(f"+{grown:,}", "warning" if notable else "")]
+    return show(count_faults(row.link.errors), "{:,}", "dim")
+
+
+def _note(row: LinkRow, _: int = 0) -> Line:
+    link = row.link
+    labels = (
+        [(_LABELS.get(each.kind, each.kind.replace("_", " ")), trouble_role(each))]
+        for each in link.troubles
+        if each.kind not in ("down", "congestion")  # the state says the first, and the second is on every busy port
+    )
+    members = dim(f"on {' + '.join(link.parents)}") if link.parents[1:] else []
+    return join([*labels, members, dim(link.detail) if link.detail else []], ", ")
+
+
+def _users(row: LinkRow, _: int = 0) -> Line:
+    names = [user.name or "?" for user in row.link.users or ()]
+    return plain(", ".join(f"{names.count(name)}× {name}".removeprefix("1× ") for name in dict.fromkeys(names)))
+
+
+def _traffic_columns(title: str, help: str, field: str, priority: int) -> list[Column[LinkRow]]:
+    def use(row: LinkRow, width: int) -> Line:
+        rate = getattr(row.link, field)
+        return meter(rate and rate * 8, row.link.speed_bits_per_s, width, "traffic")
+
+    return [
+        Column(title, help, lambda row, _: _rate(row.link, getattr(row.link, field)), 9, priority, fit_to=10),
+        Column("", "", use, 8, priority + 7, right=False, grow_to=24, relevant=lambda row: row.link.speed_bits_per_s),
+    ]
+
+
+def _history_column(history: History) -> Column[LinkRow]:
+    def cell(row: LinkRow, width: int) -> Line:
+        values = history.series(link_figure(row.link.name, "tx_bytes_per_s"), width)
+        return sparkline(values, row.link.speed_bits_per_s / 8, "traffic") if row.link.speed_bits_per_s else []
+
+    return Column(
+        "TX HISTORY", "", cell, 12, 11, right=False, grow_to=60, relevant=lambda row: row.link.speed_bits_per_s
+    )
+
+
+def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
+    return [
+        Column("LINK", "A dim link's bytes are counted on the link above it", _name, 6, 0, right=False, fit_to=24),
+        Column("KIND", "", lambda row, _: dim(kind_name(row.link)), 6, 5, right=False, fit_to=14),
+        Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
+        Column("SPEED", "", lambda row, _: show(row.link.speed_bits_per_s, bit_rate), 8, 4, fit_to=10),
+        Column(
+            "GPU",
+            "The nearest on the PCI tree",
+            lambda row, _: plain(ranges(row.link.nearest_gpus)),
+            3,
+            7,
+            fit_to=7,
+            relevant=lambda row: row.link.nearest_gpus,
+        ),
+        *_traffic_columns("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
+        *_traffic_columns("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
+        *([_history_column(history)] if history else []),
+        Column("ERRORS", "With +, new within five minutes. Otherwise since the last reset", _errors, 6, 6, fit_to=13),
+        Column("HELD BY", "Who holds its RDMA device", _users, 7, 10, False, 24, relevant=lambda row: row.link.users),
+        Column("NOTE", "", _note, 14, 4, right=False, fit_to=24, grow_to=120, relevant=_note),
+    ]
 
 
 def network_summary(snapshot: Snapshot, width: int) -> Line:
@@ -95,7 +144,7 @@ def network_summary(snapshot: Snapshot, width: int) -> Line:
     if ports:
         up = sum(port.state == "up" for port in ports)
         name = "IB" if all(port.kind == "infiniband" for port in ports) else "RDMA"
-        faulty = any(map(has_failed, ports))
+        faulty = any(trouble.severity == "critical" for port in ports for trouble in port.troubles)
         states = [(f"{name} ", ""), (f"{up}/{len(ports)} up", "fault" if faulty else "good" if up else "dim")]
         parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s)], " "))
     elif rdma := snapshot.source("rdma"):

@@ -1,15 +1,22 @@
 """What needs the user's attention: faults, and figures that are missing for a reason that can be mended."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
+from mltop.model.nccl import RasRank
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_health import find_troubles
-from mltop.outputs.lines import Line, wrap
-from mltop.outputs.link_table import describe_outage, has_failed
+from mltop.outputs.lines import Line, hanging
+from mltop.outputs.link_table import trouble_role
 from mltop.outputs.units import ranges
 
-_MARKS = {"fault": "!", "warning": "!", "dim": "·"}
+_ROLES = ("fault", "warning", "dim")
+
+_RAS_CONCERNS: tuple[tuple[str, str, Callable[[RasRank], bool]], ...] = (
+    ("fault", "No answer. The other ranks will wait for it.", lambda rank: rank.state in ("missing", "dead")),
+    ("warning", "It stays behind the other ranks in launching collectives.", lambda rank: rank.lagging),
+)
 
 
 class Notice(NamedTuple):
@@ -17,8 +24,7 @@ class Notice(NamedTuple):
     text: str
 
     def lines(self, width: int) -> list[Line]:
-        wrapped = wrap(self.text, width - 2, "dim" if self.role == "dim" else "")
-        return [[(f"{' ' if number else _MARKS[self.role]} ", self.role), *line] for number, line in enumerate(wrapped)]
+        return hanging(self.text, width, self.role)
 
 
 def find_notices(snapshot: Snapshot) -> list[Notice]:
@@ -34,7 +40,7 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
         ):
             troubled[Notice("dim", gpu.activity_detail)].append(gpu.index)
     notices = [Notice(each.role, f"GPU {ranges(indices)}: {each.text}") for each, indices in troubled.items()]
-    notices += [Notice("fault", f"{link.name}: {describe_outage(link)}") for link in snapshot.links if has_failed(link)]
+    notices += _link_notices(snapshot) + _nccl_notices(snapshot)
 
     for source in snapshot.sources:
         # It repeats one GPU's trouble, which is either said above or about a GPU that --gpu leaves out.
@@ -45,7 +51,29 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
         absent = source.state == "unavailable" and source.name != "dcgm"
         if source.detail and not said_above and not absent:
             notices.append(Notice("dim" if source.state == "ok" else "warning", f"{source.name}: {source.detail}"))
-    return sorted(notices, key=lambda notice: list(_MARKS).index(notice.role))
+    return sorted(notices, key=lambda notice: _ROLES.index(notice.role))
+
+
+def _link_notices(snapshot: Snapshot) -> list[Notice]:
+    """Links with the same trouble share one. What is only worth knowing stays on the network screen."""
+    troubled: defaultdict[Notice, list[str]] = defaultdict(list)
+    for link in snapshot.links:
+        for trouble in link.troubles:
+            if trouble.severity != "info":
+                troubled[Notice(trouble_role(trouble), trouble.summary)].append(link.name)
+    return [Notice(each.role, f"{', '.join(names)}: {each.text}") for each, names in troubled.items()]
+
+
+def _nccl_notices(snapshot: Snapshot) -> list[Notice]:
+    groups = [group for job in snapshot.jobs if job.ras for group in job.ras.communicators]
+    notices = []
+    for role, words, concerns in _RAS_CONCERNS:
+        # One process is in many communicators, under a different rank in each.
+        found = list(dict.fromkeys((rank.host, rank.pid) for group in groups for rank in group.ranks if concerns(rank)))
+        if found:
+            more = f" and {len(found) - 1} more" if found[1:] else ""
+            notices.append(Notice(role, f"NCCL: PID {found[0][1]} on {found[0][0]}{more}: {words}"))
+    return notices
 
 
 def explain_no_gpu(snapshot: Snapshot) -> str:

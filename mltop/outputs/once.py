@@ -8,8 +8,11 @@ from mltop.outputs.bars import legend, phase_name
 from mltop.outputs.columns import draw_table
 from mltop.outputs.gpu_table import gpu_columns, gpu_rows
 from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
+from mltop.outputs.job_facts import job_lines
+from mltop.outputs.job_table import JOB_COLUMNS, job_rows
 from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain, width_of, wrap
-from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
+from mltop.outputs.link_table import link_columns, network_summary
+from mltop.outputs.link_tree import link_rows, shown_links
 from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notices
 from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share, step_word
 from mltop.outputs.process_rows import process_rows, short_command
@@ -20,7 +23,7 @@ _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    """When `attached`, each process's phases and largest ops follow."""
+    """When `attached`, each process's phases and largest ops follow, and each job's peers and NCCL."""
     clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
     parts = [SIMULATED if snapshot.simulated else [], *describe_host(snapshot), clock, *describe_gpus(snapshot)]
     sections = [
@@ -29,6 +32,7 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         _processes(snapshot, width, attached=attached),
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
+        _jobs(snapshot, width, attached=attached),
         [line for notice in find_notices(snapshot) for line in notice.lines(width)],
     ]
     lines = [line for section in sections if section for line in (*section, [])]
@@ -80,8 +84,15 @@ def _profile(process: Process, width: int) -> list[Line]:
 
 def _network(snapshot: Snapshot, width: int) -> list[Line]:
     links = shown_links(snapshot.links)
-    table = draw_table(LINK_COLUMNS, links, width) if any(link.rdma for link in links) else []
+    table = draw_table(link_columns(), link_rows(links), width) if any(link.rdma for link in links) else []
     return [*table, network_summary(snapshot, width)]
+
+
+def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    if not (rows := job_rows(snapshot, ranks=attached)):
+        return []
+    facts = (job_lines(row, width) for row in rows if row.whole and (attached or row.job.ras))
+    return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 
 
 def _trimmed(line: Line) -> Line:

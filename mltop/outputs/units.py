@@ -35,6 +35,11 @@ def gib(count: float) -> str:
     return f"{count / GIB:.1f}" if count < 999.95 * GIB else f"{count / GIB:.0f}"
 
 
+def byte_count(count: float) -> str:
+    """Traffic is counted in powers of ten, as its rates are."""
+    return _scaled(count, 1000, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
 def byte_rate(count: float) -> str:
     return _scaled(count, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
 
@@ -52,6 +57,10 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days}d{hours:02}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def brief_time(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
 
 
 def estimate(seconds: float) -> str:

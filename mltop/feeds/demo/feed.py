@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
@@ -30,6 +31,7 @@ class DemoFeed:
         self._attachment = Attachment(options.pids)
         self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
         self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
+        self._step_traffic = StepTraffic()
         self._window_s: float = LIVE_WINDOW_S
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
@@ -82,4 +84,4 @@ class DemoFeed:
             self._profiles.set_window(self._window_s)
             self._profiles.add(self._node.stacks(working, _RATE_HZ))
         lines = {process.key: SOURCE_LINES for process in working}
-        return self._profiles.attach(snapshot, lines, self._node.now)
+        return self._step_traffic.attach(self._profiles.attach(snapshot, lines, self._node.now))

@@ -8,14 +8,13 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from mltop.feeds.demo import programs
+from mltop.feeds.demo.network import DemoNetwork
 from mltop.model.gpu import Gpu
-from mltop.model.link import Link
 from mltop.model.process import OsThread, Owner, Process
 from mltop.model.readings import (
     GpuClient,
     GpuReading,
     HostReading,
-    LinkReading,
     ProcessReading,
     Readings,
     StackReading,
@@ -30,7 +29,7 @@ RANKS, SLOW_RANK = 8, 3
 WARM_UP_S = 120
 _CYCLE_S, _HEALTHY_S = 240, 104
 _SEED = 7
-_SOURCES = ("nvml", "host", "processes", "rdma", "netdev", "stacks")
+_SOURCES = ("nvml", "host", "processes", "rdma", "rdma_users", "netdev", "tcp", "nccl", "stacks")
 
 
 class DemoNode:
@@ -39,6 +38,7 @@ class DemoNode:
         self._chance = random.Random(_SEED)
         self._totals: defaultdict[object, float] = defaultdict(float)
         self._previous = self.now = 0.0
+        self._network = DemoNetwork(self._count, random.Random(_SEED))
 
     @property
     def _slow(self) -> bool:
@@ -54,15 +54,20 @@ class DemoNode:
             memory_used_bytes=412 * GIB,
             memory_total_bytes=2015 * GIB,
         )
+        gpus, processes = tuple(self._gpu(index, pace) for index in range(RANKS)), self.processes()
+        ranks = [each.process for each in processes if each.ancestors == (LAUNCHER_PID,)]
+        loaders = [each.process for each in processes if each.ancestors[1:]]
         return Readings(
             time=self._epoch + timedelta(seconds=self.now),
             now=self.now,
             hostname="demo-node",
             simulated=True,
             host=host,
-            gpus=tuple(self._gpu(index, pace) for index in range(RANKS)),
-            processes=self.processes(),
-            links=self._links(pace),
+            gpus=gpus,
+            processes=processes,
+            links=self._network.links([each.gpu for each in gpus], pace, self.now),
+            rdma_holders=self._network.holders(ranks),
+            connections=self._network.connections(ranks, loaders, pace, self.now),
             sources=tuple(Source(name=name, state="ok", age_s=0, detail=None) for name in _SOURCES),
         )
 
@@ -185,23 +190,6 @@ class DemoNode:
         )
         client = GpuClient(pid=FIRST_RANK_PID + index, memory_bytes=round(71.1 * GIB), sm_util_pct=util)
         return GpuReading(gpu=gpu, read_at=self.now, clients=(client,))
-
-    def _links(self, pace: float) -> tuple[LinkReading, ...]:
-        def read(name: str, kind: str, gigabits: int, tx_rate: float, rx_rate: float) -> LinkReading:
-            link = Link(
-                name=name,
-                kind=kind,
-                rdma=kind == "infiniband",
-                state="up",
-                speed_bits_per_s=gigabits * 10**9,
-                tx_bytes=round(self._count((name, "tx"), tx_rate * self._chance.uniform(0.98, 1.02))),
-                rx_bytes=round(self._count((name, "rx"), rx_rate * self._chance.uniform(0.98, 1.02))),
-                errors={"link_downed": 0, "symbol_error": 0} if kind == "infiniband" else {"rx_errors": 0},
-            )
-            return LinkReading(link=link, read_at=self.now)
-
-        ports = (read(f"mlx5_{index}:1", "infiniband", 400, 19e9 * pace, 19e9 * pace) for index in range(RANKS))
-        return *ports, read("eth0", "ethernet", 25, 2.1e6, 410e6 * pace)
 
     def _count(self, counter: object, rate: float) -> float:
         self._totals[counter] += rate * (self.now - self._previous)

@@ -10,8 +10,9 @@ from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import phase_bar, phase_name
 from mltop.outputs.columns import Column
 from mltop.outputs.gpu_table import gpu_columns
+from mltop.outputs.job_table import JOB_COLUMNS
 from mltop.outputs.lines import Line, fit, join, wrap
-from mltop.outputs.link_table import LINK_COLUMNS
+from mltop.outputs.link_table import link_columns
 from mltop.outputs.process_table import process_columns
 from mltop.tui.screens.base import Context, View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
@@ -21,7 +22,7 @@ _KEYS = {
     "q F10 Ctrl-C": "Quit mltop, never the job",
     "? h F1": "This help",
     "↑ ↓ wheel click": "Select. Also PgUp, PgDn, Home and End",
-    "Enter Esc": "Open the selected process or GPU, and go back",
+    "Enter Esc": "Open the selected process, GPU or link, and go back",
     "Tab": "Next panel",
     "1 to 6": "Zoom a panel",
     "/ F4": "Filter processes by any text in their row",
@@ -39,6 +40,7 @@ _KEYS = {
     "T": "Threads",
     "w": "Window of the shares: 10 s, 30 s or 2 min",
     "n": "Native capture, which opens up backward. It stops the job briefly, and asks first",
+    "N": "The network: links, their health, each job's traffic, and NCCL",
     "x": "Export the history as a trace for Perfetto",
 }
 _HOST_TIME = (
@@ -76,7 +78,7 @@ class HelpScreen(View):
             *section("Phases", phases),
             *wrap(_HOST_TIME, width),
             [],
-            *section("Network", explained(LINK_COLUMNS)),
+            *section("Network", explained([*link_columns(), *JOB_COLUMNS])),
             *wrap("A dash is a figure that is unknown. It never means zero.", width),
         ]
         self._pager.show(sheet, region, Border(title("Help"), focused=True), lines)

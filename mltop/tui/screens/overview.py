@@ -8,16 +8,17 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.analysis.peers import odd_ranks
-from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
 from mltop.outputs.heading import describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
-from mltop.outputs.link_table import LINK_COLUMNS, network_summary, shown_links
+from mltop.outputs.link_table import link_columns, network_summary
+from mltop.outputs.link_tree import LinkRow, link_rows, shown_links
 from mltop.outputs.notices import Notice, explain_no_activity, explain_no_gpu, find_notices
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
 from mltop.tui.screens.overview_layout import Heights, share_height
 from mltop.tui.screens.process.screen import ProcessScreen
@@ -38,9 +39,11 @@ class OverviewScreen(ProcessView):
         Binding("full_stop,f6", "sort(1)"),
         Binding("I", "reverse"),
         Binding("t,f5", "tree"),
+        Binding("N", "network"),
     ]
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [
         ("enter", "attach"),
+        ("N", "network"),
         ("/", "filter"),
         ("k", "signal"),
         ("space", "pause"),
@@ -57,7 +60,7 @@ class OverviewScreen(ProcessView):
         self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
         self._processes = ProcessList()
         self.active: Pager | None = self._processes
-        self._links: Table[Link] = Table(key=lambda link: link.name)
+        self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._notices = Pager()
         self.panels = self._gpus, self._processes, self._links, self._notices
         self._typing = False
@@ -72,7 +75,7 @@ class OverviewScreen(ProcessView):
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         gpus, rows, notices = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot), find_notices(snapshot)
-        links = snapshot.links if self.zoomed is self._links else shown_links(snapshot.links)
+        links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
         notice_lines = [line for notice in notices for line in notice.lines(inside(region).width)]
         if self.zoomed:
             heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
@@ -130,6 +133,12 @@ class OverviewScreen(ProcessView):
             self.open(GpuScreen(self.context, gpu.gpu.key))
         elif self.active is self._processes and (row := self._processes.selected):
             self.open(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
+        elif self.active is self._links:
+            self.action_network()
+
+    def action_network(self) -> None:
+        row = self._links.selected if self.active is self._links else None
+        self.open(NetworkScreen(self.context, ProcessScreen, link=row.link.name if row else None))
 
     def action_back(self) -> None:
         if not self.zoomed:
@@ -173,14 +182,14 @@ class OverviewScreen(ProcessView):
             about = join_fitting(describe_gpus(snapshot), region.width - 18)
             self._gpus.draw(sheet, border._replace(top_right=about, bottom=dim(explain_no_activity(snapshot))))
 
-    def _draw_network(self, sheet: Sheet, region: Region, snapshot: Snapshot, links: Sequence[Link]) -> None:
+    def _draw_network(self, sheet: Sheet, region: Region, snapshot: Snapshot, links: Sequence[LinkRow]) -> None:
         heading, summary = title("Network", 3), network_summary(snapshot, region.width - 13)
         if region.height == 1:
             sheet.write(region, [join([plain(" ") + heading, summary])])
         elif region:
             rdma = snapshot.source("rdma")
             note = dim(rdma.detail or "") if rdma and self.zoomed else []
-            self._links.update(links, region, LINK_COLUMNS)
+            self._links.update(links, region, link_columns(self.context.playback.history))
             border = Border(
                 heading, network_summary(snapshot, region.width - 20), note, focused=self.active is self._links
             )
@@ -197,5 +206,5 @@ class OverviewScreen(ProcessView):
         elif region:
             border = Border(title("Notices", 4), focused=self.active is self._notices)
             self._notices.show(
-                sheet, region, border, lines or [dim("No GPU reports a fault, and no source is failing.")]
+                sheet, region, border, lines or [dim("No GPU or link reports a fault, and no source is failing.")]
             )

@@ -14,7 +14,7 @@ from mltop.outputs.columns import Column
 from mltop.outputs.lines import Line, dim, fit, join, plain, wrap
 from mltop.outputs.op_table import share, step_word
 from mltop.outputs.process_table import describe_owner, framework_title, rank_text
-from mltop.outputs.units import DASH, duration, estimate, percent, plural, ranges, show, size
+from mltop.outputs.units import DASH, byte_rate, duration, estimate, percent, plural, ranges, show, size
 from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import Graph
 
@@ -50,6 +50,7 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
         *(on_gpu if process.gpus else []),
         figure("CPU", show(process.cpu_pct, percent)),
         figure("RSS", show(process.rss_bytes, size)),
+        figure("TCP TX", show(process.tcp_tx_bytes_per_s, byte_rate)) if process.tcp_peers else [],
         figure(plural(len(process.workers), "worker") + ", CPU", worker_cpu) if process.workers else [],
         plain(framework_title(process)) if process.framework else [],
         figure("up", plain(duration((now - process.start_time).total_seconds()))),

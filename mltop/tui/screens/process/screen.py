@@ -17,6 +17,7 @@ from mltop.outputs.process_rows import short_command
 from mltop.outputs.process_table import STALE_PROFILE_S
 from mltop.outputs.units import duration
 from mltop.tui.screens.base import Context
+from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.calls import merge_stacks
 from mltop.tui.screens.process.figures import (
     FAMILY_COLUMNS,
@@ -50,6 +51,7 @@ class ProcessScreen(ProcessView):
         Binding("6,T", "zoom(6)"),
         Binding("w", "window"),
         Binding("n", "native"),
+        Binding("N", "network"),
     ]
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [
         ("esc", "back"),
@@ -58,6 +60,7 @@ class ProcessScreen(ProcessView):
         ("T", "threads"),
         ("w", "window"),
         ("n", "native"),
+        ("N", "network"),
         ("tab", "panel"),
         ("1-6", "zoom"),
         ("f", "unfold"),
@@ -123,6 +126,9 @@ class ProcessScreen(ProcessView):
 
     def on_unmount(self) -> None:
         self.context.feed.set_window(WINDOWS_S[0])
+
+    def action_network(self) -> None:
+        self.open(NetworkScreen(self.context, ProcessScreen, process=self._subject.trainer or self._subject.process))
 
     def action_open(self) -> None:
         process, op = self._subject.process, self._ops.selected

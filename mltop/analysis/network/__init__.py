@@ -1,0 +1,1 @@
+"""Links, connections and the traffic of jobs."""

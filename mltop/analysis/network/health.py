@@ -1,0 +1,63 @@
+"""Follows each link's counters and state over time. Only growth says that something is wrong now."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from mltop.analysis.network.troubles import Past, find_troubles, group_siblings
+from mltop.model.link import Link
+
+WINDOW_S = 300
+
+
+class HealthHistory:
+    def __init__(self) -> None:
+        self._logs: dict[str, _Log] = {}
+
+    def judge(self, links: Sequence[Link], read_at: Mapping[str, float | None], now: float) -> tuple[Link, ...]:
+        self._logs = {link.name: self._logs.get(link.name) or _Log() for link in links}
+        siblings = group_siblings(links)
+        bonded = {name for link in links if link.virtual == "bond" and not link.rdma for name in link.parents}
+        judged = []
+        for link in links:
+            log = self._logs[link.name]
+            log.add(link, read_at[link.name], now)
+            link = replace(link, error_growth=log.growth, error_window_s=log.window_s)
+            past = Past(log.was_up or link.name in bonded, len(log.outages))
+            judged.append(replace(link, troubles=find_troubles(link, past, siblings.get(link.name, ()))))
+        return tuple(judged)
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.growth: dict[str, int] | None = None
+        self.window_s: float | None = None
+        self.was_up = False
+        self.outages: deque[float] = deque()
+        self._state: str | None = None
+        self._totals: dict[str, int] = {}
+        self._read_at: float | None = None
+        self._steps: deque[tuple[float, Counter[str]]] = deque()  # when each interval began, and what grew in it
+
+    def add(self, link: Link, read_at: float | None, now: float) -> None:
+        if self._state == "up" and link.state not in ("up", None):
+            self.outages.append(now)
+        self._state, self.was_up = link.state or self._state, self.was_up or link.state == "up"
+        while self.outages and now - self.outages[0] > WINDOW_S:
+            self.outages.popleft()
+        if link.errors is None or read_at is None:
+            self.growth = self.window_s = None
+        elif read_at != self._read_at:
+            self._add_counters(link.errors, read_at)
+
+    def _add_counters(self, totals: dict[str, int], read_at: float) -> None:
+        if self._read_at is not None:
+            # A counter that fell was reset, and its interval is dropped.
+            grown = +Counter({name: total - self._totals.get(name, total) for name, total in totals.items()})
+            self._steps.append((self._read_at, grown))
+            while len(self._steps) > 1 and read_at - self._steps[0][0] > WINDOW_S:
+                self._steps.popleft()
+            self.growth = dict(sum((grown for _, grown in self._steps if grown), Counter()))
+            self.window_s = round(read_at - self._steps[0][0], 1)
+        self._totals, self._read_at = totals, read_at

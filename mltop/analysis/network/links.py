@@ -1,0 +1,124 @@
+"""Links with their rates, their neighbours and their users."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from mltop.analysis.network.health import HealthHistory
+from mltop.analysis.rates import Count, Rates, rounded, total
+from mltop.model.gpu import Gpu
+from mltop.model.link import Link
+from mltop.model.readings import GpuPath, LinkReading, Readings
+
+Way = Literal["tx", "rx"]
+
+# Bonds and EFA carry several times the speed that they state. Beyond that, the counter has jumped.
+_MOST_LINE_SPEEDS = 8
+_ALWAYS_PLAUSIBLE, _NEVER_PLAUSIBLE = 50e9, 1e12  # bytes per second
+_JUMPED = "A byte counter was reset, wrapped or jumped, so this interval has no rate."
+
+
+class Links:
+    def __init__(self) -> None:
+        self._rates: Rates[tuple[str, Way]] = Rates()
+        self._first_read_at: dict[tuple[str, Way], float] = {}
+        self._health = HealthHistory()
+
+    def update(self, readings: Readings, gpus: Sequence[Gpu]) -> tuple[Link, ...]:
+        counts: dict[tuple[str, Way], Count] = {}
+        for each in readings.links:
+            counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
+            counts[each.link.name, "rx"] = Count(each.link.rx_bytes, each.read_at)
+        rates = self._rates.update(counts)
+        self._first_read_at = {
+            key: self._first_read_at.get(key, count.read_at) for key, count in counts.items() if count.total is not None
+        }
+        names = {each.link.name for each in readings.links}
+        links = []
+        for each in readings.links:
+            link = self._with_rates(each, rates[each.link.name, "tx"], rates[each.link.name, "rx"])
+            link = replace(link, parents=tuple(name for name in link.parents if name in names))
+            if link.rdma and (holders := readings.rdma_holders.get(link.device)):
+                link = replace(link, users=holders.users, users_complete=holders.complete)
+            links.append(_with_nearest_gpus(link, each.gpu_paths, gpus))
+        health_read_at = {each.link.name: each.health_read_at for each in readings.links}
+        return self._health.judge(_within_uplinks(links), health_read_at, readings.now)
+
+    def _with_rates(self, reading: LinkReading, tx: float | None, rx: float | None) -> Link:
+        link = reading.link
+        rates: dict[Way, float | None] = {"tx": _plausible(tx, link), "rx": _plausible(rx, link)}
+        jumped = any(
+            rate is None and self._first_read_at.get((link.name, way), reading.read_at) < reading.read_at
+            for way, rate in rates.items()
+        )
+        detail = link.detail or (_JUMPED if jumped else None)
+        return replace(link, tx_bytes_per_s=rounded(rates["tx"]), rx_bytes_per_s=rounded(rates["rx"]), detail=detail)
+
+
+def own_rates(links: Sequence[Link], way: Way) -> dict[str, float | None]:
+    """For the counted links: each one's rate, less what belongs to the other of RDMA and IP.
+
+    IPoIB passes through an InfiniBand port's counters, and Soft-RoCE through an interface's.
+    """
+    by_name = {link.name: link for link in links}
+    foreign: defaultdict[str, float] = defaultdict(float)
+    for link in links:
+        if link.counted and (link.within_parents or link.kind == "ipoib") and (rate := _rate(link, way)):
+            carriers = _carriers(link, by_name)
+            carried = total(_rate(each, way) for each in carriers)
+            for each in carriers if carried else ():
+                foreign[each.name] += rate * (_rate(each, way) or 0) / (carried or 1)
+    rates = {link.name: _rate(link, way) for link in links if link.counted}
+    return {name: rate and max(rate - foreign[name], 0) for name, rate in rates.items()}
+
+
+def host_rate(links: Sequence[Link], way: Way, *, rdma: bool) -> float | None:
+    """Links that have no counters are left out. One whose counter has no rate just now makes the sum unknown."""
+    rates = own_rates(links, way)
+    known = [rates[link.name] for link in links if link.counted and link.rdma == rdma and _has_counter(link, way)]
+    return None if None in known else total(known)
+
+
+def _rate(link: Link, way: Way) -> float | None:
+    return link.tx_bytes_per_s if way == "tx" else link.rx_bytes_per_s
+
+
+def _has_counter(link: Link, way: Way) -> bool:
+    return (link.tx_bytes if way == "tx" else link.rx_bytes) is not None
+
+
+def _carriers(link: Link, links: Mapping[str, Link]) -> list[Link]:
+    """The counted links under this one that are of the other of RDMA and IP."""
+    found, seen, ahead = [], {link.name}, list(link.parents)
+    while ahead:
+        if (below := links[ahead.pop()]).name not in seen:
+            seen.add(below.name)
+            if below.counted and below.rdma != link.rdma:
+                found.append(below)
+            else:
+                ahead += below.parents
+    return found
+
+
+def _plausible(rate: float | None, link: Link) -> float | None:
+    line_rate = link.speed_bits_per_s / 8 if link.speed_bits_per_s else _NEVER_PLAUSIBLE
+    most = min(max(_MOST_LINE_SPEEDS * line_rate, _ALWAYS_PLAUSIBLE), _NEVER_PLAUSIBLE)
+    return rate if rate is not None and rate <= most else None
+
+
+def _within_uplinks(links: Sequence[Link]) -> list[Link]:
+    """Once a card works as a switch, its uplink counts the whole physical port, RDMA included."""
+    uplinks = {name for link in links if link.virtual == "representor" for name in link.parents}
+    uplinks |= {link.name for link in links if not link.rdma and uplinks.intersection(link.parents)}
+    return [replace(link, within_parents=True) if uplinks.intersection(link.parents) else link for link in links]
+
+
+def _with_nearest_gpus(link: Link, paths: Mapping[str, GpuPath], gpus: Sequence[Gpu]) -> Link:
+    known = {gpu.index: paths[gpu.pci_bus_id] for gpu in gpus if gpu.pci_bus_id and gpu.pci_bus_id in paths}
+    if not known:
+        return link
+    best = max(known.values(), key=lambda path: path.closeness)
+    nearest = tuple(index for index, path in known.items() if path.closeness == best.closeness)
+    return replace(link, nearest_gpus=nearest, gpu_distance=best.name)

@@ -1,0 +1,69 @@
+"""Bytes per step. Traffic comes in bursts, so its rate is averaged over many steps."""
+
+from collections import deque
+from collections.abc import Hashable
+from statistics import median
+
+from msgspec.structs import replace
+
+from mltop.model.job import Job
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+
+_WINDOW_S, _WINDOW_STEPS = 30, 10
+_FEWEST_STEPS = 3
+
+_Pair = tuple[float | None, float | None]
+
+
+class StepTraffic:
+    def __init__(self) -> None:
+        self._recent: dict[Hashable, deque[tuple[float, float, float]]] = {}  # seconds, and bytes each way in them
+
+    def attach(self, snapshot: Snapshot) -> Snapshot:
+        """For a snapshot that has its profiles."""
+        earlier, self._recent = self._recent, {}
+        steps = {each.pid: each.profile.step_s for each in snapshot.processes if each.profile and each.profile.step_s}
+
+        def per_step(key: Hashable, tx: float | None, rx: float | None, step_s: float | None) -> _Pair:
+            recent = self._recent[key] = earlier.get(key, deque())
+            if tx is None or rx is None:
+                return None, None
+            recent.append((snapshot.interval_s, tx * snapshot.interval_s, rx * snapshot.interval_s))
+            seconds = sum(each[0] for each in recent)
+            while seconds - recent[0][0] > max(_WINDOW_S, _WINDOW_STEPS * (step_s or 0)):
+                seconds -= recent.popleft()[0]
+            if not step_s or seconds < _FEWEST_STEPS * step_s:
+                return None, None
+            sent, received = (round(sum(each[way] for each in recent) / seconds * step_s) for way in (1, 2))
+            return sent, received
+
+        def of_process(process: Process) -> Process:
+            if not process.tcp_peers:
+                return process
+            tx, rx = per_step(
+                process.key, process.tcp_tx_bytes_per_s, process.tcp_rx_bytes_per_s, steps.get(process.pid)
+            )
+            return replace(process, tcp_tx_bytes_per_step=tx, tcp_rx_bytes_per_step=rx)
+
+        def of_job(job: Job) -> Job:
+            known = [steps[pid] for pid in job.pids if pid in steps]
+            step_s = round(median(known), 4) if known else None
+            tx, rx = per_step(job.key, *_leaving(job), step_s)
+            return replace(job, step_s=step_s, tx_bytes_per_step=tx, rx_bytes_per_step=rx)
+
+        return replace(
+            snapshot, processes=tuple(map(of_process, snapshot.processes)), jobs=tuple(map(of_job, snapshot.jobs))
+        )
+
+
+def _leaving(job: Job) -> _Pair:
+    def both(rdma: float | None, tcp: float | None) -> float | None:
+        if tcp is None or (rdma is None and (job.ports or job.rdma_detail)):
+            return None
+        return tcp + (rdma or 0)
+
+    return (
+        both(job.rdma_tx_bytes_per_s, job.remote_tcp_tx_bytes_per_s),
+        both(job.rdma_rx_bytes_per_s, job.remote_tcp_rx_bytes_per_s),
+    )

@@ -1,0 +1,91 @@
+"""Each job's traffic. No counter tells RDMA bytes by process, so a job is credited only with ports it has to itself."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from mltop.analysis.network.links import own_rates
+from mltop.analysis.rates import total
+from mltop.model.job import Job
+from mltop.model.link import Link, LinkUser
+from mltop.model.process import Process
+
+
+def find_jobs(processes: Sequence[Process], links: Sequence[Link]) -> tuple[Job, ...]:
+    families: defaultdict[str | int, list[Process]] = defaultdict(list)
+    for process in processes:
+        families[process.job or process.pid].append(process)
+    rates = own_rates(links, "tx"), own_rates(links, "rx")
+    ports = [link for link in links if link.rdma]
+    return tuple(job for family in families.values() if (job := _job(family, ports, *rates)))
+
+
+def describe_user(user: LinkUser) -> str:
+    if user.kernel:
+        return f"the kernel's {user.name}"
+    return "a process that is not visible here" if user.pid is None else f"{user.name or 'PID'} {user.pid}"
+
+
+def _job(
+    family: list[Process], links: Sequence[Link], tx: Mapping[str, float | None], rx: Mapping[str, float | None]
+) -> Job | None:
+    working = sorted((each for each in family if each.role != "launcher"), key=lambda each: (each.rank or 0, each.pid))
+    everyone = [each for process in family for each in (process, *process.workers)]
+    pids = {each.pid for each in everyone}
+    ports = [link for link in links if _holds(link, everyone, pids)]
+    reaches_out = any(not peer.local for each in everyone for peer in each.tcp_peers or ())
+    if not working or not (family[0].job or ports or reaches_out):
+        return None
+    # The second port of a card is often not cabled.
+    ports = [port for port in ports if port.state in ("up", None) or port.troubles] or ports
+    obstacle = next(filter(None, (_obstacle(port, pids) for port in ports)), None)
+    if not ports and links and any(each.rdma_devices is None for each in working):
+        obstacle = (
+            None if all(link.users_complete for link in links) else "Its RDMA devices are unknown. Run mltop with sudo."
+        )
+    others = [each for each in everyone if each not in working]
+    return Job(
+        id=family[0].job,
+        pids=tuple(each.pid for each in working),
+        ports=tuple(port.name for port in ports),
+        rdma_tx_bytes_per_s=None if obstacle else _whole(tx.get(port.name) for port in ports),
+        rdma_rx_bytes_per_s=None if obstacle else _whole(rx.get(port.name) for port in ports),
+        rdma_detail=obstacle,
+        remote_tcp_tx_bytes_per_s=_whole(
+            [
+                *(each.remote_tcp_tx_bytes_per_s for each in working),
+                *(each.remote_tcp_tx_bytes_per_s or 0 for each in others),
+            ]
+        ),
+        remote_tcp_rx_bytes_per_s=_whole(
+            [
+                *(each.remote_tcp_rx_bytes_per_s for each in working),
+                *(each.remote_tcp_rx_bytes_per_s or 0 for each in others),
+            ]
+        ),
+    )
+
+
+def _holds(port: Link, processes: Iterable[Process], pids: Collection[int]) -> bool:
+    users = port.users or ()
+    if any(user.pid in pids for user in users):
+        return True
+    if port.users_complete and all(user.pid or user.kernel for user in users):
+        return False
+    return any(port.device in (each.rdma_devices or ()) for each in processes)
+
+
+def _obstacle(port: Link, pids: Collection[int]) -> str | None:
+    if others := [user for user in port.users or () if user.pid not in pids]:
+        more = f" and {len(others) - 1} more" if others[1:] else ""
+        return (
+            f"It shares {port.name} with {describe_user(others[0])}{more}, so only the whole port's traffic is known."
+        )
+    if not port.users_complete:
+        return f"Others may use {port.name} unseen, so only the whole port's traffic is known. Run mltop with sudo."
+    return f"{port.name}: {port.detail}" if port.detail else None
+
+
+def _whole(values: Iterable[float | None]) -> float | None:
+    """A sum that lacks a part is unknown."""
+    parts = list(values)
+    return None if None in parts else total(parts)

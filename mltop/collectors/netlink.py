@@ -1,0 +1,52 @@
+"""Questions to the kernel over netlink. A library for it would take longer to import than mltop takes to start."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+_HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port
+_ATTRIBUTE = struct.Struct("=HH")  # length, type
+_REQUEST, _DUMP = 0x1, 0x300
+_ERROR, _DONE = 2, 3
+_TYPE_MASK = 0x3FFF
+_TIMEOUT_S = 5
+
+
+def connect(protocol: int) -> socket.socket:
+    """The socket belongs to the network namespace of the calling thread."""
+    kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+    kernel.settimeout(_TIMEOUT_S)
+    return kernel
+
+
+def ask(kernel: socket.socket, kind: int, question: bytes, *, dump: bool = True) -> Iterator[bytes]:
+    """The body of each reply. Raises OSError."""
+    kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, _REQUEST | _DUMP * dump, 1, 0) + question)
+    while True:
+        replies, at = kernel.recv(65536), 0
+        while at < len(replies):
+            length, reply_kind, *_ = _HEADER.unpack_from(replies, at)
+            body, at = replies[at + _HEADER.size : at + length], at + _aligned(length)
+            if reply_kind in (_ERROR, _DONE):
+                if (code := -struct.unpack_from("=i", body)[0]) > 0:
+                    raise OSError(code, os.strerror(code))
+                return
+            yield body
+        if not dump:
+            return
+
+
+def attributes(body: bytes, at: int = 0) -> Iterator[tuple[int, bytes]]:
+    while at + _ATTRIBUTE.size <= len(body):
+        length, kind = _ATTRIBUTE.unpack_from(body, at)
+        yield kind & _TYPE_MASK, body[at + _ATTRIBUTE.size : at + length]
+        at += _aligned(max(length, _ATTRIBUTE.size))
+
+
+def number_attribute(kind: int, value: int) -> bytes:
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + 4, kind) + struct.pack("=I", value)
+
+
+def _aligned(length: int) -> int:
+    return (length + 3) & ~3

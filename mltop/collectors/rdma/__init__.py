@@ -1,0 +1,1 @@
+"""RDMA ports: their traffic, their health, and who holds them."""

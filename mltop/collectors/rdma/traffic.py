@@ -1,0 +1,116 @@
+"""The bytes that a port has carried, from whichever counters its driver has."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from mltop.collectors.rdma.counters import CounterGroup, open_group
+from mltop.collectors.sysfs import read_int
+
+
+class Traffic(NamedTuple):
+    tx_bytes: int | None = None
+    rx_bytes: int | None = None
+    detail: str | None = None
+
+
+class _ByteCounters(NamedTuple):
+    folder: str
+    tx: tuple[str, ...]
+    rx: tuple[str, ...]
+    scale: int
+
+
+# A driver's own counters come first: old iWARP drivers also have a `counters/` folder, without values.
+_BYTE_COUNTERS = (
+    _ByteCounters("hw_counters", ("tx_bytes",), ("rx_bytes",), 1),  # efa, with its RDMA reads and writes; bnxt_re
+    _ByteCounters("hw_counters", ("ip4OutOctets", "ip6OutOctets"), ("ip4InOctets", "ip6InOctets"), 1),  # irdma
+    _ByteCounters("hw_counters", ("tx_bytes_cnt",), ("rx_bytes_cnt",), 1),  # erdma
+    # InfiniBand counts words of four bytes, whatever the number of lanes.
+    _ByteCounters("counters_ext", ("port_xmit_data_64",), ("port_rcv_data_64",), 4),
+    _ByteCounters("counters", ("port_xmit_data",), ("port_rcv_data",), 4),
+)
+_SATURATED_32_BITS = 2**32 - 1
+_SOFT_PACKETS = {"tx": "sent_pkts", "rx": "rcvd_pkts"}
+_LARGEST_PACKET_BYTES = 4096 + 100  # RoCE's largest payload, and its headers
+_FAILS = Traffic(detail="Reading its counters fails, as on ports that only manage NVSwitches.")
+_HIDDEN = Traffic(detail="It shows no byte counters. In a container, use host networking or --sysfs.")
+
+
+class Meter:
+    """For a port without byte counters."""
+
+    estimated = False
+
+    def __init__(self, group: CounterGroup | None = None) -> None:
+        self.group = group
+
+    def read(self) -> Traffic:
+        return _HIDDEN
+
+
+class _ByteMeter(Meter):
+    group: CounterGroup
+
+    def __init__(self, group: CounterGroup, counters: _ByteCounters) -> None:
+        super().__init__(group)
+        self._counters = counters
+
+    def read(self) -> Traffic:
+        counters = self._counters
+        if (values := self.group.read(counters.tx + counters.rx)) is None:
+            return _FAILS
+        narrow = counters.folder == "counters"
+        stuck = {name for name, value in values.items() if narrow and value == _SATURATED_32_BITS}
+
+        def total(names: tuple[str, ...]) -> int | None:
+            counts = [values[name] for name in names if name in values and name not in stuck]
+            return sum(filter(None, counts)) * counters.scale if counts and None not in counts else None
+
+        tx, rx = total(counters.tx), total(counters.rx)
+        if stuck:
+            return Traffic(
+                tx, rx, "Its 32-bit byte counters are stuck at their maximum. An admin can run: perfquery -R"
+            )
+        return Traffic(tx, rx, "Its driver gives no value for a byte counter." if None in (tx, rx) else None)
+
+
+class _SoftMeter(Meter):
+    """Soft-RoCE counts only packets, so it is given that share of its interface's bytes."""
+
+    estimated = True
+    group: CounterGroup
+
+    def __init__(self, group: CounterGroup, interface: Path) -> None:
+        super().__init__(group)
+        self._statistics = interface / "statistics"
+        self._before = dict.fromkeys(_SOFT_PACKETS, (0, 0, 0))
+        self._totals = dict.fromkeys(_SOFT_PACKETS, 0)
+
+    def read(self) -> Traffic:
+        if (own := self.group.read(_SOFT_PACKETS.values())) is None:
+            return _FAILS
+        tx, rx = (self._total(way, own.get(name)) for way, name in _SOFT_PACKETS.items())
+        return _HIDDEN if tx is None or rx is None else Traffic(tx, rx)
+
+    def _total(self, way: str, own_packets: int | None) -> int | None:
+        packets, size = (read_int(self._statistics / f"{way}_{unit}") for unit in ("packets", "bytes"))
+        if own_packets is None or packets is None or size is None:
+            return None
+        now = own_packets, packets, size
+        own_packets, packets, size = (after - before for before, after in zip(self._before[way], now, strict=True))
+        self._before[way] = now
+        if min(own_packets, packets, size) < 0:
+            self._totals[way] = 0
+        elif packets:
+            self._totals[way] += min(size * min(own_packets, packets) // packets, own_packets * _LARGEST_PACKET_BYTES)
+        return self._totals[way]
+
+
+def choose_meter(port: Path, interface: Path | None) -> Meter:
+    groups = {name: open_group(port, name) for name in ("hw_counters", "counters_ext", "counters")}
+    for counters in _BYTE_COUNTERS:
+        if counters.tx[0] in groups[counters.folder].names:
+            return _ByteMeter(groups[counters.folder], counters)
+    if interface and _SOFT_PACKETS["tx"] in groups["hw_counters"].names:
+        return _SoftMeter(groups["hw_counters"], interface)
+    return Meter()

@@ -1,0 +1,1 @@
+"""The TCP connections of each process."""

@@ -1,0 +1,62 @@
+"""The counters of every TCP socket in a network namespace, through sock_diag."""
+
+import ctypes
+import functools
+import ipaddress
+import os
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+from mltop.collectors import netlink
+from mltop.model.readings import TcpSocket
+
+_PROTOCOL, _BY_FAMILY, _INFO = 4, 20, 2
+# Established and closing connections. Listeners have no traffic, and those in TIME_WAIT no owner.
+_STATES = sum(1 << state for state in (1, 4, 5, 8, 9, 11))
+_QUESTION = struct.Struct("=BBBxI48x")  # family, protocol, extensions, states
+_REPLY = struct.Struct("=8x16s16s28xI")  # own address, peer's address, inode
+_COUNTERS = struct.Struct("=68xI48xQQ")  # round trip in microseconds, bytes acknowledged, bytes received
+_RESENT = struct.Struct("=208xQ")  # from Linux 4.19 on
+_NETWORK_NAMESPACE = 0x40000000
+
+
+def read_sockets(namespace_of: int | None = None) -> dict[int, TcpSocket]:
+    """By inode, for our own namespace or for that of a PID. Raises OSError."""
+    found = []
+    with netlink.connect(_PROTOCOL) if namespace_of is None else _connect_inside(namespace_of) as kernel:
+        for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
+            question = _QUESTION.pack(family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
+            for reply in netlink.ask(kernel, _BY_FAMILY, question):
+                own, peer, inode = _REPLY.unpack_from(reply)
+                info = dict(netlink.attributes(reply, _REPLY.size)).get(_INFO, b"")
+                if len(info) >= _COUNTERS.size:
+                    found.append((inode, _address(own[:size]), _address(peer[:size]), info))
+    # A local peer's own socket is in the list too, so its address is among the senders'.
+    local = {own for _, own, _, _ in found}
+    return {inode: _socket(peer, peer in local, info) for inode, _, peer, info in found if inode}
+
+
+def _socket(peer: str, local: bool, info: bytes) -> TcpSocket:
+    round_trip_us, tx_bytes, rx_bytes = _COUNTERS.unpack_from(info)
+    resent_bytes = _RESENT.unpack_from(info)[0] if len(info) >= _RESENT.size else None
+    return TcpSocket(peer, local, tx_bytes, rx_bytes, resent_bytes, round_trip_us / 1e6)
+
+
+@functools.lru_cache(maxsize=4096)
+def _address(packed: bytes) -> str:
+    address = ipaddress.ip_address(packed)
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def _connect_inside(pid: int) -> socket.socket:
+    """A thread enters, and ends there. The socket is not kept either, as it would keep the namespace alive."""
+
+    def enter() -> socket.socket:
+        with open(f"/proc/{pid}/ns/net", "rb") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _NETWORK_NAMESPACE):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return netlink.connect(_PROTOCOL)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter).result()

@@ -1,0 +1,85 @@
+"""The made-up node's network: a rail for each GPU, one of them on a poor cable, and a bond to the storage."""
+
+import random
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from mltop.model.gpu import Gpu
+from mltop.model.link import Link, LinkUser
+from mltop.model.process import Process, ProcessKey
+from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReading, TcpSocket
+
+_POOR_RAIL = 5
+_RAIL_RATE, _STORAGE_RATE = 19e9, 410e6
+_OWN_ADDRESS, _STORAGE_ADDRESS, _OTHER_NODE_ADDRESS = "192.0.2.7", "192.0.2.200", "192.0.2.8"
+
+
+class DemoNetwork:
+    def __init__(self, count: Callable[[object, float], float], chance: random.Random) -> None:
+        """`count` advances the named counter at a rate, and returns its total."""
+        self._count, self._chance = count, chance
+
+    def links(self, gpus: Sequence[Gpu], pace: float, now: float) -> tuple[LinkReading, ...]:
+        def read(link: Link, tx_rate: float, rx_rate: float, gpu: Gpu | None = None) -> LinkReading:
+            tx, rx = self._bytes((link.name, "tx"), tx_rate), self._bytes((link.name, "rx"), rx_rate)
+            paths = {gpu.pci_bus_id: GpuPath(3, "PIX")} if gpu and gpu.pci_bus_id else {}
+            link = replace(link, state="up", tx_bytes=tx, rx_bytes=rx)
+            return LinkReading(link=link, read_at=now, health_read_at=now, gpu_paths=paths)
+
+        rails = [read(self._rail(gpu.index, pace), _RAIL_RATE * pace, _RAIL_RATE * pace, gpu) for gpu in gpus]
+        member = Link(name="", kind="ethernet", driver="ice", speed_bits_per_s=25 * 10**9, errors={"rx_errors": 0})
+        members = [read(replace(member, name=name), 1.05e6, _STORAGE_RATE * pace / 2) for name in ("eth0", "eth1")]
+        stacked = Link(name="", kind="ethernet", within_parents=True, counted=False, speed_bits_per_s=50 * 10**9)
+        bond = replace(stacked, name="bond0", virtual="bond", parents=("eth0", "eth1"))
+        vlan = replace(stacked, name="bond0.120", virtual="vlan", parents=("bond0",))
+        return *rails, *members, *(read(link, 2.1e6, _STORAGE_RATE * pace) for link in (bond, vlan))
+
+    def holders(self, ranks: Sequence[Process]) -> dict[str, Holders]:
+        return {
+            f"mlx5_{rail}": Holders((LinkUser(pid=rank.pid, name=rank.name),), complete=True)
+            for rail, rank in enumerate(ranks)
+        }
+
+    def connections(
+        self, ranks: Sequence[Process], loaders: Sequence[Process], pace: float, now: float
+    ) -> dict[ProcessKey, ConnectionReading]:
+        def read(process: Process, devices: tuple[str, ...], *peers: tuple[str, float, float]) -> ConnectionReading:
+            sockets = {
+                number: TcpSocket(
+                    peer=peer,
+                    local=peer == _OWN_ADDRESS,
+                    tx_bytes=self._bytes((process.pid, peer, "tx"), tx_rate),
+                    rx_bytes=self._bytes((process.pid, peer, "rx"), rx_rate),
+                    resent_bytes=0,
+                    round_trip_s=21e-6 if peer == _OWN_ADDRESS else 180e-6,
+                )
+                for number, (peer, tx_rate, rx_rate) in enumerate(peers)
+            }
+            return ConnectionReading(read_at=now, sockets=sockets, rdma_devices=devices)
+
+        control = (_OWN_ADDRESS, 300, 300), (_OTHER_NODE_ADDRESS, 900, 900)
+        storage = _STORAGE_ADDRESS, 40e3, 0.96 * _STORAGE_RATE * pace / len(loaders)
+        found = {rank.key: read(rank, (f"mlx5_{rail}",), *control) for rail, rank in enumerate(ranks)}
+        return found | {loader.key: read(loader, (), storage) for loader in loaders}
+
+    def _rail(self, index: int, pace: float) -> Link:
+        errors = {
+            "link_downed": 0,
+            "symbol_error": round(self._count((index, "symbols"), 0.05 * (index == _POOR_RAIL))),
+            "port_xmit_wait": round(self._count((index, "wait"), 9000 * pace)),
+        }
+        return Link(
+            name=f"mlx5_{index}:1",
+            kind="infiniband",
+            rdma=True,
+            driver="mlx5_core",
+            pci_bus_id=f"0000:{0x19 + 0x1C * index:02x}:00.0",
+            pcie_width=16,
+            pcie_width_max=16,
+            speed_bits_per_s=400 * 10**9,
+            errors=errors,
+        )
+
+    def _bytes(self, counter: object, rate: float) -> int:
+        return round(self._count(counter, rate * self._chance.uniform(0.98, 1.02)))

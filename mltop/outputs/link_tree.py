@@ -1,0 +1,53 @@
+"""Links as a tree: hardware first, and under each link those that run on it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mltop.model.link import Link
+
+_DEEPEST = 8
+
+
+class LinkRow(NamedTuple):
+    link: Link
+    branch: str = ""
+
+
+def shown_links(links: Sequence[Link]) -> list[Link]:
+    """Without unplugged interfaces, and without those stacked on others: a host can have hundreds of veths."""
+    return [
+        link
+        for link in links
+        if link.rdma or link.troubles or (link.counted and (link.state != "down" or link.rx_bytes))
+    ]
+
+
+def link_rows(links: Sequence[Link]) -> list[LinkRow]:
+    """A link with several parents comes once, under the last of them, and they stand together."""
+    by_name = {link.name: link for link in links}
+    children: defaultdict[str | None, list[Link]] = defaultdict(list)
+    beside: dict[str, str] = {}
+    for link in links:
+        parents = [name for name in by_name if name in link.parents] if link.parents[1:] else link.parents
+        parents = [name for name in parents if name in by_name]
+        children[parents[-1] if parents else None].append(link)
+        beside |= dict.fromkeys(parents[1:], parents[0]) if parents else {}
+
+    def carries_rdma(link: Link, depth: int = 0) -> bool:
+        return link.rdma or (depth < _DEEPEST and any(carries_rdma(each, depth + 1) for each in children[link.name]))
+
+    def walk(link: Link, branch: str, indent: str) -> Iterator[LinkRow]:
+        yield LinkRow(link, branch)
+        below = children[link.name] if len(indent) < 2 * _DEEPEST else []
+        for child in below:
+            last = child is below[-1]
+            yield from walk(child, indent + ("└ " if last else "├ "), indent + ("  " if last else "│ "))
+
+    groups: defaultdict[str, list[Link]] = defaultdict(list)
+    for root in children[None]:
+        groups[beside.get(root.name, root.name)].append(root)
+    ordered = sorted(groups.values(), key=lambda group: (not any(map(carries_rdma, group)), not group[0].counted))
+    rows = [row for group in ordered for root in group for row in walk(root, "", "")]
+    placed = {row.link.name for row in rows}
+    return rows + [LinkRow(link) for link in links if link.name not in placed]

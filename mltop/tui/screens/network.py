@@ -1,0 +1,173 @@
+"""The network: every link, each job's traffic, and all about the selected ones."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from textual.geometry import Region
+
+from mltop.model.link import Link
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.job_facts import job_lines
+from mltop.outputs.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
+from mltop.outputs.lines import Line, dim, wrap
+from mltop.outputs.link_facts import link_lines
+from mltop.outputs.link_table import link_columns, link_figure, network_summary
+from mltop.outputs.link_tree import LinkRow, link_rows
+from mltop.outputs.units import byte_rate
+from mltop.tui.screens.base import Context, View
+from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.widgets.graph import Graph, draw_graphs
+from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side, stacked, title
+from mltop.tui.widgets.table import Pager, Table
+
+_TABLE_FRAME = 3
+_DETAIL_HEIGHT, _SMALLEST_DETAIL = 14, 6
+_SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 12
+_BOTH_DETAILS_WIDTH = 120
+
+
+class NetworkScreen(ProcessView):
+    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
+        ("esc", "back"),
+        ("tab", "panel"),
+        ("enter", "open"),
+        ("1-4", "zoom"),
+        ("space", "pause"),
+    ]
+
+    def __init__(
+        self,
+        context: Context,
+        process_screen: Callable[[Context, Process], View],
+        *,
+        link: str | None = None,
+        process: Process | None = None,
+    ) -> None:
+        """It opens on the `link` or the `process`, or else on the link with the worst trouble."""
+        super().__init__(context)
+        self._process_screen = process_screen  # handed in, because that screen opens this one
+        self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
+        self._jobs: Table[JobRow] = Table(key=lambda row: row.key)
+        self._about_link, self._about_job = Pager(), Pager()
+        self.panels = self._links, self._jobs, self._about_link, self._about_job
+        self.active: Pager | None = self._links
+        if snapshot := context.playback.snapshot:
+            self._links.rows, self._jobs.rows = link_rows(snapshot.links), job_rows(snapshot)
+            self._links.select(link or _most_troubled(snapshot.links))
+            for row in (row for row in self._jobs.rows if process and row.members[0].key == process.key):
+                self._jobs.select(row.key)
+                self.active = self._jobs
+
+    def heading(self, snapshot: Snapshot, width: int) -> Line:
+        return [("› ", "dim"), ("Network", "bold"), ("  ", ""), (snapshot.host.name, "")]
+
+    def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
+        links, jobs, history = link_rows(snapshot.links), job_rows(snapshot), self.context.playback.history
+        graphs, (link_area, job_area, about_link, about_job) = self._arrange(region, len(links), len(jobs))
+        self._links.update(links, link_area, link_columns(history))
+        self._jobs.update(jobs, job_area, JOB_COLUMNS)
+        link, job = self._links.selected.link if self._links.selected else None, self._jobs.selected
+        draw_graphs(sheet, graphs, _graphs(snapshot, link), history)
+
+        border = self._border(self._links, "Links")._replace(top_right=network_summary(snapshot, region.width - 18))
+        if link:
+            rdma = snapshot.source("rdma")
+            self._links.draw(sheet, border._replace(bottom=dim(rdma.detail or "") if rdma else []), always_marked=True)
+            lines = link_lines(link, inside(about_link).width) if about_link else []
+            self._about_link.show(sheet, about_link, self._border(self._about_link, link.name), lines)
+        else:
+            sheet.box(link_area, border, [dim("No network interface is visible.")])
+        if job:
+            self._jobs.draw(sheet, self._border(self._jobs, "Jobs"), always_marked=True)
+            lines = job_lines(job, inside(about_job).width) if about_job else []
+            self._about_job.show(sheet, about_job, self._border(self._about_job, job_title(job)), lines)
+        else:
+            reason = wrap(_explain_no_job(snapshot), inside(job_area or about_job).width, "dim")
+            sheet.box(job_area or about_job, self._border(self._jobs, "Jobs"), reason)
+
+    def chosen_process(self) -> Process | None:
+        row = self._jobs.selected
+        return row.members[0] if row and not row.members[1:] and self._on_jobs else None
+
+    def action_move(self, count: int) -> None:
+        """The arrows run on from one table into the other."""
+        if self.active and not self.active.move(count):
+            if self.active is self._links and count == 1 and self._jobs.region and self._jobs.rows:
+                self.active = self._jobs
+            elif self.active is self._jobs and count == -1 and self._links.region:
+                self.active = self._links
+        self.redraw()
+
+    def action_open(self) -> None:
+        if process := self.chosen_process():
+            self.open(self._process_screen(self.context, process))
+        else:
+            self.action_zoom(self.panels.index(self._about_job if self._on_jobs else self._about_link) + 1)
+
+    def action_back(self) -> None:
+        if self.zoomed in (self._about_link, self._about_job):
+            self.active = self._jobs if self._on_jobs else self._links
+        super().action_back()
+
+    @property
+    def _on_jobs(self) -> bool:
+        return self.active in (self._jobs, self._about_job)
+
+    def _border(self, panel: Pager, name: str) -> Border:
+        return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
+
+    def _arrange(self, region: Region, link_count: int, job_count: int) -> tuple[Region, list[Region]]:
+        """The graphs' region, and each panel's."""
+        if self.zoomed:
+            return Region(), [region if panel is self.zoomed else Region() for panel in self.panels]
+        room = region.height - (_SMALLEST_DETAIL if region.height >= 16 else 0)
+        links, jobs = max(link_count, 1) + _TABLE_FRAME, max(job_count, 1) + _TABLE_FRAME
+        if links + jobs > room:  # the table in use gets the larger part
+            share = room * (1 if self._on_jobs else 2) // 3
+            links = min(links, max(share, room - jobs, _TABLE_FRAME + 1))
+            jobs = min(jobs, room - links)
+        spare = region.height - links - jobs
+        graphs = min(spare - _DETAIL_HEIGHT, _TALLEST_GRAPHS)
+        graphs = graphs if graphs >= _SMALLEST_GRAPHS else _SMALLEST_GRAPHS * (spare >= _SMALLEST_GRAPHS + 8)
+        top, link_area, job_area, details = stacked(region, [graphs, links, jobs, spare - graphs])
+        if job_count and region.width >= _BOTH_DETAILS_WIDTH:
+            return top, [link_area, job_area, *side_by_side(details, 2)]
+        about = [Region(), details] if self._on_jobs and job_count else [details, Region()]
+        return top, [link_area, job_area, *about]
+
+
+def _most_troubled(links: Sequence[Link]) -> str | None:
+    worst = (
+        (link, each)
+        for severity in ("critical", "warning")
+        for link in links
+        for each in link.troubles[:1]
+        if each.severity == severity
+    )
+    return next((link.name for link, _ in worst), None)
+
+
+def _graphs(snapshot: Snapshot, link: Link | None) -> list[Graph]:
+    graphs = []
+    if link:
+        limit = link.speed_bits_per_s and link.speed_bits_per_s / 8
+        graphs += [
+            Graph(
+                f"{link.name} {way.upper()}",
+                link_figure(link.name, f"{way}_bytes_per_s"),
+                byte_rate,
+                "traffic",
+                limit,
+                1e6,
+            )
+            for way in ("rx", "tx")
+        ]
+    if any(each.rdma for each in snapshot.links):
+        graphs.append(Graph("Host RDMA TX", lambda now: now.host.rdma_tx_bytes_per_s, byte_rate, "accent", floor=1e9))
+    return [*graphs, Graph("Host IP RX", lambda now: now.host.network_rx_bytes_per_s, byte_rate, "accent", floor=1e6)]
+
+
+def _explain_no_job(snapshot: Snapshot) -> str:
+    hidden = next((process.tcp_detail for process in snapshot.processes if process.tcp_detail), None)
+    return f"No ML process is seen to use the network. {hidden or ''}"
