@@ -15,6 +15,7 @@ SCREENS = {
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
     "process": (160, 50, ("Enter",), "Operations"),
+    "network": (160, 50, ("N",), "Links"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
 }
 

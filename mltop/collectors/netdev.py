@@ -102,8 +102,12 @@ def _virtual(folder: Path, entries: list[str], stacked: bool) -> str | None:
         return named[1]
     if marks := [word for entry, word in (("bonding", "bond"), ("bridge", "bridge")) if entry in entries]:
         return marks[0]
-    paired = not stacked and read_int(folder / "iflink") not in (read_int(folder / "ifindex"), 0, None)
-    return "veth" if paired else "software"
+    # The two ends of a pair can have the same index in their namespaces, but a veth always claims 10 Gb/s.
+    paired = (
+        read_int(folder / "iflink") not in (read_int(folder / "ifindex"), 0, None)
+        or read_int(folder / "speed") == 10_000
+    )
+    return "veth" if paired and not stacked and "tun_flags" not in entries else "software"
 
 
 def _is_representor(folder: Path) -> bool:

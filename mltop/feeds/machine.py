@@ -90,19 +90,19 @@ class Machine:
             links=self._network.links,
             rdma_holders=self._network.holders,
             connections=self._network.connections,
-            sources=tuple(self._status(poller, gpus) for poller in self._pollers),
+            sources=(*(self._status(poller, gpus) for poller in self._pollers), *self._network.sources),
         )
 
     def close(self) -> None:
         self._nvml.close()
+        self._network.close()
         for poller in self._pollers:
             poller.close()
 
     @property
     def _pollers(self) -> tuple[Poller[Any], ...]:
         dcgm = [self._dcgm_poller] if self._dcgm else []
-        others: list[Poller[Any]] = [self._host_poller, self._process_poller, *self._network.pollers]
-        return self._nvml_poller, self._amdgpu_poller, *dcgm, *others
+        return self._nvml_poller, self._amdgpu_poller, *dcgm, self._host_poller, self._process_poller
 
     async def _poll_nvml(self, timeout_s: float) -> None:
         async def poll(limit_s: float) -> None:

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from mltop.collectors.netdev import SURVEY_INTERVAL_S, NetdevCollector
 from mltop.collectors.rdma.collector import HEALTH_INTERVAL_S, RdmaCollector
 from mltop.collectors.rdma.users import RdmaUserCollector
-from mltop.collectors.tcp.collector import TcpCollector
+from mltop.collectors.tcp.collector import NOT_LISTED, TcpCollector
 from mltop.feeds.poller import Poller
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ConnectionReading, Holders, LinkReading
+from mltop.model.snapshot import Source
 
 _LAST_HEALTH_AGE_S = 0.9
 
@@ -26,8 +28,11 @@ class Network:
         self._tcp_poller: Poller[dict[ProcessKey, ConnectionReading]] = Poller("tcp")
 
     @property
-    def pollers(self) -> tuple[Poller[Any], ...]:
-        return self._rdma_poller, self._user_poller, self._netdev_poller, self._tcp_poller
+    def sources(self) -> tuple[Source, ...]:
+        tcp = self._tcp_poller.status()
+        if tcp.state == "ok" and any(each.detail == NOT_LISTED for each in self.connections.values()):
+            tcp = replace(tcp, state="unavailable", detail=NOT_LISTED)
+        return self._rdma_poller.status(), self._user_poller.status(), self._netdev_poller.status(), tcp
 
     @property
     def links(self) -> tuple[LinkReading, ...]:
@@ -55,3 +60,7 @@ class Network:
 
     async def poll_connections(self, processes: Collection[ProcessKey], timeout_s: float) -> None:
         await self._tcp_poller.poll(lambda: self._tcp.read(processes), timeout_s)
+
+    def close(self) -> None:
+        for poller in (self._rdma_poller, self._user_poller, self._netdev_poller, self._tcp_poller):
+            poller.close()

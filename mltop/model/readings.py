@@ -92,6 +92,7 @@ class LinkReading(Record, frozen=True, kw_only=True):
     read_at: float
     health_read_at: float | None = None
     gpu_paths: dict[str, GpuPath] = {}  # noqa: RUF012 (msgspec copies it); by the GPU's PCI address
+    parent_bytes: tuple[int, int] | None = None  # sent and received, where its own are estimated from them
 
 
 class Holders(NamedTuple):

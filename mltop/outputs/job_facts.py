@@ -63,6 +63,7 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
         "Per step": _per_step(row),
         "NCCL": _library(nccl) if first.nccl else None,
         "Settings": " ".join(f"{name}={value}" for name, value in (nccl.settings or {}).items()),
+        "Conf file": nccl.settings_detail,
         "Share": _share(first),
         "Inspector": nccl.collectives_detail,
     }
@@ -105,12 +106,17 @@ def _share(process: Process) -> str | None:
 
 
 def _ras(ras: Ras, width: int) -> list[Line]:
-    age = "" if ras.age_s is None else f"{plural(len(ras.communicators), 'communicator')}, {duration(ras.age_s)} ago."
+    age = (
+        ""
+        if ras.age_s is None
+        else f"{plural(ras.communicator_count or 0, 'communicator')}, {duration(ras.age_s)} ago."
+    )
     lines = labelled({"RAS": f"{age} {ras.detail or ''}".strip() or ras.state}, width)
     for group in ras.communicators[:_MOST_ROWS]:
         odd_first = sorted(group.ranks, key=lambda rank: (rank.state == "ok", not rank.lagging))
-        lines += [dim(f"{plural(group.size or len(group.ranks), 'rank')} in {group.id}")]
-        lines += draw_table(_RAS_COLUMNS, odd_first[:_MOST_ROWS], width)
+        members = plural(group.size or len(group.ranks), "rank")
+        lines += [dim(f"{members}, {group.missing_count} missing, {group.lagging_count} lagging, in {group.id}")]
+        lines += draw_table(_RAS_COLUMNS, odd_first, width) if odd_first else []
     return lines
 
 

@@ -76,10 +76,11 @@ def test_a_ranks_bytes_match_the_theory_and_the_host_total_its_interface(hosts, 
     until(watcher, settled)
     assert (moved("tx"), moved("rx")) == pytest.approx((theory, theory), rel=0.02)
     assert seen[-1]["links"][0]["tx_bytes"] - first["links"][0]["tx_bytes"] == pytest.approx(wire, rel=0.001)
+    assert seen[-1]["links"][0]["virtual"] == "veth"
     assert all(each["host"]["network_tx_bytes_per_s"] == each["links"][0]["tx_bytes_per_s"] for each in seen)
     # A rate's own interval differs from its snapshot's when the machine is busy.
     assert integral(lambda each: process(each, pid)["tcp_tx_bytes_per_s"]) == pytest.approx(theory, rel=0.1)
-    assert integral(lambda each: each["jobs"][0]["remote_tcp_tx_bytes_per_s"]) == pytest.approx(theory, rel=0.1)
+    assert integral(lambda each: process(each, pid)["remote_tcp_rx_bytes_per_s"]) == pytest.approx(theory, rel=0.1)
     peers = process(max(seen, key=lambda each: process(each, pid)["tcp_tx_bytes_per_s"]), pid)["tcp_peers"]
     assert [(peer["address"], peer["local"]) for peer in peers] == [(ADDRESSES[1], False), (ADDRESSES[0], True)]
 
@@ -107,6 +108,6 @@ def test_bytes_per_step(hosts, programs):
 
     def near_the_truth(found):
         figures = process(found, pid)["tcp_tx_bytes_per_step"], found["jobs"][0]["tx_bytes_per_step"]
-        return figures == pytest.approx((GRADIENT_BYTES,) * 2, rel=0.1)
+        return figures == pytest.approx((GRADIENT_BYTES, 2 * GRADIENT_BYTES), rel=0.1)  # root sees both ranks
 
     assert until(watcher, near_the_truth, most=90)["jobs"][0]["step_s"]

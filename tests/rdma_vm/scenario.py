@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 MLTOP = str(Path(sys.executable).with_name("mltop"))
-MESSAGE_BYTES, MESSAGES = 65536, 1500
+MESSAGE_BYTES, MESSAGES = 65536, 6000
 UNPRIVILEGED = ["setpriv", "--reuid", "1234", "--regid", "1234", "--clear-groups"]
 # As in NCCL, a thread other than the main one sets the device up.
 HOLD_DEVICE = """
@@ -51,7 +51,6 @@ def follow(watcher, done, after=0):
     found, deadline = [json.loads(watcher.stdout.readline())], time.monotonic() + 60
     while not done(found[-1]) and time.monotonic() < deadline:
         found.append(json.loads(watcher.stdout.readline()))
-    print(f"line {done.__code__.co_firstlineno} after {time.monotonic():.0f} s", flush=True)
     return found + [json.loads(watcher.stdout.readline()) for _ in range(after)]
 
 
@@ -75,7 +74,7 @@ def main():
     server.wait()
 
     shell("tc qdisc add dev veth0 root netem loss 2%")
-    server = listening(50)
+    listening(50)
     benchmark("rxe0", 50, "127.0.0.1").wait()
     shell("tc qdisc del dev veth0 root")
     seen["loss"] = follow(watcher, lambda found: "out_of_seq_request" in port(found, "rxe1:1")["error_growth"])[-1]
@@ -84,9 +83,8 @@ def main():
         [*UNPRIVILEGED, sys.executable, "-c", HOLD_DEVICE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
     holder.stdout.readline()
-    server = listening(MESSAGES)
-    seen |= {"holder": holder.pid, "second_server": server.pid}
-    seen["held"] = follow(watcher, lambda found: {holder.pid, server.pid} == set(holders(found)))[-1]
+    seen["holder"] = holder.pid
+    seen["held"] = follow(watcher, lambda found: holders(found) == [holder.pid])[-1]
 
     shell("ip netns add container")
     options = ["--json", "--duration", "8", "--pid", str(holder.pid)]
@@ -104,6 +102,7 @@ def main():
         "rdma link add rxe7 type rxe netdev bond7 && rdma link delete rxe0"
     )
     seen["changed"] = follow(watcher, lambda found: port(found, "rxe7:1") and not port(found, "rxe0:1"), 2)[-1]
+    watcher.kill()
     Path(os.environ["OUT"], "seen.json").write_text(json.dumps(seen))
 
 

@@ -21,6 +21,8 @@ SCREENS = {
     "threads-100x16": ("enter", "T"),
     "gpu-80x24": GPU,
     "gpu-120x35": GPU,
+    "network-80x24": ("N",),
+    "network-160x50": ("enter", "N"),
     "signal-80x24": ("k",),
     "help-100x70": ("h",),
 }

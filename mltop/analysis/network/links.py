@@ -1,7 +1,7 @@
 """Links with their rates, their neighbours and their users."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ class Links:
         self._health = HealthHistory()
 
     def update(self, readings: Readings, gpus: Sequence[Gpu]) -> tuple[Link, ...]:
+        readings = replace(readings, links=_read_together(readings.links))
         counts: dict[tuple[str, Way], Count] = {}
         for each in readings.links:
             counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
@@ -79,6 +80,19 @@ def host_rate(links: Sequence[Link], way: Way, *, rdma: bool) -> float | None:
     rates = own_rates(links, way)
     known = [rates[link.name] for link in links if link.counted and link.rdma == rdma and _has_counter(link, way)]
     return None if None in known else total(known)
+
+
+def _read_together(readings: Sequence[LinkReading]) -> tuple[LinkReading, ...]:
+    """A Soft-RoCE port is subtracted from its interface, so both must be from the same instant."""
+    seen = {
+        name: (each.parent_bytes, each.read_at) for each in readings if each.parent_bytes for name in each.link.parents
+    }
+
+    def as_seen(reading: LinkReading) -> LinkReading:
+        (tx, rx), read_at = seen[reading.link.name]
+        return replace(reading, link=replace(reading.link, tx_bytes=tx, rx_bytes=rx), read_at=read_at)
+
+    return tuple(as_seen(each) if each.link.name in seen else each for each in readings)
 
 
 def _rate(link: Link, way: Way) -> float | None:

@@ -36,8 +36,8 @@ class Past(NamedTuple):
 def find_troubles(link: Link, past: Past, siblings: Sequence[Link]) -> tuple[LinkTrouble, ...]:
     """The most serious first."""
     found = [*_state(link, past), *_speed(link, siblings), *_saturation(link)]
-    flapping = any(trouble.kind == "flapping" for trouble in found)
-    found += [trouble for trouble in _growth(link) if not (flapping and trouble.kind == "link_lost")]
+    said = any(trouble.kind in ("down", "flapping") for trouble in found)
+    found += [trouble for trouble in _growth(link) if not (said and trouble.kind == "link_lost")]
     return tuple(sorted(found, key=lambda trouble: _SEVERITIES.index(trouble.severity)))
 
 
@@ -54,7 +54,7 @@ def group_siblings(links: Sequence[Link]) -> dict[str, list[Link]]:
 
 
 def _state(link: Link, past: Past) -> Iterator[LinkTrouble]:
-    if not link.rdma and link.virtual not in (None, "vf", "bond"):
+    if not link.counted and link.virtual not in (None, "bond"):
         return  # a container's interface goes down whenever the container ends
     severity = "critical" if link.rdma else "warning"
     if link.rdma and link.state in ("init", "armed"):

@@ -63,9 +63,21 @@ class _Port:
         if due:
             self._errors, self._health_at = self._read_health(), time.monotonic()
         link = replace(
-            self._link, state=state, errors=self._errors, estimated=self._meter.estimated, **traffic._asdict()
+            self._link,
+            state=state,
+            tx_bytes=traffic.tx_bytes,
+            rx_bytes=traffic.rx_bytes,
+            estimated=self._meter.estimated,
+            errors=self._errors,
+            detail=traffic.detail,
         )
-        return LinkReading(link=link, read_at=read_at, health_read_at=self._health_at, gpu_paths=self._gpu_paths)
+        return LinkReading(
+            link=link,
+            read_at=read_at,
+            health_read_at=self._health_at,
+            gpu_paths=self._gpu_paths,
+            parent_bytes=traffic.parent_bytes,
+        )
 
     def _open_counters(self) -> None:
         interfaces = (self._folder.parents[3] / "net" / name for name in self._link.parents)

@@ -11,6 +11,7 @@ class Traffic(NamedTuple):
     tx_bytes: int | None = None
     rx_bytes: int | None = None
     detail: str | None = None
+    parent_bytes: tuple[int, int] | None = None
 
 
 class _ByteCounters(NamedTuple):
@@ -90,7 +91,9 @@ class _SoftMeter(Meter):
         if (own := self.group.read(_SOFT_PACKETS.values())) is None:
             return _FAILS
         tx, rx = (self._total(way, own.get(name)) for way, name in _SOFT_PACKETS.items())
-        return _HIDDEN if tx is None or rx is None else Traffic(tx, rx)
+        if tx is None or rx is None:
+            return _HIDDEN
+        return Traffic(tx, rx, parent_bytes=(self._before["tx"][2], self._before["rx"][2]))
 
     def _total(self, way: str, own_packets: int | None) -> int | None:
         packets, size = (read_int(self._statistics / f"{way}_{unit}") for unit in ("packets", "bytes"))
@@ -102,7 +105,7 @@ class _SoftMeter(Meter):
         if min(own_packets, packets, size) < 0:
             self._totals[way] = 0
         elif packets:
-            self._totals[way] += min(size * min(own_packets, packets) // packets, own_packets * _LARGEST_PACKET_BYTES)
+            self._totals[way] += min(own_packets * size // packets, own_packets * _LARGEST_PACKET_BYTES)
         return self._totals[way]
 
 

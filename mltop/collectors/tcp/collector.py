@@ -10,10 +10,11 @@ from pathlib import Path
 from mltop.collectors.descriptors import Descriptors, read_descriptors
 from mltop.collectors.tcp.diag import read_sockets
 from mltop.model.process import ProcessKey
-from mltop.model.readings import ConnectionReading, SourceError
+from mltop.model.readings import ConnectionReading
 
 _RESCAN_S = 10
 _REST_PER_WORK = 100  # where sockets come and go all the time, matching them still costs at most 1% of a core
+NOT_LISTED = "The kernel does not list TCP sockets. An admin can run: modprobe tcp_diag"
 _OTHER_USER = "Only its owner and root may see its connections. Run mltop with sudo."
 _OTHER_NAMESPACE = "It has a network namespace of its own. Run mltop with sudo on the host, or inside its container."
 
@@ -55,10 +56,8 @@ class _Namespace:
         try:
             sockets, detail = read_sockets(None if self._own else members[0][0]), None
         except OSError as error:
-            if self._own:
-                cause = f"The kernel does not list TCP sockets: {error.strerror or error}."
-                raise SourceError("unavailable", f"{cause} An admin can run: modprobe tcp_diag") from None
-            sockets, detail = {}, _OTHER_NAMESPACE
+            refused = isinstance(error, PermissionError) and not self._own
+            sockets, detail = {}, _OTHER_NAMESPACE if refused else NOT_LISTED
         read_at = time.monotonic()
         self._match(members, frozenset(sockets))
         opened = frozenset() if self._previous is None else frozenset(sockets).difference(self._previous)

@@ -5,9 +5,12 @@ import math
 from collections.abc import AsyncGenerator, Collection
 from datetime import datetime, timezone
 
+from msgspec.structs import replace
+
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.nccl.joining import NcclJoin
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
@@ -31,7 +34,7 @@ class DemoFeed:
         self._attachment = Attachment(options.pids)
         self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
         self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
-        self._step_traffic = StepTraffic()
+        self._step_traffic, self._nccl = StepTraffic(), NcclJoin()
         self._window_s: float = LIVE_WINDOW_S
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
@@ -84,4 +87,7 @@ class DemoFeed:
             self._profiles.set_window(self._window_s)
             self._profiles.add(self._node.stacks(working, _RATE_HZ))
         lines = {process.key: SOURCE_LINES for process in working}
-        return self._step_traffic.attach(self._profiles.attach(snapshot, lines, self._node.now))
+        snapshot = self._step_traffic.attach(self._profiles.attach(snapshot, lines, self._node.now))
+        if sampled:
+            self._nccl.add(self._node.nccl(snapshot.processes))
+        return replace(snapshot, processes=self._nccl.attach(snapshot, ()))

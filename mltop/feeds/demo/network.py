@@ -7,11 +7,15 @@ from msgspec.structs import replace
 
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
+from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReading, TcpSocket
 
 _POOR_RAIL = 5
 _RAIL_RATE, _STORAGE_RATE = 19e9, 410e6
+_STEP_S, _CALLS_PER_STEP = 0.82, 32
+# Each with the size of a rank's shard, and its time in a step.
+_COLLECTIVES = (("AllGather", 64 * 2**20, 0.11), ("ReduceScatter", 64 * 2**20, 0.12))
 _OWN_ADDRESS, _STORAGE_ADDRESS, _OTHER_NODE_ADDRESS = "192.0.2.7", "192.0.2.200", "192.0.2.8"
 
 
@@ -83,3 +87,22 @@ class DemoNetwork:
 
     def _bytes(self, counter: object, rate: float) -> int:
         return round(self._count(counter, rate * self._chance.uniform(0.98, 1.02)))
+
+
+def read_nccl(rank: int, time: float, seconds: float, delay_s: float, late: bool) -> NcclReading:
+    """The calls of the last `seconds`. Where one rank is `late` by `delay_s` in each step, the others wait for it."""
+    step_s = _STEP_S + delay_s
+    calls = []
+    for name, size_bytes, busy_s in _COLLECTIVES:
+        busy_s += delay_s * (name == "AllGather" and not late)
+        count = max(round(_CALLS_PER_STEP * seconds / step_s), 1)
+        time_s = busy_s / _CALLS_PER_STEP
+        call = Call(0, time_s, name, "fsdp", 16, 2, size_bytes, 15 * size_bytes / time_s, lane=())
+        calls += [call._replace(written_at=time - seconds * number / count) for number in range(count)]
+    return NcclReading(
+        nccl=Nccl(
+            version="2.29.2", settings={"NCCL_DEBUG": "INFO", "NCCL_IB_HCA": "mlx5", "NCCL_INSPECTOR_ENABLE": "1"}
+        ),
+        log=NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True),
+        inspector=InspectorReading(calls=tuple(sorted(calls, key=lambda call: call.written_at))),
+    )

@@ -8,9 +8,10 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from mltop.feeds.demo import programs
-from mltop.feeds.demo.network import DemoNetwork
+from mltop.feeds.demo.network import DemoNetwork, read_nccl
 from mltop.model.gpu import Gpu
-from mltop.model.process import OsThread, Owner, Process
+from mltop.model.nccl import NcclReading
+from mltop.model.process import OsThread, Owner, Process, ProcessKey
 from mltop.model.readings import (
     GpuClient,
     GpuReading,
@@ -84,6 +85,14 @@ class DemoNode:
                 step = programs.training_step(0.02, 1.04 if self._slow else 0)
             windows.append(programs.sample(process.key, step, self._previous, self.now, rate_hz, self._chance))
         return StackReading(tuple(windows), dict.fromkeys(process.key for process in processes))
+
+    def nccl(self, processes: Collection[Process]) -> dict[ProcessKey, NcclReading]:
+        time = (self._epoch + timedelta(seconds=self.now)).timestamp()
+        return {
+            each.key: read_nccl(each.rank, time, self.now - self._previous, 1.04 * self._slow, each.rank == SLOW_RANK)
+            for each in processes
+            if each.rank is not None
+        }
 
     def processes(self) -> tuple[ProcessReading, ...]:
         script = ("train.py", "--config", "8b.yaml")

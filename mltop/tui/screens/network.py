@@ -75,13 +75,13 @@ class NetworkScreen(ProcessView):
             rdma = snapshot.source("rdma")
             self._links.draw(sheet, border._replace(bottom=dim(rdma.detail or "") if rdma else []), always_marked=True)
             lines = link_lines(link, inside(about_link).width) if about_link else []
-            self._about_link.show(sheet, about_link, self._border(self._about_link, link.name), lines)
+            self._about_link.show(sheet, about_link, self._border(self._about_link, f"Link {link.name}"), lines)
         else:
             sheet.box(link_area, border, [dim("No network interface is visible.")])
         if job:
             self._jobs.draw(sheet, self._border(self._jobs, "Jobs"), always_marked=True)
             lines = job_lines(job, inside(about_job).width) if about_job else []
-            self._about_job.show(sheet, about_job, self._border(self._about_job, job_title(job)), lines)
+            self._about_job.show(sheet, about_job, self._border(self._about_job, _name(job)), lines)
         else:
             reason = wrap(_explain_no_job(snapshot), inside(job_area or about_job).width, "dim")
             sheet.box(job_area or about_job, self._border(self._jobs, "Jobs"), reason)
@@ -135,6 +135,10 @@ class NetworkScreen(ProcessView):
             return top, [link_area, job_area, *side_by_side(details, 2)]
         about = [Region(), details] if self._on_jobs and job_count else [details, Region()]
         return top, [link_area, job_area, *about]
+
+
+def _name(row: JobRow) -> str:
+    return f"{'Job of' if row.whole and row.job.pids[1:] else 'PID'} {job_title(row)}"
 
 
 def _most_troubled(links: Sequence[Link]) -> str | None:
