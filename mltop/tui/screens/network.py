@@ -77,7 +77,7 @@ class NetworkScreen(ProcessView):
             lines = link_lines(link, inside(about_link).width) if about_link else []
             self._about_link.show(sheet, about_link, self._border(self._about_link, f"Link {link.name}"), lines)
         else:
-            sheet.box(link_area, border, [dim("No network interface is visible.")])
+            sheet.box(link_area or about_link, border, [dim("No network interface is visible.")])
         if job:
             self._jobs.draw(sheet, self._border(self._jobs, "Jobs"), always_marked=True)
             lines = job_lines(job, inside(about_job).width) if about_job else []
