@@ -163,6 +163,16 @@ class TestCounters:
         job = Job(steady(lambda number: [(at(12), 1), (at(30), 0.5 * (number % 10 == 0))], 0.1), 30)
         assert watch(job, 30, 100, counters=lambda steps, _: {"step": steps}).step_s == near(0.1)
 
+    def test_a_frameworks_counter_rules_out_a_multiple_even_when_it_gives_no_pace(self):
+        fit = Frame("TensorFlowTrainer.fit", "/v/site-packages/keras/src/backend/tensorflow/trainer.py", 1)
+
+        def bursts(number, now, chance):
+            return [(at(12, fit), 0.02 if now % 6 < 3 else 0.2), (at(30), 0.5 * (now % 2 < 0.2))]
+
+        for seed in range(5):
+            found = watch(Job(bursts, 30, seed), 30, 100, counters=lambda steps, _: {"begin_step": steps}, frame=fit)
+            assert found.step_s is None or found.step_s < 0.3
+
     def test_the_step_goes_when_it_stands_still(self):
         job = Job(changing(steady(one_line, 0.1), 10, hung(at(12))), 25)
         found = watch(job, 25, 100, counters=lambda steps, _: {"step": steps}, live=True)

@@ -57,11 +57,21 @@ def find_pace(counts: Sequence[Count], paused_s: Callable[[float, float], float]
 
 def agrees(counts: Sequence[Count], step_s: float) -> bool:
     """It needs fewer steps than a pace does, since it only has to rule out a multiple."""
-    rises = [
-        (after.time - before.time, after.value - before.value) for before, after in pairwise(_without_garbage(counts))
-    ]
-    seconds, steps = (sum(rise[index] for rise in rises if rise[1] >= 0) for index in (0, 1))
+    seconds, steps = _risen(counts)
     return steps >= 2 and abs(steps - seconds / step_s) <= 1 + _TOLERANCE * steps
+
+
+def outruns(counts: Sequence[Count], step_s: float) -> bool:
+    """It counted far more steps than `step_s` allows. Resets and pauses can only lower the count."""
+    seconds, steps = _risen(counts)
+    return steps > 2 * (seconds / step_s + 1)
+
+
+def _risen(counts: Sequence[Count]) -> tuple[float, int]:
+    rises = [(before, after) for before, after in pairwise(_without_garbage(counts)) if after.value >= before.value]
+    return sum(after.time - before.time for before, after in rises), sum(
+        after.value - before.value for before, after in rises
+    )
 
 
 def _without_garbage(counts: Sequence[Count]) -> list[Count]:

@@ -12,7 +12,7 @@ from mltop.analysis.rule_files import CounterEntry
 from mltop.analysis.samples import Thread
 from mltop.analysis.steps import laps, source
 from mltop.analysis.steps.counters import CounterNames
-from mltop.analysis.steps.counts import Count, agrees, find_pace
+from mltop.analysis.steps.counts import Count, agrees, find_pace, outruns
 from mltop.analysis.steps.laps import Stay
 from mltop.analysis.steps.loop import MODEL_FRAMES, Loop, Turn, find_loop, model_depth
 from mltop.analysis.steps.rhythm import find_period
@@ -122,7 +122,19 @@ class StepTracker:
         if counted and loop.training and counted.unit != "optimizer":
             seen = find_unit(visits, phases, counted.step_s)
             return counted if seen == "unknown" else counted._replace(unit=seen)
+        if step_s and not loop.training and self._is_multiple(loop, step_s):
+            return None
         return Estimate(step_s, "unknown", "sequence") if step_s else counted
+
+    def _is_multiple(self, loop: Loop, step_s: float) -> bool:
+        """Few samples can show the rhythm of the epochs. A framework's counter tells, even when it gives no pace."""
+        since = self._end - self._window_s
+        recent = (
+            [each for each in counts if each.time >= since]
+            for entry, counts in self._counters(loop)
+            if not entry.own_code
+        )
+        return any(outruns(counts, step_s) for counts in recent)
 
     def _follow_sequence(
         self, visits: list[Visit], loop: Loop, half: frozenset[Turn], stays: list[Stay]
