@@ -52,7 +52,7 @@ class Link(Record, frozen=True, kw_only=True):
     gpu_distance: Annotated[
         str | None, doc("To those GPUs, as in `nvidia-smi topo`: `PIX`, `PXB`, `PHB`, `NODE` or `SYS`.")
     ] = None
-    state: Annotated[str | None, doc("`up`, `down`, or the kernel's word for a state between them.")] = None
+    state: Annotated[str | None, doc("`up`, `down`, the kernel's word for a state between them, or `gone`.")] = None
     speed_bits_per_s: Annotated[int | None, doc("Line speed.")] = None
     tx_bytes: Annotated[int | None, doc("Total sent.")] = None
     rx_bytes: Annotated[int | None, doc("Total received.")] = None

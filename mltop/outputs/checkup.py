@@ -8,6 +8,7 @@ from mltop.model.checkup import Check, Checkup
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, fit, plain, wrap
+from mltop.outputs.link_facts import find_gaps
 from mltop.outputs.link_table import trouble_role
 
 _NAME_WIDTH, _STATE_WIDTH = 16, 13
@@ -35,6 +36,8 @@ def with_health(checkup: Checkup, snapshot: Snapshot) -> Checkup:
         for trouble in link.troubles
         if trouble.severity != "info"
     ]
+    gaps = find_gaps([link for link in snapshot.links if link.rdma])
+    faults += [Check("ports", "unavailable", f"{names}: {reason}") for reason, names in gaps.items()]
     watched = snapshot.gpus or any(link.rdma for link in snapshot.links)
     healthy = [Check("hardware", "ok", "No GPU or port reports a fault.")] if watched else []
     return replace(checkup, health=tuple(faults or healthy))

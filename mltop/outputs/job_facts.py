@@ -64,8 +64,8 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
         "NCCL": _library(nccl) if first.nccl else None,
         "Settings": " ".join(f"{name}={value}" for name, value in (nccl.settings or {}).items()),
         "Conf file": nccl.settings_detail,
-        "Share": _share(first),
-        "Inspector": nccl.collectives_detail,
+        "Collectives": _share(first),
+        "Inspector": nccl.collectives_detail if nccl.collectives_detail != first.collective_detail else None,
     }
     peers = _merged_peers([each for process in row.members for each in (process, *process.workers)])
     sections = [
@@ -85,10 +85,10 @@ def _ports(job: Job) -> str | None:
 def _per_step(row: JobRow) -> str | None:
     job, first = row.job, row.members[0]
     sent, received, parts = job.tx_bytes_per_step, job.rx_bytes_per_step, []
-    if row.whole and sent is not None and received is not None:
-        parts.append(f"About {byte_count(sent)} leaves this host, and {byte_count(received)} arrives.")
-    if not (row.whole and job.pids[1:]) and first.tcp_tx_bytes_per_step is not None:
-        parts.append(f"It sends about {byte_count(first.tcp_tx_bytes_per_step)} over TCP, to all peers.")
+    if row.whole and (sent or received) and sent is not None and received is not None:
+        parts.append(f"About {byte_count(sent)} goes to other hosts, and {byte_count(received)} arrives.")
+    if first.tcp_tx_bytes_per_step:
+        parts.append(f"PID {first.pid} sends {byte_count(first.tcp_tx_bytes_per_step)} over TCP, to all peers.")
     return " ".join(parts)
 
 
@@ -121,19 +121,19 @@ def _ras(ras: Ras, width: int) -> list[Line]:
 
 
 def _merged_peers(processes: Sequence[Process]) -> list[TcpPeer]:
-    by_address: defaultdict[str, list[TcpPeer]] = defaultdict(list)
+    by_address: defaultdict[tuple[str, bool], list[TcpPeer]] = defaultdict(list)
     for peer in (peer for process in processes for peer in process.tcp_peers or ()):
-        by_address[peer.address].append(peer)
+        by_address[peer.address, peer.local].append(peer)
     merged = (
         TcpPeer(
             address=address,
-            local=peers[0].local,
+            local=local,
             connections=sum(peer.connections for peer in peers),
             tx_bytes_per_s=total(peer.tx_bytes_per_s for peer in peers),
             rx_bytes_per_s=total(peer.rx_bytes_per_s for peer in peers),
             resent_bytes_per_s=total(peer.resent_bytes_per_s for peer in peers),
             round_trip_s=max(peer.round_trip_s or 0 for peer in peers) or None,
         )
-        for address, peers in by_address.items()
+        for (address, local), peers in by_address.items()
     )
     return sorted(merged, key=lambda peer: -(peer.tx_bytes_per_s or 0) - (peer.rx_bytes_per_s or 0))

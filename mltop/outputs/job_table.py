@@ -24,19 +24,29 @@ class JobRow(NamedTuple):
         return self.job.key, None if self.whole else self.members[0].key
 
 
-def job_rows(snapshot: Snapshot, *, ranks: bool = True) -> list[JobRow]:
+def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
+    """When `detailed`, with each rank, and with every other process that has loaded NCCL."""
     listed, rows = {process.pid: process for process in snapshot.processes}, []
     for job in snapshot.jobs:
-        if members := tuple(listed[pid] for pid in job.pids if pid in listed):
+        if members := tuple(listed.pop(pid) for pid in job.pids if pid in listed):
             rows.append(JobRow(job, members, whole=True))
-            rows += [JobRow(job, (each,), whole=False) for each in members if ranks and job.pids[1:]]
+            rows += [JobRow(job, (each,), whole=False) for each in members if detailed and job.pids[1:]]
+    for process in listed.values():
+        if process.nccl and process.role != "launcher" and (detailed or process.nccl.transport_source == "log"):
+            alone = Job(
+                pids=(process.pid,),
+                remote_tcp_tx_bytes_per_s=process.remote_tcp_tx_bytes_per_s,
+                remote_tcp_rx_bytes_per_s=process.remote_tcp_rx_bytes_per_s,
+            )
+            rows.append(JobRow(alone, (process,), whole=True))
     return rows
 
 
 def job_title(row: JobRow) -> str:
     first = row.members[0]
     if row.whole and row.job.pids[1:]:
-        return plural(len(row.job.pids), "process" if first.rank is None else "rank")
+        shown = f", {len(row.members)} shown" if len(row.members) < len(row.job.pids) else ""
+        return plural(len(row.job.pids), "process" if first.rank is None else "rank") + shown
     return str(first.pid) if first.rank is None else f"{first.pid} rank {rank_text(first)}"
 
 
@@ -105,7 +115,7 @@ JOB_COLUMNS: list[Column[JobRow]] = [
         _collectives,
         4,
         6,
-        relevant=lambda row: row.job.id,
+        relevant=lambda row: row.job.id or row.members[0].collective_source,
     ),
     Column(
         "NCCL",

@@ -1,5 +1,7 @@
 """All that is known about one link, in words."""
 
+from collections.abc import Sequence
+
 from mltop.analysis.network.traffic import describe_user
 from mltop.model.link import Link
 from mltop.outputs.lines import Line, hanging, labelled
@@ -39,6 +41,12 @@ def link_lines(link: Link, width: int) -> list[Line]:
     return lines + labelled(facts, width)
 
 
+def find_gaps(links: Sequence[Link]) -> dict[str, str]:
+    """Each reason for missing figures, with the links that it holds for."""
+    reasons = dict.fromkeys(link.detail for link in links if link.detail)
+    return {reason: ", ".join(link.name for link in links if link.detail == reason) for reason in reasons}
+
+
 def _health(link: Link) -> str | None:
     if link.errors is None:
         return "It shows no error counters." if link.counted else None
@@ -53,7 +61,7 @@ def _users(link: Link) -> str | None:
     named = ", ".join(map(describe_user, link.users or ()))
     if link.users_complete:
         return named or "No process."
-    return f"{named}, and perhaps others." if named else "Unknown: other users' processes cannot be seen."
+    return f"{named}, and perhaps others." if named else "Unknown: not every process can be read."
 
 
 def _traffic(link: Link) -> str | None:

@@ -9,7 +9,7 @@ from mltop.model.link_counters import count_faults
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import meter, sparkline
 from mltop.outputs.columns import Column
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain
+from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain
 from mltop.outputs.link_tree import LinkRow
 from mltop.outputs.units import bit_rate, byte_rate, ranges, show
 
@@ -24,6 +24,7 @@ _KINDS = {
 }
 _VIRTUAL = {"vlan": "VLAN", "vf": "VF", "partition": "child", "software": "soft"}
 _LABELS = {
+    "down": "not up",
     "slow": "slower than its siblings",
     "narrow_pcie": "narrow PCIe link",
     "saturated": "counters saturated",
@@ -32,6 +33,7 @@ _LABELS = {
     "upstream": "errors upstream",
     "connections": "failed requests",
 }
+_RATE_WIDTH, _SHORTEST_BAR = 10, 4
 _ROLES = {"critical": "fault", "warning": "warning"}
 
 
@@ -80,7 +82,7 @@ def _note(row: LinkRow, _: int = 0) -> Line:
     labels = (
         [(_LABELS.get(each.kind, each.kind.replace("_", " ")), trouble_role(each))]
         for each in link.troubles
-        if each.kind not in ("down", "congestion")  # the state says the first, and the second is on every busy port
+        if each.kind != "congestion"  # every busy port has some
     )
     members = dim(f"on {' + '.join(link.parents)}") if link.parents[1:] else []
     return join([*labels, members, dim(link.detail) if link.detail else []], ", ")
@@ -91,15 +93,18 @@ def _users(row: LinkRow, _: int = 0) -> Line:
     return plain(", ".join(f"{names.count(name)}× {name}".removeprefix("1× ") for name in dict.fromkeys(names)))
 
 
-def _traffic_columns(title: str, help: str, field: str, priority: int) -> list[Column[LinkRow]]:
-    def use(row: LinkRow, width: int) -> Line:
-        rate = getattr(row.link, field)
-        return meter(rate and rate * 8, row.link.speed_bits_per_s, width, "traffic")
+def _traffic_column(title: str, help: str, field: str, priority: int) -> Column[LinkRow]:
+    def cell(row: LinkRow, width: int) -> Line:
+        rate, room = getattr(row.link, field), width - _RATE_WIDTH - 1
+        use = meter(rate and rate * 8, _speed(row.link), room, "traffic") if room >= _SHORTEST_BAR else []
+        return join([fit(_rate(row.link, rate), _RATE_WIDTH, right=True), use], " ")
 
-    return [
-        Column(title, help, lambda row, _: _rate(row.link, getattr(row.link, field)), 9, priority, fit_to=10),
-        Column("", "", use, 8, priority + 7, right=False, grow_to=24, relevant=lambda row: row.link.speed_bits_per_s),
-    ]
+    return Column(title.rjust(_RATE_WIDTH), help, cell, _RATE_WIDTH, priority, right=False, ideal=19, grow_to=34)
+
+
+def _speed(link: Link) -> int | None:
+    """A port that is down still states one."""
+    return None if link.state in ("down", "gone") else link.speed_bits_per_s
 
 
 def _history_column(history: History) -> Column[LinkRow]:
@@ -117,7 +122,7 @@ def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
         Column("LINK", "A dim link's bytes are counted on the link above it", _name, 6, 0, right=False, fit_to=24),
         Column("KIND", "", lambda row, _: dim(kind_name(row.link)), 6, 5, right=False, fit_to=14),
         Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
-        Column("SPEED", "", lambda row, _: show(row.link.speed_bits_per_s, bit_rate), 8, 4, fit_to=10),
+        Column("SPEED", "", lambda row, _: show(_speed(row.link), bit_rate), 8, 4, fit_to=10),
         Column(
             "GPU",
             "The nearest on the PCI tree",
@@ -127,8 +132,8 @@ def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
             fit_to=7,
             relevant=lambda row: row.link.nearest_gpus,
         ),
-        *_traffic_columns("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
-        *_traffic_columns("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
+        _traffic_column("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
+        _traffic_column("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
         *([_history_column(history)] if history else []),
         Column("ERRORS", "With +, new within five minutes. Otherwise since the last reset", _errors, 6, 6, fit_to=13),
         Column("HELD BY", "Who holds its RDMA device", _users, 7, 10, False, 24, relevant=lambda row: row.link.users),
@@ -146,7 +151,9 @@ def network_summary(snapshot: Snapshot, width: int) -> Line:
         name = "IB" if all(port.kind == "infiniband" for port in ports) else "RDMA"
         faulty = any(trouble.severity == "critical" for port in ports for trouble in port.troubles)
         states = [(f"{name} ", ""), (f"{up}/{len(ports)} up", "fault" if faulty else "good" if up else "dim")]
-        parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s)], " "))
+        unknown = sum(port.state == "up" and None in (port.tx_bytes, port.rx_bytes) for port in ports)
+        partial = dim(f"+{unknown} unknown") if 0 < unknown < up else []
+        parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s), partial], " "))
     elif rdma := snapshot.source("rdma"):
         parts.append(dim("no InfiniBand" if rdma.state == "unavailable" else f"InfiniBand {rdma.state}"))
     return join_fitting(parts, width, gap="   ")

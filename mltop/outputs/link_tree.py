@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mltop.model.link import Link
 
 _DEEPEST = 8
+_MOST_STACKED = 8
 
 
 class LinkRow(NamedTuple):
@@ -15,12 +16,13 @@ class LinkRow(NamedTuple):
 
 
 def shown_links(links: Sequence[Link]) -> list[Link]:
-    """Without unplugged interfaces, and without those stacked on others: a host can have hundreds of veths."""
-    return [
-        link
-        for link in links
-        if link.rdma or link.troubles or (link.counted and (link.state != "down" or link.rx_bytes))
-    ]
+    """Without unplugged interfaces, and of the stacked ones only a few bonds and VLANs: a host can have hundreds."""
+    stacked = [link.name for link in links if link.virtual in ("bond", "vlan") and link.state == "up"][:_MOST_STACKED]
+
+    def matters(link: Link) -> bool:
+        return bool(link.rdma or link.troubles or (link.counted and (link.state != "down" or link.rx_bytes)))
+
+    return [link for link in links if matters(link) or link.name in stacked]
 
 
 def link_rows(links: Sequence[Link]) -> list[LinkRow]:
@@ -28,7 +30,7 @@ def link_rows(links: Sequence[Link]) -> list[LinkRow]:
     by_name = {link.name: link for link in links}
     children: defaultdict[str | None, list[Link]] = defaultdict(list)
     beside: dict[str, str] = {}
-    for link in links:
+    for link in sorted(links, key=_busy_veths_first):
         parents = [name for name in by_name if name in link.parents] if link.parents[1:] else link.parents
         parents = [name for name in parents if name in by_name]
         children[parents[-1] if parents else None].append(link)
@@ -51,3 +53,9 @@ def link_rows(links: Sequence[Link]) -> list[LinkRow]:
     rows = [row for group in ordered for root in group for row in walk(root, "", "")]
     placed = {row.link.name for row in rows}
     return rows + [LinkRow(link) for link in links if link.name not in placed]
+
+
+def _busy_veths_first(link: Link) -> tuple[bool, int]:
+    """By the size of their totals, which keeps rows from changing places at each tick."""
+    total = (link.tx_bytes or 0) + (link.rx_bytes or 0)
+    return (True, -total.bit_length()) if link.virtual == "veth" else (False, 0)

@@ -13,6 +13,10 @@ from mltop.outputs.units import ranges
 
 _ROLES = ("fault", "warning", "dim")
 
+_ON_TCP = (
+    "It reaches other hosts over TCP, although RDMA ports are up. Check NCCL_IB_DISABLE and NCCL_IB_HCA, and that the "
+    "job has libibverbs and /dev/infiniband."
+)
 _RAS_CONCERNS: tuple[tuple[str, str, Callable[[RasRank], bool]], ...] = (
     ("fault", "No answer. The other ranks will wait for it.", lambda rank: rank.state in ("missing", "dead")),
     ("warning", "It stays behind the other ranks in launching collectives.", lambda rank: rank.lagging),
@@ -69,10 +73,14 @@ def _nccl_notices(snapshot: Snapshot) -> list[Notice]:
     notices = []
     for role, words, concerns in _RAS_CONCERNS:
         # One process is in many communicators, under a different rank in each.
-        found = list(dict.fromkeys((rank.host, rank.pid) for group in groups for rank in group.ranks if concerns(rank)))
-        if found:
-            more = f" and {len(found) - 1} more" if found[1:] else ""
-            notices.append(Notice(role, f"NCCL: PID {found[0][1]} on {found[0][0]}{more}: {words}"))
+        found = {(rank.host, rank.pid): rank for group in groups[::-1] for rank in group.ranks if concerns(rank)}
+        if first := min(found.values(), key=lambda rank: rank.rank, default=None):
+            more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+            notices.append(Notice(role, f"NCCL: rank {first.rank} (PID {first.pid} on {first.host}){more}: {words}"))
+    logged = (each for each in snapshot.processes if each.nccl and each.nccl.transport_source == "log")
+    on_tcp = [each.pid for each in logged if each.nccl and each.nccl.transport == "socket"]
+    if on_tcp and any(link.rdma and link.state == "up" for link in snapshot.links):
+        notices.append(Notice("warning", f"NCCL: PID {ranges(on_tcp[:8])}: {_ON_TCP}"))
     return notices
 
 

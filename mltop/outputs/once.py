@@ -10,7 +10,8 @@ from mltop.outputs.gpu_table import gpu_columns, gpu_rows
 from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
 from mltop.outputs.job_facts import job_lines
 from mltop.outputs.job_table import JOB_COLUMNS, job_rows
-from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain, width_of, wrap
+from mltop.outputs.lines import Line, dim, fit, hanging, join, join_fitting, plain, width_of, wrap
+from mltop.outputs.link_facts import find_gaps
 from mltop.outputs.link_table import link_columns, network_summary
 from mltop.outputs.link_tree import link_rows, shown_links
 from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notices
@@ -85,12 +86,16 @@ def _profile(process: Process, width: int) -> list[Line]:
 def _network(snapshot: Snapshot, width: int) -> list[Line]:
     links = shown_links(snapshot.links)
     table = draw_table(link_columns(), link_rows(links), width) if any(link.rdma for link in links) else []
-    return [*table, network_summary(snapshot, width)]
+    notes = [line for detail, names in find_gaps(links).items() for line in hanging(f"{names}: {detail}", width, "dim")]
+    return [*table, network_summary(snapshot, width), *notes]
 
 
 def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    if not (rows := job_rows(snapshot, ranks=attached)):
-        return []
+    if not (rows := job_rows(snapshot, detailed=attached)):
+        hidden = next((each for each in snapshot.processes if attached and each.tcp_detail), None)
+        return (
+            wrap(f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}", width, "dim") if hidden else []
+        )
     facts = (job_lines(row, width) for row in rows if row.whole and (attached or row.job.ras))
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 

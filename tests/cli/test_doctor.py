@@ -117,7 +117,7 @@ def test_hiding_the_exporters_address_leaves_the_remedy_whole(tmp_path):
 
 
 def test_hardware_that_answers_but_is_faulty_is_named(tmp_path):
-    add_port(tmp_path, files={"state": "1: DOWN", "counters/port_xmit_data": 9})
+    add_port(tmp_path, files={"state": "1: DOWN", "counters/port_xmit_data": 10**6})
     add_port(tmp_path, "mlx5_1", files={"state": "1: DOWN"})  # never cabled
     driver = Driver(tmp_path, gpus=[Gpu(), Gpu(ecc_uncorrected=2, clock_reasons=0x20)])
     health = json.loads(run("doctor", "--json", "--duration", 2, "--sysfs", tmp_path, env=driver.env).stdout)["health"]

@@ -1,10 +1,12 @@
 """What makes a link sick, and what does not. The trees are synthetic."""
 
+import shutil
+
 import pytest
 
 from mltop.outputs.notices import find_notices
 from tests.network.watch import Watch, read, troubles
-from tests.running import snapshot
+from tests.running import run, snapshot
 from tests.standin.fabric import add_function, add_interface, add_port, add_stacked, add_veth, write
 
 
@@ -68,7 +70,8 @@ def test_flapping_shows_even_when_its_counter_is_saturated(tmp_path):
 
 def test_only_a_link_that_was_in_use_is_at_fault_for_being_down(tmp_path):
     add_port(tmp_path, "uncabled", files={"state": "1: DOWN"})
-    add_port(tmp_path, "used", files={"state": "1: DOWN", "counters/port_rcv_data": 9})
+    add_port(tmp_path, "used", files={"state": "1: DOWN", "counters/port_rcv_data": 10**6})
+    add_port(tmp_path, "only_probed", files={"state": "1: DOWN", "counters/port_rcv_data": 72})
     add_port(tmp_path, "unmanaged", files={"state": "2: INIT"})
     for name in ("spare", "member"):
         add_interface(tmp_path, name, {"operstate": "down"})
@@ -95,6 +98,30 @@ def test_a_port_is_compared_with_those_on_the_same_model_of_card(tmp_path, cards
         write(add_port(tmp_path, f"mlx5_{number}", files={"rate": f"{speed} Gb/sec"}).parents[1], {"board_id": board})
     found = {number: troubles(link)["slow"] for number, link in enumerate(read(tmp_path).values()) if link.troubles}
     assert found == expected
+
+
+def test_a_used_port_that_vanishes_is_a_fault_for_five_minutes(tmp_path):
+    add_port(tmp_path, "mlx5_1")
+    port, watch = add_port(tmp_path, files={"counters/port_rcv_data": 10**9}), Watch(tmp_path)
+    watch.tick()
+    shutil.rmtree(port.parents[1])
+    link = watch.tick()["mlx5_0:1"]
+    assert (link.state, link.rx_bytes, link.rx_bytes_per_s, troubles(link)) == (
+        "gone",
+        None,
+        None,
+        {"down": "critical"},
+    )
+    assert list(watch.tick(301)) == ["mlx5_1:1"]
+
+
+def test_doctor_and_the_table_give_the_whole_reason_for_missing_bytes(tmp_path):
+    add_port(tmp_path, counters=False)
+    add_port(tmp_path, "mlx5_1")
+    table, doctor = (run(each, "--sysfs", tmp_path, env={"COLUMNS": "120"}).stdout for each in ("--once", "doctor"))
+    reason = "mlx5_0:1: It shows no byte counters. In a container, use host networking or --sysfs."
+    assert reason in table and "+1 unknown" in table
+    assert reason in doctor and "No GPU or port reports a fault" not in doctor
 
 
 def test_a_slow_member_of_a_bond(tmp_path):

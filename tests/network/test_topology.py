@@ -89,6 +89,13 @@ def test_containers_hang_under_their_bridge_and_are_not_counted(tmp_path):
     assert (links["veth1"].virtual, links["veth1"].speed_bits_per_s) == ("veth", None)
 
 
+def test_the_busy_veth_comes_first(tmp_path):
+    for number in range(3):
+        add_veth(tmp_path, f"veth{number}")
+    add_stacked(tmp_path, "docker0", "bridge", "veth0", "veth1", "veth2")
+    assert after_sending(tmp_path, {"veth2": 10**8})[0].tree == ["docker0", "├ veth2", "├ veth0", "└ veth1"]
+
+
 def test_in_a_container_its_veth_counts(tmp_path):
     add_veth(tmp_path, "eth0")
     assert after_sending(tmp_path, {"eth0": 50})[0].sent == (None, 50)

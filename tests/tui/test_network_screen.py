@@ -48,7 +48,7 @@ async def test_a_missing_rank_is_a_notice_and_comes_first():
     ranks = RasRank(rank=0, state="ok", counts={"AllReduce": 4}), RasRank(rank=9, state="dead", host="192.0.2.8", pid=7)
     ras = Ras(state="ok", age_s=3, communicators=(RasCommunicator(id="0xa", ranks=ranks, missing_count=1),))
     async with using(snapshots=[replace(demo()[-1], jobs=(replace(demo()[-1].jobs[0], ras=ras),))]) as user:
-        assert "NCCL: PID 7 on 192.0.2.8: No answer." in user.text
+        assert "NCCL: rank 9 (PID 7 on 192.0.2.8): No answer." in user.text
         await user.press("N", "4")
         assert user.place("dead")[1] < user.place("AllReduce 4")[1]
 
@@ -58,7 +58,7 @@ async def test_foreign_names_stay_text_and_an_empty_machine_says_why():
     async with using(160, 50, [odd]) as user:
         await user.press("N")
         assert "[/b]" in user.selected and all(line.isprintable() for line in user.lines)
-        await user.next_second(links=(), jobs=())
+        await user.next_second(links=(), jobs=(), processes=())
         for key, reason in (("3", "No network interface"), ("4", "No ML process is seen")):
             await user.press(key)
             assert reason in user.text

@@ -6,7 +6,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from mltop.analysis.network.health import HealthHistory
+from mltop.analysis.network.health import WINDOW_S, HealthHistory
+from mltop.analysis.network.troubles import has_carried_traffic
 from mltop.analysis.rates import Count, Rates, rounded, total
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
@@ -17,6 +18,7 @@ Way = Literal["tx", "rx"]
 # Bonds and EFA carry several times the speed that they state. Beyond that, the counter has jumped.
 _MOST_LINE_SPEEDS = 8
 _ALWAYS_PLAUSIBLE, _NEVER_PLAUSIBLE = 50e9, 1e12  # bytes per second
+_GONE = "The kernel no longer lists its device."
 _JUMPED = "A byte counter was reset, wrapped or jumped, so this interval has no rate."
 
 
@@ -25,9 +27,10 @@ class Links:
         self._rates: Rates[tuple[str, Way]] = Rates()
         self._first_read_at: dict[tuple[str, Way], float] = {}
         self._health = HealthHistory()
+        self._used_ports: dict[str, tuple[Link, float]] = {}
 
     def update(self, readings: Readings, gpus: Sequence[Gpu]) -> tuple[Link, ...]:
-        readings = replace(readings, links=_read_together(readings.links))
+        readings = replace(readings, links=self._vanished(readings) + _read_together(readings.links))
         counts: dict[tuple[str, Way], Count] = {}
         for each in readings.links:
             counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
@@ -46,6 +49,25 @@ class Links:
             links.append(_with_nearest_gpus(link, each.gpu_paths, gpus))
         health_read_at = {each.link.name: each.health_read_at for each in readings.links}
         return self._health.judge(_within_uplinks(links), health_read_at, readings.now)
+
+    def _vanished(self, readings: Readings) -> tuple[LinkReading, ...]:
+        """A card that falls off the bus stays listed for a while. Virtual functions come and go with containers."""
+        present = {each.link.name: each.link for each in readings.links}
+        failed = any(source.name == "rdma" and source.state == "failed" for source in readings.sources)
+        self._used_ports = {
+            name: (link, seen_at)
+            for name, (link, seen_at) in self._used_ports.items()
+            if readings.now - seen_at <= WINDOW_S and not failed
+        } | {
+            name: (link, readings.now)
+            for name, link in present.items()
+            if link.virtual in (None, "bond") and has_carried_traffic(link)
+        }
+        gone = (link for name, (link, _) in self._used_ports.items() if name not in present)
+        unknown = (
+            replace(link, state="gone", tx_bytes=None, rx_bytes=None, errors=None, detail=_GONE) for link in gone
+        )
+        return tuple(LinkReading(link=link, read_at=readings.now) for link in unknown)
 
     def _with_rates(self, reading: LinkReading, tx: float | None, rx: float | None) -> Link:
         link = reading.link

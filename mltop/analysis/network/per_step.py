@@ -1,24 +1,35 @@
 """Bytes per step. Traffic comes in bursts, so its rate is averaged over many steps."""
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from statistics import median
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from mltop.analysis.profiles import LIVE_WINDOW_S
 from mltop.model.job import Job
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 
 _WINDOW_S, _WINDOW_STEPS = 30, 10
 _FEWEST_STEPS = 3
+_SAME_PACE = 0.25
 
 _Pair = tuple[float | None, float | None]
 
 
+class _Interval(NamedTuple):
+    seconds: float
+    tx_bytes_per_s: float
+    rx_bytes_per_s: float
+    step_s: float | None
+
+
 class StepTraffic:
     def __init__(self) -> None:
-        self._recent: dict[Hashable, deque[tuple[float, float, float]]] = {}  # seconds, and bytes each way in them
+        self._recent: dict[Hashable, deque[_Interval]] = {}
 
     def attach(self, snapshot: Snapshot) -> Snapshot:
         """For a snapshot that has its profiles."""
@@ -29,14 +40,8 @@ class StepTraffic:
             recent = self._recent[key] = earlier.get(key, deque())
             if tx is None or rx is None:
                 return None, None
-            recent.append((snapshot.interval_s, tx * snapshot.interval_s, rx * snapshot.interval_s))
-            seconds = sum(each[0] for each in recent)
-            while seconds - recent[0][0] > max(_WINDOW_S, _WINDOW_STEPS * (step_s or 0)):
-                seconds -= recent.popleft()[0]
-            if not step_s or seconds < _FEWEST_STEPS * step_s:
-                return None, None
-            sent, received = (round(sum(each[way] for each in recent) / seconds * step_s) for way in (1, 2))
-            return sent, received
+            recent.append(_Interval(snapshot.interval_s, tx, rx, step_s))
+            return _bytes_per_step(recent, step_s)
 
         def of_process(process: Process) -> Process:
             if not process.tcp_peers:
@@ -55,6 +60,23 @@ class StepTraffic:
         return replace(
             snapshot, processes=tuple(map(of_process, snapshot.processes)), jobs=tuple(map(of_job, snapshot.jobs))
         )
+
+
+def _bytes_per_step(recent: deque[_Interval], step_s: float | None) -> _Pair:
+    """Forgets what is too old, and what the step time no longer covers because the pace was another."""
+    seconds = sum(each.seconds for each in recent)
+    while True:
+        oldest = recent[0]
+        same_pace = not step_s or math.isclose(oldest.step_s or 0, step_s, rel_tol=_SAME_PACE)
+        window_s, steps = (_WINDOW_S, _WINDOW_STEPS) if same_pace else (LIVE_WINDOW_S, _FEWEST_STEPS)
+        if seconds - oldest.seconds < max(window_s, steps * (step_s or 0)):
+            break
+        seconds -= recent.popleft().seconds
+    if not step_s or seconds < _FEWEST_STEPS * step_s:
+        return None, None
+    sent = sum(each.tx_bytes_per_s * each.seconds for each in recent)
+    received = sum(each.rx_bytes_per_s * each.seconds for each in recent)
+    return round(sent / seconds * step_s), round(received / seconds * step_s)
 
 
 def _leaving(job: Job) -> _Pair:

@@ -81,7 +81,7 @@ def _obstacle(port: Link, pids: Collection[int]) -> str | None:
             f"It shares {port.name} with {describe_user(others[0])}{more}, so only the whole port's traffic is known."
         )
     if not port.users_complete:
-        return f"Others may use {port.name} unseen, so only the whole port's traffic is known. Run mltop with sudo."
+        return f"Others may use {port.name} unseen: ruling that out takes the right to read every process on the host."
     return f"{port.name}: {port.detail}" if port.detail else None
 
 

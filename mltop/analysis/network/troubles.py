@@ -8,6 +8,7 @@ from mltop.model.link import Link, LinkTrouble
 from mltop.model.link_counters import COUNTER_BITS, HEALTH_COUNTERS
 
 _SEVERITIES = ("critical", "warning", "info")
+_MANAGEMENT_BYTES = 10_000  # a port that only ever answered the subnet manager has a few packets
 _CABLE = "Reseat or replace its cable or transceiver."
 _MEANINGS = {
     "link_lost": ("The link dropped", "If nobody restarted it, check its cable and switch port."),
@@ -53,6 +54,10 @@ def group_siblings(links: Sequence[Link]) -> dict[str, list[Link]]:
     return {link.name: group for group in groups.values() for link in group}
 
 
+def has_carried_traffic(port: Link) -> bool:
+    return port.rdma and (port.rx_bytes or 0) + (port.tx_bytes or 0) > _MANAGEMENT_BYTES
+
+
 def _state(link: Link, past: Past) -> Iterator[LinkTrouble]:
     if not link.counted and link.virtual not in (None, "bond"):
         return  # a container's interface goes down whenever the container ends
@@ -60,8 +65,12 @@ def _state(link: Link, past: Past) -> Iterator[LinkTrouble]:
     if link.rdma and link.state in ("init", "armed"):
         text = "Its cable works, but no subnet manager has set it up. Check that one runs, with sminfo."
         yield LinkTrouble(kind="down", severity=severity if _was_used(link, past) else "info", summary=text)
+    elif link.state == "gone":
+        text = "It was in use, and has vanished. The card may have failed or been reset. Look in dmesg."
+        yield LinkTrouble(kind="down", severity=severity, summary=text)
     elif link.state not in ("up", None) and _was_used(link, past):
-        text = f"It was in use, and is now {link.state}. Check its cable and switch port."
+        advice = "Check what it runs on or connects to." if link.virtual else "Check its cable and switch port."
+        text = f"It was in use, and is now {link.state}. {advice}"
         yield LinkTrouble(kind="down", severity=severity, summary=text)
     growth = link.error_growth or {}
     lost = tuple(name for name in growth if HEALTH_COUNTERS[name].kind == "link_lost")
@@ -72,7 +81,7 @@ def _state(link: Link, past: Past) -> Iterator[LinkTrouble]:
 
 def _was_used(link: Link, past: Past) -> bool:
     """A port that was never cabled is no fault."""
-    return past.should_be_up or (link.rdma and bool(link.rx_bytes or link.tx_bytes))
+    return past.should_be_up or has_carried_traffic(link)
 
 
 def _speed(link: Link, siblings: Sequence[Link]) -> Iterator[LinkTrouble]:

@@ -33,7 +33,7 @@ _BYTE_COUNTERS = (
 _SATURATED_32_BITS = 2**32 - 1
 _SOFT_PACKETS = {"tx": "sent_pkts", "rx": "rcvd_pkts"}
 _LARGEST_PACKET_BYTES = 4096 + 100  # RoCE's largest payload, and its headers
-_FAILS = Traffic(detail="Reading its counters fails, as on ports that only manage NVSwitches.")
+_FAILS = Traffic(detail="Reading its counters fails. The card may be resetting, or may only manage NVSwitches.")
 _HIDDEN = Traffic(detail="It shows no byte counters. In a container, use host networking or --sysfs.")
 
 

@@ -68,7 +68,7 @@ class HelpScreen(View):
             return [*lines, []]
 
         def explained(columns: Sequence[Column[Any]]) -> list[tuple[Line, str]]:
-            return [([(column.title, "bold")], column.help) for column in columns if column.help]
+            return [([(column.title.strip(), "bold")], column.help) for column in columns if column.help]
 
         phases = ((join([phase_bar({phase: 1}, 2), phase_name(phase)], " "), text) for phase, text in PHASES.items())
         lines = [
