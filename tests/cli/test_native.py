@@ -78,7 +78,8 @@ def test_a_launchers_pid_takes_the_first_rank_and_shows_its_waits(programs, tmp_
     (taken,) = (each for each in found["processes"] if each["native"])
     assert taken["rank"] == 0
     assert f"PID {taken['pid']} (rank 0)" in messages
-    waits = {op["site"]: op["name"] for op in taken["profile"]["ops"] if op["phase"] == "communication"}
+    smallest_first = reversed(taken["profile"]["ops"])  # a line's largest op is the one that stays
+    waits = {op["site"]: op["name"] for op in smallest_first if op["phase"] == "communication"}
     assert waits[marked_site("late_peer.py", "gradients")] == "all_reduce"
     assert marked_site("late_peer.py", "loss") in waits
 

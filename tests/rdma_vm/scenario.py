@@ -48,10 +48,21 @@ def port(snapshot, name):
 
 def follow(watcher, done, after=0):
     """Snapshots until the condition holds, or it is plain that it will not."""
-    found, deadline = [json.loads(watcher.stdout.readline())], time.monotonic() + 60
+    found, deadline = [json.loads(watcher.stdout.readline())], time.monotonic() + 120
     while not done(found[-1]) and time.monotonic() < deadline:
         found.append(json.loads(watcher.stdout.readline()))
     return found + [json.loads(watcher.stdout.readline()) for _ in range(after)]
+
+
+def is_ready(snapshot):
+    """Under emulation a source can be late for several ticks."""
+    host, read = snapshot["host"], [each["rdma_devices"] for each in snapshot["processes"]]
+    return any(read) and host["rdma_tx_bytes_per_s"] == 0 and host["network_tx_bytes_per_s"] is not None
+
+
+def is_refused(snapshot):
+    states = {source["name"]: source["state"] for source in snapshot["sources"]}
+    return states["stacks"] == "denied" and port(snapshot, "rxe1:1") and holders(snapshot)
 
 
 def holders(snapshot):
@@ -68,7 +79,7 @@ def main():
     options = ["--json", "--watch", "--no-stacks", "--pid", str(server.pid)]
     watcher = subprocess.Popen([MLTOP, *options], stdout=subprocess.PIPE)
     seen = {"server": server.pid}
-    before = follow(watcher, lambda found: found["processes"] and found["host"]["rdma_tx_bytes_per_s"] == 0)
+    before = follow(watcher, is_ready)
     client = benchmark("rxe0", MESSAGES, "127.0.0.1")
     seen |= {"client": client.pid, "traffic": [before[-1], *follow(watcher, lambda _: client.poll() is not None, 3)]}
     server.wait()
@@ -77,7 +88,9 @@ def main():
     listening(50)
     benchmark("rxe0", 50, "127.0.0.1").wait()
     shell("tc qdisc del dev veth0 root")
-    seen["loss"] = follow(watcher, lambda found: "out_of_seq_request" in port(found, "rxe1:1")["error_growth"])[-1]
+    seen["loss"] = follow(watcher, lambda found: "out_of_seq_request" in (port(found, "rxe1:1")["error_growth"] or ()))[
+        -1
+    ]
 
     holder = subprocess.Popen(
         [*UNPRIVILEGED, sys.executable, "-c", HOLD_DEVICE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -87,9 +100,11 @@ def main():
     seen["held"] = follow(watcher, lambda found: holders(found) == [holder.pid])[-1]
 
     shell("ip netns add container")
-    options = ["--json", "--duration", "8", "--pid", str(holder.pid)]
+    options = ["--json", "--watch", "--pid", str(holder.pid)]
     contained = ["ip", "netns", "exec", "container", *UNPRIVILEGED, MLTOP]
-    seen["unprivileged"] = json.loads(subprocess.check_output([*contained, *options]))
+    with subprocess.Popen([*contained, *options], stdout=subprocess.PIPE) as second:
+        seen["unprivileged"] = follow(second, is_refused)[-1]
+        second.kill()
 
     shell("ip link set veth1 down")
     seen["down"] = follow(watcher, lambda found: port(found, "rxe1:1")["state"] == "down", 1)[-1]

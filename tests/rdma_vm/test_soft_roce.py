@@ -69,9 +69,9 @@ def test_its_processes_are_named_and_the_sole_user_is_credited(seen):
 
 def test_a_kernel_without_sock_diag_says_so(seen):
     """The guest cannot load that module by itself."""
-    first = seen["traffic"][0]
-    assert (source(first, "tcp")["state"], process(first, seen["server"])["tcp_tx_bytes"]) == ("unavailable", None)
-    assert "modprobe tcp_diag" in process(first, seen["server"])["tcp_detail"]
+    server = process(seen["traffic"][0], seen["server"])
+    assert (server["tcp_tx_bytes"], "modprobe tcp_diag" in server["tcp_detail"]) == (None, True)
+    assert any(source(each, "tcp")["state"] == "unavailable" for each in seen["traffic"])
 
 
 def test_a_holder_is_named_by_its_process_and_not_by_its_thread(seen):
