@@ -47,6 +47,12 @@ def total(values: Iterable[float | None]) -> float | None:
     return round(sum(known), 1) if known else None
 
 
+def whole(values: Iterable[float | None]) -> float | None:
+    """The sum. Unknown where any part is."""
+    parts = list(values)
+    return None if None in parts else total(parts)
+
+
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the known values. Unknown where none is known."""
     known = [value for value in values if value is not None]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.network.health import WINDOW_S, HealthHistory
 from mltop.analysis.network.troubles import has_carried_traffic
-from mltop.analysis.rates import Count, Rates, rounded, total
+from mltop.analysis.rates import Count, Rates, rounded, total, whole
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
 from mltop.model.readings import GpuPath, LinkReading, Readings
@@ -100,8 +100,7 @@ def own_rates(links: Sequence[Link], way: Way) -> dict[str, float | None]:
 def host_rate(links: Sequence[Link], way: Way, *, rdma: bool) -> float | None:
     """Links that have no counters are left out. One whose counter has no rate just now makes the sum unknown."""
     rates = own_rates(links, way)
-    known = [rates[link.name] for link in links if link.counted and link.rdma == rdma and _has_counter(link, way)]
-    return None if None in known else total(known)
+    return whole(rates[link.name] for link in links if link.counted and link.rdma == rdma and _has_counter(link, way))
 
 
 def _read_together(readings: Sequence[LinkReading]) -> tuple[LinkReading, ...]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mltop.analysis.network.links import own_rates
-from mltop.analysis.rates import total
+from mltop.analysis.rates import whole
 from mltop.model.job import Job
 from mltop.model.link import Link, LinkUser
 from mltop.model.process import Process
@@ -42,26 +42,16 @@ def _job(
         obstacle = (
             None if all(link.users_complete for link in links) else "Its RDMA devices are unknown. Run mltop with sudo."
         )
-    others = [each for each in everyone if each not in working]
+    working_pids = tuple(each.pid for each in working)
     return Job(
         id=family[0].job,
-        pids=tuple(each.pid for each in working),
+        pids=working_pids,
         ports=tuple(port.name for port in ports),
-        rdma_tx_bytes_per_s=None if obstacle else _whole(tx.get(port.name) for port in ports),
-        rdma_rx_bytes_per_s=None if obstacle else _whole(rx.get(port.name) for port in ports),
+        rdma_tx_bytes_per_s=None if obstacle else whole(tx.get(port.name) for port in ports),
+        rdma_rx_bytes_per_s=None if obstacle else whole(rx.get(port.name) for port in ports),
         rdma_detail=obstacle,
-        remote_tcp_tx_bytes_per_s=_whole(
-            [
-                *(each.remote_tcp_tx_bytes_per_s for each in working),
-                *(each.remote_tcp_tx_bytes_per_s or 0 for each in others),
-            ]
-        ),
-        remote_tcp_rx_bytes_per_s=_whole(
-            [
-                *(each.remote_tcp_rx_bytes_per_s for each in working),
-                *(each.remote_tcp_rx_bytes_per_s or 0 for each in others),
-            ]
-        ),
+        remote_tcp_tx_bytes_per_s=_remote_tcp(everyone, working_pids, "remote_tcp_tx_bytes_per_s"),
+        remote_tcp_rx_bytes_per_s=_remote_tcp(everyone, working_pids, "remote_tcp_rx_bytes_per_s"),
     )
 
 
@@ -85,7 +75,7 @@ def _obstacle(port: Link, pids: Collection[int]) -> str | None:
     return f"{port.name}: {port.detail}" if port.detail else None
 
 
-def _whole(values: Iterable[float | None]) -> float | None:
-    """A sum that lacks a part is unknown."""
-    parts = list(values)
-    return None if None in parts else total(parts)
+def _remote_tcp(processes: Iterable[Process], working: Collection[int], field: str) -> float | None:
+    """Unknown where a working process's rate is. That of a launcher or a worker may be missing."""
+    rates = ((each.pid, getattr(each, field)) for each in processes)
+    return whole(rate for pid, rate in rates if rate is not None or pid in working)
