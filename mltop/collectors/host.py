@@ -7,10 +7,11 @@ from mltop.model.readings import HostReading
 
 def read_host() -> HostReading:
     times, memory = psutil.cpu_times(), psutil.virtual_memory()
-    total = sum(times) - times.guest - times.guest_nice  # the kernel counts guest time under `user` as well
+    # A sum, since a difference of floats can fall on an idle host and pass for a reset. Guest time is within `user`.
+    busy = times.user + times.nice + times.system + times.irq + times.softirq + times.steal
     return HostReading(
-        cpu_busy_s=total - times.idle - times.iowait,
-        cpu_total_s=total,
+        cpu_busy_s=busy,
+        cpu_total_s=busy + times.idle + times.iowait,
         cpu_count=psutil.cpu_count(),
         memory_used_bytes=memory.total - memory.available,
         memory_total_bytes=memory.total,

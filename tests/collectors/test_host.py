@@ -1,0 +1,13 @@
+import psutil
+
+from mltop.collectors.host import read_host
+
+
+def test_busy_time_never_falls_on_an_idle_host(monkeypatch):
+    start = psutil.cpu_times()._replace(user=1234.56, system=78.91, iowait=3.21)
+    readings = []
+    for tick in range(200):
+        monkeypatch.setattr(psutil, "cpu_times", lambda tick=tick: start._replace(idle=2000 + 0.61 * tick))
+        readings.append(read_host())
+    assert len({each.cpu_busy_s for each in readings}) == 1
+    assert readings[-1].cpu_total_s > readings[0].cpu_total_s
