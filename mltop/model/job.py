@@ -5,10 +5,11 @@ from mltop.model.record import Record, doc
 
 
 class Job(Record, frozen=True, kw_only=True):
-    """The traffic of a distributed job's processes on this host, or of a lone process that uses the network."""
+    """A distributed job's processes on this host, or a lone process that uses the network."""
 
     id: Annotated[str | None, doc("The `job` of its processes; null for a lone process.")] = None
     pids: Annotated[tuple[int, ...], doc("Its processes here, without launcher and workers, lowest rank first.")]
+    missing_ranks: Annotated[tuple[int, ...], doc("Ranks that belong on this host and are not running.")] = ()
     ports: Annotated[tuple[str, ...], doc("The RDMA ports that it holds.")] = ()
     rdma_tx_bytes_per_s: Annotated[float | None, doc("Sent over `ports`; null unless it is their sole user.")] = None
     rdma_rx_bytes_per_s: Annotated[float | None, doc("Received over `ports`, likewise.")] = None

@@ -36,6 +36,7 @@ class OsThread(Record, frozen=True, kw_only=True):
     name: Annotated[str, doc("The kernel's short name for it.")]
     state: Annotated[str, doc("`running`, `sleeping`, `disk-sleep` and so on, at one instant.")]
     cpu_pct: Annotated[float | None, doc("CPU use, where 100 is one core. A wait for a GPU can spin.")] = None
+    cpu_wait_pct: Annotated[float | None, doc("Time ready to run, without a core. Null if it has hardly run.")] = None
     waits_in: Annotated[str | None, doc("The kernel function that the main thread, or a blocked one, is in.")] = None
 
 
@@ -62,12 +63,22 @@ class Process(Record, frozen=True, kw_only=True):
     command: Annotated[tuple[str, ...], doc("Arguments, with secrets masked, cut at 8,192 characters.")] = ()
     state: Annotated[str | None, doc("`running`, `sleeping`, `disk-sleep`, `stopped` and so on.")] = None
     cpu_pct: Annotated[float | None, doc("CPU use, where 100 is one core. Without its workers.")] = None
+    children_cpu_pct: Annotated[float | None, doc("CPU use of all processes below it, such as compilers.")] = None
+    cpu_wait_pct: Annotated[float | None, doc("Time that its main thread is ready to run, without a core.")] = None
+    allowed_cpus: Annotated[str | None, doc("The CPUs that it may run on, such as `0-7,64-71`.")] = None
+    allowed_cpu_count: Annotated[int | None, doc("How many those are.")] = None
+    cpu_limit_cores: Annotated[float | None, doc("The CPU quota of its cgroup; null without one.")] = None
+    cpu_throttled_pct: Annotated[float | None, doc("Scheduler periods in which that quota ran out.")] = None
     rss_bytes: Annotated[int | None, doc("Resident memory. Without its workers.")] = None
+    anonymous_bytes: Annotated[int | None, doc("The part of that which is no mapped file or shared memory.")] = None
+    memory_limit_bytes: Annotated[int | None, doc("The memory limit of its cgroup; null without one.")] = None
+    memory_left_bytes: Annotated[int | None, doc("What is left of that limit, with the page cache as free.")] = None
     thread_count: Annotated[int | None, doc("Operating system threads.")] = None
     owner: Annotated[Owner, doc("Its container, pod and Slurm job.")] = Owner()
     threads: Annotated[tuple[OsThread, ...] | None, doc("Its first 1,024 threads, while it is attached.")] = None
     disk_read_bytes_per_s: Annotated[float | None, doc("Fetched from storage, past the page cache.")] = None
     read_bytes_per_s: Annotated[float | None, doc("Read from any file or pipe, cached or not.")] = None
+    write_bytes_per_s: Annotated[float | None, doc("Written to any file or pipe.")] = None
     framework: Annotated[
         str | None, doc("The most specific framework in use. Without stacks, one of `loaded_frameworks`.")
     ] = None

@@ -71,6 +71,16 @@ class ThreadSummary(Record, frozen=True, kw_only=True):
     top_op: Annotated[Op, doc("Its largest operation.")]
 
 
+class Recurrence(Record, frozen=True, kw_only=True):
+    """A phase that the loop comes back to, with the model's work in between."""
+
+    visits: Annotated[int, doc("The times that samples showed it come back. Short visits are missed.")]
+    pct: Annotated[float, doc("Its share of wall time.")]
+    steady_pct: Annotated[float, doc("Without its longest visit, or in the later half of the time if that is less.")]
+    window_s: Annotated[float, doc("The trailing time covered. For checkpoints and compilation, up to 600.")]
+    site: Annotated[str | None, doc("The user's own line in most of that time.")] = None
+
+
 class Profile(Record, frozen=True, kw_only=True):
     """Where the working thread spends its wall time. This is host time, not GPU kernel time."""
 
@@ -89,6 +99,10 @@ class Profile(Record, frozen=True, kw_only=True):
         doc("The user's files that changed since the start, or cannot be read. Ops and phases in them are coarser."),
     ] = ()
     threads: Annotated[tuple[ThreadSummary, ...], doc("Up to 50 Python threads, the working one first.")] = ()
+    recurring: Annotated[dict[str, Recurrence], doc("By phase, for those outside the model that recur.")] = {}  # noqa: RUF012
+    current_op: Annotated[Op | None, doc("The operation that the newest samples show.")] = None
+    unchanged_s: Annotated[float, doc("For how long samples have shown that phase and line.")] = 0.0
+    longest_stay_s: Annotated[float, doc("The longest such time within the window.")] = 0.0
     step_s: Annotated[float | None, doc("Estimated median step time; null if the samples cannot support one.")] = None
     steps_per_s: Annotated[float | None, doc("The inverse of `step_s`, so without pauses such as evaluation.")] = None
     step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None

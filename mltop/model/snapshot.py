@@ -1,6 +1,7 @@
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
+from mltop.model.finding import Finding, Unchecked
 from mltop.model.gpu import Gpu
 from mltop.model.job import Job
 from mltop.model.link import Link
@@ -51,8 +52,8 @@ class Snapshot(Record, frozen=True, kw_only=True):
     processes: Annotated[tuple[Process, ...], doc("Its ML processes.")] = ()
     links: Annotated[tuple[Link, ...], doc("RDMA ports, then IP interfaces.")] = ()
     jobs: Annotated[tuple[Job, ...], doc("The traffic of each job that uses the network.")] = ()
-    findings: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses. None are looked for yet: always empty.")] = ()
-    unchecked: Annotated[tuple[dict[str, Any], ...], doc("Diagnoses that could not be made. Always empty.")] = ()
+    findings: Annotated[tuple[Finding, ...], doc("What is slow or stuck, the most serious first.")] = ()
+    unchecked: Annotated[tuple[Unchecked, ...], doc("What could not be looked for.")] = ()
     sources: Annotated[tuple[Source, ...], doc("What worked, and why the rest did not.")] = ()
 
     def source(self, name: str) -> Source | None:

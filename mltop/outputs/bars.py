@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from mltop.model.profile import PHASES
+from mltop.model.units import percent
 from mltop.outputs.lines import Line, join_fitting
 from mltop.outputs.palette import PHASE_LOOKS
-from mltop.outputs.units import percent
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 LABEL_WIDTH = 14

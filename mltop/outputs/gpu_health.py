@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from mltop.model.gpu import Gpu
+from mltop.model.units import duration, plural, ranges, size
 from mltop.outputs.lines import Line
-from mltop.outputs.units import duration, plural, ranges, size
 
 # The other reasons are settings, idleness, or the power cap, which is normal under full load.
 _THROTTLES = {

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from mltop.analysis.history import History
 from mltop.model.gpu import Gpu, MigInstance
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_rate, gib, percent
 from mltop.outputs.bars import meter, sparkline
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import DASH, pair, show
 from mltop.outputs.gpu_health import worst_trouble
 from mltop.outputs.lines import Line, dim, plain, text_of
-from mltop.outputs.units import DASH, byte_rate, gib, pair, percent, show
 
 
 class GpuRow(NamedTuple):

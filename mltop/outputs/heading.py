@@ -3,9 +3,10 @@
 from collections import Counter
 
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import gib, percent
+from mltop.outputs.figures import pair, show
 from mltop.outputs.gpu_table import short_name
 from mltop.outputs.lines import Line, dim, plain
-from mltop.outputs.units import gib, pair, percent, show
 
 SIMULATED: Line = [(" SIMULATED ", "badge")]
 

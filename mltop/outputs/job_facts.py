@@ -7,10 +7,11 @@ from mltop.analysis.rates import total
 from mltop.model.job import Job
 from mltop.model.nccl import Collective, Nccl, Ras, RasRank
 from mltop.model.process import Process, TcpPeer
+from mltop.model.units import brief_time, byte_count, byte_rate, duration, percent, plural, size
 from mltop.outputs.columns import Column, draw_table
+from mltop.outputs.figures import show
 from mltop.outputs.job_table import JobRow
 from mltop.outputs.lines import Line, dim, hanging, labelled, plain
-from mltop.outputs.units import brief_time, byte_count, byte_rate, duration, percent, plural, show, size
 
 _MOST_ROWS = 64
 

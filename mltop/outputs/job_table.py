@@ -7,11 +7,12 @@ from mltop.analysis.rates import mean, total
 from mltop.model.job import Job
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_count, byte_rate, percent, plural
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import DASH, show
 from mltop.outputs.lines import Line, dim, plain
 from mltop.outputs.process_rows import short_command
 from mltop.outputs.process_table import rank_text
-from mltop.outputs.units import DASH, byte_count, byte_rate, percent, plural, show
 
 
 class JobRow(NamedTuple):

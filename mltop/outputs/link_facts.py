@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from mltop.analysis.network.traffic import describe_user
 from mltop.model.link import Link
+from mltop.model.units import bit_rate, byte_count, duration, ranges
 from mltop.outputs.lines import Line, hanging, labelled
 from mltop.outputs.link_table import kind_name, trouble_role
-from mltop.outputs.units import bit_rate, byte_count, duration, ranges
 
 _DISTANCES = {
     "PIX": "on the same PCIe switch",

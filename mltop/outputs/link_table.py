@@ -7,11 +7,12 @@ from mltop.analysis.rates import total
 from mltop.model.link import Link, LinkTrouble
 from mltop.model.link_counters import count_faults
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import bit_rate, byte_rate, ranges
 from mltop.outputs.bars import meter, sparkline
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import show
 from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain
 from mltop.outputs.link_tree import LinkRow
-from mltop.outputs.units import bit_rate, byte_rate, ranges, show
 
 _KINDS = {
     "infiniband": "InfiniBand",

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from mltop.model.nccl import RasRank
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import ranges
 from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, hanging
 from mltop.outputs.link_table import trouble_role
-from mltop.outputs.units import ranges
 
 _ROLES = ("fault", "warning", "dim")
 

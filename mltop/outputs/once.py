@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import estimate
 from mltop.outputs.bars import legend, phase_name
 from mltop.outputs.columns import draw_table
 from mltop.outputs.gpu_table import gpu_columns, gpu_rows
@@ -18,7 +19,6 @@ from mltop.outputs.notices import explain_no_gpu, explain_no_process, find_notic
 from mltop.outputs.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share, step_word
 from mltop.outputs.process_rows import process_rows, short_command
 from mltop.outputs.process_table import process_columns
-from mltop.outputs.units import estimate
 
 _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 

@@ -4,10 +4,11 @@ from msgspec.structs import replace
 
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
+from mltop.model.units import duration, plural, short_site
 from mltop.outputs.bars import phase_name
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import DASH
 from mltop.outputs.lines import Line, dim, plain
-from mltop.outputs.units import DASH, duration, plural, short_site
 
 
 def share(pct: float) -> str:

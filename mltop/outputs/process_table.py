@@ -8,11 +8,12 @@ from statistics import median
 
 from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
+from mltop.model.units import duration, estimate, percent, plural, ranges, size
 from mltop.outputs.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import DASH, show
 from mltop.outputs.lines import Line, dim, join, plain
 from mltop.outputs.process_rows import ProcessRow, by_gpu, short_command
-from mltop.outputs.units import DASH, duration, estimate, percent, plural, ranges, show, size
 
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30

@@ -1,6 +1,7 @@
 import pytest
 
-from mltop.outputs import units
+from mltop.model import units
+from mltop.outputs import figures as shown
 from mltop.outputs.lines import text_of
 
 
@@ -20,9 +21,9 @@ def test_figures_are_rounded_before_their_unit_is_chosen(form, texts):
 
 
 def test_unknown_is_a_dash_and_zero_is_zero():
-    assert [text_of(units.show(value, units.percent)) for value in (None, 0)] == ["-", "0%"]
+    assert [text_of(shown.show(value, units.percent)) for value in (None, 0)] == ["-", "0%"]
     pairs = [(None, None), (0, None), (None, 7)]
-    assert [text_of(units.pair(*figures, "{}")) for figures in pairs] == ["-", "0/-", "-/7"]
+    assert [text_of(shown.pair(*figures, "{}")) for figures in pairs] == ["-", "0/-", "-/7"]
 
 
 def test_nouns_agree_with_their_count():

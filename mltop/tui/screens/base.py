@@ -11,10 +11,10 @@ from textual.screen import Screen
 
 from mltop.feeds.feed import Feed
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import duration
 from mltop.outputs.heading import SIMULATED
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, width_of
 from mltop.outputs.palette import Palette
-from mltop.outputs.units import duration
 from mltop.tui.export import write_trace
 from mltop.tui.playback import Playback
 from mltop.tui.settings import Settings

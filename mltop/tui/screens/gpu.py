@@ -11,13 +11,13 @@ from textual.geometry import Region
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_rate, percent, size
 from mltop.outputs.columns import draw_table
 from mltop.outputs.gpu_health import worst_trouble
 from mltop.outputs.gpu_table import gpu_columns, gpu_figure, gpu_rows, short_name
 from mltop.outputs.lines import Line, dim, join, plain, text_of, wrap
 from mltop.outputs.process_rows import ProcessRow
 from mltop.outputs.process_table import process_columns
-from mltop.outputs.units import byte_rate, percent, size
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.gpu_facts import device_lines, health_lines
 from mltop.tui.screens.process.screen import ProcessScreen

@@ -1,10 +1,11 @@
 """Everything known about one GPU, as labelled lines."""
 
 from mltop.model.gpu import Gpu
+from mltop.model.units import byte_rate, percent, size
+from mltop.outputs.figures import DASH, pair, show
 from mltop.outputs.gpu_health import find_troubles
 from mltop.outputs.lines import Line, dim, fit, join, plain
 from mltop.outputs.notices import Notice
-from mltop.outputs.units import DASH, byte_rate, pair, percent, show, size
 
 _LABEL_WIDTH = 12
 

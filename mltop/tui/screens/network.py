@@ -8,13 +8,13 @@ from textual.geometry import Region
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_rate
 from mltop.outputs.job_facts import job_lines
 from mltop.outputs.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
 from mltop.outputs.lines import Line, dim, wrap
 from mltop.outputs.link_facts import link_lines
 from mltop.outputs.link_table import link_columns, link_figure, network_summary
 from mltop.outputs.link_tree import LinkRow, link_rows
-from mltop.outputs.units import byte_rate
 from mltop.tui.screens.base import Context, View
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import Graph, draw_graphs

@@ -3,7 +3,7 @@
 from mltop.analysis.rates import mean, total
 from mltop.model.gpu import Gpu
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.units import byte_rate, percent, size
+from mltop.model.units import byte_rate, percent, size
 from mltop.tui.widgets.graph import Graph
 
 

@@ -8,9 +8,10 @@ from textual.geometry import Region
 
 from mltop.analysis.history import History
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import duration
 from mltop.outputs.bars import BLOCKS
+from mltop.outputs.figures import show
 from mltop.outputs.lines import Line
-from mltop.outputs.units import duration, show
 from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side
 
 _NARROWEST = 26

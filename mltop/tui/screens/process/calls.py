@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mltop.model.profile import Profile, Stack
-from mltop.outputs.units import short_site
+from mltop.model.units import short_site
 
 
 class Call(NamedTuple):

@@ -9,12 +9,13 @@ from mltop.analysis.rates import total
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_rate, duration, estimate, percent, plural, ranges, size
 from mltop.outputs.bars import meter, phase_bar, phase_name
 from mltop.outputs.columns import Column
+from mltop.outputs.figures import DASH, show
 from mltop.outputs.lines import Line, dim, fit, join, plain, wrap
 from mltop.outputs.op_table import share, step_word
 from mltop.outputs.process_table import describe_owner, framework_title, rank_text
-from mltop.outputs.units import DASH, byte_rate, duration, estimate, percent, plural, ranges, show, size
 from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import Graph
 

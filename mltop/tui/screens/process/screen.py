@@ -10,12 +10,12 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
+from mltop.model.units import duration
 from mltop.outputs.bars import labelled_phase_bar, legend
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, text_of, wrap
 from mltop.outputs.op_table import describe_sampling
 from mltop.outputs.process_rows import short_command
 from mltop.outputs.process_table import STALE_PROFILE_S
-from mltop.outputs.units import duration
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.calls import merge_stacks

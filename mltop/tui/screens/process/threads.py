@@ -6,10 +6,11 @@ from collections import defaultdict
 from mltop.analysis.rates import total
 from mltop.model.process import OsThread, Process
 from mltop.model.profile import ThreadSummary
+from mltop.model.units import byte_rate, percent, short_site
 from mltop.outputs.bars import phase_bar
 from mltop.outputs.columns import Column, draw_table
+from mltop.outputs.figures import show
 from mltop.outputs.lines import Line, dim, join, plain
-from mltop.outputs.units import byte_rate, percent, short_site, show
 
 _Group = list[OsThread]
 

@@ -6,9 +6,9 @@ from textual.geometry import Region
 
 from mltop.analysis.history import History
 from mltop.model.process import ProcessKey
+from mltop.model.units import duration
 from mltop.outputs.bars import phase_bar
 from mltop.outputs.lines import Line, dim
-from mltop.outputs.units import duration
 from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 

@@ -1,26 +1,9 @@
-"""Figures as text. An unknown one is a dim dash."""
+"""Figures as text."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 
-from mltop.outputs.lines import Line
-
-DASH: Line = [("-", "dim")]
 GIB = 2**30
-
-
-def show(value: float | None, form: Callable[[float], str] | str, role: str = "") -> Line:
-    """`form` is a function, or a format string for the value."""
-    if value is None:
-        return DASH
-    return [(form.format(value) if isinstance(form, str) else form(value), role)]
-
-
-def pair(first: float | None, second: float | None, form: Callable[[float], str] | str) -> Line:
-    """A figure against its limit."""
-    if first is None and second is None:
-        return DASH
-    return [*show(first, form), ("/", "dim"), *show(second, form, "dim")]
 
 
 def percent(value: float) -> str:

@@ -1,0 +1,73 @@
+from datetime import datetime
+from typing import Annotated
+
+from mltop.model.record import Record, doc
+
+SEVERITIES = ("info", "warning", "critical")
+# Causes come before what they can bring about. Findings of equal severity are listed in this order.
+KINDS = (
+    "gpu_fault",
+    "link_down",
+    "rank_lost",
+    "stalled",
+    "gpu_throttled",
+    "cpu_starved",
+    "tcp_fallback",
+    "recompiling",
+    "checkpoint_bound",
+    "straggler",
+    "input_bound",
+    "logging_bound",
+    "link_degraded",
+    "communication_bound",
+    "host_bound",
+    "low_sm_activity",
+    "link_errors",
+    "memory_growth",
+    "idle_allocation",
+)
+
+
+class Evidence(Record, frozen=True):
+    """A figure that a finding rests on."""
+
+    name: Annotated[str, doc("What was measured, in words.")]
+    value: Annotated[float, doc("The figure.")]
+    unit: Annotated[str, doc("`pct`, `s`, `bytes`, `bytes_per_s`, `bits_per_s`, `cores`, `w`, `mhz`, `c` or `count`.")]
+
+
+class Standstill(Record, frozen=True, kw_only=True):
+    """Processes of a stalled job that stand in the same place."""
+
+    pids: Annotated[tuple[int, ...], doc("The processes.")]
+    ranks: Annotated[tuple[int, ...], doc("Their ranks.")] = ()
+    op: Annotated[str, doc("The operation that they are in.")]
+    site: Annotated[str | None, doc("The user's own line.")] = None
+
+
+class Finding(Record, frozen=True, kw_only=True):
+    """Something that makes a job slow or stuck. The lists name the cause, not those who wait for it."""
+
+    id: Annotated[str, doc("Opaque, and the same for as long as the finding lasts.")]
+    kind: Annotated[str, doc(f"{', '.join(f'`{kind}`' for kind in KINDS)}.")]
+    severity: Annotated[str, doc("`info`, `warning` (it costs real time) or `critical`.")]
+    since: Annotated[datetime, doc("Its earliest sign that mltop saw. It may have begun before.")]
+    summary: Annotated[str, doc("What is wrong, in a sentence.")]
+    evidence: Annotated[tuple[Evidence, ...], doc("The figures that show it.")] = ()
+    advice: Annotated[str, doc("What to do.")]
+    host: Annotated[str, doc("Host name.")]
+    pids: Annotated[tuple[int, ...], doc("The processes concerned.")] = ()
+    ranks: Annotated[tuple[int, ...], doc("The ranks concerned.")] = ()
+    gpus: Annotated[tuple[int, ...], doc("The GPUs concerned, by `index`.")] = ()
+    links: Annotated[tuple[str, ...], doc("The links concerned, by `name`.")] = ()
+    site: Annotated[str | None, doc("The user's own line, as `path/to/train.py:141`.")] = None
+    code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
+    places: Annotated[tuple[Standstill, ...], doc("Where a stalled job's processes stand, the odd ones first.")] = ()
+    symptoms: Annotated[tuple[str, ...], doc("Summaries of the findings that this one explains and replaces.")] = ()
+
+
+class Unchecked(Record, frozen=True):
+    """A kind of finding that could not be looked for, in some process or in all."""
+
+    kind: Annotated[str, doc("As in a finding.")]
+    reason: Annotated[str, doc("Cause and remedy.")]
