@@ -25,7 +25,7 @@ _RATE_HZ = 25
 
 
 class DemoFeed:
-    def __init__(self, options: FeedOptions, start: datetime | None = None) -> None:
+    def __init__(self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler") -> None:
         self._options = options
         self._node = DemoNode(start or datetime.now(timezone.utc))
         known = {reading.process.pid for reading in self._node.processes()}

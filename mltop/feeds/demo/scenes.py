@@ -1,0 +1,14 @@
+"""What `--demo` can play. Each scene but `healthy` is named for the finding that it leads to."""
+
+SCENES = (
+    "straggler",
+    "healthy",
+    "input_bound",
+    "stalled",
+    "rank_lost",
+    "checkpoint_bound",
+    "gpu_throttled",
+    "gpu_fault",
+    "link_down",
+    "tcp_fallback",
+)

@@ -1,0 +1,113 @@
+"""Findings in words, and what could not be looked for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from mltop.model.finding import KINDS, Evidence, Finding, Standstill, Unchecked
+from mltop.model.units import bit_rate, brief_time, byte_rate, duration, percent, ranges, short_site, size
+from mltop.outputs.lines import Line, dim, fit, hanging, join, plain, width_of, wrap
+
+_ROLES = {"critical": "fault", "warning": "warning"}
+_UNITS: dict[str, Callable[[float], str]] = {
+    "pct": lambda value: f"{value:.1f}%" if 0 < value < 0.95 else percent(value),
+    "s": lambda value: brief_time(value) if 0 < value < 1 else duration(value),
+    "bytes": size,
+    "bytes_per_s": byte_rate,
+    "bits_per_s": bit_rate,
+    "cores": lambda value: f"{round(value, 1):g} {'core' if round(value, 1) == 1 else 'cores'}",
+    "w": "{:.0f} W".format,
+    "mhz": "{:.0f} MHz".format,
+    "c": "{:.0f}°C".format,
+    "count": lambda value: f"{round(value, 1):,}".removesuffix(".0"),
+}
+_LABEL_WIDTH = 10
+_NARROW = 50  # below this, a label takes a line of its own
+_MOST_PIDS = 8
+
+
+def finding_role(finding: Finding) -> str:
+    """`fault`, `warning` or `dim`."""
+    return _ROLES.get(finding.severity, "dim")
+
+
+def finding_lines(finding: Finding, width: int) -> list[Line]:
+    """The whole finding."""
+    role = finding_role(finding)
+    heading = [(f"{finding.severity.upper()}  ", "accent" if role == "dim" else role), (finding.kind, "dim")]
+    summary = wrap(finding.summary, width, "" if role == "dim" else "bold")
+    return [fit(heading, min(width_of(heading), width)), *summary, *detail_lines(finding, width)]
+
+
+def summary_lines(finding: Finding, width: int) -> list[Line]:
+    return hanging(finding.summary, width, finding_role(finding))
+
+
+def detail_lines(finding: Finding, width: int) -> list[Line]:
+    """All that follows the summary."""
+    room = width - (_LABEL_WIDTH if width >= _NARROW else 2)
+    code = [[("  ", ""), *line] for line in wrap(finding.code or "", room - 2, "accent")]
+    sections = {
+        "Where": [*wrap(_concerned(finding), room), *wrap(finding.site or "", room), *code],
+        "Stacks": _aligned([(_who(place), _standing(place)) for place in finding.places], room, right=False),
+        "Evidence": _aligned([(_figure(each), each.name) for each in finding.evidence], room, right=True),
+        "Explains": [line for symptom in finding.symptoms for line in hanging(symptom, room, "dim")],
+        "Advice": wrap(finding.advice, room),
+    }
+    lines: list[Line] = []
+    for name, body in sections.items():
+        if width >= _NARROW:
+            lines += [fit([] if number else dim(name), _LABEL_WIDTH) + line for number, line in enumerate(body)]
+        elif body:
+            lines += [dim(name), *(plain("  ") + line for line in body)]
+    return lines
+
+
+def unchecked_lines(unchecked: Sequence[Unchecked], width: int) -> list[Line]:
+    """Kinds with the same reason share an entry."""
+    kinds: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for each in unchecked:
+        kinds[each.reason][each.kind] = None
+    texts = (f"{', '.join(sorted(names, key=_place_of))}: {reason}" for reason, names in kinds.items())
+    return [line for text in texts for line in hanging(text, width, "dim")]
+
+
+def _place_of(kind: str) -> int:
+    return KINDS.index(kind) if kind in KINDS else len(KINDS)
+
+
+def _figure(evidence: Evidence) -> str:
+    form = _UNITS.get(evidence.unit)
+    return form(evidence.value) if form else f"{evidence.value:g} {evidence.unit}"
+
+
+def _concerned(finding: Finding) -> str:
+    parts = _named("rank", finding.ranks), _pids(finding.pids), _named("GPU", finding.gpus), *finding.links
+    return ", ".join(filter(None, parts))
+
+
+def _who(place: Standstill) -> str:
+    return _named("rank", place.ranks) or _pids(place.pids)
+
+
+def _standing(place: Standstill) -> str:
+    return f"{place.op} at {short_site(place.site)}" if place.site else place.op
+
+
+def _named(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {ranges(numbers)}" if numbers else ""
+
+
+def _pids(pids: Sequence[int]) -> str:
+    more = f" and {len(pids) - _MOST_PIDS} more" if pids[_MOST_PIDS:] else ""
+    return _named("PID", pids[:_MOST_PIDS]) + more
+
+
+def _aligned(rows: Iterable[tuple[str, str]], width: int, *, right: bool) -> list[Line]:
+    """Each text wrapped beside its term."""
+    rows = list(rows)
+    indent = min(max((width_of(plain(term)) for term, _ in rows), default=0), width // 2)
+    return [
+        join([fit([] if number else [(term, "bold")], indent, right=right), line])
+        for term, text in rows
+        for number, line in enumerate(wrap(text, width - indent - 2) or [[]])
+    ]
