@@ -10,23 +10,29 @@ from mltop.analysis.jobs import arrange
 from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, host_rate
 from mltop.analysis.network.traffic import find_jobs
+from mltop.analysis.places import find_places
 from mltop.analysis.rates import Count, Rates, rounded
+from mltop.analysis.roster import Roster
 from mltop.analysis.rulebook import Rulebook
 from mltop.model.link import Link
-from mltop.model.process import GpuUse, Process, ProcessKey
+from mltop.model.process import GpuUse, OsThread, Process, ProcessKey
 from mltop.model.readings import ProcessReading, Readings
 from mltop.model.snapshot import Host, Snapshot
 
+_Counter = str | tuple[str, int]  # a process's, or a thread's with its id
+
 
 class Assembler:
-    """Remembers earlier counters, and nothing else."""
+    """Remembers earlier counters and ranks, and nothing else."""
 
     def __init__(self, rulebook: Rulebook, attachment: Attachment) -> None:
         self._rulebook = rulebook
         self._attachment = attachment
         self._links = Links()
         self._connections = Connections()
-        self._process_rates: Rates[tuple[ProcessKey, str | int]] = Rates()
+        self._process_rates: Rates[tuple[ProcessKey, _Counter]] = Rates()
+        self._period_rates: Rates[tuple[str, str]] = Rates()
+        self._roster = Roster()
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
 
@@ -36,7 +42,9 @@ class Assembler:
         processes = self._with_rates(readings.processes or (), tcp_detail)
         gpus, uses = join_gpus(readings, processes)
         links = self._links.update(readings, gpus)
-        listed = () if readings.processes is None else self._processes(processes, uses, readings.hostname)
+        listed, missing = (
+            ((), {}) if readings.processes is None else self._processes(processes, uses, readings.hostname)
+        )
         interval_s = 0 if self._previous_now is None else readings.now - self._previous_now
         self._previous_now = readings.now
         return Snapshot(
@@ -47,45 +55,75 @@ class Assembler:
             gpus=gpus,
             processes=listed,
             links=links,
-            jobs=find_jobs(listed, links),
+            jobs=tuple(replace(job, missing_ranks=missing.get(job.id or "", ())) for job in find_jobs(listed, links)),
             sources=readings.sources,
         )
 
     def _with_rates(self, readings: tuple[ProcessReading, ...], tcp_detail: str | None) -> dict[int, ProcessReading]:
-        counts: dict[tuple[ProcessKey, str | int], Count] = {}
+        counts: dict[tuple[ProcessKey, _Counter], Count] = {}
         for each in readings:
-            totals: dict[str | int, float | None] = {
+            totals: dict[_Counter, float | None] = {
                 "cpu": each.cpu_s,
                 "disk": each.disk_read_bytes,
                 "read": each.read_bytes,
+                "write": each.write_bytes,
+                "wait": each.cpu_wait_s,
+                "children": each.children_cpu_s,
             }
-            totals |= {thread.thread.tid: thread.cpu_s for thread in each.threads or ()}
+            for thread in each.threads or ():
+                totals["cpu", thread.thread.tid], totals["wait", thread.thread.tid] = thread.cpu_s, thread.cpu_wait_s
             counts |= {(each.process.key, name): Count(count, each.read_at) for name, count in totals.items()}
         rates = self._process_rates.update(counts)
+        throttled = self._throttled(readings)
+
+        def thread_with_rates(key: ProcessKey, thread: OsThread) -> OsThread:
+            cpu, wait = rates[key, ("cpu", thread.tid)], rates[key, ("wait", thread.tid)]
+            return replace(thread, cpu_pct=rounded(cpu, 100), cpu_wait_pct=_share_pct(wait))
 
         def with_rates(reading: ProcessReading) -> Process:
             key = reading.process.key
-            threads = (each.thread for each in reading.threads or ())
+            shares = (throttled[each.group] for each in reading.quota_periods if each.group in throttled)
             return replace(
                 self._connections.attach(reading.process, tcp_detail),
                 cpu_pct=rounded(rates[key, "cpu"], 100),
+                children_cpu_pct=rounded(rates[key, "children"], 100),
+                cpu_wait_pct=_share_pct(rates[key, "wait"]),
+                cpu_throttled_pct=_share_pct(max(shares, default=None)),
                 disk_read_bytes_per_s=rounded(rates[key, "disk"]),
                 read_bytes_per_s=rounded(rates[key, "read"]),
-                threads=tuple(replace(each, cpu_pct=rounded(rates[key, each.tid], 100)) for each in threads) or None,
+                write_bytes_per_s=rounded(rates[key, "write"]),
+                threads=tuple(thread_with_rates(key, each.thread) for each in reading.threads or ()) or None,
             )
 
         return {each.process.pid: replace(each, process=with_rates(each)) for each in readings}
 
+    def _throttled(self, readings: tuple[ProcessReading, ...]) -> dict[str, float]:
+        """The share of each cgroup's periods in which its quota ran out, where that is known."""
+        groups = {each.group: each for reading in readings for each in reading.quota_periods}
+        rates = self._period_rates.update(
+            {(group, "elapsed"): Count(each.elapsed, each.read_at) for group, each in groups.items()}
+            | {(group, "throttled"): Count(each.throttled, each.read_at) for group, each in groups.items()}
+        )
+        return {
+            group: elapsed and throttled / elapsed
+            for group in groups
+            if (elapsed := rates[group, "elapsed"]) is not None and (throttled := rates[group, "throttled"]) is not None
+        }
+
     def _processes(
         self, readings: Mapping[int, ProcessReading], uses: Mapping[int, list[GpuUse]], hostname: str
-    ) -> tuple[Process, ...]:
+    ) -> tuple[tuple[Process, ...], dict[str, tuple[int, ...]]]:
+        """With each job's missing ranks."""
         ml_pids = {pid for pid, reading in readings.items() if reading.process.framework or pid in uses}
         self._attachment.update(readings, ml_pids)
         listed = {
             pid: replace(readings[pid].process, gpus=tuple(uses.get(pid, ())))
             for pid in ml_pids | self._attachment.members
         }
-        return arrange(readings, listed, self._attachment.asked, self._rulebook.loader_names, hostname)
+        loader_names = self._rulebook.loader_names
+        places = self._roster.keep_guesses(readings, find_places(readings, listed, loader_names, hostname))
+        arranged = arrange(readings, listed, places, self._attachment.asked, loader_names)
+        return arranged, self._roster.find_missing(readings, places, arranged)
 
     def _host(self, readings: Readings, links: tuple[Link, ...]) -> Host:
         host = Host(
@@ -100,8 +138,13 @@ class Assembler:
         busy = self._host_cpu.update({"busy": Count(reading.cpu_busy_s, reading.cpu_total_s)})["busy"]
         return replace(
             host,
-            cpu_pct=rounded(busy and min(busy, 1), 100),
+            cpu_pct=_share_pct(busy),
             cpu_count=reading.cpu_count,
             memory_used_bytes=reading.memory_used_bytes,
             memory_total_bytes=reading.memory_total_bytes,
         )
+
+
+def _share_pct(share: float | None) -> float | None:
+    """A counter can run ahead of its clock: a wait, for one, is booked only when it ends."""
+    return rounded(share and min(share, 1), 100)

@@ -6,25 +6,23 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec.structs import replace
 
 from mltop.analysis.launchers import Place
-from mltop.analysis.places import find_places, start_order
+from mltop.analysis.places import start_order
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
 # These start ranks on behalf of their own parent, which only waits.
 _GO_BETWEENS = ("deepspeed.launcher.launch", "from multiprocessing.forkserver import")
-_SERVERS = ("ps", "server", "scheduler", "evaluator")
+SERVERS = ("ps", "server", "scheduler", "evaluator")
 
 
 def arrange(
     readings: Mapping[int, ProcessReading],
     listed: Mapping[int, Process],
+    places: Mapping[int, Place | None],
     pinned: Collection[int],
     loader_names: Collection[str],
-    hostname: str,
 ) -> tuple[Process, ...]:
     """Gives the `listed` processes their ranks, adds their launchers, and folds workers that are not `pinned`."""
-    places = find_places(readings, listed, loader_names, hostname)
-
     trainers: dict[int, Process] = {}
     workers: defaultdict[int, list[Process]] = defaultdict(list)
     for pid in sorted(listed, key=lambda pid: len(readings[pid].ancestors)):
@@ -38,10 +36,10 @@ def arrange(
             trainers[pid] = replace(process, role="loader") if loader else process
 
     launchers = _find_launchers(readings, trainers, places)
-    places |= _number_the_rest((each for pid, each in trainers.items() if pid not in launchers), places)
+    numbered = _number_the_rest((each for pid, each in trainers.items() if pid not in launchers), places)
     arranged = {}
     for pid, process in trainers.items():
-        if place := places[pid]:
+        if place := numbered.get(pid, places[pid]):
             process = replace(
                 process,
                 job=place.job,
@@ -80,7 +78,7 @@ def _find_launchers(
         if others or all(child in started for child in children) or not only_waits(pid, job):
             continue
         # A trainer may start its own parameter server.
-        if pid in trainers and all(place and place.role in _SERVERS for place in map(places.get, children)):
+        if pid in trainers and all(place and place.role in SERVERS for place in map(places.get, children)):
             continue
         launchers[pid] = job
         process = readings[pid].process

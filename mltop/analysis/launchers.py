@@ -9,6 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 
+class Block(NamedTuple):
+    """The ranks on one host, provided that they are numbered in a row."""
+
+    ranks: range
+    certain: bool  # that they are
+
+
 class Place(NamedTuple):
     job: str
     rank: int | None = None
@@ -18,6 +25,7 @@ class Place(NamedTuple):
     one_host: bool = False
     named: bool = True  # False where nothing in the environment tells this job from the next
     inferred: bool = False
+    block: Block | None = None
 
 
 class _Convention(NamedTuple):
@@ -29,6 +37,7 @@ class _Convention(NamedTuple):
     when: tuple[str, str] | None = None  # a variable and a pattern that it must match
     role: str | None = None
     per_host: tuple[str, str] | None = None  # local rank and size, where `rank` and `size` count hosts
+    local: tuple[tuple[str, str], ...] = ()  # local rank and size, where `rank` and `size` count processes
     rank_optional: bool = False
     # Every process in a one-task step, such as an interactive shell, would be rank 0 of the same job.
     needs_peers: bool = False
@@ -43,7 +52,12 @@ _TF_CONFIG = _Convention(("TF_CONFIG",), (), ())
 
 # In order of precedence, the innermost launcher first: the ranks of `srun torchrun` inherit Slurm's variables.
 _CONVENTIONS = (
-    _Convention(("RANK",), ("WORLD_SIZE",), (_MASTER, _SLURM_STEP)),
+    _Convention(
+        ("RANK",),
+        ("WORLD_SIZE",),
+        (_MASTER, _SLURM_STEP),
+        local=(("LOCAL_RANK", "LOCAL_WORLD_SIZE"), ("LOCAL_RANK", "LOCAL_SIZE")),
+    ),
     _TF_CONFIG,
     _Convention((), (), _DMLC, when=("DMLC_ROLE", "scheduler"), role="scheduler", rank_optional=True),
     _Convention(
@@ -68,9 +82,16 @@ _CONVENTIONS = (
         ("OMPI_COMM_WORLD_RANK",),
         ("OMPI_COMM_WORLD_SIZE",),
         (("PMIX_NAMESPACE",), ("OMPI_MCA_ess_base_jobid",), _MASTER, _COORDINATOR),
+        local=(("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),),
         needs_peers=True,
     ),
-    _Convention(("MV2_COMM_WORLD_RANK", "PMI_RANK"), ("MV2_COMM_WORLD_SIZE", "PMI_SIZE"), _PMI, needs_peers=True),
+    _Convention(
+        ("MV2_COMM_WORLD_RANK", "PMI_RANK"),
+        ("MV2_COMM_WORLD_SIZE", "PMI_SIZE"),
+        _PMI,
+        local=(("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"), ("MPI_LOCALRANKID", "MPI_LOCALNRANKS")),
+        needs_peers=True,
+    ),
     # A batch script has SLURM_PROCID=0 too. It has no step, and salloc's shell has one near 2**32.
     _Convention(
         ("SLURM_PROCID",),
@@ -91,10 +112,11 @@ _AS_JOB: dict[str, Callable[[str], str]] = {
 
 NAMES = frozenset({"LOCAL_RANK", "ROLE_NAME"}).union(
     *(
-        (*each.rank, *each.size, *(each.when or ())[:1], *(each.per_host or ()), *sum(each.jobs, ()))
+        (*each.rank, *each.size, *(each.when or ())[:1], *(each.per_host or ()), *sum(each.jobs + each.local, ()))
         for each in _CONVENTIONS
     )
 )
+RANK_NAMES = frozenset({"LOCAL_RANK"}).union(*(each.rank for each in _CONVENTIONS))
 _THIS_HOST = re.compile(r"(localhost|127(\.\d+){3}|\[?::1\]?|0\.0\.0\.0)(:\d+)?")
 # torchrun's --role is free text, and must not pass for one of the roles that decide what is sampled.
 _OWN_ROLE = re.compile(r"(?!(default|launcher|loader|subprocess)$)[\w-]{1,32}", re.ASCII)
@@ -146,7 +168,22 @@ def _follow(convention: _Convention, variables: Mapping[str, str], host: str) ->
         role=convention.role or (own_role if _OWN_ROLE.fullmatch(own_role) else None),
         local_rank=variables.get("LOCAL_RANK"),
         named=place.named or not convention.needs_peers,
+        block=None if rank is None else _block(convention, variables, rank, size),
     )
+
+
+def _block(convention: _Convention, variables: Mapping[str, str], rank: int, size: int | None) -> Block | None:
+    for rank_name, size_name in convention.local:
+        local_rank, local_size = number(variables.get(rank_name)), number(variables.get(size_name))
+        if local_rank is None or not local_size:
+            continue
+        first = rank - local_rank
+        if first < 0 or local_rank >= local_size or (size and first + local_size > size):
+            return Block(range(0), certain=False)
+        # torchrun numbers them in a row, even on hosts of unequal size. Its imitators are believed where it adds up.
+        in_a_row = size_name == "LOCAL_WORLD_SIZE" and ("TORCHELASTIC_RUN_ID" in variables or first % local_size == 0)
+        return Block(range(first, first + local_size), certain=in_a_row or local_size == size)
+    return None
 
 
 def _first_number(names: Sequence[str], variables: Mapping[str, str]) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mltop.analysis.gpus import number_gpus
+from mltop.analysis.launchers import RANK_NAMES
 from mltop.analysis.places import GROUP_THREADS, VARIABLES
 from mltop.analysis.rulebook import Rulebook
 from mltop.collectors.amdgpu.collector import AmdgpuCollector
@@ -41,7 +42,7 @@ class MachineOptions(NamedTuple):
 
 class Machine:
     def __init__(self, rulebook: Rulebook, options: MachineOptions) -> None:
-        self.processes = ProcessCollector(rulebook.libraries, VARIABLES, GROUP_THREADS)
+        self.processes = ProcessCollector(rulebook.libraries, VARIABLES, GROUP_THREADS, RANK_NAMES, options.sysfs)
         self._nvml = NvmlCollector()
         self._amdgpu = AmdgpuCollector(options.sysfs)
         self._dcgm = DcgmCollector(options.dcgm_url) if options.dcgm_url else None

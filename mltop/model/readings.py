@@ -62,6 +62,16 @@ class DcgmReading(Record, frozen=True, kw_only=True):
 class ThreadReading(Record, frozen=True):
     thread: OsThread
     cpu_s: float
+    cpu_wait_s: float | None = None
+
+
+class QuotaPeriods(NamedTuple):
+    """A cgroup's scheduler periods so far. They pass only while it has work."""
+
+    group: str
+    read_at: float
+    elapsed: int | None
+    throttled: int | None
 
 
 class ProcessReading(Record, frozen=True, kw_only=True):
@@ -70,8 +80,12 @@ class ProcessReading(Record, frozen=True, kw_only=True):
     process: Process
     read_at: float
     cpu_s: float
+    cpu_wait_s: float | None = None
+    children_cpu_s: float | None = None
+    quota_periods: tuple[QuotaPeriods, ...] = ()  # of each group that sets its CPU limit
     disk_read_bytes: int | None = None
     read_bytes: int | None = None
+    write_bytes: int | None = None
     threads: tuple[ThreadReading, ...] | None = None
     ancestors: tuple[int, ...] = ()  # nearest first
     environment: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it); allow-listed names only

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.jobs import arrange
-from mltop.analysis.places import VARIABLES
+from mltop.analysis.places import VARIABLES, find_places
 from mltop.analysis.rulebook import load_rulebook
 from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse, Process
@@ -257,7 +257,8 @@ def test_pools_and_unrelated_programs_are_no_ranks():
 def test_a_child_on_each_gpu_is_a_rank_only_with_a_port_to_meet_at(variables, ranks):
     readings = {10: process(10)} | {pid: process(pid, 10, command=SPAWNED, **variables) for pid in (11, 12)}
     listed = {pid: replace(readings[pid].process, gpus=(GpuUse(index=pid - 11),)) for pid in (11, 12)}
-    found = arrange(readings, listed | {10: readings[10].process}, (), (), "node1")
+    listed[10] = readings[10].process
+    found = arrange(readings, listed, find_places(readings, listed, (), "node1"), (), ())
     assert [each.rank for each in found] == ranks
 
 
@@ -287,7 +288,7 @@ def test_work_grows_with_the_number_of_processes_and_no_faster():
             readings |= {pid: process(pid), **{pid + n: process(pid + n, pid, **GROUP) for n in (1, 2)}}
         listed = {pid: each.process for pid, each in readings.items()}
         started = time.process_time()
-        arrange(readings, listed, (), (), "node1")
+        arrange(readings, listed, find_places(readings, listed, (), "node1"), (), ())
         return time.process_time() - started
 
     assert min(cost_s(3000) for _ in range(2)) < 40 * cost_s(300)

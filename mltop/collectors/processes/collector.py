@@ -1,47 +1,68 @@
 """Finds the processes that matter among all others, and reads their figures."""
 
+import functools
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
+from mltop.collectors.processes.descendants import CpuTimes, Descendants
 from mltop.collectors.processes.gpu_access import GpuPidCheck
 from mltop.collectors.processes.known import KnownProcess
-from mltop.collectors.processes.threads import read_threads
+from mltop.collectors.processes.limits import CgroupLimits
+from mltop.collectors.processes.threads import read_cpu_wait_s, read_threads
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
+from mltop.model.units import ranges
 
 
 class ProcessCollector:
     def __init__(
-        self, libraries: Mapping[str, str], variables: Collection[str], group_threads: Collection[str] = ()
+        self,
+        libraries: Mapping[str, str],
+        variables: Collection[str],
+        group_threads: Collection[str] = (),
+        rank_variables: Collection[str] = (),
+        sysfs: Path = Path("/sys"),
     ) -> None:
         """`libraries` maps a library's file name to its framework, in order of precedence.
 
-        Of each environment, only `variables` are kept.
+        Of each environment, only `variables` are kept. Of those, `rank_variables` tell one rank from the next.
         """
         self._libraries = libraries
         self._variables = variables
         self._group_threads = group_threads
+        self._rank_variables = rank_variables
+        self._limits = CgroupLimits(sysfs)
+        self._descendants = Descendants()
         self._known: dict[int, KnownProcess] = {}
         self._gpu_check = GpuPidCheck()
         self.detailed_pids: Collection[int] = ()  # whose threads are read
 
     def read(self, asked_pids: Collection[int], gpu_pids: Collection[int]) -> tuple[ProcessReading, ...]:
-        """ML processes, their parents, and the asked PIDs with the Python processes below them."""
+        """ML processes, their parents and fellow ranks, and the asked PIDs with the Python processes below them."""
         self._scan()
-        pids = {pid for pid, known in self._known.items() if known.framework or pid in gpu_pids}
-        pids |= {self._known[pid].ppid for pid in pids} | set(asked_pids)
+        self._limits.begin_tick()
+        children: defaultdict[int, list[int]] = defaultdict(list)
+        for pid, known in self._known.items():
+            children[known.ppid].append(pid)
+        ml_pids = {pid for pid, known in self._known.items() if known.framework or pid in gpu_pids}
+        pids = ml_pids | {self._known[pid].ppid for pid in ml_pids} | set(asked_pids)
+        pids.update(self._fellow_ranks(ml_pids, children))
         if asked_pids:
             pids |= {
                 pid
                 for pid, known in self._known.items()
                 if known.python and self._is_below(pid, asked_pids) and not self._is_below(pid, [os.getpid()])
             }
-        readings = (self._read(pid, pid in gpu_pids) for pid in sorted(pids & self._known.keys()))
-        return tuple(reading for reading in readings if reading)
+        found = {pid: each for pid in sorted(pids & self._known.keys()) if (each := self._read(pid, pid in gpu_pids))}
+        times = {pid: each for pid, (_, each) in found.items()}
+        below_s = self._descendants.read(ml_pids.union(asked_pids) & found.keys(), children, times)
+        return tuple(replace(reading, children_cpu_s=below_s.get(pid)) for pid, (reading, _) in found.items())
 
     def find(self, key: ProcessKey) -> psutil.Process:
         """Raises NoSuchProcess if the PID has passed to another process."""
@@ -64,28 +85,62 @@ class ProcessCollector:
                 continue  # it has just ended, or /proc hides it
         self._known = found
 
-    def _read(self, pid: int, listed_by_driver: bool) -> ProcessReading | None:
+    def _fellow_ranks(self, pids: Iterable[int], children: Mapping[int, Sequence[int]]) -> Iterator[int]:
+        """What their launchers started as ranks. One that has yet to load its framework must not pass for missing."""
+        launchers = set()
+        for pid in pids:
+            if rank := self._rank(pid):
+                launchers.add(next((above for above in self._ancestors(pid) if self._rank(above) != rank), None))
+        for launcher in filter(None, launchers):
+            inherited = self._rank(launcher)
+            yield from (pid for pid in children.get(launcher, ()) if self._rank(pid) not in ({}, inherited))
+
+    def _rank(self, pid: int) -> dict[str, str]:
+        try:
+            environment = self._known[pid].environment(self._variables)
+        except (psutil.Error, OSError):
+            return {}
+        return {name: value for name, value in environment.items() if name in self._rank_variables}
+
+    def _read(self, pid: int, listed_by_driver: bool) -> tuple[ProcessReading, CpuTimes] | None:
         known = self._known[pid]
         try:
             with known.handle.oneshot():
                 state, name, times = known.handle.status(), known.handle.name(), known.handle.cpu_times()
                 read_at = time.monotonic()
                 known.ppid = known.handle.ppid()
-                rss_bytes, thread_count = known.handle.memory_info().rss, known.handle.num_threads()
+                memory, thread_count = known.handle.memory_info(), known.handle.num_threads()
             if state == psutil.STATUS_ZOMBIE:
                 return None
-            process, environment = known.describe(name, self._variables)
+            cpu_wait_s = read_cpu_wait_s(f"/proc/{pid}")
+            process, environment = known.describe(name), known.environment(self._variables)
             has_group_thread = known.has_thread(self._group_threads)
-            disk_read_bytes, read_bytes = _read_io(known.handle)
+            disk_read_bytes, read_bytes, write_bytes = _read_io(known.handle)
         except (psutil.Error, OSError):
             known.examine_soon()  # the PID may have passed to another process
             return None
-        return ProcessReading(
-            process=replace(process, ppid=known.ppid, state=state, rss_bytes=rss_bytes, thread_count=thread_count),
+        cpus, limits = _read_allowed_cpus(pid), self._limits.read(pid, known.cgroups)
+        reading = ProcessReading(
+            process=replace(
+                process,
+                ppid=known.ppid,
+                state=state,
+                allowed_cpus=_as_ranges(cpus) if cpus else None,
+                allowed_cpu_count=len(cpus) or None,
+                cpu_limit_cores=limits.cpu_cores,
+                rss_bytes=memory.rss,
+                anonymous_bytes=max(memory.rss - memory.shared, 0),
+                memory_limit_bytes=limits.memory_bytes,
+                memory_left_bytes=limits.memory_left_bytes,
+                thread_count=thread_count,
+            ),
             read_at=read_at,
             cpu_s=times.user + times.system,
+            cpu_wait_s=cpu_wait_s,
+            quota_periods=limits.periods,
             disk_read_bytes=disk_read_bytes,
             read_bytes=read_bytes,
+            write_bytes=write_bytes,
             threads=read_threads(pid) if pid in self.detailed_pids else None,
             ancestors=tuple(self._ancestors(pid)),
             environment=environment,
@@ -93,6 +148,7 @@ class ProcessCollector:
             python=known.python,
             may_use_gpu=not listed_by_driver or self._gpu_check.accepts(known),
         )
+        return reading, CpuTimes(known.ppid, reading.cpu_s, times.children_user + times.children_system)
 
     def _is_below(self, pid: int, roots: Collection[int]) -> bool:
         return pid in roots or any(ancestor in roots for ancestor in self._ancestors(pid))
@@ -104,9 +160,21 @@ class ProcessCollector:
             yield pid
 
 
-def _read_io(handle: psutil.Process) -> tuple[int | None, int | None]:
+def _read_allowed_cpus(pid: int) -> frozenset[int]:
+    try:
+        return frozenset(os.sched_getaffinity(pid))
+    except OSError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=256)
+def _as_ranges(cpus: frozenset[int]) -> str:
+    return ranges(cpus)
+
+
+def _read_io(handle: psutil.Process) -> tuple[int | None, int | None, int | None]:
     try:
         counters = handle.io_counters()
     except (psutil.AccessDenied, AttributeError):  # psutil lacks the method on kernels without I/O accounting
-        return None, None
-    return counters.read_bytes, counters.read_chars
+        return None, None, None
+    return counters.read_bytes, counters.read_chars, counters.write_chars

@@ -32,10 +32,12 @@ class KnownProcess:
         self.frameworks: tuple[str, ...] = ()
         self.python = False
         self.holds_gpu = False
+        self.cgroups = ""  # as of the last description
         self._examine_at = 0.0
         self._mapped_bytes = 0  # as for kernel threads, which are never searched
         self._program: str | None = None
-        self._description: tuple[Process, dict[str, str]] | None = None
+        self._description: Process | None = None
+        self._environment: dict[str, str] | None = None
         self._name = ""
         self._has_group_thread = False
         self._searched_threads = 0
@@ -54,7 +56,7 @@ class KnownProcess:
     def examine(self, libraries: Mapping[str, str]) -> None:
         age_s = time.time() - self._started
         self._examine_at = time.monotonic() + min(age_s / 4, _LONGEST_PAUSE_S)
-        self._description = None
+        self._description = self._environment = None
         self._searched_threads = 0  # a thread is named only after it starts
         self.ppid = self.handle.ppid()
         mapped_bytes, program = self.handle.memory_info().vms, self._identify_program()
@@ -65,24 +67,30 @@ class KnownProcess:
             self._mapped_bytes, self._program = mapped_bytes, program
             self._search_maps(libraries)
 
-    def describe(self, name: str, variables: Collection[str]) -> tuple[Process, dict[str, str]]:
-        """The process without its changing figures, and its environment's `variables`."""
+    def describe(self, name: str) -> Process:
+        """The process without its changing figures."""
         if self._description is None or name != self._name:
             if self._description:
                 self.examine_soon()  # a new name can mean a new program
+                self._environment = None
             self._name = name
-            process = Process(
+            self.cgroups = read_text(f"/proc/{self.handle.pid}/cgroup") or ""
+            self._description = Process(
                 pid=self.handle.pid,
                 start_time=self.start_time,
                 user=valid(self.handle.username()),
                 name=valid(name),
                 command=_limited(self.handle.cmdline()),
-                owner=parse_owner(read_text(f"/proc/{self.handle.pid}/cgroup") or ""),
+                owner=parse_owner(self.cgroups),
                 framework=self.framework,
                 loaded_frameworks=self.frameworks,
             )
-            self._description = process, self._read_environment(variables)
         return self._description
+
+    def environment(self, variables: Collection[str]) -> dict[str, str]:
+        if self._environment is None:
+            self._environment = self._read_environment(variables)
+        return self._environment
 
     def has_thread(self, names: Collection[str]) -> bool:
         """Whether an ML process has ever had a thread with one of these names."""

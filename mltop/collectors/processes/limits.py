@@ -1,0 +1,132 @@
+"""The CPU and memory limits of a process's cgroup, v1 or v2. Slurm and Kubernetes set them on an ancestor."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from mltop.collectors.sysfs import parse_int, read_int, read_text
+from mltop.model.readings import QuotaPeriods
+
+_REFRESH_S = 5
+_UNLIMITED_BYTES = 2**62  # v1 says so with the largest count of pages that it can hold
+
+
+class Limits(NamedTuple):
+    cpu_cores: float | None
+    periods: tuple[QuotaPeriods, ...]
+    memory_bytes: int | None
+    memory_left_bytes: int | None
+
+
+class _Group(NamedTuple):
+    folder: str
+    v2: bool
+
+
+class _Limited(NamedTuple):
+    """Among a cgroup and its ancestors."""
+
+    cpu: dict[_Group, float]
+    memory: dict[_Group, float]
+
+
+class CgroupLimits:
+    def __init__(self, sysfs: Path) -> None:
+        self._root = f"{sysfs}/fs/cgroup"
+        self._refresh_at = 0.0
+        self._limited: dict[str, _Limited] = {}
+        self._periods: dict[_Group, QuotaPeriods] = {}
+        self._held_bytes: dict[_Group, int | None] = {}
+
+    def begin_tick(self) -> None:
+        self._periods, self._held_bytes = {}, {}
+        if (now := time.monotonic()) >= self._refresh_at:
+            self._refresh_at, self._limited = now + _REFRESH_S, {}
+
+    def read(self, pid: int, cgroups: str) -> Limits:
+        """`cgroups` is the text of /proc/PID/cgroup."""
+        if cgroups not in self._limited:
+            self._limited[cgroups] = _Limited(
+                _limited(self._lineage(pid, cgroups, "cpu"), _read_cores),
+                _limited(self._lineage(pid, cgroups, "memory"), _read_memory_limit),
+            )
+        cpu, memory = self._limited[cgroups]
+        cores = min(cpu.values(), default=None)
+        # A pod often has the same quota as its container, and either can be the one that runs out.
+        periods = tuple(self._read_periods(group) for group, quota in cpu.items() if quota == cores)
+        # An ancestor holds other groups too, so its larger limit can be the nearer one.
+        rooms = [(int(limit), self._read_left(group, int(limit))) for group, limit in memory.items()]
+        nearest = min(rooms, key=lambda room: room[0] if room[1] is None else room[1], default=(None, None))
+        return Limits(cores, periods, *nearest)
+
+    def _read_periods(self, group: _Group) -> QuotaPeriods:
+        if group not in self._periods:
+            counts = _read_counts(f"{group.folder}/cpu.stat", "nr_periods", "nr_throttled")
+            self._periods[group] = QuotaPeriods(group.folder, time.monotonic(), counts[0], counts[1])
+        return self._periods[group]
+
+    def _read_left(self, group: _Group, limit: int) -> int | None:
+        if group not in self._held_bytes:
+            self._held_bytes[group] = _read_held(group)
+        held = self._held_bytes[group]
+        return None if held is None else max(limit - held, 0)
+
+    def _lineage(self, pid: int, cgroups: str, controller: str) -> list[_Group]:
+        """The process's group and the ancestors that can be seen from here."""
+        entries = [line.split(":", 2)[1:] for line in cgroups.split("\n") if line.count(":") >= 2]
+        v1 = [entry for entry in entries if controller in entry[0].split(",")]
+        for controllers, path in v1 or [entry for entry in entries if not entry[0]]:
+            mounts = (f"{self._root}/{name}" for name in ((controller, controllers) if v1 else ("unified", "")))
+            mount = next(filter(os.path.isdir, mounts), None)
+            if mount and (steps := _locate(pid, mount, path)) is not None:
+                return [_Group(os.path.join(mount, *steps[:depth]), not v1) for depth in range(len(steps), -1, -1)]
+        return []
+
+
+def _locate(pid: int, mount: str, path: str) -> list[str] | None:
+    """The steps from the mount to the group. None for one outside the mount, as of another container."""
+    steps = [step for step in path.split("/") if step]
+    if ".." in steps:
+        return None
+    # Without a cgroup namespace, a container is told the host's path, but has only its own group mounted.
+    for skipped in range(len(steps) + 1):
+        folder = os.path.join(mount, *steps[skipped:])
+        if os.path.isdir(folder):
+            members = read_text(f"{folder}/cgroup.procs") if skipped else None
+            if members is None or str(pid) in members.split():
+                return steps[skipped:]
+    return None
+
+
+def _limited(groups: list[_Group], read: Callable[[_Group], float | None]) -> dict[_Group, float]:
+    return {group: limit for group in groups if (limit := read(group)) is not None}
+
+
+def _read_cores(group: _Group) -> float | None:
+    if group.v2:
+        quota, _, period = (read_text(f"{group.folder}/cpu.max") or "").partition(" ")
+        quota_us, period_us = parse_int(quota), parse_int(period)
+    else:
+        quota_us = read_int(f"{group.folder}/cpu.cfs_quota_us")
+        period_us = quota_us and read_int(f"{group.folder}/cpu.cfs_period_us")
+    return round(quota_us / period_us, 3) if quota_us and period_us else None
+
+
+def _read_memory_limit(group: _Group) -> int | None:
+    limit = read_int(f"{group.folder}/{'memory.max' if group.v2 else 'memory.limit_in_bytes'}")
+    return limit if limit is not None and limit < _UNLIMITED_BYTES else None
+
+
+def _read_held(group: _Group) -> int | None:
+    """What the kernel cannot take back. `file` and `cache` would not do: they include /dev/shm, which it cannot."""
+    usage, prefix = ("memory.current", "") if group.v2 else ("memory.usage_in_bytes", "total_")
+    used = read_int(f"{group.folder}/{usage}")
+    active, inactive = _read_counts(f"{group.folder}/memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
+    return None if used is None or active is None or inactive is None else max(used - active - inactive, 0)
+
+
+def _read_counts(path: str, *names: str) -> list[int | None]:
+    counts = dict(line.partition(" ")[::2] for line in (read_text(path) or "").split("\n"))
+    return [parse_int(counts.get(name)) for name in names]
