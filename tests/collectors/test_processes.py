@@ -1,0 +1,115 @@
+import os
+import time
+
+import psutil
+import pytest
+
+from mltop.collectors.processes.descendants import CpuTimes, Descendants
+from mltop.collectors.processes.threads import read_cpu_wait_s
+from mltop.model.units import ranges
+from tests.pretenders import Pretenders, tell
+
+MIB = 2**20
+# CPU time, not wall time, so that the amounts hold on a loaded machine.
+BURN = "import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass"
+
+
+@pytest.fixture
+def pretenders(programs, tmp_path):
+    return Pretenders(programs, tmp_path)
+
+
+def amount(pretenders, child, field, action):
+    """The least and the most that a rate over the action can add up to."""
+    before = time.monotonic()
+    pretenders.snapshot()
+    began = time.monotonic()
+    action()
+    ended = time.monotonic()
+    rate = getattr(pretenders.process(child), field)
+    return rate * (ended - began), rate * (time.monotonic() - before)
+
+
+def test_rates_are_unknown_at_first_and_then_zero_for_a_process_that_does_nothing(pretenders):
+    child = pretenders.start()
+    first, second = pretenders.process(child), pretenders.process(child)
+    assert (first.children_cpu_pct, first.cpu_wait_pct, first.write_bytes_per_s) == (None, None, None)
+    assert (second.children_cpu_pct, second.write_bytes_per_s) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "subprocess.run(burner)",
+        "kept.append(subprocess.Popen(burner)); os.waitid(os.P_PID, kept[-1].pid, os.WEXITED | os.WNOWAIT)",
+        "kept.append(subprocess.Popen(['sh', '-c', '\"$@\"; echo; sleep 600', 'sh', *burner], stdout=-1)); "
+        "kept[-1].stdout.readline()",
+    ],
+    ids=["reaped", "zombie", "reaped by a living child"],
+)
+def test_a_descendant_that_ran_between_two_ticks_counts_once(pretenders, code):
+    child = pretenders.start()
+    tell(child, f"import os, subprocess; burner = [sys.executable, '-S', '-c', {BURN!r}]")
+    least, most = amount(pretenders, child, "children_cpu_pct", lambda: tell(child, code))
+
+    below = [each.cpu_times() for each in psutil.Process(child.pid).children(recursive=True)]
+    true_s = sum(psutil.Process(child.pid).cpu_times()[2:4]) + sum(sum(times[:4]) for times in below)
+    assert true_s > 0.15
+    assert least / 100 - 0.05 < true_s < most / 100 + 0.05
+
+
+def test_a_child_that_is_missed_while_it_is_reaped_makes_no_spike():
+    descendants, parent, child = Descendants(), os.getpid(), 2**30
+
+    def read(reaped_s, others):
+        return descendants.read([parent], {parent: [child]}, {parent: CpuTimes(1, 0, reaped_s)} | others).get(parent)
+
+    assert [read(0, {child: CpuTimes(parent, 3600, 0)}), read(0, {}), read(3600, {})] == [3600, None, 3600]
+
+
+def test_a_reused_pid_is_no_child(programs):
+    parent, stranger = programs.sleeper().pid, os.getpid()
+    assert Descendants().read([parent], {parent: [stranger]}, {parent: CpuTimes(stranger, 0, 0)}) == {parent: 0}
+
+
+def test_a_process_that_shares_its_only_core_waits_for_it(pretenders):
+    if read_cpu_wait_s("/proc/self") is None:
+        pytest.skip("the kernel keeps no scheduler statistics")
+    child, rival, core = pretenders.start(), pretenders.start(), max(os.sched_getaffinity(0))
+    assert pretenders.process(child).allowed_cpus == ranges(os.sched_getaffinity(0))
+    for each in child, rival:
+        os.sched_setaffinity(each.pid, {core})
+    tell(child, f"import threading; threading.Thread(target=threading.Event().wait).start(); exec({BURN!r})")
+    tell(rival, "import threading; threading.Thread(target=exec, args=('while True: pass', {})).start()")
+    pretenders.collector.detailed_pids = {child.pid}
+    pretenders.snapshot()
+    tell(child, f"exec({BURN!r})")
+    found = pretenders.process(child)
+
+    assert (found.allowed_cpus, found.allowed_cpu_count) == (str(core), 1)
+    waits = {each.tid: each.cpu_wait_pct for each in found.threads}
+    assert 0 < found.cpu_wait_pct <= 100
+    assert 0 < waits.pop(child.pid) <= 100
+    assert list(waits.values()) == [None]
+
+
+@pytest.mark.parametrize(("text", "wait_s"), [("7 1500000000 3", 1.5), ("7 0 1", 0), ("0 0 0", None), (None, None)])
+def test_a_wait_is_unknown_where_the_kernel_does_not_count_it(tmp_path, text, wait_s):
+    if text:
+        (tmp_path / "schedstat").write_text(text)
+    assert read_cpu_wait_s(str(tmp_path)) == wait_s
+
+
+def test_writes_count_though_they_reach_no_disk(pretenders):
+    child, code = pretenders.start(), f"open('/dev/null', 'wb', buffering=0).write(bytes({MIB}))"
+    least, most = amount(pretenders, child, "write_bytes_per_s", lambda: tell(child, code))
+    assert least < MIB + 100 and most > MIB - 100
+
+
+def test_anonymous_memory_leaves_out_what_is_shared(pretenders):
+    child = pretenders.start()
+    before = pretenders.process(child)
+    tell(child, f"kept += [b'x' * {32 * MIB}, mmap.mmap(-1, {32 * MIB})]; kept[-1].write(kept[-2])")
+    after = pretenders.process(child)
+    assert after.rss_bytes - before.rss_bytes == pytest.approx(64 * MIB, abs=8 * MIB)
+    assert after.anonymous_bytes - before.anonymous_bytes == pytest.approx(32 * MIB, abs=8 * MIB)
