@@ -1,4 +1,4 @@
-"""What needs the user's attention: faults, and figures that are missing for a reason that can be mended."""
+"""What needs attention and is no finding: above all, figures that are missing for a reason that can be mended."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import NamedTuple
 from mltop.model.nccl import RasRank
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import ranges
-from mltop.outputs.gpu_health import find_troubles
+from mltop.outputs.gpu_health import describe_unattributed, find_troubles
 from mltop.outputs.lines import Line, hanging
 from mltop.outputs.link_table import trouble_role
 
-_ROLES = ("fault", "warning", "dim")
+ROLES = ("fault", "warning", "dim")
 
 _ON_TCP = (
     "It reaches other hosts over TCP, although RDMA ports are up. Check NCCL_IB_DISABLE and NCCL_IB_HCA, and that the "
@@ -25,27 +25,20 @@ _RAS_CONCERNS: tuple[tuple[str, str, Callable[[RasRank], bool]], ...] = (
 
 class Notice(NamedTuple):
     role: str  # fault, warning or dim
+    about: str
     text: str
 
+    @property
+    def whole(self) -> str:
+        return f"{self.about}: {self.text}"
+
     def lines(self, width: int) -> list[Line]:
-        return hanging(self.text, width, self.role)
+        return hanging(self.whole, width, self.role)
 
 
 def find_notices(snapshot: Snapshot) -> list[Notice]:
-    """The most serious first. GPUs with the same trouble share one."""
-    troubled: defaultdict[Notice, list[int]] = defaultdict(list)
-    for gpu in snapshot.gpus:
-        for trouble in find_troubles(gpu):
-            troubled[Notice(trouble.role, trouble.text)].append(gpu.index)
-        if (
-            gpu.activity_detail
-            and gpu.state == "ok"
-            and not any(gpu.activity_detail == each.detail for each in snapshot.sources)
-        ):
-            troubled[Notice("dim", gpu.activity_detail)].append(gpu.index)
-    notices = [Notice(each.role, f"GPU {ranges(indices)}: {each.text}") for each, indices in troubled.items()]
-    notices += _link_notices(snapshot) + _nccl_notices(snapshot)
-
+    """The most serious first, without those that a finding covers."""
+    notices = _gpu_notices(snapshot) + _link_notices(snapshot) + _nccl_notices(snapshot)
     for source in snapshot.sources:
         # It repeats one GPU's trouble, which is either said above or about a GPU that --gpu leaves out.
         said_above = source.name in ("nvml", "amdgpu") and (
@@ -54,33 +47,50 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
         # Hardware that is absent is named where its figures would be.
         absent = source.state == "unavailable" and source.name != "dcgm"
         if source.detail and not said_above and not absent:
-            notices.append(Notice("dim" if source.state == "ok" else "warning", f"{source.name}: {source.detail}"))
-    return sorted(notices, key=lambda notice: _ROLES.index(notice.role))
+            notices.append(Notice("dim" if source.state == "ok" else "warning", source.name, source.detail))
+    return sorted(notices, key=lambda notice: ROLES.index(notice.role))
+
+
+def _gpu_notices(snapshot: Snapshot) -> list[Notice]:
+    """GPUs with the same trouble share one."""
+    troubled: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    details = {source.detail for source in snapshot.sources}
+    for gpu in snapshot.gpus:
+        kinds = {finding.kind for finding in snapshot.findings if gpu.index in finding.gpus}
+        for trouble in find_troubles(gpu):
+            said = trouble.role != "dim" and kinds & {"gpu_fault", "gpu_throttled"}
+            if not (said or ("idle_allocation" in kinds and trouble.text == describe_unattributed(gpu))):
+                troubled[trouble.role, trouble.text].append(gpu.index)
+        if gpu.activity_detail and gpu.state == "ok" and gpu.activity_detail not in details:
+            troubled["dim", gpu.activity_detail].append(gpu.index)
+    return [Notice(role, f"GPU {ranges(indices)}", text) for (role, text), indices in troubled.items()]
 
 
 def _link_notices(snapshot: Snapshot) -> list[Notice]:
     """Links with the same trouble share one. What is only worth knowing stays on the network screen."""
-    troubled: defaultdict[Notice, list[str]] = defaultdict(list)
+    troubled: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    said = {name for finding in snapshot.findings if finding.kind.startswith("link_") for name in finding.links}
     for link in snapshot.links:
         for trouble in link.troubles:
-            if trouble.severity != "info":
-                troubled[Notice(trouble_role(trouble), trouble.summary)].append(link.name)
-    return [Notice(each.role, f"{', '.join(names)}: {each.text}") for each, names in troubled.items()]
+            if trouble.severity != "info" and link.name not in said:
+                troubled[trouble_role(trouble), trouble.summary].append(link.name)
+    return [Notice(role, ", ".join(names), text) for (role, text), names in troubled.items()]
 
 
 def _nccl_notices(snapshot: Snapshot) -> list[Notice]:
+    kinds = {finding.kind for finding in snapshot.findings}
     groups = [group for job in snapshot.jobs if job.ras for group in job.ras.communicators]
     notices = []
-    for role, words, concerns in _RAS_CONCERNS:
+    for role, words, concerns in () if kinds & {"rank_lost", "stalled"} else _RAS_CONCERNS:
         # One process is in many communicators, under a different rank in each.
         found = {(rank.host, rank.pid): rank for group in groups[::-1] for rank in group.ranks if concerns(rank)}
         if first := min(found.values(), key=lambda rank: rank.rank, default=None):
             more = f" and {len(found) - 1} more" if len(found) > 1 else ""
-            notices.append(Notice(role, f"NCCL: rank {first.rank} (PID {first.pid} on {first.host}){more}: {words}"))
+            notices.append(Notice(role, f"NCCL: rank {first.rank} (PID {first.pid} on {first.host}){more}", words))
     logged = (each for each in snapshot.processes if each.nccl and each.nccl.transport_source == "log")
     on_tcp = [each.pid for each in logged if each.nccl and each.nccl.transport == "socket"]
-    if on_tcp and any(link.rdma and link.state == "up" for link in snapshot.links):
-        notices.append(Notice("warning", f"NCCL: PID {ranges(on_tcp[:8])}: {_ON_TCP}"))
+    if on_tcp and "tcp_fallback" not in kinds and any(link.rdma and link.state == "up" for link in snapshot.links):
+        notices.append(Notice("warning", f"NCCL: PID {ranges(on_tcp[:8])}", _ON_TCP))
     return notices
 
 

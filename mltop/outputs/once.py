@@ -7,6 +7,7 @@ from mltop.model.snapshot import Snapshot
 from mltop.model.units import estimate
 from mltop.outputs.bars import legend, phase_name
 from mltop.outputs.columns import draw_table
+from mltop.outputs.findings import summary_lines
 from mltop.outputs.gpu_table import gpu_columns, gpu_rows
 from mltop.outputs.heading import SIMULATED, describe_gpus, describe_host
 from mltop.outputs.job_facts import job_lines
@@ -34,6 +35,7 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
         _jobs(snapshot, width, attached=attached),
+        _findings(snapshot, width),
         [line for notice in find_notices(snapshot) for line in notice.lines(width)],
     ]
     lines = [line for section in sections if section for line in (*section, [])]
@@ -98,6 +100,11 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         )
     facts = (job_lines(row, width) for row in rows if row.whole and (attached or row.job.ras))
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
+
+
+def _findings(snapshot: Snapshot, width: int) -> list[Line]:
+    lines = [line for finding in snapshot.findings for line in summary_lines(finding, width)]
+    return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
 
 
 def _trimmed(line: Line) -> Line:

@@ -13,6 +13,7 @@ from mltop.outputs.palette import Palette
 from mltop.tui.inbox import Inbox
 from mltop.tui.playback import Playback
 from mltop.tui.screens.base import Context, View
+from mltop.tui.screens.findings import FindingsScreen
 from mltop.tui.screens.help import HelpScreen
 from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.process.screen import ProcessScreen
@@ -39,6 +40,7 @@ class MltopApp(App[None]):
         Binding("q", "quit"),
         Binding("ctrl+z", "suspend_process", priority=True),
         Binding("question_mark,h,f1", "help"),
+        Binding("F", "findings"),
     ]
 
     def __init__(self, feed: Feed, inbox: Inbox, settings: Settings) -> None:
@@ -79,6 +81,12 @@ class MltopApp(App[None]):
 
     def on_quit(self, message: Quit) -> None:
         self.exit(return_code=message.status)
+
+    def action_findings(self) -> None:
+        if isinstance(self.screen, FindingsScreen):
+            self.pop_screen()
+        elif isinstance(self.screen, View):
+            self.screen.open(FindingsScreen(self.screen))
 
     def action_help(self) -> None:
         if isinstance(self.screen, HelpScreen):

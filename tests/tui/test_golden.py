@@ -14,6 +14,7 @@ SCREENS = {
     "overview-200x50": (),
     "ascii-80x24": (),
     "tree-120x35": ("t",),
+    "findings-80x24": ("F",),
     "process-40x10": ("enter",),
     "process-80x24": ("enter",),
     "process-160x45": ("enter",),

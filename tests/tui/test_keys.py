@@ -133,7 +133,7 @@ async def test_a_click_on_a_rank_shows_that_rank():
 
 
 async def test_digits_zoom_a_panel_and_tab_moves_the_zoom():
-    names = ["GPUs", "Processes", "Network", "Notices"]
+    names = ["GPUs", "Processes", "Network", "Findings"]
     async with using() as user:
         for key, name in [*zip("1234", names, strict=True), ("tab", "GPUs")]:
             await user.press(key)

@@ -8,7 +8,7 @@ from tests.tui.scripted import SLOW_RANK, demo, using
 def with_link(number, **changes):
     links = list(demo()[-1].links)
     links[number] = replace(links[number], **changes)
-    return replace(demo()[-1], links=tuple(links))
+    return replace(demo()[-1], links=tuple(links), findings=())
 
 
 async def test_it_opens_on_the_link_in_trouble_and_the_overview_names_it():
@@ -47,7 +47,8 @@ async def test_a_shared_port_is_not_shown_as_the_jobs_traffic():
 async def test_a_missing_rank_is_a_notice_and_comes_first():
     ranks = RasRank(rank=0, state="ok", counts={"AllReduce": 4}), RasRank(rank=9, state="dead", host="192.0.2.8", pid=7)
     ras = Ras(state="ok", age_s=3, communicators=(RasCommunicator(id="0xa", ranks=ranks, missing_count=1),))
-    async with using(snapshots=[replace(demo()[-1], jobs=(replace(demo()[-1].jobs[0], ras=ras),))]) as user:
+    jobs = (replace(demo()[-1].jobs[0], ras=ras),)
+    async with using(snapshots=[replace(demo()[-1], jobs=jobs, findings=())]) as user:
         assert "NCCL: rank 9 (PID 7 on 192.0.2.8): No answer." in user.text
         await user.press("N", "4")
         assert user.place("dead")[1] < user.place("AllReduce 4")[1]

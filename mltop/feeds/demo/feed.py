@@ -15,8 +15,9 @@ from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select
-from mltop.feeds.demo.node import WARM_UP_S, DemoNode
+from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
+from mltop.feeds.demo.script import SCRIPT, WARM_UP_S
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
@@ -27,7 +28,8 @@ _RATE_HZ = 25
 class DemoFeed:
     def __init__(self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler") -> None:
         self._options = options
-        self._node = DemoNode(start or datetime.now(timezone.utc))
+        self._scene = SCRIPT[scene]
+        self._node = DemoNode(start or datetime.now(timezone.utc), self._scene)
         known = {reading.process.pid for reading in self._node.processes()}
         if missing := [pid for pid in options.pids if pid not in known]:
             raise FeedError(f"the simulated node has no process with PID {missing[0]}")
@@ -55,7 +57,7 @@ class DemoFeed:
 
     def warm_up(self) -> list[Snapshot]:
         """The past, so that graphs and profiles are full from the start. Only its end is worth sampling."""
-        return [self._advance(1, sampled=second >= WARM_UP_S - 15) for second in range(WARM_UP_S)]
+        return [self._advance(1, sampled=second >= WARM_UP_S - self._scene.sampled_s) for second in range(WARM_UP_S)]
 
     @property
     def attached(self) -> Collection[int]:

@@ -1,10 +1,11 @@
 """The made-up node's network: a rail for each GPU, one of them on a poor cable, and a bond to the storage."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from mltop.feeds.demo.script import Situation
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
 from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
@@ -13,6 +14,7 @@ from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReadin
 
 _POOR_RAIL = 5
 _RAIL_RATE, _STORAGE_RATE = 19e9, 410e6
+_TCP_RATE = 2.8e9  # about all that the member of a bond carries
 _STEP_S, _CALLS_PER_STEP = 0.82, 32
 # Each with the size of a rank's shard, and its time in a step.
 _COLLECTIVES = (("AllGather", 64 * 2**20, 0.11), ("ReduceScatter", 64 * 2**20, 0.12))
@@ -24,29 +26,39 @@ class DemoNetwork:
         """`count` advances the named counter at a rate, and returns its total."""
         self._count, self._chance = count, chance
 
-    def links(self, gpus: Sequence[Gpu], pace: float, now: float) -> tuple[LinkReading, ...]:
+    def links(self, gpus: Sequence[Gpu], situation: Situation, pace: float, now: float) -> tuple[LinkReading, ...]:
         def read(link: Link, tx_rate: float, rx_rate: float, gpu: Gpu | None = None) -> LinkReading:
             tx, rx = self._bytes((link.name, "tx"), tx_rate), self._bytes((link.name, "rx"), rx_rate)
             paths = {gpu.pci_bus_id: GpuPath(3, "PIX")} if gpu and gpu.pci_bus_id else {}
-            link = replace(link, state="up", tx_bytes=tx, rx_bytes=rx)
+            link = replace(link, state=link.state or "up", tx_bytes=tx, rx_bytes=rx)
             return LinkReading(link=link, read_at=now, health_read_at=now, gpu_paths=paths)
 
-        rails = [read(self._rail(gpu.index, pace), _RAIL_RATE * pace, _RAIL_RATE * pace, gpu) for gpu in gpus]
+        load = 0 if situation.over_tcp else pace
+        rate = _RAIL_RATE * load
+        rails = [
+            read(self._rail(gpu.index, load, cut=gpu.index == situation.cut_rail), rate, rate, gpu) for gpu in gpus
+        ]
+        tx = (
+            2.1e6 * bool(pace)
+            + _TCP_RATE * situation.over_tcp
+            + sum(each.written_bytes_per_s for each in situation.ranks)
+        )
+        rx = _STORAGE_RATE * pace + _TCP_RATE * situation.over_tcp
         member = Link(name="", kind="ethernet", driver="ice", speed_bits_per_s=25 * 10**9, errors={"rx_errors": 0})
-        members = [read(replace(member, name=name), 1.05e6, _STORAGE_RATE * pace / 2) for name in ("eth0", "eth1")]
+        members = [read(replace(member, name=name), tx / 2, rx / 2) for name in ("eth0", "eth1")]
         stacked = Link(name="", kind="ethernet", within_parents=True, counted=False, speed_bits_per_s=50 * 10**9)
         bond = replace(stacked, name="bond0", virtual="bond", parents=("eth0", "eth1"))
         vlan = replace(stacked, name="bond0.120", virtual="vlan", parents=("bond0",))
-        return *rails, *members, *(read(link, 2.1e6, _STORAGE_RATE * pace) for link in (bond, vlan))
+        return *rails, *members, *(read(link, tx, rx) for link in (bond, vlan))
 
-    def holders(self, ranks: Sequence[Process]) -> dict[str, Holders]:
+    def holders(self, ranks: Mapping[int, Process]) -> dict[str, Holders]:
         return {
             f"mlx5_{rail}": Holders((LinkUser(pid=rank.pid, name=rank.name),), complete=True)
-            for rail, rank in enumerate(ranks)
+            for rail, rank in ranks.items()
         }
 
     def connections(
-        self, ranks: Sequence[Process], loaders: Sequence[Process], pace: float, now: float
+        self, ranks: Mapping[int, Process], loaders: Sequence[Process], situation: Situation, pace: float, now: float
     ) -> dict[ProcessKey, ConnectionReading]:
         def read(process: Process, devices: tuple[str, ...], *peers: tuple[str, float, float]) -> ConnectionReading:
             sockets = {
@@ -62,14 +74,15 @@ class DemoNetwork:
             }
             return ConnectionReading(read_at=now, sockets=sockets, rdma_devices=devices)
 
-        control = (_OWN_ADDRESS, 300, 300), (_OTHER_NODE_ADDRESS, 900, 900)
-        storage = _STORAGE_ADDRESS, 40e3, 0.96 * _STORAGE_RATE * pace / len(loaders)
-        found = {rank.key: read(rank, (f"mlx5_{rail}",), *control) for rail, rank in enumerate(ranks)}
+        across = 900 + 0.96 * _TCP_RATE * situation.over_tcp / len(ranks)
+        peers = (_OWN_ADDRESS, 300, 300), (_OTHER_NODE_ADDRESS, across, across)
+        storage = _STORAGE_ADDRESS, 90e3 * pace, 0.96 * _STORAGE_RATE * pace / len(loaders)
+        found = {rank.key: read(rank, (f"mlx5_{rail}",), *peers) for rail, rank in ranks.items()}
         return found | {loader.key: read(loader, (), storage) for loader in loaders}
 
-    def _rail(self, index: int, pace: float) -> Link:
+    def _rail(self, index: int, pace: float, *, cut: bool) -> Link:
         errors = {
-            "link_downed": 0,
+            "link_downed": int(cut),
             "symbol_error": round(self._count((index, "symbols"), 0.05 * (index == _POOR_RAIL))),
             "port_xmit_wait": round(self._count((index, "wait"), 9000 * pace)),
         }
@@ -77,6 +90,7 @@ class DemoNetwork:
             name=f"mlx5_{index}:1",
             kind="infiniband",
             rdma=True,
+            state="down" if cut else "up",
             driver="mlx5_core",
             pci_bus_id=f"0000:{0x19 + 0x1C * index:02x}:00.0",
             pcie_width=16,
@@ -89,20 +103,21 @@ class DemoNetwork:
         return round(self._count(counter, rate * self._chance.uniform(0.98, 1.02)))
 
 
-def read_nccl(rank: int, time: float, seconds: float, delay_s: float, late: bool) -> NcclReading:
-    """The calls of the last `seconds`. Where one rank is `late` by `delay_s` in each step, the others wait for it."""
-    step_s = _STEP_S + delay_s
+def read_nccl(rank: int, time: float, seconds: float, situation: Situation) -> NcclReading:
+    """The calls that ended in the last `seconds`."""
     calls = []
-    for name, size_bytes, busy_s in _COLLECTIVES:
-        busy_s += delay_s * (name == "AllGather" and not late)
-        count = max(round(_CALLS_PER_STEP * seconds / step_s), 1)
+    for name, size_bytes, busy_s in _COLLECTIVES if situation.pace else ():
+        busy_s += situation.ranks[rank].waiting_s * (name == "AllGather")
+        count = max(round(_CALLS_PER_STEP * seconds * situation.pace / _STEP_S), 1)
         time_s = busy_s / _CALLS_PER_STEP
         call = Call(0, time_s, name, "fsdp", 16, 2, size_bytes, 15 * size_bytes / time_s, lane=())
         calls += [call._replace(written_at=time - seconds * number / count) for number in range(count)]
+    log = NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True)
+    log = NcclLog(network="Socket", nodes=2) if situation.over_tcp else log
     return NcclReading(
         nccl=Nccl(
             version="2.29.2", settings={"NCCL_DEBUG": "INFO", "NCCL_IB_HCA": "mlx5", "NCCL_INSPECTOR_ENABLE": "1"}
         ),
-        log=NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True),
+        log=log,
         inspector=InspectorReading(calls=tuple(sorted(calls, key=lambda call: call.written_at))),
     )

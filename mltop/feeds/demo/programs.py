@@ -55,13 +55,32 @@ _BACKWARD = (
 )
 _ADAM = _at("Adam.step", f"{_TORCH}/optim/adam.py", 248), _at("_fused_adam", f"{_TORCH}/optim/adam.py", 868)
 _FORWARD = *_loop(147), *_model("Transformer", 120)
+_NEXT_BATCH = *_loop(141, "for batch in loader:"), *_WAIT_FOR_BATCH
+_READ_LOSS = _loop(155, "running_loss += loss.item()")
+_WORKER, _DATASET = f"{_TORCH}/utils/data/_utils/worker.py", "/home/ada/llm/dataset.py"
+_FETCH = _at("_MapDatasetFetcher.fetch", f"{_TORCH}/utils/data/_utils/fetch.py", 54)
+_WAIT_FOR_REQUEST = _at("_worker_loop", _WORKER, 315), _at("Queue.get", f"{_STDLIB}/multiprocessing/queues.py", 113)
 
 
-def training_step(data_s: float, waiting_s: float) -> list[Activity]:
+def _get_item(line: int, text: str) -> tuple[Frame, ...]:
+    return _at("_worker_loop", _WORKER, 358), _FETCH, _at("Shards.__getitem__", _DATASET, line, text)
+
+
+SAVE = (
+    *_loop(161, "torch.save(state, shard_path)"),
+    _at("save", f"{_TORCH}/serialization.py", 967),
+    _at("_save", f"{_TORCH}/serialization.py", 1268),
+)
+# Programs that stay in one place.
+HANGING, NO_BATCH = [Activity(_READ_LOSS, 1)], [Activity(_NEXT_BATCH, 1)]
+NO_REQUEST, STUCK_READ = [Activity(_WAIT_FOR_REQUEST, 1)], [Activity(_get_item(40, "record = shard.read(length)"), 1)]
+
+
+def training_step(data_s: float = 0.02, waiting_s: float = 0) -> list[Activity]:
     """A rank that waits for a slower one does so where it next synchronizes, as on CUDA."""
     attention, mlp = (*_FORWARD, *_model("Block", 102)), (*_FORWARD, *_model("Block", 103))
     return [
-        Activity((*_loop(141, "for batch in loader:"), *_WAIT_FOR_BATCH), data_s),
+        Activity(_NEXT_BATCH, data_s),
         Activity(_loop(143, "tokens = batch.to(device, non_blocking=True)"), 0.02),
         Activity((*attention, *_model("Attention", 57, "qkv = self.qkv(x)"), *_LINEAR), 0.05),
         Activity((*attention, *_model("Attention", 61, "y = F.scaled_dot_product_attention(q, k, v)")), 0.08),
@@ -76,31 +95,24 @@ def training_step(data_s: float, waiting_s: float) -> list[Activity]:
         ),
         Activity((*_loop(150, "loss.backward()"), *_BACKWARD), 0.36),
         Activity((*_loop(152, "optimizer.step()"), *_ADAM), 0.06),
-        Activity(_loop(155, "running_loss += loss.item()"), 0.09 + waiting_s),
+        Activity(_READ_LOSS, 0.09 + waiting_s),
         Activity((*_loop(158), _at("log_metrics", "/home/ada/llm/train.py", 96, "json.dump(row, file)")), 0.02),
     ]
 
 
 def loading_step(*, slow: bool) -> list[Activity]:
-    file, worker = "/home/ada/llm/dataset.py", f"{_TORCH}/utils/data/_utils/worker.py"
-    fetch = (
-        _at("_worker_loop", worker, 358),
-        _at("_MapDatasetFetcher.fetch", f"{_TORCH}/utils/data/_utils/fetch.py", 54),
-    )
-    wait = _at("_worker_loop", worker, 315), _at("Queue.get", f"{_STDLIB}/multiprocessing/queues.py", 113)
     return [
-        Activity((*fetch, _at("Shards.__getitem__", file, 41, "text = zstd.decompress(record)")), 1.7 if slow else 0.1),
-        Activity((*fetch, _at("Shards.__getitem__", file, 43, "ids = self.tokenizer.encode(text)")), 0.15),
-        Activity(wait, 0.02 if slow else 0.6),
+        Activity(_get_item(41, "text = zstd.decompress(record)"), 1.7 if slow else 0.1),
+        Activity(_get_item(43, "ids = self.tokenizer.encode(text)"), 0.15),
+        Activity(_WAIT_FOR_REQUEST, 0.02 if slow else 0.6),
     ]
 
 
 def embedding_step() -> list[Activity]:
     file = "/home/lin/embed.py"
-    fetch = _at("_MapDatasetFetcher.fetch", f"{_TORCH}/utils/data/_utils/fetch.py", 54)
     decode = _at("Photos.__getitem__", file, 31, "image = decode_jpeg(data)")
     return [
-        Activity((_at("<module>", file, 64), _LOADER, fetch, decode), 0.1),
+        Activity((_at("<module>", file, 64), _LOADER, _FETCH, decode), 0.1),
         Activity((_at("<module>", file, 66), *_module("Encoder", file, 48), *_CONV), 0.37),
         Activity((_at("<module>", file, 67, "np.save(path, features)"),), 0.03),
     ]

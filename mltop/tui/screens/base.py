@@ -1,4 +1,4 @@
-"""What all screens share: the heading, the line of keys, panel focus, scrolling, zoom and pause."""
+"""What all screens share: the heading, the top finding, the line of keys, panel focus, scrolling, zoom and pause."""
 
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
@@ -10,20 +10,24 @@ from textual.geometry import Region
 from textual.screen import Screen
 
 from mltop.feeds.feed import Feed
+from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
 from mltop.outputs.heading import SIMULATED
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, width_of
+from mltop.outputs.notices import find_notices
 from mltop.outputs.palette import Palette
 from mltop.tui.export import write_trace
 from mltop.tui.playback import Playback
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
+from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Sheet
 from mltop.tui.widgets.table import Pager
 
 _MESSAGE_S = 8
 _FAR = 10**6
+_TALL = 24  # from here on the top finding may take two lines
 _NAME: Line = [(" mltop", "title")]
 
 
@@ -71,6 +75,10 @@ class View(Screen[None]):
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         return [(snapshot.host.name, "bold")]
 
+    def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
+        """The first is shown above the keys, and the others are counted. Empty where `draw` shows them."""
+        return snapshot.findings
+
     def footer(self, width: int) -> Line:
         def hints(keys: Sequence[tuple[str, str]]) -> list[Line]:
             return [[(key, "key"), (f" {does}", "dim")] for key, does in keys]
@@ -92,7 +100,10 @@ class View(Screen[None]):
         if snapshot is None:
             sheet.write(sheet.region, [join([_NAME, dim("reading…")])])
             return sheet
-        self.draw(sheet, Region(0, 1, width, max(height - 2, 0)), snapshot)
+        findings = self.headline_findings(snapshot)
+        top = headline(findings, find_notices(snapshot), width, 1 + (height >= _TALL)) if findings else []
+        self.draw(sheet, Region(0, 1, width, max(height - 2 - len(top), 0)), snapshot)
+        sheet.write(Region(0, height - 1 - len(top), width, len(top)), top)
         status = self._status(snapshot, narrow=width < 60)
         left = join([_NAME, self.heading(snapshot, width - width_of(_NAME) - width_of(status) - 3)])
         sheet.write(Region(0, 0, width, 1), [spread(left, status, width)])

@@ -4,8 +4,7 @@ from mltop.model.gpu import Gpu
 from mltop.model.units import byte_rate, percent, size
 from mltop.outputs.figures import DASH, pair, show
 from mltop.outputs.gpu_health import find_troubles
-from mltop.outputs.lines import Line, dim, fit, join, plain
-from mltop.outputs.notices import Notice
+from mltop.outputs.lines import Line, dim, fit, hanging, join, plain
 
 _LABEL_WIDTH = 12
 
@@ -87,7 +86,7 @@ def health_lines(gpu: Gpu, width: int) -> list[Line]:
 
     xids = DASH if gpu.xids is None else plain(f"{sum(xid.count for xid in gpu.xids)} since mltop started")
     return [
-        *(line for trouble in find_troubles(gpu) for line in Notice(trouble.role, trouble.text).lines(width)),
+        *(line for trouble in find_troubles(gpu) for line in hanging(trouble.text, width, trouble.role)),
         errors("ECC errors", gpu.ecc_corrected_errors, gpu.ecc_uncorrected_errors),
         errors("Bad rows", gpu.remapped_rows_corrected, gpu.remapped_rows_uncorrected),
         _labelled("Xid events", xids),

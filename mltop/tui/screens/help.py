@@ -22,7 +22,8 @@ _KEYS = {
     "q F10 Ctrl-C": "Quit mltop, never the job",
     "? h F1": "This help",
     "↑ ↓ wheel click": "Select. Also PgUp, PgDn, Home and End",
-    "Enter Esc": "Open the selected process, GPU or link, and go back",
+    "Enter Esc": "Open the selected process, GPU or link, or a finding's evidence, and go back",
+    "F": "Findings: what is slow or stuck, since when, the evidence, and what to do",
     "Tab": "Next panel",
     "1 to 6": "Zoom a panel",
     "/ F4": "Filter processes by any text in their row",
@@ -43,6 +44,12 @@ _KEYS = {
     "N": "The network: links, their health, each job's traffic, and NCCL",
     "x": "Export the history as a trace for Perfetto",
 }
+_SEVERITIES: list[tuple[Line, str]] = [
+    ([("! CRITICAL", "fault")], "The job is stuck, or hardware has failed"),
+    ([("! WARNING", "warning")], "It costs the job real time"),
+    ([("· INFO", "dim")], "Worth knowing. A finding that has ended is dim too, and stays while the history holds it"),
+    ([("+2", "bold")], "Beside the top finding: so many more findings and notices, in the colour of the worst"),
+]
 _HOST_TIME = (
     "Samples show where the host thread is. A GPU runs its kernels later, so their time lands wherever the host next "
     "waits: in sync, transfer or backward. Data loading and other host work cost time only while the GPU is underused."
@@ -73,6 +80,7 @@ class HelpScreen(View):
         phases = ((join([phase_bar({phase: 1}, 2), phase_name(phase)], " "), text) for phase, text in PHASES.items())
         lines = [
             *section("Keys", (([(key, "key")], does) for key, does in _KEYS.items())),
+            *section("Findings", _SEVERITIES),
             *section("GPUs", explained(gpu_columns(snapshot.gpus))),
             *section("Processes", explained(process_columns(snapshot.time))),
             *section("Phases", phases),

@@ -1,4 +1,4 @@
-"""The first screen: GPUs, processes, network and notices."""
+"""The first screen: GPUs, processes, network and findings."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.analysis.peers import odd_ranks
+from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
@@ -15,16 +16,19 @@ from mltop.outputs.heading import describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
 from mltop.outputs.link_table import link_columns, network_summary
 from mltop.outputs.link_tree import LinkRow, link_rows, shown_links
-from mltop.outputs.notices import Notice, explain_no_activity, explain_no_gpu, find_notices
+from mltop.outputs.notices import explain_no_activity, explain_no_gpu, find_notices
 from mltop.tui.screens.base import Context
+from mltop.tui.screens.evidence import open_evidence
+from mltop.tui.screens.finding_list import NO_FINDING, FindingList, count_unchecked
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
-from mltop.tui.screens.overview_layout import Heights, share_height
+from mltop.tui.screens.overview_layout import FindingLines, Heights, share_height
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_list import ProcessList
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
+from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 
@@ -61,12 +65,18 @@ class OverviewScreen(ProcessView):
         self._processes = ProcessList()
         self.active: Pager | None = self._processes
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
-        self._notices = Pager()
-        self.panels = self._gpus, self._processes, self._links, self._notices
+        self._findings = FindingList()
+        self.panels = self._gpus, self._processes, self._links, self._findings
         self._typing = False
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         return join_fitting(describe_host(snapshot), width)
+
+    def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
+        return () if self.zoomed in (None, self._findings) else snapshot.findings
+
+    def offers(self, key: str) -> bool:
+        return super().offers(key) and not (key in ("enter", "k") and self.active is self._findings)
 
     def footer(self, width: int) -> Line:
         if not self._typing:
@@ -74,22 +84,24 @@ class OverviewScreen(ProcessView):
         return [("/", "key"), (self._processes.filter, ""), (" ", "selected"), ("   enter keep  esc clear", "dim")]
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
-        gpus, rows, notices = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot), find_notices(snapshot)
+        gpus, rows = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot)
         links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
-        notice_lines = [line for notice in notices for line in notice.lines(inside(region).width)]
+        self._findings.update(self.context.playback.history, follow=self.active is self._findings)
+        top = headline(snapshot.findings, find_notices(snapshot), region.width, 2)
+        wanted = FindingLines(len(top), *self._findings.heights(inside(region).width))
         if self.zoomed:
             heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
         else:
-            heights = share_height(region.height, len(gpus), len(rows) or 4, len(links), len(notice_lines))
-            if heights[1 + self.panels.index(self.active or self._processes)] < 2:
+            heights = share_height(region.height, len(gpus), len(rows) or 4, len(links), wanted)
+            if heights[1 + self.panels.index(self.active or self._processes)] < 3:
                 self.active = self._processes
-        graphs, gpu_area, process_area, network_area, notice_area = stacked(region, heights)
+        graphs, gpu_area, process_area, network_area, finding_area = stacked(region, heights)
         draw_graphs(sheet, graphs, overview_graphs(snapshot), self.context.playback.history)
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:
             self._processes.show_processes(sheet, process_area, snapshot, rows, focused=self.active is self._processes)
         self._draw_network(sheet, network_area, snapshot, links)
-        self._draw_notices(sheet, notice_area, notices, notice_lines)
+        self._draw_findings(sheet, finding_area, snapshot, wanted)
 
     def chosen_process(self) -> Process | None:
         row = self._processes.selected
@@ -135,6 +147,8 @@ class OverviewScreen(ProcessView):
             self.open(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
         elif self.active is self._links:
             self.action_network()
+        elif self.active is self._findings and self._findings.selected:
+            open_evidence(self, self._findings.selected)
 
     def action_network(self) -> None:
         row = self._links.selected if self.active is self._links else None
@@ -173,8 +187,9 @@ class OverviewScreen(ProcessView):
 
     def _draw_gpus(self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[GpuRow]) -> None:
         border = Border(title("GPUs", 1), focused=self.active is self._gpus)
-        if region.height == 1 and not rows:
-            sheet.write(region, [join([plain(" ") + border.title, dim(explain_no_gpu(snapshot))])])
+        if region.height == 1:
+            about = join(describe_gpus(snapshot)) if rows else dim(explain_no_gpu(snapshot))
+            sheet.write(region, [join([plain(" ") + border.title, about])])
         elif not rows:
             sheet.box(region, border, wrap(explain_no_gpu(snapshot), inside(region).width))
         elif region:
@@ -198,13 +213,11 @@ class OverviewScreen(ProcessView):
             else:
                 sheet.box(region, border, [dim("No network interface is visible.")])
 
-    def _draw_notices(self, sheet: Sheet, region: Region, notices: list[Notice], lines: list[Line]) -> None:
-        if region.height == 1 and notices:
-            count = dim(f"1/{len(notices)}") if notices[1:] else []
-            first = [(notices[0].text, notices[0].role)]
-            sheet.write(region, [join([[(" 4", "key")], count, first], " ")])
+    def _draw_findings(self, sheet: Sheet, region: Region, snapshot: Snapshot, wanted: FindingLines) -> None:
+        border = Border(title("Findings", 4), focused=self.active is self._findings)
+        if region.height > 2:
+            full = bool(self.zoomed) or inside(region).height >= wanted.full
+            self._findings.draw(sheet, region, border, full=full)
         elif region:
-            border = Border(title("Notices", 4), focused=self.active is self._notices)
-            self._notices.show(
-                sheet, region, border, lines or [dim("No GPU or link reports a fault, and no source is failing.")]
-            )
+            top = headline(snapshot.findings, find_notices(snapshot), region.width, region.height)
+            sheet.write(region, top or [join([plain(" ") + border.title, dim(NO_FINDING), count_unchecked(snapshot)])])

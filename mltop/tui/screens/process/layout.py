@@ -29,7 +29,7 @@ class Places(NamedTuple):
 def arrange(region: Region, phase_count: int, family_count: int) -> Places:
     wide, has_family = region.width >= _WIDE, family_count > 1
     graphs = min(region.height // 6, 10) if region.height >= 30 else 0
-    timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 21 else 0
+    timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 19 else 0
     room = region.height - graphs - timeline
     wanted = max(phase_count + 2, 6, (family_count + 3) * (wide and has_family))
     top = min(wanted, room * 2 // 5 if wide else room // 3)

@@ -19,6 +19,10 @@ class OpList(Table[Op]):
         super().__init__(key=lambda op: (op.phase, op.name, op.site, op.module))
         self._rulebook = rulebook
 
+    def select_site(self, profile: Profile, site: str) -> None:
+        self.rows = profile.ops
+        self.select(next((self._key(op) for op in profile.ops if op.site == site), None))
+
     def show_ops(self, sheet: Sheet, region: Region, border: Border, process: Process, profile: Profile) -> None:
         detail_height = _DETAIL_HEIGHT if region.height >= _ROOM_FOR_DETAIL else 0
         table, detail = stacked(region, [region.height - detail_height, detail_height])

@@ -7,6 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.analysis.rulebook import load_rulebook
+from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
@@ -70,13 +71,16 @@ class ProcessScreen(ProcessView):
         ("k", "signal"),
     ]
 
-    def __init__(self, context: Context, process: Process | None) -> None:
+    def __init__(self, context: Context, process: Process | None, *, site: str | None = None) -> None:
+        """It opens with the largest op at the `site` selected."""
         super().__init__(context)
         self._subject = Subject(process)
         self._native = NativeControl(self, offer=process is None and context.settings.native)
         self._phases, self._threads = Pager(), Pager()
         self._family: Table[Process] = Table(key=lambda each: each.key)
         self._ops = OpList(load_rulebook(context.settings.rule_files))
+        if site and process and process.profile:
+            self._ops.select_site(process.profile, site)
         self._tree, self._flame = StackTree(), Flame()
         self.panels = self._phases, self._family, self._ops, self._tree, self._flame, self._threads
         self.active: Pager | None = self._ops
@@ -91,6 +95,10 @@ class ProcessScreen(ProcessView):
         trainer = self._subject.trainer
         path = dim(f"› {trainer.pid} › worker ") if trainer and trainer.pid != process.pid else dim("› ")
         return join([[*path, (str(process.pid), "bold")], badge, plain(short_command(process))])
+
+    def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
+        self._subject.follow(snapshot, self.context.feed.attached)
+        return sorted(snapshot.findings, key=lambda finding: not self._subject.is_concerned(finding, snapshot))
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         subject, feed = self._subject, self.context.feed

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 
 from mltop.analysis.peers import odd_ranks
+from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 
@@ -37,6 +38,16 @@ class Subject:
         job = [each for each in working if each.job and each.job == self.trainer.job]
         others = attached if self.trainer in attached else [] if self.exited else [self.trainer]
         self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank)
+
+    def is_concerned(self, finding: Finding, snapshot: Snapshot) -> bool:
+        """Whether the finding is about this job, or about a GPU or a port that it uses."""
+        members = [*self.peers, *([self.trainer] if self.trainer else [])]
+        pids = {each.pid for member in members for each in (member, *member.workers)}
+        jobs = [job for job in snapshot.jobs if pids.intersection(job.pids)]
+        if pids.intersection(finding.pids) or any(rank in finding.ranks for job in jobs for rank in job.missing_ranks):
+            return True
+        uses_gpu = any(use.index in finding.gpus for member in members for use in member.gpus)
+        return not finding.pids and (uses_gpu or any(port in finding.links for job in jobs for port in job.ports))
 
     def step(self, count: int) -> None:
         """To the next or previous peer."""

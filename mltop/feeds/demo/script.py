@@ -1,0 +1,134 @@
+"""What happens on the node in each scene: causes and their physical effects, never a verdict."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mltop.feeds.demo import programs
+from mltop.feeds.demo.programs import Activity
+
+RANKS = 8
+# Simulated time starts in a healthy stretch, and the trouble begins well before the first snapshot is shown.
+WARM_UP_S = 120
+_ONSET_S, _CYCLE_S = 104, 240
+_SLOW_RANK, _LOST_RANK, _HOT_GPU, _LOST_GPU, _CUT_RAIL = 3, 5, 6, 2, 4
+_STEP_S = sum(each.seconds for each in programs.training_step())
+_STEPS_PER_SAVE, _SAVE_S = 6, 4
+_TORCHRUN = "/opt/venv/bin/python", "/opt/venv/bin/torchrun", "--nnodes=2", "--nproc-per-node=8"
+
+
+class Rank(NamedTuple):
+    """One rank, its loader workers and its GPU."""
+
+    step: Sequence[Activity] = programs.training_step()
+    loading: Sequence[Activity] = programs.loading_step(slow=False)
+    cores: float = 1.04
+    loader_cores: float = 0.3
+    waiting_s: float = 0  # in each step, in collectives
+    starved: bool = False  # its GPU has no kernel to run while the job does not progress
+    written_bytes_per_s: float = 0
+    gpu: Mapping[str, Any] = {}  # figures that do not follow from the job's pace
+    exited: bool = False
+
+
+class Situation(NamedTuple):
+    ranks: Sequence[Rank] = (Rank(),) * RANKS
+    pace: float = 1  # against the healthy job's
+    cut_rail: int | None = None
+    over_tcp: bool = False
+
+
+class Scene(NamedTuple):
+    trouble: Callable[[float, float], Situation]  # between two times
+    onset_s: float = _ONSET_S
+    sampled_s: int = 15  # how much of the warm-up is worth sampling
+    passes: bool = False  # and comes back
+    launcher: tuple[str, ...] = _TORCHRUN
+
+    def between(self, start: float, end: float) -> Situation:
+        return self.trouble(start, end) if (end % _CYCLE_S if self.passes else end) > self.onset_s else Situation()
+
+
+def _waiting(seconds: float) -> Rank:
+    return Rank(programs.training_step(waiting_s=seconds), waiting_s=seconds)
+
+
+def _all_but(odd: int, rank: Rank, rest: Rank) -> list[Rank]:
+    return [rank if number == odd else rest for number in range(RANKS)]
+
+
+_STARVED = Rank(programs.training_step(data_s=1.06), programs.loading_step(slow=True), 0.49, 1, starved=True)
+_HANGING = Rank(programs.HANGING, programs.NO_REQUEST, loader_cores=0, waiting_s=float("inf"))
+
+
+def _straggler(start: float, end: float) -> Situation:
+    return Situation(_all_but(_SLOW_RANK, _STARVED, _waiting(1.04)), 0.44)
+
+
+def _input_bound(start: float, end: float) -> Situation:
+    return Situation([_STARVED] * RANKS, 0.44)
+
+
+def _stalled(start: float, end: float) -> Situation:
+    """A read from the storage never returns."""
+    stuck = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
+    return Situation(_all_but(_SLOW_RANK, stuck, _HANGING), 0)
+
+
+def _rank_lost(start: float, end: float) -> Situation:
+    lost = Rank(starved=True, gpu={"memory_used_bytes": 0}, exited=True)
+    return Situation(_all_but(_LOST_RANK, lost, _HANGING), 0)
+
+
+def _checkpoint_bound(start: float, end: float) -> Situation:
+    training_s = _STEPS_PER_SAVE * _STEP_S
+
+    def trained_s(time: float) -> float:
+        rounds, rest = divmod(time, training_s + _SAVE_S)
+        return rounds * training_s + min(rest, training_s)
+
+    pace = (trained_s(end) - trained_s(start)) / (end - start)
+    step = [*programs.training_step() * _STEPS_PER_SAVE, Activity(programs.SAVE, _SAVE_S)]
+    rank = Rank(step, cores=0.4 + 0.64 * pace, starved=True, written_bytes_per_s=350e6 * (1 - pace))
+    return Situation([rank] * RANKS, pace)
+
+
+def _gpu_throttled(start: float, end: float) -> Situation:
+    """Every host waits equally: one for its own GPU, the others for that GPU's part in each collective."""
+    hot = {
+        "throttle": ("hw_slowdown", "hw_thermal"),
+        "sm_clock_mhz": 870,
+        "sm_active_pct": 84,
+        "tensor_active_pct": 55,
+        "temperature_c": 91,
+        "memory_temperature_c": 94,
+    }
+    return Situation(_all_but(_HOT_GPU, _waiting(_STEP_S)._replace(waiting_s=0, gpu=hot), _waiting(_STEP_S)), 0.5)
+
+
+def _gpu_fault(start: float, end: float) -> Situation:
+    return Situation(_all_but(_LOST_GPU, _HANGING._replace(gpu={"state": "lost"}), _HANGING), 0)
+
+
+def _link_down(start: float, end: float) -> Situation:
+    return Situation([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL)
+
+
+def _tcp_fallback(start: float, end: float) -> Situation:
+    return Situation([_waiting(4 * _STEP_S)] * RANKS, 0.2, over_tcp=True)
+
+
+# A job that hangs is first seen to take its steps.
+_HANGS: dict[str, Any] = {"onset_s": 100, "sampled_s": 35}
+SCRIPT = {
+    "straggler": Scene(_straggler, passes=True),
+    "healthy": Scene(lambda start, end: Situation()),
+    "input_bound": Scene(_input_bound),
+    "stalled": Scene(_stalled, **_HANGS),
+    # torchrun would end the other ranks.
+    "rank_lost": Scene(_rank_lost, **_HANGS, launcher=("/opt/venv/bin/python", "launch.py")),
+    "checkpoint_bound": Scene(_checkpoint_bound, onset_s=0, sampled_s=40),
+    "gpu_throttled": Scene(_gpu_throttled),
+    "gpu_fault": Scene(_gpu_fault, **_HANGS),
+    "link_down": Scene(_link_down, **_HANGS),
+    "tcp_fallback": Scene(_tcp_fallback, onset_s=0),
+}

@@ -1,0 +1,53 @@
+"""Which screen shows the evidence for a finding."""
+
+from collections.abc import Iterator
+
+from mltop.analysis.history import History
+from mltop.model.finding import Finding
+from mltop.model.process import Process
+from mltop.tui.screens.base import Context, View
+from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.network import NetworkScreen
+from mltop.tui.screens.process.screen import ProcessScreen
+
+_OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity")
+_OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
+
+
+def open_evidence(view: View, finding: Finding) -> None:
+    if screen := _screen_for(view.context, finding):
+        view.open(screen)
+    else:
+        view.tell("What it concerns is not listed here any more.", "warning")
+
+
+def _screen_for(context: Context, finding: Finding) -> View | None:
+    history = context.playback.history
+    gpu = next((each for each in history.snapshots[-1].gpus if each.index in finding.gpus), None)
+    process = next(_concerned(history, finding), None)
+    if finding.kind == "tcp_fallback" and process:
+        return NetworkScreen(context, ProcessScreen, process=process)
+    if finding.links and (finding.kind in _OF_LINKS or not (process or gpu)):
+        return NetworkScreen(context, ProcessScreen, link=finding.links[0])
+    if gpu and (finding.kind in _OF_GPUS or not process):
+        return GpuScreen(context, gpu.key)
+    if process is None:
+        return None
+    # The line may be in one of its loader workers.
+    on_site = (each for each in (process, *process.workers) if finding.site and _is_seen_at(each, finding.site))
+    return ProcessScreen(context, next(on_site, process), site=finding.site)
+
+
+def _concerned(history: History, finding: Finding) -> Iterator[Process]:
+    """The best first. One that has exited is found as it was last seen, or else a peer that waits for it is."""
+    now = history.snapshots[-1]
+    named = finding.pids or [pid for place in finding.places for pid in place.pids]
+    waiting = [pid for job in now.jobs if set(job.missing_ranks) & set(finding.ranks) for pid in job.pids]
+    for pids in (named, waiting):
+        for snapshot in reversed(history.snapshots):
+            listed = {each.pid: each for process in snapshot.processes for each in (process, *process.workers)}
+            yield from (listed[pid] for pid in pids if pid in listed)
+
+
+def _is_seen_at(process: Process, site: str) -> bool:
+    return process.profile is not None and any(op.site == site for op in process.profile.ops)

@@ -1,0 +1,160 @@
+"""The findings with their times, the selected one in full, then what is unchecked, and the notices."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import accumulate, pairwise, zip_longest
+from typing import NamedTuple
+
+from textual.geometry import Region
+
+from mltop.analysis.history import History
+from mltop.model.finding import Finding
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import duration, plural
+from mltop.outputs.findings import detail_lines, finding_role, unchecked_lines
+from mltop.outputs.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
+from mltop.outputs.notices import find_notices
+from mltop.tui.widgets.sheet import Border, Sheet, inside
+from mltop.tui.widgets.table import Pager
+
+NO_FINDING = "None so far."
+_TIMES_BESIDE = 100  # a narrower panel has the times on a line of their own
+_TIMES_WIDTH = 27
+
+
+class Entry(NamedTuple):
+    finding: Finding
+    until: datetime
+    ended: bool
+
+
+def list_entries(history: History) -> list[Entry]:
+    """Those that last, the most serious first. Then those that have ended, the latest first."""
+    now = history.snapshots[-1]
+    entries = {each.id: Entry(each, now.time, ended=False) for each in now.findings}
+    for later, earlier in pairwise(reversed(history.snapshots)):
+        for each in earlier.findings:
+            if each.id not in entries:
+                entries[each.id] = Entry(each, later.time, ended=True)
+    return list(entries.values())
+
+
+def count_unchecked(snapshot: Snapshot) -> Line:
+    kinds = {each.kind for each in snapshot.unchecked}
+    return dim(f"{plural(len(kinds), 'kind')} not checked") if kinds else []
+
+
+class FindingList(Pager):
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries: Sequence[Entry] = ()
+        self._snapshot: Snapshot | None = None
+        self._index = 0
+        self._starts = [0]  # the line that each entry begins on, and the one after the last
+        self._reveal = False
+
+    @property
+    def selected(self) -> Finding | None:
+        return self._entries[self._index].finding if self._entries else None
+
+    def update(self, history: History, *, follow: bool) -> None:
+        """The selection follows its finding, or else it rests on the top one."""
+        followed, self._snapshot, self._entries = self.selected, history.snapshots[-1], list_entries(history)
+        if follow:
+            self.select(followed)
+        else:
+            self._index = self._top = 0
+
+    def select(self, finding: Finding | None) -> None:
+        before, ids = self._index, [entry.finding.id for entry in self._entries]
+        self._index = ids.index(finding.id) if finding and finding.id in ids else 0
+        self._reveal |= self._index != before
+
+    def heights(self, width: int) -> tuple[int, int]:
+        """The lines that it needs in brief, and in full. There is no box around nothing."""
+        if not (self._entries or (self._snapshot and find_notices(self._snapshot))):
+            return 0, 0
+        brief, full = (sum(map(len, self._blocks(width, full=full))) for full in (False, True))
+        return brief, full
+
+    def move(self, count: int) -> bool:
+        """Text that is cut off scrolls into view before the selection moves on."""
+        index = max(min(self._index + count, len(self._entries) - 1), 0)
+        start, end = (self._starts[self._index :] + self._starts[-1:] * 2)[:2]
+        cut_off = end > self._top + inside(self.region).height if count > 0 else start < self._top
+        if index == self._index or (cut_off and abs(count) == 1):
+            self._top += count
+        else:
+            self._index, self._reveal = index, True
+        return True
+
+    def click(self, x: int, y: int) -> bool:
+        line, before = self._top + y - self.region.y - 1, self._index
+        for index, (start, end) in enumerate(pairwise(self._starts)):
+            if start <= line < end and inside(self.region).contains(x, y):
+                self._index = index
+                return index == before
+        return False
+
+    def draw(self, sheet: Sheet, region: Region, border: Border, *, full: bool) -> None:
+        room = inside(region)
+        blocks = self._blocks(room.width, full=full)
+        self._starts = [0, *accumulate(map(len, blocks[:-1]))]
+        lines, start = [line for block in blocks for line in block], self._starts[self._index]
+        if self._reveal and self._entries:
+            self._top = min(max(self._top, self._starts[self._index + 1] - room.height), start)
+        self._reveal = False
+        if self._snapshot and not full:
+            border = border._replace(bottom=count_unchecked(self._snapshot))
+        border, marked = self._scroll(region, border, len(lines), room.height), None
+        if border.focused and self._entries:
+            lines[start] = [(text_of(fit(lines[start], room.width)), "selected")]
+            border, marked = border._replace(top_right=[("enter", "key"), (" evidence", "dim")]), start - self._top
+        sheet.box(region, border, lines[self._top : self._top + room.height], marked)
+
+    def _blocks(self, width: int, *, full: bool) -> list[list[Line]]:
+        """One for each entry, and a last one with the rest."""
+        blocks = [_entry_lines(entry, width) for entry in self._entries]
+        rest = _gap_lines(self._snapshot, width, full=full) if self._snapshot else []
+        if not blocks:
+            return [[dim(NO_FINDING), *rest] if full or not rest else rest]
+        if full:
+            entry = self._entries[self._index]
+            details = [plain("  ") + line for line in detail_lines(entry.finding, width - 2)]
+            blocks[self._index] += [dim(text_of(line)) for line in details] if entry.ended else details
+            blocks[self._index] += [[]] if blocks[self._index + 1 :] else []
+        return [*blocks, rest]
+
+
+def _entry_lines(entry: Entry, width: int) -> list[Line]:
+    finding = entry.finding
+    role = "dim" if entry.ended else finding_role(finding)
+    mark: Line = [("· " if role == "dim" else "! ", role)]
+    lasted = duration((entry.until - finding.since).total_seconds())
+    since, until = (f"{time.astimezone():%H:%M:%S}" for time in (finding.since, entry.until))
+    times = dim(f"ended {until} after {lasted}" if entry.ended else f"since {since}, for {lasted}")
+    label: Line = [(f"{finding.severity.upper():8}", role)]
+    look = "dim" if entry.ended else "" if role == "dim" else "bold"
+    if width < _TIMES_BESIDE:
+        return [
+            mark + join([label, dim(finding.kind), times]),
+            *(plain("  ") + line for line in wrap(finding.summary, width - 2, look)),
+        ]
+    left, room = mark + label + plain("  "), width - _TIMES_WIDTH - 2
+    summary = wrap(finding.summary, room - width_of(left), look)
+    return [
+        fit(fit(lead, width_of(left)) + line, room) + fit(trail, _TIMES_WIDTH + 2, right=True)
+        for lead, line, trail in zip_longest([left], summary, [times], fillvalue=plain(""))
+    ]
+
+
+def _gap_lines(snapshot: Snapshot, width: int, *, full: bool) -> list[Line]:
+    notices = find_notices(snapshot)
+    if not full:
+        return [line for notice in notices for line in notice.lines(width)]
+    notices = [each for each in notices if not any(each.text in gap.reason for gap in snapshot.unchecked)]
+    sections = {
+        "Not checked": unchecked_lines(snapshot.unchecked, width),
+        "Notices": [line for notice in notices for line in notice.lines(width)],
+    }
+    return [line for name, lines in sections.items() if lines for line in ([], [(name, "heading")], *lines)]
