@@ -86,7 +86,7 @@ def build_profile(
         lost_pct=quality.lost_pct,
         margin_pct=quality.margin_pct,
         phases=_percentages(by_op),
-        ops=tuple(_op(found, time / total, lines) for found, time in by_op.most_common(MOST_OPS)),
+        ops=tuple(describe_op(found, time / total, lines) for found, time in by_op.most_common(MOST_OPS)),
         frames=tuple(
             StackFrame(name=frame.name, file=frame.file, line=frame.line, library=origins.is_library(frame.file))
             for frame in indices
@@ -133,7 +133,7 @@ def _refine_backward(
         by_op[found._replace(phase="backward", site=waiting.site)] += moved
 
 
-def _op(found: Attribution, share: float, lines: SourceLines) -> Op:
+def describe_op(found: Attribution, share: float, lines: SourceLines) -> Op:
     return Op(
         name=found.op,
         phase=found.phase,
@@ -155,7 +155,7 @@ def _unread_files(sites: Iterable[Frame], lines: SourceLines) -> tuple[str, ...]
 def _summarize(name: str, by_op: Counter[Attribution], lines: SourceLines) -> ThreadSummary:
     found, time = by_op.most_common(1)[0]
     phases = {phase: pct for phase, pct in _percentages(by_op).items() if pct}
-    return ThreadSummary(name=name, phases=phases, top_op=_op(found, time / by_op.total(), lines))
+    return ThreadSummary(name=name, phases=phases, top_op=describe_op(found, time / by_op.total(), lines))
 
 
 def _percentages(by_op: Counter[Attribution]) -> dict[str, float]:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attribution, Attributor
-from mltop.analysis.breakdown import Attribute, build_profile, find_working_thread
+from mltop.analysis.breakdown import Attribute, build_profile, describe_op, find_working_thread
 from mltop.analysis.frameworks import driving, framework_shares, in_use, most_specific
+from mltop.analysis.recurrence import Recurrences
 from mltop.analysis.rulebook import Rulebook
 from mltop.analysis.samples import Thread, TrailingSamples, root_of
+from mltop.analysis.stays import Stays
 from mltop.analysis.steps import tracker
 from mltop.analysis.steps.counters import CounterNames
 from mltop.model.process import Process, ProcessKey
@@ -26,6 +28,8 @@ LIVE_WINDOW_S = 10
 class _Sampled:
     samples: TrailingSamples
     steps: tracker.StepTracker
+    recurrences: Recurrences = field(default_factory=Recurrences)
+    stays: Stays = field(default_factory=Stays)
     thread: Thread | None = None
     wanted_lines: frozenset[Frame] = frozenset()
     new_spans: defaultdict[Thread, list[Span]] = field(default_factory=lambda: defaultdict(list))
@@ -68,9 +72,8 @@ class Profiles:
                 fresh |= self._lines_for_steps(max(new.values(), key=len), fresh)
             # Lines stay wanted until they have been read, and the reader remembers them from then on.
             sampled.wanted_lines, sampled.built_with = sampled.wanted_lines | fresh, None
-            if self._timeline:
-                for thread, spans in new.items():
-                    sampled.new_spans[thread] += spans
+            for thread, spans in new.items():
+                sampled.new_spans[thread] += spans
         for dump in reading.dumps:
             if dump.process in self._sampled:
                 self._sampled[dump.process].steps.add_dump(dump)
@@ -147,10 +150,28 @@ class Profiles:
                 attribute = self._attribute(sampled, process, lines)
             sampled.thread = thread
             spans = sampled.new_spans if self._timeline else None
-            sampled.profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
+            profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
+            sampled.profile = _with_order(profile, sampled, sampled.new_spans[thread], attribute, lines)
         sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
         sampled.built_with = lines
         sampled.new_spans.clear()
+
+
+def _with_order(
+    profile: Profile, sampled: _Sampled, spans: list[Span], attribute: Attribute, lines: SourceLines
+) -> Profile:
+    """Adds what only the order of the samples tells."""
+    attributed, stays = [(span, attribute(span.stack)) for span in spans], sampled.stays
+    sampled.recurrences.add(attributed)
+    stays.add(attributed, lines)
+    stayed = min(stays.unchanged_s / max(profile.window_s, 0.01), 1)
+    return replace(
+        profile,
+        recurring=sampled.recurrences.summarize(profile.window_s),
+        current_op=stays.current and describe_op(stays.current, stayed, lines),
+        unchanged_s=round(stays.unchanged_s, 2),
+        longest_stay_s=round(stays.longest_s(profile.window_s), 2),
+    )
 
 
 def _phases_seen(sampled: _Sampled, thread: Thread, attribute: Attribute) -> dict[tuple[str, ...], tuple[str, ...]]:

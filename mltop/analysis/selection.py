@@ -24,6 +24,12 @@ def names_gpu(word: str, gpu: Gpu) -> bool:
     return bool(start) and any(uuid.lower().removeprefix("gpu-").startswith(start) for uuid in uuids if uuid)
 
 
+def with_peers(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
+    """With the other processes of their jobs."""
+    jobs = {each.job for each in snapshot.processes if each.pid in pids and each.job}
+    return {*pids, *(each.pid for each in snapshot.processes if each.job in jobs)}
+
+
 def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | None) -> Snapshot:
     gpus = tuple(gpu for gpu in snapshot.gpus if not selection.gpus or any(names_gpu(w, gpu) for w in selection.gpus))
     indices = {gpu.index for gpu in gpus}

@@ -6,6 +6,7 @@ import click
 
 from mltop.cli.doctor import doctor
 from mltop.cli.top import top
+from mltop.cli.why import why
 from mltop.feeds.feed import FeedError
 from mltop.model.text import printable
 
@@ -17,6 +18,7 @@ def main() -> None:
         click.echo(f"mltop: to attach to a process, run: mltop --pid {sys.argv[1]}", err=True)
         sys.exit(2)
     top.add_command(doctor)
+    top.add_command(why)
     try:
         top(prog_name="mltop")
     except FeedError as error:

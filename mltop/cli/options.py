@@ -13,6 +13,7 @@ import click
 from mltop.analysis.rule_files import RulesError
 from mltop.analysis.rulebook import load_rulebook
 from mltop.collectors.dcgm import normalize_url
+from mltop.feeds.demo.scenes import SCENES
 from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.text import printable
 
@@ -26,6 +27,13 @@ class _Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         return number if math.isfinite(number) else self.fail(f"{value!r} is not a number.", param, ctx)
+
+
+class _Scene(click.Choice):  # type: ignore[type-arg]  # generic only from click 8.2 on
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if ctx and value in getattr(ctx.command, "commands", ()):
+            raise click.UsageError(f"Options follow the command: mltop {value} [OPTIONS]")
+        return super().convert(value, param, ctx)
 
 
 def _words(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -130,7 +138,14 @@ gpus = click.option(
     callback=_words,
     help="Only these GPUs and their processes, by NVML index or UUID.",
 )
-demo = click.option("--demo", is_flag=True, help="Show a simulated node.")
+demo = click.option(
+    "--demo",
+    metavar="[SCENE]",
+    type=_Scene(SCENES, case_sensitive=False),
+    is_flag=False,
+    flag_value=SCENES[0],
+    help=f"Show a simulated node. Scenes: {', '.join(SCENES)}.",
+)
 sysfs = click.option(
     "--sysfs",
     metavar="DIR",
@@ -159,7 +174,7 @@ duration = click.option(
     "duration_s",
     metavar="SECONDS",
     type=_Number(min=0.1),
-    help="How long to measure when one-shot, and how long to run otherwise.",
+    help="How long to measure when one-shot or in `why`, and how long to run otherwise.",
 )
 no_stacks = click.option("--no-stacks", is_flag=True, help="Do not sample stacks.")
 sample_budget = click.option(
@@ -167,7 +182,7 @@ sample_budget = click.option(
     "budget_pct",
     metavar="PCT",
     type=_Number(0.1, 1600),
-    help="CPU for all samplers together, where 100 is one core.  [default: 5, or 25 when attached]",
+    help="CPU for all samplers together, where 100 is one core.  [default: 5, 25 when attached, 100 in `why`]",
 )
 rules = click.option(
     "--rules",

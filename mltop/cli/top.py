@@ -11,6 +11,7 @@ import click
 from mltop import __version__
 from mltop.analysis.selection import Selection
 from mltop.cli import options
+from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, open_feed
 from mltop.cli.running import run_until_signalled, writing_stdout
 from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
@@ -23,8 +24,6 @@ from mltop.outputs.gpustat import as_gpustat
 ATTACHED_WINDOW_S = 3.0
 # Long enough for rates: NVML's activity counters need more than 0.1 s between two samples.
 RATE_WINDOW_S = 0.25
-LONGEST_WINDOW_S = 3600
-RAS_WARNING = "--nccl-ras talks to the job: a status query runs inside its ranks, and such queries have crashed jobs."
 
 
 @click.group(
@@ -47,7 +46,7 @@ def top(
     pids: tuple[int, ...],
     users: tuple[str, ...],
     gpus: tuple[str, ...],
-    demo: bool,
+    demo: str | None,
     sysfs: Path,
     dcgm_url: str | None,
     once: bool,
@@ -100,7 +99,7 @@ def top(
         pids=pids,
         selection=Selection(users, gpus),
         interval_s=interval_s,
-        stacks=not no_stacks and json_format == "mltop" and (not one_shot or demo or bool(pids or duration_s)),
+        stacks=not no_stacks and json_format == "mltop" and (not one_shot or bool(demo or pids or duration_s)),
         timeline=timeline or interactive,
         rule_files=rule_files,
         interactive=interactive,
@@ -108,16 +107,7 @@ def top(
         announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
         nccl_ras=nccl_ras,
     )
-    feed: Feed
-    if demo:
-        from mltop.feeds.demo.feed import DemoFeed
-
-        feed = DemoFeed(wanted)
-    else:
-        from mltop.feeds.live import LiveFeed
-        from mltop.feeds.machine import MachineOptions
-
-        feed = LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100))
+    feed = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct)
 
     if wanted.announce_native:
         click.echo(f"mltop: {NATIVE_WARNING}", err=True)

@@ -27,6 +27,8 @@ class FeedOptions(NamedTuple):
     # Asks for a native capture at the start, and is told beforehand which process that takes.
     announce_native: Callable[[Process], None] | None = None
     nccl_ras: bool = False
+    # For a diagnosis, a rank brings in the rest of its job, and every process gets an attached one's attention.
+    thorough: bool = False
 
     @property
     def only_attached(self) -> bool:

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.findings.diagnosis import WINDOW_S, Diagnosis
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
-from mltop.analysis.selection import select
+from mltop.analysis.selection import select, with_peers
 from mltop.collectors.stacks.ptrace import sudo_command
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.feeds.machine import Machine, MachineOptions
@@ -33,6 +34,7 @@ TICK_DEADLINE_S = 0.4
 STARTUP_DEADLINE_S = 1.5
 _QUICK_TICKS, _QUICK_TICK_S = 5, 0.25
 _NATIVE_TICK_S = 0.5
+_MOST_DETAILED = 32  # the processes whose threads a thorough look reads
 _STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --duration, and --no-stacks never does."
 
 
@@ -59,20 +61,21 @@ class LiveFeed:
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
         interval_s = self._options.interval_s
+        diagnosis = Diagnosis(max(WINDOW_S, 3 * interval_s), attached=self._options.only_attached)
         with self._running():
             if self._options.interactive:
                 # Quick ticks at first, until there are rates and the first stacks.
                 for tick in range(_QUICK_TICKS):
-                    yield (snapshot := self._complete(*await self._tick(TICK_DEADLINE_S)))
+                    yield (snapshot := diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S))))
                     if tick and all(each.profile_state != "pending" for each in snapshot.processes):
                         break
                     await asyncio.sleep(min(interval_s, _QUICK_TICK_S))
             else:
-                await self._tick(STARTUP_DEADLINE_S)
+                diagnosis.note((await self._tick(STARTUP_DEADLINE_S))[0])
             due = time.monotonic() + interval_s
             while True:
                 await asyncio.sleep(due - time.monotonic())
-                yield self._complete(*await self._tick(TICK_DEADLINE_S))
+                yield diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S)))
                 # After a delay, as when the reader stopped reading, ticks do not bunch up to catch up.
                 due = max(due + interval_s, time.monotonic() + interval_s / 2)
 
@@ -80,17 +83,23 @@ class LiveFeed:
         if self._announce_native:
             return await self._measure_native(duration_s)
         averages, ticks = Averages(), math.ceil(duration_s)
+        diagnosis = Diagnosis(duration_s, steady=False, attached=self._options.only_attached)
         self._window_s = duration_s
         with self._running():
             snapshot, now = await self._tick(STARTUP_DEADLINE_S)
             start = now
+            diagnosis.note(snapshot)
             for tick in range(1, ticks + 1):
                 await asyncio.sleep(start + duration_s * tick / ticks - time.monotonic())
                 snapshot, now = await self._tick(TICK_DEADLINE_S, last=tick == ticks)
+                # A job that hangs halfway has shown its step time only before.
+                diagnosis.note(
+                    self._sampling.attach(snapshot, now) if self._sampling and self._options.thorough else snapshot
+                )
                 snapshot = averages.add(snapshot)
                 if self._attachment.ended:
                     break
-            return self._complete(snapshot, now)
+            return diagnosis.judge(self._complete(snapshot, now))
 
     @property
     def attached(self) -> Collection[int]:
@@ -117,6 +126,7 @@ class LiveFeed:
     async def _measure_native(self, duration_s: float) -> Snapshot:
         """Lasts as long as the capture, whose profile takes the place of the usual one."""
         averages, last = Averages(), False
+        diagnosis = Diagnosis(duration_s, steady=False, attached=True)
         self._window_s = duration_s
         with self._running():
             _, start = await self._tick(STARTUP_DEADLINE_S)
@@ -125,8 +135,9 @@ class LiveFeed:
                 pending = self._announce_native and time.monotonic() < start + duration_s
                 last = self._attachment.ended or not (pending or self._native.running)
                 snapshot, now = await self._tick(TICK_DEADLINE_S, last=last)
+                diagnosis.note(snapshot)
                 snapshot = averages.add(snapshot)
-            snapshot = self._complete(snapshot, now)
+            snapshot = diagnosis.judge(self._complete(snapshot, now))
         processes = (
             replace(each, profile=each.native.profile, profile_state="ok", profile_detail=None)
             if each.native and each.native.profile
@@ -147,12 +158,18 @@ class LiveFeed:
             yield
 
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
-        self._machine.processes.detailed_pids = self._focused_pids() or self._attachment.anchors
+        detailed = self._focused_pids() or self._attachment.anchors
+        self._machine.processes.detailed_pids = (
+            sorted(detailed)[:_MOST_DETAILED] if self._options.thorough else detailed
+        )
         readings = await self._machine.read(self._attachment.anchors, timeout_s, last=last)
         snapshot = self._assembler.assemble(readings)
         if not snapshot.interval_s:
             check_gpus(snapshot, self._options)
-        snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
+        pids = with_peers(snapshot, self.attached) if self._options.thorough else self.attached
+        snapshot = select(snapshot, self._options.selection, pids if self._options.only_attached else None)
+        if self._options.thorough:
+            self._focus = [each.key for each in snapshot.processes]
         if self._announce_native and not last and (target := first_rank(snapshot.processes)):
             self._announce_native(target)
             self._announce_native = None

@@ -100,8 +100,8 @@ class Profile(Record, frozen=True, kw_only=True):
     ] = ()
     threads: Annotated[tuple[ThreadSummary, ...], doc("Up to 50 Python threads, the working one first.")] = ()
     recurring: Annotated[dict[str, Recurrence], doc("By phase, for those outside the model that recur.")] = {}  # noqa: RUF012
-    current_op: Annotated[Op | None, doc("The operation that the newest samples show.")] = None
-    unchanged_s: Annotated[float, doc("For how long samples have shown that phase and line.")] = 0.0
+    current_op: Annotated[Op | None, doc("The newest samples' operation. Its `pct` covers `unchanged_s`.")] = None
+    unchanged_s: Annotated[float, doc("For how long samples have shown the same stack.")] = 0.0
     longest_stay_s: Annotated[float, doc("The longest such time within the window.")] = 0.0
     step_s: Annotated[float | None, doc("Estimated median step time; null if the samples cannot support one.")] = None
     steps_per_s: Annotated[float | None, doc("The inverse of `step_s`, so without pauses such as evaluation.")] = None

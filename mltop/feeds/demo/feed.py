@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.findings.diagnosis import Diagnosis
 from mltop.analysis.nccl.joining import NcclJoin
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
 from mltop.analysis.rulebook import load_rulebook
-from mltop.analysis.selection import select
+from mltop.analysis.selection import select, with_peers
 from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
 from mltop.feeds.demo.script import SCRIPT, WARM_UP_S
@@ -37,6 +38,7 @@ class DemoFeed:
         self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
         self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
         self._step_traffic, self._nccl = StepTraffic(), NcclJoin()
+        self._diagnosis = Diagnosis(attached=options.only_attached)
         self._window_s: float = LIVE_WINDOW_S
 
     async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
@@ -45,19 +47,23 @@ class DemoFeed:
                 yield snapshot
         while True:
             await asyncio.sleep(self._options.interval_s)
-            yield self._advance(self._options.interval_s)
+            yield self._diagnosis.attach(self._advance(self._options.interval_s))
 
     async def measure(self, duration_s: float) -> Snapshot:
-        """At once: simulated time needs no waiting for."""
-        self.warm_up()
+        """At once: simulated time needs no waiting for. The findings of a short time draw on the past as well."""
+        past = self._play_past()
+        self._window_s = max(duration_s, LIVE_WINDOW_S)
+        diagnosis = Diagnosis(self._window_s, steady=False, attached=self._options.only_attached)
+        for snapshot in past[len(past) - math.ceil(self._window_s - duration_s) :]:
+            diagnosis.attach(snapshot)
         averages, ticks = Averages(), math.ceil(duration_s)
         for _ in range(ticks):
-            snapshot = averages.add(self._advance(duration_s / ticks))
+            snapshot = averages.add(diagnosis.attach(self._advance(duration_s / ticks)))
         return snapshot
 
     def warm_up(self) -> list[Snapshot]:
-        """The past, so that graphs and profiles are full from the start. Only its end is worth sampling."""
-        return [self._advance(1, sampled=second >= WARM_UP_S - self._scene.sampled_s) for second in range(WARM_UP_S)]
+        """The past, so that graphs, profiles and findings are there from the start."""
+        return [self._diagnosis.attach(snapshot) for snapshot in self._play_past()]
 
     @property
     def attached(self) -> Collection[int]:
@@ -78,10 +84,15 @@ class DemoFeed:
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
         raise FeedError("This process is simulated, and has no environment.")
 
+    def _play_past(self) -> list[Snapshot]:
+        """Only its end is worth sampling."""
+        return [self._advance(1, sampled=second >= WARM_UP_S - self._scene.sampled_s) for second in range(WARM_UP_S)]
+
     def _advance(self, seconds: float, *, sampled: bool = True) -> Snapshot:
         snapshot = self._assembler.assemble(self._node.advance(seconds))
         check_gpus(snapshot, self._options)
-        snapshot = select(snapshot, self._options.selection, self.attached if self._options.only_attached else None)
+        pids = with_peers(snapshot, self.attached) if self._options.thorough else self.attached
+        snapshot = select(snapshot, self._options.selection, pids if self._options.only_attached else None)
         working = [
             each for process in snapshot.processes for each in (process, *process.workers) if each.role != "launcher"
         ]

@@ -1,0 +1,59 @@
+"""Puts findings into each snapshot."""
+
+from msgspec.structs import replace
+
+from mltop.analysis.findings import communication, cores, gpus, links, memory, phases, stalls, stragglers, underuse
+from mltop.analysis.findings.past import Past
+from mltop.analysis.findings.ranking import rank_findings
+from mltop.analysis.findings.steadiness import Steadiness
+from mltop.analysis.findings.team import Scene, Suspect
+from mltop.analysis.findings.unchecked import find_unchecked
+from mltop.model.snapshot import Snapshot
+
+WINDOW_S = 10
+_OF_HOST = (gpus.check_gpus, links.check_links, memory.check_memory_growth, memory.check_idle_allocation)
+_OF_TEAM = (
+    stalls.check_rank_lost,
+    stalls.check_stalled,
+    cores.check_cpu_starved,
+    stragglers.check_straggler,
+    phases.check_input_bound,
+    phases.check_checkpoint_bound,
+    phases.check_logging_bound,
+    phases.check_recompiling,
+    communication.check_communication,
+    communication.check_tcp_fallback,
+    underuse.check_host_bound,
+    underuse.check_low_sm_activity,
+)
+
+
+class Diagnosis:
+    def __init__(self, window_s: float = WINDOW_S, *, steady: bool = True, attached: bool = False) -> None:
+        """`steady` is for a stream: a finding comes and goes only after a while. `attached` says that the snapshots
+        hold only the processes that were asked for."""
+        self._window_s = window_s
+        self._attached = attached
+        self._past = Past(window_s)
+        self._steadiness = Steadiness() if steady else None
+
+    def attach(self, snapshot: Snapshot) -> Snapshot:
+        self.note(snapshot)
+        return self.judge(snapshot)
+
+    def note(self, snapshot: Snapshot) -> None:
+        self._past.add(snapshot)
+
+    def judge(self, snapshot: Snapshot) -> Snapshot:
+        """For the snapshot last noted, or one that differs from it in figures only."""
+        standing = self._steadiness.standing if self._steadiness else ()
+        scene = Scene(snapshot, self._past, self._window_s, standing, self._attached)
+        suspects = _investigate(scene)
+        if self._steadiness:
+            suspects = self._steadiness.follow(suspects, self._past.now)
+        return replace(snapshot, findings=rank_findings(suspects), unchecked=find_unchecked(scene))
+
+
+def _investigate(scene: Scene) -> list[Suspect]:
+    of_host = [found for check in _OF_HOST for found in check(scene)]
+    return of_host + [found for team in scene.teams for check in _OF_TEAM for found in check(team)]

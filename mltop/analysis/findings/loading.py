@@ -1,0 +1,81 @@
+"""Which line makes data slow, and what would help."""
+
+from typing import NamedTuple
+
+from mltop.analysis.findings.cores import spare_cores
+from mltop.analysis.findings.device import figure
+from mltop.analysis.findings.shares import by_site, merged, top_op
+from mltop.analysis.findings.team import Team
+from mltop.model.finding import Evidence
+from mltop.model.process import Process
+from mltop.model.profile import Op, Profile
+
+_BUSY_PCT, _COMPUTING_PCT = 50, 60
+_SPARE_CORES = 0.5
+_TF_DATA = "give tf.data's map num_parallel_calls=AUTOTUNE and end with prefetch, or give a PyDataset workers"
+_THREAD = "load batches ahead in background threads or processes"
+_START_WORKERS = {"keras": _TF_DATA, "tensorflow": _TF_DATA}
+
+
+class Loading(NamedTuple):
+    op: Op | None
+    evidence: list[Evidence]
+    advice: str
+
+
+def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
+    waiting = top_op([profile], "data")
+    loaders = [each for each in process.workers if each.role == "loader"]
+    in_workers = by_site([each.profile for each in loaders if each.profile], ["data"])
+    workers_busy = sum(op.pct for op in in_workers) >= _BUSY_PCT
+    slow = in_workers[0] if workers_busy else _in_threads(profile, waiting)
+    cpu_pct = (team.mean(process, "loaders_cpu_pct") or 0) / len(loaders) if loaders else None
+    spare = spare_cores(team, process)
+    evidence = [
+        *figure("loader workers", len(loaders) or None, "count"),
+        *figure("CPU use of each worker", cpu_pct, "pct"),
+        *figure("workers' time on that line", in_workers[0].pct if workers_busy else None, "pct"),
+        *figure("read from storage", _storage_rate(process), "bytes_per_s"),
+        *figure("CPU to spare", spare, "cores"),
+    ]
+    op = slow if slow and slow.site else waiting
+    computes = cpu_pct >= _COMPUTING_PCT if cpu_pct is not None else _computes(team, process, profile)
+    if waiting and waiting.name == "DataLoader.__iter__":
+        advice = "The time goes to starting and stopping workers with each epoch. Set persistent_workers=True."
+    elif spare is not None and spare < _SPARE_CORES:
+        advice = (
+            "The job's CPU cores are already full, so loading in parallel cannot help. Make that line cheaper: "
+            "preprocess once and cache the result, or move the work to the GPU. Or give the job more cores."
+        )
+    else:
+        cure = "do that work once and cache it" if computes else "move the data to a local disk, in larger files"
+        cause = "Loading is bound by the CPU" if computes else "Loading mostly waits, as for storage or a server"
+        advice = f"{cause}, and cores are free: {_parallelize(process, profile, len(loaders))}. Or {cure}."
+    return Loading(op, evidence, advice)
+
+
+def _in_threads(profile: Profile, waiting: Op | None) -> Op | None:
+    """Prefetching threads, and tf.data's, where the loop itself only waits."""
+    if waiting is None or waiting.source != "rule":
+        return None
+    ops = (each.top_op for each in profile.threads[1:] if each.top_op.site and each.top_op.site != waiting.site)
+    found = merged((op for op in ops if op.phase == "data" and op.pct >= _BUSY_PCT / 2), 1)
+    return found[0] if found else None
+
+
+def _computes(team: Team, process: Process, profile: Profile) -> bool:
+    """Whether it uses more CPU than its other phases can account for."""
+    data_pct = profile.phases.get("data", 0)
+    return (team.mean(process, "cpu_pct") or 0) >= 100 - data_pct / 2
+
+
+def _storage_rate(process: Process) -> float | None:
+    return sum(each.disk_read_bytes_per_s or 0 for each in (process, *process.workers)) or None
+
+
+def _parallelize(process: Process, profile: Profile, workers: int) -> str:
+    if workers:
+        return f"raise the DataLoader's num_workers from {workers}"
+    if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in profile.frames):
+        return "give the DataLoader num_workers, so that it loads beside the training"
+    return _START_WORKERS.get(process.framework or "", _THREAD)

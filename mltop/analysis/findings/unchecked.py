@@ -1,0 +1,104 @@
+"""What could not be looked for, and why."""
+
+from collections.abc import Iterator, Sequence
+
+from mltop.analysis.findings.memory import GROWTH_WATCH_S
+from mltop.analysis.findings.past import MEMORY_STEP_S
+from mltop.analysis.findings.stalls import SHORTEST_S
+from mltop.analysis.findings.stragglers import is_pipeline
+from mltop.analysis.findings.team import Scene, Team
+from mltop.analysis.findings.words import capital, name
+from mltop.model.finding import KINDS, Unchecked
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import plural, ranges
+
+_Gap = tuple[Sequence[str], str]
+
+_NEED_DEVICE = ("input_bound", "checkpoint_bound", "logging_bound", "recompiling", "host_bound", "stalled")
+_NEED_STACKS = (*_NEED_DEVICE, "straggler", "communication_bound")
+_OF_JOBS = (*_NEED_STACKS, "rank_lost", "cpu_starved", "memory_growth")
+_OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity", "idle_allocation")
+_OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
+_WATCH = "Watch for longer: mltop why"
+
+
+def find_unchecked(scene: Scene) -> tuple[Unchecked, ...]:
+    """One reason for each kind. Hardware that is absent leaves nothing unchecked."""
+    reasons: dict[str, str] = {}
+    for kinds, reason in (*_of_jobs(scene), *_of_gpus(scene), *_of_links(scene)):
+        reasons = dict.fromkeys(kinds, reason) | reasons
+    return tuple(Unchecked(kind, reasons[kind]) for kind in KINDS if kind in reasons)
+
+
+def was_assessed(snapshot: Snapshot) -> bool:
+    """Whether the absence of findings means anything. These two are unchecked when stacks or a driver are missing."""
+    return not any(each.kind in ("stalled", "gpu_fault") for each in snapshot.unchecked)
+
+
+def _of_jobs(scene: Scene) -> Iterator[_Gap]:
+    snapshot = scene.snapshot
+    stacks, processes = snapshot.source("stacks"), snapshot.source("processes")
+    if processes and processes.state != "ok":
+        yield _OF_JOBS, f"Processes cannot be read. {processes.detail}"
+    if not scene.teams:
+        yield _OF_JOBS, (scene.attached and stacks and stacks.detail) or "No ML process was found."
+    for team in scene.teams:
+        sampled = {process.pid for process, _ in team.sampled}
+        if unsampled := [each for each in team.members if each.pid not in sampled]:
+            first = unsampled[0]
+            if first.profile_state == "off":
+                yield _NEED_STACKS, (stacks and stacks.detail) or "Stacks are taken only of the job that is open."
+            else:
+                yield (
+                    _NEED_STACKS,
+                    f"{capital(name(unsampled))}: {first.profile_detail or f'Too few samples. {_WATCH}'}",
+                )
+        yield from _of_team(team)
+    if scene.teams and min(team.watched_s for team in scene.teams) < SHORTEST_S:
+        yield ["stalled", "cpu_starved", "idle_allocation"], f"It takes {SHORTEST_S} s of watching. {_WATCH}"
+    spans = [series.span_s for (process, _), series in scene.past.memory.items() if process]
+    if scene.teams and max(spans, default=0) < GROWTH_WATCH_S - 2 * MEMORY_STEP_S:
+        yield ["memory_growth"], f"It takes {GROWTH_WATCH_S} s of watching: mltop why --duration {GROWTH_WATCH_S}"
+
+
+def _of_team(team: Team) -> Iterator[_Gap]:
+    who, devices = capital(name(team.members)), [device for each in team.members if (device := team.device(each, 10))]
+    if any(device.idle_pct is None for device in devices):
+        detail = team.scene.blind_driver or next(
+            (gpu.detail for each in devices for gpu in each.gpus if gpu.detail), ""
+        )
+        yield _NEED_DEVICE, f"{who}: it is unknown how busy the GPU is. {detail}".strip()
+    if team.unwatched_count:
+        others = plural(team.unwatched_count, "other rank")
+        yield ["straggler", "communication_bound"], f"{who}: --pid, --user or --gpu leaves out {others} on this host."
+    elif team.distributed and is_pipeline(team):
+        yield ["straggler", "communication_bound"], f"{who}: pipeline stages differ, and wait unequally by design."
+    elif team.remote_count:
+        elsewhere = plural(team.remote_count, "rank")
+        yield ["straggler", "rank_lost"], f"The job has {elsewhere} on other nodes. Run mltop why there too."
+    if team.distributed and (hidden := next((each for each in team.members if each.tcp_detail), None)):
+        yield ["tcp_fallback"], f"{who}: {hidden.tcp_detail}"
+    if team.watched_s >= SHORTEST_S and all(team.mean(each, "starved_pct") is None for each in team.members):
+        yield ["cpu_starved"], "This kernel does not count the time that processes wait for a core."
+
+
+def _of_gpus(scene: Scene) -> Iterator[_Gap]:
+    if scene.blind_driver:
+        yield _OF_GPUS, scene.blind_driver
+    used = [
+        gpu for gpu in scene.snapshot.gpus if gpu.state == "ok" and (gpu.index in scene.users or gpu.unresolved_pids)
+    ]
+    if blind := [gpu for gpu in used if gpu.sm_active_pct is None and not gpu.instances]:
+        detail = blind[0].activity_detail or "Its SM activity is not known yet."
+        yield ["low_sm_activity"], f"GPU {ranges(gpu.index for gpu in blind)}: {detail}"
+
+
+def _of_links(scene: Scene) -> Iterator[_Gap]:
+    rdma = scene.snapshot.source("rdma")
+    if rdma and rdma.state not in ("ok", "unavailable"):
+        yield _OF_LINKS, rdma.detail or rdma.state
+    ports = [link for link in scene.snapshot.links if link.rdma and link.state == "up"]
+    if unread := next((port for port in ports if port.error_growth is None), None):
+        yield ["link_errors"], f"{unread.name}: {unread.detail or 'Its error counters have not been read twice yet.'}"
+    if uncounted := next((port for port in ports if port.tx_bytes is None), None):
+        yield ["tcp_fallback"], f"{uncounted.name}: {uncounted.detail or 'Its traffic is unknown.'}"

@@ -1,0 +1,60 @@
+"""The parts that findings' sentences share."""
+
+from collections.abc import Sequence
+
+from mltop.model.process import Process
+from mltop.model.profile import Op
+from mltop.model.units import ranges, short_site
+
+PHASE_WORDS = {
+    "data": "data loading",
+    "transfer": "copies to or from the GPU",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "compute": "the step",
+    "communication": "collectives",
+    "sync": "waits for the device",
+    "optimizer": "the optimizer",
+    "compile": "compilation",
+    "checkpoint": "checkpoints",
+    "evaluation": "evaluation",
+    "logging": "logging",
+    "idle": "waiting for work",
+    "other": "code outside the model",
+}
+OTHER_NODES = "Run `mltop why` on the job's other nodes (under Slurm: srun --jobid JOB --overlap --label mltop why)."
+_MOST_NAMED = 8
+
+
+def name(processes: Sequence[Process]) -> str:
+    """`rank 3`, `ranks 0-2` or `PID 812`."""
+    many = "s" if processes[1:] else ""
+    if all(each.rank is not None and (each.world_size or 2) > 1 for each in processes):
+        return f"rank{many} {ranges(each.rank or 0 for each in processes)}"
+    more = f" and {len(processes) - _MOST_NAMED} more" if processes[_MOST_NAMED:] else ""
+    return f"PID{many} {ranges(each.pid for each in processes[:_MOST_NAMED])}{more}"
+
+
+def subject(processes: Sequence[Process], one: str, many: str) -> str:
+    """The start of a sentence, with the verb that fits."""
+    return f"{capital(name(processes))} {many if processes[1:] else one}"
+
+
+def their(processes: Sequence[Process]) -> str:
+    return "their" if processes[1:] else "its"
+
+
+def others_wait(count: int, what: str = "it") -> str:
+    return f"The other rank waits for {what}." if count == 1 else f"The other {count} ranks wait for {what}."
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def at(op: Op | None) -> str:
+    return f" ({short_site(op.site)})" if op and op.site else ""
+
+
+def inside(op: Op) -> str:
+    return f"in {op.name}{at(op)}"

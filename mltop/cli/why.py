@@ -1,0 +1,89 @@
+"""`mltop why`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from mltop.analysis.selection import Selection
+from mltop.cli import options
+from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, open_feed
+from mltop.cli.running import run_until_signalled, writing_stdout
+from mltop.feeds.feed import FeedOptions
+from mltop.model.codec import encode
+from mltop.model.finding import SEVERITIES
+from mltop.model.snapshot import Snapshot
+
+WATCH_S, BUDGET_PCT = 10, 100
+FOUND, NOT_ASSESSED = 3, 4
+
+
+@click.command()
+@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
+@options.together(options.duration, options.no_stacks, options.sample_budget, options.rules, options.nccl_ras)
+@click.option(
+    "--fail-on",
+    metavar="SEVERITY",
+    type=click.Choice(SEVERITIES, case_sensitive=False),
+    help=f"Exit with {FOUND} if a finding is at least this serious (info, warning or critical), "
+    f"and with {NOT_ASSESSED} if the job could not be assessed.",
+)
+@options.together(options.as_json, options.ascii_only)
+def why(
+    *,
+    pids: tuple[int, ...],
+    users: tuple[str, ...],
+    gpus: tuple[str, ...],
+    demo: str | None,
+    sysfs: Path,
+    dcgm_url: str | None,
+    duration_s: float | None,
+    no_stacks: bool,
+    budget_pct: float | None,
+    rule_files: tuple[Path, ...],
+    nccl_ras: bool,
+    fail_on: str | None,
+    as_json: bool,
+    ascii_only: bool,
+) -> None:
+    """Watch for 10 s, then say what is slow or stuck, and on which line.
+
+    A rank's PID brings in the other ranks of its job on this host.
+    """
+    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.outputs.why import as_report, draw_why
+
+    duration_s = duration_s or WATCH_S
+    if duration_s > LONGEST_WINDOW_S:
+        raise click.UsageError(f"It watches for at most {LONGEST_WINDOW_S} s. For longer, use mltop --json --watch.")
+    if nccl_ras and demo:
+        raise click.UsageError("--nccl-ras does not go with --demo.")
+    wanted = FeedOptions(
+        pids=pids,
+        selection=Selection(users, gpus),
+        stacks=not no_stacks,
+        rule_files=rule_files,
+        nccl_ras=nccl_ras,
+        thorough=True,
+    )
+    feed = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct or BUDGET_PCT)
+    if nccl_ras:
+        click.echo(f"mltop: {RAS_WARNING}", err=True)
+    if not demo and sys.stderr and sys.stderr.isatty():
+        click.echo(f"mltop: Watching for {duration_s:g} s.", err=True)
+    snapshot = run_until_signalled(feed.measure(duration_s))
+    with writing_stdout():
+        if as_json:
+            click.echo(encode(as_report([snapshot])))
+        else:
+            print_lines(draw_why(snapshot, terminal_width()), ascii_only=ascii_only)
+    if fail_on:
+        sys.exit(_status(snapshot, fail_on))
+
+
+def _status(snapshot: Snapshot, fail_on: str) -> int:
+    from mltop.analysis.findings.unchecked import was_assessed
+
+    if any(SEVERITIES.index(finding.severity) >= SEVERITIES.index(fail_on) for finding in snapshot.findings):
+        return FOUND
+    return 0 if was_assessed(snapshot) else NOT_ASSESSED
