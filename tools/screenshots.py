@@ -14,6 +14,7 @@ SCREENS = {
     "overview": (140, 38, (), "Processes"),
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
+    "findings": (110, 26, ("F",), "Advice"),
     "process": (160, 50, ("Enter",), "Operations"),
     "network": (160, 50, ("N",), "Links"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),

@@ -9,4 +9,5 @@ def test_once_fits_the_width_and_is_only_ascii_on_request(width):
     text = run("--demo", "--once", "--ascii", "--pid", 48214, env={"COLUMNS": str(width)}).stdout
     assert text.isascii() and "\x1b" not in text
     assert "train.py:141" in text
+    assert "! Rank 3 waits for data" in text and "mltop why" in text
     assert max(map(cell_len, text.splitlines())) <= width

@@ -74,8 +74,9 @@ async def test_enter_leads_to_the_evidence(made, heading, selected):
 async def test_a_lost_rank_is_shown_as_it_was_last_seen_and_an_unknown_one_is_not():
     async with using(snapshots=node()) as user:
         left = tuple(each for each in user.latest.processes if each.pid != RANKS[5])
-        lost = finding("rank_lost", "critical", pids=(RANKS[5],), ranks=(5,))
-        await user.next_second(processes=left, findings=(lost, finding("stalled", pids=(1,))))
+        lost = finding("rank_lost", "critical", ranks=(5,))
+        jobs = (replace(user.latest.jobs[0], missing_ranks=(5,)),)
+        await user.next_second(processes=left, jobs=jobs, findings=(lost, finding("stalled", pids=(1,))))
         await user.press("4", "enter")
         assert f"› {RANKS[5]}" in user.lines[0] and "EXITED" in user.lines[0]
         await user.press("escape", "down", "enter")

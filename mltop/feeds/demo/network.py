@@ -12,7 +12,7 @@ from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReading, TcpSocket
 
-_POOR_RAIL = 5
+_POOR_RAIL = 5  # its few errors are worth knowing, and never add up to a warning
 _RAIL_RATE, _STORAGE_RATE = 19e9, 410e6
 _TCP_RATE = 2.8e9  # about all that the member of a bond carries
 _STEP_S, _CALLS_PER_STEP = 0.82, 32
@@ -83,7 +83,7 @@ class DemoNetwork:
     def _rail(self, index: int, pace: float, *, cut: bool) -> Link:
         errors = {
             "link_downed": int(cut),
-            "symbol_error": round(self._count((index, "symbols"), 0.05 * (index == _POOR_RAIL))),
+            "symbol_error": round(self._count((index, "symbols"), 0.025 * (index == _POOR_RAIL))),
             "port_xmit_wait": round(self._count((index, "wait"), 9000 * pace)),
         }
         return Link(

@@ -40,13 +40,14 @@ def _screen_for(context: Context, finding: Finding) -> View | None:
 
 def _concerned(history: History, finding: Finding) -> Iterator[Process]:
     """The best first. One that has exited is found as it was last seen, or else a peer that waits for it is."""
-    now = history.snapshots[-1]
-    named = finding.pids or [pid for place in finding.places for pid in place.pids]
-    waiting = [pid for job in now.jobs if set(job.missing_ranks) & set(finding.ranks) for pid in job.pids]
-    for pids in (named, waiting):
-        for snapshot in reversed(history.snapshots):
-            listed = {each.pid: each for process in snapshot.processes for each in (process, *process.workers)}
-            yield from (listed[pid] for pid in pids if pid in listed)
+    bereft = [job for job in history.snapshots[-1].jobs if set(job.missing_ranks) & set(finding.ranks)]
+    lost = {(job.id, rank) for job in bereft for rank in finding.ranks}
+    for snapshot in reversed(history.snapshots):
+        members = (each for process in snapshot.processes for each in (process, *process.workers))
+        yield from (each for each in members if each.pid in finding.pids or (each.job, each.rank) in lost)
+    waiting = [place.pids for place in finding.places] + [job.pids for job in bereft]
+    listed = {each.pid: each for each in history.snapshots[-1].processes}
+    yield from (listed[pid] for pids in waiting for pid in pids if pid in listed)
 
 
 def _is_seen_at(process: Process, site: str) -> bool:
