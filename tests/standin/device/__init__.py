@@ -6,7 +6,8 @@
 
 A job calls `on_device.attach()`, and from then on its ops are kernels too: they join a bounded queue and return, as
 collectives do, while `.item()`, a blocking `.to()` and a full queue spin in C. The time that each GPU spends on each
-kind of kernel drives the stand-in driver and an InfiniBand port.
+kind of kernel drives the stand-in driver and an InfiniBand port. With SIMULATED_BLOCKING_SYNC set, a job sleeps
+instead of spinning, as under `cudaDeviceScheduleBlockingSync`.
 
 Unlike CUDA, each GPU has one stream, so collectives never overlap compute; backward runs on the calling thread; and a
 kernel's time depends on its kind, not on its size.
@@ -55,18 +56,20 @@ _SAMPLE_S, _PUBLISH_S = 1.0, 0.1
 
 
 class SimulatedNode(Node):
-    def __init__(self, folder, ranks=1, *, gpm=True, **seconds):
-        """`seconds` sets a kernel's time by its kind."""
+    def __init__(self, folder, ranks=1, *, gpm=True, loads=None, **seconds):
+        """`seconds` sets a kernel's time by its kind, and `loads` replaces entries of LOADS."""
         super().__init__(folder, *(Gpu(gpm=Gpm() if gpm else None) for _ in range(ranks)))
         self.sysfs, self.pids, self._file = folder / "sys", [], folder / "node"
-        self._ports = [add_port(self.sysfs, f"mlx5_{rank}") for rank in range(ranks)]
+        self.ports = [add_port(self.sysfs, f"mlx5_{rank}") for rank in range(ranks)]
+        self.memory_bytes, self._loads, self._speeds = [60 * GIB] * ranks, LOADS | (loads or {}), [1] * ranks
+        self._seconds = {"matmul": 0.01, "elementwise": 1e-5, "copy": 1e-4, "collective": 0.005} | seconds
         self._engine = ctypes.CDLL(str(_build("engine.c")))
         self._engine.spent.restype = ctypes.c_double
         self._file.write_bytes(bytes(self._engine.node_size()))
         with self._file.open("r+b") as file:
             self._node = ctypes.byref(ctypes.c_char.from_buffer(mmap.mmap(file.fileno(), 0)))
         for rank in range(ranks):
-            self.set_times(rank, **{"matmul": 0.01, "elementwise": 1e-5, "copy": 1e-4, "collective": 0.005} | seconds)
+            self.set_times(rank, **self._seconds)
         self._ended = threading.Event()
         self._threads = [
             threading.Thread(target=self._engine.run, args=(self._node, ranks)),
@@ -88,11 +91,26 @@ class SimulatedNode(Node):
         for kind, takes in seconds.items():
             self._engine.set_time(self._node, rank, list(LOADS).index(kind), ctypes.c_double(takes))
 
+    def set_clock(self, rank, mhz):
+        """Compute slows down with the clock, and draws less power."""
+        gpu = self.driver.gpus[rank]
+        gpu.sm_clock_mhz = gpu.graphics_clock_mhz = mhz
+        speed = self._speeds[rank] = mhz / gpu.max_sm_clock_mhz
+        self.set_times(rank, **{kind: self._seconds[kind] / speed for kind in ("matmul", "elementwise")})
+
+    def set_remote_step(self, seconds):
+        """Ranks on other nodes come to each collective this long after the last one. With infinity, it hangs."""
+        self._engine.set_remote_step(self._node, ctypes.c_double(seconds))
+
+    @property
+    def job_env(self):
+        """What `on_device.attach()` needs, besides RANK."""
+        return {"SIMULATED_HOST": str(_build("host.cpp")), "SIMULATED_NODE": str(self._file)}
+
     def start(self, programs, job, *arguments):
         """A process for each GPU. It returns once each has printed a line, and a sample covers their work."""
-        count = len(self._ports)
-        env = {"SIMULATED_HOST": str(_build("host.cpp")), "SIMULATED_NODE": str(self._file)}
-        env |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        count = len(self.ports)
+        env = self.job_env | {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
         command = sys.executable, JOBS / job, *arguments
         ranks = [programs.start(*command, env=env | {"RANK": str(rank)}) for rank in range(count)]
         assert all(rank.stdout.readline() for rank in ranks), "a rank ended"
@@ -104,14 +122,14 @@ class SimulatedNode(Node):
         return {kind: self._engine.spent(self._node, rank, number) for number, kind in enumerate(LOADS)}
 
     def _publish(self):
-        recent = deque([(time.monotonic(), [self.spent(rank) for rank in range(len(self._ports))])])
+        recent = deque([(time.monotonic(), [self.spent(rank) for rank in range(len(self.ports))])])
         while not self._ended.wait(_PUBLISH_S):
-            now, spent = time.monotonic(), [self.spent(rank) for rank in range(len(self._ports))]
+            now, spent = time.monotonic(), [self.spent(rank) for rank in range(len(self.ports))]
             recent.append((now, spent))
             while now - recent[1][0] > _SAMPLE_S:
                 recent.popleft()
             then, before = recent[0]
-            for rank, port in enumerate(self._ports):
+            for rank, port in enumerate(self.ports):
                 self._show(rank, {kind: (spent[rank][kind] - before[rank][kind]) / (now - then) for kind in LOADS})
                 words = round(spent[rank]["collective"] * PORT_BYTES_PER_S / 4)
                 write(port, {"counters/port_xmit_data": words, "counters/port_rcv_data": words})
@@ -119,12 +137,14 @@ class SimulatedNode(Node):
 
     def _show(self, rank, shares):
         gpu, busy = self.driver.gpus[rank], min(sum(shares.values()), 1)
-        load = Load(*(sum(shares[kind] * each[field] for kind, each in LOADS.items()) for field in range(4)))
+        load = Load(*(sum(shares[kind] * each[field] for kind, each in self._loads.items()) for field in range(4)))
+        speed = self._speeds[rank]
+        load = load._replace(dram=load.dram * speed, power_w=load.power_w * speed + IDLE_POWER_W * busy * (1 - speed))
         gpu.util, gpu.memory_util = round(100 * busy), round(load.dram)
         gpu.power_mw = round(1000 * (load.power_w + IDLE_POWER_W * (1 - busy)))
         gpu.gpm = gpu.gpm and Gpm(sm=load.sm, tensor=load.tensor, dram=load.dram, occupancy=load.sm / 3)
         alive = [pid for pid in self.pids[rank : rank + 1] if Path(f"/proc/{pid}/exe").exists()]
-        gpu.processes = [Proc(pid, memory=60 * GIB, sm_util=gpu.util) for pid in alive]
+        gpu.processes = [Proc(pid, memory=self.memory_bytes[rank], sm_util=gpu.util) for pid in alive]
 
 
 @functools.cache

@@ -44,10 +44,13 @@ static void advance(Node *node, double until) {
             slowest = fmax(slowest, node->streams[rank].takes[COLLECTIVE]);
         }
         finished = 0;
+        double remote = node->collective_ended + node->remote_step;
+        int all = count == node->ranks && remote <= until;
         for (int rank = 0; rank < node->ranks; rank++)
-            if (arrived[rank]) wait_until(&node->streams[rank], count == node->ranks ? last : until);
-        for (int rank = 0; count == node->ranks && rank < node->ranks; rank++)
+            if (arrived[rank]) wait_until(&node->streams[rank], all ? fmax(last, remote) : until);
+        for (int rank = 0; all && rank < node->ranks; rank++)
             finished = work(&node->streams[rank], COLLECTIVE, slowest, until);
+        if (finished) node->collective_ended = node->streams[0].reached;
     }
 }
 
@@ -58,4 +61,5 @@ void run(Node *node, int ranks) {
 void end(Node *node) { STORE(node->ended, 1); }
 size_t node_size(void) { return sizeof(Node); }
 void set_time(Node *node, int rank, int kind, double seconds) { node->streams[rank].takes[kind] = seconds; }
+void set_remote_step(Node *node, double seconds) { node->remote_step = seconds; }
 double spent(Node *node, int rank, int kind) { return node->streams[rank].spent[kind]; }

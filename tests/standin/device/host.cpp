@@ -7,12 +7,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <set>
 #include <string_view>
 
 namespace {
 
 Stream *stream;
+bool blocking_sync;
 thread_local int inside_op, inside_loader, inside_optimizer;
 
 const std::set<std::string_view> MATMULS = {
@@ -24,8 +26,8 @@ const std::set<std::string_view> VIEWS = {
     "aten::slice", "aten::expand", "aten::permute", "aten::squeeze", "aten::unsqueeze", "aten::empty", "aten::alias"};
 
 void spin_until_at_most(uint64_t queued) {
-    while (stream->launched - LOAD(stream->finished) > queued) {
-    }
+    while (stream->launched - LOAD(stream->finished) > queued)
+        if (blocking_sync) usleep(2000);
 }
 
 void launch(Kind kind) {
@@ -85,6 +87,7 @@ extern "C" int attach(const char *path, int rank) {
     if (memory == MAP_FAILED) return -1;
     close(file);
     stream = &static_cast<Node *>(memory)->streams[rank];
+    blocking_sync = getenv("SIMULATED_BLOCKING_SYNC");
     pthread_atfork(nullptr, nullptr, [] { stream = nullptr; });  // loader workers have no device
     at::addGlobalCallback(at::RecordFunctionCallback(enter, leave).needsInputs(true));
     return 0;

@@ -22,6 +22,8 @@ typedef struct {
 
 typedef struct {
     int ranks, ended;
+    double remote_step;      /* ranks on other nodes come to a collective this long after the last one */
+    double collective_ended;
     Stream streams[MOST_RANKS];
 } Node;
 

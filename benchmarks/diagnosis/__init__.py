@@ -1,0 +1,1 @@
+"""Real jobs with one planted fault each, and healthy ones that resemble them, for judging `mltop why`."""
