@@ -31,6 +31,7 @@ class Attribution(NamedTuple):
     site: Frame | None = None
     rule: str | None = None
     module: str | None = None
+    guessed: bool = False
 
 
 class _Decision(NamedTuple):
@@ -86,6 +87,7 @@ class Attributor:
             site=None if own is None else stack[own],
             rule=phase_rule.name if phase_rule else None,
             module=self._module(stack) if tensors else None,
+            guessed=bool(phase_rule and phase_rule.entry.fallback),
         )
 
     def _decide(

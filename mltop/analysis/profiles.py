@@ -16,12 +16,14 @@ from mltop.analysis.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.stays import Stays
 from mltop.analysis.steps import tracker
 from mltop.analysis.steps.counters import CounterNames
+from mltop.analysis.training_loop import is_in_training, wanted_loops
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
 from mltop.model.readings import Frame, Gap, SourceLines, Span, StackReading
 from mltop.model.snapshot import Snapshot
 
 LIVE_WINDOW_S = 10
+_STANDING_S = 2
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Profiles:
             if new:
                 sampled.steps.add(new, window.samples / (window.end - window.start))
                 fresh |= self._lines_for_steps(max(new.values(), key=len), fresh)
+                fresh |= {frame for spans in new.values() for frame in wanted_loops(spans, self._attributor)}
             # Lines stay wanted until they have been read, and the reader remembers them from then on.
             sampled.wanted_lines, sampled.built_with = sampled.wanted_lines | fresh, None
             for thread, spans in new.items():
@@ -152,6 +155,9 @@ class Profiles:
             spans = sampled.new_spans if self._timeline else None
             profile = build_profile(samples, thread, attribute, lines, attributor.origins, spans, now)
             sampled.profile = _with_order(profile, sampled, sampled.new_spans[thread], attribute, lines)
+            if (stays := sampled.stays).current and stays.unchanged_s >= _STANDING_S:
+                in_training = is_in_training(stays.stack, stays.current, lines, attributor)
+                sampled.profile = replace(sampled.profile, in_training=in_training)
         sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
         sampled.built_with = lines
         sampled.new_spans.clear()

@@ -66,6 +66,7 @@ class Framework(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     module_methods: Names = ()
     heavy_calls: Names = ()
     free_calls: Names = ()
+    training_words: Names = ()
     rules: tuple[RuleEntry, ...] = ()
     counters: tuple[CounterEntry, ...] = ()
 

@@ -45,6 +45,7 @@ class Rulebook:
         self.generated_files = self._all(lambda each: each.generated_files)
         self.heavy_calls = self._all(lambda each: each.heavy_calls)
         self.free_calls = self._all(lambda each: each.free_calls)
+        self.training_words = self._all(lambda each: each.training_words)
         self.counters = tuple(counter for each in self.frameworks for counter in each.counters)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ _WAKING_SHARE = 0.05
 class Stays:
     def __init__(self) -> None:
         self.current: Attribution | None = None
-        self._stack: tuple[Frame, ...] = ()
+        self.stack: tuple[Frame, ...] = ()
         self._start = self._end = self._waking_s = 0.0
         self._ended: deque[tuple[float, float]] = deque()  # end and length, each shorter than the one before
 
@@ -26,11 +26,11 @@ class Stays:
 
     def add(self, spans: Iterable[tuple[Span, Attribution]], lines: SourceLines) -> None:
         for span, found in spans:
-            if span.stack == self._stack and self.current:
+            if span.stack == self.stack and self.current:
                 self.current = found
             elif not self._only_wakes(span, found, lines):
                 self._remember()
-                self.current, self._stack, self._start, self._waking_s = found, span.stack, span.start, 0
+                self.current, self.stack, self._start, self._waking_s = found, span.stack, span.start, 0
             self._end = span.end
 
     def longest_s(self, window_s: float) -> float:

@@ -1,14 +1,17 @@
 """The text of the lines that a process was sampled on."""
 
-from collections.abc import Callable, Collection, Mapping
-from itertools import groupby
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby, takewhile
 
 from mltop.collectors.job_files import JobFiles
 from mltop.model.process import ProcessKey
-from mltop.model.readings import Frame, SourceLines
+from mltop.model.readings import LOOP_AROUND, Frame, SourceLines
 
 FILE_LIMIT_BYTES = 4 * 2**20
 LINE_LIMIT = 400
+_LOOP_REACH_LINES, _LOOP_LIMIT = 200, 8000
+_LOOP, _FUNCTION = re.compile(rb"\s*(async )?(for|while)\b"), re.compile(rb"\s*(async )?def\b")
 _LINES_PER_PROCESS = 20_000
 _CLOCK_SLACK_S = 0.05  # start times come in clock ticks
 
@@ -32,9 +35,34 @@ class SourceLineCollector:
         for path, group in groupby(missing, key=lambda frame: frame.file):
             text = _read_source(key, path, generated=self._is_generated(path))
             for frame in group:
-                line = text[frame.line - 1] if 0 < frame.line <= len(text) else b""
-                lines[frame] = line.strip()[:LINE_LIMIT].decode(errors="replace")
+                if not 0 < frame.line <= len(text):
+                    found = b""
+                elif frame.name == LOOP_AROUND:
+                    found = b"\n".join(line.strip() for line in _loop_around(text, frame.line - 1))[:_LOOP_LIMIT]
+                else:
+                    found = text[frame.line - 1].strip()[:LINE_LIMIT]
+                lines[frame] = found.decode(errors="replace")
         return lines
+
+
+def _loop_around(text: Sequence[bytes], index: int) -> list[bytes]:
+    """By indentation, since the job's Python may be newer than ours."""
+    start, depth = None, float("inf")
+    for number in range(index, max(index - _LOOP_REACH_LINES, -1), -1):
+        if (indent := _indent(text[number])) < depth:
+            if _FUNCTION.match(text[number]):
+                break
+            start, depth = number if _LOOP.match(text[number]) else start, indent
+    if start is None:
+        return []
+    head, *rest = text[start : index + _LOOP_REACH_LINES]
+    return [head, *takewhile(lambda line: _indent(line) > _indent(head), rest)]
+
+
+def _indent(line: bytes) -> float:
+    """Blank lines, comments and closing brackets end no block."""
+    code = line.lstrip()
+    return float("inf") if code[:1] in b"#)]}" else len(line) - len(code)
 
 
 def _read_source(key: ProcessKey, path: str, *, generated: bool) -> list[bytes]:

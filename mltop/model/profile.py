@@ -103,6 +103,10 @@ class Profile(Record, frozen=True, kw_only=True):
     current_op: Annotated[Op | None, doc("The newest samples' operation. Its `pct` covers `unchanged_s`.")] = None
     unchanged_s: Annotated[float, doc("For how long samples have shown the same stack.")] = 0.0
     longest_stay_s: Annotated[float, doc("The longest such time within the window.")] = 0.0
+    in_training: Annotated[
+        bool | None,
+        doc("Whether the words around an unchanged stack suggest a training loop; null while the stack changes."),
+    ] = None
     step_s: Annotated[float | None, doc("Estimated median step time; null if the samples cannot support one.")] = None
     steps_per_s: Annotated[float | None, doc("The inverse of `step_s`, so without pauses such as evaluation.")] = None
     step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None

@@ -190,6 +190,12 @@ class StackReading(Record, frozen=True):
 
 # The text of the lines that a process was seen on, where its source could be read.
 SourceLines = dict[Frame, str]
+LOOP_AROUND = "<loop around>"
+
+
+def loop_around(frame: Frame) -> Frame:
+    """Among source lines, this stands for the whole of its function's outermost loop around that line."""
+    return frame._replace(name=LOOP_AROUND)
 
 
 class Readings(Record, frozen=True, kw_only=True):

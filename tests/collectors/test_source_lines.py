@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 import pytest
 
 from mltop.collectors.source_lines import FILE_LIMIT_BYTES, SourceLineCollector
-from mltop.model.readings import Frame
+from mltop.model.readings import Frame, loop_around
 from tests import needs
 
 
@@ -20,6 +20,29 @@ def test_lines_are_counted_as_python_counts_them(tmp_path, end):
     (tmp_path / "a.py").write_bytes(f"x = '\x0c\u2028'{end}    y = é(x){end}".encode())
     assert line(tmp_path / "a.py") == "y = é(x)"
     assert line(tmp_path / "a.py", 3) == line(tmp_path / "a.py", 0) == ""
+
+
+@pytest.mark.parametrize(("number", "loop"), [(8, slice(4, 12)), (5, slice(4, 12)), (13, slice(0)), (3, slice(0))])
+def test_the_loop_around_a_line_is_the_outermost_within_its_function(tmp_path, number, loop):
+    source = """\
+for _ in range(2):
+    def run(
+        a,
+    ):
+        for batch in (
+            a
+        ):
+            while wait():
+# a comment
+
+                pass
+            learn()
+        done()
+"""
+    (tmp_path / "a.py").write_text(source)
+    key, frame = (os.getpid(), datetime.now(timezone.utc)), loop_around(Frame("f", str(tmp_path / "a.py"), number))
+    found = SourceLineCollector().read({key: [frame]})[key][frame]
+    assert found.splitlines() == [each.strip() for each in source.splitlines()[loop]]
 
 
 def test_links_and_relative_names_are_followed(programs, tmp_path):

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from mltop.analysis.findings.device import IDLE_PCT
 from mltop.analysis.findings.shares import share
-from mltop.analysis.findings.team import Team
+from mltop.analysis.findings.team import Scene, Team
 from mltop.model.process import Process
 from mltop.model.profile import Op
 
@@ -19,7 +19,6 @@ _MOSTLY_PCT = 90
 _SPIN = re.compile(r"(pass|continue)\b|while\b[^(#]*(#|$)")
 _PROMPT = re.compile(r"(?<![\w.])input\(|\bstdin\b|\binteract\(")
 _SLEEP = re.compile(r"\bsleep\(")
-_TRAINING_NAME = re.compile(r"(?i)train|step|fit\b|epoch")
 
 
 def current_op(process: Process) -> Op | None:
@@ -57,18 +56,41 @@ def is_idle(team: Team, process: Process) -> bool:
     profile, op = process.profile, current_op(process)
     if profile is None or op is None:
         return False
-    if share(profile, "idle") >= _MOSTLY_PCT or (op.phase == "idle" and op.pct >= _MOSTLY_PCT / 2):
+    if is_orphan(team.scene, process):
         return True
+    supervises = process.pid in team.scene.parents and not team.distributed
+    if share(profile, "idle") >= _MOSTLY_PCT or (op.phase == "idle" and op.pct >= _MOSTLY_PCT / 2):
+        return supervises or not profile.in_training
     if op.phase != "other" or op.pct < _MOSTLY_PCT / 2 or team.distributed:
         return False
-    if _PROMPT.search(op.code or "") or process.pid in team.scene.parents:
+    if _PROMPT.search(op.code or "") or supervises:
         return True
     device = team.device(process)
-    if team.lifelong(process).trains or process.workers or (device and (device.util_pct or 0) >= IDLE_PCT):
+    if _has_trained(team, process) or (device and (device.util_pct or 0) >= IDLE_PCT):
         return False
     frames = (profile.frames[index] for stack in profile.stacks[:1] for index in stack.frames)
-    own = [frame for frame in frames if not frame.library and not frame.file.startswith("<")]
-    if any(_TRAINING_NAME.search(frame.name) for frame in own):
-        return False
     # Without code of the user's, it is a prompt or a pool's worker.
-    return not own or (device is not None and bool(_SLEEP.search(op.code or "")))
+    return all(frame.library or frame.file.startswith("<") for frame in frames) or bool(
+        device and sleeps(team, process)
+    )
+
+
+def sleeps(team: Team, process: Process) -> bool:
+    """By its own choice, and with no sign of training."""
+    op = current_op(process)
+    return bool(op and _SLEEP.search(op.code or "") and not team.distributed and not _has_trained(team, process))
+
+
+def is_orphan(scene: Scene, process: Process) -> bool:
+    """A helper whose parent has died."""
+    if process.ppid in scene.pids:
+        return False
+    if process.role == "loader":
+        return True
+    frames = process.profile.frames if process.profile else ()
+    helper = any(frame.file.endswith("multiprocessing/process.py") and "_bootstrap" in frame.name for frame in frames)
+    return helper and process.ppid == 1 and process.rank is None and (process.cpu_pct or 0) < _WORKING_CPU_PCT
+
+
+def _has_trained(team: Team, process: Process) -> bool:
+    return bool(team.lifelong(process).trains or process.workers or (process.profile and process.profile.in_training))

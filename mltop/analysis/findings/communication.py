@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mltop.analysis.findings.device import figure, together
+from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES, at_least, share, steady, top_op
-from mltop.analysis.findings.stragglers import is_pipeline
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import OTHER_NODES, at, name, subject, their
 from mltop.analysis.rates import mean, total
@@ -17,6 +17,7 @@ from mltop.model.units import byte_rate, plural
 _LEAST_PCT, _LEAST_HIDDEN_PCT = 40, 50
 # Links that carry this much are what the ranks wait for. With less, they wait for one another.
 _BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
+_BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
 _FALLBACK_BYTES_PER_S = 1e6
 _CURE = (
     "Communicate less for each unit of work: larger batches, gradient accumulation under no_sync(), gradients in 16 "
@@ -37,9 +38,9 @@ def check_communication(team: Team) -> Iterator[Suspect]:
     if any(share(each, *PAUSES, "idle") >= 25 for each in profiles):
         return
     on_gpu = any(team.device(each) for each in team.members)
-    if not (waiting := _gpus_wait(team) if on_gpu else _hosts_wait(team)):
-        return
     busy, traffic = _traffic(team)
+    if not (waiting := _gpus_wait(team, links_busy=busy) if on_gpu else _hosts_wait(team)):
+        return
     evidence, members = [*waiting.evidence, *traffic], team.members
     if team.remote_count and not busy:
         everyone = f"All {len(members)} ranks here" if members[1:] else f"The rank here, {name(members)},"
@@ -152,7 +153,7 @@ def _blocked_in_backward(team: Team, process: Process, profile: Profile) -> floa
     )
 
 
-def _gpus_wait(team: Team) -> _Waiting | None:
+def _gpus_wait(team: Team, *, links_busy: bool) -> _Waiting | None:
     devices = [device for each in team.members if (device := team.device(each))]
     profiles = [profile for _, profile in team.sampled]
     device = together(devices)
@@ -162,7 +163,9 @@ def _gpus_wait(team: Team) -> _Waiting | None:
             return waiting._replace(evidence=[*waiting.evidence, *device.evidence()])
         return None
     waits = (*DEVICE_WAITS, *MODEL, "communication")
-    if not all(each.hollow for each in devices) or any(share(each, *waits) < 50 for each in profiles):
+    if not all(each.hollow_within(_BUSY_LINK_POINTS * links_busy) for each in devices) or any(
+        share(each, *waits) < 50 for each in profiles
+    ):
         return None
     if all(each.longest_stay_s > 0.75 * each.window_s for each in profiles) and not device.works:
         return None  # one long wait, or a stall
@@ -171,7 +174,7 @@ def _gpus_wait(team: Team) -> _Waiting | None:
     evidence = [*figure("device time in collectives", pct, "pct"), *device.evidence()]
     if pct is not None and pct >= _LEAST_PCT:
         return _Waiting(f"{pct:.0f}% of {their(team.members)} GPU time in collectives", None, evidence)
-    return _Waiting("most of the time on collectives: the links are busy, while the GPUs do little", None, evidence)
+    return _Waiting("much of the time on collectives: the links are busy, while the GPUs do little", None, evidence)
 
 
 def _traffic(team: Team) -> tuple[bool, list[Evidence]]:

@@ -8,7 +8,7 @@ from mltop.analysis.findings.words import subject
 from mltop.analysis.rates import mean
 from mltop.model.process import Process
 
-_STARVED_PCT, _SMOTHERED_PCT, _THROTTLED_PCT = 35, 65, 50
+_STARVED_PCT, _SMOTHERED_PCT, _THROTTLED_PCT = 42, 65, 50
 # A job that fills its cores with its own work loses little by taking turns on them.
 _OWN_SHARE = 0.7
 

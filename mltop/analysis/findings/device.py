@@ -72,12 +72,15 @@ class Device(NamedTuple):
     @property
     def hollow(self) -> bool:
         """Kernels run all the time, yet neither the SMs nor the memory have much to do."""
+        return self.hollow_within(0)
+
+    def hollow_within(self, points: float) -> bool:
         if (self.util_pct or 0) < BUSY_PCT:
             return False
         if self.sm_pct is not None:
-            return self.sm_pct < _LIGHT_SM_PCT and not self.memory_bound
-        power_pct = self.power_pct
-        return power_pct is not None and power_pct < _LIGHT_POWER_PCT and (self.memory_pct or 0) < _LIGHT_MEMORY_PCT
+            return self.sm_pct < _LIGHT_SM_PCT + points and not self.memory_bound
+        light = self.power_pct is not None and self.power_pct < _LIGHT_POWER_PCT + points
+        return light and (self.memory_pct or 0) < _LIGHT_MEMORY_PCT
 
     @property
     def memory_bound(self) -> bool:

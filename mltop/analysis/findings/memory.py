@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from mltop.analysis.findings.activity import current_op, is_idle
+from mltop.analysis.findings.activity import current_op, is_idle, is_orphan
 from mltop.analysis.findings.device import IDLE_PCT, figure, measure
 from mltop.analysis.findings.past import MEMORY_STEP_S
 from mltop.analysis.findings.series import Series
@@ -72,6 +72,8 @@ def check_idle_allocation(scene: Scene) -> Iterator[Suspect]:
         if any(device.idle_pct is None or device.idle_pct < 100 - IDLE_PCT / 2 for device in devices):
             continue
         asleep = all((team.mean(each, "cpu_pct") or 0) < 2 and not current_op(each) for each in team.members)
+        if any(is_orphan(scene, each) for each in team.members):
+            continue
         if asleep or all(is_idle(team, each) for each in team.members):
             yield _report_idle(team, held)
     yield from _orphans(scene)
@@ -89,8 +91,7 @@ def _report_idle(team: Team, held: int) -> Suspect:
 
 def _orphans(scene: Scene) -> Iterator[Suspect]:
     """A forked worker keeps the GPU open, so the driver goes on listing its dead parent."""
-    listed = {each.pid for each in scene.snapshot.processes}
-    orphans = [each for each in scene.snapshot.processes if each.role == "loader" and each.ppid not in listed]
+    orphans = [each for each in scene.snapshot.processes if is_orphan(scene, each)]
     gpus, held = [], 0
     for gpu in scene.snapshot.gpus:
         series = scene.past.gpus.get((gpu.key, None))

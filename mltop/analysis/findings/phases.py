@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mltop.analysis.findings.activity import works
 from mltop.analysis.findings.device import Device, figure
 from mltop.analysis.findings.loading import explain_loading
@@ -116,10 +118,12 @@ def _find_bound(team: Team, kind: str, phase: str) -> list[_Bound]:
     """The worst first."""
     found, least = [], _LEAST_PCT[phase]
     for process, profile in team.sampled:
-        again = profile.recurring.get(phase)
-        if not again or not team.reaches(kind, min(at_least(profile, again.pct), 2 * again.steady_pct), least):
+        if not (again := profile.recurring.get(phase)):
             continue
         device = team.device(process, again.window_s)
+        again = replace(again, pct=again.pct + _own_copies(profile, phase, device))
+        if not team.reaches(kind, min(at_least(profile, again.pct), 2 * again.steady_pct), least):
+            continue
         if device is None:
             exposed = phase == "compile" or not _hidden_on_cpu(team, process, profile)
         else:
@@ -127,6 +131,15 @@ def _find_bound(team: Team, kind: str, phase: str) -> list[_Bound]:
         if exposed:
             found.append(_Bound(process, profile, again, device))
     return sorted(found, key=lambda each: -each.recurrence.pct)
+
+
+def _own_copies(profile: Profile, phase: str, device: Device | None) -> float:
+    """A logger's or loader's waits for the device are its own cost, beyond what the GPU's work accounts for."""
+    if device is None or device.idle_pct is None:
+        return 0
+    sites = {op.site for op in profile.ops if op.phase == phase and op.site}
+    inside = sum(op.pct for op in profile.ops if op.phase in DEVICE_WAITS and op.site in sites)
+    return max(min(inside, share(profile, *DEVICE_WAITS) - (100 - device.idle_pct)), 0)
 
 
 def _waits_for_one_batch(team: Team) -> list[_Bound]:

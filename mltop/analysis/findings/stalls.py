@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from mltop.analysis.findings.activity import PEER_WAITS, current_op, is_idle, works
+from mltop.analysis.findings.activity import PEER_WAITS, current_op, is_idle, sleeps, works
 from mltop.analysis.findings.device import BUSY_PCT, IDLE_PCT, figure, together
 from mltop.analysis.findings.shares import MODEL, PAUSES
 from mltop.analysis.findings.team import Suspect, Team
@@ -82,7 +82,8 @@ def check_stalled(team: Team) -> Iterator[Suspect]:
     odd = _find_odd(team, places)
     causes = odd or members
     op = current_op(causes[0]) if odd or len(places) == 1 else None
-    if op and op.phase in PAUSES and still_s < _PATIENCE_S and causes[0].state != "disk-sleep":
+    paused = op and op.phase in PAUSES and still_s < _PATIENCE_S and causes[0].state != "disk-sleep"
+    if paused or sleeps(team, causes[0]):
         severity = "info"
     else:
         severity = "critical" if steps and still_s >= _CRITICAL_STEPS * max(steps) else "warning"

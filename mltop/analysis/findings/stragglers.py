@@ -1,25 +1,21 @@
-"""`straggler`: the rank that waits least, or whose GPU is slower."""
+"""`straggler`: the rank that waits least."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
-from typing import NamedTuple
 
-from mltop.analysis.findings.device import BUSY_PCT, Device, figure, together
+from mltop.analysis.findings.device import Device, figure, together
 from mltop.analysis.findings.loading import explain_loading
+from mltop.analysis.findings.peers import Rank, one_wait
+from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import MODEL, PAUSES, by_site, margin, share, steady
+from mltop.analysis.findings.slower_gpu import find_slower_gpu
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import PHASE_WORDS, at, others_wait, subject, their
-from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
-from mltop.model.units import duration, ranges
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS = 17, 20, 10
-_SLOWER_CLOCK, _BUSIER = 0.8, 1.3
 _HOST_PHASES = ("data", "logging", "other", "idle")
-_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "pipeline")
-_PIPELINE_FILES = ("distributed/pipelining/", "deepspeed/runtime/pipe/", "p2p_communication.py")
 _ADVICE = {
     "logging": "Only this rank logs that much. Log less often, or from a background thread.",
     "other": "The other ranks spend less time on that line. Find what differs for this one, or spread that work.",
@@ -30,15 +26,9 @@ _MORE_WORK = (
 )
 
 
-class _Rank(NamedTuple):
-    process: Process
-    profile: Profile | None
-    device: Device | None
-
-
 def check_straggler(team: Team) -> Iterator[Suspect]:
     profiles = {process.pid: profile for process, profile in team.sampled}
-    ranks = [_Rank(each, profiles.get(each.pid), team.device(each)) for each in team.members]
+    ranks = [Rank(each, profiles.get(each.pid), team.device(each)) for each in team.members]
     if (
         len(ranks) < 2
         or team.watched_s < SHORTEST_WINDOW_S
@@ -49,21 +39,11 @@ def check_straggler(team: Team) -> Iterator[Suspect]:
     if any(each.state in ("stopped", "tracing-stop") for each in team.members):
         return
     gaps = _late_hosts(team, ranks)
-    if found := [*_report_host(team, ranks, gaps)] if gaps else [*_slower_gpu(team, ranks)]:
+    if found := [*_report_host(team, ranks, gaps)] if gaps else [*find_slower_gpu(team, ranks)]:
         yield found[0]
 
 
-def is_pipeline(team: Team) -> bool:
-    """Stages do different work, and wait unequally by design."""
-    profiles = [profile for _, profile in team.sampled]
-    if any(op.phase == "communication" and op.name.startswith(_POINT_TO_POINT) for each in profiles for op in each.ops):
-        return True
-    if any(name in frame.file for each in profiles for frame in each.frames for name in _PIPELINE_FILES):
-        return True
-    return bool(profiles[1:]) and _run_different_code(profiles[0], profiles[-1])
-
-
-def peer_wait(profile: Profile) -> float:
+def _peer_wait(profile: Profile) -> float:
     """On a CPU. DDP waits inside backward, in no code of the user's."""
     return sum(op.pct for op in profile.ops if _is_peer_wait(op))
 
@@ -72,37 +52,21 @@ def _is_peer_wait(op: Op) -> bool:
     return op.phase == "communication" or (op.phase == "backward" and op.source == "rule")
 
 
-def _run_different_code(first: Profile, second: Profile) -> bool:
-    def functions(profile: Profile) -> Counter[tuple[str, str]]:
-        found: Counter[tuple[str, str]] = Counter()
-        for stack in profile.stacks:
-            own = [frame for index in stack.frames if not (frame := profile.frames[index]).library]
-            if own and stack.phase != "other":
-                found[own[-1].file, own[-1].name] += round(100 * stack.pct)
-        return found
-
-    def mostly_apart(mine: Counter[tuple[str, str]], other: Profile) -> bool:
-        seen = {(frame.file, frame.name) for frame in other.frames}
-        return sum(time for function, time in mine.items() if function not in seen) > 0.8 * mine.total()
-
-    return mostly_apart(functions(first), second) and mostly_apart(functions(second), first)
-
-
 def _one_pauses(profiles: Sequence[Profile]) -> bool:
     """As when rank 0 evaluates or saves."""
     shares = [share(each, *PAUSES) for each in profiles]
     return bool(shares) and max(shares) - min(shares) >= _PAUSE_POINTS
 
 
-def _late_hosts(team: Team, ranks: Sequence[_Rank]) -> dict[int, float]:
+def _late_hosts(team: Team, ranks: Sequence[Rank]) -> dict[int, float]:
     """By PID, the share of the time that the others wait for it."""
 
-    def below_usual(value: Callable[[_Rank], float | None]) -> dict[int, float]:
+    def below_usual(value: Callable[[Rank], float | None]) -> dict[int, float]:
         known = {rank.process.pid: found for rank in ranks if (found := value(rank)) is not None}
         return {pid: median_high(known.values()) - found for pid, found in known.items()} if len(known) > 1 else {}
 
     if on_cpu := all(rank.device is None for rank in ranks):
-        host = below_usual(lambda rank: peer_wait(rank.profile) if rank.profile else None)
+        host = below_usual(lambda rank: _peer_wait(rank.profile) if rank.profile else None)
     else:
         host = below_usual(lambda rank: 100 - share(rank.profile, *_HOST_PHASES) if rank.profile else None)
     # The GPU of a rank that is late runs dry, while those of the others spin in the collective.
@@ -111,7 +75,7 @@ def _late_hosts(team: Team, ranks: Sequence[_Rank]) -> dict[int, float]:
     for rank in ranks:
         pid, peers = rank.process.pid, [each for each in ranks if each is not rank]
         error = math.sqrt(2) * margin(rank.profile, 50) if rank.profile else 0
-        gap = host.get(pid, 0) - _one_wait(rank, peers) * on_cpu
+        gap = host.get(pid, 0) - one_wait(rank, peers) * on_cpu
         exposed = rank.device is None or (rank.device.idle_pct or 0) >= _GAP_POINTS or rank.device.hollow
         by_host = exposed and team.reaches("straggler", gap - error, _GAP_POINTS)
         by_gpu = team.reaches("straggler", util.get(pid, 0), _UTIL_GAP_POINTS)
@@ -120,13 +84,7 @@ def _late_hosts(team: Team, ranks: Sequence[_Rank]) -> dict[int, float]:
     return gaps
 
 
-def _one_wait(rank: _Rank, peers: Sequence[_Rank]) -> float:
-    """Rank 0 may be evaluating in code that no rule knows. Then its peers wait once, and not in each step."""
-    stays = [100 * each.profile.longest_stay_s / each.profile.window_s for each in peers if each.profile]
-    return min(stays, default=0) if rank.process.rank == 0 else 0
-
-
-def _held_back(rank: _Rank, peers: Sequence[_Rank]) -> bool:
+def _held_back(rank: Rank, peers: Sequence[Rank]) -> bool:
     """Ranks that step together get the same work done. Independent ones do not wait for the slowest."""
     if rank.device:
         theirs = together([each.device for each in peers if each.device] or [rank.device])
@@ -134,13 +92,13 @@ def _held_back(rank: _Rank, peers: Sequence[_Rank]) -> bool:
         return theirs.hollow or own is None or other is None or other <= 1.2 * own + 3
 
     def own_work(profile: Profile) -> float:
-        return share(profile, *MODEL, "communication") - peer_wait(profile)
+        return share(profile, *MODEL, "communication") - _peer_wait(profile)
 
     theirs_pct = min((own_work(each.profile) for each in peers if each.profile), default=0)
     return rank.profile is not None and theirs_pct <= 1.2 * own_work(rank.profile) + 3 + rank.profile.margin_pct
 
 
-def _report_host(team: Team, ranks: Sequence[_Rank], gaps: dict[int, float]) -> Iterator[Suspect]:
+def _report_host(team: Team, ranks: Sequence[Rank], gaps: dict[int, float]) -> Iterator[Suspect]:
     worst = max(ranks, key=lambda rank: gaps.get(rank.process.pid, 0))
     causes = [rank.process for rank in ranks if rank.process.pid in gaps]
     peers = [rank for rank in ranks if rank.process.pid not in gaps]
@@ -200,66 +158,3 @@ def _excess(profile: Profile, peers: Sequence[Profile], *, on_cpu: bool) -> Op |
     if phase is None or by_phase[phase] < max(margin(profile, by_phase[phase]), 5):
         return None
     return max((op for op in ops if op.phase == phase), key=more.__getitem__)
-
-
-def _slower_gpu(team: Team, ranks: Sequence[_Rank]) -> Iterator[Suspect]:
-    """Every host waits equally for a slow GPU. Only that one has no time to spin in collectives."""
-    devices = [(rank, rank.device) for rank in ranks if rank.device and not rank.device.assumed]
-    if len(devices) < 2 or any((device.util_pct or 0) < BUSY_PCT for _, device in devices):
-        return
-    if len({gpu.key for _, device in devices for gpu in device.gpus}) < len(devices):
-        return
-    slower = [
-        (rank, device)
-        for rank, device in devices
-        if _is_slower(team, device, [each for other, each in devices if other is not rank])
-    ]
-    if not slower or len(slower) > len(devices) / 2:
-        return
-    (first, own), causes = slower[0], [rank.process for rank, _ in slower]
-    if _one_wait(first, [rank for rank in ranks if rank is not first]) > 80 and first.profile:
-        return
-    theirs = together([device for rank, device in devices if rank.process not in causes])
-    indices = ranges(gpu.index for _, device in slower for gpu in device.gpus)
-    if own.clock_mhz and theirs.clock_mhz and own.clock_mhz < 0.9 * theirs.clock_mhz:
-        reason = f"runs at {own.clock_mhz:.0f} MHz, and the others at {theirs.clock_mhz:.0f}"
-        advice = f"Look for a lower power limit or locked clocks: nvidia-smi -q -d CLOCK,POWER -i {own.gpus[0].index}"
-    else:
-        reason = f"has been at work for most of the last {duration(team.scene.window_s)}, while the others mostly spin"
-        advice = (
-            "It gets larger batches, or its GPU is slower or shared. Check that lengths are balanced across ranks, and "
-            "that no other process uses that GPU."
-        )
-    evidence = [
-        *figure("its GPU's clock", own.clock_mhz, "mhz"),
-        *figure("their GPUs' clock", theirs.clock_mhz, "mhz"),
-        *own.evidence("its GPU's"),
-        *theirs.evidence("their GPUs'"),
-    ]
-    waiting = others_wait(len(ranks) - len(causes), "them" if causes[1:] else "it")
-    summary = f"{subject(causes, 'holds', 'hold')} up the job: GPU {indices} {reason}. {waiting}"
-    severity = "info" if first.profile is None and first.process.rank == 0 else "warning"
-    yield team.suspect("straggler", severity, summary, advice, evidence, causes)
-
-
-def _is_slower(team: Team, own: Device, others: Sequence[Device]) -> bool:
-    def usual(name: str) -> float | None:
-        known = [value for each in others if (value := getattr(each, name)) is not None]
-        return sorted(known)[len(known) // 2] if known else None
-
-    def busier(name: str, points: float) -> bool:
-        mine, theirs = getattr(own, name), usual(name)
-        if mine is None or theirs is None:
-            return False
-        return mine >= _BUSIER * theirs and team.reaches("straggler", mine - theirs, points)
-
-    clock_mhz = usual("clock_mhz")
-    alike = all(gpu.name == own.gpus[0].name for each in others for gpu in each.gpus)
-    if (
-        alike
-        and own.clock_mhz
-        and clock_mhz
-        and team.reaches("straggler", 1 - own.clock_mhz / clock_mhz, 1 - _SLOWER_CLOCK)
-    ):
-        return True
-    return busier("sm_pct", 20) if own.sm_pct is not None else busier("power_pct", 15)

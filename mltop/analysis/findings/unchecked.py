@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from mltop.analysis.findings.memory import GROWTH_WATCH_S
 from mltop.analysis.findings.past import MEMORY_STEP_S
+from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.stalls import SHORTEST_S
-from mltop.analysis.findings.stragglers import is_pipeline
 from mltop.analysis.findings.team import Scene, Team
 from mltop.analysis.findings.words import capital, name
 from mltop.model.finding import KINDS, Unchecked

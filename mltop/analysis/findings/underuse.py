@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from mltop.analysis.findings.activity import is_idle
 from mltop.analysis.findings.device import BUSY_PCT, IDLE_PCT, Device, figure, together
+from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES, margin, share, steady, top_op
-from mltop.analysis.findings.stragglers import is_pipeline
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import at, name, subject
 from mltop.model.process import Process

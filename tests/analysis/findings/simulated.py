@@ -11,7 +11,7 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse
-from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
+from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace, loop_around
 from mltop.model.snapshot import Host
 from tests.outputs import made
 
@@ -24,6 +24,13 @@ def line(number, text, *inner, function="main", file="/job/train.py"):
     frame = Frame(function, file, number)
     _LINES[frame] = text
     return Frame("<module>", "/job/train.py", 99), frame, *inner
+
+
+def in_loop(stack, *body):
+    """The same stack, but its line stands in a loop with these others."""
+    moved = line(stack[1].line + 100, _LINES[stack[1]], *stack[2:])
+    _LINES[loop_around(moved[1])] = "\n".join(("while True:", *body))
+    return moved
 
 
 def torch(file, function, number=1):

@@ -26,6 +26,14 @@ def test_one_pause_is_no_problem(stack, start):
     assert alarms(Program(loop, between(start, start + 4, sim.IDLE, BUSY))) == []
 
 
+def test_a_loggers_copies_count_as_logging_only_beyond_the_gpus_own_time():
+    logger = sim.line(70, "writer.add_histogram(w)", sim.torch("utils/tensorboard/writer.py", "add_histogram"))
+    copy = *logger, sim.line(1, "x = x.cpu()", function="convert", file=logger[-1].file)[1]
+    loop = step((logger, 0.016), (copy, 0.07), scale=0.14)
+    assert sole(Program(loop, mix(0.3))).kind == "logging_bound"
+    assert alarms(Program(loop, mix(0.8))) == []
+
+
 def test_a_share_within_the_margin_of_error_is_no_finding():
     loop = step((sim.DATA, 0.04))
     assert [each.kind for each in alarms(Program(loop), rate_hz=100)] == ["input_bound"]
@@ -128,6 +136,8 @@ def test_collectives_that_every_rank_waits_in_are_the_cost_of_communication():
 def test_when_all_ranks_here_wait_traffic_tells_the_network_from_a_rank_elsewhere(card):
     ranks = [Program(step((sim.ITEM, 0.2)), card(mix(0.3, SPINNING)))] * 2
     assert sole(*ranks, world_size=4, links=(sim.port(30e9),)).kind == "communication_bound"
+    halfway = [Program(step((sim.ITEM, 0.2)), card(mix(0.5, SPINNING)))] * 2
+    assert sole(*halfway, world_size=4, links=(sim.port(30e9),)).kind == "communication_bound"
     found = sole(*ranks, world_size=4, links=(sim.port(1e9),))
     assert (found.kind, found.ranks, found.pids) == ("straggler", (), ())
     assert "another node" in found.summary

@@ -90,6 +90,21 @@ def test_a_sleep_is_a_stall_once_the_process_has_trained():
     assert sole(trained).kind == "stalled"
 
 
+@pytest.mark.parametrize("stack", [sim.SERVE, sim.SLEEP])
+@pytest.mark.parametrize("gpu", [None, IDLE], ids=["cpu", "gpu"])
+def test_a_wait_that_began_before_mltop_is_a_stall_only_inside_a_training_loop(stack, gpu):
+    found = sole(Program(only(sim.in_loop(stack, "loss.backward()")), gpu, cpu_pct=0))
+    assert (found.kind, found.severity) == ("stalled", "warning")
+    assert alarms(Program(only(sim.in_loop(stack, "reply = model(request)  # no loss")), gpu, cpu_pct=0)) == []
+
+
+def test_a_forked_helper_whose_parent_died_is_an_orphan_and_not_stuck():
+    forked = sim.Frame("BaseProcess._bootstrap", "/usr/lib/python3.12/multiprocessing/process.py", 314), *sim.LOCK
+    found = sole(Program(only(forked), IDLE, cpu_pct=0, ppid=1))
+    assert (found.kind, found.severity, found.pids) == ("idle_allocation", "warning", (100,))
+    assert sole(Program(only(forked), IDLE, cpu_pct=0, ppid=7)).kind == "stalled"
+
+
 def test_a_rank_that_died_before_mltop_started_is_named():
     found = sole(waiting(), waiting(), missing=(2,))
     assert (found.kind, found.severity, found.ranks, found.pids) == ("rank_lost", "critical", (2,), ())

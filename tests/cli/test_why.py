@@ -1,0 +1,71 @@
+"""`mltop why` on real jobs. Thresholds are tested in `tests/analysis/findings`, and hit rates are a benchmark."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.jobs.truth import marked_site
+from tests.running import run
+from tests.standin.device import SimulatedNode
+
+
+def why(*arguments, **options):
+    done = run("why", "--json", *arguments, **options)
+    assert done.stderr == ""
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_one_ranks_pid_is_enough_to_name_the_straggler_and_then_its_death(programs, tmp_path):
+    with SimulatedNode(tmp_path, ranks=2) as node:
+        node.start(programs, "device_loop.py", "--slow-loader", 1)
+        waiting, late = node.pids
+        watch = "--pid", waiting, "--sysfs", node.sysfs, "--duration", 6, "--fail-on", "critical"
+        status, report = why(*watch, env=node.env)
+        first = report["findings"][0]
+        assert (first["kind"], first["ranks"], first["pids"], first["gpus"]) == ("straggler", [1], [late], [1])
+        assert (first["severity"], first["site"], status) == ("warning", marked_site("device_loop.py", "load"), 0)
+        assert list(report) == ["schema", "findings", "unchecked", "snapshots"]
+        assert report["snapshots"][0]["findings"] == report["findings"]
+
+        os.kill(late, signal.SIGKILL)
+        status, report = why(*watch, env=node.env)
+    assert (report["findings"][0]["kind"], report["findings"][0]["ranks"], status) == ("rank_lost", [1], 3)
+
+
+def test_a_hang_is_named_with_its_line(programs, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import threading, torch\ndef train():\n    print(flush=True)\n    threading.Event().wait()\ntrain()\n"
+    )
+    job = programs.ready(sys.executable, script)
+    done = run("why", "--pid", job.pid, "--duration", 7, "--fail-on", "Warning", env={"COLUMNS": "200"})
+    assert f"PID {job.pid} has been stuck for" in done.stdout
+    assert (f"{script}:4" in done.stdout, done.returncode) == (True, 3)
+
+
+def test_an_alert_never_fails_open(programs):
+    job = programs.sleeper()
+    status, report = why("--pid", job.pid, "--no-stacks", "--duration", 0.2, "--fail-on", "warning")
+    assert (status, report["findings"]) == (4, [])
+    assert "stalled" in {each["kind"] for each in report["unchecked"]}
+    assert "No problem found" not in run("why", "--pid", job.pid, "--no-stacks", "--duration", 0.2).stdout
+
+
+def test_a_healthy_job_gets_an_account_of_its_time_and_of_what_was_not_checked():
+    done = run("why", "--demo", "healthy", "--fail-on", "warning", "--ascii", env={"COLUMNS": "60"})
+    assert (done.returncode, done.stdout.isascii(), max(map(len, done.stdout.splitlines())) <= 60) == (0, True, True)
+    assert [
+        each for each in ("SIMULATED", "Host time", "Not checked", "memory_growth") if each not in done.stdout
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--pid", 2**22 + 1], 1), (["--fail-on", "fatal"], 2), (["--duration", 10**6], 2), (["--demo", "nothing"], 2)],
+)
+def test_a_request_that_cannot_be_met_is_refused_at_once(arguments, status):
+    done = run("why", *arguments, timeout=30)
+    assert (done.returncode, done.stdout, bool(done.stderr)) == (status, "", True)
