@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from mltop.cli.top import top
+from mltop.cli.why import why
+from mltop.model.finding import KINDS
 from tools.reference import generate
 
 ROOT = Path(__file__).parents[1]
@@ -23,4 +25,10 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
-    assert [name for option in top.params for name in option.opts if f"`{name}" not in manual] == []
+    options = [option for command in (top, why) for option in command.params]
+    assert [name for option in options for name in option.opts if f"`{name}" not in manual] == []
+
+
+def test_every_kind_of_finding_is_explained():
+    manual = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    assert [kind for kind in KINDS if f"| `{kind}` |" not in manual.partition("## How often")[0]] == []
