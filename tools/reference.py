@@ -6,23 +6,24 @@ from typing import Any
 
 import msgspec
 
+from mltop.model.comparison import Comparison
 from mltop.model.snapshot import Snapshot
 
 DOCS = Path(__file__).parents[1] / "docs"
 _TYPES = {"integer": "int", "boolean": "bool"}
 
 
-def build_schema() -> dict[str, Any]:
-    schema = msgspec.json.schema(Snapshot)
+def build_schema(root: type = Snapshot) -> dict[str, Any]:
+    schema = msgspec.json.schema(root)
     for record in schema["$defs"].values():
         for field in record["properties"].values():
             field.pop("default", None)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
-def build_reference(schema: dict[str, Any]) -> str:
+def build_reference(records: dict[str, Any]) -> str:
     lines = ["# JSON fields", "", "Generated from the types by `make docs`. The rules are in [json.md](json.md)."]
-    for name, record in schema["$defs"].items():
+    for name, record in records.items():
         lines += ["", f"## {name}", "", record["description"], "", "| Field | Type | Meaning |", "|---|---|---|"]
         lines += [
             f"| `{key}` | {_type(field)} | {field['description']} |" for key, field in record["properties"].items()
@@ -34,7 +35,7 @@ def generate() -> dict[Path, str]:
     schema = build_schema()
     return {
         DOCS / "snapshot.schema.json": json.dumps(schema, indent=1) + "\n",
-        DOCS / "fields.md": build_reference(schema),
+        DOCS / "fields.md": build_reference(schema["$defs"] | build_schema(Comparison)["$defs"]),
     }
 
 

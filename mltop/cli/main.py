@@ -4,11 +4,14 @@ import sys
 
 import click
 
+from mltop.cli.diff import diff
 from mltop.cli.doctor import doctor
+from mltop.cli.record import record
 from mltop.cli.top import top
 from mltop.cli.why import why
 from mltop.feeds.feed import FeedError
 from mltop.model.text import printable
+from mltop.recording.limits import RecordingError
 
 
 def main() -> None:
@@ -17,10 +20,10 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1].isdecimal():
         click.echo(f"mltop: to attach to a process, run: mltop --pid {sys.argv[1]}", err=True)
         sys.exit(2)
-    top.add_command(doctor)
-    top.add_command(why)
+    for command in (why, record, diff, doctor):
+        top.add_command(command)
     try:
         top(prog_name="mltop")
-    except FeedError as error:
+    except (FeedError, RecordingError) as error:
         click.echo(f"mltop: {printable(str(error))}", err=True)
         sys.exit(1)

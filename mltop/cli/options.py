@@ -12,6 +12,7 @@ import click
 
 from mltop.analysis.rule_files import RulesError
 from mltop.analysis.rulebook import load_rulebook
+from mltop.cli.moments import MomentType
 from mltop.collectors.dcgm import normalize_url
 from mltop.feeds.demo.scenes import SCENES
 from mltop.model.native import NATIVE_DEFAULT_S
@@ -218,3 +219,11 @@ readonly = click.option("--readonly", is_flag=True, help="Do not offer to send s
 ascii_only = click.option(
     "--ascii", "ascii_only", is_flag=True, callback=_ascii_only, help="Draw with ASCII characters only."
 )
+recording = click.argument("path", type=click.Path(path_type=Path, readable=False))
+since = click.option(
+    "--since",
+    metavar="TIME",
+    type=MomentType(),
+    help="Start here: 90s or 1h30m from the recording's start, -5m from its end, 14:30, or 2026-01-15T14:30.",
+)
+until = click.option("--until", metavar="TIME", type=MomentType(), help="End here, written as for --since.")

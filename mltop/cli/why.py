@@ -8,10 +8,13 @@ import click
 from mltop.analysis.selection import Selection
 from mltop.cli import options
 from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, open_feed
+from mltop.cli.moments import Moment
+from mltop.cli.reading import open_recording, read_account, state_losses
 from mltop.cli.running import run_until_signalled, writing_stdout
 from mltop.feeds.feed import FeedOptions
 from mltop.model.codec import encode
 from mltop.model.finding import SEVERITIES
+from mltop.model.run import Run
 from mltop.model.snapshot import Snapshot
 
 WATCH_S, BUDGET_PCT = 10, 100
@@ -19,6 +22,7 @@ FOUND, NOT_ASSESSED = 3, 4
 
 
 @click.command()
+@click.argument("path", required=False, type=click.Path(path_type=Path, readable=False))
 @options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
 @options.together(options.duration, options.no_stacks, options.sample_budget, options.rules, options.nccl_ras)
 @click.option(
@@ -28,9 +32,12 @@ FOUND, NOT_ASSESSED = 3, 4
     help=f"Exit with {FOUND} if a finding is at least this serious (info, warning or critical), "
     f"and with {NOT_ASSESSED} if the job could not be assessed.",
 )
-@options.together(options.as_json, options.ascii_only)
+@options.together(options.since, options.until, options.as_json, options.ascii_only)
 def why(
     *,
+    path: Path | None,
+    since: Moment | None,
+    until: Moment | None,
     pids: tuple[int, ...],
     users: tuple[str, ...],
     gpus: tuple[str, ...],
@@ -48,11 +55,17 @@ def why(
 ) -> None:
     """Watch for 10 s, then say what is slow or stuck, and on which line.
 
-    A rank's PID brings in the other ranks of its job on this host.
+    A rank's PID brings in the other ranks of its job on this host. With PATH, it diagnoses that recording instead.
     """
     from mltop.outputs.terminal import print_lines, terminal_width
     from mltop.outputs.why import as_report, draw_why
 
+    if path:
+        _check_options_for(path)
+        _diagnose_recording(path, since, until, fail_on, as_json=as_json, ascii_only=ascii_only)
+        return
+    if since or until:
+        raise click.UsageError("--since and --until go with a recording: mltop why PATH")
     duration_s = duration_s or WATCH_S
     if duration_s > LONGEST_WINDOW_S:
         raise click.UsageError(f"It watches for at most {LONGEST_WINDOW_S} s. For longer, use mltop --json --watch.")
@@ -81,9 +94,40 @@ def why(
         sys.exit(_status(snapshot, fail_on))
 
 
-def _status(snapshot: Snapshot, fail_on: str) -> int:
+def _check_options_for(path: Path) -> None:
+    ctx = click.get_current_context()
+    if str(path).isdecimal() and not path.exists():
+        raise click.UsageError(f"To watch a process, run: mltop why --pid {path}")
+    for option in ctx.command.params:
+        given = ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
+        if given and option.name not in ("path", "since", "until", "fail_on", "as_json", "ascii_only"):
+            raise click.UsageError(f"{option.opts[-1]} does not go with a recording.")
+
+
+def _diagnose_recording(
+    path: Path, since: Moment | None, until: Moment | None, fail_on: str | None, *, as_json: bool, ascii_only: bool
+) -> None:
+    from mltop.outputs.run import draw_run
+    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.outputs.why import as_report
+
+    recording = open_recording(path)
+    account = read_account(recording, since, until)
+    run = account.result(tuple(recording.losses))
+    state_losses(recording)
+    with writing_stdout():
+        if as_json:
+            report = as_report([account.last_with_job])
+            click.echo(encode(report | {"findings": run.findings, "unchecked": run.unchecked, "run": run}))
+        else:
+            print_lines(draw_run(run, terminal_width()), ascii_only=ascii_only)
+    if fail_on:
+        sys.exit(_status(run, fail_on))
+
+
+def _status(watched: Snapshot | Run, fail_on: str) -> int:
     from mltop.analysis.findings.unchecked import was_assessed
 
-    if any(SEVERITIES.index(finding.severity) >= SEVERITIES.index(fail_on) for finding in snapshot.findings):
+    if any(finding.seriousness >= SEVERITIES.index(fail_on) for finding in watched.findings):
         return FOUND
-    return 0 if was_assessed(snapshot) else NOT_ASSESSED
+    return 0 if was_assessed(watched) else NOT_ASSESSED

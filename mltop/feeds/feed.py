@@ -1,5 +1,6 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
+import math
 from collections.abc import AsyncGenerator, Callable, Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -36,8 +37,8 @@ class FeedOptions(NamedTuple):
 
 
 class Feed(Protocol):
-    def snapshots(self) -> AsyncGenerator[Snapshot, None]:
-        """One for each interval, without end."""
+    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+        """One for each interval. The last of a `duration_s` has all samples up to its time."""
 
     async def measure(self, duration_s: float) -> Snapshot:
         """One that covers the next `duration_s`."""

@@ -59,7 +59,7 @@ class LiveFeed:
         self._announce_native = options.announce_native  # None once that capture has started
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
-    async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
+    async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
         interval_s = self._options.interval_s
         diagnosis = Diagnosis(max(WINDOW_S, 3 * interval_s), attached=self._options.only_attached)
         with self._running():
@@ -73,9 +73,11 @@ class LiveFeed:
             else:
                 diagnosis.note((await self._tick(STARTUP_DEADLINE_S))[0])
             due = time.monotonic() + interval_s
-            while True:
+            last_due, last = due + duration_s - 1.99 * interval_s, False
+            while not last:
                 await asyncio.sleep(due - time.monotonic())
-                yield diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S)))
+                last = due > last_due
+                yield diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S, last=last)))
                 # After a delay, as when the reader stopped reading, ticks do not bunch up to catch up.
                 due = max(due + interval_s, time.monotonic() + interval_s / 2)
 

@@ -52,6 +52,7 @@ class Finding(Record, frozen=True, kw_only=True):
     kind: Annotated[str, doc(f"{', '.join(f'`{kind}`' for kind in KINDS)}.")]
     severity: Annotated[str, doc("`info`, `warning` (it costs real time) or `critical`.")]
     since: Annotated[datetime, doc("Its earliest sign that mltop saw. It may have begun before.")]
+    until: Annotated[datetime | None, doc("In the account of a recording, when it was last seen. Else null.")] = None
     summary: Annotated[str, doc("What is wrong, in a sentence.")]
     evidence: Annotated[tuple[Evidence, ...], doc("The figures that show it.")] = ()
     advice: Annotated[str, doc("What to do.")]
@@ -64,6 +65,11 @@ class Finding(Record, frozen=True, kw_only=True):
     code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
     places: Annotated[tuple[Standstill, ...], doc("Where a stalled job's processes stand, the odd ones first.")] = ()
     symptoms: Annotated[tuple[str, ...], doc("Summaries of the findings that this one explains and replaces.")] = ()
+
+    @property
+    def seriousness(self) -> int:
+        """A later release's severity counts as a warning."""
+        return SEVERITIES.index(self.severity if self.severity in SEVERITIES else "warning")
 
 
 class Unchecked(Record, frozen=True):

@@ -30,7 +30,9 @@ class Op(Record, frozen=True, kw_only=True):
     module: Annotated[str | None, doc("Class of the innermost module or layer, from Python 3.11 on.")] = None
     site: Annotated[str | None, doc("The user's own line, as `path/to/train.py:141`.")] = None
     code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
-    source: Annotated[str, doc("What named it: `rule`, `line` (source text), `frame` (function name) or `native`.")]
+    source: Annotated[
+        str, doc("What named it: `rule`, `line` (source text), `frame` (function name) or `native`; `run` in a sum.")
+    ]
     rule: Annotated[str | None, doc("The rule that set the phase, as `framework/id`.")] = None
 
 

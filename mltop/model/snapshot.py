@@ -46,6 +46,9 @@ class Snapshot(Record, frozen=True, kw_only=True):
     schema: Annotated[int, doc("Format version: 1.")] = SCHEMA
     time: Annotated[datetime, doc("RFC 3339, UTC.")]
     interval_s: Annotated[float, doc("Time since the previous readings; 0 where there were none.")]
+    details_age_s: Annotated[
+        float, doc("In a recording, how much older the ops, stacks, threads, workers and link errors are. Else 0.")
+    ] = 0.0
     simulated: Annotated[bool, doc("Made up by `--demo`, not measured.")] = False
     host: Annotated[Host, doc("The machine.")]
     gpus: Annotated[tuple[Gpu, ...], doc("Its GPUs.")] = ()

@@ -47,10 +47,12 @@ class ProcessRow(NamedTuple):
 
 
 def short_command(process: Process) -> str:
+    return shorten_command(process.command) if any(process.command) else f"[{process.name}]"
+
+
+def shorten_command(command: Sequence[str]) -> str:
     """Without the folders of the interpreter and the script, which would fill the column."""
-    if not any(process.command):
-        return f"[{process.name}]"
-    program, *arguments = process.command
+    program, *arguments = command or [""]
     program = os.path.basename(program) if program.startswith("/") and " " not in program else program
     if re.fullmatch(r"python[\d.]*", program):
         script = next((position for position, each in enumerate(arguments) if not each.startswith("-")), None)

@@ -8,7 +8,6 @@ from mltop.analysis.findings.shares import by_site
 from mltop.analysis.findings.unchecked import was_assessed
 from mltop.analysis.findings.words import capital, name
 from mltop.analysis.rates import mean
-from mltop.model.finding import SEVERITIES
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import SCHEMA, Snapshot
@@ -28,7 +27,7 @@ def as_report(snapshots: Sequence[Snapshot]) -> dict[str, object]:
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
     return {
         "schema": SCHEMA,
-        "findings": sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)),
+        "findings": sorted(findings, key=lambda finding: -finding.seriousness),
         "unchecked": list(dict.fromkeys(each for snapshot in snapshots for each in snapshot.unchecked)),
         "snapshots": snapshots,
     }

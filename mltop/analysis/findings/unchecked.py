@@ -9,6 +9,7 @@ from mltop.analysis.findings.stalls import SHORTEST_S
 from mltop.analysis.findings.team import Scene, Team
 from mltop.analysis.findings.words import capital, name
 from mltop.model.finding import KINDS, Unchecked
+from mltop.model.run import Run
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import plural, ranges
 
@@ -30,9 +31,9 @@ def find_unchecked(scene: Scene) -> tuple[Unchecked, ...]:
     return tuple(Unchecked(kind, reasons[kind]) for kind in KINDS if kind in reasons)
 
 
-def was_assessed(snapshot: Snapshot) -> bool:
+def was_assessed(watched: Snapshot | Run) -> bool:
     """Whether the absence of findings means anything. These two are unchecked when stacks or a driver are missing."""
-    return not any(each.kind in ("stalled", "gpu_fault") for each in snapshot.unchecked)
+    return not any(each.kind in ("stalled", "gpu_fault") for each in watched.unchecked)
 
 
 def _of_jobs(scene: Scene) -> Iterator[_Gap]:

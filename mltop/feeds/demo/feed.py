@@ -1,6 +1,7 @@
 """Snapshots of the simulated node."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import AsyncGenerator, Collection
 from datetime import datetime, timezone
@@ -41,13 +42,16 @@ class DemoFeed:
         self._diagnosis = Diagnosis(attached=options.only_attached)
         self._window_s: float = LIVE_WINDOW_S
 
-    async def snapshots(self) -> AsyncGenerator[Snapshot, None]:
+    async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
         for snapshot in self.warm_up():
             if self._options.interactive:
                 yield snapshot
-        while True:
-            await asyncio.sleep(self._options.interval_s)
-            yield self._diagnosis.attach(self._advance(self._options.interval_s))
+        interval_s = self._options.interval_s
+        for count in itertools.count(1):
+            await asyncio.sleep(interval_s)
+            yield self.play(interval_s)
+            if (count + 0.99) * interval_s > duration_s:
+                return
 
     async def measure(self, duration_s: float) -> Snapshot:
         """At once: simulated time needs no waiting for. The findings of a short time draw on the past as well."""
@@ -64,6 +68,10 @@ class DemoFeed:
     def warm_up(self) -> list[Snapshot]:
         """The past, so that graphs, profiles and findings are there from the start."""
         return [self._diagnosis.attach(snapshot) for snapshot in self._play_past()]
+
+    def play(self, seconds: float) -> Snapshot:
+        """The next snapshot, at once."""
+        return self._diagnosis.attach(self._advance(seconds))
 
     @property
     def attached(self) -> Collection[int]:

@@ -99,8 +99,9 @@ def port(rate=0, **fields):
 
 def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady=False, rate_hz=100, seed=1, **fields):
     """A snapshot for each second. Several programs are the ranks of one job."""
+    timeline = fields.pop("timeline", False)
     world_size = world_size or len(programs) + len(missing)
-    profiles, chance = Profiles(load_rulebook(), 10 if steady else seconds), random.Random(seed)
+    profiles, chance = Profiles(load_rulebook(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
     diagnosis = Diagnosis(10 if steady else seconds, steady=steady)
     for time in range(seconds + 1):
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]

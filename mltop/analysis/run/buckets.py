@@ -1,0 +1,84 @@
+"""Figures over time, at a resolution that halves as the time grows."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+_MOST_KEYS = 400
+
+
+class Bucket:
+    def __init__(self, start: datetime) -> None:
+        self.start = self.end = start
+        self.count = 0
+        self.sampled_s = 0.0
+        self._sums: dict[Hashable, list[float]] = {}  # the weighted sum, and the weight
+        self.seconds: Counter[Any] = Counter()  # typeshed takes every count for an int
+
+    def mean(self, name: Hashable) -> float | None:
+        total, weight = self._sums.get(name, (0, 0))
+        return total / weight if weight else None
+
+    def share_pct(self, name: Hashable) -> float | None:
+        return 100 * self.seconds[name] / self.sampled_s if self.sampled_s else None
+
+    def add_figures(self, figures: Mapping[Any, float | None], weight: float) -> None:
+        for name, value in figures.items():
+            if value is not None:
+                self._add(name, value * weight, weight)
+
+    def add_seconds(self, seconds: Mapping[Any, Any], sampled_s: float) -> None:
+        self.seconds.update(seconds)
+        self.sampled_s += sampled_s
+        if len(self.seconds) > 2 * _MOST_KEYS:
+            self.seconds = Counter(dict(self.seconds.most_common(_MOST_KEYS)))
+
+    def absorb(self, other: "Bucket") -> None:
+        self.end, self.count = other.end, self.count + other.count
+        for name, (total, weight) in other._sums.items():
+            self._add(name, total, weight)
+        self.add_seconds(other.seconds, other.sampled_s)
+
+    def _add(self, name: Hashable, total: float, weight: float) -> None:
+        if sums := self._sums.get(name):
+            sums[0] += total
+            sums[1] += weight
+        elif len(self._sums) < 8 * _MOST_KEYS:
+            self._sums[name] = [total, weight]
+
+
+class Buckets:
+    def __init__(self, most: int) -> None:
+        self._most, self._width = most, 1
+        self.all: list[Bucket] = []
+
+    def next(self, time: datetime) -> Bucket:
+        """The one that the snapshot of this time belongs in."""
+        if len(self.all) == self._most and self.all[-1].count >= self._width:
+            self.all, self._width = self.grouped(self._most // 2), 2 * self._width
+        if not self.all or self.all[-1].count >= self._width:
+            self.all.append(Bucket(time))
+        last = self.all[-1]
+        last.end, last.count = time, last.count + 1
+        return last
+
+    def grouped(self, count: int) -> list[Bucket]:
+        """At most that many, of about equal length."""
+        return grouped(self.all, count)
+
+    def total(self) -> Bucket:
+        return _joined(self.all)
+
+
+def grouped(buckets: Sequence[Bucket], count: int) -> list[Bucket]:
+    count = min(count, len(buckets))
+    return [_joined(buckets[len(buckets) * at // count : len(buckets) * (at + 1) // count]) for at in range(count)]
+
+
+def _joined(buckets: Iterable[Bucket]) -> Bucket:
+    first, *rest = buckets
+    joined = Bucket(first.start)
+    for each in (first, *rest):
+        joined.absorb(each)
+    return joined

@@ -1,0 +1,197 @@
+"""What changed between two runs of a job."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES
+from mltop.analysis.findings.words import PHASE_WORDS, capital
+from mltop.analysis.profiles import LIVE_WINDOW_S
+from mltop.analysis.run.buckets import Bucket
+from mltop.analysis.run.job import JobAccount
+from mltop.analysis.run.significance import LEAST_SHARE, margin_of
+from mltop.model.comparison import Change, Comparison
+from mltop.model.profile import PHASES
+from mltop.model.run import Run
+from mltop.model.units import plural, short_site
+
+_PARTS, _FEWEST_PARTS, _MOST_OPS = 12, 4, 30
+_LEAST_TIME_PCT = 2  # of a step
+# Each figure's kind and unit, and the change that is too small to matter.
+FIGURES = {
+    "gpu_memory_bytes": ("memory", "bytes", 64 * 2**20),
+    "rss_bytes": ("memory", "bytes", 128 * 2**20),
+    "util_pct": ("activity", "pct", 3),
+    "sm_active_pct": ("activity", "pct", 3),
+    "tensor_active_pct": ("activity", "pct", 3),
+    "dram_active_pct": ("activity", "pct", 3),
+    "rdma_tx_bytes_per_s": ("traffic", "bytes_per_s", 1e6),
+    "rdma_rx_bytes_per_s": ("traffic", "bytes_per_s", 1e6),
+    "nvlink_tx_bytes_per_s": ("traffic", "bytes_per_s", 1e6),
+    "tcp_tx_bytes_per_s": ("traffic", "bytes_per_s", 1e6),
+    "tcp_rx_bytes_per_s": ("traffic", "bytes_per_s", 1e6),
+}
+_WAITS = (*DEVICE_WAITS, "communication")
+
+
+class _Side:
+    def __init__(self, account: JobAccount, run: Run) -> None:
+        job, self._findings = run.jobs[0], run.findings
+        self.job, self.whole, self.parts = job, account.buckets.total(), account.buckets.grouped(_PARTS)
+        # The estimate is a usual step's, so it leaves out pauses that come only now and then.
+        seldom = (phase for phase in PAUSES if (self.whole.mean(("in each step", phase)) or 0) < 0.5)
+        self._stretch = 1 / max(1 - sum(self.whole.share_pct(phase) or 0 for phase in seldom) / 100, 0.05)
+
+    def step_ms(self, bucket: Bucket) -> float:
+        return 1000 * self._stretch * (bucket.mean("step_s") or self.job.step_s or 0)
+
+    def site(self, phase: str, op: str | None) -> str | None:
+        pids = {each.pid for each in self.job.members}
+        slow = (each.site for each in self._findings if each.kind == "input_bound" and pids.intersection(each.pids))
+        if (phase, op) == ("data", None) and (site := next(slow, None)):
+            return site  # which can be a loader worker's
+        return next((each.site for each in self.job.ops if each.phase == phase and op in (None, each.name)), None)
+
+
+class _Pair(NamedTuple):
+    before: _Side
+    after: _Side
+
+    def change(
+        self,
+        kind: str,
+        name: str,
+        unit: str,
+        figure: Callable[[_Side, Bucket], float | None],
+        least: float,
+        overlap: float = 1,
+    ) -> Change:
+        before, after = (figure(side, side.whole) for side in self)
+        known = Change(kind=kind, name=name, unit=unit, before=_rounded(before), after=_rounded(after))
+        if before is None or after is None:
+            return known
+        first, second = ([value for each in side.parts if (value := figure(side, each)) is not None] for side in self)
+        change, margin = after - before, margin_of(first, second, overlap)
+        return replace(
+            known,
+            change=_rounded(change),
+            change_pct=round(100 * change / before, 1) if before else None,
+            margin=_rounded(margin),
+            significant=margin is not None and abs(change) > margin and abs(change) >= max(LEAST_SHARE * before, least),
+        )
+
+
+def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) -> Comparison:
+    """Each run needs a job."""
+    pair = _Pair(_Side(accounts[0], before), _Side(accounts[1], after))
+    units = {side.job.step_unit for side in pair} - {"unknown"}
+    per_step = all(side.job.step_s for side in pair) and len(units) < 2
+    overlap = max(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in pair)
+
+    def step_ms(side: _Side, bucket: Bucket) -> float | None:
+        return side.step_ms(bucket) if bucket.mean("step_s") and (per_step or len(units) < 2) else None
+
+    step = pair.change("step", "step_time", "ms_per_step", step_ms, 0, max(overlap, 1))
+    phases, ops = _times(pair, per_step=per_step)
+    changes = (step, *phases, *ops, *_figures(pair))
+    cause = _cause(phases, step, ranks=max(len(side.job.members) for side in pair))
+    return Comparison(
+        summary=_summary(step, cause, changes),
+        significant=any(each.significant for each in changes),
+        cause=cause.name if cause else None,
+        changes=changes,
+        notes=tuple(_notes(pair, (before, after), per_step=per_step)),
+        before=before,
+        after=after,
+    )
+
+
+def _times(pair: _Pair, *, per_step: bool) -> tuple[list[Change], list[Change]]:
+    whole = max(side.step_ms(side.whole) for side in pair) if per_step else 100
+
+    def change(key: Hashable, phase: str, op: str | None) -> Change:
+        def figure(side: _Side, bucket: Bucket) -> float | None:
+            pct = bucket.share_pct(key)
+            return pct * side.step_ms(bucket) / 100 if per_step and pct else pct
+
+        unit, least = "ms_per_step" if per_step else "pct", whole * _LEAST_TIME_PCT / 100
+        found = pair.change("op" if op else "phase", op or phase, unit, figure, least)
+        larger = pair.after if (found.after or 0) > (found.before or 0) else pair.before
+        return replace(found, phase=phase if op else None, site=larger.site(phase, op))
+
+    def largest(changes: Iterator[Change]) -> list[Change]:
+        shown = (each for each in changes if max(each.before or 0, each.after or 0) >= whole / 200)
+        return sorted(shown, key=lambda each: (-abs(each.change or 0), -(each.before or each.after or 0)))
+
+    # By name and not by line, because an edit moves the lines.
+    keys = {key for side in pair for key, _ in Counter(side.whole.seconds).most_common(100) if isinstance(key, tuple)}
+    ops = largest(change(key, *key) for key in sorted(keys))
+    return largest(change(phase, phase, None) for phase in PHASES), ops[:_MOST_OPS]
+
+
+def _figures(pair: _Pair) -> Iterator[Change]:
+    for name, (kind, unit, least) in FIGURES.items():
+        found = pair.change(kind, name, unit, lambda _, bucket, name=name: bucket.mean(name), least)  # type: ignore[misc]
+        if found.before or found.after:
+            yield found
+
+
+def _cause(phases: Sequence[Change], step: Change, ranks: int) -> Change | None:
+    """One rank's delay is every other rank's wait, which on a CPU looks like backward."""
+    changed = [each for each in phases if each.significant and each.change]
+    if step.significant:
+        changed = [each for each in changed if (each.change or 0) * (step.change or 0) > 0] or changed
+
+    def weight(each: Change) -> float:
+        # Shares move together, so that without steps the model's work changes as much as what it competes with.
+        usual = 1.5 * ranks if each.name not in (*MODEL, *_WAITS) else 0.5 if each.name in DEVICE_WAITS else 1
+        return abs(each.change or 0) * usual
+
+    return max(changed, key=weight, default=None)
+
+
+def _summary(step: Change, cause: Change | None, changes: Sequence[Change]) -> str:
+    sentences = []
+    if cause:
+        way, unit = (
+            "rose" if (cause.change or 0) > 0 else "fell",
+            "% of the time" if cause.unit == "pct" else " ms a step",
+        )
+        where = f" ({short_site(cause.site)})" if cause.site else ""
+        amounts = f"from {_number(cause.before)}{'%' * (cause.unit == 'pct')} to {_number(cause.after)}{unit}"
+        sentences.append(f"The main change is in {PHASE_WORDS[cause.name]}{where}, which {way} {amounts}.")
+    if step.significant:
+        way = "longer" if (step.change or 0) > 0 else "less time"
+        amounts = f"{_number(step.after)} ms instead of {_number(step.before)}"
+        sentences.append(f"A step takes {abs(step.change_pct or 0):.0f}% {way}: {amounts}.")
+    if kinds := list(dict.fromkeys(each.kind for each in changes if each.significant)):
+        return " ".join(sentences) or f"{capital(' and '.join(kinds).replace('op', 'ops'))} changed, and no phase did."
+    if all(each.margin is None for each in changes):
+        return "These runs are too short to compare."
+    return "No significant change."
+
+
+def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]:
+    for letter, side, run in zip("AB", pair, runs, strict=True):
+        if run.jobs[1:]:
+            yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
+        if side.job.phases is None:
+            yield f"{letter} has no stacks, so steps, phases and ops cannot be compared."
+        elif side.job.step_s is None:
+            yield f"The step time in {letter} is unknown, so phases and ops are shares of the time."
+        if len(side.parts) < _FEWEST_PARTS:
+            yield f"{letter} is too short to tell how much it varies. Record 20 s or more."
+    if not per_step and all(side.job.step_s for side in pair):
+        yield "One run counts optimizer steps and the other microbatches, so phases and ops are shares of the time."
+    if pair.before.job.members[1:] or pair.after.job.members[1:]:
+        yield "Times are means over the ranks, and memory and traffic are sums."
+
+
+def _number(value: float | None) -> str:
+    return f"{value or 0:,.{0 if (value or 0) >= 10 else 1}f}"
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.5g}")

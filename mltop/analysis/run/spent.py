@@ -1,0 +1,39 @@
+"""The time that a snapshot adds to a process's account."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from mltop.model.process import Process
+from mltop.model.profile import StackFrame
+
+
+class Place(NamedTuple):
+    phase: str
+    op: str
+    frames: tuple[StackFrame, ...]
+
+    @property
+    def site(self) -> str | None:
+        own = next((frame for frame in reversed(self.frames) if not frame.library), None)
+        return f"{own.file}:{own.line}" if own else None
+
+
+def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]:
+    """In seconds, with nothing counted twice. Without a timeline, the trailing window stands for the interval."""
+    if (profile := process.profile) is None:
+        return []
+    seconds: defaultdict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
+    for span in profile.timeline or ():
+        seconds[span.phase, span.op, span.frames] += span.duration_s
+    if profile.timeline is None and process.profile_state == "ok":
+        left = dict(profile.phases)
+        for stack in profile.stacks:
+            seconds[stack.phase, stack.op, stack.frames] += interval_s * stack.pct / 100
+            left[stack.phase] = left.get(stack.phase, 0) - stack.pct
+        for phase, pct in left.items():  # `stacks` has only the largest
+            if pct > 0.2:
+                seconds[phase, "(other stacks)", ()] += interval_s * pct / 100
+    frame = profile.frames.__getitem__
+    return [
+        (Place(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items() if time
+    ]

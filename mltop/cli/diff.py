@@ -1,0 +1,38 @@
+"""`mltop diff`."""
+
+from pathlib import Path
+
+import click
+
+from mltop.cli import options
+from mltop.cli.moments import Moment
+from mltop.cli.reading import open_recording, read_account, state_losses
+from mltop.cli.running import writing_stdout
+from mltop.model.codec import encode
+from mltop.recording.limits import RecordingError
+
+
+@click.command()
+@click.argument("a", type=click.Path(path_type=Path, readable=False))
+@click.argument("b", type=click.Path(path_type=Path, readable=False))
+@options.together(options.since, options.until, options.as_json, options.ascii_only)
+def diff(*, a: Path, b: Path, since: Moment | None, until: Moment | None, as_json: bool, ascii_only: bool) -> None:
+    """Say what changed from recording A to recording B, and whether that is significant."""
+    from mltop.analysis.run.comparison import compare
+    from mltop.outputs.comparison import draw_comparison
+    from mltop.outputs.terminal import print_lines, terminal_width
+
+    runs, jobs = [], []
+    for recording in (open_recording(a), open_recording(b)):
+        account = read_account(recording, since, until)
+        state_losses(recording)
+        if not account.jobs:
+            raise RecordingError(f"{recording.path} holds no job to compare")
+        runs.append(account.result(tuple(recording.losses)))
+        jobs.append(account.jobs[0])
+    comparison = compare(runs[0], runs[1], (jobs[0], jobs[1]))
+    with writing_stdout():
+        if as_json:
+            click.echo(encode(comparison))
+        else:
+            print_lines(draw_comparison(comparison, (str(a), str(b)), terminal_width()), ascii_only=ascii_only)

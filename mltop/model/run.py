@@ -1,0 +1,71 @@
+from datetime import datetime
+from typing import Annotated
+
+from mltop.model.finding import Finding, Unchecked
+from mltop.model.profile import Op
+from mltop.model.record import Record, doc
+
+BUDGET = {
+    "productive": "Steps, with the host's work while its GPU is busy",
+    "data": "Waiting for data",
+    "communication": "Collectives",
+    "checkpoint": "Checkpoints",
+    "compile": "Compilation",
+    "evaluation": "Evaluation",
+    "logging": "Logging",
+    "stalled": "Stalls",
+    "idle": "Waiting for work",
+    "other": "Code outside the model",
+    "unknown": "Without stacks",
+}
+
+
+class Member(Record, frozen=True, kw_only=True):
+    """One process of a job, over a run."""
+
+    pid: Annotated[int, doc("Process id.")]
+    rank: Annotated[int | None, doc("Its rank.")] = None
+    gpus: Annotated[tuple[int, ...], doc("The GPUs that it used, by `index`.")] = ()
+    phases: Annotated[dict[str, float] | None, doc("Percent of its host time by phase; null without stacks.")] = None
+    step_s: Annotated[float | None, doc("The mean of its step time estimates.")] = None
+    cpu_pct: Annotated[float | None, doc("Mean CPU use, where 100 is one core.")] = None
+    util_pct: Annotated[float | None, doc("Mean utilization of its GPUs.")] = None
+    sm_active_pct: Annotated[float | None, doc("Mean SM activity of its GPUs.")] = None
+
+
+class JobRun(Record, frozen=True, kw_only=True):
+    """The ranks of a job, or a lone process, over a run."""
+
+    id: Annotated[str, doc("Opaque.")]
+    command: Annotated[tuple[str, ...], doc("Its first process's arguments.")]
+    start: Annotated[datetime, doc("When it was first seen.")]
+    end: Annotated[datetime, doc("When it was last seen.")]
+    wall_s: Annotated[float, doc("The time for which it was recorded.")]
+    budget: Annotated[
+        dict[str, float | None],
+        doc(f"Percent of that time: {', '.join(f'`{name}`' for name in BUDGET)}. Null where it cannot be told."),
+    ]
+    gpu_hours: Annotated[float, doc("That time, for each GPU that it used.")]
+    energy_wh: Annotated[float | None, doc("What those GPUs drew, whoever else used them.")] = None
+    step_s: Annotated[float | None, doc("The mean of its step time estimates.")] = None
+    step_unit: Annotated[str | None, doc("As in a profile.")] = None
+    phases: Annotated[dict[str, float] | None, doc("Percent of all ranks' host time; null without stacks.")] = None
+    ops: Annotated[tuple[Op, ...], doc("The 100 largest operations in that time, largest first.")] = ()
+    members: Annotated[tuple[Member, ...], doc("Its processes, by rank.")] = ()
+
+
+class Run(Record, frozen=True, kw_only=True):
+    """What a stretch of snapshots adds up to."""
+
+    host: Annotated[str, doc("Host name.")]
+    simulated: Annotated[bool, doc("Made up by `--demo`, not measured.")]
+    start: Annotated[datetime, doc("Start of the first snapshot's interval.")]
+    end: Annotated[datetime, doc("Time of the last snapshot.")]
+    wall_s: Annotated[float, doc("The sum of the snapshots' intervals.")]
+    snapshot_count: Annotated[int, doc("Snapshots.")]
+    gpu_hours: Annotated[float, doc("That time, for each recorded GPU.")]
+    energy_wh: Annotated[float | None, doc("What those GPUs drew.")] = None
+    jobs: Annotated[tuple[JobRun, ...], doc("Up to 64 jobs, the one that did most first.")] = ()
+    findings: Annotated[tuple[Finding, ...], doc("Up to 200, each at its worst. The most serious first.")] = ()
+    unchecked: Annotated[tuple[Unchecked, ...], doc("What could not be looked for in most of the run.")] = ()
+    losses: Annotated[tuple[str, ...], doc("What is missing from the recording, in sentences.")] = ()

@@ -1,0 +1,113 @@
+"""A run in words: its findings with their times, and each job's time budget."""
+
+from datetime import datetime
+
+from mltop.analysis.findings.unchecked import was_assessed
+from mltop.model.finding import Finding
+from mltop.model.run import BUDGET, JobRun, Run
+from mltop.model.units import duration, estimate, percent, plural, ranges, short_site
+from mltop.outputs.findings import finding_lines, summary_lines, unchecked_lines
+from mltop.outputs.heading import SIMULATED
+from mltop.outputs.lines import Line, dim, fit, join, labelled, plain, width_of, wrap
+from mltop.outputs.process_rows import shorten_command
+
+_MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
+_BAR = 30
+_WIDEST = 110
+# The budget's names that are no phases.
+BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "unknown": "dim"}
+HIDDEN_COLLECTIVES = "unknown on a GPU without NCCL's Inspector, and counted as productive"
+
+
+def period(start: datetime, end: datetime) -> str:
+    """In local time."""
+    start, end = start.astimezone(), end.astimezone()
+    return f"{start:%F %T} to {end:{'%T' if start.date() == end.date() else '%F %T'}}"
+
+
+def lasted(finding: Finding) -> str:
+    until = finding.until or finding.since
+    return f"{period(finding.since, until)}, {duration(round((until - finding.since).total_seconds()))}"
+
+
+def job_name(job: JobRun) -> str:
+    ranks = [each.rank for each in job.members if each.rank is not None]
+    return f"Ranks {ranges(ranks)}" if ranks[1:] else f"PID {job.members[0].pid}"
+
+
+def cost(account: Run | JobRun) -> str:
+    """Empty without GPUs."""
+    hours, energy_wh = account.gpu_hours, account.energy_wh
+    energy = (
+        None if energy_wh is None else f"{energy_wh / 1000:,.1f} kWh" if energy_wh >= 1000 else f"{energy_wh:.3g} Wh"
+    )
+    return ", ".join(
+        filter(None, [f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours", energy])
+    ) * bool(hours)
+
+
+def draw_run(run: Run, width: int) -> list[Line]:
+    width = min(width, _WIDEST)
+    facts = filter(None, (run.host, period(run.start, run.end), duration(round(run.wall_s)), cost(run)))
+    # A finding that keeps coming back is explained once.
+    whole = list({each.id: each for each in reversed(run.findings)}.values())
+    whole = [each for each in run.findings if each in whole][:_MOST_WHOLE]
+    rest = [each for each in run.findings if each not in whole]
+    brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
+    more = [
+        plural(len(each[most:]), f"more {noun}")
+        for each, most, noun in ((rest, _MOST_BRIEF, "finding"), (run.jobs, _MOST_JOBS, "job"))
+        if each[most:]
+    ]
+    unchecked = unchecked_lines(run.unchecked, width)
+    sections = [
+        [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim"),
+        _verdict(run, width),
+        *(_with_time(each, width) for each in whole),
+        [[("Also", "bold")], *brief] if brief else [],
+        *(_account(job, width) for job in run.jobs[:_MOST_JOBS]),
+        wrap(f"--json has {' and '.join(more)}.", width, "dim") if more else [],
+        [[("Not checked", "bold")], *unchecked] if unchecked and run.jobs else [],
+    ]
+    lines = [line for section in sections if section for line in (*section, [])]
+    return [fit(line, min(width_of(line), width)) for line in lines[:-1]]
+
+
+def _verdict(run: Run, width: int) -> list[Line]:
+    if not run.jobs:
+        return wrap("There is no job in this recording.", width, "warning")
+    if any(finding.severity != "info" for finding in run.findings):
+        return []
+    if not was_assessed(run):
+        return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
+    return wrap("No problem found.", width, "good")
+
+
+def _with_time(finding: Finding, width: int) -> list[Line]:
+    heading, *rest = finding_lines(finding, width)
+    return [join([heading, dim(lasted(finding))]), *rest]
+
+
+def _account(job: JobRun, width: int) -> list[Line]:
+    step = dim(f"step {estimate(job.step_s)}") if job.step_s else []
+    ops = (
+        f"{op.name} {percent(op.pct)}" + f" ({short_site(op.site or '')})" * bool(op.site) for op in job.ops[:_MOST_OPS]
+    )
+    facts = {"Mostly in": ", ".join(ops), "Cost": cost(job)}
+    title = join(
+        [[(job_name(job), "bold")], plain(shorten_command(job.command)), dim(duration(round(job.wall_s))), step]
+    )
+    return [title, *_budget(job, width), *labelled(facts, width)]
+
+
+def _budget(job: JobRun, width: int) -> list[Line]:
+    lines: list[Line] = []
+    for name, pct in job.budget.items():
+        label = fit(dim(name), max(map(len, BUDGET)))
+        if pct is None and name == "communication" and job.phases:
+            lines.append(join([label, dim(HIDDEN_COLLECTIVES)]))
+        elif pct and pct >= 0.5:
+            bar = [("█" * round(pct / 100 * min(_BAR, width - 30)), BUDGET_ROLES.get(name, f"phase.{name}"))]
+            time = duration(round(job.wall_s * pct / 100))
+            lines.append(join([label, fit(plain(percent(pct)), 4, right=True), fit(dim(time), 6, right=True), bar]))
+    return lines

@@ -1,0 +1,38 @@
+"""What mltop's own snapshots always satisfy, beyond their types. The screens and the exports rely on it."""
+
+from datetime import datetime
+
+from mltop.model.profile import Profile, Stack, TimedStack
+from mltop.model.snapshot import Snapshot
+from mltop.recording.limits import STACK_DEPTH
+
+_LONGEST_S = 10**8
+
+
+def check_snapshot(snapshot: Snapshot) -> None:
+    """Raises ValueError."""
+    family = [each for process in snapshot.processes for each in (process, *process.workers)]
+    for time in (snapshot.time, *(each.start_time for each in family), *(each.since for each in snapshot.findings)):
+        check_time(time)
+    if not 0 <= snapshot.interval_s < _LONGEST_S:
+        raise ValueError("its interval is out of range")
+    for process in family:
+        for profile in (process.profile, process.native and process.native.profile):
+            if profile:
+                check_profile(profile)
+
+
+def check_time(time: datetime) -> None:
+    if time.tzinfo is None or not 1969 <= time.year < 3000:
+        raise ValueError("a time is out of range, or lacks its zone")
+
+
+def check_profile(profile: Profile) -> None:
+    stacks: tuple[Stack | TimedStack, ...] = (*profile.stacks, *(profile.timeline or ()))
+    for frames in {each.frames for each in stacks if each.frames}:
+        if len(frames) > STACK_DEPTH or min(frames) < 0 or max(frames) >= len(profile.frames):
+            raise ValueError("a stack refers to a frame that is not there")
+    if not all(abs(span.start_s) < _LONGEST_S > span.duration_s >= 0 for span in profile.timeline or ()):
+        raise ValueError("a stack's time is out of range")
+    if not all(0 <= pct <= 101 for pct in (*profile.phases.values(), *(each.pct for each in profile.stacks))):
+        raise ValueError("a share is out of range")

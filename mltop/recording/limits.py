@@ -1,0 +1,9 @@
+"""A recording is untrusted. These limits are well above what mltop writes."""
+
+LINE_BYTES = 32 * 2**20
+SEGMENT_BYTES, SEGMENT_LINES = 256 * 2**20, 100_000  # unpacked
+STACK_DEPTH = 4000
+
+
+class RecordingError(Exception):
+    """A recording that cannot be read or written, in one sentence for the user."""

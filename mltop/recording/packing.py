@@ -1,0 +1,138 @@
+"""Snapshots into the lines of one segment."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from mltop.model.codec import encode
+from mltop.model.process import Process
+from mltop.model.profile import Profile, Stack, StackFrame, TimedStack
+from mltop.model.snapshot import Snapshot
+from mltop.recording.limits import STACK_DEPTH
+from mltop.recording.packed import (
+    LINK_DETAILS,
+    PROCESS_DETAILS,
+    PROFILE_DETAILS,
+    Packed,
+    PackedProfile,
+    StackEntry,
+    Stretch,
+)
+
+# Details cover a trailing window, so they change little, yet take most of the room. More processes wait for longer.
+_HELD_S_EACH, _MOST_HELD_S = 4, 30
+_DRIFT_POINTS = 15
+_RATE_DIGITS = 3
+
+
+class Packer:
+    def __init__(self) -> None:
+        self._frames: dict[StackFrame, int] = {}
+        self._stacks: dict[StackEntry, int] = {}
+        self._whole: Snapshot | None = None
+
+    def pack(self, snapshot: Snapshot, most_held_s: float) -> bytes:
+        age_s = (snapshot.time - self._whole.time).total_seconds() if self._whole else 0
+        held_s = min(_HELD_S_EACH * (len(snapshot.processes) - 1), _MOST_HELD_S, most_held_s)
+        if whole := self._whole is None or not 0.01 <= age_s < held_s or _differs(self._whole, snapshot):
+            self._whole, age_s = snapshot, 0
+        packed = Packed((len(self._frames), len(self._stacks)), [], [], [])
+        packed.profiles += [
+            self._pack_profile(each.pid, each.profile, packed, whole=whole)
+            for process in snapshot.processes
+            for each in (process, *process.workers)
+            if each.profile
+        ]
+        processes = tuple(_without_stacks(each) for each in snapshot.processes)
+        line = msgspec.to_builtins(replace(snapshot, processes=processes, details_age_s=round(age_s, 2)))
+        for process in line["processes"]:
+            for each in (process, *process["workers"]):
+                _drop(each["profile"], ("frames", "stacks", "timeline"))
+            if not whole:
+                _drop(process["profile"], PROFILE_DETAILS)
+                _drop(process, PROCESS_DETAILS)
+        for link in () if whole else line["links"]:
+            _drop(link, LINK_DETAILS)
+        for record in (line["host"], *line["gpus"], *line["links"], *line["jobs"], *line["processes"]):
+            _round_rates(record)
+        return encode(line | {"packed": packed}) + b"\n"
+
+    def _pack_profile(self, pid: int, profile: Profile, packed: Packed, *, whole: bool) -> PackedProfile:
+        seen: dict[Hashable, int] = {}
+
+        def number(stack: Stack | TimedStack) -> int:
+            if (key := (stack.frames, stack.phase, stack.op)) not in seen:
+                frames = (profile.frames[index] for index in stack.frames[-STACK_DEPTH:])
+                entry = StackEntry(tuple(_enter(each, self._frames, packed.frames) for each in frames), *key[1:])
+                seen[key] = _enter(entry, self._stacks, packed.stacks)
+            return seen[key]
+
+        stretches: list[Stretch] = []
+        end_ms = 0
+        for span in profile.timeline or ():
+            start_ms, stack = round(1000 * span.start_s), number(span)
+            if not stretches or abs(start_ms - end_ms) > 1 or span.thread != stretches[-1].thread:
+                stretches.append(Stretch(span.thread, start_ms, [], []))
+                end_ms = start_ms
+            last, duration_ms = stretches[-1], max(round(1000 * (span.start_s + span.duration_s)) - end_ms, 0)
+            end_ms += duration_ms
+            if last.stacks[-1:] == [stack]:
+                last.durations_ms[-1] += duration_ms
+            elif duration_ms:
+                last.stacks.append(stack)
+                last.durations_ms.append(duration_ms)
+        stacks = profile.stacks if whole else ()
+        timeline = None if profile.timeline is None else stretches
+        return PackedProfile(pid, timeline, [*map(number, stacks)], [round(100 * each.pct) for each in stacks])
+
+
+def _enter(entry: Any, table: dict[Any, int], new: list[Any]) -> int:
+    if entry not in table:
+        table[entry] = len(table)
+        new.append(entry)
+    return table[entry]
+
+
+def _differs(before: Snapshot, now: Snapshot) -> bool:
+    """Whether the earlier details would mislead."""
+
+    def shape(snapshot: Snapshot) -> object:
+        return (
+            [
+                (each.key, each.profile is None, each.state == "stopped")
+                for process in snapshot.processes
+                for each in (process, *process.workers)
+            ],
+            [
+                (link.name, link.state, [(each.kind, each.severity) for each in link.troubles])
+                for link in snapshot.links
+            ],
+            [(finding.id, finding.severity) for finding in snapshot.findings],
+        )
+
+    return shape(before) != shape(now) or any(
+        abs(pct - earlier.profile.phases.get(phase, 0)) > _DRIFT_POINTS
+        for earlier, process in zip(before.processes, now.processes, strict=True)
+        if earlier.profile and process.profile
+        for phase, pct in process.profile.phases.items()
+    )
+
+
+def _without_stacks(process: Process) -> Process:
+    profile = process.profile and replace(process.profile, frames=(), stacks=(), timeline=None)
+    return replace(process, profile=profile, workers=tuple(map(_without_stacks, process.workers)))
+
+
+def _drop(record: dict[str, Any] | None, names: tuple[str, ...]) -> None:
+    if record:
+        for name in names:
+            del record[name]
+
+
+def _round_rates(record: dict[str, Any]) -> None:
+    """Their last digits are noise, and noise does not compress."""
+    for name, value in record.items():
+        if value and name.endswith(("bytes_per_s", "bytes_per_step")):
+            record[name] = type(value)(float(f"{value:.{_RATE_DIGITS}g}"))

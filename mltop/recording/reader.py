@@ -1,0 +1,180 @@
+"""Opens a recording: a folder of segments, one segment, or a file of JSON lines."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from itertools import islice, pairwise
+from pathlib import Path
+
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import plural
+from mltop.recording.limits import RecordingError
+from mltop.recording.segment import MAGIC, Segment, open_regular
+from mltop.recording.summary import Summary, glance_at
+from mltop.recording.text_file import Page, TextFile
+from mltop.recording.unpacking import Unpacker
+
+_SEGMENT_NAME = re.compile(r"[0-9]{1,18}\.jsonl\.zst")
+_MOST_LOSSES = 10
+
+
+class Recording:
+    """Its snapshots have positions, from 0. Every method can raise RecordingError."""
+
+    def __init__(self, path: Path, progress: Callable[[float], None] = lambda _: None) -> None:
+        """Opening a file of JSON lines takes a pass over it, of which `progress` is told the share that is done."""
+        self.path = path
+        self._segments: dict[int, Segment] = {}
+        self._text: TextFile | None = None
+        self._unreadable: dict[str, str] = {}  # by the name of the part
+        with self._explained():
+            if not path.is_dir():
+                with open_regular(path) as file:
+                    if file.read(len(MAGIC)) == MAGIC:
+                        self._segments[1] = Segment(path)
+                    else:
+                        self._text = TextFile(path)
+        self.refresh(progress)
+        if not self._parts:
+            if path.is_dir() and self._segments:
+                raise RecordingError(f"{path} holds no complete snapshot{' yet' * self.growing}")
+            raise RecordingError(
+                f"{path} is no recording. That is a folder from `mltop record`, or the lines of `mltop --json --watch`"
+            )
+
+    def __len__(self) -> int:
+        return sum(len(summary.levels) for _, summary in self._parts)
+
+    @property
+    def start(self) -> datetime:
+        return self._parts[0][1].start
+
+    @property
+    def end(self) -> datetime:
+        return self._parts[-1][1].end
+
+    @property
+    def levels(self) -> str:
+        """As in a Summary."""
+        return "".join(summary.levels for _, summary in self._parts)
+
+    @property
+    def alarms(self) -> str:
+        """As in a Summary."""
+        return "".join(summary.alarms for _, summary in self._parts)
+
+    @property
+    def growing(self) -> bool:
+        """Whether its recorder is known to run. `refresh` can find more without that."""
+        last = next(reversed(self._segments.values()), None)
+        return last is not None and not last.finished and last.is_being_written()
+
+    @property
+    def losses(self) -> list[str]:
+        """Sentences. Damage inside a finished segment is found only once it has been read."""
+        found = [*self._folder_losses(), *self._unreadable.values()]
+        if self._text and self._text.skipped_count:
+            found.append(f"Skipped {plural(self._text.skipped_count, 'line')} without a complete snapshot.")
+        if self._text and self._text.cut_off:
+            found.append("The last line is cut off, and that snapshot is lost.")
+        more = [f"There are {len(found) - _MOST_LOSSES} more such losses."] if found[_MOST_LOSSES:] else []
+        return found[:_MOST_LOSSES] + more
+
+    def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
+        """Takes in what has been written since. Positions stay as they are."""
+        with self._explained():
+            if self._text:
+                self._text.refresh(progress)
+                return
+            newest = max(self._segments, default=-1)
+            names = filter(_SEGMENT_NAME.fullmatch, os.listdir(self.path)) if self.path.is_dir() else ()
+            numbered = sorted((int(name.partition(".")[0]), name) for name in names)
+            # The one before the last is finished only after the last has begun.
+            for segment in islice(reversed(self._segments.values()), 2):
+                with contextlib.suppress(FileNotFoundError):  # to retention
+                    segment.refresh()
+            for number, name in numbered:
+                if number > newest:
+                    with contextlib.suppress(FileNotFoundError):
+                        self._segments[number] = Segment(self.path / name)
+                        if number != numbered[-1][0]:
+                            self._segments[number].rest()
+
+    def position_at(self, time: datetime) -> int:
+        """Of the first snapshot from that time on. After the end, the length."""
+        position = 0
+        for part, summary in self._parts:
+            if summary.end >= time:
+                if summary.start >= time:
+                    return position
+                with self._explained(), contextlib.suppress(FileNotFoundError):
+                    glances = islice(filter(None, map(glance_at, part.lines())), len(summary.levels))
+                    return position + next((at for at, each in enumerate(glances) if each.time >= time), 0)
+            position += len(summary.levels)
+        return position
+
+    def snapshots(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, Snapshot]]:
+        """With their positions. Those that turn out to be damaged are left out."""
+        position = 0
+        for part, summary in self._parts:
+            count = len(summary.levels) if stop is None else min(len(summary.levels), stop - position)
+            if count > max(first - position, 0):
+                with self._explained():
+                    whole = count == len(summary.levels)
+                    for offset, snapshot in self._read(part, first - position, count, whole=whole):
+                        yield position + offset, snapshot
+            position += len(summary.levels)
+
+    @property
+    def _parts(self) -> list[tuple[Segment | Page, Summary]]:
+        parts = self._text.pages if self._text else self._segments.values()
+        return [(part, part.summary) for part in parts if part.summary]
+
+    def _read(self, part: Segment | Page, first: int, count: int, *, whole: bool) -> Iterator[tuple[int, Snapshot]]:
+        unpacker, offset, lines = Unpacker(), -1, part.lines()
+        try:
+            for offset, line in enumerate(islice(filter(glance_at, lines), count)):
+                try:
+                    if offset < first:
+                        unpacker.pass_over(line)
+                        continue
+                    snapshot = unpacker.unpack(line)
+                except ValueError as error:
+                    self._unreadable[part.name] = f"{part.name} has damaged snapshots, which are left out: {error}."
+                    continue
+                yield offset, snapshot
+            if whole and isinstance(part, Segment):
+                next(lines, None)  # the checksum comes last
+        except FileNotFoundError:
+            self._unreadable[part.name] = f"{part.name} has been deleted meanwhile."
+            return
+        if offset + 1 < count:
+            self._unreadable[part.name] = f"{part.name} is damaged: {plural(count - offset - 1, 'snapshot')} lost."
+        elif unpacker.lost_stacks:
+            self._unreadable.setdefault(part.name, f"{part.name} lacks lines, and the stacks after them are lost.")
+
+    def _folder_losses(self) -> Iterator[str]:
+        for before, later in pairwise(self._segments):
+            if later > before + 1:
+                yield f"Missing after {self._segments[before].name}: {plural(later - before - 1, 'segment')}."
+        last, growing = max(self._segments, default=0), self.growing
+        for number, segment in self._segments.items():
+            after = f"after {segment.summary.end.astimezone():%Y-%m-%d %H:%M:%S}" if segment.summary else "in it"
+            if segment.name in self._unreadable:
+                continue
+            if segment.damaged:
+                yield f"{segment.name} is damaged, and snapshots in it are lost or wrong."
+            elif not segment.finished and number != last:
+                yield f"{segment.name} is cut off: its snapshots {after} are lost."
+            elif not segment.finished and not growing:
+                yield f"{segment.name} is cut off, as by a kill or a full disk: any snapshots {after} are lost."
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RecordingError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise RecordingError(f"cannot read {self.path}: {cause}") from None

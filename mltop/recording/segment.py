@@ -1,0 +1,121 @@
+"""Reads one compressed segment, whole, cut off, or still growing."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
+from mltop.recording.summary import Summarizer, Summary, glance_at
+from mltop.recording.trailer import read_trailer
+from mltop.recording.zstd import zstd
+
+MAGIC = b"\x28\xb5\x2f\xfd"
+# zstd drops the output of a call that meets damage, so each call gets little.
+_INPUT_BYTES, _OUTPUT_BYTES = 256, 2**20
+_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 27}
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """A pipe would block, and a device may never end."""
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise RecordingError(f"{path.name} is a pipe or a device. Save it as a file first")
+    return file
+
+
+class _Inflater:
+    """Goes on from where it stopped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._decompressor = zstd.ZstdDecompressor(options=_OPTIONS)
+        self._pending = bytearray()
+        self._bytes = self._lines = self.frames = 0
+        self.damaged = self.within_frame = False
+
+    def lines(self) -> Iterator[bytes]:
+        with open_regular(self._path) as file:
+            file.seek(self._offset)
+            while not self.damaged and (data := file.read(_INPUT_BYTES)):
+                self._offset += len(data)
+                try:
+                    for text in self._inflate(data):
+                        yield from self._split(text)
+                except zstd.ZstdError:
+                    self.damaged = True
+        if self._pending and not (self.within_frame or self.damaged):
+            yield from self._split(b"\n")
+
+    def _inflate(self, data: bytes) -> Iterator[bytes]:
+        while data or not self._decompressor.needs_input:
+            self.within_frame = True
+            yield self._decompressor.decompress(data, _OUTPUT_BYTES)
+            data = b""
+            if self._decompressor.eof:
+                data, self.within_frame, self.frames = self._decompressor.unused_data, False, self.frames + 1
+                self._decompressor = zstd.ZstdDecompressor(options=_OPTIONS)
+
+    def _split(self, text: bytes) -> Iterator[bytes]:
+        self._bytes += len(text)
+        *ended, rest = text.split(b"\n", SEGMENT_LINES)
+        self._lines += len(ended)
+        if self._bytes > SEGMENT_BYTES or max(self._lines, self.frames) >= SEGMENT_LINES:
+            raise RecordingError(
+                f"{self._path.name} unpacks to more than {SEGMENT_BYTES >> 20} MiB or {SEGMENT_LINES:,} lines, "
+                "which is the limit for a compressed file"
+            )
+        if len(self._pending) + len(ended[0] if ended else rest) > LINE_BYTES:
+            raise RecordingError(f"{self._path.name} has a line of over {LINE_BYTES >> 20} MiB, which is the limit")
+        if ended:
+            ended[0], self._pending = bytes(self._pending) + ended[0], bytearray()
+        self._pending += rest
+        yield from (line for line in ended if line and not line.isspace())
+
+
+class Segment:
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, path.name
+        self.summary: Summary | None = None
+        self.finished = self.damaged = False
+        self._scan: tuple[_Inflater, Summarizer] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.finished:
+            return
+        with open_regular(self.path) as file:
+            trailer = read_trailer(file)
+        if trailer:
+            self.summary, self.finished, self._scan = trailer, True, None
+            return
+        inflater, summarizer = self._scan = self._scan or (_Inflater(self.path), Summarizer())
+        for line in inflater.lines():
+            if glance := glance_at(line):
+                summarizer.add(glance)
+            else:
+                self.damaged = True
+        self.summary, self.damaged = summarizer.summary, self.damaged or inflater.damaged
+        self.finished = bool(inflater.frames) and not (inflater.within_frame or inflater.damaged)
+        if self.finished:
+            self.rest()
+
+    def rest(self) -> None:
+        """Frees what following it takes."""
+        self._scan = None
+
+    def is_being_written(self) -> bool:
+        try:
+            with open_regular(self.path) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def lines(self) -> Iterator[bytes]:
+        inflater = _Inflater(self.path)
+        yield from inflater.lines()
+        self.damaged |= inflater.damaged

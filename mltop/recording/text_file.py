@@ -1,0 +1,72 @@
+"""Reads a file of JSON lines, as saved from `mltop --json --watch`."""
+
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mltop.recording.limits import LINE_BYTES, RecordingError
+from mltop.recording.segment import open_regular
+from mltop.recording.summary import Summarizer, Summary, glance_at
+
+_PAGE_LINES, _PAGE_BYTES = 600, 32 * 2**20
+_MOST_OTHER_LINES = 1000  # before the first snapshot, as when a job's log was in the same file
+
+
+class Page:
+    """A part that can be read by itself."""
+
+    damaged = False
+
+    def __init__(self, path: Path, start: int) -> None:
+        self.path, self.name, self.start = path, path.name, start
+        self.summarizer, self.size = Summarizer(), 0
+
+    @property
+    def summary(self) -> Summary | None:
+        return self.summarizer.summary
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= _PAGE_BYTES or bool(self.summary and len(self.summary.levels) >= _PAGE_LINES)
+
+    def lines(self) -> Iterator[bytes]:
+        return (line for _, line in _read(self.path, self.start) if line.strip())
+
+
+class TextFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._next = path, 0
+        self.pages: list[Page] = []
+        self.skipped_count, self.cut_off = 0, False
+
+    def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
+        self.cut_off, size = False, self._path.stat().st_size
+        for end, line in _read(self._path, self._next):
+            if glance := glance_at(line):
+                if not self.pages or (self.pages[-1].is_full and glance.stands_alone):
+                    self.pages.append(Page(self._path, self._next))
+                self.pages[-1].summarizer.add(glance)
+                self.pages[-1].size += len(line)
+            elif not line.endswith(b"\n"):  # the rest may still come
+                self.cut_off = bool(line.strip())
+                return
+            elif line.strip():
+                self.skipped_count += 1
+                if not self.pages and self.skipped_count > _MOST_OTHER_LINES:
+                    return
+            self._next = end
+            progress(end % 2**64 / max(size, 1))  # the decoder's state is above those bits
+
+
+def _read(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
+    """Each line as UTF-8, with the place of the next."""
+    with open_regular(path) as file:
+        encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding, errors="replace")
+        text.seek(start)
+        while line := text.readline(LINE_BYTES + 1):
+            if len(line) > LINE_BYTES:
+                raise RecordingError(f"it has a line of over {LINE_BYTES >> 20} MiB, which is the limit")
+            yield text.tell(), line.encode()

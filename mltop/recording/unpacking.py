@@ -1,0 +1,170 @@
+"""Stored lines back into snapshots. Lines of `mltop --json` pass through, once they are checked."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from mltop.model.process import Process
+from mltop.model.profile import Profile, Stack, StackFrame, TimedStack
+from mltop.model.snapshot import Snapshot
+from mltop.recording.checks import check_profile, check_snapshot
+from mltop.recording.packed import (
+    LINK_DETAILS,
+    PROCESS_DETAILS,
+    PROFILE_DETAILS,
+    Packed,
+    PackedProfile,
+    StackEntry,
+    Tables,
+)
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+class _Line(msgspec.Struct):
+    packed: Packed | None = None
+
+
+class _PassedLine(msgspec.Struct):
+    details_age_s: float = 0
+    packed: Tables | None = None
+
+
+_SNAPSHOT, _LINE, _PASSED_LINE = (msgspec.json.Decoder(each) for each in (Snapshot, _Line, _PassedLine))
+
+
+class _Numbering:
+    """A profile numbers its own frames."""
+
+    def __init__(self, frames: list[StackFrame], stacks: list[StackEntry]) -> None:
+        self._frames, self._stacks = frames, stacks
+        self._numbers: dict[int, int] = {}
+        self._entries: dict[int, StackEntry] = {}
+        self._own: tuple[StackFrame, ...] = ()
+        self.stacks: tuple[Stack, ...] = ()
+
+    @property
+    def frames(self) -> tuple[StackFrame, ...]:
+        if len(self._own) < len(self._numbers):
+            self._own = tuple(self._frames[index] for index in self._numbers)
+        return self._own
+
+    def entry(self, number: int) -> StackEntry:
+        if number not in self._entries:
+            shared, numbers = self._stacks[number], self._numbers
+            own = tuple(numbers.setdefault(index, len(numbers)) for index in shared.frames)
+            self._entries[number] = StackEntry(own, shared.phase, shared.op)
+        return self._entries[number]
+
+
+class Unpacker:
+    """Takes lines in their order. One that is damaged raises ValueError."""
+
+    def __init__(self) -> None:
+        self._frames: list[StackFrame] = []
+        self._stacks: list[StackEntry] = []
+        self._intact = True
+        self._whole: Snapshot | None = None
+        self._passed_whole: bytes | None = None
+        self._numberings: dict[int, _Numbering] = {}
+        self.lost_stacks = False
+
+    def pass_over(self, line: bytes) -> None:
+        """Takes only what later lines need."""
+        passed = _decode(_PASSED_LINE, line)
+        if passed.packed:
+            self._extend(passed.packed)
+            self._passed_whole = self._passed_whole if passed.details_age_s else line
+
+    def unpack(self, line: bytes) -> Snapshot:
+        if (passed := self._passed_whole) is not None:
+            self._passed_whole = None
+            self._restore(_decode(_SNAPSHOT, passed), _decode(_LINE, passed).packed)
+        packed = _decode(_LINE, line).packed
+        if packed:
+            self._extend(packed)
+        return self._restore(_decode(_SNAPSHOT, line), packed)
+
+    def _extend(self, tables: Tables) -> None:
+        if tables.known == (0, 0):
+            self._frames, self._stacks, self._intact = [], [], True
+        # Lines are missing where someone has filtered them, as with `tail`.
+        self._intact &= tables.known == (len(self._frames), len(self._stacks))
+        self._frames += tables.frames
+        self._stacks += tables.stacks
+
+    def _restore(self, snapshot: Snapshot, packed: Packed | None) -> Snapshot:
+        check_snapshot(snapshot)
+        if packed is None:
+            return snapshot
+        if not snapshot.details_age_s:
+            self._whole, self._numberings = snapshot, {}
+        elif self._whole:
+            snapshot = _with_details(snapshot, self._whole)
+        if not self._intact:
+            self.lost_stacks = True
+            return snapshot
+        profiles = {each.pid: each for each in packed.profiles}
+
+        def restore(process: Process) -> Process:
+            profile = process.profile
+            if profile and process.pid in profiles:
+                profile = self._with_stacks(profile, profiles[process.pid])
+            return replace(process, profile=profile, workers=tuple(map(restore, process.workers)))
+
+        try:
+            return replace(snapshot, processes=tuple(map(restore, snapshot.processes)))
+        except IndexError:
+            raise ValueError("a stack refers to a frame that is not there") from None
+
+    def _with_stacks(self, profile: Profile, packed: PackedProfile) -> Profile:
+        if (own := self._numberings.get(packed.pid)) is None:
+            own = self._numberings[packed.pid] = _Numbering(self._frames, self._stacks)
+            own.stacks = tuple(
+                Stack(frames=entry.frames, phase=entry.phase, op=entry.op, pct=hundredths / 100)
+                for entry, hundredths in zip(map(own.entry, packed.stacks), packed.hundredths, strict=True)
+            )
+            check_profile(replace(profile, frames=own.frames, stacks=own.stacks))
+        spans = []
+        for stretch in packed.timeline or ():
+            start_ms = stretch.start_ms
+            for entry, duration_ms in zip(map(own.entry, stretch.stacks), stretch.durations_ms, strict=True):
+                spans.append(
+                    TimedStack(
+                        thread=stretch.thread,
+                        start_s=start_ms / 1000,
+                        duration_s=duration_ms / 1000,
+                        frames=entry.frames,
+                        phase=entry.phase,
+                        op=entry.op,
+                    )
+                )
+                start_ms += duration_ms
+        timeline = None if packed.timeline is None else tuple(spans)
+        return replace(profile, frames=own.frames, stacks=own.stacks, timeline=timeline)
+
+
+def _decode(decoder: "msgspec.json.Decoder[Any]", line: bytes) -> Any:
+    try:
+        return decoder.decode(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _with_details(snapshot: Snapshot, whole: Snapshot) -> Snapshot:
+    def carry(now: S, before: S | None, names: tuple[str, ...]) -> S:
+        return now if before is None else replace(now, **{name: getattr(before, name) for name in names})
+
+    processes, links = {each.key: each for each in whole.processes}, {each.name: each for each in whole.links}
+
+    def restore(process: Process) -> Process:
+        before = processes.get(process.key)
+        profile = process.profile and carry(process.profile, before.profile if before else None, PROFILE_DETAILS)
+        return replace(carry(process, before, PROCESS_DETAILS), profile=profile)
+
+    return replace(
+        snapshot,
+        processes=tuple(map(restore, snapshot.processes)),
+        links=tuple(carry(link, links.get(link.name), LINK_DETAILS) for link in snapshot.links),
+    )

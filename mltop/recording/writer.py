@@ -1,0 +1,126 @@
+"""Writes a recording: a folder of numbered segments."""
+
+import contextlib
+import fcntl
+import os
+from collections import deque
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from mltop.model.snapshot import Snapshot
+from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, RecordingError
+from mltop.recording.packing import Packer
+from mltop.recording.summary import Summarizer, glance_at
+from mltop.recording.trailer import as_trailer
+from mltop.recording.zstd import zstd
+
+SUFFIX = ".jsonl.zst"
+# A seek reads one segment.
+_SEGMENT_LINES, _SEGMENT_BYTES = 600, SEGMENT_BYTES // 4
+_SEGMENTS_KEPT = 8  # at the least, so that retention drops a small part at a time
+_TRAILER_BYTES = 2 * _SEGMENT_LINES + 200
+_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 12,
+    zstd.CompressionParameter.window_log: 22,
+    zstd.CompressionParameter.hash_log: 20,
+    zstd.CompressionParameter.chain_log: 20,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+
+
+class _Segment:
+    def __init__(self, path: Path) -> None:
+        self.path, self.lines, self.raw_bytes, self.stored_bytes = path, 0, 0, 0
+        self._packer, self._summarizer = Packer(), Summarizer()
+        self._compressor = zstd.ZstdCompressor(options=_OPTIONS)
+        self.file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        # Tells readers that the recorder lives. Some cluster file systems have no locks.
+        with contextlib.suppress(OSError):
+            fcntl.flock(self.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def add(self, snapshot: Snapshot, most_held_s: float) -> None:
+        line = self._packer.pack(snapshot, most_held_s)
+        if len(line) > LINE_BYTES:
+            raise RecordingError(f"a snapshot is over {LINE_BYTES >> 20} MiB. Record less, with --pid, --user or --gpu")
+        self._write(self._compressor.compress(line, zstd.ZstdCompressor.FLUSH_BLOCK))
+        self.lines, self.raw_bytes = self.lines + 1, self.raw_bytes + len(line)
+        if glance := glance_at(line):
+            self._summarizer.add(glance)
+
+    def finish(self) -> None:
+        with self.file:
+            self._write(self._compressor.flush())
+            if summary := self._summarizer.summary:
+                self._write(as_trailer(summary, self.stored_bytes))
+            os.fsync(self.file.fileno())
+
+    def _write(self, data: bytes) -> None:
+        self.stored_bytes += len(data)
+        while data:
+            data = data[self.file.write(data) :]
+
+
+class Writer:
+    def __init__(self, folder: Path, most_bytes: int | None = None) -> None:
+        """The folder must be new or empty. Past `most_bytes`, the oldest segments are deleted."""
+        self.folder, self.count = folder, 0
+        self._most_bytes = most_bytes
+        self._finished: deque[tuple[Path, int]] = deque()
+        self._finished_bytes, self._number = 0, 0
+        self._start: datetime | None = None
+        self._writing = False  # stays set when a failure or a signal leaves the segment in an unknown state
+        with self._explained():
+            self._made_folder = not os.path.lexists(folder)
+            if self._made_folder:
+                folder.mkdir(0o700, parents=True)
+            elif not folder.is_dir() or any(folder.iterdir()):
+                raise RecordingError(f"{folder} exists already, and is left as it is. Choose another path")
+            self._segment = self._next_segment()
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._finished_bytes + self._segment.stored_bytes
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._start = self._start or snapshot.time
+        self._writing = True
+        with self._explained():
+            if self._is_full(full := self._segment):
+                self._segment = self._next_segment()  # first, since a finished last segment means the end
+                full.finish()
+                self._finished.append((full.path, full.stored_bytes))
+                self._finished_bytes += full.stored_bytes
+            # Early profiles rest on few samples, and are soon outdated.
+            self._segment.add(snapshot, (snapshot.time - self._start).total_seconds() / 2)
+            while self._finished and self._most_bytes and self.stored_bytes > self._most_bytes - _TRAILER_BYTES:
+                path, size = self._finished.popleft()
+                path.unlink(missing_ok=True)
+                self._finished_bytes -= size
+        self._writing, self.count = False, self.count + 1
+
+    def close(self) -> None:
+        """Without any snapshot, it leaves nothing behind."""
+        with self._explained(), self._segment.file:
+            if not self.count:
+                self._segment.path.unlink(missing_ok=True)
+                if self._made_folder:
+                    self.folder.rmdir()
+            elif not self._writing:
+                self._segment.finish()
+
+    def _is_full(self, segment: _Segment) -> bool:
+        small = self._most_bytes is not None and segment.stored_bytes >= self._most_bytes / _SEGMENTS_KEPT
+        return small or segment.lines >= _SEGMENT_LINES or segment.raw_bytes >= _SEGMENT_BYTES
+
+    def _next_segment(self) -> _Segment:
+        self._number += 1
+        return _Segment(self.folder / f"{self._number:08}{SUFFIX}")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = ". What was recorded until now still opens" if self.count else ""
+            raise RecordingError(f"cannot write to {self.folder}: {error.strerror}{kept}") from None

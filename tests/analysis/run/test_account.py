@@ -1,0 +1,101 @@
+"""Simulated samples, through the real attribution and diagnosis, and then summed up."""
+
+import pytest
+
+from mltop.analysis.run.account import Account
+from mltop.analysis.run.buckets import Buckets
+from mltop.analysis.run.comparison import compare
+from tests.analysis.findings import simulated as sim
+from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, between, mix, only, step
+
+
+def account(*programs, seconds=30, timeline=True, **options):
+    first, *rest = sim.play(*programs, seconds=seconds, steady=True, timeline=timeline, **options)
+    whole = Account(first)
+    for snapshot in rest:
+        whole.add(snapshot)
+    return whole
+
+
+def budget(*programs, **options):
+    return account(*programs, **options).result().jobs[0].budget
+
+
+def diff(before, after, **options):
+    first, second = account(*before, seed=1, **options), account(*after, seed=2, **options)
+    return compare(first.result(), second.result(), (first.jobs[0], second.jobs[0]))
+
+
+@pytest.mark.parametrize("timeline", [True, False])
+@pytest.mark.parametrize(
+    ("stack", "name"),
+    [(sim.DATA, "data"), (sim.SAVE, "checkpoint"), (sim.COMPILE, "compile"), (sim.ALL_REDUCE, "communication")],
+)
+def test_on_a_cpu_the_budget_follows_the_phases(stack, name, timeline):
+    found = budget(Program(step((stack, 0.1))), timeline=timeline)
+    assert (found[name], found["productive"]) == pytest.approx((51, 48), abs=5)
+    assert sum(found.values()) == pytest.approx(100, abs=0.3)
+
+
+@pytest.mark.parametrize(("gpu", "lost"), [(BUSY, 1), (mix(0.8), 21), (mix(0.3), 52)])
+def test_on_a_gpu_the_hosts_time_is_lost_only_while_the_gpu_is_idle(gpu, lost):
+    assert budget(Program(step((sim.DATA, 0.1)), gpu))["data"] == pytest.approx(lost, abs=4)
+
+
+def test_a_job_loses_what_its_slowest_rank_does_and_nccls_share_is_unknown():
+    waiting = Program(step((sim.ITEM, 0.1)), mix(0.5, SPINNING))
+    found = budget(waiting, Program(step((sim.DATA, 0.1)), mix(0.5)), waiting, waiting, rate_hz=30)
+    assert (found["data"], found["communication"]) == (pytest.approx(50, abs=5), None)
+
+
+@pytest.mark.parametrize("start", [20, 55])
+def test_a_stall_counts_from_its_beginning(start):
+    loop, cpu = between(start, start + 30, only(sim.LOCK), step()), between(start + 1, start + 31, 0, 100)
+    run = account(Program(loop, cpu_pct=cpu), seconds=100, rate_hz=30).result()
+    assert (run.jobs[0].budget["stalled"], run.jobs[0].budget["other"]) == pytest.approx((30, 0), abs=1.5)
+    (found,) = run.findings
+    assert (found.kind, (found.until - found.since).total_seconds()) == ("stalled", pytest.approx(31, abs=2))
+
+
+def test_without_stacks_the_budget_is_unknown_and_the_cost_is_known():
+    run = account(Program(None, BUSY), Program(None, IDLE), seconds=36).result()
+    assert {name: pct for name, pct in run.jobs[0].budget.items() if pct is not None} == {"unknown": 100}
+    assert (run.gpu_hours, run.energy_wh, run.jobs[0].energy_wh) == (0.02, 7.5, 7.5)
+    assert "stalled" in {each.kind for each in run.unchecked}
+    assert account(Program(None, {"state": "ok"})).result().energy_wh is None
+
+
+def test_buckets_stay_few_and_lose_nothing():
+    buckets = Buckets(8)
+    for number in range(1000):
+        buckets.next(number).add_figures({"x": number, "unknown": None}, 1)
+    assert (len(buckets.all), buckets.total().mean("x"), buckets.total().mean("unknown")) == (8, 499.5, None)
+    assert {each.count for each in buckets.all[:-1]} == {128}
+
+
+def test_a_mended_loader_is_the_change_in_milliseconds_for_each_step():
+    found = diff([Program(step((sim.DATA, 0.2), scale=2))], [Program(step(scale=2))])
+    changed = {each.name: each for each in found.changes if each.significant}
+    assert (found.cause, set(changed)) == ("data", {"step_time", "data", "DataLoader.__next__"})
+    assert (changed["data"].unit, changed["data"].change) == ("ms_per_step", pytest.approx(-200, rel=0.15))
+
+
+def test_one_ranks_loader_is_the_change_and_not_its_peers_waits():
+    waiting = Program(step((sim.BACKWARD, 0.3), scale=3))
+    before = [waiting, waiting, Program(step((sim.DATA, 0.3), scale=3)), waiting]
+    assert diff(before, [Program(step(scale=3))] * 4, rate_hz=40).cause == "data"
+
+
+@pytest.mark.parametrize(("seconds", "rate_hz"), [(5, 100), (10, 100), (30, 100), (60, 5)])
+def test_the_same_job_twice_shows_no_change(seconds, rate_hz):
+    job = [Program(step((sim.DATA, 0.05), scale=2), mix(0.7))]
+    assert diff(job, job, seconds=seconds, rate_hz=rate_hz).summary == "No significant change."
+
+
+@pytest.mark.parametrize(("after", "swing", "significant"), [(70, 0, True), (77, 0, False), (70, 20, False)])
+def test_a_change_must_be_five_percent_and_beyond_the_swings(after, swing, significant):
+    def job(level):
+        return [Program(None, lambda time: BUSY | {"sm_active_pct": level + swing * (-1) ** (time // 5)})]
+
+    (found,) = (each for each in diff(job(80), job(after)).changes if each.name == "sm_active_pct")
+    assert found.significant is significant

@@ -1,0 +1,38 @@
+"""Recordings of the simulated node, made faster than real time."""
+
+import functools
+from datetime import datetime, timezone
+
+from mltop.feeds.demo.feed import DemoFeed
+from mltop.feeds.feed import FeedOptions
+from mltop.model.codec import encode
+from mltop.recording.reader import Recording
+from mltop.recording.writer import Writer
+
+START = datetime(2026, 1, 15, 12, tzinfo=timezone.utc)
+
+
+@functools.cache
+def played(scene="straggler", count=20, pids=()):
+    feed = DemoFeed(FeedOptions(pids=pids, timeline=True), START, scene)
+    feed.warm_up()
+    return tuple(feed.play(1) for _ in range(count))
+
+
+def record(folder, snapshots, most_bytes=None):
+    writer = Writer(folder, most_bytes)
+    for snapshot in snapshots:
+        writer.add(snapshot)
+    writer.close()
+    return folder
+
+
+def save_lines(path, snapshots):
+    path.write_bytes(b"".join(encode(each) + b"\n" for each in snapshots))
+    return path
+
+
+def read(path):
+    """Its snapshots, and its losses."""
+    recording = Recording(path)
+    return [snapshot for _, snapshot in recording.snapshots()], recording.losses
