@@ -47,9 +47,9 @@ def detail_lines(finding: Finding, width: int) -> list[Line]:
     room = width - (_LABEL_WIDTH if width >= _NARROW else 2)
     code = [[("  ", ""), *line] for line in wrap(finding.code or "", room - 2, "accent")]
     sections = {
-        "Where": [*wrap(_concerned(finding), room), *wrap(finding.site or "", room), *code],
-        "Stacks": _aligned([(_who(place), _standing(place)) for place in finding.places], room, right=False),
-        "Evidence": _aligned([(_figure(each), each.name) for each in finding.evidence], room, right=True),
+        "Where": [*wrap(concerned(finding), room), *wrap(finding.site or "", room), *code],
+        "Stacks": _aligned([(who_stands(place), standing_in(place)) for place in finding.places], room, right=False),
+        "Evidence": _aligned([(evidence_figure(each), each.name) for each in finding.evidence], room, right=True),
         "Explains": [line for symptom in finding.symptoms for line in hanging(symptom, room, "dim")],
         "Advice": wrap(finding.advice, room),
     }
@@ -75,21 +75,21 @@ def _place_of(kind: str) -> int:
     return KINDS.index(kind) if kind in KINDS else len(KINDS)
 
 
-def _figure(evidence: Evidence) -> str:
+def evidence_figure(evidence: Evidence) -> str:
     form = _UNITS.get(evidence.unit)
     return form(evidence.value) if form else f"{evidence.value:g} {evidence.unit}"
 
 
-def _concerned(finding: Finding) -> str:
+def concerned(finding: Finding) -> str:
     parts = _named("rank", finding.ranks), _pids(finding.pids), _named("GPU", finding.gpus), *finding.links
     return ", ".join(filter(None, parts))
 
 
-def _who(place: Standstill) -> str:
+def who_stands(place: Standstill) -> str:
     return _named("rank", place.ranks) or _pids(place.pids)
 
 
-def _standing(place: Standstill) -> str:
+def standing_in(place: Standstill) -> str:
     return f"{place.op} at {short_site(place.site)}" if place.site else place.op
 
 

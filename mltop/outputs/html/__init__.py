@@ -1,0 +1,1 @@
+"""A run as a web page: the report, and the live page."""

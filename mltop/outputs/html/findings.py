@@ -1,0 +1,100 @@
+"""Findings: as cards, and as marks on the time axis."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mltop.analysis.findings.unchecked import was_assessed
+from mltop.model.finding import SEVERITIES, Evidence, Finding, Unchecked
+from mltop.model.run import Run
+from mltop.model.snapshot import Snapshot
+from mltop.outputs.findings import concerned, evidence_figure, standing_in, who_stands
+from mltop.outputs.html.axis import WIDTH, Axis
+from mltop.outputs.html.markup import Content, Html, clip, tag
+from mltop.outputs.html.parts import DASH, dim, known, left_out, section
+from mltop.outputs.run import lasted
+
+_MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 12
+
+
+def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool = True) -> Content:
+    """With an `axis`, they are a run's, and show their times. One that keeps coming back is unfolded once."""
+    firsts = {each.id: number for number, each in reversed(list(enumerate(findings)))}
+    unfolded = sorted(firsts.values())[:_MOST_OPEN] if unfold else []
+    shown = [_card(each, axis, number in unfolded) for number, each in enumerate(findings[:_MOST])]
+    return shown, left_out(findings, _MOST, "finding")
+
+
+def verdict(watched: Run | Snapshot) -> Content:
+    if any(finding.severity != "info" for finding in watched.findings):
+        return None
+    if not (watched.jobs if isinstance(watched, Run) else watched.processes):
+        return tag("p", "No ML process was seen.", class_="callout info")
+    if not was_assessed(watched):
+        return tag("p", "Nothing wrong was seen, but important checks could not be made.", class_="callout warning")
+    return tag("p", "No problem found.", class_="callout good")
+
+
+def marks(findings: Sequence[Finding], axis: Axis) -> Content:
+    """The most serious lie on top."""
+    shown = [each for each in findings[:_MOST] if each.severity != "info"]
+    return [tag("g", _onset(each, axis), _span(each, axis), class_=f"mark {_look(each)}") for each in reversed(shown)]
+
+
+def unchecked_section(unchecked: Sequence[Unchecked]) -> Content:
+    kinds: defaultdict[str, list[str]] = defaultdict(list)
+    for each in unchecked[:_MOST]:
+        kinds[each.reason].append(each.kind)
+    items = [tag("li", tag("code", ", ".join(names)), " ", dim(reason)) for reason, names in kinds.items()]
+    return section("unchecked", "Not checked", tag("ul", items)) if items else None
+
+
+def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
+    when = lasted(finding) if axis else f"since {finding.since.astimezone():%F %T}"
+    heading = tag(
+        "span",
+        tag("b", clip(finding.severity, 20), class_="severity"),
+        tag("code", clip(finding.kind, 40)),
+        dim(when),
+        axis and tag("svg", _span(finding, axis), class_="when", role="img", aria_label="Its part of the run"),
+        class_="heading",
+    )
+    where = (concerned(finding), finding.site and tag("code", finding.site), finding.code and tag("pre", finding.code))
+    facts: dict[str, Content] = {
+        "Where": [tag("div", each) for each in where if each],
+        "Stacks": _terms([(who_stands(each), standing_in(each)) for each in finding.places[:_MOST_ROWS]]),
+        "Evidence": _terms([(_figure(each), each.name) for each in finding.evidence[:_MOST_ROWS]]),
+        "Explains": [tag("div", each) for each in finding.symptoms[:_MOST_ROWS]],
+        "Advice": finding.advice,
+    }
+    return tag(
+        "details",
+        tag("summary", heading, tag("span", finding.summary, class_="sentence")),
+        tag("dl", ((tag("dt", name), tag("dd", body)) for name, body in facts.items() if body)),
+        class_=f"finding {_look(finding)}",
+        data_key=clip(f"{finding.since.timestamp() if axis else ''} {finding.id}", 200),
+        open="" if unfolded else None,
+    )
+
+
+def _terms(rows: Sequence[tuple[str, str]]) -> Content:
+    return tag("div", ((tag("b", term), tag("span", text)) for term, text in rows), class_="terms") if rows else None
+
+
+def _figure(evidence: Evidence) -> str:
+    return DASH if known(abs(evidence.value)) is None else evidence_figure(evidence)
+
+
+def _look(finding: Finding) -> str:
+    return SEVERITIES[finding.seriousness]
+
+
+def _onset(finding: Finding, axis: Axis) -> Content:
+    x = 100 * axis.x(finding.since) / WIDTH
+    return tag("line", x1=f"{x:.2f}%", x2=f"{x:.2f}%", y2="100%") if x else None
+
+
+def _span(finding: Finding, axis: Axis) -> Html:
+    left, right = (100 * axis.x(each) / WIDTH for each in (finding.since, finding.until or finding.since))
+    width = max(right - left, 0.6)
+    title = tag("title", clip(finding.summary, 160))
+    return tag("rect", title, x=f"{min(left, 100 - width):.2f}%", width=f"{width:.2f}%", height="4")

@@ -1,0 +1,88 @@
+"""A job's stacks as a tree, by phase, which `flame.js` draws."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from mltop.analysis.run.spent import Place
+from mltop.model.profile import StackFrame
+from mltop.model.units import duration
+from mltop.outputs.html.markup import Content, clip, tag
+from mltop.outputs.html.parts import colour_of, for_script, known, note
+
+_MOST_NODES, _OUTER, _INNER = 1500, 30, 50
+_LEAST_SHARE = 1e-4
+_Key = tuple[str, str, str]  # name, where it is, and `phase`, `own`, `library` or `op`
+
+
+@dataclass
+class _Node:
+    colour: str
+    seconds: float = 0
+    shown: bool = False
+    children: dict[_Key, "_Node"] = field(default_factory=dict)
+
+
+def flame_graph(places: Mapping[Place, float]) -> Content:
+    root = _Node("p-unknown")
+    for place, seconds in places.items():
+        if known(seconds):
+            node, colour = root, colour_of(place.phase)
+            root.seconds += seconds
+            for key in _path(place):
+                node = node.children.get(key) or node.children.setdefault(key, _Node(colour))
+                node.seconds += seconds
+    if not root.seconds:
+        return None
+    _show_largest(root)
+    rows = list(_rows(("all", "", "phase"), root, 0, root.seconds))
+    return (
+        note("Host time by phase and call stack, with your own code in full colour. Click a frame to zoom."),
+        tag("noscript", note("The flame graph needs JavaScript.")),
+        tag("div", class_="flame", data_key="flame", data_frames=for_script(rows)),
+    )
+
+
+def _path(place: Place) -> list[_Key]:
+    frames = place.frames
+    if len(frames) > _OUTER + _INNER + 1:
+        keys = [*map(_key, frames[:_OUTER]), ("(more frames)", "", "library"), *map(_key, frames[-_INNER:])]
+    else:
+        keys = [*map(_key, frames)]
+    named = bool(frames) and frames[-1].name == place.op
+    return [(place.phase, "", "phase"), *keys, *([] if named else [(place.op, "", "op")])]
+
+
+def _key(frame: StackFrame) -> _Key:
+    """The lines of a library's function count together."""
+    return (frame.name, frame.file, "library") if frame.library else (frame.name, f"{frame.file}:{frame.line}", "own")
+
+
+def _show_largest(root: _Node) -> None:
+    order = itertools.count()
+    waiting = [(0.0, next(order), root)]
+    for _ in range(_MOST_NODES):
+        if not waiting:
+            return
+        *_, node = heapq.heappop(waiting)
+        node.shown = True
+        for child in node.children.values():
+            if child.seconds >= _LEAST_SHARE * root.seconds:
+                heapq.heappush(waiting, (-child.seconds, next(order), child))
+
+
+def _rows(key: _Key, node: _Node, depth: int, whole_s: float) -> Iterator[list[object]]:
+    """Parents first. Siblings go by name, so that they keep their places on the live page."""
+    name, where, kind = key
+    where = clip(where if len(where) <= 80 else f"…{where[-79:]}")
+    yield [
+        depth,
+        clip(name, 80),
+        where,
+        f"{kind} {node.colour}",
+        round(node.seconds / whole_s, 6),
+        duration(node.seconds),
+    ]
+    for each in sorted(each for each, child in node.children.items() if child.shown):
+        yield from _rows(each, node.children[each], depth + 1, whole_s)

@@ -1,0 +1,114 @@
+"""A graph over time. Its scale starts at zero, and what is unknown stays blank."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from mltop.analysis.run.buckets import Bucket
+from mltop.model.finding import Finding
+from mltop.outputs.html.axis import WIDTH, Axis, Point
+from mltop.outputs.html.findings import marks
+from mltop.outputs.html.markup import Content, Html, tag
+from mltop.outputs.html.parts import Form, for_script, known, legend, swatch
+
+_HEIGHT = 100
+
+
+class Series(NamedTuple):
+    name: str
+    colour: str
+    value: Callable[[Bucket], float | None]
+
+
+class Graphs:
+    """Of one set of buckets."""
+
+    def __init__(self, axis: Axis, buckets: Sequence[Bucket], findings: Sequence[Finding]) -> None:
+        self._axis, self._stretches = axis, axis.stretches(buckets)
+        self._points = [point for stretch in self._stretches for point in stretch]
+        self._times = [
+            [round(each.left, 1), round(each.right, 1), axis.label(each.bucket.end)] for each in self._points
+        ]
+        ticks = [(f"{100 * x / WIDTH:.2f}%", label) for x, label in axis.ticks()]
+        self._grid = [tag("line", x1=x, x2=x, y2="100%", class_="grid") for x, _ in ticks]
+        self._grid.append(tag("line", x2="100%", y1="50%", y2="50%", class_="grid"))
+        self._labels = tag("svg", (tag("text", label, x=x, y="13") for x, label in ticks), class_="ticks")
+        self._marks = marks(findings, axis)
+
+    def lines(self, title: str, series: Sequence[Series], form: Form, limit: float | None = None) -> Content:
+        """Nothing, where nothing is known. Without a `limit`, the scale ends at a round figure."""
+        highest = {each: max(self._known(each), default=None) for each in series}
+        if not (shown := [each for each in series if highest[each] is not None]):
+            return None
+        top = known(limit) or _round_up(max(highest[each] or 0 for each in shown))
+        paths = [tag("path", d=self._line(each, top), class_=f"line {each.colour}") for each in shown]
+        return self._figure(title, shown, paths, form, top)
+
+    def areas(self, title: str, series: Sequence[Series], form: Form) -> Content:
+        """Of percentages, stacked."""
+        if not (shown := [each for each in series if any(self._known(each))]):
+            return None
+        floors = dict.fromkeys(self._points, 0.0)
+        paths = [tag("path", d=self._area(each, floors), class_=f"area {each.colour}") for each in shown]
+        return self._figure(title, shown, paths, form, 100)
+
+    def _known(self, series: Series) -> Iterator[float]:
+        return (value for point in self._points if (value := known(series.value(point.bucket))) is not None)
+
+    def _pieces(self, series: Series) -> Iterator[list[tuple[Point, float]]]:
+        for stretch in self._stretches:
+            values = ((point, known(series.value(point.bucket))) for point in stretch)
+            for unknown, piece in groupby(values, key=lambda each: each[1] is None):
+                if not unknown:
+                    yield [(point, value or 0) for point, value in piece]
+
+    def _line(self, series: Series, top: float) -> Html:
+        path = ""
+        for piece in self._pieces(series):
+            (first, first_value), (last, _) = piece[0], piece[-1]
+            middles = " ".join(f"{(point.left + point.right) / 2:.0f} {_y(value, top)}" for point, value in piece)
+            path += f"M{first.left:.0f} {_y(first_value, top)} {middles}H{last.right:.0f}"
+        return Html(path)
+
+    def _area(self, series: Series, floors: dict[Point, float]) -> Html:
+        """Raises the `floors`."""
+        path = ""
+        for piece in self._pieces(series):
+            back = "".join(f"V{_y(floors[point], 100)}H{point.left:.1f}" for point, _ in reversed(piece))
+            floors.update((point, floors[point] + value) for point, value in piece)
+            forth = "".join(f"V{_y(floors[point], 100)}H{point.right:.1f}" for point, _ in piece)
+            path += f"M{piece[0][0].left:.1f} {_HEIGHT}{forth}{back}Z"
+        return Html(path)
+
+    def _figure(self, title: str, series: Sequence[Series], paths: Content, form: Form, top: float) -> Html:
+        def readings(each: Series) -> str:
+            values = (known(each.value(point.bucket)) for point in self._points)
+            return "|".join("–" if value is None else form(value) for value in values)
+
+        drawing = tag("svg", paths, viewBox=f"0 0 {WIDTH} {_HEIGHT}", preserveAspectRatio="none")
+        plot = tag(
+            "svg",
+            self._grid,
+            drawing,
+            self._marks,
+            class_="plot",
+            role="img",
+            aria_label=f"{title} over time",
+            data_times=for_script(self._times),
+            data_series=for_script([[each.name, each.colour, readings(each)] for each in series]),
+        )
+        scale = tag("div", (tag("span", each) for each in (form(top), form(top / 2), "0")), class_="scale")
+        names = legend(swatch(each.name, each.colour) for each in series) if series[0].name else None
+        return tag("figure", tag("figcaption", title), scale, plot, self._labels, names)
+
+
+def _y(value: float, top: float) -> str:
+    return f"{round(_HEIGHT * (1 - min(value / top, 1)), 1):g}"
+
+
+def _round_up(value: float) -> float:
+    if value < 1e-9:
+        return 1
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(power * each for each in (1.2, 2, 3, 4, 6, 8, 10, 12) if power * each >= 1.05 * value)

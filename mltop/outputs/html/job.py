@@ -1,0 +1,145 @@
+"""One job: its time budget, phases over time, ranks, ops and flame graph."""
+
+from operator import methodcaller
+
+from mltop.analysis.run.job import JobAccount
+from mltop.model.profile import PHASES, Op
+from mltop.model.run import BUDGET, JobRun, Member, Run
+from mltop.model.units import duration, estimate, percent, ranges, short_site
+from mltop.outputs.html.axis import Axis
+from mltop.outputs.html.flame import flame_graph
+from mltop.outputs.html.graph import Graphs, Series
+from mltop.outputs.html.markup import Content, Html, clip, tag
+from mltop.outputs.html.node import mean_of
+from mltop.outputs.html.parts import (
+    DASH,
+    Column,
+    Table,
+    colour_of,
+    dim,
+    figure,
+    known,
+    left_out,
+    note,
+    phase_bar,
+    phase_legend,
+    stacked_bar,
+    swatch,
+)
+from mltop.outputs.op_table import share
+from mltop.outputs.process_rows import shorten_command
+from mltop.outputs.run import HIDDEN_COLLECTIVES, job_name
+
+_MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
+
+
+def gpu_hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else "<0.001" if hours else "0"
+
+
+def energy(watt_hours: float) -> str:
+    return f"{watt_hours / 1000:,.1f} kWh" if watt_hours >= 999.5 else f"{round(watt_hours, 2):.3g} Wh"
+
+
+def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded: bool) -> Html:
+    pids = {each.pid for each in job.members}
+    graphs = Graphs(
+        axis, account.buckets.all, [each for each in run.findings if pids & set(each.pids) or not each.pids]
+    )
+    phases = [Series(phase, colour_of(phase), methodcaller("share_pct", phase)) for phase in PHASES]
+    figures = [
+        graphs.areas("Phases of host time", phases, percent),
+        graphs.lines(f"{step_name(job)} time, estimated", [mean_of("step_s")], lambda s: estimate(s).lstrip("~")),
+    ]
+    parts: dict[str, Content] = {
+        "Time budget": _budget(job),
+        "Over time": tag("div", figures, class_="graphs") if any(figures) else None,
+        "Ranks" if job.members[1:] else "Process": _members(job, run),
+        "Ops": _ops(job),
+        "Flame graph": flame_graph(account.places),
+    }
+    body = (tag("div", tag("h3", title), each, data_key=title) for title, each in parts.items() if each)
+    unsampled = None if job.phases else note("No stacks were taken of it, so its phases and ops are unknown.")
+    key = clip(job.id, 200)
+    return tag("details", _summary(job), unsampled, body, class_="job", data_key=key, open="" if unfolded else None)
+
+
+def step_name(job: JobRun) -> str:
+    return "Micro-batch" if job.step_unit == "microbatch" else "Step"
+
+
+def _summary(job: JobRun) -> Html:
+    facts = [figure(job.wall_s, duration)]
+    if job.gpu_hours:
+        facts.append(tag("span", figure(job.gpu_hours, gpu_hours), " GPU-hours"))
+    if known(job.energy_wh) is not None:
+        facts.append(figure(job.energy_wh, energy))
+    name = tag("b", clip(job_name(job), 60) if job.members else "Job")
+    command = tag("code", clip(shorten_command(job.command), 300))
+    costs = tag("span", (tag("span", each) for each in facts), class_="facts")
+    return tag("summary", tag("span", name, command, costs, class_="heading"), stacked_bar(job.budget, "bar budget"))
+
+
+def _budget(job: JobRun) -> Content:
+    def part_of(whole: float, name: str) -> float | None:
+        return None if (pct := known(job.budget[name])) is None else whole * pct / 100
+
+    def meaning(name: str) -> Content:
+        return dim(BUDGET[name] if job.budget[name] is not None else f"Collectives: {HIDDEN_COLLECTIVES}")
+
+    hidden = "communication" if job.phases else None
+    names = [name for name, pct in job.budget.items() if pct or (pct is None and name == hidden)]
+    table = Table[str](
+        (Column("Wall time", "text"), swatch),
+        (Column("Share"), lambda name: tag("b", figure(job.budget[name], share))),
+        (Column("Time"), lambda name: figure(part_of(job.wall_s, name), duration)),
+        (Column("GPU-hours"), lambda name: figure(part_of(job.gpu_hours, name) if job.gpu_hours else None, gpu_hours)),
+        (Column("", "wide minor"), meaning),
+    )
+    return table.of(names) if names else None
+
+
+def _members(job: JobRun, run: Run) -> Content:
+    blamed = {pid for each in run.findings if each.severity != "info" for pid in each.pids}
+    odd = blamed if any(each.pid not in blamed for each in job.members) else set()
+
+    def rank(member: Member) -> Content:
+        flag = tag("span", "▲ ", class_="flag warning", title="A finding names it") if member.pid in odd else None
+        return flag, tag("b", figure(member.rank, str))
+
+    table = Table[Member](
+        (Column("Rank"), rank),
+        (Column("PID", "number minor"), lambda each: figure(each.pid, str)),
+        (Column("GPU", "number minor"), lambda each: clip(ranges(each.gpus), 30) or DASH),
+        (Column("Host time", "wide"), lambda each: phase_bar(each.phases)),
+        (Column("Step", "number minor"), lambda each: figure(each.step_s, estimate)),
+        (Column("Util", help="Time with any kernel running"), lambda each: figure(each.util_pct, percent)),
+        (Column("SM", help="SMs with work"), lambda each: figure(each.sm_active_pct, percent)),
+        (Column("CPU", "number minor", "100% is one core"), lambda each: figure(each.cpu_pct, percent)),
+    )
+    chosen = {*map(id, sorted(job.members, key=lambda each: each.pid not in odd)[:_MOST_MEMBERS])}
+    shown = [each for each in job.members if id(each) in chosen]
+    return table.of(shown), phase_legend(each.phases for each in shown), left_out(job.members, _MOST_MEMBERS, "process")
+
+
+def _site(op: Op) -> Content:
+    return tag("span", clip(short_site(op.site), 60), title=clip(op.site, 300)) if op.site else DASH
+
+
+_OPS = Table[Op](
+    (Column("Time"), lambda op: tag("b", figure(op.pct, share))),
+    (Column("", "meter minor"), lambda op: stacked_bar({op.phase: op.pct})),
+    (Column("Phase", "text"), lambda op: swatch(op.phase)),
+    (Column("Operation", "code"), lambda op: clip(op.name, 60)),
+    (Column("Your line", "code"), _site),
+    (Column("Code", "wide code minor"), lambda op: dim(clip(op.code or "", 200))),
+)
+
+
+def _ops(job: JobRun) -> Content:
+    if not job.ops:
+        return None
+    rest = job.ops[_FIRST_OPS:_MOST_OPS]
+    more = tag("details", tag("summary", "Smaller ops"), _OPS.of(rest), class_="more") if rest else None
+    on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None
+    return note("Shares of sampled host time, over all its processes. ", on_gpu), _OPS.of(job.ops[:_FIRST_OPS]), more
