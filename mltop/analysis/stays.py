@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from mltop.analysis.attribution import Attribution
+from mltop.analysis.calls import without_comment
 from mltop.model.readings import Frame, SourceLines, Span
 
 # The lines of a loop that only polls.
-POLLING_LINE = re.compile(r"while\b|(pass|continue)\b")
+POLLING_LINE = re.compile(r"(while\b.*:\s*)?(pass|continue|[\w.]*sleep\(.*)\s*$|while\b.*:\s*$")
 # A library that waits wakes up now and then, to look at its timeout.
 _WAKING_SHARE = 0.05
 
@@ -48,7 +49,13 @@ class Stays:
         if self.current is None or found.phase != self.current.phase:
             return False
         site, own = found.site, self.current.site
-        if site and own and site != own:
-            return site[:2] == own[:2] and bool(POLLING_LINE.match(lines.get(site, "")))
+        alike = found.op == self.current.op
+        if site and own:
+            if site.file != own.file or (site.name != own.name and site.line != own.line):
+                return False
+            text = without_comment(lines.get(site, ""))
+            if POLLING_LINE.match(text) and (site.line == own.line or "sleep(" not in text):
+                return True
+            alike = alike if site.line == own.line else text.startswith("if ")
         self._waking_s += span.end - span.start
-        return found.op == self.current.op and self._waking_s < _WAKING_SHARE * self.unchanged_s
+        return alike and self._waking_s < _WAKING_SHARE * self.unchanged_s

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
+from mltop.analysis.findings.device import BUSY_PCT
 from mltop.analysis.findings.shares import by_site
 from mltop.analysis.findings.unchecked import was_assessed
 from mltop.analysis.findings.words import capital, name
@@ -118,5 +119,6 @@ def _describe_gpus(snapshot: Snapshot, members: list[Process], waits: float) -> 
     }
     if not (known := ", ".join(f"{what} {percent(pct)}" for what, pct in figures.items() if pct is not None)):
         return None
-    note = ". The host's waits are the GPU's time, not the cost of those lines." if waits >= 25 else ""
+    busy = (figures["utilization"] or 0) >= BUSY_PCT and all(each.severity == "info" for each in snapshot.findings)
+    note = ". The host's waits are the GPU's time, not the cost of those lines." if busy and waits >= 25 else ""
     return f"{known} (GPU {ranges(indices)}){note}"

@@ -3,9 +3,11 @@
 import re
 from operator import attrgetter
 
+from mltop.analysis.calls import without_comment
 from mltop.analysis.findings.device import IDLE_PCT
 from mltop.analysis.findings.shares import share
 from mltop.analysis.findings.team import Scene, Team
+from mltop.analysis.stays import POLLING_LINE
 from mltop.model.process import Process
 from mltop.model.profile import Op
 
@@ -16,7 +18,7 @@ _WORKING_CPU_PCT, _WORKING_CHILDREN_PCT = 5, 20
 _WORKING_IO_BYTES_PER_S = 200e3  # above heartbeats and experiment trackers
 _WORKING_MEMORY_BYTES = 16 * 2**20
 _MOSTLY_PCT = 90
-_SPIN = re.compile(r"(pass|continue)\b|while\b[^(#]*(#|$)")
+_TIMED = re.compile(r"time\b|sleep|clock|perf_counter|monotonic|\bnow\b")
 _PROMPT = re.compile(r"(?<![\w.])input\(|\bstdin\b|\binteract\(")
 _SLEEP = re.compile(r"\bsleep\(")
 
@@ -38,8 +40,7 @@ def works(team: Team, process: Process, seconds: float) -> bool | None:
         return True
     if (cpu_pct := team.mean(process, "cpu_pct", seconds)) is None:
         return None
-    spins = op is not None and bool(_SPIN.match(op.code or ""))
-    computes = not spins and cpu_pct + (team.mean(process, "starved_pct", seconds) or 0) >= _WORKING_CPU_PCT
+    computes = not _spins(process) and cpu_pct + (team.mean(process, "starved_pct", seconds) or 0) >= _WORKING_CPU_PCT
     if device is None:
         return computes
     if device.works is not False:
@@ -49,6 +50,14 @@ def works(team: Team, process: Process, seconds: float) -> bool | None:
     if op and op.phase in _HOST_WORK:
         return computes
     return computes and gpu_idle and not waits and not team.distributed
+
+
+def _spins(process: Process) -> bool:
+    """In a loop that only tests a condition. One that watches the clock ends by itself."""
+    if not (process.profile and (op := current_op(process))) or op.phase != "other":
+        return False
+    lines = [without_comment(each.code or "") for each in (op, *process.profile.ops) if each.pct >= 10 or each is op]
+    return bool(POLLING_LINE.match(lines[0])) and not any(map(_TIMED.search, lines))
 
 
 def is_idle(team: Team, process: Process) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mltop.analysis.findings.device import figure, together
+from mltop.analysis.findings.peers import blocked_in_backward
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES, at_least, share, steady, top_op
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
@@ -11,10 +12,11 @@ from mltop.analysis.findings.words import OTHER_NODES, at, name, subject, their
 from mltop.analysis.rates import mean, total
 from mltop.model.finding import Evidence
 from mltop.model.process import Process
-from mltop.model.profile import Op, Profile
+from mltop.model.profile import Op
 from mltop.model.units import byte_rate, plural
 
 _LEAST_PCT, _LEAST_HIDDEN_PCT = 40, 50
+_BUSY_GLOO_PCT, _LEAST_MOVING_PCT = 30, 30  # busy threads of gloo's show that a wait is for data, and not for a peer
 # Links that carry this much are what the ranks wait for. With less, they wait for one another.
 _BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
 _BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
@@ -125,9 +127,11 @@ def _hosts_wait(team: Team) -> _Waiting | None:
     """The rank that waits least tells the cost of communication. The rest of the others' wait is for that rank."""
     shares = []
     for process, profile in team.sampled:
-        seen, hidden = share(profile, "communication"), _blocked_in_backward(team, process, profile)
+        seen, hidden = share(profile, "communication"), blocked_in_backward(team, process, profile)
         if hidden > seen:
-            enough = _reaches(team, at_least(profile, seen + hidden), _LEAST_HIDDEN_PCT)
+            moving_data = (team.mean(process, "gloo_cpu_pct") or 0) >= _BUSY_GLOO_PCT
+            least = _LEAST_MOVING_PCT if moving_data else _LEAST_HIDDEN_PCT
+            enough = _reaches(team, at_least(profile, seen + hidden), least)
             enough = enough and profile.longest_stay_s < profile.window_s / 2
         else:
             enough = _reaches(
@@ -139,18 +143,6 @@ def _hosts_wait(team: Team) -> _Waiting | None:
     pct, op, profile = min(shares, key=lambda each: each[0])
     evidence = [*figure("time in collectives", pct, "pct"), *figure("margin of error", profile.margin_pct, "pct")]
     return _Waiting(f"{pct:.0f}% of {their(team.members)} time in collectives", op, evidence)
-
-
-def _blocked_in_backward(team: Team, process: Process, profile: Profile) -> float:
-    """On a CPU the training thread runs backward itself, so the time for which it sleeps there is DDP's wait."""
-    running = team.mean(process, "main_cpu_pct")
-    running = team.mean(process, "cpu_pct") if running is None else running
-    if running is None:
-        return 0
-    waiting = sum(op.pct for op in profile.ops if op.phase == "backward" and op.source == "rule")
-    return max(
-        waiting - max(running + (team.mean(process, "starved_pct") or 0) - share(profile, "forward", "optimizer"), 0), 0
-    )
 
 
 def _gpus_wait(team: Team, *, links_busy: bool) -> _Waiting | None:

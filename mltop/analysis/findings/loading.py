@@ -12,7 +12,8 @@ from mltop.model.profile import Op, Profile
 
 _BUSY_PCT, _COMPUTING_PCT = 50, 60
 _SPARE_CORES = 0.5
-_TF_DATA = "give tf.data's map num_parallel_calls=AUTOTUNE and end with prefetch, or give a PyDataset workers"
+_HANDOVERS = ("get", "result")
+_TF_DATA = "load in parallel, with num_parallel_calls in tf.data's map or interleave, or with a PyDataset's workers"
 _THREAD = "load batches ahead in background threads or processes"
 _START_WORKERS = {"keras": _TF_DATA, "tensorflow": _TF_DATA}
 
@@ -28,7 +29,7 @@ def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
     loaders = [each for each in process.workers if each.role == "loader"]
     in_workers = by_site([each.profile for each in loaders if each.profile], ["data"])
     workers_busy = sum(op.pct for op in in_workers) >= _BUSY_PCT
-    slow = in_workers[0] if workers_busy else _in_threads(profile, waiting)
+    slow = in_workers[0] if workers_busy else _in_threads(process, profile, waiting)
     cpu_pct = (team.mean(process, "loaders_cpu_pct") or 0) / len(loaders) if loaders else None
     spare = spare_cores(team, process)
     evidence = [
@@ -50,17 +51,21 @@ def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
     else:
         cure = "do that work once and cache it" if computes else "move the data to a local disk, in larger files"
         cause = "Loading is bound by the CPU" if computes else "Loading mostly waits, as for storage or a server"
-        advice = f"{cause}, and cores are free: {_parallelize(process, profile, len(loaders))}. Or {cure}."
+        advice = f"{cause}, and cores are free: {_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
     return Loading(op, evidence, advice)
 
 
-def _in_threads(profile: Profile, waiting: Op | None) -> Op | None:
+def _in_threads(process: Process, profile: Profile, waiting: Op | None) -> Op | None:
     """Prefetching threads, and tf.data's, where the loop itself only waits."""
-    if waiting is None or waiting.source != "rule":
+    if waiting is None or not (waiting.source == "rule" or waiting.name.endswith(_HANDOVERS)):
         return None
-    ops = (each.top_op for each in profile.threads[1:] if each.top_op.site and each.top_op.site != waiting.site)
-    found = merged((op for op in ops if op.phase == "data" and op.pct >= _BUSY_PCT / 2), 1)
-    return found[0] if found else None
+    tops = (each.top_op for each in profile.threads[1:])
+    ops = [op for op in tops if op.site and op.site != waiting.site and op.pct >= _BUSY_PCT / 2]
+    if found := merged((op for op in ops if op.phase == "data"), 1):
+        return found[0]
+    # No rule knows a thread of the user's own making. If there is only one that could fill the queue, it does.
+    found = merged((op for op in ops if op.phase == "other"), 1)
+    return found[0] if len(found) == 1 and waiting.name.endswith(_HANDOVERS) and not process.workers else None
 
 
 def _computes(team: Team, process: Process, profile: Profile) -> bool:
@@ -73,9 +78,11 @@ def _storage_rate(process: Process) -> float | None:
     return sum(each.disk_read_bytes_per_s or 0 for each in (process, *process.workers)) or None
 
 
-def _parallelize(process: Process, profile: Profile, workers: int) -> str:
+def _parallelize(process: Process, profile: Profile, workers: int, waiting: Op | None) -> str:
     if workers:
         return f"raise the DataLoader's num_workers from {workers}"
     if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in profile.frames):
         return "give the DataLoader num_workers, so that it loads beside the training"
+    if waiting and waiting.name.endswith(_HANDOVERS):
+        return "load several batches at once, in more threads or processes"
     return _START_WORKERS.get(process.framework or "", _THREAD)

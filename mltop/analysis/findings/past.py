@@ -36,6 +36,8 @@ class ProcessMoment(NamedTuple):
     stopped: bool
     cpu_pct: float | None
     main_cpu_pct: float | None
+    main_wait_pct: float | None
+    gloo_cpu_pct: float | None
     children_cpu_pct: float | None
     loaders_cpu_pct: float
     starved_pct: float | None
@@ -132,6 +134,8 @@ def _process_moment(process: Process) -> ProcessMoment:
         stopped=process.state in ("stopped", "tracing-stop"),
         cpu_pct=process.cpu_pct,
         main_cpu_pct=next((each.cpu_pct for each in process.threads or () if each.tid == process.pid), None),
+        main_wait_pct=process.cpu_wait_pct,
+        gloo_cpu_pct=total(each.cpu_pct for each in process.threads or () if "gloo" in each.name),
         children_cpu_pct=_greater(process.children_cpu_pct, total(each.cpu_pct for each in process.workers)),
         loaders_cpu_pct=sum(each.cpu_pct or 0 for each in process.workers if each.role == "loader"),
         starved_pct=_starved_pct(process),

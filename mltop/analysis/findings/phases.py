@@ -62,6 +62,7 @@ class _Bound(NamedTuple):
 
 def check_input_bound(team: Team) -> Iterator[Suspect]:
     if not (bound := _find_bound(team, "input_bound", "data") or _waits_for_one_batch(team)):
+        yield from _reloading(team)
         return
     worst, causes = bound[0], _processes(bound)
     loading = explain_loading(team, worst.process, worst.profile)
@@ -79,7 +80,8 @@ def check_checkpoint_bound(team: Team) -> Iterator[Suspect]:
         "Save less often, or in the background (torch.distributed.checkpoint.async_save, Orbax's AsyncCheckpointer). "
         "Writing to a local disk first also helps."
     )
-    yield from _report(team, "checkpoint_bound", "checkpoint", "checkpoints", advice)
+    if not any(_only_loads(profile) for _, profile in team.sampled):
+        yield from _report(team, "checkpoint_bound", "checkpoint", "checkpoints", advice)
 
 
 def check_logging_bound(team: Team) -> Iterator[Suspect]:
@@ -101,6 +103,18 @@ def check_recompiling(team: Team) -> Iterator[Suspect]:
     yield team.suspect(
         "recompiling", "warning", summary, advice, worst.evidence("compilation"), causes, op, again.window_s
     )
+
+
+def _reloading(team: Team) -> Iterator[Suspect]:
+    """Files of tensors that are loaded in step after step are input, though the call is a checkpoint's."""
+    if any(_only_loads(profile) for _, profile in team.sampled):
+        advice = "Load each file once and keep it, map it into memory, or load it ahead in a DataLoader's workers."
+        yield from _report(team, "input_bound", "checkpoint", "loading files", advice)
+
+
+def _only_loads(profile: Profile) -> bool:
+    op = top_op([profile], "checkpoint")
+    return op is not None and "load" in op.name
 
 
 def _report(team: Team, kind: str, phase: str, what: str, advice: str) -> Iterator[Suspect]:

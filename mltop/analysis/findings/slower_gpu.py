@@ -6,7 +6,7 @@ from mltop.analysis.findings.device import BUSY_PCT, Device, figure, together
 from mltop.analysis.findings.peers import Rank, one_wait
 from mltop.analysis.findings.team import Suspect, Team
 from mltop.analysis.findings.words import others_wait, subject
-from mltop.model.units import duration, ranges
+from mltop.model.units import ranges
 
 _SLOWER_CLOCK, _BUSIER = 0.8, 1.3
 
@@ -34,7 +34,7 @@ def find_slower_gpu(team: Team, ranks: Sequence[Rank]) -> Iterator[Suspect]:
         reason = f"runs at {own.clock_mhz:.0f} MHz, and the others at {theirs.clock_mhz:.0f}"
         advice = f"Look for a lower power limit or locked clocks: nvidia-smi -q -d CLOCK,POWER -i {own.gpus[0].index}"
     else:
-        reason = f"has been at work for most of the last {duration(team.scene.window_s)}, while the others mostly spin"
+        reason = "has much more to do, or is slower at it"
         advice = (
             "It gets larger batches, or its GPU is slower or shared. Check that lengths are balanced across ranks, and "
             "that no other process uses that GPU."

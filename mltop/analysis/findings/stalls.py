@@ -90,7 +90,7 @@ def check_stalled(team: Team) -> Iterator[Suspect]:
     evidence = [*_evidence(team, members, still_s), *figure("step time before", max(steps, default=None), "s")]
     summary, advice = _summary(team, odd, op, still_s), _advice(team, causes, op, bool(odd))
     if op and op.phase == "data" and (in_worker := _stuck_worker(causes[0])):
-        summary, op = f"{summary} A loader worker stands {inside(in_worker)}.", in_worker
+        summary, op = f"{summary} A loader worker is {inside(in_worker)}.", in_worker
     found = team.suspect("stalled", severity, summary, advice, evidence, causes, op, still_s)
     standstills = (
         Standstill(
@@ -189,6 +189,8 @@ def _advice(team: Team, causes: Sequence[Process], op: Op | None, odd: bool) -> 
         return f"{_ADVICE[op.phase]} {look}"
     if op and op.phase not in (*PEER_WAITS, *MODEL):
         return f"Find out what that line waits for: a lock, a file or a server. {look}"
+    if odd and op and op.phase == "communication":
+        return f"It is in another collective than the others. Look for a branch that only it takes. {look}"
     if odd:
         return f"It has not joined the collective that the others are in. Look for a branch that only it takes. {look}"
     if not team.distributed:

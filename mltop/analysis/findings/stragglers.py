@@ -6,7 +6,7 @@ from statistics import median_high
 
 from mltop.analysis.findings.device import Device, figure, together
 from mltop.analysis.findings.loading import explain_loading
-from mltop.analysis.findings.peers import Rank, one_wait
+from mltop.analysis.findings.peers import Rank, blocked_in_backward, one_wait
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import MODEL, PAUSES, by_site, margin, share, steady
 from mltop.analysis.findings.slower_gpu import find_slower_gpu
@@ -20,6 +20,7 @@ _ADVICE = {
     "logging": "Only this rank logs that much. Log less often, or from a background thread.",
     "other": "The other ranks spend less time on that line. Find what differs for this one, or spread that work.",
 }
+_WAITS = "It uses little CPU on that line. Find what it waits for there, and the other ranks do not."
 _MORE_WORK = (
     "It has more to compute, or a slower core. Check that batches are equal in size and length across ranks, and that "
     "nothing else uses its CPUs."
@@ -48,6 +49,12 @@ def _peer_wait(profile: Profile) -> float:
     return sum(op.pct for op in profile.ops if _is_peer_wait(op))
 
 
+def _asleep_for_peers(team: Team, rank: Rank) -> float | None:
+    if rank.profile is None:
+        return None
+    return share(rank.profile, "communication") + blocked_in_backward(team, rank.process, rank.profile)
+
+
 def _is_peer_wait(op: Op) -> bool:
     return op.phase == "communication" or (op.phase == "backward" and op.source == "rule")
 
@@ -67,6 +74,9 @@ def _late_hosts(team: Team, ranks: Sequence[Rank]) -> dict[int, float]:
 
     if on_cpu := all(rank.device is None for rank in ranks):
         host = below_usual(lambda rank: _peer_wait(rank.profile) if rank.profile else None)
+        # Backward is work too. CPU time tells how much of it, where that is known.
+        asleep = below_usual(lambda rank: _asleep_for_peers(team, rank))
+        host = {pid: max(gap, asleep[pid]) if gap > 0 else gap for pid, gap in host.items()}
     else:
         host = below_usual(lambda rank: 100 - share(rank.profile, *_HOST_PHASES) if rank.profile else None)
     # The GPU of a rank that is late runs dry, while those of the others spin in the collective.
@@ -122,7 +132,10 @@ def _report_host(team: Team, ranks: Sequence[Rank], gaps: dict[int, float]) -> I
             f"theirs in {what}", sum(share(each, op.phase) for each in theirs) / max(len(theirs), 1), "pct"
         )
         evidence += figure("margin of error", worst.profile.margin_pct, "pct")
-        advice = _ADVICE.get(op.phase, advice)
+        asleep = (
+            worst.device is None and (team.mean(worst.process, "cpu_pct") or 100) < 100 - gaps[worst.process.pid] / 2
+        )
+        advice = _ADVICE.get(op.phase, _WAITS if asleep else advice)
         if op.phase == "data":
             loading = explain_loading(team, worst.process, worst.profile)
             op, advice = (

@@ -93,8 +93,9 @@ def _unexplained_idle(profile: Profile, device: Device) -> float:
     idle_pct = device.idle_pct if device.usual_util_pct is None else min(device.idle_pct, 100 - device.usual_util_pct)
     once = max(share(profile, "other") - 1.5 * steady(profile, "other"), 0)
     explained = share(profile, *PAUSES, "data", "logging", "communication", "idle") + once
-    if profile.longest_stay_s > profile.window_s / 2:
-        return 0
+    launches = (device.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= 50
+    if profile.longest_stay_s > profile.window_s / 2 and not launches:
+        return 0  # one long call, and not a tight loop on one line
     return idle_pct - explained - margin(profile, explained)
 
 

@@ -79,6 +79,30 @@ def test_on_cpus_the_straggler_is_the_rank_that_waits_least(late, stack, number)
     assert found.summary.endswith("The other 3 ranks wait for it.")
 
 
+@pytest.mark.parametrize("wait", [sim.BACKWARD, sim.ALL_REDUCE])
+def test_a_larger_batch_shows_in_cpu_time_though_backward_is_long_on_every_rank(wait):
+    found = sole(Program(step((wait, 0.1)), cpu_pct=50), Program(step(scale=2)))
+    waited = next(each.value for each in found.evidence if each.name == "time that the others wait")
+    assert (found.kind, found.ranks, waited) == ("straggler", (1,), pytest.approx(50, abs=6))
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        sim.line(80, "x = future.result()", sim.Frame("Future.result", "/usr/lib/python3.12/concurrent/_base.py", 1)),
+        sim.line(81, "x = torch.load(path)", sim.torch("serialization.py", "load")),
+        sim.line(84, "shard = torch.load(path)", sim.torch("serialization.py", "load")),
+        (*sim.line(82, "images, labels = fetch(i)"), sim.line(83, "time.sleep(1)", function="fetch")[1]),
+    ],
+)
+def test_loading_without_a_loader_is_known_by_its_words(wait):
+    assert sole(Program(step((wait, 0.2)))).kind == "input_bound"
+
+
+def test_a_tight_loop_on_one_line_is_host_bound():
+    assert sole(Program(only(sim.ITEM), mix(0.04))).kind == "host_bound"
+
+
 @either_card
 def test_on_gpus_a_straggler_is_one_finding_and_not_eight(card):
     ranks = [Program(step((sim.ITEM, 0.12)), card(mix(0.45, SPINNING))) for _ in range(8)]

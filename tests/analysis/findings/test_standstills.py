@@ -29,6 +29,26 @@ def test_a_rank_that_polls_without_end_is_stuck():
     assert (found.kind, found.ranks) == ("stalled", (1,))
 
 
+@pytest.mark.parametrize(
+    ("texts", "cpu_pct", "kinds"),
+    [
+        (["while not flag.is_set(): pass"], 100, ["stalled"]),
+        (["while not all(map(exists, paths)): time.sleep(0.05)"], 1, ["stalled"]),
+        (["time.sleep(0.1)", "if exists(path):"], 1, ["stalled"]),
+        (["while True: a @ a"], 100, []),
+        (["while time.monotonic() < end: pass"], 100, []),
+        (["pass", "while time.time() < end:"], 100, []),
+    ],
+)
+def test_a_loop_that_only_polls_stands_still_though_its_stack_changes(texts, cpu_pct, kinds):
+    number = 200 + 2 * sum(map(ord, texts[-1]))
+    usual = sim.in_loop(sim.line(number, texts[0]), "loss.backward()")
+    call = sim.Frame("exists", "/usr/lib/python3.12/genericpath.py", 19)
+    test = (*sim.line(number + 101, texts[1]), call) if texts[1:] else (*usual, call)
+    loop = [(usual, 0.99), (test, 0.01)] if cpu_pct == 1 else [(usual, 0.05), (test, 0.05)]
+    assert [each.kind for each in alarms(Program(loop, cpu_pct=cpu_pct))] == kinds
+
+
 def test_ranks_that_are_all_alike_get_told_what_to_try():
     found = sole(waiting(), waiting())
     assert ("all alike" in found.summary, "TORCH_DISTRIBUTED_DEBUG" in found.advice) == (True, True)
