@@ -1,5 +1,6 @@
 """Findings: as cards, and as marks on the time axis."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import DASH, dim, known, left_out, section
 from mltop.outputs.run import lasted
 
-_MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 12
+_MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 16
 
 
 def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool = True) -> Content:
@@ -55,16 +56,16 @@ def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
         tag("b", clip(finding.severity, 20), class_="severity"),
         tag("code", clip(finding.kind, 40)),
         dim(when),
-        axis and tag("svg", _span(finding, axis), class_="when", role="img", aria_label="Its part of the run"),
+        tag("svg", _span(finding, axis), class_="when", role="img", aria_label="Its time") if axis else None,
         class_="heading",
     )
     where = (concerned(finding), finding.site and tag("code", finding.site), finding.code and tag("pre", finding.code))
     facts: dict[str, Content] = {
         "Where": [tag("div", each) for each in where if each],
         "Stacks": _terms([(who_stands(each), standing_in(each)) for each in finding.places[:_MOST_ROWS]]),
-        "Evidence": _terms([(_figure(each), each.name) for each in finding.evidence[:_MOST_ROWS]]),
+        "Evidence": _terms([(_figure(each), each.name) for each in finding.evidence[:_MOST_ROWS]], "terms figures"),
         "Explains": [tag("div", each) for each in finding.symptoms[:_MOST_ROWS]],
-        "Advice": finding.advice,
+        "Advice": _with_code(finding.advice) if finding.advice else None,
     }
     return tag(
         "details",
@@ -76,8 +77,12 @@ def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
     )
 
 
-def _terms(rows: Sequence[tuple[str, str]]) -> Content:
-    return tag("div", ((tag("b", term), tag("span", text)) for term, text in rows), class_="terms") if rows else None
+def _with_code(text: str) -> Content:
+    return [tag("code", each) if at % 2 else each for at, each in enumerate(re.split("`([^`]+)`", clip(text)))]
+
+
+def _terms(rows: Sequence[tuple[str, str]], look: str = "terms") -> Content:
+    return tag("div", ((tag("b", term), tag("span", text)) for term, text in rows), class_=look) if rows else None
 
 
 def _figure(evidence: Evidence) -> str:

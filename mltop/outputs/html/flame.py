@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from mltop.analysis.run.spent import Place
-from mltop.model.profile import StackFrame
+from mltop.model.profile import PHASES, StackFrame
 from mltop.model.units import duration
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.parts import colour_of, for_script, known, note
@@ -73,7 +73,7 @@ def _show_largest(root: _Node) -> None:
 
 
 def _rows(key: _Key, node: _Node, depth: int, whole_s: float) -> Iterator[list[object]]:
-    """Parents first. Siblings go by name, so that they keep their places on the live page."""
+    """Parents first."""
     name, where, kind = key
     where = clip(where if len(where) <= 80 else f"…{where[-79:]}")
     yield [
@@ -84,5 +84,11 @@ def _rows(key: _Key, node: _Node, depth: int, whole_s: float) -> Iterator[list[o
         round(node.seconds / whole_s, 6),
         duration(node.seconds),
     ]
-    for each in sorted(each for each, child in node.children.items() if child.shown):
+    for each in sorted((each for each, child in node.children.items() if child.shown), key=_order):
         yield from _rows(each, node.children[each], depth + 1, whole_s)
+
+
+def _order(key: _Key) -> tuple[int, _Key]:
+    """Phases as in the bars. Frames go by name, so that they keep their places on the live page."""
+    name, _, kind = key
+    return [*PHASES].index(name) if kind == "phase" and name in PHASES else len(PHASES), key

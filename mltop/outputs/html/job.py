@@ -34,7 +34,8 @@ _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 
 
 def gpu_hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else "<0.001" if hours else "0"
+    decimals = sum(hours < limit for limit in (100, 10, 1))
+    return "<0.001" if 0 < hours < 0.001 else f"{hours:,.{decimals}f}"
 
 
 def energy(watt_hours: float) -> str:

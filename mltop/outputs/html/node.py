@@ -24,7 +24,7 @@ def node_section(account: Account, run: Run, axis: Axis) -> Content:
     indices = sorted({gpu.index for snapshot in (account.last_with_job, last) for gpu in snapshot.gpus})
 
     def of_gpus(title: str, field: str, form: Form = percent, limit: float | None = 100) -> Content:
-        series = [mean_of((each, field), clip(f"GPU {each}", 12), at) for at, each in enumerate(indices[:_MOST_GPUS])]
+        series = [mean_of((each, field), clip(f"#{each}", 8), at) for at, each in enumerate(indices[:_MOST_GPUS])]
         return graphs.lines(title, series, form, limit)
 
     def highest(field: str) -> float | None:
@@ -41,17 +41,17 @@ def node_section(account: Account, run: Run, axis: Axis) -> Content:
         of_gpus("DRAM activity", "dram_active_pct"),
         of_gpus("GPU memory", "memory_used_bytes", size, highest("memory_total_bytes")),
         of_gpus("GPU power", "power_w", "{:.0f} W".format, highest("power_limit_w")),
-        graphs.lines("CPU", [mean_of("cpu_pct")], percent, 100),
-        graphs.lines("Host memory", [mean_of("memory_used_bytes")], size, last.host.memory_total_bytes),
         traffic("RDMA", "rdma"),
         traffic("Network", "network"),
+        graphs.lines("CPU", [mean_of("cpu_pct")], percent, 100),
+        graphs.lines("Host memory", [mean_of("memory_used_bytes")], size, last.host.memory_total_bytes),
     ]
     if not any(figures):
         return None
     marked = "A band along the top marks a finding. " * any(each.severity != "info" for each in run.findings)
     return section(
         "graphs",
-        "Over time",
+        "GPUs and host" if indices else "Host",
         note(f"{marked}A blank is a time without figures."),
         tag("div", figures, class_="graphs"),
         left_out(indices, _MOST_GPUS, "GPU"),

@@ -27,7 +27,7 @@ from mltop.outputs.html.parts import (
     stacked_bar,
 )
 from mltop.outputs.notices import explain_no_gpu, find_notices
-from mltop.outputs.process_rows import short_command
+from mltop.outputs.process_rows import by_gpu, process_rows, short_command
 
 _MOST_ROWS, _MOST_NOTICES = 128, 12
 _LOOKS = {"fault": "critical", "warning": "warning"}
@@ -35,8 +35,8 @@ _LOOKS = {"fault": "critical", "warning": "warning"}
 
 def present_section(snapshot: Snapshot) -> Html:
     gpus = snapshot.gpus
-    processes = [each for each in snapshot.processes if each.role != "launcher"]
-    processes.sort(key=lambda each: (min((use.index for use in each.gpus), default=float("inf")), each.rank or 0))
+    rows = process_rows(snapshot.processes, order=lambda row: (row.process.rank or 0,) if row.depth else by_gpu(row))
+    processes = [row.process for row in rows if row.kind == "process" and row.process.role != "launcher"]
     parts: dict[str, Content] = {
         "findings": (verdict(snapshot), cards(snapshot.findings)),
         "gpus": (_GPUS.of(gpus[:_MOST_ROWS]), left_out(gpus, _MOST_ROWS, "GPU")) if gpus else None,
@@ -65,7 +65,7 @@ def _traffic(sent: float | None, received: float | None) -> Content:
 
 def _processes(processes: list[Process]) -> Content:
     shown = processes[:_MOST_ROWS]
-    names = phase_legend(each.profile and each.profile.phases for each in shown)
+    names = phase_legend(each.profile.phases for each in shown if each.profile)
     return _PROCESSES.of(shown), names, left_out(processes, _MOST_ROWS, "process")
 
 
@@ -116,7 +116,7 @@ _PROCESSES = Table[Process](
     (Column("Rank"), lambda each: figure(each.rank, str)),
     (Column("GPU"), lambda each: clip(ranges(use.index for use in each.gpus), 30) or DASH),
     (Column("Host time", "wide"), _host_time),
-    (Column("Step", "number minor"), lambda each: figure(each.profile and each.profile.step_s, estimate)),
+    (Column("Step", "number minor"), lambda each: figure(each.profile.step_s if each.profile else None, estimate)),
     (Column("Util", "number minor"), lambda each: figure(gpu_util(each), percent)),
     (Column("GPU mem", "number minor"), lambda each: figure(total(use.memory_bytes for use in each.gpus), size)),
     (Column("CPU", "number minor", "100% is one core"), lambda each: figure(each.cpu_pct, percent)),

@@ -1,0 +1,125 @@
+"""`mltop serve`."""
+
+import contextlib
+import errno
+import math
+import os
+import re
+import sys
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mltop.analysis.selection import Selection
+from mltop.cli import options
+from mltop.cli.feeding import RAS_WARNING, open_feed
+from mltop.cli.running import run_until_signalled
+from mltop.feeds.feed import Feed, FeedOptions
+
+if TYPE_CHECKING:
+    from mltop.outputs.server.site import Site
+
+_TOKEN_VARIABLE = "MLTOP_TOKEN"
+_REMEDIES = {
+    errno.EADDRINUSE: "the port is in use. Choose another with --port, or --port 0 for a free one",
+    errno.EADDRNOTAVAIL: "this machine has no such address",
+    errno.EACCES: "only root may use this port. Choose another with --port",
+}
+
+
+def _address(ctx: click.Context, param: click.Parameter, value: str) -> IPv4Address | IPv6Address:
+    try:
+        return ip_address("127.0.0.1" if value == "localhost" else value.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is no IP address. 0.0.0.0 stands for all of this machine's.") from None
+
+
+def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    os.environ.pop(_TOKEN_VARIABLE, None)  # the samplers need not inherit it
+    if value is not None and not re.fullmatch(r"[!-~]+", value):
+        raise click.BadParameter("it must be ASCII without blanks, and not empty. Make one with: openssl rand -hex 16")
+    return value
+
+
+@click.command()
+@click.option(
+    "--port", metavar="N", type=click.IntRange(0, 65535), default=6587, show_default=True, help="0 picks a free one."
+)
+@click.option(
+    "--bind",
+    "address",
+    metavar="ADDRESS",
+    default="127.0.0.1",
+    show_default=True,
+    callback=_address,
+    help="The IP address to listen on. Any but loopback needs a token.",
+)
+@click.option(
+    "--token",
+    metavar="TOKEN",
+    envvar=_TOKEN_VARIABLE,
+    callback=_token,
+    help=f"What clients must send. Other users can read a command line, so prefer {_TOKEN_VARIABLE}.",
+)
+@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
+@options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
+@options.nccl_ras
+def serve(
+    *,
+    port: int,
+    address: IPv4Address | IPv6Address,
+    token: str | None,
+    pids: tuple[int, ...],
+    users: tuple[str, ...],
+    gpus: tuple[str, ...],
+    demo: str | None,
+    sysfs: Path,
+    dcgm_url: str | None,
+    interval_s: float,
+    duration_s: float | None,
+    no_stacks: bool,
+    budget_pct: float | None,
+    rule_files: tuple[Path, ...],
+    nccl_ras: bool,
+) -> None:
+    """Serve a read-only web page, JSON and metrics.
+
+    The page is at /, the latest snapshot at /snapshot.json, and Prometheus metrics at /metrics.
+    """
+    if not (address.is_loopback or token):
+        raise click.UsageError(
+            f"Other machines can reach {address}, so it needs a token: set {_TOKEN_VARIABLE}, or give --token."
+        )
+    if nccl_ras and demo:
+        raise click.UsageError("--nccl-ras does not go with --demo.")
+    from mltop.outputs.server.listener import Listener
+    from mltop.outputs.server.site import Site
+
+    wanted = FeedOptions(
+        pids=pids,
+        selection=Selection(users, gpus),
+        interval_s=interval_s,
+        stacks=not no_stacks,
+        timeline=True,
+        rule_files=rule_files,
+        nccl_ras=nccl_ras,
+    )
+    feed, site = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct), Site(interval_s)
+    try:
+        listener = Listener(address, port, site, token)
+    except OSError as error:
+        reason = _REMEDIES.get(error.errno or 0, error.strerror)
+        sys.exit(f"mltop: cannot listen on {address}, port {port}: {reason}")
+    with listener:
+        run_until_signalled(_follow(feed, site, listener.url, duration_s or math.inf, nccl_ras))
+
+
+async def _follow(feed: Feed, site: "Site", url: str, duration_s: float, nccl_ras: bool) -> None:
+    click.echo(f"mltop: Serving on {url}", err=True)
+    if nccl_ras:
+        click.echo(f"mltop: {RAS_WARNING}", err=True)
+    async with contextlib.aclosing(feed.snapshots(duration_s)) as snapshots:
+        async for snapshot in snapshots:
+            site.add(snapshot)

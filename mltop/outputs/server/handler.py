@@ -1,0 +1,97 @@
+"""One request."""
+
+import io
+import re
+import socket
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import BaseServer
+from typing import Any
+
+from mltop.outputs.html.document import policy
+from mltop.outputs.server.access import holds_token, names_loopback
+from mltop.outputs.server.site import Site
+
+_LONGEST_HEAD = 65536
+_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
+_FOREIGN_HOST = "Without a token, mltop answers only to localhost and loopback addresses."
+_NO_TOKEN = "Send the token as a bearer token, or as the password with any user name."
+
+
+class _Head(io.BufferedReader):
+    """http.server alone would take 6 MB of headers from each client."""
+
+    _left = _LONGEST_HEAD
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        line = super().readline(self._left)
+        self._left -= len(line)
+        if not line.endswith(b"\n"):
+            raise ConnectionAbortedError("the request is too long, or was cut off")
+        return line
+
+
+class Handler(BaseHTTPRequestHandler):
+    rbufsize = 0
+    default_request_version = "HTTP/1.0"
+
+    def __init__(self, request: socket.socket, client: Any, server: BaseServer, site: Site, token: str | None) -> None:
+        self._site, self._token = site, token
+        super().__init__(request, client, server)
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile = _Head(self.rfile)  # type: ignore[arg-type]  # it is raw, with an rbufsize of 0
+
+    def parse_request(self) -> bool:
+        if not super().parse_request():
+            return False
+        hosts = self.headers.get_all("Host") or []
+        if self._token is None and not (len(hosts) == 1 and names_loopback(hosts[0])):
+            self._refuse(HTTPStatus.FORBIDDEN, _FOREIGN_HOST)
+        elif self._token is not None and not holds_token(self.headers.get("Authorization", ""), self._token):
+            self._refuse(HTTPStatus.UNAUTHORIZED, _NO_TOKEN, {"WWW-Authenticate": 'Basic realm="mltop"'})
+        elif self.command not in ("GET", "HEAD"):
+            self._refuse(HTTPStatus.METHOD_NOT_ALLOWED, "mltop is read-only.", {"Allow": "GET, HEAD"})
+        else:
+            return True
+        return False
+
+    def do_GET(self) -> None:
+        if (path := self.path.partition("?")[0]) not in self._site.paths:
+            self._refuse(HTTPStatus.NOT_FOUND, f"mltop serves {', '.join(self._site.paths)}.")
+        elif (body := self._site.body(path)) is None:
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "There is no snapshot yet.", {"Retry-After": "1"})
+        elif _GZIP.search(self.headers.get("Accept-Encoding", "")):
+            self._answer(HTTPStatus.OK, body.gzipped, {"Content-Type": body.content_type, "Content-Encoding": "gzip"})
+        else:
+            self._answer(HTTPStatus.OK, body.plain, {"Content-Type": body.content_type})
+
+    do_HEAD = do_GET
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        self._refuse(HTTPStatus(code), HTTPStatus(code).phrase)
+
+    def version_string(self) -> str:
+        return "mltop"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A log would hold foreign text, and a terminal that stops reading would hold up the answer."""
+
+    def _refuse(self, status: HTTPStatus, reason: str, headers: dict[str, str] | None = None) -> None:
+        self._answer(status, f"{reason}\n".encode(), {"Content-Type": "text/plain; charset=utf-8", **(headers or {})})
+
+    def _answer(self, status: HTTPStatus, body: bytes, headers: dict[str, str]) -> None:
+        always = {
+            "Content-Length": str(len(body)),
+            "Cache-Control": "no-store",
+            "Content-Security-Policy": f"{policy(live=True)}; frame-ancestors 'none'",
+            "Cross-Origin-Resource-Policy": "same-origin",
+            "X-Content-Type-Options": "nosniff",
+        }
+        self.send_response(status)
+        for name, value in (headers | always).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
