@@ -28,6 +28,8 @@ def test_the_wheel_holds_all_that_the_three_forms_need(tmp_path, terminal):
         json.loads(output(site / "bin/mltop", "--demo", "--json"))["processes"][1]["profile"]["phases"]["forward"] > 0
     )
     assert b"SIMULATED" in output(site / "bin/mltop", "--demo", "--once")
+    assets = "mltop/outputs/html/assets/*"
+    assert {each.name for each in site.glob(assets)} == {each.name for each in ROOT.glob(assets)} != set()
     tmux = terminal(env=env)
     tmux.run(site / "bin/mltop", "--demo")
     tmux.wait_for("2 Processes")

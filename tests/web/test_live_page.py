@@ -1,0 +1,56 @@
+from urllib.parse import quote
+
+from mltop.outputs.html.live import render_live
+from tests.recordings import played
+from tests.running import eventually
+from tests.web import hostile
+from tests.web.serving import TOKEN, serving
+
+
+def catch_up(browser, site, snapshots):
+    for snapshot in snapshots:
+        site.add(snapshot)
+    eventually(lambda: browser.one("main").get_attribute("data-time") == snapshots[-1].time.isoformat())
+
+
+def test_it_updates_and_keeps_its_place(browser):
+    with serving(played()[:10]) as (url, site):
+        browser.visit(url)
+        assert len(browser.all("#now-gpus tbody tr")) == 8
+        assert "48214" in browser.texts("#now-processes td")
+        assert browser.texts("#now .sentence") == [played()[9].findings[0].summary]
+        browser.one("#now .finding summary").click()
+        forward = browser.one(".job[open] .frames .phase.p-forward")
+        forward.click()
+        place = "return arguments[0].getBoundingClientRect().top"
+        before, width = browser.execute_script(place, forward), forward.rect["width"]
+
+        catch_up(browser, site, played()[10:])
+        assert "20 snapshots" in browser.texts(".tiles span")
+        assert browser.execute_script("return scrollY") > 0
+        assert abs(browser.execute_script(place, forward) - before) < 2
+        assert forward.rect["width"] == width
+        assert not browser.all("#now .finding[open]")
+        assert browser.one("#status").text == "● Live"
+        assert (browser.complaints(), browser.requests()) == ([], {url})
+
+        browser.execute_script("const now = Date.now; Date.now = () => now() + 60000")
+        eventually(lambda: "no new snapshot" in browser.one("#status").text)
+    eventually(lambda: "does not answer" in browser.one(".stale #status").text)
+
+
+def test_it_works_with_a_token_and_hostile_text_stays_text(browser):
+    first, second = hostile.with_text()
+    with serving([first], TOKEN) as (url, site):
+        browser.visit(url.replace("//", f"//anyone:{quote(TOKEN)}@"))
+        catch_up(browser, site, [second])
+        assert "</script><img" in browser.texts("#now-processes .cut")[0]
+        assert browser.all("img, #evil") == []
+        assert browser.complaints() == []
+        assert {each.rpartition("/")[0].rpartition("@")[2].removeprefix("http://") for each in browser.requests()} == {
+            url.split("/")[2]
+        }
+
+
+def test_it_waits_for_the_first_snapshot():
+    assert "Waiting for the first snapshot." in render_live(None, 1)
