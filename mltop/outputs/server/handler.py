@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def setup(self) -> None:
         super().setup()
-        self.rfile = _Head(self.rfile)  # type: ignore[arg-type]  # it is raw, with an rbufsize of 0
+        self.rfile = _Head(self.rfile)  # which is raw, with an rbufsize of 0
 
     def parse_request(self) -> bool:
         if not super().parse_request():
