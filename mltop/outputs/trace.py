@@ -1,86 +1,205 @@
 """Snapshots as a trace in Chrome's format, which Perfetto opens."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from mltop import __version__
+from mltop.model.codec import encode
+from mltop.model.finding import Finding
+from mltop.model.profile import Profile, StackFrame, TimedStack
 from mltop.model.snapshot import Snapshot
+from mltop.outputs.tracks import WHOLE, Group, Span, Track, Tracks, Window, frame_name, label
 
-Event = dict[str, Any]
+Write = Callable[[bytes], object]
 
-_HOST_PID = 0
-_GPU_COUNTERS = ("util_pct", "sm_active_pct", "tensor_active_pct", "dram_active_pct", "memory_used_bytes", "power_w")
+_GPU_COUNTERS = (
+    "util_pct",
+    "sm_active_pct",
+    "tensor_active_pct",
+    "dram_active_pct",
+    "memory_used_bytes",
+    "power_w",
+    "pcie_rx_bytes_per_s",
+    "pcie_tx_bytes_per_s",
+    "nvlink_rx_bytes_per_s",
+    "nvlink_tx_bytes_per_s",
+)
 _HOST_COUNTERS = (
     "cpu_pct",
+    "memory_used_bytes",
     "network_rx_bytes_per_s",
     "network_tx_bytes_per_s",
     "rdma_rx_bytes_per_s",
     "rdma_tx_bytes_per_s",
 )
-# Snapshots carry wall time, so the same instant can differ by this much between two of them.
-_JOIN_US = 2000
+_LINK_COUNTERS = ("rx_bytes_per_s", "tx_bytes_per_s")
+_HOST_PID = 5_000_000  # Linux's ids end at 2**22, so this one and those after it are free
+_MOST_FRAMES = 200  # Perfetto limits the depth
+_KINDS = (b"phase", b"op", *[b"frame"] * _MOST_FRAMES)
+_MOST_FINDINGS = 200
 
 
-def build_trace(snapshots: Iterable[Snapshot]) -> dict[str, Any]:
-    """A track for each process, with phases, ops and frames nested in that order, and counters for the host."""
-    events: list[Event] = []
-    tracks: dict[tuple[int, str], _Track] = {}
-    names: dict[int, str] = {}
+def write_chrome(snapshots: Iterable[Snapshot], write: Write, window: Window = WHOLE) -> list[str]:
+    """A track for each thread, with phases, ops and frames nested in that order. Returns notes for the user."""
+    about = {"exporter": f"mltop {__version__}", "spans": "Host time from stack samples, not GPU kernel time."}
+    write(b'{"displayTimeUnit":"ms","otherData":%b,"traceEvents":[\n' % encode(about))
+    tracks, ids = Tracks(window), _Ids()
+    findings = _Findings(write, tracks, ids)
+    nests: dict[Track, _Nest] = {}
     for snapshot in snapshots:
-        now_us = round(snapshot.time.timestamp() * 1e6)
-        names[_HOST_PID] = snapshot.host.name + (" (simulated)" if snapshot.simulated else "")
-        events += _counters(snapshot, now_us)
-        for process in snapshot.processes:
-            if (profile := process.profile) is None:
-                continue
-            for span in profile.timeline or ():
-                names[process.pid] = (process.name or "") if process.rank is None else f"rank {process.rank}"
-                if (process.pid, span.thread) not in tracks:
-                    tracks[process.pid, span.thread] = _Track(events, process.pid, len(tracks) + 1, span.thread)
-                frames = (profile.frames[index] for index in span.frames)
-                levels = [("phase", span.phase), ("op", span.op)]
-                levels += [("frame", f"{frame.name} ({frame.file}:{frame.line})") for frame in frames]
-                start_us = now_us + round(span.start_s * 1e6)
-                tracks[process.pid, span.thread].add(levels, start_us, start_us + round(span.duration_s * 1e6))
-    events += [{"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}} for pid, name in names.items()]
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+        tracks.advance(snapshot)
+        if tracks.in_window:
+            write(b"".join(_counters(snapshot, tracks.interval_us[0])))
+            findings.add(snapshot.findings)
+        present = set()
+        for group, process in tracks.sampled(snapshot):
+            present.add(group)
+            if process.profile and process.profile.timeline:
+                levels = _levels_in(process.profile)
+                for span in tracks.spans(group, process.profile.timeline):
+                    if span.track not in nests:
+                        nests[span.track] = _Nest(write, *ids.of(span.track))
+                    nests[span.track].add(span, levels(span.stack))
+        for track in [track for track in nests if track.group not in present]:
+            nests.pop(track).close(early=True)
+    for nest in nests.values():
+        nest.close()
+    findings.add(())
+    for event in ids.names(tracks.groups):
+        write(encode(event) + b",\n")
+    write(encode(_metadata("process_sort_index", _HOST_PID, sort_index=0)) + b",\n")
+    write(encode(_metadata("process_name", _HOST_PID, name=tracks.host)) + b"\n]}\n")
+    lack = "Stacks without a timeline are left out. Use --format speedscope, or save the lines with --timeline."
+    return tracks.notes + [lack] * tracks.lacked_timelines
 
 
-class _Track:
+class _Ids:
+    """A process keeps its PID, unless an earlier one has had it."""
+
+    def __init__(self) -> None:
+        self.spare = itertools.count(_HOST_PID + 1)
+        self._pids: dict[Group, int] = {}
+        self._tids: dict[Track, int] = {}
+        self._taken: set[int] = set()
+
+    def of(self, track: Track) -> tuple[int, int]:
+        if (group := track.group) not in self._pids:
+            free = 0 < group.pid < _HOST_PID and group.pid not in self._taken
+            self._pids[group] = self._tids[track] = group.pid if free else next(self.spare)
+            self._taken.add(group.pid)
+        elif track not in self._tids:
+            self._tids[track] = next(self.spare)
+        return self._pids[group], self._tids[track]
+
+    def names(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        for place, group in enumerate(filter(self._pids.__contains__, groups), 1):
+            pid = self._pids[group]
+            yield _metadata("process_name", pid, name=group.name + f", PID {group.pid}" * (pid != group.pid))
+            yield _metadata("process_sort_index", pid, sort_index=place)
+            for track in filter(self._tids.__contains__, group.tracks.values()):
+                yield _metadata("thread_name", pid, name=f"{track.name} (sampled)") | {"tid": self._tids[track]}
+
+
+class _Nest:
     """Joins neighbouring spans into one event, level by level, for as long as they agree."""
 
-    def __init__(self, events: list[Event], pid: int, tid: int, name: str) -> None:
-        self._events = events
-        self._place = {"pid": pid, "tid": tid}
-        self._open: list[tuple[Hashable, Event]] = []
+    def __init__(self, write: Write, pid: int, tid: int) -> None:
+        self._write = write
+        self._form = b'{"ph":"X","name":%%b,"cat":"%%b,sampled","ts":%%d,"dur":%%d,"pid":%d,"tid":%d},\n' % (pid, tid)
+        self._names: tuple[bytes, ...] = ()
+        self._starts_us: list[int] = []
         self._end_us = 0
-        events.append({"ph": "M", "name": "thread_name", **self._place, "args": {"name": f"{name} (sampled)"}})
 
-    def add(self, levels: list[tuple[str, str]], start_us: int, end_us: int) -> None:
-        if start_us - self._end_us > _JOIN_US:
-            self._open = []
-        else:
-            start_us = self._end_us
-        self._end_us = max(end_us, start_us)
-        for depth, level in enumerate(levels):
-            if depth >= len(self._open) or self._open[depth][0] != level:
-                event: Event = {
-                    "ph": "X",
-                    "cat": f"{level[0]},sampled",
-                    "name": level[1],
-                    "ts": start_us,
-                    **self._place,
-                }
-                self._open[depth:] = [(level, event)]
-                self._events.append(event)
-            event = self._open[depth][1]
-            event["dur"] = self._end_us - event["ts"]
-        del self._open[len(levels) :]
+    def add(self, span: Span, names: tuple[bytes, ...]) -> None:
+        shared = 0
+        for before, now in zip(() if span.gap_us else self._names, names, strict=False):
+            if before != now:
+                break
+            shared += 1
+        self.close(shared, early=shared < len(names) and names[shared] in self._names[shared:])
+        self._starts_us += [span.start_us] * (len(names) - shared)
+        self._names, self._end_us = names, span.end_us
+
+    def close(self, kept: int = 0, *, early: bool = False) -> None:
+        """Outermost first, which is how viewers order events with the same times."""
+        # Where one event ends as another of its name begins, speedscope takes them for one, and loses the nesting.
+        form, end_us = self._form, self._end_us - early
+        levels = zip(self._names[kept:], _KINDS[kept:], self._starts_us[kept:], strict=False)
+        self._write(b"".join([form % (name, kind, start_us, end_us - start_us) for name, kind, start_us in levels]))
+        del self._starts_us[kept:]
 
 
-def _counters(snapshot: Snapshot, now_us: int) -> Iterator[Event]:
-    figures = [(name, getattr(snapshot.host, name)) for name in _HOST_COUNTERS]
-    answering = (gpu for gpu in snapshot.gpus if gpu.state == "ok")
-    figures += [(f"GPU {gpu.index} {name}", getattr(gpu, name)) for gpu in answering for name in _GPU_COUNTERS]
-    for name, value in figures:
-        if value is not None:
-            yield {"ph": "C", "name": name, "pid": _HOST_PID, "ts": now_us, "args": {"value": value}}
+class _Findings:
+    """Findings overlap without nesting, so each one that lasts has a thread to itself."""
+
+    def __init__(self, write: Write, tracks: Tracks, ids: _Ids) -> None:
+        self._write, self._tracks, self._ids = write, tracks, ids
+        self._open: dict[str, dict[str, Any]] = {}
+        self._free: dict[str, list[tuple[int, int]]] = {}  # by kind: a thread, and since when
+
+    def add(self, findings: tuple[Finding, ...]) -> None:
+        current = {each.id: each for each in findings[:_MOST_FINDINGS]}
+        for key in [key for key in self._open if key not in current]:
+            event = self._open.pop(key)
+            self._write(encode(event) + b",\n")
+            self._free.setdefault(event["name"], []).append((event["tid"], event["ts"] + event["dur"] + 1))
+        now_us = self._tracks.interval_us[1]
+        for key, finding in current.items():
+            if key not in self._open:
+                tid, free_us = self._thread_for(kind := label(finding.kind))
+                start_us = max(min(self._tracks.time_us(finding.since), now_us - 1), free_us)
+                self._open[key] = {"ph": "X", "name": kind, "cat": "finding", "pid": _HOST_PID, "tid": tid}
+                self._open[key] |= {"ts": start_us, "args": _describe(finding)}
+            event = self._open[key]
+            event["dur"] = max(now_us - event["ts"], 1)
+            if finding.severity == "critical" != event["args"]["severity"]:
+                event["args"] = _describe(finding)
+
+    def _thread_for(self, kind: str) -> tuple[int, int]:
+        if self._free.get(kind):
+            return self._free[kind].pop()
+        tid = next(self._ids.spare)
+        self._write(encode(_metadata("thread_name", _HOST_PID, name=f"finding: {kind}") | {"tid": tid}) + b",\n")
+        return tid, 0
+
+
+def _describe(finding: Finding) -> dict[str, object]:
+    return {name: getattr(finding, name) for name in ("severity", "summary", "advice", "site", "pids", "ranks")}
+
+
+def _levels_in(profile: Profile) -> Callable[[TimedStack], tuple[bytes, ...]]:
+    frame = functools.cache(lambda index: _quoted_frame(profile.frames[index]))
+
+    @functools.cache
+    def levels(phase: str, op: str, frames: tuple[int, ...]) -> tuple[bytes, ...]:
+        return _quoted(phase), _quoted(op), *map(frame, frames[-_MOST_FRAMES:])
+
+    return lambda stack: levels(stack.phase, stack.op, stack.frames)
+
+
+@functools.lru_cache(2**14)
+def _quoted_frame(frame: StackFrame) -> bytes:
+    return encode(frame_name(frame))
+
+
+@functools.lru_cache(2**12)
+def _quoted(text: str) -> bytes:
+    return encode(label(text))
+
+
+def _metadata(kind: str, pid: int, **args: object) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": pid, "args": args}
+
+
+def _counters(snapshot: Snapshot, start_us: int) -> Iterator[bytes]:
+    """Viewers hold a value until the next, so it stands at the start of the interval that it was measured over."""
+    parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, _HOST_COUNTERS)]
+    parts += [(f"GPU {gpu.index} ", gpu, _GPU_COUNTERS) for gpu in snapshot.gpus if gpu.state == "ok"]
+    parts += [(f"{link.name} ", link, _LINK_COUNTERS) for link in snapshot.links]
+    form = b'{"ph":"C","name":%%b,"pid":%d,"ts":%d,"args":{"value":%%a}},\n' % (_HOST_PID, start_us)
+    for prefix, part, names in parts:
+        for name in names:
+            if (value := getattr(part, name)) is not None and abs(value) < 2**63:
+                yield form % (_quoted(prefix + name), value)

@@ -1,6 +1,17 @@
 """Reads a trace in Chrome's format as a viewer would."""
 
+import io
+import json
 from collections import Counter, defaultdict
+
+from mltop.outputs.trace import write_chrome
+from mltop.outputs.tracks import WHOLE
+
+
+def trace_of(snapshots, window=WHOLE):
+    file = io.BytesIO()
+    write_chrome(snapshots, file.write, window)
+    return json.loads(file.getvalue())["traceEvents"]
 
 
 def assert_nested(events):
@@ -12,10 +23,10 @@ def assert_nested(events):
     for track in tracks.values():
         ends = []
         for event in sorted(track, key=lambda event: (event["ts"], -event["dur"])):
-            assert event["dur"] >= 0
+            assert event["dur"] > 0
             ends = [end for end in ends if end > event["ts"]]
             assert all(event["ts"] + event["dur"] <= end for end in ends), event
-            assert not event["dur"] or bool(ends) != event["cat"].startswith("phase"), event
+            assert bool(ends) != event["cat"].startswith(("phase", "finding")), event
             ends.append(event["ts"] + event["dur"])
 
 

@@ -1,0 +1,70 @@
+"""The file that an export goes to."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from mltop.recording.limits import RecordingError
+
+_STANDARD = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
+
+
+class Destination:
+    """`folder` is where to spool; None for a stream, which leaves that to `TMPDIR`."""
+
+    def __init__(self, file: IO[bytes], folder: Path | None) -> None:
+        self._file, self.folder, self.size = file, folder, 0
+
+    def write(self, data: bytes) -> None:
+        self.size += self._file.write(data)
+
+
+@contextlib.contextmanager
+def open_destination(name: str, recording: Path) -> Iterator[Destination]:
+    """A file appears only when it is complete. A reader that has seen enough, such as `head`, is no error."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # Opening such a name anew would empty the file that the shell appends to.
+    descriptor = int(found[1]) if (found := _DESCRIPTOR.fullmatch(name)) else _STANDARD.get(name)
+    try:
+        path = Path(os.path.realpath(name if descriptor is None else f"/proc/self/fd/{descriptor}"))
+        if _belongs_to(recording, path):
+            raise RecordingError(f"cannot write {name}: that is in the place of a recording. Choose another path")
+        if descriptor is not None or name.endswith("/") or (os.path.exists(name) and not os.path.isfile(name)):
+            with open(name if descriptor is None else os.dup(descriptor), "wb") as file:
+                yield Destination(file, None)
+        else:
+            with _replacing(path) as whole:
+                yield Destination(whole, path.parent)
+    except BrokenPipeError:
+        sys.exit(0)
+    except OSError as error:
+        raise RecordingError(f"cannot write {'the output' if name == '-' else name}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    descriptor, partial = tempfile.mkstemp(".part", ".mltop-", path.parent)
+    try:
+        with open(descriptor, "wb", buffering=2**20) as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _belongs_to(recording: Path, path: Path) -> bool:
+    if path.name.endswith(".jsonl.zst") or (path.parent.exists() and path.parent.samefile(recording)):
+        return True
+    parts = recording.iterdir() if recording.is_dir() else [recording]
+    return path.exists() and any(part.exists() and path.samefile(part) for part in parts)

@@ -1,0 +1,128 @@
+"""`mltop export`."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mltop.cli import options
+from mltop.cli.moments import Moment
+from mltop.cli.reading import open_recording, read_snapshots, state_losses
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import byte_count
+from mltop.recording.limits import RecordingError
+
+if TYPE_CHECKING:
+    from mltop.cli.destination import Destination
+    from mltop.outputs.tracks import Window
+    from mltop.recording.reader import Recording
+
+_ENDINGS = {
+    "chrome": (".trace.json",),
+    "speedscope": (".speedscope.json",),
+    "csv": (".csv",),
+    "html": (".html", ".htm"),
+}
+# What a viewer in a browser can be expected to load, and what else to do about more.
+_LIMITS = {
+    "chrome": (500_000_000, ", use --format speedscope, or serve it with Perfetto's trace_processor --httpd"),
+    "speedscope": (200_000_000, ""),
+}
+
+
+@click.command()
+@options.recording
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(_ENDINGS), case_sensitive=False),
+    help="chrome is for Perfetto.  [default: by the ending, .trace.json, .speedscope.json, .csv or .html]",
+)
+@click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(readable=False), help="Or - for stdout.")
+@options.together(options.since, options.until, options.pids)
+def export(
+    *, path: Path, form: str | None, output: str, since: Moment | None, until: Moment | None, pids: tuple[int, ...]
+) -> None:
+    """Convert a recording into a trace, a profile, a table of metrics or a report."""
+    from mltop.cli.destination import open_destination
+    from mltop.outputs.tracks import Window
+
+    form = form or next((each for each, endings in _ENDINGS.items() if output.lower().endswith(endings)), None)
+    if form is None:
+        raise click.UsageError(f"The file's ending does not tell the format. Add --format {'|'.join(_ENDINGS)}.")
+    recording = open_recording(path)
+    window = Window(*(each and each.within(recording.start, recording.end) for each in (since, until)))
+    snapshots = read_snapshots(recording, since, until, title="Exporting")
+    if form in ("chrome", "speedscope"):
+        snapshots = _with_next(snapshots, recording, window)
+    if pids:
+        snapshots = _only(snapshots, pids, path)
+    with open_destination(output, path) as destination:
+        notes = _write(form, snapshots, destination, window, recording)
+    state_losses(recording)
+    most_bytes, remedy = _LIMITS.get(form, (destination.size, ""))
+    if destination.size > most_bytes:
+        size = f"At {byte_count(destination.size)}, it may be too large for a browser, which takes about"
+        notes.append(f"{size} {byte_count(most_bytes)}. Choose a part with --since, --until or --pid{remedy}.")
+    for note in notes:
+        click.echo(f"mltop: {note}", err=True)
+
+
+def _write(
+    form: str, snapshots: Iterator[Snapshot], destination: "Destination", window: "Window", recording: "Recording"
+) -> list[str]:
+    import itertools
+    import tempfile
+
+    first = next(snapshots)  # so that an empty choice fails before anything is written
+    whole = itertools.chain([first], snapshots)
+    if form == "chrome":
+        from mltop.outputs.trace import write_chrome
+
+        return write_chrome(whole, destination.write, window)
+    if form == "speedscope":
+        from mltop.outputs.speedscope import write_speedscope
+
+        with tempfile.TemporaryFile(dir=destination.folder) as scratch:
+            return write_speedscope(whole, destination.write, scratch, window)
+    if form == "csv":
+        from mltop.outputs.metrics_csv import write_csv
+
+        return write_csv(whole, destination.write)
+    from mltop.analysis.run.account import Account
+    from mltop.outputs.html.report import render_report
+
+    account = Account(first)
+    for snapshot in snapshots:
+        account.add(snapshot)
+    destination.write(render_report(account, tuple(recording.losses)).encode())
+    return []
+
+
+def _with_next(snapshots: Iterator[Snapshot], recording: "Recording", window: "Window") -> Iterator[Snapshot]:
+    """The stacks just before `--until` are in the snapshot after it."""
+    yield from snapshots
+    if window.until:
+        after = recording.position_at(window.until + timedelta(microseconds=1))
+        yield from (snapshot for _, snapshot in recording.snapshots(after, after + 1))
+
+
+def _only(snapshots: Iterator[Snapshot], pids: tuple[int, ...], path: Path) -> Iterator[Snapshot]:
+    """A launcher stands for its ranks, and a worker for its trainer. Findings of other jobs are left out."""
+    from msgspec.structs import replace
+
+    from mltop.analysis.selection import Selection, select, with_peers
+
+    wanted, found, peers = set(pids), False, set(pids)
+    for snapshot in snapshots:
+        chosen = wanted | {each.pid for each in snapshot.processes if wanted & {w.pid for w in each.workers}}
+        while below := {each.pid for each in snapshot.processes if each.ppid in chosen} - chosen:
+            chosen |= below
+        part = select(snapshot, Selection(), chosen)
+        found, peers = found or bool(part.processes), with_peers(snapshot, chosen) if part.processes else peers
+        findings = tuple(each for each in part.findings if not each.pids or not peers.isdisjoint(each.pids))
+        yield replace(part, findings=findings)
+    if not found:
+        raise RecordingError(f"{path} has no process with PID {', '.join(map(str, pids))} in that time")

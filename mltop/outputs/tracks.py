@@ -1,0 +1,144 @@
+"""What the trace formats share: one clock, each thread's spans without overlaps, and their names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
+
+from mltop.model.process import Process, ProcessKey
+from mltop.model.profile import StackFrame, TimedStack
+from mltop.model.snapshot import Snapshot
+from mltop.model.text import printable
+
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=timezone.utc), timedelta(microseconds=1)
+# Snapshots carry wall time, so the same instant can differ by this much between two of them.
+_JOIN_US = 2000
+_SHORTEST_US = 2
+_LONGEST_NAME, _UNRANKED = 300, 10**6
+
+
+class Window(NamedTuple):
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+WHOLE = Window()
+
+
+@dataclass(eq=False)
+class Group:
+    """A process. Its name and place are the latest known, since a rank can be learned late."""
+
+    pid: int
+    name: str = ""
+    place: int = 0
+    tracks: dict[str, "Track"] = field(default_factory=dict)
+
+    def track(self, thread: str) -> "Track":
+        if thread not in self.tracks:
+            self.tracks[thread] = Track(self, label(thread))
+        return self.tracks[thread]
+
+
+@dataclass(eq=False)
+class Track:
+    group: Group
+    name: str
+    end_us: int | None = None
+
+
+class Span(NamedTuple):
+    track: Track
+    start_us: int
+    end_us: int
+    gap_us: int  # since the track's previous span
+    stack: TimedStack
+
+
+class Tracks:
+    """Times are microseconds of Unix time, and run on where the wall clock went back."""
+
+    def __init__(self, window: Window) -> None:
+        self._since_us = max(_microseconds(window.since or _EPOCH), 0)
+        self._until_us = _microseconds(window.until) if window.until else 2**63
+        self._groups: dict[ProcessKey, Group] = {}
+        self._shift_us, self._now_us = 0, -(2**63)
+        self.host = ""
+        self.in_window = self.lacked_timelines = False
+        self.interval_us = (0, 0)  # the part of the snapshot's interval that is in the window
+
+    @property
+    def groups(self) -> list[Group]:
+        """By rank, each trainer followed by its workers."""
+        return sorted(self._groups.values(), key=lambda group: group.place)
+
+    @property
+    def notes(self) -> list[str]:
+        went_back = f"The clock went back by {self._shift_us / 1e6:.1f} s in all. Later times are moved on by that."
+        return [went_back] if self._shift_us else []
+
+    def advance(self, snapshot: Snapshot) -> None:
+        wall_us, interval_us = _microseconds(snapshot.time), round(snapshot.interval_s * 1e6)
+        if wall_us + self._shift_us <= self._now_us:
+            self._shift_us = self._now_us + interval_us - wall_us
+        began_us, self._now_us = self._now_us, wall_us + self._shift_us
+        self.interval_us = self._clip(max(began_us, self._now_us - interval_us)), self._clip(self._now_us)
+        self.in_window = self._since_us <= wall_us <= self._until_us
+        self.host = label(snapshot.host.name) + _simulated(snapshot)
+
+    def time_us(self, time: datetime) -> int:
+        return self._clip(_microseconds(time) + self._shift_us)
+
+    def sampled(self, snapshot: Snapshot) -> Iterator[tuple[Group, Process]]:
+        for trainer in snapshot.processes:
+            for process in (trainer, *trainer.workers):
+                if process.profile:
+                    self.lacked_timelines |= process.profile.timeline is None and bool(process.profile.stacks)
+                    if (group := self._groups.get(process.key)) is None:
+                        group = self._groups[process.key] = Group(process.pid)
+                    group.name = _process_name(process, trainer) + _simulated(snapshot)
+                    rank = _UNRANKED if trainer.rank is None else min(max(trainer.rank, 0), _UNRANKED)
+                    group.place = 2 * rank + (process is not trainer)
+                    yield group, process
+
+    def spans(self, group: Group, timeline: tuple[TimedStack, ...]) -> Iterator[Span]:
+        now_us, first_us, last_us = self._now_us, self._since_us + self._shift_us, self._until_us + self._shift_us
+        for stack in timeline:
+            track, start_us = group.track(stack.thread), now_us + round(stack.start_s * 1e6)
+            end_us, start_us = min(start_us + round(stack.duration_s * 1e6), last_us), max(start_us, first_us)
+            if end_us <= start_us:
+                continue
+            gap_us = 0 if track.end_us is None else start_us - track.end_us
+            if gap_us <= _JOIN_US:
+                start_us, gap_us = start_us - gap_us, 0
+            if end_us - start_us >= _SHORTEST_US:
+                track.end_us = end_us
+                yield Span(track, start_us, end_us, gap_us, stack)
+
+    def _clip(self, time_us: int) -> int:
+        return min(max(time_us, self._since_us + self._shift_us), self._until_us + self._shift_us)
+
+
+def label(text: str) -> str:
+    return printable(text[:_LONGEST_NAME]) or "?"
+
+
+def frame_name(frame: StackFrame) -> str:
+    return f"{label(frame.name)} ({label(frame.file.rpartition('-packages/')[2])}:{frame.line})"
+
+
+def _process_name(process: Process, trainer: Process) -> str:
+    if process is not trainer:
+        owner = f"PID {trainer.pid}" if trainer.rank is None else _process_name(trainer, trainer)
+        return f"{'loader worker' if process.role == 'loader' else 'subprocess'} of {owner}"
+    if process.rank is None:
+        return label(process.name or "process")
+    return label(f"{'rank' if process.role in (None, 'chief', 'worker') else process.role} {process.rank}")
+
+
+def _simulated(snapshot: Snapshot) -> str:
+    return " (SIMULATED)" if snapshot.simulated else ""
+
+
+def _microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
