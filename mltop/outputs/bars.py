@@ -43,6 +43,8 @@ def phase_bar(phases: Mapping[str, float], width: int) -> Line:
 
 def labelled_phase_bar(phases: Mapping[str, float], width: int) -> Line:
     """The bar, and then its largest phase in words."""
+    if not phases:
+        return []
     top = max(phases, key=phases.__getitem__)
     label = [(_SHORT_PHASES.get(top, top), f"phase.{top}"), (f" {percent(phases[top])}", "")]
     return [*phase_bar(phases, width - LABEL_WIDTH), (" ", ""), *label]

@@ -71,7 +71,7 @@ def _step_s(row: ProcessRow) -> float | None:
 
 
 def _kinds(row: ProcessRow, _: int = 0) -> Line:
-    kinds = {kind[0].upper() for each in row.members for use in each.gpus for kind in use.kinds}
+    kinds = {kind[:1].upper() for each in row.members for use in each.gpus for kind in use.kinds}
     return plain("+".join(sorted(kinds)))
 
 

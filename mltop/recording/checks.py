@@ -1,12 +1,17 @@
 """What mltop's own snapshots always satisfy, beyond their types. The screens and the exports rely on it."""
 
+import re
 from datetime import datetime
+
+import msgspec
 
 from mltop.model.profile import Profile, Stack, TimedStack
 from mltop.model.snapshot import Snapshot
 from mltop.recording.limits import STACK_DEPTH
 
 _LONGEST_S = 10**8
+# A field's value beyond 1e20 or below 1e-99, whose products and quotients overflow. In text, the quote is escaped.
+_ABSURD = re.compile(rb'":(?<=\w":)-?(?:[0-9]{21}|[0-9.]+e(?:\+?[2-9][0-9]|[-+]?[0-9]{3}))')
 
 
 def check_snapshot(snapshot: Snapshot) -> None:
@@ -14,8 +19,15 @@ def check_snapshot(snapshot: Snapshot) -> None:
     family = [each for process in snapshot.processes for each in (process, *process.workers)]
     for time in (snapshot.time, *(each.start_time for each in family), *(each.since for each in snapshot.findings)):
         check_time(time)
+    xids = (xid for gpu in snapshot.gpus for xid in gpu.xids or ())
+    for time in (*(each.time for each in xids), *(each.until for each in snapshot.findings if each.until)):
+        check_time(time)
+    if any(worker.workers for process in snapshot.processes for worker in process.workers):
+        raise ValueError("a worker has workers")
     if not 0 <= snapshot.interval_s < _LONGEST_S:
         raise ValueError("its interval is out of range")
+    if _ABSURD.search(msgspec.json.encode(snapshot)):
+        raise ValueError("a number is out of range")
     for process in family:
         for profile in (process.profile, process.native and process.native.profile):
             if profile:

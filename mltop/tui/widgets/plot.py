@@ -25,7 +25,8 @@ def draw_plot(points: Sequence[tuple[float, float]], width: int, height: int) ->
     grid: list[Line] = [[(" ", "")] * columns for _ in range(rows)]
 
     def cell(tensor: float, dram: float) -> tuple[int, int]:
-        return round((rows - 1) * (1 - min(tensor, 100) / 100)), round((columns - 1) * min(dram, 100) / 100)
+        up, across = (min(max(pct, 0), 100) / 100 for pct in (tensor, dram))
+        return round((rows - 1) * (1 - up)), round((columns - 1) * across)
 
     def label(text: str, row: int, column: int) -> None:
         if column >= 0 and column + len(text) <= columns:
