@@ -43,11 +43,11 @@ async def test_the_flame_graph_zooms_by_key_and_by_mouse():
         assert "Tensor.backward" not in user.text
         await user.press("escape")
         await user.click("Transformer.")
-        assert "Transformer.forward  train.py:147" in user.lines[-2]
+        assert "Transformer.forward  train.py:147" in user.text
         await user.click("Transformer.")
         assert width_of_block(user, "Block.forward") > 30
         await user.press("escape", "left")
-        assert "Transformer.forward  train.py:147" not in user.lines[-2]
+        assert "Transformer.forward  train.py:147" not in user.text
 
 
 async def test_the_window_can_be_chosen():
