@@ -1,4 +1,4 @@
-"""Regenerates screenshots/ from `mltop --demo`, running in tmux."""
+"""Regenerates screenshots/ from `mltop --demo` and a recording of it, running in tmux."""
 
 import contextlib
 import sys
@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.recordings import played, record
 from tests.terminal import Terminal
 from tools.picture import draw_screen
 
@@ -18,17 +19,21 @@ SCREENS = {
     "process": (160, 50, ("Enter",), "Operations"),
     "network": (160, 50, ("N",), "Links"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
+    "replay": (140, 38, ("j", ">", ">"), "paused"),
 }
 
 
 def main() -> None:
-    for name, (width, height, keys, word) in SCREENS.items():
+    """Arguments name the ones to make."""
+    for name in sys.argv[1:] or SCREENS:
+        width, height, keys, word = SCREENS[name]
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Terminal(Path(folder), width, height)) as tmux:
-            tmux.run(sys.executable, "-m", "mltop", "--demo")
+            source = ("replay", record(Path(folder, "run"), played(count=600))) if name == "replay" else ("--demo",)
+            tmux.run(sys.executable, "-m", "mltop", *source)
             tmux.wait_for(r"data \d+%")
             tmux.press(*keys)
             tmux.wait_for(word)
-            time.sleep(0.3)
+            time.sleep(2 if name == "replay" else 0.3)  # after a seek, the graphs fill in
             picture = draw_screen(tmux.screen(colours=True), width)
         picture.save(Path(__file__).parents[1] / "screenshots" / f"{name}.png", optimize=True)
 

@@ -130,7 +130,7 @@ def top(
         if as_json:
             _print_json(snapshot, json_format)
         else:
-            _print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
+            print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
 
 
 def has_terminal() -> bool:
@@ -169,7 +169,7 @@ def _print_json(snapshot: Snapshot, json_format: str) -> None:
         click.echo(f"mltop: {printable(nvml.detail or nvml.state)}", err=True)
 
 
-def _print_table(snapshot: Snapshot, *, attached: bool, ascii_only: bool) -> None:
+def print_table(snapshot: Snapshot, *, attached: bool, ascii_only: bool) -> None:
     from mltop.outputs.once import draw_once
     from mltop.outputs.terminal import print_lines, terminal_width
 

@@ -43,11 +43,11 @@ class MltopApp(App[None]):
         Binding("F", "findings"),
     ]
 
-    def __init__(self, feed: Feed, inbox: Inbox, settings: Settings) -> None:
+    def __init__(self, feed: Feed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
         super().__init__(ansi_color=True)
         self._inbox = inbox
         colours = None if os.environ.get("NO_COLOR") else self.console.color_system
-        self._shared = Context(feed, settings, Playback(), Palette(colours, ascii_only=settings.ascii_only))
+        self._shared = Context(feed, settings, playback or Playback(), Palette(colours, ascii_only=settings.ascii_only))
 
     def get_default_screen(self) -> OverviewScreen:
         return OverviewScreen(self._shared)
@@ -72,12 +72,14 @@ class MltopApp(App[None]):
             await self.run_action(bound.binding.action, bound.node)
 
     def on_arrived(self) -> None:
-        for snapshot in self._inbox.take(notify=lambda: self.post_message(Arrived())):
-            self._shared.playback.live.add(snapshot)
+        self._shared.playback.receive(self._inbox.take(notify=lambda: self.post_message(Arrived())))
         if self._inbox.failure:
             self.exit()
         if isinstance(self.screen, View):
-            self.screen.redraw()
+            self.show_arrivals(self.screen)
+
+    def show_arrivals(self, view: View) -> None:
+        view.redraw()
 
     def on_quit(self, message: Quit) -> None:
         self.exit(return_code=message.status)

@@ -1,5 +1,7 @@
 """Which moment the screens show: the latest, or an earlier one while paused."""
 
+from collections.abc import Sequence
+
 from mltop.analysis.history import History
 from mltop.model.snapshot import Snapshot
 
@@ -23,6 +25,10 @@ class Playback:
     def whole(self) -> History:
         """Everything that can be stepped to."""
         return self._frozen or self.live
+
+    def receive(self, snapshots: Sequence[Snapshot]) -> None:
+        for snapshot in snapshots:
+            self.live.add(snapshot)
 
     def toggle_pause(self) -> None:
         if self.paused or not self.live.snapshots:

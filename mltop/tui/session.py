@@ -9,6 +9,7 @@ import threading
 from types import FrameType
 
 from mltop.feeds.feed import Feed
+from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox
 from mltop.tui.settings import Settings
 
@@ -19,8 +20,9 @@ _GRACE_S = 2
 def run_tui(feed: Feed, settings: Settings) -> None:
     with contextlib.closing(Inbox(feed)) as inbox:
         from mltop.tui.app import MltopApp, Quit  # Textual takes a while to load, and the first readings come meanwhile
+        from mltop.tui.replay.app import ReplayApp
 
-        app = MltopApp(feed, inbox, settings)
+        app = ReplayApp(feed, inbox, settings) if isinstance(feed, ReplayFeed) else MltopApp(feed, inbox, settings)
 
         def leave(number: int, frame: FrameType | None = None) -> None:
             def force() -> None:

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,3 +12,4 @@ class Settings(NamedTuple):
     ascii_only: bool = False
     native: bool = False
     rule_files: tuple[Path, ...] = ()
+    read_time: Callable[[str], datetime] = datetime.fromisoformat  # typed in a replay; raises ValueError

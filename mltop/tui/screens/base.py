@@ -19,6 +19,7 @@ from mltop.outputs.notices import find_notices
 from mltop.outputs.palette import Palette
 from mltop.tui.export import write_trace
 from mltop.tui.playback import Playback
+from mltop.tui.replay.playback import Replay
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
 from mltop.tui.widgets.headline import headline
@@ -36,6 +37,10 @@ class Context(NamedTuple):
     settings: Settings
     playback: Playback
     palette: Palette
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.playback if isinstance(self.playback, Replay) else None
 
 
 class View(Screen[None]):
@@ -84,6 +89,7 @@ class View(Screen[None]):
             return [[(key, "key"), (f" {does}", "dim")] for key, does in keys]
 
         keys = [("←→", "step"), ("space", "resume")] if self.context.playback.paused else []
+        keys = [*replay.keys] if (replay := self.context.replay) else keys
         keys += [("esc", "unzoom")] if self.zoomed else []
         keys += [(key, does) for key, does in self.KEYS if key not in dict(keys)]
         always = join(hints([("?", "help"), ("q", "quit")]))
@@ -91,10 +97,12 @@ class View(Screen[None]):
         return self._message or join([join_fitting(offered, width - width_of(always) - 2), always])
 
     def offers(self, key: str) -> bool:
+        if self.context.replay:
+            return key not in ("k", "n", "e", "w")
         return not (key in ("k", "n") and self.context.settings.readonly)
 
     def paint(self, width: int, height: int) -> Sheet:
-        sheet, snapshot = Sheet(width, height), self.context.playback.snapshot
+        sheet, snapshot, replay = Sheet(width, height), self.context.playback.snapshot, self.context.replay
         for panel in self.panels:
             panel.region = Region()
         if snapshot is None:
@@ -102,8 +110,9 @@ class View(Screen[None]):
             return sheet
         findings = self.headline_findings(snapshot)
         top = headline(findings, find_notices(snapshot), width, 1 + (height >= _TALL)) if findings else []
-        self.draw(sheet, Region(0, 1, width, max(height - 2 - len(top), 0)), snapshot)
-        sheet.write(Region(0, height - 1 - len(top), width, len(top)), top)
+        bottom = height - 1 - len(top) - (replay.strip.draw(sheet, replay.showing) if replay else 0)
+        self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
+        sheet.write(Region(0, bottom, width, len(top)), top)
         status = self._status(snapshot, narrow=width < 60)
         left = join([_NAME, self.heading(snapshot, width - width_of(_NAME) - width_of(status) - 3)])
         sheet.write(Region(0, 0, width, 1), [spread(left, status, width)])
@@ -149,6 +158,8 @@ class View(Screen[None]):
         self.redraw()
 
     def on_click(self, event: events.Click) -> None:
+        if self.context.replay:
+            self.context.replay.click(event.screen_x, event.screen_y)
         if panel := self._panel_at(event):
             was_active, self.active = panel is self.active, panel
             if panel.click(event.screen_x, event.screen_y) and was_active:
@@ -218,10 +229,13 @@ class View(Screen[None]):
         return next((panel for panel in self.panels if panel.region.contains(event.screen_x, event.screen_y)), None)
 
     def _status(self, snapshot: Snapshot, *, narrow: bool) -> Line:
-        playback = self.context.playback
+        playback, simulated = self.context.playback, SIMULATED if snapshot.simulated else []
+        if replay := self.context.replay:
+            stamp = [] if narrow else plain(f"{snapshot.time.astimezone():%b %d %H:%M:%S}")
+            return join([simulated, replay.status, stamp], " ") + dim(" ")
         behind_s = round((playback.live.snapshots[-1].time - snapshot.time).total_seconds())
         paused: Line = [(f" PAUSED -{duration(behind_s)} ", "selected")] if playback.paused else []
         live: Line = [("LIVE ", "good"), (duration(self.context.settings.interval_s), "dim")]
         clock = [] if narrow else plain(f"{snapshot.time.astimezone():%H:%M:%S}")
-        marks = join([SIMULATED if snapshot.simulated else [], paused], " ") or live
+        marks = join([simulated, paused], " ") or live
         return join([marks, clock], " ") + dim(" ")

@@ -15,13 +15,13 @@ _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 
 
 def open_evidence(view: View, finding: Finding) -> None:
-    if screen := _screen_for(view.context, finding):
+    if screen := screen_for(view.context, finding):
         view.open(screen)
     else:
         view.tell("What it concerns is not listed here any more.", "warning")
 
 
-def _screen_for(context: Context, finding: Finding) -> View | None:
+def screen_for(context: Context, finding: Finding) -> View | None:
     history = context.playback.history
     gpu = next((each for each in history.snapshots[-1].gpus if each.index in finding.gpus), None)
     process = next(_concerned(history, finding), None)

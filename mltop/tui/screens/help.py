@@ -44,6 +44,23 @@ _KEYS = {
     "N": "The network: links, their health, each job's traffic, and NCCL",
     "x": "Export the history as a trace for Perfetto",
 }
+_REPLAY_KEYS = {
+    "Space": "Pause and play",
+    "Left Right": "Step by one snapshot",
+    "- +": "Slower and faster",
+    "< >": "Jump by 10 s",
+    "( )": "Jump by 5 min",
+    "{ }": "Jump by a twentieth of the run",
+    "0 $": "The start, and the end, where it follows a recording that is still being written",
+    "g": "Go to a time that you type. A click on the strip goes there too",
+    "j J": "The next and the previous beginning of a finding",
+}
+_LIVE_KEYS = ("e", "k F9", "w", "n", "Space", "← →")
+_STRIP: list[tuple[Line, str]] = [
+    ([("▂▅█", "accent")], "How busy the GPUs were, or without any, the CPUs"),
+    ([("!■■", "warning")], "A finding begins, and lasts"),
+    ([("●", "selected")], "The moment shown"),
+]
 _SEVERITIES: list[tuple[Line, str]] = [
     ([("! CRITICAL", "fault")], "The job is stuck, or hardware has failed"),
     ([("! WARNING", "warning")], "It costs the job real time"),
@@ -74,12 +91,19 @@ class HelpScreen(View):
                     lines.append(fit([] if number else term, _TERM_WIDTH) + line)
             return [*lines, []]
 
+        def keys(meanings: dict[str, str]) -> list[tuple[Line, str]]:
+            return [([(key, "key")], does) for key, does in meanings.items()]
+
         def explained(columns: Sequence[Column[Any]]) -> list[tuple[Line, str]]:
             return [([(column.title.strip(), "bold")], column.help) for column in columns if column.help]
 
         phases = ((join([phase_bar({phase: 1}, 2), phase_name(phase)], " "), text) for phase, text in PHASES.items())
+        replay = self.context.replay
+        losses = replay.showing.losses if replay else ()
         lines = [
-            *section("Keys", (([(key, "key")], does) for key, does in _KEYS.items())),
+            *(section("Losses", (([("! LOST", "warning")], loss) for loss in losses)) if losses else ()),
+            *(section("Replay", [*keys(_REPLAY_KEYS), *_STRIP]) if replay else ()),
+            *section("Keys", keys({key: does for key, does in _KEYS.items() if not (replay and key in _LIVE_KEYS)})),
             *section("Findings", _SEVERITIES),
             *section("GPUs", explained(gpu_columns(snapshot.gpus))),
             *section("Processes", explained(process_columns(snapshot.time))),

@@ -35,7 +35,7 @@ def share_height(height: int, gpu_rows: int, process_rows: int, link_rows: int, 
     processes = max(process_rows, 1) + _TABLE_FRAME
     gpus = 1
     if gpu_rows:
-        left_to_gpus = room - min(processes, max(room // 2 - 1, _SMALLEST_TABLE))
+        left_to_gpus = room - min(processes, max((room - 3) // 2, _SMALLEST_TABLE))
         gpus = min(gpu_rows + _TABLE_FRAME, left_to_gpus) if left_to_gpus >= _SMALLEST_TABLE else 1
 
     spare = room - gpus - processes

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
+from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.process import Process
 from mltop.tui.screens.base import View
 from mltop.tui.screens.environment import EnvironmentScreen
@@ -17,13 +18,17 @@ class ProcessView(View):
         return None
 
     def action_signal(self) -> None:
-        if self.context.settings.readonly:
+        if self.context.replay:
+            self.tell(NOT_LIVE, "warning")
+        elif self.context.settings.readonly:
             self.tell("mltop was started with --readonly, and sends no signals.", "warning")
         elif process := self._require_process():
             self.open(SignalScreen(self, process))
 
     def action_environment(self) -> None:
-        if process := self._require_process():
+        if self.context.replay:
+            self.tell(NOT_LIVE, "warning")
+        elif process := self._require_process():
             self.open(EnvironmentScreen(self.context, process))
 
     def _require_process(self) -> Process | None:

@@ -78,9 +78,9 @@ class Flame(Pager):
             call = self._selected[-1]
             pct = share(min(visible[self._selected].total_pct, 100))
             border = border._replace(bottom=join([[(pct, "bold")], plain(call.name), dim(call.place)]))
-        keys = dim("esc shows all" if self._zoom else "enter zooms") if border.focused else border.top_right
+        keys = dim("esc shows all" if self._zoom else "enter zooms") if border.focused else []
         lines = [self._line(level, marked=border.focused) for level in self._levels]
-        self.show(sheet, region, border._replace(top_right=keys), lines)
+        self.show(sheet, region, border._replace(top_right=join([border.top_right, keys])), lines)
 
     def _line(self, level: list[_Block], *, marked: bool) -> Line:
         line: Line = []

@@ -7,6 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.analysis.rulebook import load_rulebook
+from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Profile
@@ -41,6 +42,7 @@ from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 
 WINDOWS_S = (10, 30, 120)
+_OLD_DETAILS_S = WINDOWS_S[0] / 2  # from here on, most samples behind the phases are not in the ops
 
 
 class ProcessScreen(ProcessView):
@@ -90,7 +92,7 @@ class ProcessScreen(ProcessView):
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         if (process := self._subject.process) is None:
             return super().heading(snapshot, width)
-        state = "exited" if self._subject.exited else "stopped" if process.state == "stopped" else ""
+        state = self._subject.absence or ("stopped" if process.state == "stopped" else "")
         badge = [(f" {state.upper()} ", "badge")] if state else self._native.badge(process)
         trainer = self._subject.trainer
         path = dim(f"› {trainer.pid} › worker ") if trainer and trainer.pid != process.pid else dim("› ")
@@ -175,21 +177,28 @@ class ProcessScreen(ProcessView):
         self.redraw()
 
     def action_window(self) -> None:
+        if self.context.replay:
+            self.tell("A replay shows the shares over the window that they were recorded with.", "warning")
+            return
         self._window_s = WINDOWS_S[(WINDOWS_S.index(self._window_s) + 1) % len(WINDOWS_S)]
         self.tell(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
 
     def action_native(self) -> None:
-        if self._subject.process and not self._subject.exited:
+        if self.context.replay:
+            self.tell(NOT_LIVE, "warning")
+        elif self._subject.process and not self._subject.exited:
             self._native.toggle(self._subject.process)
 
     def _border(self, panel: Pager, name: str) -> Border:
-        return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
+        snapshot = self.context.playback.snapshot
+        age_s = snapshot.details_age_s if snapshot and panel not in (self._phases, self._family) else 0
+        age = dim(f"as of {duration(round(age_s))} earlier") if age_s >= _OLD_DETAILS_S else []
+        return Border(title(name, self.panels.index(panel) + 1), age, focused=self.active is panel)
 
     def _draw_without_stacks(self, sheet: Sheet, region: Region, process: Process) -> None:
         width, history = inside(region).width, self.context.playback.history
-        reason = (
-            wrap("It has exited. Esc goes back.", width) if self._subject.exited else explain_no_profile(process, width)
-        )
+        absence = self._subject.absence
+        reason = wrap(f"It has {absence}. Esc goes back.", width) if absence else explain_no_profile(process, width)
         top = min(len(reason) + 2, region.height)
         graphs = min((region.height - top) // 3, 12) if region.height >= 26 else 0
         message, graph_area, threads = stacked(region, [top, graphs, region.height - top - graphs])
@@ -218,9 +227,8 @@ class ProcessScreen(ProcessView):
         if places.tree or places.flame:
             calls = merge_stacks(profile, folded=self._folded)
             note = dim("framework frames folded") if self._folded else []
-            self._tree.show_calls(
-                sheet, places.tree, self._border(self._tree, "Stacks")._replace(top_right=note), calls
-            )
+            border = self._border(self._tree, "Stacks")
+            self._tree.show_calls(sheet, places.tree, border._replace(top_right=border.top_right or note), calls)
             self._flame.show_calls(sheet, places.flame, self._border(self._flame, "Flame graph"), calls)
         if places.threads:
             lines = thread_lines(process, inside(places.threads).width)

@@ -17,6 +17,12 @@ class Subject:
         self.peers: list[Process] = []
         self.exited = False
         self.seen: datetime | None = None
+        self._early = False
+
+    @property
+    def absence(self) -> str:
+        """Why it is not in the snapshot. Going back in time leads to before it was seen."""
+        return ("not appeared yet" if self._early else "exited") if self.exited else ""
 
     def follow(self, snapshot: Snapshot, attached_pids: Collection[int]) -> None:
         """A process that has exited keeps its last figures."""
@@ -35,6 +41,7 @@ class Subject:
         self.exited = found is None
         self.process, self.trainer = found or (shown, self.trainer or shown)
         self.seen = self.seen if self.exited else snapshot.time
+        self._early = snapshot.time < (self.seen or shown.start_time)
         job = [each for each in working if each.job and each.job == self.trainer.job]
         others = attached if self.trainer in attached else [] if self.exited else [self.trainer]
         self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank)

@@ -1,0 +1,101 @@
+"""The part of a recording that the options ask for."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from mltop.feeds.feed import FeedOptions, check_gpus
+from mltop.feeds.replay.narrowing import Narrowing
+from mltop.feeds.replay.outline import Outline
+from mltop.model.snapshot import Snapshot
+from mltop.recording.limits import RecordingError
+from mltop.recording.reader import Recording
+
+_POLL_S = 0.25
+_QUIET_S = 2
+
+
+class Excerpt:
+    """Its positions start from 0. Every method can raise RecordingError."""
+
+    def __init__(
+        self, recording: Recording, options: FeedOptions, since: datetime | None = None, until: datetime | None = None
+    ) -> None:
+        self.recording, self.narrowing = recording, Narrowing(options)
+        self._until, self._stop = until, None if until is None else self._find_stop(until)
+        self._first = recording.position_at(since) if since else 0
+        position, opening = self._find_opening()
+        check_gpus(opening, options)
+        self._first, self._start = position, opening.time
+        self.opening = self.narrowing.apply(opening)
+
+    def __len__(self) -> int:
+        return (len(self.recording) if self._stop is None else self._stop) - self._first
+
+    @property
+    def growing(self) -> bool:
+        return self._stop is None and self.recording.growing
+
+    def outline(self) -> Outline:
+        recording, part = self.recording, slice(self._first, self._stop)
+        end = min(recording.end, self._until or recording.end)
+        return Outline(self._start, end, recording.levels[part], recording.alarms[part])
+
+    def refresh(self) -> None:
+        if self._stop is None:
+            self.recording.refresh()
+            self._stop = None if self._until is None else self._find_stop(self._until)
+
+    def position_at(self, moment: datetime) -> int:
+        return self.recording.position_at(moment) - self._first
+
+    def snapshots(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, Snapshot]]:
+        stop = len(self) if stop is None else stop
+        for position, snapshot in self.recording.snapshots(self._first + max(first, 0), self._first + stop):
+            yield position - self._first, self.narrowing.apply(snapshot)
+
+    def last(self) -> Snapshot:
+        """The last one that is whole."""
+        stop, count = len(self), 1
+        while stop > 0:
+            if found := max(self.snapshots(stop - count, stop), key=lambda each: each[0], default=None):
+                return found[1]
+            stop, count = stop - count, count * 8
+        return self.opening
+
+    def follow(self) -> Iterator[Snapshot]:
+        """All of them, and then those that are still written."""
+        done, interval_s = 0, self.opening.interval_s
+        while True:
+            first, done = done, len(self)
+            for _, snapshot in self.snapshots(first, done):
+                interval_s = snapshot.interval_s
+                yield snapshot
+            # Asked before as well, or what the recorder wrote just before it ended would be missed.
+            if awaited := self.growing or self._was_just_written(interval_s):
+                time.sleep(_POLL_S)
+            self.refresh()
+            if not (awaited or self.growing or len(self) > done):
+                return
+
+    def _was_just_written(self, interval_s: float) -> bool:
+        """Nothing else tells whether a plain file still has its writer."""
+        path = self.recording.path
+        with contextlib.suppress(OSError):
+            if self._stop is None and path.is_file():
+                return abs(time.time() - path.stat().st_mtime) < _QUIET_S + 2 * min(interval_s, 3600)
+        return False
+
+    def _find_stop(self, until: datetime) -> int | None:
+        """None while the recording has not got there."""
+        return self.recording.position_at(until + timedelta(microseconds=1)) if self.recording.end > until else None
+
+    def _find_opening(self) -> tuple[int, Snapshot]:
+        recording = self.recording
+        if found := next(recording.snapshots(self._first, self._stop), None):
+            return found
+        if (len(recording) if self._stop is None else self._stop) > self._first:
+            raise RecordingError(" ".join([f"{recording.path} has no whole snapshot.", *recording.losses]))
+        span = f"{recording.start.astimezone():%F %T} to {recording.end.astimezone():%F %T}"
+        raise RecordingError(f"{recording.path} has no snapshot in that time. It runs from {span}")

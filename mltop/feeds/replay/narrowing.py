@@ -1,0 +1,62 @@
+"""What `--pid`, `--user` and `--gpu` leave of a snapshot that was recorded without them."""
+
+from msgspec.structs import replace
+
+from mltop.analysis.selection import select, with_peers
+from mltop.feeds.feed import FeedOptions
+from mltop.model.finding import Finding
+from mltop.model.process import Process, ProcessKey
+from mltop.model.snapshot import Snapshot
+
+
+class Narrowing:
+    def __init__(self, options: FeedOptions) -> None:
+        self._options = options
+        self._members: set[ProcessKey] = set()  # ranks stay attached when their launcher dies
+
+    @property
+    def found_pids(self) -> bool:
+        """Whether `--pid` has stood for any process so far."""
+        return bool(self._members)
+
+    def attached(self, snapshot: Snapshot) -> set[int]:
+        """A PID stands for itself and for the processes below it, and a worker's for its trainer."""
+        if not (asked := set(self._options.pids)):
+            return set()
+        asked |= {each.pid for each in snapshot.processes if any(worker.pid in asked for worker in each.workers)}
+        while below := {each.pid for each in snapshot.processes if each.ppid in asked} - asked:
+            asked |= below
+        self._members |= {each.key for each in snapshot.processes if each.pid in asked}
+        return {each.pid for each in snapshot.processes if each.key in self._members}
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        options, attached = self._options, self.attached(snapshot)
+        if options.only_attached or any(options.selection):
+            kept = select(snapshot, options.selection, attached if options.only_attached else None)
+            snapshot = replace(kept, findings=_findings_left(snapshot, kept))
+        return snapshot if options.timeline else replace(snapshot, processes=_without_timelines(snapshot.processes))
+
+
+def _findings_left(whole: Snapshot, kept: Snapshot) -> tuple[Finding, ...]:
+    """A finding names its cause, which holds up the other ranks of that job too."""
+    shown = with_peers(whole, {each.pid for each in kept.processes})
+    hidden = {member.pid for each in whole.processes if each.pid not in shown for member in (each, *each.workers)}
+    hidden_gpus = {gpu.index for gpu in whole.gpus} - {gpu.index for gpu in kept.gpus}
+
+    def is_hidden(finding: Finding) -> bool:
+        if finding.pids:
+            return hidden.issuperset(finding.pids)
+        return bool(finding.gpus) and hidden_gpus.issuperset(finding.gpus)
+
+    return tuple(each for each in whole.findings if not is_hidden(each))
+
+
+def _without_timelines(processes: tuple[Process, ...]) -> tuple[Process, ...]:
+    return tuple(
+        replace(
+            each,
+            profile=each.profile and replace(each.profile, timeline=None),
+            workers=_without_timelines(each.workers),
+        )
+        for each in processes
+    )

@@ -1,0 +1,154 @@
+"""Plays a recording. Requests come from any thread and return at once; only `advance` reads."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from typing import Literal, NamedTuple
+
+from mltop.analysis.history import History
+from mltop.feeds.replay.excerpt import Excerpt
+from mltop.feeds.replay.outline import Outline
+from mltop.feeds.replay.reel import Reel
+from mltop.recording.limits import RecordingError
+
+SPEEDS = (1, 2, 5, 10, 30, 100, 300, 1000, 3000, 10000)
+_FRAME_S, _SETTLE_S, _REFRESH_S = 0.1, 0.2, 0.5
+
+# `share` (of the run) and `time` (since 1970) are absolute. The others count from where it is.
+Unit = Literal["share", "time", "snapshots", "seconds", "findings"]
+
+
+class Showing(NamedTuple):
+    history: History  # up to the moment shown
+    position: int
+    outline: Outline
+    attached: frozenset[int]
+    growing: bool
+    losses: tuple[str, ...]
+
+
+class Player:
+    def __init__(self, excerpt: Excerpt) -> None:
+        self.paused, self.speed = False, 1
+        self.wake: Callable[[], object] = lambda: None  # called when `advance` has something to do
+        self._excerpt, self._reel, self._outline = excerpt, Reel(excerpt), excerpt.outline()
+        self._lock = threading.Lock()
+        self._moves: list[tuple[Unit, float]] = []
+        self._remark: str | None = None
+        self._failure: str | None = None
+        self._played_at: float | None = None
+        self._moved_at = self._refreshed_at = -math.inf
+        self.showing = self._describe(self._reel.history)
+
+    def set_paused(self, *, paused: bool) -> None:
+        self.paused, self._played_at = paused, None
+        self.wake()
+
+    def change_speed(self, count: int) -> None:
+        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + count, 0), len(SPEEDS) - 1)]
+        self._played_at = None
+        self.wake()
+
+    def seek(self, unit: Unit, amount: float) -> None:
+        """Requests that wait are merged, so a key that is held down costs one read at a time."""
+        with self._lock:
+            if unit in ("share", "time"):
+                self._moves.clear()
+            elif self._moves and self._moves[-1][0] == unit and self._moves[-1][1] * amount > 0:
+                amount += self._moves.pop()[1]
+            self._moves.append((unit, amount))
+        self.wake()
+
+    def take_remark(self) -> str | None:
+        """Why a request could not be met."""
+        with self._lock:
+            remark, self._remark = self._remark, None
+        return remark
+
+    def advance(self, now: float) -> float:
+        """Brings `showing` up to that monotonic time, and returns how long it can then rest."""
+        reel, before = self._reel, self.showing
+        with self._lock:
+            moves, self._moves = self._moves, []
+        if refreshed := now >= self._refreshed_at + _REFRESH_S:
+            with self._surviving():
+                self._refresh(now)
+        filled = False
+        with self._surviving(remark=bool(moves)):
+            for unit, amount in moves:
+                self._go(self._resolve(unit, amount))
+            self._play(now, anew=bool(moves))
+            if reel.position != before.position:
+                self._moved_at = now
+            elif filled := not reel.is_filled and now >= self._moved_at + _SETTLE_S:
+                reel.fill(interrupted=lambda: bool(self._moves))
+        if moves or filled or reel.position != before.position:
+            self.showing = self._describe(reel.history)
+        elif refreshed and (showing := self._describe(before.history)) != before:
+            self.showing = showing
+        rest_s = _REFRESH_S if reel.is_filled else _SETTLE_S
+        if (played_at := self._played_at) is not None:
+            rest_s = min(rest_s, played_at + self._snapshot_s - now)
+        return max(rest_s, _FRAME_S)
+
+    @property
+    def _snapshot_s(self) -> float:
+        """How long one stays. Gaps in the recording take no time."""
+        return max(self._reel.snapshot.interval_s or 1, 0.1) / self.speed
+
+    def _refresh(self, now: float) -> None:
+        self._refreshed_at, following = now, self._reel.position == self._outline.last and not self.paused
+        self._excerpt.refresh()
+        if len(self._excerpt) != len(self._outline.levels):
+            self._outline = self._excerpt.outline()
+            if following:
+                self._go(self._outline.last)
+
+    def _play(self, now: float, *, anew: bool) -> None:
+        played_at, each_s = self._played_at, self._snapshot_s
+        if self.paused or self._reel.position >= self._outline.last:
+            self._played_at = None
+        elif anew or played_at is None:
+            self._played_at = now
+        elif count := int((now - played_at) / each_s):
+            self._played_at = played_at + count * each_s
+            self._go(self._reel.position + count)
+
+    def _go(self, position: int) -> None:
+        self._reel.move(max(min(position, self._outline.last), 0))
+
+    def _resolve(self, unit: Unit, amount: float) -> int:
+        here, time = self._reel.position, self._reel.snapshot.time
+        match unit:
+            case "share":
+                return round(amount * self._outline.last)
+            case "time":
+                return self._excerpt.position_at(datetime.fromtimestamp(amount, time.tzinfo))
+            case "snapshots":
+                return here + round(amount)
+            case "seconds":
+                # Times jitter, so the nearest one is meant. It moves on even where the clock was set back.
+                seconds = min(max(amount, -1e9), 1e9) - self._reel.snapshot.interval_s / 2
+                there = self._excerpt.position_at(time + timedelta(seconds=seconds))
+                return max(there, here + 1) if amount > 0 else min(there, here - 1)
+            case "findings":
+                if (found := self._outline.finding_from(here, round(amount))) is None:
+                    self._remark = f"No finding begins {'later' if amount > 0 else 'earlier'}."
+                return here if found is None else found
+
+    def _describe(self, history: History) -> Showing:
+        excerpt = self._excerpt
+        losses = (*filter(None, [self._failure]), *excerpt.recording.losses)
+        attached = frozenset(excerpt.narrowing.attached(self._reel.snapshot))
+        return Showing(history, self._reel.position, self._outline, attached, excerpt.growing, losses)
+
+    @contextlib.contextmanager
+    def _surviving(self, *, remark: bool = False) -> Iterator[None]:
+        """What has been read stays, and other parts may still open."""
+        try:
+            yield
+        except RecordingError as error:
+            self._failure = f"{str(error)[:1].upper()}{str(error)[1:]}."
+            self._remark = self._failure if remark else self._remark

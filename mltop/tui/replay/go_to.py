@@ -1,0 +1,59 @@
+"""Asks for a time, and goes there."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from textual import events
+
+from mltop.feeds.replay.player import Player
+from mltop.outputs.lines import Line, wrap
+from mltop.tui.screens.base import View
+from mltop.tui.screens.confirm import dialog_room, draw_dialog
+from mltop.tui.widgets.sheet import Sheet
+
+_FORMS = "14:30, 2026-01-15 14:30:05, 1h30m from the start, or -5m from the end"
+_LONGEST = 35
+
+
+class GoToScreen(View):
+    def __init__(self, below: View, player: Player, read_time: Callable[[str], datetime]) -> None:
+        super().__init__(below.context)
+        self._below, self._player, self._read_time = below, player, read_time
+        self._text, self._refused = "", False
+
+    def paint(self, width: int, height: int) -> Sheet:
+        sheet, room = self._below.paint(width, height), dialog_room(width)
+        typed: Line = [(self._text, "bold"), (" ", "selected")]
+        hint = wrap(f"That is no time. Use {_FORMS}", room, "warning") if self._refused else wrap(_FORMS, room, "dim")
+        draw_dialog(sheet, "Go to", [typed, [], *hint], {"enter": "go", "esc": "cancel"})
+        return sheet
+
+    def take_key(self, event: events.Key) -> bool:
+        if event.key == "escape" or (event.key == "enter" and not self._text.strip()):
+            self.app.pop_screen()
+        elif event.key == "enter":
+            self._go()
+        else:
+            edits = {"backspace": self._text[:-1], "ctrl+u": ""}
+            self._edit(edits.get(event.key, self._text + (event.character or "") * event.is_printable))
+        return True
+
+    def on_paste(self, event: events.Paste) -> None:
+        self._edit(self._text + event.text.strip())
+
+    def _edit(self, text: str) -> None:
+        self._text, self._refused = text[:_LONGEST], False
+        self.redraw()
+
+    def _go(self) -> None:
+        try:
+            time = self._read_time(self._text)
+        except ValueError:
+            self._refused = True
+            self.redraw()
+            return
+        self.app.pop_screen()
+        self._player.seek("time", time.timestamp())
+        outline = self._player.showing.outline
+        if not outline.start.replace(microsecond=0) <= time <= outline.end:
+            self._below.tell(f"{time.astimezone():%F %T} is outside the recording.", "warning")
