@@ -1,10 +1,11 @@
 import re
 from pathlib import Path
 
+import click
 import pytest
 
+from mltop.cli.main import COMMANDS
 from mltop.cli.top import top
-from mltop.cli.why import why
 from mltop.model.finding import KINDS
 from tools.reference import generate
 
@@ -25,7 +26,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
-    options = [option for command in (top, why) for option in command.params]
+    options = [option for command in (top, *COMMANDS) for option in command.params if isinstance(option, click.Option)]
     assert [name for option in options for name in option.opts if f"`{name}" not in manual] == []
 
 

@@ -6,12 +6,17 @@ import click
 
 from mltop.cli.diff import diff
 from mltop.cli.doctor import doctor
+from mltop.cli.export import export
 from mltop.cli.record import record
+from mltop.cli.replay import replay
+from mltop.cli.serve import serve
 from mltop.cli.top import top
 from mltop.cli.why import why
 from mltop.feeds.feed import FeedError
 from mltop.model.text import printable
 from mltop.recording.limits import RecordingError
+
+COMMANDS = (why, record, replay, export, diff, serve, doctor)
 
 
 def main() -> None:
@@ -20,7 +25,7 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1].isdecimal():
         click.echo(f"mltop: to attach to a process, run: mltop --pid {sys.argv[1]}", err=True)
         sys.exit(2)
-    for command in (why, record, diff, doctor):
+    for command in COMMANDS:
         top.add_command(command)
     try:
         top(prog_name="mltop")

@@ -219,6 +219,7 @@ readonly = click.option("--readonly", is_flag=True, help="Do not offer to send s
 ascii_only = click.option(
     "--ascii", "ascii_only", is_flag=True, callback=_ascii_only, help="Draw with ASCII characters only."
 )
+watching = together(pids, users, gpus, demo, sysfs, dcgm, interval, duration, no_stacks, sample_budget, rules, nccl_ras)
 recording = click.argument("path", type=click.Path(path_type=Path, readable=False))
 since = click.option(
     "--since",

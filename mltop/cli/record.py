@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import RAS_WARNING, open_feed
+from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import Feed, FeedOptions
+from mltop.feeds.feed import Feed
 from mltop.model.text import printable
 from mltop.model.units import byte_count, duration, plural
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from mltop.recording.writer import Writer
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
@@ -51,25 +52,12 @@ def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> int 
     help="The folder to create.",
 )
 @click.option("--max-size", metavar="SIZE", callback=_size, help="Delete the oldest part beyond this, such as 500M.")
-@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
-@options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
-@options.nccl_ras
+@options.watching
 def record(
     *,
     output: Path,
     max_size: int | None,
-    pids: tuple[int, ...],
-    users: tuple[str, ...],
-    gpus: tuple[str, ...],
-    demo: str | None,
-    sysfs: Path,
-    dcgm_url: str | None,
-    interval_s: float,
-    duration_s: float | None,
-    no_stacks: bool,
-    budget_pct: float | None,
-    rule_files: tuple[Path, ...],
-    nccl_ras: bool,
+    **watching: "Unpack[Watching]",
 ) -> None:
     """Record snapshots, without a screen.
 
@@ -77,23 +65,10 @@ def record(
     """
     from mltop.recording.writer import Writer
 
-    if nccl_ras and demo:
-        raise click.UsageError("--nccl-ras does not go with --demo.")
-    wanted = FeedOptions(
-        pids=pids,
-        selection=Selection(users, gpus),
-        interval_s=interval_s,
-        stacks=not no_stacks,
-        timeline=True,
-        rule_files=rule_files,
-        nccl_ras=nccl_ras,
-    )
-    feed = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct)
-    if nccl_ras:
-        click.echo(f"mltop: {RAS_WARNING}", err=True)
+    feed = open_headless_feed(watching)
     writer = Writer(output, max_size)
     try:
-        run_until_signalled(_record(feed, writer, wanted, duration_s or math.inf))
+        run_until_signalled(_record(feed, writer, bool(watching["pids"]), watching["duration_s"] or math.inf))
     finally:
         with _uninterrupted():
             writer.close()
@@ -102,13 +77,13 @@ def record(
             _tell(f"Recorded {kept}.\n")
 
 
-async def _record(feed: Feed, writer: "Writer", wanted: FeedOptions, duration_s: float) -> None:
+async def _record(feed: Feed, writer: "Writer", ends_with_job: bool, duration_s: float) -> None:
     began = time.monotonic()
     async with contextlib.aclosing(feed.snapshots(duration_s)) as snapshots:
         async for snapshot in snapshots:
             with _uninterrupted():
                 writer.add(snapshot)
-            if wanted.pids and not feed.attached:
+            if ends_with_job and not feed.attached:
                 return
             top = snapshot.findings[0] if snapshot.findings else None
             state = f"{duration(round(time.monotonic() - began))}, {byte_count(writer.stored_bytes)}"

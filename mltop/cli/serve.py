@@ -7,18 +7,18 @@ import os
 import re
 import sys
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import RAS_WARNING, open_feed
+from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import Feed, FeedOptions
+from mltop.feeds.feed import Feed
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from mltop.outputs.server.site import Site
 
 _TOKEN_VARIABLE = "MLTOP_TOKEN"
@@ -63,26 +63,13 @@ def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str
     callback=_token,
     help=f"What clients must send. Other users can read a command line, so prefer {_TOKEN_VARIABLE}.",
 )
-@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
-@options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
-@options.nccl_ras
+@options.watching
 def serve(
     *,
     port: int,
     address: IPv4Address | IPv6Address,
     token: str | None,
-    pids: tuple[int, ...],
-    users: tuple[str, ...],
-    gpus: tuple[str, ...],
-    demo: str | None,
-    sysfs: Path,
-    dcgm_url: str | None,
-    interval_s: float,
-    duration_s: float | None,
-    no_stacks: bool,
-    budget_pct: float | None,
-    rule_files: tuple[Path, ...],
-    nccl_ras: bool,
+    **watching: "Unpack[Watching]",
 ) -> None:
     """Serve a read-only web page, JSON and metrics.
 
@@ -92,34 +79,21 @@ def serve(
         raise click.UsageError(
             f"Other machines can reach {address}, so it needs a token: set {_TOKEN_VARIABLE}, or give --token."
         )
-    if nccl_ras and demo:
-        raise click.UsageError("--nccl-ras does not go with --demo.")
     from mltop.outputs.server.listener import Listener
     from mltop.outputs.server.site import Site
 
-    wanted = FeedOptions(
-        pids=pids,
-        selection=Selection(users, gpus),
-        interval_s=interval_s,
-        stacks=not no_stacks,
-        timeline=True,
-        rule_files=rule_files,
-        nccl_ras=nccl_ras,
-    )
-    feed, site = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct), Site(interval_s)
+    feed, site = open_headless_feed(watching), Site(watching["interval_s"])
     try:
         listener = Listener(address, port, site, token)
     except OSError as error:
         reason = _REMEDIES.get(error.errno or 0, error.strerror)
         sys.exit(f"mltop: cannot listen on {address}, port {port}: {reason}")
     with listener:
-        run_until_signalled(_follow(feed, site, listener.url, duration_s or math.inf, nccl_ras))
+        run_until_signalled(_follow(feed, site, listener.url, watching["duration_s"] or math.inf))
 
 
-async def _follow(feed: Feed, site: "Site", url: str, duration_s: float, nccl_ras: bool) -> None:
+async def _follow(feed: Feed, site: "Site", url: str, duration_s: float) -> None:
     click.echo(f"mltop: Serving on {url}", err=True)
-    if nccl_ras:
-        click.echo(f"mltop: {RAS_WARNING}", err=True)
     async with contextlib.aclosing(feed.snapshots(duration_s)) as snapshots:
         async for snapshot in snapshots:
             site.add(snapshot)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 from mltop.analysis.findings.shares import PAUSES
@@ -126,7 +127,7 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
     return {
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
-        "step_s": mean(each.step_s for each in profiles),
+        "step_s": fmean(each.step_s or 0 for each in profiles) if profiles else None,
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
         "gpu_memory_bytes": total(use.memory_bytes for each in members for use in each.gpus),
@@ -161,7 +162,8 @@ def _stalled_s(snapshot: Snapshot, members: Sequence[Process]) -> float | None:
         if finding.kind in _STANDSTILLS:
             return not pids.isdisjoint(finding.pids) or (bereft and not finding.pids)
         # A fault of the hardware takes the place of the stall that it explains.
-        return bool(finding.symptoms and standing) and finding.kind in ("gpu_fault", "link_down")
+        fatal = finding.severity == "critical" and not pids.isdisjoint(finding.pids)
+        return bool(standing and (finding.symptoms or fatal)) and finding.kind in ("gpu_fault", "link_down")
 
     found = next(filter(stops_it, snapshot.findings), None)
     if found is None or min(standing, default=_STANDING_S) < _STANDING_S:

@@ -1,12 +1,14 @@
 """Simulated samples, through the real attribution and diagnosis, and then summed up."""
 
 import pytest
+from msgspec.structs import replace
 
 from mltop.analysis.run.account import Account
 from mltop.analysis.run.buckets import Buckets
 from mltop.analysis.run.comparison import compare
 from tests.analysis.findings import simulated as sim
 from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, between, mix, only, step
+from tests.recordings import played
 
 
 def account(*programs, seconds=30, timeline=True, **options):
@@ -55,6 +57,18 @@ def test_a_stall_counts_from_its_beginning(start):
     assert (run.jobs[0].budget["stalled"], run.jobs[0].budget["other"]) == pytest.approx((30, 0), abs=1.5)
     (found,) = run.findings
     assert (found.kind, (found.until - found.since).total_seconds()) == ("stalled", pytest.approx(31, abs=2))
+
+
+@pytest.mark.parametrize("scene", ["stalled", "rank_lost", "gpu_fault", "link_down"])
+def test_a_standstill_is_no_productive_time_whatever_its_cause(scene):
+    whole = Account(played(scene, count=1)[0])
+    assert next(job for job in whole.result().jobs if job.members[1:]).budget["stalled"] == 100
+
+
+def test_a_short_steps_time_keeps_its_digits():
+    snapshot = sim.why(Program(step()))
+    process = replace(snapshot.processes[0], profile=replace(snapshot.processes[0].profile, step_s=0.0123))
+    assert Account(replace(snapshot, processes=(process,))).result().jobs[0].step_s == 0.0123
 
 
 def test_without_stacks_the_budget_is_unknown_and_the_cost_is_known():
