@@ -80,3 +80,14 @@ with open_destination(sys.argv[1], pathlib.Path(sys.argv[2])) as destination:
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "a.csv", recording]).returncode == 130
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_too_large_for_its_viewer_comes_with_a_remedy(recording):
+    script = """
+from mltop.cli import export, main
+export._LIMITS["chrome"] = (1000, "")
+main.main()
+"""
+    command = [sys.executable, "-c", script, "export", recording, "--format", "chrome", "-o", "/dev/null"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "too large for a browser" in said and "--since" in said
