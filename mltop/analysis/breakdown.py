@@ -19,6 +19,7 @@ MODEL_PHASES = ("forward", "backward", "optimizer", "compute", "sync", "compile"
 _LOOP_PHASES = ("data", "transfer", "communication", "checkpoint")
 # On CUDA, autograd's threads recompute while the main one waits for them, so it keeps the benefit of the doubt.
 _MAIN_THREAD_WEIGHT = 4
+_MOST_TIMED_THREADS = 8
 
 Attribute = Callable[[tuple[Frame, ...]], Attribution]
 
@@ -68,14 +69,13 @@ def build_profile(
         frames, phase, op = describe(stack)
         stacks.append(Stack(frames=frames, phase=phase, op=op, pct=round(100 * time / total, 2)))
     timeline = []
-    for span in (new_spans or {}).get(thread, ()):
-        frames, phase, op = describe(span.stack)
-        start_s, duration_s = round(span.start - now, 6), round(span.end - span.start, 6)
-        timeline.append(
-            TimedStack(
-                thread=samples.names[thread], start_s=start_s, duration_s=duration_s, frames=frames, phase=phase, op=op
+    for name, timed in _timed_threads(samples, thread, attribute).items() if new_spans else ():
+        for span in (new_spans or {}).get(timed, ()):
+            frames, phase, op = describe(span.stack)
+            start_s, duration_s = round(span.start - now, 6), round(span.end - span.start, 6)
+            timeline.append(
+                TimedStack(thread=name, start_s=start_s, duration_s=duration_s, frames=frames, phase=phase, op=op)
             )
-        )
     by_op, quality = _by_op(times, attribute), samples.quality(thread)
     _refine_backward(by_op, samples, thread, attribute)
     others = sorted((each for each in samples.times if each != thread), key=lambda each: -len(samples.times[each]))
@@ -100,6 +100,21 @@ def build_profile(
         ),
         timeline=None if new_spans is None else tuple(timeline),
     )
+
+
+def _timed_threads(samples: TrailingSamples, working: Thread, attribute: Attribute) -> dict[str, Thread]:
+    """The working thread, and the busiest of those that do more than wait for work. Each has a name of its own."""
+
+    def busy_time(thread: Thread) -> int:
+        return sum(time for stack, time in samples.times[thread].items() if stack and attribute(stack).phase != "idle")
+
+    busy = {each: time for each in samples.times if each != working and (time := busy_time(each))}
+    ordered = sorted(busy, key=lambda each: (len(samples.times[each]) == 1, -busy[each]))
+    named = {samples.names[working]: working}
+    for thread in ordered[: _MOST_TIMED_THREADS - 1]:
+        name = samples.names[thread]
+        named[f"{name} {thread.id}" if name in named else name] = thread
+    return named
 
 
 def _by_op(times: StackTimes, attribute: Attribute) -> Counter[Attribution]:

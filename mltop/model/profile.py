@@ -116,5 +116,10 @@ class Profile(Record, frozen=True, kw_only=True):
         str | None, doc("`sequence` (the order of stacks) or `counter`; null without an estimate.")
     ] = None
     timeline: Annotated[
-        tuple[TimedStack, ...] | None, doc("Stacks that are new since the previous snapshot. Needs `--timeline`.")
+        tuple[TimedStack, ...] | None,
+        doc("Stacks that are new since the previous snapshot, for up to 8 threads. Needs `--timeline`."),
     ] = None
+
+    @property
+    def working_timeline(self) -> list[TimedStack]:
+        return [span for span in self.timeline or () if span.thread == self.thread]

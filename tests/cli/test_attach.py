@@ -83,7 +83,8 @@ class TestATrainingLoop:
         for each in snapshots("--pid", trainer.pid, "--count", 5, "--timeline"):
             now = timestamp(each)
             profile = each["processes"][0]["profile"] or {"timeline": []}
-            spans += [(now + span["start_s"], span["duration_s"]) for span in profile["timeline"]]
+            own = (span for span in profile["timeline"] if span["thread"] == "MainThread")
+            spans += [(now + span["start_s"], span["duration_s"]) for span in own]
         assert all(later >= start + length - 0.005 for (start, length), (later, _) in pairwise(spans))
         assert sum(length for _, length in spans) > 0.8 * (spans[-1][0] - spans[0][0]) > 1
 

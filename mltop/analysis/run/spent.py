@@ -23,7 +23,7 @@ def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]
     if (profile := process.profile) is None:
         return []
     seconds: defaultdict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
-    for span in profile.timeline or ():
+    for span in profile.working_timeline:
         seconds[span.phase, span.op, span.frames] += span.duration_s
     if profile.timeline is None and process.profile_state == "ok":
         left = dict(profile.phases)

@@ -3,9 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from mltop.analysis.profiles import Profiles
+from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.run.account import Account
 from mltop.analysis.run.buckets import Buckets
 from mltop.analysis.run.comparison import compare
+from mltop.model.readings import Span, StackReading, StackWindow, ThreadTrace
 from tests.analysis.findings import simulated as sim
 from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, between, mix, only, step
 from tests.recordings import played
@@ -63,6 +66,26 @@ def test_a_stall_counts_from_its_beginning(start):
 def test_a_standstill_is_no_productive_time_whatever_its_cause(scene):
     whole = Account(played(scene, count=1)[0])
     assert next(job for job in whole.result().jobs if job.members[1:]).budget["stalled"] == 100
+
+
+def test_other_threads_have_timelines_that_do_not_count_as_the_jobs_time():
+    profiles, process = Profiles(load_rulebook(), timeline=True), sim.made.process(1)
+    root = sim.Frame("_bootstrap", "/usr/lib/python3.12/threading.py", 1)
+    stacks = [
+        ("MainThread", sim.BACKWARD),
+        ("fetch", sim.DATA),
+        ("fetch", sim.PYTHON),
+        ("waiter", (root, *sim.SERVE[1:])),
+    ]
+    threads = tuple(
+        ThreadTrace(id=number, name=name, main=not number, spans=(Span(0, 1, stack),))
+        for number, (name, stack) in enumerate(stacks)
+    )
+    window = StackWindow(process=process.key, start=0, end=1, samples=100, errors=0, threads=threads)
+    profiles.add(StackReading((window,), {process.key: None}))
+    snapshot = profiles.attach(sim.made.snapshot(processes=(process,)), {}, 1)
+    assert [each.thread for each in snapshot.processes[0].profile.timeline] == ["MainThread", "fetch", "fetch 2"]
+    assert Account(snapshot).result().jobs[0].phases["backward"] == 100
 
 
 def test_a_short_steps_time_keeps_its_digits():

@@ -31,10 +31,10 @@ def _bins(history: History, key: ProcessKey, window_s: float, count: int) -> lis
         if spans and offset_s < spans[0][1] - window_s:
             break
         process = find_process(snapshot, key)
-        timeline = process.profile.timeline if process and process.profile else None
+        timeline = process.profile.working_timeline if process and process.profile else []
         spans += [
             (offset_s + each.start_s, offset_s + each.start_s + each.duration_s, each.phase)
-            for each in reversed(timeline or ())
+            for each in reversed(timeline)
         ]
     bins: list[Counter[str]] = [Counter() for _ in range(count)]
     for start, end, phase in spans:
