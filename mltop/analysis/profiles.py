@@ -24,6 +24,7 @@ from mltop.model.snapshot import Snapshot
 
 LIVE_WINDOW_S = 10
 _STANDING_S = 2
+_STARVING_PCT, _SAMPLES_A_STEP = 30, 6
 
 
 @dataclass
@@ -127,6 +128,8 @@ class Profiles:
                 sampled.thread, self._attribute(sampled, process, lines), lines, self._window_s, now
             )
         ):
+            if found.source == "sequence" and _comes_in_bursts(process, profile, found.step_s):
+                return profile
             step_s, steps_per_s = (float(f"{each:.4g}") for each in (found.step_s, 1 / found.step_s))
             return replace(
                 profile, step_s=step_s, steps_per_s=steps_per_s, step_unit=found.unit, step_source=found.source
@@ -161,6 +164,13 @@ class Profiles:
         sampled.wanted_lines = frozenset(frame for frame in sampled.wanted_lines if frame not in lines)
         sampled.built_with = lines
         sampled.new_spans.clear()
+
+
+def _comes_in_bursts(process: Process, profile: Profile, step_s: float) -> bool:
+    """Slow loader workers deliver together. If samples cannot tell the steps in a burst apart, it looks like one."""
+    loaders, data_pct = sum(each.role == "loader" for each in process.workers), profile.phases["data"]
+    samples = (1 - data_pct / 100) * step_s * profile.samples / max(profile.window_s, 0.01)
+    return loaders > 1 and data_pct >= _STARVING_PCT and samples < _SAMPLES_A_STEP * loaders
 
 
 def _with_order(

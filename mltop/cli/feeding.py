@@ -42,7 +42,7 @@ class Watching(TypedDict):
     nccl_ras: bool
 
 
-def open_headless_feed(watching: Watching) -> Feed:
+def open_headless_feed(watching: Watching, *, farewells: bool = False) -> Feed:
     """With timelines, for a command that adds its snapshots up."""
     if watching["nccl_ras"] and watching["demo"]:
         raise click.UsageError("--nccl-ras does not go with --demo.")
@@ -54,6 +54,7 @@ def open_headless_feed(watching: Watching) -> Feed:
         timeline=True,
         rule_files=watching["rule_files"],
         nccl_ras=watching["nccl_ras"],
+        farewells=farewells,
     )
     feed = open_feed(wanted, watching["demo"], watching["sysfs"], watching["dcgm_url"], watching["budget_pct"])
     if wanted.nccl_ras:

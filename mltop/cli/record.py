@@ -65,7 +65,7 @@ def record(
     """
     from mltop.recording.writer import Writer
 
-    feed = open_headless_feed(watching)
+    feed = open_headless_feed(watching, farewells=True)
     writer = Writer(output, max_size)
     try:
         run_until_signalled(_record(feed, writer, bool(watching["pids"]), watching["duration_s"] or math.inf))

@@ -30,6 +30,8 @@ class FeedOptions(NamedTuple):
     nccl_ras: bool = False
     # For a diagnosis, a rank brings in the rest of its job, and every process gets an attached one's attention.
     thorough: bool = False
+    # For a recording, a process that exits is listed once more, with its last samples.
+    farewells: bool = False
 
     @property
     def only_attached(self) -> bool:

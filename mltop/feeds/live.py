@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.exits import EXITED, find_exited
 from mltop.analysis.findings.diagnosis import WINDOW_S, Diagnosis
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profiles import LIVE_WINDOW_S, Profiles
@@ -24,7 +25,7 @@ from mltop.feeds.machine import Machine, MachineOptions
 from mltop.feeds.native import NativeCaptures, first_rank
 from mltop.feeds.nccl import NcclWatch
 from mltop.feeds.sampling import Sampling
-from mltop.model.process import ProcessKey
+from mltop.model.process import Process, ProcessKey
 from mltop.model.secrets import mask_variable
 from mltop.model.snapshot import Snapshot, Source
 from mltop.model.text import valid
@@ -72,12 +73,18 @@ class LiveFeed:
                     await asyncio.sleep(min(interval_s, _QUICK_TICK_S))
             else:
                 diagnosis.note((await self._tick(STARTUP_DEADLINE_S))[0])
+            before: tuple[Process, ...] = ()
             due = time.monotonic() + interval_s
             last_due, last = due + duration_s - 1.99 * interval_s, False
             while not last:
                 await asyncio.sleep(due - time.monotonic())
                 last = due > last_due
-                yield diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S, last=last)))
+                snapshot, now = await self._tick(TICK_DEADLINE_S, last=last)
+                exited = self._find_exited(before, snapshot)
+                if exited and self._sampling:
+                    await self._sampling.collect_remains(TICK_DEADLINE_S / 2)
+                before = snapshot.processes
+                yield _judge(diagnosis, self._complete(replace(snapshot, processes=before + exited), now))
                 # After a delay, as when the reader stopped reading, ticks do not bunch up to catch up.
                 due = max(due + interval_s, time.monotonic() + interval_s / 2)
 
@@ -183,6 +190,10 @@ class LiveFeed:
         await self._nccl.collect(snapshot, TICK_DEADLINE_S / 2, last=last)
         return snapshot, readings.now
 
+    def _find_exited(self, before: tuple[Process, ...], snapshot: Snapshot) -> tuple[Process, ...]:
+        listed = {each.pid for each in snapshot.processes}
+        return find_exited(before, lambda pid: pid in listed or _runs(pid)) if self._options.farewells else ()
+
     def _focused_pids(self) -> Collection[int]:
         return self.attached if self._focus is None else {pid for pid, _ in self._focus}
 
@@ -206,11 +217,22 @@ class LiveFeed:
         return snapshot
 
 
-def _check_exists(pid: int) -> None:
+def _judge(diagnosis: Diagnosis, snapshot: Snapshot) -> Snapshot:
+    if not (exited := tuple(each for each in snapshot.processes if each.state == EXITED)):
+        return diagnosis.attach(snapshot)
+    running = tuple(each for each in snapshot.processes if each.state != EXITED)
+    return replace(diagnosis.attach(replace(snapshot, processes=running)), processes=running + exited)
+
+
+def _runs(pid: int) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess, OverflowError):
-        if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-            return
-    raise FeedError(f"there is no process with PID {pid}")
+        return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _check_exists(pid: int) -> None:
+    if not _runs(pid):
+        raise FeedError(f"there is no process with PID {pid}")
 
 
 def _check_user(user: str) -> None:

@@ -1,7 +1,8 @@
 """Decides whom to sample and with how much CPU, and turns what comes back into profiles."""
 
+import asyncio
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -35,6 +36,7 @@ class Sampling:
         self._source = SourceLineCollector(rulebook.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
+        self._read: Callable[[], StackReading] | None = None
 
     async def collect(
         self, snapshot: Snapshot, readings: Readings, focus: Collection[int], timeout_s: float, *, last: bool = False
@@ -63,10 +65,18 @@ class Sampling:
             dumps = self._counters.read(counted, cores * _COUNTER_SHARE)
             return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets, dumps)
 
+        self._read = read
         await self._stack_poller.poll(read, timeout_s + 1.5 * _FINISH_S * last)
         self._take_windows()
         wanted = self._profiles.wanted_lines()
         await self._line_poller.poll(lambda: self._source.read(wanted), timeout_s)
+
+    async def collect_remains(self, timeout_s: float) -> None:
+        """After `collect`, for the samplers whose processes it found gone. They take a moment to end."""
+        await asyncio.sleep(timeout_s)
+        if self._read:
+            await self._stack_poller.poll(self._read, timeout_s)
+            self._take_windows()
 
     def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
         snapshot = self._profiles.attach(snapshot, self._line_poller.latest or {}, now)

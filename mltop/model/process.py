@@ -61,7 +61,9 @@ class Process(Record, frozen=True, kw_only=True):
     user: Annotated[str | None, doc("User name, or the UID where it has no name.")] = None
     name: Annotated[str | None, doc("The kernel's short name for it.")] = None
     command: Annotated[tuple[str, ...], doc("Arguments, with secrets masked, cut at 8,192 characters.")] = ()
-    state: Annotated[str | None, doc("`running`, `sleeping`, `disk-sleep`, `stopped` and so on.")] = None
+    state: Annotated[
+        str | None, doc("`running`, `sleeping`, `disk-sleep`, `stopped` and so on. In a recording, once, `exited`.")
+    ] = None
     cpu_pct: Annotated[float | None, doc("CPU use, where 100 is one core. Without its workers.")] = None
     children_cpu_pct: Annotated[float | None, doc("CPU use of all processes below it, such as compilers.")] = None
     cpu_wait_pct: Annotated[float | None, doc("Time that its main thread is ready to run, without a core.")] = None

@@ -40,6 +40,9 @@ class JobRun(Record, frozen=True, kw_only=True):
     command: Annotated[tuple[str, ...], doc("Its first process's arguments.")]
     start: Annotated[datetime, doc("When it was first seen.")]
     end: Annotated[datetime, doc("When it was last seen.")]
+    exited: Annotated[bool, doc("Its processes ended within the run.")] = False
+    last_op: Annotated[Op | None, doc("Where its first process to exit, or else its first, was last seen.")] = None
+    last_op_s: Annotated[float | None, doc("For how long it had stood there.")] = None
     wall_s: Annotated[float, doc("The time for which it was recorded.")]
     budget: Annotated[
         dict[str, float | None],

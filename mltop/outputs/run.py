@@ -12,7 +12,7 @@ from mltop.outputs.lines import Line, dim, fit, join, labelled, plain, width_of,
 from mltop.outputs.process_rows import shorten_command
 
 _MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
-_BAR = 30
+_BAR, _STANDING_S = 30, 5
 _WIDEST = 110
 # The budget's names that are no phases.
 BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "unknown": "dim"}
@@ -44,6 +44,18 @@ def cost(account: Run | JobRun) -> str:
     return ", ".join(
         filter(None, [f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours", energy])
     ) * bool(hours)
+
+
+def ending(job: JobRun) -> str:
+    """Empty for a job that was running as usual when the recording ended."""
+    op, stood_s = job.last_op, job.last_op_s or 0
+    where = op and f"in {op.name}{f' ({short_site(op.site)})' if op.site else ''}"
+    stood = f"It had stood {where} for {duration(stood_s)}." if where and stood_s >= _STANDING_S else ""
+    if not job.exited:
+        return stood
+    return (
+        f"It exited by {job.end.astimezone():%F %T}. {stood or (f'It was last seen {where}.' if where else '')}".strip()
+    )
 
 
 def draw_run(run: Run, width: int) -> list[Line]:
@@ -80,6 +92,8 @@ def _verdict(run: Run, width: int) -> list[Line]:
         return []
     if not was_assessed(run):
         return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
+    if ending(run.jobs[0]):
+        return wrap("No problem found while it ran. See below for how it ended.", width, "good")
     return wrap("No problem found.", width, "good")
 
 
@@ -93,9 +107,9 @@ def _account(job: JobRun, width: int) -> list[Line]:
     ops = (
         f"{op.name} {percent(op.pct)}" + f" ({short_site(op.site or '')})" * bool(op.site) for op in job.ops[:_MOST_OPS]
     )
-    facts = {"Mostly in": ", ".join(ops), "Cost": cost(job)}
+    facts = {"Mostly in": ", ".join(ops), "End": ending(job), "Cost": cost(job)}
     title = join(
-        [[(job_name(job), "bold")], plain(shorten_command(job.command)), dim(duration(round(job.wall_s))), step]
+        [[(job_name(job), "bold")], dim(duration(round(job.wall_s))), step, plain(shorten_command(job.command))]
     )
     return [title, *_budget(job, width), *labelled(facts, width)]
 

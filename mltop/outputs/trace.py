@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mltop import __version__
+from mltop.analysis.run.account import HOST_FIGURES
 from mltop.model.codec import encode
 from mltop.model.finding import Finding
 from mltop.model.profile import Profile, StackFrame, TimedStack
@@ -25,14 +26,6 @@ _GPU_COUNTERS = (
     "pcie_tx_bytes_per_s",
     "nvlink_rx_bytes_per_s",
     "nvlink_tx_bytes_per_s",
-)
-_HOST_COUNTERS = (
-    "cpu_pct",
-    "memory_used_bytes",
-    "network_rx_bytes_per_s",
-    "network_tx_bytes_per_s",
-    "rdma_rx_bytes_per_s",
-    "rdma_tx_bytes_per_s",
 )
 _LINK_COUNTERS = ("rx_bytes_per_s", "tx_bytes_per_s")
 _HOST_PID = 5_000_000  # Linux's ids end at 2**22, so this one and those after it are free
@@ -195,7 +188,7 @@ def _metadata(kind: str, pid: int, **args: object) -> dict[str, Any]:
 
 def _counters(snapshot: Snapshot, start_us: int) -> Iterator[bytes]:
     """Viewers hold a value until the next, so it stands at the start of the interval that it was measured over."""
-    parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, _HOST_COUNTERS)]
+    parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, HOST_FIGURES)]
     parts += [(f"GPU {gpu.index} ", gpu, _GPU_COUNTERS) for gpu in snapshot.gpus if gpu.state == "ok"]
     parts += [(f"{link.name} ", link, _LINK_COUNTERS) for link in snapshot.links]
     form = b'{"ph":"C","name":%%b,"pid":%d,"ts":%d,"args":{"value":%%a}},\n' % (_HOST_PID, start_us)

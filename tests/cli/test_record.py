@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from datetime import timedelta
 
 import pytest
@@ -37,14 +38,16 @@ def test_a_slow_loader_is_recorded_mended_and_named_as_the_change(programs, tmp_
     assert report["run"]["jobs"][0]["budget"]["data"] > 40
 
 
-def test_it_ends_with_the_job(programs, tmp_path):
-    job = programs.sleeper()
-    recorder = programs.start(MLTOP, "record", "--pid", job.pid, "-i", 0.2, "--no-stacks", "-o", tmp_path / "run")
-    eventually(lambda: count(tmp_path / "run"))
+def test_it_ends_with_the_job_and_has_its_last_moment(programs, tmp_path):
+    script = "import os, time\ndef upload(): time.sleep(0.8); os._exit(1)\nprint(flush=True); input(); upload()"
+    job = programs.ready(sys.executable, "-c", script)
+    recorder = programs.start(MLTOP, "record", "--pid", job.pid, "-o", tmp_path / "run")
+    eventually(lambda: count(tmp_path / "run") > 1)
     job.communicate(b"\n")
     assert recorder.wait(30) == 0
     found, losses = read(tmp_path / "run")
-    assert (found[0].processes[0].pid, found[-1].processes, losses) == (job.pid, (), [])
+    assert ([(each.pid, each.state) for each in found[-1].processes], losses) == ([(job.pid, "exited")], [])
+    assert "It was last seen in upload" in run("why", tmp_path / "run").stdout
 
 
 @pytest.mark.parametrize(("number", "loss_count"), [(signal.SIGTERM, 0), (signal.SIGKILL, 1)])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from datetime import timedelta
 from typing import Any
 
+from mltop.analysis.exits import EXITED
 from mltop.analysis.rates import total
 from mltop.analysis.run.buckets import Buckets
 from mltop.analysis.run.episodes import Episodes
@@ -44,7 +45,8 @@ class Account:
     def add(self, snapshot: Snapshot) -> None:
         interval_s, answering = snapshot.interval_s, [gpu for gpu in snapshot.gpus if gpu.state == "ok"]
         self.last = snapshot
-        self.last_with_job = snapshot if snapshot.processes or not self.last_with_job.processes else self.last_with_job
+        if any(each.state != EXITED for each in snapshot.processes) or not self.last_with_job.processes:
+            self.last_with_job = snapshot
         self._count, self._wall_s = self._count + 1, self._wall_s + interval_s
         self._gpu_s += interval_s * len(snapshot.gpus)
         if (power_w := total(gpu.power_w for gpu in answering)) is not None:

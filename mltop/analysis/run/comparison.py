@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from mltop.analysis.findings.words import PHASE_WORDS, capital
 from mltop.analysis.profiles import LIVE_WINDOW_S
 from mltop.analysis.run.buckets import Bucket
 from mltop.analysis.run.job import JobAccount
-from mltop.analysis.run.significance import LEAST_SHARE, margin_of
+from mltop.analysis.run.significance import LEAST_SHARE, is_only_in_one, margin_of
 from mltop.model.comparison import Change, Comparison
 from mltop.model.profile import PHASES
 from mltop.model.run import Run
@@ -19,6 +20,7 @@ from mltop.model.units import plural, short_site
 
 _PARTS, _FEWEST_PARTS, _MOST_OPS = 12, 4, 30
 _LEAST_TIME_PCT = 2  # of a step
+_STEP_COVERAGE, _LEAST_STEPPING_PCT = 0.6, 30
 # Each figure's kind and unit, and the change that is too small to matter.
 FIGURES = {
     "gpu_memory_bytes": ("memory", "bytes", 64 * 2**20),
@@ -41,11 +43,28 @@ class _Side:
         job, self._findings = run.jobs[0], run.findings
         self.job, self.whole, self.parts = job, account.buckets.total(), account.buckets.grouped(_PARTS)
         # The estimate is a usual step's, so it leaves out pauses that come only now and then.
-        seldom = (phase for phase in PAUSES if (self.whole.mean(("in each step", phase)) or 0) < 0.5)
-        self._stretch = 1 / max(1 - sum(self.whole.share_pct(phase) or 0 for phase in seldom) / 100, 0.05)
+        self._seldom = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
+        # Estimates take a few steps to come. One that then comes and goes does not stand for the run.
+        later = dropwhile(lambda bucket: not bucket.mean("step_known"), account.buckets.all)
+        known = [each.mean("step_known") or 0 for each in later if self._stepping_pct(each) >= _LEAST_STEPPING_PCT]
+        self.step_s = job.step_s if sum(known) >= _STEP_COVERAGE * len(known) else None
 
-    def step_ms(self, bucket: Bucket) -> float:
-        return 1000 * self._stretch * (bucket.mean("step_s") or self.job.step_s or 0)
+    def step_ms(self, bucket: Bucket) -> float | None:
+        step_s = bucket.mean("step_s")
+        return 1000 * step_s if step_s and self.step_s else None
+
+    def ms_per_step(self, bucket: Bucket, key: Hashable, phase: str) -> float | None:
+        """A pause is spread over all steps. The rest is a part of the usual step."""
+        pct, step_ms = bucket.share_pct(key), self.step_ms(bucket) or 1000 * (self.step_s or 0)
+        stepping_pct = self._stepping_pct(self.whole if phase in self._seldom else bucket)
+        if pct is None or (
+            stepping_pct < _LEAST_STEPPING_PCT and bucket is not self.whole and phase not in self._seldom
+        ):
+            return None
+        return step_ms * pct / max(stepping_pct, 1)
+
+    def _stepping_pct(self, bucket: Bucket) -> float:
+        return 100 - sum(bucket.share_pct(phase) or 0 for phase in self._seldom)
 
     def site(self, phase: str, op: str | None) -> str | None:
         pids = {each.pid for each in self.job.members}
@@ -74,29 +93,34 @@ class _Pair(NamedTuple):
             return known
         first, second = ([value for each in side.parts if (value := figure(side, each)) is not None] for side in self)
         change, margin = after - before, margin_of(first, second, overlap)
+        clear = margin is not None and abs(change) > margin
+        if kind in ("phase", "op") and not clear and abs(change) >= 3 * least and is_only_in_one(first, second):
+            clear, margin = True, None
         return replace(
             known,
             change=_rounded(change),
             change_pct=round(100 * change / before, 1) if before else None,
             margin=_rounded(margin),
-            significant=margin is not None and abs(change) > margin and abs(change) >= max(LEAST_SHARE * before, least),
+            significant=clear and abs(change) >= max(LEAST_SHARE * before, least),
         )
 
 
 def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) -> Comparison:
     """Each run needs a job."""
     pair = _Pair(_Side(accounts[0], before), _Side(accounts[1], after))
-    units = {side.job.step_unit for side in pair} - {"unknown"}
-    per_step = all(side.job.step_s for side in pair) and len(units) < 2
+    units = {side.job.step_unit for side in pair} - {"unknown", None}
+    per_step = all(side.step_s for side in pair) and len(units) < 2
     overlap = max(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in pair)
 
-    def step_ms(side: _Side, bucket: Bucket) -> float | None:
-        return side.step_ms(bucket) if bucket.mean("step_s") and (per_step or len(units) < 2) else None
-
-    step = pair.change("step", "step_time", "ms_per_step", step_ms, 0, max(overlap, 1))
+    step = pair.change("step", "step_time", "ms_per_step", _Side.step_ms, 0, max(overlap, 1))
+    if not per_step:
+        step = replace(step, change=None, change_pct=None, margin=None, significant=False)
     phases, ops = _times(pair, per_step=per_step)
-    changes = (step, *phases, *ops, *_figures(pair))
     cause = _cause(phases, step, ranks=max(len(side.job.members) for side in pair))
+    times = [*phases, *ops]
+    if cause and not per_step and cause.name not in MODEL:  # the model's share then moves, though its work has not
+        times = [replace(each, significant=False) if (each.phase or each.name) in MODEL else each for each in times]
+    changes = (step, *times, *_figures(pair))
     return Comparison(
         summary=_summary(step, cause, changes),
         significant=any(each.significant for each in changes),
@@ -109,12 +133,11 @@ def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) ->
 
 
 def _times(pair: _Pair, *, per_step: bool) -> tuple[list[Change], list[Change]]:
-    whole = max(side.step_ms(side.whole) for side in pair) if per_step else 100
+    whole = max(1000 * (side.step_s or 0) for side in pair) if per_step else 100
 
     def change(key: Hashable, phase: str, op: str | None) -> Change:
         def figure(side: _Side, bucket: Bucket) -> float | None:
-            pct = bucket.share_pct(key)
-            return pct * side.step_ms(bucket) / 100 if per_step and pct else pct
+            return side.ms_per_step(bucket, key, phase) if per_step else bucket.share_pct(key)
 
         unit, least = "ms_per_step" if per_step else "pct", whole * _LEAST_TIME_PCT / 100
         found = pair.change("op" if op else "phase", op or phase, unit, figure, least)
@@ -165,11 +188,13 @@ def _summary(step: Change, cause: Change | None, changes: Sequence[Change]) -> s
     if step.significant:
         way = "longer" if (step.change or 0) > 0 else "less time"
         amounts = f"{_number(step.after)} ms instead of {_number(step.before)}"
-        sentences.append(f"A step takes {abs(step.change_pct or 0):.0f}% {way}: {amounts}.")
+        sentences.append(f"A usual step takes {abs(step.change_pct or 0):.0f}% {way}: {amounts}.")
     if kinds := list(dict.fromkeys(each.kind for each in changes if each.significant)):
         return " ".join(sentences) or f"{capital(' and '.join(kinds).replace('op', 'ops'))} changed, and no phase did."
     if all(each.margin is None for each in changes):
         return "These runs are too short to compare."
+    if step.change is None:
+        return "No significant change. But without both step times, a job that is evenly slower looks the same."
     return "No significant change."
 
 
@@ -179,11 +204,11 @@ def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]
             yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
         if side.job.phases is None:
             yield f"{letter} has no stacks, so steps, phases and ops cannot be compared."
-        elif side.job.step_s is None:
+        elif side.step_s is None:
             yield f"The step time in {letter} is unknown, so phases and ops are shares of the time."
         if len(side.parts) < _FEWEST_PARTS:
             yield f"{letter} is too short to tell how much it varies. Record 20 s or more."
-    if not per_step and all(side.job.step_s for side in pair):
+    if not per_step and all(side.step_s for side in pair):
         yield "One run counts optimizer steps and the other microbatches, so phases and ops are shares of the time."
     if pair.before.job.members[1:] or pair.after.job.members[1:]:
         yield "Times are means over the ranks, and memory and traffic are sums."

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from mltop.analysis.exits import EXITED
 from mltop.model.finding import KINDS, Finding, Unchecked
 from mltop.model.snapshot import Snapshot
 
@@ -36,10 +37,11 @@ class Episodes:
         if len(self._ended) > 2 * _MOST:
             self._ended = _by_importance(self._ended)[:_MOST]
         # Once the job has ended, nothing can be checked.
-        if snapshot.processes and not self._count:
+        running = any(each.state != EXITED for each in snapshot.processes)
+        if running and not self._count:
             self._unchecked.clear()
-        if snapshot.processes or not self._count:
-            self._count += bool(snapshot.processes)
+        if running or not self._count:
+            self._count += running
             known_kinds = {each.kind: each for each in snapshot.unchecked if each.kind in KINDS}
             self._unchecked.update(known_kinds.keys())
             self._reasons = self._reasons | known_kinds

@@ -6,6 +6,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
+from mltop.analysis.exits import EXITED
 from mltop.analysis.findings.shares import PAUSES
 from mltop.analysis.rates import mean, total
 from mltop.analysis.run.buckets import Bucket, Buckets
@@ -35,6 +36,8 @@ class JobAccount:
         self._budget, self._step_units = Budget(), Counter[str]()
         self._members: dict[ProcessKey, tuple[Member, Bucket]] = {}
         self._codes: dict[str, str] = {}
+        self._last: Process | None = None
+        self._exited = False
 
     def add(self, snapshot: Snapshot, members: Sequence[Process]) -> None:
         interval_s, bucket = snapshot.interval_s, self.buckets.next(snapshot.time)
@@ -47,6 +50,7 @@ class JobAccount:
         gpus = [answering[index] for index in indices if index in answering]
         bucket.add_figures(_figures(snapshot, members, gpus), interval_s)
         self._budget.add(ranks, interval_s, _stalled_s(snapshot, members))
+        self._note_place(members)
         self._lead_s = self._lead_s if self.wall_s else interval_s
         self.wall_s += interval_s
         self._gpu_s += interval_s * len(indices)
@@ -58,13 +62,16 @@ class JobAccount:
             self._coarsen()
 
     def result(self) -> JobRun:
-        whole = self.buckets.total()
+        whole, last = self.buckets.total(), self._last.profile if self._last else None
         members = (_describe(*each) for each in self._members.values())
         return JobRun(
             id=self.key,
             command=self._command,
             start=whole.start - timedelta(seconds=self._lead_s),
             end=whole.end,
+            exited=self._exited,
+            last_op=last.current_op if last else None,
+            last_op_s=last.unchanged_s if last else None,
             wall_s=round(self.wall_s, 2),
             budget=self._budget.percentages(),
             gpu_hours=round(self._gpu_s / 3600, 5),
@@ -101,6 +108,15 @@ class JobAccount:
             own.add_figures(figures | _activity(gpus), snapshot.interval_s)
         return phases
 
+    def _note_place(self, members: Sequence[Process]) -> None:
+        """The first rank to exit tells why the others did. One that has been replaced since does not."""
+        exited = [each for each in members if each.state == EXITED]
+        self._exited = len(exited) == len(members)
+        known = self._last
+        if known and known.state == EXITED and all(each.rank != known.rank for each in members):
+            return
+        self._last = next((each for each in (*exited, *members) if each.profile), known)
+
     def _coarsen(self) -> None:
         """Small stacks lose their frames, and keep their time."""
         kept: Counter[Any] = Counter(dict(self.places.most_common(_MOST_PLACES)))
@@ -128,6 +144,7 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
         "step_s": fmean(each.step_s or 0 for each in profiles) if profiles else None,
+        "step_known": float(bool(profiles)),
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
         "gpu_memory_bytes": total(use.memory_bytes for each in members for use in each.gpus),

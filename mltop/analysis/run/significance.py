@@ -22,3 +22,15 @@ def margin_of(before: Sequence[float], after: Sequence[float], overlap: float = 
         return 0
     freedom = 1 / sum((part / error) ** 2 / (len(each) - 1) for part, each in zip(errors, (before, after), strict=True))
     return max((3.3 + 14 / freedom) * math.sqrt(error), math.sqrt(max(variances)))
+
+
+def is_only_in_one(before: Sequence[float], after: Sequence[float]) -> bool:
+    """A cost that comes in lumps swings too much for a margin, yet its absence from a whole run is no chance."""
+    for present, absent in ((before, after), (after, before)):
+        level = sum(present) / max(len(present), 1)
+        seen = sum(each > level / 5 for each in present)
+        # The chance that all of those parts fall into the one run
+        chance = (len(present) / max(len(present) + len(absent), 1)) ** seen
+        if absent and max(absent) <= level / 5 and chance < 0.07:
+            return True
+    return False

@@ -28,7 +28,7 @@ from mltop.outputs.html.parts import (
 )
 from mltop.outputs.op_table import share
 from mltop.outputs.process_rows import shorten_command
-from mltop.outputs.run import HIDDEN_COLLECTIVES, job_name
+from mltop.outputs.run import HIDDEN_COLLECTIVES, ending, job_name
 
 _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 
@@ -54,6 +54,7 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
     ]
     parts: dict[str, Content] = {
         "Time budget": _budget(job),
+        "Where it stood last": note(clip(last)) if (last := ending(job)) else None,
         "Over time": tag("div", figures, class_="graphs") if any(figures) else None,
         "Ranks" if job.members[1:] else "Process": _members(job, run),
         "Ops": _ops(job),

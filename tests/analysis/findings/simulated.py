@@ -107,7 +107,12 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]
         gpus = [_gpu(each, number, time) for number, each in enumerate(programs) if each.gpu]
         loops = [(process, each.loop) for process, each in zip(processes, programs, strict=True) if each.loop]
-        loops += [(worker, programs[process.pid - 100].worker) for process in processes for worker in process.workers]
+        loops += [
+            (worker, programs[process.pid - 100].worker)
+            for process in processes
+            for worker in process.workers
+            if programs[process.pid - 100].worker
+        ]
         windows = tuple(_sample(process, loop, time, rate_hz, chance) for process, loop in loops if time)
         profiles.add(StackReading(windows, {process.key: None for process, _ in loops}))
         job = Job(id="job", pids=tuple(each.pid for each in processes), missing_ranks=missing)

@@ -99,6 +99,11 @@ def test_loading_without_a_loader_is_known_by_its_words(wait):
     assert sole(Program(step((wait, 0.2)))).kind == "input_bound"
 
 
+def test_a_loop_with_its_body_on_one_line_is_not_taken_for_loading():
+    saves = sim.line(85, "for _ in range(8): torch.save(state, path)", *sim.SAVE[2:])
+    assert sole(Program(step((saves, 0.1)))).kind == "checkpoint_bound"
+
+
 def test_a_tight_loop_on_one_line_is_host_bound():
     assert sole(Program(only(sim.ITEM), mix(0.04))).kind == "host_bound"
 

@@ -117,6 +117,26 @@ def test_a_mended_loader_is_the_change_in_milliseconds_for_each_step():
     assert (changed["data"].unit, changed["data"].change) == ("ms_per_step", pytest.approx(-200, rel=0.15))
 
 
+def test_a_pause_that_was_removed_is_named_though_it_came_in_lumps():
+    found = diff([Program([*step(scale=2) * 20, (sim.SAVE, 1.2)])], [Program(step(scale=2))])
+    assert (found.cause, {each.name for each in found.changes if each.significant}) == (
+        "checkpoint",
+        {"checkpoint", "torch.save"},
+    )
+
+
+def test_an_idle_end_does_not_make_the_model_look_faster():
+    found = diff([Program(step(scale=2))], [Program(between(0, 15, step(scale=2), only(sim.line(90, "stop.wait()"))))])
+    assert not {"forward", "backward", "step_time"} & {each.name for each in found.changes if each.significant}
+
+
+def test_steps_that_come_in_a_burst_are_not_timed_as_one():
+    burst = Program(
+        [(sim.DATA, 0.2), *step(scale=0.2) * 2], workers=tuple(sim.made.process(pid, role="loader") for pid in (7, 8))
+    )
+    assert account(burst).result().jobs[0].step_s is None
+
+
 def test_one_ranks_loader_is_the_change_and_not_its_peers_waits():
     waiting = Program(step((sim.BACKWARD, 0.3), scale=3))
     before = [waiting, waiting, Program(step((sim.DATA, 0.3), scale=3)), waiting]
@@ -126,7 +146,7 @@ def test_one_ranks_loader_is_the_change_and_not_its_peers_waits():
 @pytest.mark.parametrize(("seconds", "rate_hz"), [(5, 100), (10, 100), (30, 100), (60, 5)])
 def test_the_same_job_twice_shows_no_change(seconds, rate_hz):
     job = [Program(step((sim.DATA, 0.05), scale=2), mix(0.7))]
-    assert diff(job, job, seconds=seconds, rate_hz=rate_hz).summary == "No significant change."
+    assert diff(job, job, seconds=seconds, rate_hz=rate_hz).summary.startswith("No significant change.")
 
 
 @pytest.mark.parametrize(("after", "swing", "significant"), [(70, 0, True), (77, 0, False), (70, 20, False)])
