@@ -103,7 +103,11 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
 
 
 def _findings(snapshot: Snapshot, width: int) -> list[Line]:
-    lines = [line for finding in snapshot.findings for line in summary_lines(finding, width)]
+    lines: list[Line] = []
+    for finding in snapshot.findings:
+        lines += summary_lines(finding, width)
+        if finding.kind.startswith(("gpu_", "link_")):  # its cause and remedy take the place of missing figures
+            lines += [plain("  ") + line for line in wrap(finding.advice, width - 2)]
     return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
 
 

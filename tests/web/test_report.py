@@ -143,7 +143,7 @@ def test_its_size_does_not_follow_the_run():
         frames = tuple(StackFrame(name=f"f{second}_{n}", file="a.py", line=n, library=False) for n in range(5))
         span = TimedStack(thread="t", start_s=-1, duration_s=1, frames=tuple(range(5)), phase="data", op=f"op{second}")
         rank = made.rank(0, profile_state="ok")
-        process = replace(rank, profile=replace(rank.profile, frames=frames, timeline=(span,)))
+        process = replace(rank, profile=replace(rank.profile, thread="t", frames=frames, timeline=(span,)))
         return at(second, gpus=(made.gpu(0, util_pct=second % 100),), processes=(process,))
 
     short, long = (render_report(account_of(map(busy, range(count)))) for count in (400, 3200))

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
-from statistics import fmean
 from typing import Any
 
 from mltop.analysis.exits import EXITED
@@ -143,7 +142,7 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
     return {
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
-        "step_s": fmean(each.step_s or 0 for each in profiles) if profiles else None,
+        "step_s": sum(each.step_s or 0 for each in profiles) / len(profiles) if profiles else None,
         "step_known": float(bool(profiles)),
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
