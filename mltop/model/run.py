@@ -50,7 +50,7 @@ class JobRun(Record, frozen=True, kw_only=True):
     ]
     gpu_hours: Annotated[float, doc("That time, for each GPU that it used.")]
     energy_wh: Annotated[float | None, doc("What those GPUs drew, whoever else used them.")] = None
-    step_s: Annotated[float | None, doc("The mean of its step time estimates.")] = None
+    step_s: Annotated[float | None, doc("The mean of its step time estimates; null where they are rare.")] = None
     step_unit: Annotated[str | None, doc("As in a profile.")] = None
     phases: Annotated[dict[str, float] | None, doc("Percent of all ranks' host time; null without stacks.")] = None
     ops: Annotated[tuple[Op, ...], doc("The 100 largest operations in that time, largest first.")] = ()

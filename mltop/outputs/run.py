@@ -50,7 +50,7 @@ def ending(job: JobRun) -> str:
     """Empty for a job that was running as usual when the recording ended."""
     op, stood_s = job.last_op, job.last_op_s or 0
     where = op and f"in {op.name}{f' ({short_site(op.site)})' if op.site else ''}"
-    stood = f"It had stood {where} for {duration(stood_s)}." if where and stood_s >= _STANDING_S else ""
+    stood = f"It had stood {where} for {duration(stood_s)}." if where and _STANDING_S <= stood_s < 10**9 else ""
     if not job.exited:
         return stood
     return (

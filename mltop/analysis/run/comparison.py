@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from mltop.model.units import plural, short_site
 
 _PARTS, _FEWEST_PARTS, _MOST_OPS = 12, 4, 30
 _LEAST_TIME_PCT = 2  # of a step
-_STEP_COVERAGE, _LEAST_STEPPING_PCT = 0.6, 30
+_LEAST_STEPPING_PCT = 30
 # Each figure's kind and unit, and the change that is too small to matter.
 FIGURES = {
     "gpu_memory_bytes": ("memory", "bytes", 64 * 2**20),
@@ -44,10 +43,7 @@ class _Side:
         self.job, self.whole, self.parts = job, account.buckets.total(), account.buckets.grouped(_PARTS)
         # The estimate is a usual step's, so it leaves out pauses that come only now and then.
         self._seldom = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
-        # Estimates take a few steps to come. One that then comes and goes does not stand for the run.
-        later = dropwhile(lambda bucket: not bucket.mean("step_known"), account.buckets.all)
-        known = [each.mean("step_known") or 0 for each in later if self._stepping_pct(each) >= _LEAST_STEPPING_PCT]
-        self.step_s = job.step_s if sum(known) >= _STEP_COVERAGE * len(known) else None
+        self.step_s = job.step_s
 
     def step_ms(self, bucket: Bucket) -> float | None:
         step_s = bucket.mean("step_s")

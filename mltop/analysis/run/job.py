@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import dropwhile
 from typing import Any
 
 from mltop.analysis.exits import EXITED
-from mltop.analysis.findings.shares import PAUSES
+from mltop.analysis.findings.shares import PAUSES, share
 from mltop.analysis.rates import mean, total
 from mltop.analysis.run.buckets import Bucket, Buckets
 from mltop.analysis.run.budget import Budget
@@ -20,7 +21,7 @@ from mltop.model.snapshot import Snapshot
 
 _MOST_PLACES, _MOST_OPS, _MOST_MEMBERS, _BUCKETS = 4000, 100, 1024, 240
 _STANDSTILLS = ("stalled", "rank_lost")
-_STANDING_S = 3
+_STANDING_S, _STEP_COVERAGE = 3, 0.6
 
 
 class JobAccount:
@@ -62,7 +63,8 @@ class JobAccount:
 
     def result(self) -> JobRun:
         whole, last = self.buckets.total(), self._last.profile if self._last else None
-        members = (_describe(*each) for each in self._members.values())
+        timed = self._is_timed()
+        members = (_describe(*each, timed=timed) for each in self._members.values())
         return JobRun(
             id=self.key,
             command=self._command,
@@ -75,7 +77,7 @@ class JobAccount:
             budget=self._budget.percentages(),
             gpu_hours=round(self._gpu_s / 3600, 5),
             energy_wh=None if self._energy_j is None else round(self._energy_j / 3600, 3),
-            step_s=_rounded(whole.mean("step_s")),
+            step_s=_rounded(whole.mean("step_s")) if timed else None,
             step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
             phases=_phases(whole),
             ops=self._ops(),
@@ -106,6 +108,12 @@ class JobAccount:
             figures = {"step_s": profile.step_s if profile else None, "cpu_pct": process.cpu_pct}
             own.add_figures(figures | _activity(gpus), snapshot.interval_s)
         return phases
+
+    def _is_timed(self) -> bool:
+        """Estimates take a few steps to come. Some that come and go do not stand for the run."""
+        known = [part for each in self.buckets.all if (part := each.mean("step_known")) is not None]
+        later = list(dropwhile(lambda part: not part, known))
+        return sum(later) >= max(_STEP_COVERAGE * len(later), len(known) / 4)
 
     def _note_place(self, members: Sequence[Process]) -> None:
         """The first rank to exit tells why the others did. One that has been replaced since does not."""
@@ -143,7 +151,7 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
         "step_s": sum(each.step_s or 0 for each in profiles) / len(profiles) if profiles else None,
-        "step_known": float(bool(profiles)),
+        "step_known": 1 if profiles else None if all(map(_pauses, members)) else 0,
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
         "gpu_memory_bytes": total(use.memory_bytes for each in members for use in each.gpus),
@@ -158,6 +166,11 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
 
 def _activity(gpus: Sequence[Gpu]) -> dict[str, float | None]:
     return {"util_pct": mean(gpu.util_pct for gpu in gpus), "sm_active_pct": mean(gpu.sm_active_pct for gpu in gpus)}
+
+
+def _pauses(process: Process) -> bool:
+    profile = process.profile
+    return profile is None or profile.unchanged_s >= _STANDING_S or share(profile, "idle", *PAUSES) >= 50
 
 
 def _is_in_each_step(profile: Profile, phase: str) -> bool:
@@ -187,8 +200,9 @@ def _stalled_s(snapshot: Snapshot, members: Sequence[Process]) -> float | None:
     return min(standing, default=(snapshot.time - found.since).total_seconds())
 
 
-def _describe(member: Member, bucket: Bucket) -> Member:
+def _describe(member: Member, bucket: Bucket, *, timed: bool) -> Member:
     figures = {name: _rounded(bucket.mean(name)) for name in ("step_s", "cpu_pct", "util_pct", "sm_active_pct")}
+    figures |= {} if timed else {"step_s": None}
     return Member(pid=member.pid, rank=member.rank, gpus=member.gpus, phases=_phases(bucket), **figures)
 
 

@@ -88,10 +88,14 @@ def test_other_threads_have_timelines_that_do_not_count_as_the_jobs_time():
     assert Account(snapshot).result().jobs[0].phases["backward"] == 100
 
 
-def test_a_short_steps_time_keeps_its_digits():
+def test_a_step_time_keeps_its_digits_and_must_be_known_for_most_of_the_run():
     snapshot = sim.why(Program(step()))
     process = replace(snapshot.processes[0], profile=replace(snapshot.processes[0].profile, step_s=0.0123))
-    assert Account(replace(snapshot, processes=(process,))).result().jobs[0].step_s == 0.0123
+    whole = Account(replace(snapshot, processes=(process,)))
+    assert whole.result().jobs[0].step_s == 0.0123
+    for _ in range(3):
+        whole.add(replace(snapshot, processes=(replace(process, profile=replace(process.profile, step_s=None)),)))
+    assert whole.result().jobs[0].step_s is None
 
 
 def test_without_stacks_the_budget_is_unknown_and_the_cost_is_known():
