@@ -14,6 +14,7 @@ from mltop.analysis.places import find_places
 from mltop.analysis.rates import Count, Rates, rounded
 from mltop.analysis.roster import Roster
 from mltop.analysis.rulebook import Rulebook
+from mltop.analysis.selection import SlurmScope
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, OsThread, Process, ProcessKey
 from mltop.model.readings import ProcessReading, Readings
@@ -25,7 +26,8 @@ _Counter = str | tuple[str, int]  # a process's, or a thread's with its id
 class Assembler:
     """Remembers earlier counters and ranks, and nothing else."""
 
-    def __init__(self, rulebook: Rulebook, attachment: Attachment) -> None:
+    def __init__(self, rulebook: Rulebook, attachment: Attachment, slurm: SlurmScope | None = None) -> None:
+        self._slurm = slurm
         self._rulebook = rulebook
         self._attachment = attachment
         self._links = Links()
@@ -115,6 +117,8 @@ class Assembler:
     ) -> tuple[tuple[Process, ...], dict[str, tuple[int, ...]]]:
         """With each job's missing ranks."""
         ml_pids = {pid for pid, reading in readings.items() if reading.process.framework or pid in uses}
+        if self._slurm:
+            ml_pids = {pid for pid in ml_pids if self._slurm.includes(readings[pid])}
         self._attachment.update(readings, ml_pids)
         listed = {
             pid: replace(readings[pid].process, gpus=tuple(uses.get(pid, ())))

@@ -13,7 +13,7 @@ from mltop.model.readings import ProcessReading
 # A process group's threads. A fork does not copy threads, so they tell a rank from a pool's or a loader's worker.
 GROUP_THREADS = ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchdg", "pt_nccl_heartbt")
 # The only part of any environment that is kept.
-VARIABLES = launchers.NAMES | {"NODE_RANK", "RAY_JOB_ID"}
+VARIABLES = launchers.NAMES | {"NODE_RANK", "RAY_JOB_ID", "SLURMD_NODENAME", "SLURM_TASK_PID"}
 _RAY_TITLES = ("ray::RayTrainWorker", "ray::_RayTrainWorker")
 _RAY_NO_JOB = ("", "ffffffff")  # a worker that was started ahead of its job
 

@@ -1,4 +1,4 @@
-"""What `--pid`, `--user` and `--gpu` leave of a snapshot."""
+"""What `--pid`, `--user`, `--gpu` and `--slurm` leave of a snapshot."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -6,14 +6,29 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from mltop.analysis.launchers import number
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
+from mltop.model.readings import ProcessReading
 from mltop.model.snapshot import Snapshot
 
 
 class Selection(NamedTuple):
     users: Collection[str] = ()
     gpus: Collection[str] = ()  # indices, or UUIDs in whole or their first part; a MIG device's names its GPU
+
+
+class SlurmScope(NamedTuple):
+    job: str
+    node: str | None
+
+    def includes(self, reading: ProcessReading) -> bool:
+        variables, process = reading.environment, reading.process
+        if self.job not in (variables.get("SLURM_JOB_ID"), process.owner.slurm_job):
+            return False
+        # One machine can be several nodes. A launcher that copies its variables to other machines names no task there.
+        task = number(variables.get("SLURM_TASK_PID"))
+        return variables.get("SLURMD_NODENAME", self.node) == self.node or task not in (process.pid, *reading.ancestors)
 
 
 def names_gpu(word: str, gpu: Gpu) -> bool:

@@ -6,34 +6,34 @@ from typing import TypedDict
 import click
 
 from mltop.analysis.selection import Selection
-from mltop.feeds.feed import Feed, FeedOptions
+from mltop.feeds.demo.scenes import CLUSTER, SCENES
+from mltop.feeds.feed import FeedError, FeedOptions, OneHost, RoundFeed
+from mltop.feeds.opening import open_feed
+from mltop.model.text import valid
 
 LONGEST_WINDOW_S = 3600
 RAS_WARNING = "--nccl-ras talks to the job: a status query runs inside its ranks, and such queries have crashed jobs."
+_DEMO_HOSTS = ("demo1", "demo2", "demo3", "demo4")
 
 
-def open_feed(
-    wanted: FeedOptions, demo: str | None, sysfs: Path, dcgm_url: str | None, budget_pct: float | None
-) -> Feed:
-    if demo:
-        from mltop.feeds.demo.feed import DemoFeed
-
-        return DemoFeed(wanted, scene=demo)
-    from mltop.feeds.live import LiveFeed
-    from mltop.feeds.machine import MachineOptions
-
-    return LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100))
-
-
-class Watching(TypedDict):
-    """The values of `options.watching`."""
+class Target(TypedDict):
+    """The values of `options.target`."""
 
     pids: tuple[int, ...]
     users: tuple[str, ...]
     gpus: tuple[str, ...]
     demo: str | None
+    hosts: tuple[str, ...]
+    slurm_job: str | None
+    via: tuple[str, ...]
+    remote_command: str | None
     sysfs: Path
     dcgm_url: str | None
+
+
+class Watching(Target):
+    """The values of `options.watching`."""
+
     interval_s: float
     duration_s: float | None
     no_stacks: bool
@@ -42,7 +42,24 @@ class Watching(TypedDict):
     nccl_ras: bool
 
 
-def open_headless_feed(watching: Watching, *, farewells: bool = False) -> Feed:
+def is_remote(target: Target) -> bool:
+    return bool(target["hosts"] or target["slurm_job"] or target["demo"] == CLUSTER)
+
+
+def open_rounds(wanted: FeedOptions, target: Target, budget_pct: float | None, *, summaries: bool = False) -> RoundFeed:
+    """A OneHost, unless the target is remote. With `summaries`, only the host that is looked at sends details."""
+    if (target["via"] or target["remote_command"]) and not (target["hosts"] or target["slurm_job"]):
+        raise click.UsageError("--via and --remote-command go with --hosts or --slurm.")
+    if not is_remote(target):
+        if not target["sysfs"].is_dir():
+            raise click.UsageError(f"--sysfs: there is no folder {click.format_filename(target['sysfs'])}.")
+        return OneHost(open_feed(wanted, target["demo"], target["sysfs"], target["dcgm_url"], budget_pct))
+    if target["pids"]:
+        raise click.UsageError("--pid names a process of this machine, so it does not go with other hosts. Try --user.")
+    return _open_cluster(wanted, target, budget_pct, summaries=summaries)
+
+
+def open_headless_feed(watching: Watching, *, farewells: bool = False, summaries: bool = False) -> RoundFeed:
     """With timelines, for a command that adds its snapshots up."""
     if watching["nccl_ras"] and watching["demo"]:
         raise click.UsageError("--nccl-ras does not go with --demo.")
@@ -56,7 +73,46 @@ def open_headless_feed(watching: Watching, *, farewells: bool = False) -> Feed:
         nccl_ras=watching["nccl_ras"],
         farewells=farewells,
     )
-    feed = open_feed(wanted, watching["demo"], watching["sysfs"], watching["dcgm_url"], watching["budget_pct"])
+    feed = open_rounds(wanted, watching, watching["budget_pct"], summaries=summaries)
     if wanted.nccl_ras:
         click.echo(f"mltop: {RAS_WARNING}", err=True)
     return feed
+
+
+def _open_cluster(wanted: FeedOptions, target: Target, budget_pct: float | None, *, summaries: bool) -> RoundFeed:
+    from mltop.feeds.cluster.feed import ClusterFeed
+    from mltop.feeds.cluster.protocol import Start
+    from mltop.feeds.cluster.slurm import SlurmStep, find_job
+    from mltop.feeds.cluster.transports import SSH, Transport
+
+    via, command = target["via"], target["remote_command"]
+    job = find_job(target["slurm_job"]) if target["slurm_job"] else None
+    hosts = target["hosts"] or (job.hosts if job else _DEMO_HOSTS)
+    if job and (foreign := sorted(set(hosts) - set(job.hosts))):
+        raise FeedError(f"job {job.id} does not run on {foreign[0]}")
+    if via and hosts[1:] and not any("{host}" in word for word in via):
+        raise click.UsageError(
+            "--via needs {host} where the host's name goes, as in: --via 'kubectl exec -i {host} --'"
+        )
+    if job and not via:
+        transport: Transport = SlurmStep(job, command)
+    else:
+        transport = Transport(via or (SSH if target["hosts"] else ()), command, job.has_ended if job else None)
+    start = Start(
+        slurm_job=job.id if job else None,
+        users=tuple(wanted.selection.users),
+        gpus=tuple(wanted.selection.gpus),
+        interval_s=wanted.interval_s,
+        stacks=wanted.stacks,
+        timeline=wanted.timeline,
+        rules=tuple((valid(file.name), file.read_bytes()) for file in wanted.rule_files),
+        nccl_ras=wanted.nccl_ras,
+        thorough=wanted.thorough,
+        farewells=wanted.farewells,
+        sysfs=valid(str(target["sysfs"])),
+        dcgm_url=target["dcgm_url"],
+        budget_pct=budget_pct,
+        demo=SCENES[0] if target["demo"] == CLUSTER else target["demo"],
+    )
+    whole = job is not None and len(hosts) == len(job.hosts) and not any(wanted.selection)
+    return ClusterFeed(hosts, transport, start, interactive=wanted.interactive, summaries=summaries, whole=whole)

@@ -7,6 +7,7 @@ import click
 from mltop.cli.diff import diff
 from mltop.cli.doctor import doctor
 from mltop.cli.export import export
+from mltop.cli.node import node
 from mltop.cli.record import record
 from mltop.cli.replay import replay
 from mltop.cli.serve import serve
@@ -16,7 +17,7 @@ from mltop.feeds.feed import FeedError
 from mltop.model.text import printable
 from mltop.recording.limits import RecordingError
 
-COMMANDS = (why, record, replay, export, diff, serve, doctor)
+COMMANDS = (why, record, replay, export, diff, serve, doctor, node)
 
 
 def main() -> None:

@@ -3,6 +3,8 @@
 import math
 import os
 import pwd
+import re
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +16,8 @@ from mltop.analysis.rule_files import RulesError
 from mltop.analysis.rulebook import load_rulebook
 from mltop.cli.moments import MomentType
 from mltop.collectors.dcgm import normalize_url
-from mltop.feeds.demo.scenes import SCENES
+from mltop.feeds.cluster.host_list import read_hosts
+from mltop.feeds.demo.scenes import CLUSTER, SCENES
 from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.text import printable
 
@@ -61,6 +64,35 @@ def _users(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
             return word
 
     return tuple(map(name, _words(ctx, param, values)))
+
+
+def _hosts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return read_hosts(values) if values else ()
+    except ValueError as error:
+        raise click.BadParameter(printable(str(error))) from None
+
+
+def _slurm_job(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", value.strip()):
+        raise click.BadParameter(f"{value!r} is no job id. List yours with: squeue --me")
+    return value and value.strip()
+
+
+def _via(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[str, ...]:
+    try:
+        words = tuple(shlex.split(value or ""))
+    except ValueError as error:
+        raise click.BadParameter(f"{str(error).lower()}.") from None
+    if value is not None and not words:
+        raise click.BadParameter("it is empty.")
+    return words
+
+
+def _remote_command(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not value.strip():
+        raise click.BadParameter("it is empty.")
+    return value and value.strip()
 
 
 def _dcgm_url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -142,15 +174,37 @@ gpus = click.option(
 demo = click.option(
     "--demo",
     metavar="[SCENE]",
-    type=_Scene(SCENES, case_sensitive=False),
+    type=_Scene((*SCENES, CLUSTER), case_sensitive=False),
     is_flag=False,
     flag_value=SCENES[0],
-    help=f"Show a simulated node. Scenes: {', '.join(SCENES)}.",
+    help=f"Show a simulated node. Scenes: {', '.join(SCENES)}; or {CLUSTER}, for four nodes.",
+)
+hosts = click.option(
+    "--hosts",
+    metavar="HOSTS",
+    multiple=True,
+    callback=_hosts,
+    help="Watch these hosts through ssh: 'node[01-64],gpu7', or @FILE. Repeatable.",
+)
+slurm = click.option(
+    "--slurm", "slurm_job", metavar="JOBID", callback=_slurm_job, help="Watch this Slurm job on all of its nodes."
+)
+via = click.option(
+    "--via",
+    metavar="COMMAND",
+    callback=_via,
+    help="Reach each host with this command instead, such as 'kubectl exec -i {host} --'.",
+)
+remote_command = click.option(
+    "--remote-command",
+    metavar="COMMAND",
+    callback=_remote_command,
+    help="How to start mltop there, as shell text.  [default: this installation's path, then mltop on the PATH]",
 )
 sysfs = click.option(
     "--sysfs",
     metavar="DIR",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(path_type=Path, readable=False),
     default="/sys",
     help="The host's /sys, where it is mounted elsewhere.",
 )
@@ -219,7 +273,8 @@ readonly = click.option("--readonly", is_flag=True, help="Do not offer to send s
 ascii_only = click.option(
     "--ascii", "ascii_only", is_flag=True, callback=_ascii_only, help="Draw with ASCII characters only."
 )
-watching = together(pids, users, gpus, demo, sysfs, dcgm, interval, duration, no_stacks, sample_budget, rules, nccl_ras)
+target = together(pids, users, gpus, demo, hosts, slurm, via, remote_command, sysfs, dcgm)
+watching = together(target, interval, duration, no_stacks, sample_budget, rules, nccl_ras)
 recording = click.argument("path", type=click.Path(path_type=Path, readable=False))
 since = click.option(
     "--since",

@@ -17,7 +17,7 @@ import click
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import Feed
+from mltop.feeds.feed import RoundFeed
 from mltop.model.text import printable
 from mltop.model.units import byte_count, duration, plural
 
@@ -77,13 +77,13 @@ def record(
             _tell(f"Recorded {kept}.\n")
 
 
-async def _record(feed: Feed, writer: "Writer", ends_with_job: bool, duration_s: float) -> None:
+async def _record(feed: RoundFeed, writer: "Writer", ends_with_job: bool, duration_s: float) -> None:
     began = time.monotonic()
-    async with contextlib.aclosing(feed.snapshots(duration_s)) as snapshots:
-        async for snapshot in snapshots:
+    async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
+        async for (snapshot,) in rounds:
             with _uninterrupted():
                 writer.add(snapshot)
-            if ends_with_job and not feed.attached:
+            if ends_with_job and not feed.commands(snapshot.host.name).attached:
                 return
             top = snapshot.findings[0] if snapshot.findings else None
             state = f"{duration(round(time.monotonic() - began))}, {byte_count(writer.stored_bytes)}"

@@ -14,7 +14,7 @@ import click
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import Feed
+from mltop.feeds.feed import RoundFeed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -92,8 +92,8 @@ def serve(
         run_until_signalled(_follow(feed, site, listener.url, watching["duration_s"] or math.inf))
 
 
-async def _follow(feed: Feed, site: "Site", url: str, duration_s: float) -> None:
+async def _follow(feed: RoundFeed, site: "Site", url: str, duration_s: float) -> None:
     click.echo(f"mltop: Serving on {url}", err=True)
-    async with contextlib.aclosing(feed.snapshots(duration_s)) as snapshots:
-        async for snapshot in snapshots:
+    async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
+        async for (snapshot,) in rounds:
             site.add(snapshot)

@@ -5,21 +5,25 @@ import functools
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from mltop import __version__
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, open_feed
+from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, Target, open_rounds
 from mltop.cli.running import run_until_signalled, writing_stdout
-from mltop.feeds.feed import Feed, FeedOptions
+from mltop.feeds.feed import FeedOptions, OneHost, RoundFeed
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.text import printable
 from mltop.outputs.gpustat import as_gpustat
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 ATTACHED_WINDOW_S = 3.0
 # Long enough for rates: NVML's activity counters need more than 0.1 s between two samples.
@@ -29,11 +33,11 @@ RATE_WINDOW_S = 0.25
 @click.group(
     invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
+@options.target
 @click.option("-1", "--once", is_flag=True, help="Print one table and exit. The default when stdout is no terminal.")
 @options.together(options.as_json, options.json_format)
-@click.option("--watch", is_flag=True, help="With --json, print a line for each interval.")
-@click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N lines.")
+@click.option("--watch", is_flag=True, help="With --json, print a line for each interval and host.")
+@click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N intervals.")
 @options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
 @options.together(options.native, options.nccl_ras, options.timeline, options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")
@@ -43,12 +47,6 @@ def top(
     ctx: click.Context,
     /,
     *,
-    pids: tuple[int, ...],
-    users: tuple[str, ...],
-    gpus: tuple[str, ...],
-    demo: str | None,
-    sysfs: Path,
-    dcgm_url: str | None,
     once: bool,
     as_json: bool,
     json_format: str,
@@ -64,6 +62,7 @@ def top(
     timeline: bool,
     readonly: bool,
     ascii_only: bool,
+    **target: "Unpack[Target]",
 ) -> None:
     """See what ML jobs are doing: GPUs, where each process spends its time, and the network.
 
@@ -73,6 +72,8 @@ def top(
         if any(ctx.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT for name in ctx.params):
             raise click.UsageError(f"Options follow the command: mltop {ctx.invoked_subcommand} [OPTIONS]")
         return
+    pids, demo = target["pids"], target["demo"]
+    attached = bool(pids or target["slurm_job"])
     watch = watch or count is not None
     interactive = not (once or as_json) and has_terminal()
     one_shot = not (watch or interactive)
@@ -97,9 +98,9 @@ def top(
         native_s = min(NATIVE_DEFAULT_S, (duration_s or math.inf) / 2, (count or math.inf) * interval_s / 2)
     wanted = FeedOptions(
         pids=pids,
-        selection=Selection(users, gpus),
+        selection=Selection(target["users"], target["gpus"]),
         interval_s=interval_s,
-        stacks=not no_stacks and json_format == "mltop" and (not one_shot or bool(demo or pids or duration_s)),
+        stacks=not no_stacks and json_format == "mltop" and (not one_shot or bool(demo or attached or duration_s)),
         timeline=timeline or interactive,
         rule_files=rule_files,
         interactive=interactive,
@@ -107,7 +108,7 @@ def top(
         announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
         nccl_ras=nccl_ras,
     )
-    feed = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct)
+    feed = open_rounds(wanted, target, budget_pct, summaries=interactive)
 
     if wanted.announce_native:
         click.echo(f"mltop: {NATIVE_WARNING}", err=True)
@@ -117,20 +118,23 @@ def top(
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings
 
+        assert isinstance(feed, OneHost)
         run_tui(
-            feed, Settings(pids, interval_s, duration_s, readonly, ascii_only, native=native, rule_files=rule_files)
+            feed.feed,
+            Settings(pids, interval_s, duration_s, readonly, ascii_only, native=native, rule_files=rule_files),
         )
     elif watch:
         run_until_signalled(_stream(feed, json_format, count, duration_s, interval_s))
     else:
-        window_s = native_s if native else duration_s or (ATTACHED_WINDOW_S if pids else RATE_WINDOW_S)
-        snapshot = run_until_signalled(feed.measure(window_s))
+        window_s = native_s if native else duration_s or (ATTACHED_WINDOW_S if attached else RATE_WINDOW_S)
+        snapshots = run_until_signalled(feed.measure(window_s))
         if native:
-            _report_native(snapshot)
-        if as_json:
-            _print_json(snapshot, json_format)
-        else:
-            print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
+            _report_native(snapshots[0])
+        for snapshot in snapshots:
+            if as_json:
+                _print_json(snapshot, json_format)
+            else:
+                print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
 
 
 def has_terminal() -> bool:
@@ -150,11 +154,14 @@ def _report_native(snapshot: Snapshot) -> None:
         click.echo(f"mltop: {outcome}: {printable(detail)}", err=True)
 
 
-async def _stream(feed: Feed, json_format: str, count: int | None, duration_s: float | None, interval_s: float) -> None:
+async def _stream(
+    feed: RoundFeed, json_format: str, count: int | None, duration_s: float | None, interval_s: float
+) -> None:
     remaining = min(count or math.inf, max(math.floor(duration_s / interval_s + 1e-6), 1) if duration_s else math.inf)
-    async with contextlib.aclosing(feed.snapshots()) as snapshots:
-        async for snapshot in snapshots:
-            _print_json(snapshot, json_format)
+    async with contextlib.aclosing(feed.rounds()) as rounds:
+        async for snapshots in rounds:
+            for snapshot in snapshots:
+                _print_json(snapshot, json_format)
             if (remaining := remaining - 1) <= 0:
                 break
 
@@ -164,9 +171,10 @@ def _print_json(snapshot: Snapshot, json_format: str) -> None:
         click.echo(encode(snapshot))
         return
     click.echo(encode(as_gpustat(snapshot)))
-    nvml = snapshot.source("nvml")
-    if nvml and nvml.state != "ok" and not snapshot.gpus:  # gpustat's format has no place for the reason
-        click.echo(f"mltop: {printable(nvml.detail or nvml.state)}", err=True)
+    source = snapshot.source("nvml" if snapshot.reached else "transport")
+    if source and source.state != "ok" and not snapshot.gpus:  # gpustat's format has no place for the reason
+        where = f"{snapshot.host.name}: " if snapshot.remote else ""
+        click.echo(f"mltop: {printable(where + (source.detail or source.state))}", err=True)
 
 
 def print_table(snapshot: Snapshot, *, attached: bool, ascii_only: bool) -> None:

@@ -1,13 +1,15 @@
 """`mltop why`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, open_feed
+from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, Target, open_rounds
 from mltop.cli.moments import Moment
 from mltop.cli.reading import open_recording, read_account, state_losses
 from mltop.cli.running import run_until_signalled, writing_stdout
@@ -17,13 +19,16 @@ from mltop.model.finding import SEVERITIES
 from mltop.model.run import Run
 from mltop.model.snapshot import Snapshot
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 WATCH_S, BUDGET_PCT = 10, 100
 FOUND, NOT_ASSESSED = 3, 4
 
 
 @click.command()
 @click.argument("path", required=False, type=click.Path(path_type=Path, readable=False))
-@options.together(options.pids, options.users, options.gpus, options.demo, options.sysfs, options.dcgm)
+@options.target
 @options.together(options.duration, options.no_stacks, options.sample_budget, options.rules, options.nccl_ras)
 @click.option(
     "--fail-on",
@@ -38,12 +43,6 @@ def why(
     path: Path | None,
     since: Moment | None,
     until: Moment | None,
-    pids: tuple[int, ...],
-    users: tuple[str, ...],
-    gpus: tuple[str, ...],
-    demo: str | None,
-    sysfs: Path,
-    dcgm_url: str | None,
     duration_s: float | None,
     no_stacks: bool,
     budget_pct: float | None,
@@ -52,10 +51,12 @@ def why(
     fail_on: str | None,
     as_json: bool,
     ascii_only: bool,
+    **target: "Unpack[Target]",
 ) -> None:
     """Watch for 10 s, then say what is slow or stuck, and on which line.
 
-    A rank's PID brings in the other ranks of its job on this host. With PATH, it diagnoses that recording instead.
+    A rank's PID brings in the other ranks of its job on this host, and --slurm or --hosts those on other hosts.
+    With PATH, it diagnoses that recording instead.
     """
     from mltop.outputs.terminal import print_lines, terminal_width
     from mltop.outputs.why import as_report, draw_why
@@ -69,29 +70,29 @@ def why(
     duration_s = duration_s or WATCH_S
     if duration_s > LONGEST_WINDOW_S:
         raise click.UsageError(f"It watches for at most {LONGEST_WINDOW_S} s. For longer, use mltop --json --watch.")
-    if nccl_ras and demo:
+    if nccl_ras and target["demo"]:
         raise click.UsageError("--nccl-ras does not go with --demo.")
     wanted = FeedOptions(
-        pids=pids,
-        selection=Selection(users, gpus),
+        pids=target["pids"],
+        selection=Selection(target["users"], target["gpus"]),
         stacks=not no_stacks,
         rule_files=rule_files,
         nccl_ras=nccl_ras,
         thorough=True,
     )
-    feed = open_feed(wanted, demo, sysfs, dcgm_url, budget_pct or BUDGET_PCT)
+    feed = open_rounds(wanted, target, budget_pct or BUDGET_PCT)
     if nccl_ras:
         click.echo(f"mltop: {RAS_WARNING}", err=True)
-    if not demo and sys.stderr and sys.stderr.isatty():
+    if not target["demo"] and sys.stderr and sys.stderr.isatty():
         click.echo(f"mltop: Watching for {duration_s:g} s.", err=True)
-    snapshot = run_until_signalled(feed.measure(duration_s))
+    snapshots = run_until_signalled(feed.measure(duration_s))
     with writing_stdout():
         if as_json:
-            click.echo(encode(as_report([snapshot])))
+            click.echo(encode(as_report(snapshots)))
         else:
-            print_lines(draw_why(snapshot, terminal_width()), ascii_only=ascii_only)
+            print_lines(draw_why(snapshots, terminal_width()), ascii_only=ascii_only)
     if fail_on:
-        sys.exit(_status(snapshot, fail_on))
+        sys.exit(_status(snapshots, fail_on))
 
 
 def _check_options_for(path: Path) -> None:
@@ -122,12 +123,12 @@ def _diagnose_recording(
         else:
             print_lines(draw_run(run, terminal_width()), ascii_only=ascii_only)
     if fail_on:
-        sys.exit(_status(run, fail_on))
+        sys.exit(_status([run], fail_on))
 
 
-def _status(watched: Snapshot | Run, fail_on: str) -> int:
+def _status(watched: Sequence[Snapshot | Run], fail_on: str) -> int:
     from mltop.analysis.findings.unchecked import was_assessed
 
-    if any(finding.seriousness >= SEVERITIES.index(fail_on) for finding in watched.findings):
+    if any(finding.seriousness >= SEVERITIES.index(fail_on) for each in watched for finding in each.findings):
         return FOUND
-    return 0 if was_assessed(watched) else NOT_ASSESSED
+    return 0 if all(map(was_assessed, watched)) else NOT_ASSESSED

@@ -1,14 +1,16 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
+import contextlib
 import math
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from mltop.analysis.selection import Selection, names_gpu
+from mltop.analysis.cluster.facts import Facts
+from mltop.analysis.selection import Selection, SlurmScope, names_gpu
 from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.process import Process, ProcessKey
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 
 
 class FeedError(Exception):
@@ -32,18 +34,16 @@ class FeedOptions(NamedTuple):
     thorough: bool = False
     # For a recording, a process that exits is listed once more, with its last samples.
     farewells: bool = False
+    slurm: SlurmScope | None = None  # only that job's processes, which get an attached one's attention
+    joined: bool = False  # with other hosts, by a hub
 
     @property
     def only_attached(self) -> bool:
         return bool(self.pids) and not self.interactive
 
 
-class Feed(Protocol):
-    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
-        """One for each interval. The last of a `duration_s` has all samples up to its time."""
-
-    async def measure(self, duration_s: float) -> Snapshot:
-        """One that covers the next `duration_s`."""
+class Commands(Protocol):
+    """What the screens can ask of one host."""
 
     @property
     def attached(self) -> Collection[int]:
@@ -66,6 +66,63 @@ class Feed(Protocol):
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
         """With secrets masked. Blocks, and raises FeedError."""
+
+
+class Feed(Commands, Protocol):
+    """Of one host."""
+
+    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+        """One for each interval. The last of a `duration_s` has all samples up to its time."""
+
+    async def measure(self, duration_s: float) -> Snapshot:
+        """One that covers the next `duration_s`."""
+
+
+class NodeFeed(Feed, Protocol):
+    """One that a hub can join with others."""
+
+    @property
+    def facts(self) -> Facts:
+        """Those that go with the latest snapshot."""
+
+    def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
+        """One whenever `next_tick` returns, which says whether it is the last."""
+
+
+class RoundFeed(Protocol):
+    """Of any number of hosts."""
+
+    def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
+        """One for each interval. They end early when the job of `--slurm` does."""
+
+    async def measure(self, duration_s: float) -> Round:
+        """One that covers the next `duration_s`."""
+
+    def commands(self, host: str) -> Commands: ...
+
+    def look_at(self, host: str | None) -> None:
+        """From now on, that host's snapshots are no summaries. May be called from any thread."""
+
+
+class OneHost:
+    """A feed as rounds of one."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+
+    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
+        async with contextlib.aclosing(self.feed.snapshots(duration_s)) as snapshots:
+            async for snapshot in snapshots:
+                yield (snapshot,)
+
+    async def measure(self, duration_s: float) -> Round:
+        return (await self.feed.measure(duration_s),)
+
+    def commands(self, host: str) -> Commands:
+        return self.feed
+
+    def look_at(self, host: str | None) -> None:
+        """It always has every detail."""
 
 
 def check_gpus(snapshot: Snapshot, options: FeedOptions) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import math
 import pwd
 import time
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 
 import psutil
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.cluster.facts import Facts
 from mltop.analysis.exits import EXITED, find_exited
 from mltop.analysis.findings.diagnosis import WINDOW_S, Diagnosis
 from mltop.analysis.network.per_step import StepTraffic
@@ -49,20 +50,38 @@ class LiveFeed:
         self._sample_cores = machine.sample_cores
         self._rulebook = load_rulebook(options.rule_files)
         self._attachment = Attachment(options.pids)
-        self._assembler = Assembler(self._rulebook, self._attachment)
+        self._assembler = Assembler(self._rulebook, self._attachment, options.slurm)
         self._machine = Machine(self._rulebook, machine)
         self._profiles = Profiles(self._rulebook, timeline=options.timeline)
         self._step_traffic = StepTraffic()
         self._nccl = NcclWatch(ras=options.nccl_ras)
+        self._diagnosis = Diagnosis()
+        self._of_slurm_job: Collection[int] = ()
         self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
         self._native = NativeCaptures(self._rulebook, self._machine.processes.find)
         self._announce_native = options.announce_native  # None once that capture has started
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
-    async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
         interval_s = self._options.interval_s
-        diagnosis = Diagnosis(max(WINDOW_S, 3 * interval_s), attached=self._options.only_attached)
+        due = last_due = None
+
+        async def next_tick() -> bool:
+            nonlocal due, last_due
+            if due is None or last_due is None:
+                due = time.monotonic() + interval_s
+                last_due = due + duration_s - 1.99 * interval_s
+            else:  # after a delay, as when the reader stopped reading, ticks do not bunch up to catch up
+                due = max(due + interval_s, time.monotonic() + interval_s / 2)
+            await asyncio.sleep(due - time.monotonic())
+            return due > last_due
+
+        return self.paced(next_tick)
+
+    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
+        interval_s = self._options.interval_s
+        diagnosis = self._diagnose(max(WINDOW_S, 3 * interval_s), steady=True)
         with self._running():
             if self._options.interactive:
                 # Quick ticks at first, until there are rates and the first stacks.
@@ -74,25 +93,21 @@ class LiveFeed:
             else:
                 diagnosis.note((await self._tick(STARTUP_DEADLINE_S))[0])
             before: tuple[Process, ...] = ()
-            due = time.monotonic() + interval_s
-            last_due, last = due + duration_s - 1.99 * interval_s, False
+            last = False
             while not last:
-                await asyncio.sleep(due - time.monotonic())
-                last = due > last_due
+                last = await next_tick()
                 snapshot, now = await self._tick(TICK_DEADLINE_S, last=last)
                 exited = self._find_exited(before, snapshot)
                 if exited and self._sampling:
                     await self._sampling.collect_remains(TICK_DEADLINE_S / 2)
                 before = snapshot.processes
                 yield _judge(diagnosis, self._complete(replace(snapshot, processes=before + exited), now))
-                # After a delay, as when the reader stopped reading, ticks do not bunch up to catch up.
-                due = max(due + interval_s, time.monotonic() + interval_s / 2)
 
     async def measure(self, duration_s: float) -> Snapshot:
         if self._announce_native:
             return await self._measure_native(duration_s)
         averages, ticks = Averages(), math.ceil(duration_s)
-        diagnosis = Diagnosis(duration_s, steady=False, attached=self._options.only_attached)
+        diagnosis = self._diagnose(duration_s, steady=False)
         self._window_s = duration_s
         with self._running():
             snapshot, now = await self._tick(STARTUP_DEADLINE_S)
@@ -113,6 +128,10 @@ class LiveFeed:
     @property
     def attached(self) -> Collection[int]:
         return self._attachment.members
+
+    @property
+    def facts(self) -> Facts:
+        return self._diagnosis.facts
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
         self._focus = processes
@@ -155,6 +174,11 @@ class LiveFeed:
         )
         return replace(snapshot, processes=tuple(processes))
 
+    def _diagnose(self, window_s: float, *, steady: bool) -> Diagnosis:
+        options = self._options
+        self._diagnosis = Diagnosis(window_s, steady=steady, attached=options.only_attached, joined=options.joined)
+        return self._diagnosis
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as cleanup:
@@ -169,7 +193,7 @@ class LiveFeed:
     async def _tick(self, timeout_s: float, *, last: bool = False) -> tuple[Snapshot, float]:
         detailed = self._focused_pids() or self._attachment.anchors
         self._machine.processes.detailed_pids = (
-            sorted(detailed)[:_MOST_DETAILED] if self._options.thorough else detailed
+            sorted(detailed)[:_MOST_DETAILED] if self._options.thorough or self._options.slurm else detailed
         )
         readings = await self._machine.read(self._attachment.anchors, timeout_s, last=last)
         snapshot = self._assembler.assemble(readings)
@@ -179,6 +203,8 @@ class LiveFeed:
         snapshot = select(snapshot, self._options.selection, pids if self._options.only_attached else None)
         if self._options.thorough:
             self._focus = [each.key for each in snapshot.processes]
+        if self._options.slurm:
+            self._of_slurm_job = [each.pid for each in snapshot.processes]
         if self._announce_native and not last and (target := first_rank(snapshot.processes)):
             self._announce_native(target)
             self._announce_native = None
@@ -195,7 +221,7 @@ class LiveFeed:
         return find_exited(before, lambda pid: pid in listed or _runs(pid)) if self._options.farewells else ()
 
     def _focused_pids(self) -> Collection[int]:
-        return self.attached if self._focus is None else {pid for pid, _ in self._focus}
+        return (self.attached if self._focus is None else {pid for pid, _ in self._focus}) or self._of_slurm_job
 
     def _complete(self, snapshot: Snapshot, now: float) -> Snapshot:
         if self._sampling:

@@ -11,6 +11,7 @@ KINDS = (
     "rank_lost",
     "stalled",
     "gpu_throttled",
+    "gpu_differs",
     "cpu_starved",
     "tcp_fallback",
     "recompiling",
@@ -39,7 +40,8 @@ class Evidence(Record, frozen=True):
 class Standstill(Record, frozen=True, kw_only=True):
     """Processes of a stalled job that stand in the same place."""
 
-    pids: Annotated[tuple[int, ...], doc("The processes.")]
+    pids: Annotated[tuple[int, ...], doc("The processes, on the finding's `host`.")]
+    hosts: Annotated[tuple[str, ...], doc("Their hosts, in a finding across hosts.")] = ()
     ranks: Annotated[tuple[int, ...], doc("Their ranks.")] = ()
     op: Annotated[str, doc("The operation that they are in.")]
     site: Annotated[str | None, doc("The user's own line.")] = None
@@ -56,7 +58,8 @@ class Finding(Record, frozen=True, kw_only=True):
     summary: Annotated[str, doc("What is wrong, in a sentence.")]
     evidence: Annotated[tuple[Evidence, ...], doc("The figures that show it.")] = ()
     advice: Annotated[str, doc("What to do.")]
-    host: Annotated[str, doc("Host name.")]
+    host: Annotated[str, doc("Host name. `pids`, `gpus` and `links` are that host's.")]
+    hosts: Annotated[tuple[str, ...], doc("In a finding across hosts, all those with a cause. Else empty.")] = ()
     pids: Annotated[tuple[int, ...], doc("The processes concerned.")] = ()
     ranks: Annotated[tuple[int, ...], doc("The ranks concerned.")] = ()
     gpus: Annotated[tuple[int, ...], doc("The GPUs concerned, by `index`.")] = ()

@@ -14,7 +14,7 @@ SCHEMA = 1
 class Host(Record, frozen=True, kw_only=True):
     """The machine. Traffic totals count each byte once and leave out loopback."""
 
-    name: Annotated[str, doc("Host name.")]
+    name: Annotated[str, doc("Host name. That of a remote host is as the user gave it.")]
     cpu_pct: Annotated[float | None, doc("Use of all CPUs together.")] = None
     cpu_count: Annotated[int | None, doc("Logical CPUs.")] = None
     memory_used_bytes: Annotated[int | None, doc("RAM that is not available to new programs.")] = None
@@ -32,7 +32,7 @@ class Source(Record, frozen=True, kw_only=True):
         str,
         doc(
             "`nvml`, `amdgpu`, `dcgm`, `host`, `processes`, `stacks`, `source_lines`, `rdma`, `rdma_users`, `netdev`, "
-            "`tcp`, `nccl`, `nccl_ras`."
+            "`tcp`, `nccl`, `nccl_ras`, `transport` (the connection to a remote host)."
         ),
     ]
     state: Annotated[str, doc("`ok`, `unavailable`, `denied`, `stalled` or `failed`.")]
@@ -40,17 +40,34 @@ class Source(Record, frozen=True, kw_only=True):
     detail: Annotated[str | None, doc("Cause and remedy.")] = None
 
 
+class Remote(Record, frozen=True, kw_only=True):
+    """A host's place in a round, which has a snapshot of each host."""
+
+    round: Annotated[int, doc("The round's number, from 1.")]
+    host_count: Annotated[int, doc("Snapshots in the round.")]
+    summary: Annotated[bool, doc("Details are left out: stacks, small ops, threads, workers, NCCL, link errors.")] = (
+        False
+    )
+    hostname: Annotated[str | None, doc("What the host calls itself.")] = None
+    addresses: Annotated[tuple[str, ...], doc("Up to 16 of its IP addresses, without loopback.")] = ()
+    clock_offset_s: Annotated[
+        float | None, doc("How far its clock is ahead of ours. `time` and a finding's `since` are corrected by this.")
+    ] = None
+    clock_error_s: Annotated[float | None, doc("The most by which that can be off: half a round trip.")] = None
+
+
 class Snapshot(Record, frozen=True, kw_only=True):
     """One host at one moment."""
 
     schema: Annotated[int, doc("Format version: 1.")] = SCHEMA
     time: Annotated[datetime, doc("RFC 3339, UTC.")]
-    interval_s: Annotated[float, doc("Time since the previous readings; 0 where there were none.")]
+    interval_s: Annotated[float, doc("Time since the previous readings; 0 without any, or without new ones.")]
     details_age_s: Annotated[
         float, doc("In a recording, how much older the ops, stacks, threads, workers and link errors are. Else 0.")
     ] = 0.0
     simulated: Annotated[bool, doc("Made up by `--demo`, not measured.")] = False
     host: Annotated[Host, doc("The machine.")]
+    remote: Annotated[Remote | None, doc("Null without `--hosts` or `--slurm`.")] = None
     gpus: Annotated[tuple[Gpu, ...], doc("Its GPUs.")] = ()
     processes: Annotated[tuple[Process, ...], doc("Its ML processes.")] = ()
     links: Annotated[tuple[Link, ...], doc("RDMA ports, then IP interfaces.")] = ()
@@ -61,3 +78,12 @@ class Snapshot(Record, frozen=True, kw_only=True):
 
     def source(self, name: str) -> Source | None:
         return next((source for source in self.sources if source.name == name), None)
+
+    @property
+    def reached(self) -> bool:
+        """False for a remote host that does not answer. Its figures are old, or missing."""
+        return (transport := self.source("transport")) is None or transport.state == "ok"
+
+
+# A snapshot of each host, always in the same order. Without remote hosts, there is one.
+Round = tuple[Snapshot, ...]

@@ -4,15 +4,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
+from mltop.analysis.cluster.gathering import gather_findings, gather_transports, gather_unchecked, place_of
 from mltop.analysis.findings.device import BUSY_PCT
 from mltop.analysis.findings.shares import by_site
 from mltop.analysis.findings.unchecked import was_assessed
 from mltop.analysis.findings.words import capital, name
+from mltop.analysis.jobs import SERVERS
 from mltop.analysis.rates import mean
+from mltop.model.finding import Unchecked
+from mltop.model.hosts import host_ranges
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
-from mltop.model.snapshot import SCHEMA, Snapshot
-from mltop.model.units import duration, estimate, percent, ranges, short_site
+from mltop.model.snapshot import SCHEMA, Round, Snapshot
+from mltop.model.units import duration, estimate, percent, plural, ranges, short_site
 from mltop.outputs.findings import finding_lines, unchecked_lines
 from mltop.outputs.heading import SIMULATED
 from mltop.outputs.lines import Line, dim, fit, join, labelled, plain, width_of, wrap
@@ -22,10 +26,13 @@ from mltop.outputs.process_rows import short_command
 _MOST_JOBS, _MOST_LINES = 8, 3
 _NOTABLE_PCT = 3
 _WIDEST = 110
+_Job = list[tuple[Snapshot, Process]]
 
 
 def as_report(snapshots: Sequence[Snapshot]) -> dict[str, object]:
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
+    if snapshots[1:]:  # each host's are in order already
+        findings.sort(key=lambda finding: place_of(finding.kind))
     return {
         "schema": SCHEMA,
         "findings": sorted(findings, key=lambda finding: -finding.seriousness),
@@ -34,22 +41,26 @@ def as_report(snapshots: Sequence[Snapshot]) -> dict[str, object]:
     }
 
 
-def draw_why(snapshot: Snapshot, width: int) -> list[Line]:
-    width = min(width, _WIDEST)
+def draw_why(snapshots: Round, width: int) -> list[Line]:
+    width, findings = min(width, _WIDEST), gather_findings(snapshots)
+    watched_s = max(each.interval_s for each in snapshots)
+    hosts = host_ranges(each.host.name for each in snapshots)
     heading = join(
         [
-            SIMULATED if snapshot.simulated else [],
-            dim(f"{snapshot.host.name}, watched for {duration(snapshot.interval_s)}"),
+            SIMULATED if snapshots[0].simulated else [],
+            dim(f"{hosts}, watched for {duration(watched_s)}" if watched_s else hosts),
         ]
     )
-    jobs = _find_jobs(snapshot)
-    more = f"{len(jobs) - _MOST_JOBS} more jobs were checked too. --pid shows one." if jobs[_MOST_JOBS:] else ""
-    unchecked = unchecked_lines(snapshot.unchecked, width)
+    jobs = _find_jobs(snapshots)
+    narrower = "--user or --slurm shows fewer." if snapshots[0].remote else "--pid shows one."
+    more = f"{len(jobs) - _MOST_JOBS} more jobs were checked too. {narrower}" if jobs[_MOST_JOBS:] else ""
+    unchecked = unchecked_lines(_gaps_to_list(snapshots), width)
     sections = [
         [heading],
-        _verdict(snapshot, width, watched=bool(jobs)),
-        *(finding_lines(finding, width) for finding in snapshot.findings),
-        *(_account(snapshot, members, width) for members in jobs[:_MOST_JOBS]),
+        _verdict(snapshots, width, watched=bool(jobs)),
+        *(finding_lines(finding, width) for finding in findings),
+        _host_troubles(snapshots, width),
+        *(_account(members, width) for members in jobs[:_MOST_JOBS]),
         wrap(more, width, "dim"),
         [[("Not checked", "bold")], *unchecked] if unchecked and jobs else [],
     ]
@@ -57,34 +68,50 @@ def draw_why(snapshot: Snapshot, width: int) -> list[Line]:
     return [fit(line, min(width_of(line), width)) for line in lines[:-1]]
 
 
-def _verdict(snapshot: Snapshot, width: int, *, watched: bool) -> list[Line]:
+def _gaps_to_list(snapshots: Round) -> tuple[Unchecked, ...]:
+    """Hosts that do not answer have a section of their own."""
+    return gather_unchecked(reached) if (reached := tuple(each for each in snapshots if each.reached)) else ()
+
+
+def _host_troubles(snapshots: Round, width: int) -> list[Line]:
+    troubles = gather_transports(snapshots)
+    lines = (line for each in troubles for line in wrap(each.text, width - 2, "dim" if each.reached else "warning"))
+    return [[("Hosts", "bold")], *([("  ", ""), *line] for line in lines)] if troubles else []
+
+
+def _verdict(snapshots: Round, width: int, *, watched: bool) -> list[Line]:
+    if not any(each.reached for each in snapshots):
+        return wrap("No host could be reached.", width, "warning")
     if not watched:
-        reason = next((each.reason for each in snapshot.unchecked if each.kind == "stalled"), "")
+        reason = next((each.reason for each in _gaps_to_list(snapshots) if each.kind == "stalled"), "")
         return wrap(f"There is no job to judge. {reason}", width, "warning")
-    if any(finding.severity != "info" for finding in snapshot.findings):
+    if any(finding.severity != "info" for each in snapshots for finding in each.findings):
         return []
-    if not was_assessed(snapshot):
+    if not all(map(was_assessed, snapshots)):
         return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
     return wrap("No problem found.", width, "good")
 
 
-def _find_jobs(snapshot: Snapshot) -> list[list[Process]]:
-    """Those with findings first, and then the busiest."""
-    jobs: defaultdict[str | int, list[Process]] = defaultdict(list)
-    for process in snapshot.processes:
-        if process.role not in ("launcher", "loader"):
-            jobs[process.job or process.pid].append(process)
-    named = {pid for finding in snapshot.findings for pid in finding.pids}
+def _find_jobs(snapshots: Round) -> list[_Job]:
+    """Those with findings first, and then the busiest. Servers and evaluators are apart from the workers."""
+    jobs: defaultdict[object, _Job] = defaultdict(list)
+    for snapshot in snapshots:
+        for process in snapshot.processes:
+            if process.role not in ("launcher", "loader"):
+                role = process.role if process.role in SERVERS else None
+                jobs[process.job or (snapshot.host.name, process.pid), role].append((snapshot, process))
+    named = {(finding.host, pid) for each in snapshots for finding in each.findings for pid in finding.pids}
     return sorted(
         jobs.values(),
-        key=lambda members: (
-            named.isdisjoint(each.pid for each in members),
-            -sum(each.cpu_pct or 0 for each in members),
+        key=lambda job: (
+            named.isdisjoint((snapshot.host.name, each.pid) for snapshot, each in job),
+            -sum(each.cpu_pct or 0 for _, each in job),
         ),
     )
 
 
-def _account(snapshot: Snapshot, members: list[Process], width: int) -> list[Line]:
+def _account(job: _Job, width: int) -> list[Line]:
+    members = [process for _, process in job]
     profiles = [each.profile for each in members if each.profile]
     shares = {phase: mean(each.phases.get(phase) for each in profiles) or 0 for phase in PHASES}
     phases = [
@@ -101,16 +128,25 @@ def _account(snapshot: Snapshot, members: list[Process], width: int) -> list[Lin
         "Mostly in": ", ".join(
             f"{op.name} {percent(op.pct)}" + (f" ({short_site(op.site)})" if op.site else "") for op in ops
         ),
-        "GPU": _describe_gpus(snapshot, members, waits=shares["sync"] + shares["transfer"]),
+        "GPU": _describe_gpus(job, waits=shares["sync"] + shares["transfer"]),
         "CPU": None if cpu_pct is None else f"{percent(cpu_pct)} of a core{' each' * (len(members) > 1)}",
     }
-    title = join([[(capital(name(members)), "bold")], plain(short_command(members[0])), dim(step) if step else []])
+    role = f" ({members[0].role})" if members[0].role in SERVERS else ""
+    where = f" on {host_ranges(snapshot.host.name for snapshot, _ in job)}" if job[0][0].remote else ""
+    title = join(
+        [
+            [(f"{capital(name(members))}{role}{where}", "bold")],
+            plain(short_command(members[0])),
+            dim(step) if step else [],
+        ]
+    )
     return [title, *labelled(facts, width)]
 
 
-def _describe_gpus(snapshot: Snapshot, members: list[Process], waits: float) -> str | None:
-    indices = {use.index for each in members for use in each.gpus}
-    gpus = [gpu for gpu in snapshot.gpus if gpu.index in indices and gpu.state == "ok"]
+def _describe_gpus(job: _Job, waits: float) -> str | None:
+    used = {(snapshot.host.name, use.index) for snapshot, each in job for use in each.gpus}
+    hosts = {snapshot.host.name: snapshot for snapshot, _ in job}
+    gpus = [gpu for host, each in hosts.items() for gpu in each.gpus if (host, gpu.index) in used and gpu.state == "ok"]
     figures = {
         "utilization": mean(gpu.util_pct for gpu in gpus),
         "SM activity": mean(gpu.sm_active_pct for gpu in gpus),
@@ -119,6 +155,8 @@ def _describe_gpus(snapshot: Snapshot, members: list[Process], waits: float) -> 
     }
     if not (known := ", ".join(f"{what} {percent(pct)}" for what, pct in figures.items() if pct is not None)):
         return None
-    busy = (figures["utilization"] or 0) >= BUSY_PCT and all(each.severity == "info" for each in snapshot.findings)
+    quiet = all(finding.severity == "info" for each in hosts.values() for finding in each.findings)
+    busy = (figures["utilization"] or 0) >= BUSY_PCT and quiet
+    which = plural(len(used), "GPU") if len(hosts) > 1 else f"GPU {ranges(index for _, index in used)}"
     note = ". The host's waits are the GPU's time, not the cost of those lines." if busy and waits >= 25 else ""
-    return f"{known} (GPU {ranges(indices)}){note}"
+    return f"{known} ({which}){note}"

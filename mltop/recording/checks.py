@@ -14,8 +14,8 @@ _LONGEST_S = 10**8
 _ABSURD = re.compile(rb'":(?<=\w":)-?(?:[0-9]{21}|[0-9.]+e(?:\+?[2-9][0-9]|[-+]?[0-9]{3}))')
 
 
-def check_snapshot(snapshot: Snapshot) -> None:
-    """Raises ValueError."""
+def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None) -> None:
+    """`encoded` is the JSON that it came in, where that is at hand. Raises ValueError."""
     family = [each for process in snapshot.processes for each in (process, *process.workers)]
     for time in (snapshot.time, *(each.start_time for each in family), *(each.since for each in snapshot.findings)):
         check_time(time)
@@ -26,7 +26,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
         raise ValueError("a worker has workers")
     if not 0 <= snapshot.interval_s < _LONGEST_S:
         raise ValueError("its interval is out of range")
-    if _ABSURD.search(msgspec.json.encode(snapshot)):
+    if _ABSURD.search(encoded or msgspec.json.encode(snapshot)):
         raise ValueError("a number is out of range")
     for process in family:
         for profile in (process.profile, process.native and process.native.profile):

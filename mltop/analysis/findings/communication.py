@@ -8,7 +8,7 @@ from mltop.analysis.findings.peers import blocked_in_backward
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES, at_least, share, steady, top_op
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
-from mltop.analysis.findings.words import OTHER_NODES, at, name, subject, their
+from mltop.analysis.findings.words import at, name, subject, their
 from mltop.analysis.rates import mean, total
 from mltop.model.finding import Evidence
 from mltop.model.process import Process
@@ -50,11 +50,11 @@ def check_communication(team: Team) -> Iterator[Suspect]:
             f"{everyone} {'wait' if members[1:] else 'waits'}{at(waiting.op)} while the network carries little. The "
             f"cause may be on another node, among {plural(team.remote_count, 'rank')} there."
         )
-        advice = f"{OTHER_NODES} The slow rank is the one that waits least. If all wait alike, the network is slow."
+        advice = f"The slow rank is the one that waits least. If all wait alike, the network is slow.{team.other_nodes}"
         yield team.suspect("straggler", "warning", summary, advice, evidence, ())
     elif busy or waiting.op:
         summary = f"{subject(members, 'spends', 'spend')} {waiting.words}{at(waiting.op)}."
-        advice = f"{_CURE} A slow rank on another node looks similar. {OTHER_NODES}" if team.remote_count else _CURE
+        advice = f"{_CURE} A slow rank on another node looks similar.{team.other_nodes}" if team.remote_count else _CURE
         yield team.suspect("communication_bound", "warning", summary, advice, evidence, members, waiting.op)
 
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from mltop.analysis.cluster.facts import Facts, gather_facts
 from mltop.analysis.findings import communication, cores, gpus, links, memory, phases, stalls, stragglers, underuse
 from mltop.analysis.findings.past import Past
 from mltop.analysis.findings.ranking import rank_findings
@@ -29,11 +30,14 @@ _OF_TEAM = (
 
 
 class Diagnosis:
-    def __init__(self, window_s: float = WINDOW_S, *, steady: bool = True, attached: bool = False) -> None:
+    def __init__(
+        self, window_s: float = WINDOW_S, *, steady: bool = True, attached: bool = False, joined: bool = False
+    ) -> None:
         """`steady` is for a stream: a finding comes and goes only after a while. `attached` says that the snapshots
-        hold only the processes that were asked for."""
+        hold only the processes that were asked for. Where it is `joined` with other hosts', there are `facts`."""
         self._window_s = window_s
-        self._attached = attached
+        self._attached, self._joined = attached, joined
+        self.facts = Facts()
         self._past = Past(window_s)
         self._steadiness = Steadiness() if steady else None
 
@@ -47,10 +51,12 @@ class Diagnosis:
     def judge(self, snapshot: Snapshot) -> Snapshot:
         """For the snapshot last noted, or one that differs from it in figures only."""
         standing = self._steadiness.standing if self._steadiness else ()
-        scene = Scene(snapshot, self._past, self._window_s, standing, self._attached)
+        scene = Scene(snapshot, self._past, self._window_s, standing, self._attached, self._joined)
         suspects = _investigate(scene)
         if self._steadiness:
             suspects = self._steadiness.follow(suspects, self._past.now)
+        if self._joined:
+            self.facts = gather_facts(scene, suspects)
         return replace(snapshot, findings=rank_findings(suspects), unchecked=find_unchecked(scene))
 
 

@@ -46,6 +46,7 @@ class ProcessMoment(NamedTuple):
     exchange_bytes_per_s: float | None  # sent over TCP to peers elsewhere that send as much back
     memory_bytes: int | None
     gpu_util_pct: float | None
+    waits_in: str | None  # the main thread, in the kernel; empty while it runs
 
 
 class Lifelong(NamedTuple):
@@ -130,10 +131,11 @@ def _gpu_moment(gpu: Gpu, part: Activity) -> GpuMoment:
 def _process_moment(process: Process) -> ProcessMoment:
     family = (process, *process.workers)
     flows = ((peer.tx_bytes_per_s or 0, peer.rx_bytes_per_s or 0) for peer in process.tcp_peers or () if not peer.local)
+    main = next((each for each in process.threads or () if each.tid == process.pid), None)
     return ProcessMoment(
         stopped=process.state in ("stopped", "tracing-stop"),
         cpu_pct=process.cpu_pct,
-        main_cpu_pct=next((each.cpu_pct for each in process.threads or () if each.tid == process.pid), None),
+        main_cpu_pct=main.cpu_pct if main else None,
         main_wait_pct=process.cpu_wait_pct,
         gloo_cpu_pct=total(each.cpu_pct for each in process.threads or () if "gloo" in each.name),
         children_cpu_pct=_greater(process.children_cpu_pct, total(each.cpu_pct for each in process.workers)),
@@ -155,6 +157,7 @@ def _process_moment(process: Process) -> ProcessMoment:
         else _exchanged([*flows], process.remote_tcp_tx_bytes_per_s, process.remote_tcp_rx_bytes_per_s),
         memory_bytes=_own_memory(process),
         gpu_util_pct=mean(use.sm_util_pct for use in process.gpus),
+        waits_in=("" if main.state == "running" else main.waits_in) if main else None,
     )
 
 

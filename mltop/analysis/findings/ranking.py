@@ -16,6 +16,7 @@ _EXPLAINS = {
     "rank_lost": {*_STANDSTILL, "stalled"},
     "stalled": _STANDSTILL,
     "gpu_throttled": _WAITS,
+    "gpu_differs": _WAITS,
     "cpu_starved": {*_WAITS, "host_bound"},
     "tcp_fallback": _WAITS,
     "recompiling": {*_WAITS, "host_bound"},
@@ -33,15 +34,15 @@ _EXPLAIN_AS_INFO = ("stalled", "straggler")
 def rank_findings(suspects: Iterable[Suspect]) -> tuple[Finding, ...]:
     kept: list[Suspect] = []
     for suspect in sorted(suspects, key=lambda each: KINDS.index(each.finding.kind)):
-        place = next((number for number, cause in enumerate(kept) if _explains(cause, suspect)), None)
+        place = next((number for number, cause in enumerate(kept) if explains(cause, suspect)), None)
         if place is None:
             kept.append(suspect)
         else:
-            kept[place] = kept[place]._replace(finding=_absorb(kept[place].finding, suspect.finding))
+            kept[place] = kept[place]._replace(finding=absorb(kept[place].finding, suspect.finding))
     return tuple(sorted((each.finding for each in kept), key=lambda each: -SEVERITIES.index(each.severity)))
 
 
-def _explains(cause: Suspect, symptom: Suspect) -> bool:
+def explains(cause: Suspect, symptom: Suspect) -> bool:
     root, other = cause.finding, symptom.finding
     if other.kind not in _EXPLAINS.get(root.kind, ()) or cause.teams.isdisjoint(symptom.teams):
         return False
@@ -49,11 +50,11 @@ def _explains(cause: Suspect, symptom: Suspect) -> bool:
         return False
     # A hot GPU does not explain why some other rank is late, and a link does not explain a stall in plain Python.
     if other.kind == "straggler" and other.pids and root.kind not in ("stalled", "rank_lost"):
-        return not set(other.pids).isdisjoint(root.pids)
+        return root.host == other.host and not set(other.pids).isdisjoint(root.pids)
     return not (root.kind == "link_down" and len(other.places) > 1)
 
 
-def _absorb(root: Finding, symptom: Finding) -> Finding:
+def absorb(root: Finding, symptom: Finding) -> Finding:
     severity = root.severity if root.severity == "info" else max(root.severity, symptom.severity, key=SEVERITIES.index)
     # What else a job that stands still seems to suffer from is a misreading, or no longer matters.
     symptoms = () if root.kind in ("stalled", "rank_lost") else (*root.symptoms, symptom.summary)

@@ -1,38 +1,34 @@
 """The `straggler` whose host waits like all others, because its GPU is slower."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from mltop.analysis.findings.device import BUSY_PCT, Device, figure, together
-from mltop.analysis.findings.peers import Rank, one_wait
-from mltop.analysis.findings.team import Suspect, Team
-from mltop.analysis.findings.words import others_wait, subject
+from mltop.analysis.findings.peers import Rank, Reaches, Verdict, one_wait
 from mltop.model.units import ranges
 
 _SLOWER_CLOCK, _BUSIER = 0.8, 1.3
 
 
-def find_slower_gpu(team: Team, ranks: Sequence[Rank]) -> Iterator[Suspect]:
+def find_slower_gpu(ranks: Sequence[Rank], reaches: Reaches) -> Verdict | None:
     """Every host waits equally for a slow GPU. Only that one has no time to spin in collectives."""
     devices = [(rank, rank.device) for rank in ranks if rank.device and not rank.device.assumed]
     if len(devices) < 2 or any((device.util_pct or 0) < BUSY_PCT for _, device in devices):
-        return
-    if len({gpu.key for _, device in devices for gpu in device.gpus}) < len(devices):
-        return
-    slower = [
-        (rank, device)
-        for rank, device in devices
-        if _is_slower(team, device, [each for other, each in devices if other is not rank])
-    ]
+        return None
+    if len({(rank.host, gpu.key) for rank, device in devices for gpu in device.gpus}) < len(devices):
+        return None
+    is_slower = _compare_with([device for _, device in devices], reaches)
+    slower = [(rank, device) for rank, device in devices if is_slower(device)]
     if not slower or len(slower) > len(devices) / 2:
-        return
-    (first, own), causes = slower[0], [rank.process for rank, _ in slower]
-    if one_wait(first, [rank for rank in ranks if rank is not first]) > 80 and first.profile:
-        return
-    theirs = together([device for rank, device in devices if rank.process not in causes])
-    indices = ranges(gpu.index for _, device in slower for gpu in device.gpus)
+        return None
+    first, own = slower[0]
+    if one_wait(first, ranks) > 80 and first.profile:
+        return None
+    theirs = together([device for _, device in devices if not is_slower(device)])
+    indices = ranges(gpu.index for rank, device in slower if rank.host == first.host for gpu in device.gpus)
     if own.clock_mhz and theirs.clock_mhz and own.clock_mhz < 0.9 * theirs.clock_mhz:
         reason = f"runs at {own.clock_mhz:.0f} MHz, and the others at {theirs.clock_mhz:.0f}"
-        advice = f"Look for a lower power limit or locked clocks: nvidia-smi -q -d CLOCK,POWER -i {own.gpus[0].index}"
+        which = "".join(f" -i {gpu.index}" for gpu in own.gpus[:1])
+        advice = f"Look for a lower power limit or locked clocks: nvidia-smi -q -d CLOCK,POWER{which}"
     else:
         reason = "has much more to do, or is slower at it"
         advice = (
@@ -45,30 +41,32 @@ def find_slower_gpu(team: Team, ranks: Sequence[Rank]) -> Iterator[Suspect]:
         *own.evidence("its GPU's"),
         *theirs.evidence("their GPUs'"),
     ]
-    waiting = others_wait(len(ranks) - len(causes), "them" if causes[1:] else "it")
-    summary = f"{subject(causes, 'holds', 'hold')} up the job: GPU {indices} {reason}. {waiting}"
     severity = "info" if first.profile is None and first.process.rank == 0 else "warning"
-    yield team.suspect("straggler", severity, summary, advice, evidence, causes)
+    return Verdict([rank for rank, _ in slower], severity, f": GPU {indices} {reason}", advice, evidence)
 
 
-def _is_slower(team: Team, own: Device, others: Sequence[Device]) -> bool:
-    def usual(name: str) -> float | None:
-        known = [value for each in others if (value := getattr(each, name)) is not None]
-        return sorted(known)[len(known) // 2] if known else None
+def _compare_with(devices: Sequence[Device], reaches: Reaches) -> Callable[[Device], bool]:
+    alike = len({gpu.name for each in devices for gpu in each.gpus}) == 1
+    known = {
+        name: sorted(value for each in devices if (value := getattr(each, name)) is not None)
+        for name in ("clock_mhz", "sm_pct", "power_pct")
+    }
 
-    def busier(name: str, points: float) -> bool:
-        mine, theirs = getattr(own, name), usual(name)
-        if mine is None or theirs is None:
+    def usual(name: str, own: float) -> float | None:
+        """The median of the others."""
+        values: list[float] = known[name]
+        middle = (len(values) - 1) // 2
+        return values[middle + (own <= values[middle])] if len(values) > 1 else None
+
+    def busier(name: str, own: float | None, points: float) -> bool:
+        if own is None or (theirs := usual(name, own)) is None:
             return False
-        return mine >= _BUSIER * theirs and team.reaches("straggler", mine - theirs, points)
+        return own >= _BUSIER * theirs and reaches(own - theirs, points)
 
-    clock_mhz = usual("clock_mhz")
-    alike = all(gpu.name == own.gpus[0].name for each in others for gpu in each.gpus)
-    if (
-        alike
-        and own.clock_mhz
-        and clock_mhz
-        and team.reaches("straggler", 1 - own.clock_mhz / clock_mhz, 1 - _SLOWER_CLOCK)
-    ):
-        return True
-    return busier("sm_pct", 20) if own.sm_pct is not None else busier("power_pct", 15)
+    def is_slower(own: Device) -> bool:
+        clock_mhz = usual("clock_mhz", own.clock_mhz) if alike and own.clock_mhz else None
+        if own.clock_mhz and clock_mhz and reaches(1 - own.clock_mhz / clock_mhz, 1 - _SLOWER_CLOCK):
+            return True
+        return busier("sm_pct", own.sm_pct, 20) if own.sm_pct is not None else busier("power_pct", own.power_pct, 15)
+
+    return is_slower

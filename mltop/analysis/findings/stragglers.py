@@ -1,20 +1,21 @@
 """`straggler`: the rank that waits least."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
 
 from mltop.analysis.findings.device import Device, figure, together
-from mltop.analysis.findings.loading import explain_loading
-from mltop.analysis.findings.peers import Rank, blocked_in_backward, one_wait
+from mltop.analysis.findings.peers import NOTABLE_POINTS, Rank, Reaches, Verdict, is_peer_wait, one_wait, ranks_of
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.shares import MODEL, PAUSES, by_site, margin, share, steady
 from mltop.analysis.findings.slower_gpu import find_slower_gpu
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
-from mltop.analysis.findings.words import PHASE_WORDS, at, others_wait, subject, their
+from mltop.analysis.findings.words import PHASE_WORDS, WITH_STACKS, at, others_wait, subject, their
 from mltop.model.profile import Op, Profile
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS = 17, 20, 10
+_MOST_COMPARED = 64
 _HOST_PHASES = ("data", "logging", "other", "idle")
 _ADVICE = {
     "logging": "Only this rank logs that much. Log less often, or from a background thread.",
@@ -28,35 +29,27 @@ _MORE_WORK = (
 
 
 def check_straggler(team: Team) -> Iterator[Suspect]:
-    profiles = {process.pid: profile for process, profile in team.sampled}
-    ranks = [Rank(each, profiles.get(each.pid), team.device(each)) for each in team.members]
-    if (
-        len(ranks) < 2
-        or team.watched_s < SHORTEST_WINDOW_S
-        or is_pipeline(team)
-        or _one_pauses(list(profiles.values()))
-    ):
+    if len(team.members) < 2 or team.watched_s < SHORTEST_WINDOW_S or is_pipeline(team):
         return
-    if any(each.state in ("stopped", "tracing-stop") for each in team.members):
-        return
-    gaps = _late_hosts(team, ranks)
-    if found := [*_report_host(team, ranks, gaps)] if gaps else [*find_slower_gpu(team, ranks)]:
-        yield found[0]
+    if found := find_straggler(ranks_of(team), functools.partial(team.reaches, "straggler"), team.scene.window_s):
+        causes = [each for each in team.members if any(each is rank.process for rank in found.causes)]
+        summary = holds_up(subject(causes, "holds", "hold"), found, len(team.members))
+        yield team.suspect("straggler", found.severity, summary, found.advice, found.evidence, causes, found.op)
 
 
-def _peer_wait(profile: Profile) -> float:
-    """On a CPU. DDP waits inside backward, in no code of the user's."""
-    return sum(op.pct for op in profile.ops if _is_peer_wait(op))
-
-
-def _asleep_for_peers(team: Team, rank: Rank) -> float | None:
-    if rank.profile is None:
+def find_straggler(ranks: Sequence[Rank], reaches: Reaches, window_s: float) -> Verdict | None:
+    """Takes time in proportion to the number of ranks."""
+    if _one_pauses([each.profile for each in ranks if each.profile]):
         return None
-    return share(rank.profile, "communication") + blocked_in_backward(team, rank.process, rank.profile)
+    if any(each.process.state in ("stopped", "tracing-stop") for each in ranks):
+        return None
+    gaps = _late_hosts(ranks, reaches)
+    return _judge_host(ranks, gaps, window_s) if gaps else find_slower_gpu(ranks, reaches)
 
 
-def _is_peer_wait(op: Op) -> bool:
-    return op.phase == "communication" or (op.phase == "backward" and op.source == "rule")
+def holds_up(who: str, found: Verdict, rank_count: int) -> str:
+    waiting = others_wait(rank_count - len(found.causes), "them" if found.causes[1:] else "it")
+    return f"{who} up the job{found.reason}. {waiting}"
 
 
 def _one_pauses(profiles: Sequence[Profile]) -> bool:
@@ -65,66 +58,81 @@ def _one_pauses(profiles: Sequence[Profile]) -> bool:
     return bool(shares) and max(shares) - min(shares) >= _PAUSE_POINTS
 
 
-def _late_hosts(team: Team, ranks: Sequence[Rank]) -> dict[int, float]:
-    """By PID, the share of the time that the others wait for it."""
+def _late_hosts(ranks: Sequence[Rank], reaches: Reaches) -> dict[int, float]:
+    """By place in `ranks`, the share of the time that the others wait for it."""
 
     def below_usual(value: Callable[[Rank], float | None]) -> dict[int, float]:
-        known = {rank.process.pid: found for rank in ranks if (found := value(rank)) is not None}
-        return {pid: median_high(known.values()) - found for pid, found in known.items()} if len(known) > 1 else {}
+        known = {place: found for place, rank in enumerate(ranks) if (found := value(rank)) is not None}
+        usual = median_high(known.values()) if known else 0
+        return {place: usual - found for place, found in known.items()}
 
     if on_cpu := all(rank.device is None for rank in ranks):
-        host = below_usual(lambda rank: _peer_wait(rank.profile) if rank.profile else None)
+        host = below_usual(lambda rank: rank.peer_wait_pct if rank.profile else None)
         # Backward is work too. CPU time tells how much of it, where that is known.
-        asleep = below_usual(lambda rank: _asleep_for_peers(team, rank))
-        host = {pid: max(gap, asleep[pid]) if gap > 0 else gap for pid, gap in host.items()}
+        asleep = below_usual(
+            lambda rank: share(rank.profile, "communication") + rank.blocked_pct if rank.profile else None
+        )
+        host = {place: max(gap, asleep[place]) if gap > 0 else gap for place, gap in host.items()}
     else:
         host = below_usual(lambda rank: 100 - share(rank.profile, *_HOST_PHASES) if rank.profile else None)
     # The GPU of a rank that is late runs dry, while those of the others spin in the collective.
     util = below_usual(lambda rank: rank.device and rank.device.util_pct)
     gaps = {}
-    for rank in ranks:
-        pid, peers = rank.process.pid, [each for each in ranks if each is not rank]
-        error = math.sqrt(2) * margin(rank.profile, 50) if rank.profile else 0
-        gap = host.get(pid, 0) - one_wait(rank, peers) * on_cpu
-        exposed = rank.device is None or (rank.device.idle_pct or 0) >= _GAP_POINTS or rank.device.hollow
-        by_host = exposed and team.reaches("straggler", gap - error, _GAP_POINTS)
-        by_gpu = team.reaches("straggler", util.get(pid, 0), _UTIL_GAP_POINTS)
-        if (by_host or by_gpu) and _held_back(rank, peers):
-            gaps[pid] = util[pid] if by_gpu else host[pid]
-    return gaps
+    for place, rank in enumerate(ranks):
+        if reaches(util.get(place, 0), _UTIL_GAP_POINTS):
+            gaps[place] = util[place]
+        elif rank.profile and reaches(host[place], _GAP_POINTS):
+            gap = host[place] - one_wait(rank, ranks) * on_cpu - math.sqrt(2) * margin(rank.profile, 50)
+            exposed = rank.device is None or (rank.device.idle_pct or 0) >= _GAP_POINTS or rank.device.hollow
+            if exposed and reaches(gap, _GAP_POINTS):
+                gaps[place] = host[place]
+    if not 0 < len(gaps) < len(ranks):
+        return {}
+    held_back = _holds_back([rank for place, rank in enumerate(ranks) if place not in gaps])
+    return {place: gap for place, gap in gaps.items() if held_back(ranks[place])}
 
 
-def _held_back(rank: Rank, peers: Sequence[Rank]) -> bool:
+def _holds_back(peers: Sequence[Rank]) -> Callable[[Rank], bool]:
     """Ranks that step together get the same work done. Independent ones do not wait for the slowest."""
-    if rank.device:
-        theirs = together([each.device for each in peers if each.device] or [rank.device])
-        own, other = rank.device.memory_pct, theirs.memory_pct
-        return theirs.hollow or own is None or other is None or other <= 1.2 * own + 3
 
-    def own_work(profile: Profile) -> float:
-        return share(profile, *MODEL, "communication") - _peer_wait(profile)
+    def own_work(rank: Rank, profile: Profile) -> float:
+        return share(profile, *MODEL, "communication") - rank.peer_wait_pct
 
-    theirs_pct = min((own_work(each.profile) for each in peers if each.profile), default=0)
-    return rank.profile is not None and theirs_pct <= 1.2 * own_work(rank.profile) + 3 + rank.profile.margin_pct
+    theirs = together([each.device for each in _some(peers) if each.device] or [Device(())])
+    theirs_pct = min((own_work(each, each.profile) for each in peers if each.profile), default=0)
+
+    def held_back(rank: Rank) -> bool:
+        if rank.device:
+            own, other = rank.device.memory_pct, theirs.memory_pct
+            return theirs.hollow or own is None or other is None or other <= 1.2 * own + 3
+        profile = rank.profile
+        return profile is not None and theirs_pct <= 1.2 * own_work(rank, profile) + 3 + profile.margin_pct
+
+    return held_back
 
 
-def _report_host(team: Team, ranks: Sequence[Rank], gaps: dict[int, float]) -> Iterator[Suspect]:
-    worst = max(ranks, key=lambda rank: gaps.get(rank.process.pid, 0))
-    causes = [rank.process for rank in ranks if rank.process.pid in gaps]
-    peers = [rank for rank in ranks if rank.process.pid not in gaps]
+def _some(peers: Sequence[Rank]) -> Sequence[Rank]:
+    """Enough to stand for them all."""
+    return peers[:: len(peers) // _MOST_COMPARED + 1]
+
+
+def _judge_host(ranks: Sequence[Rank], gaps: dict[int, float], window_s: float) -> Verdict | None:
+    causes = [ranks[place] for place in sorted(gaps, key=lambda place: -gaps[place])]
+    worst, gap, whose = causes[0], max(gaps.values()), their([each.process for each in causes])
+    peers = _some([rank for place, rank in enumerate(ranks) if place not in gaps])
     theirs = [rank.profile for rank in peers if rank.profile]
-    evidence = [*figure("time that the others wait", gaps[worst.process.pid], "pct")]
+    evidence = [*figure("time that the others wait", gap, "pct")]
     op = _excess(worst.profile, theirs, on_cpu=worst.device is None) if worst.profile else None
     severity, advice, reason = "warning", _MORE_WORK, ""
     if worst.profile and op:
-        pct, what = share(worst.profile, op.phase), PHASE_WORDS[op.phase]
+        pct, what = share(worst.profile, op.phase), PHASE_WORDS.get(op.phase, op.phase)
         if op.phase == "logging" and worst.process.rank == 0:
-            return  # rank 0 logs by design, and `logging_bound` says when that is too much
+            return None  # rank 0 logs by design, and `logging_bound` says when that is too much
         if op.phase in _HOST_PHASES and steady(worst.profile, op.phase) < _GAP_POINTS / 2:
             # No step has come since, or it was one pause. Rank 0 often prepares data while the others wait.
             waited_s = min((each.unchanged_s for each in theirs), default=0)
-            if waited_s < 0.75 * team.scene.window_s:
-                return
+            if waited_s < 0.75 * window_s:
+                return None
             severity = "info" if worst.process.rank == 0 else "warning"
             evidence += figure("the others' stacks unchanged for", waited_s, "s")
         evidence += figure(f"its time in {what}", pct, "pct")
@@ -132,42 +140,35 @@ def _report_host(team: Team, ranks: Sequence[Rank], gaps: dict[int, float]) -> I
             f"theirs in {what}", sum(share(each, op.phase) for each in theirs) / max(len(theirs), 1), "pct"
         )
         evidence += figure("margin of error", worst.profile.margin_pct, "pct")
-        asleep = (
-            worst.device is None and (team.mean(worst.process, "cpu_pct") or 100) < 100 - gaps[worst.process.pid] / 2
-        )
+        asleep = worst.device is None and (worst.cpu_pct or 100) < 100 - gap / 2
         advice = _ADVICE.get(op.phase, _WAITS if asleep else advice)
-        if op.phase == "data":
-            loading = explain_loading(team, worst.process, worst.profile)
-            op, advice = (
-                loading.op,
-                f"Check whether its shard or its storage differs from the others'. {loading.advice}",
-            )
+        if op.phase == "data" and (loading := worst.loading):
+            op = loading.op
+            advice = f"Check whether its shard or its storage differs from the others'. {loading.advice}"
             evidence += loading.evidence
-        reason = f": {pct:.0f}% of {their(causes)} time goes to {what}{at(op)}"
+        reason = f": {pct:.0f}% of {whose} time goes to {what}{at(op)}"
     elif worst.device and worst.device.idle_pct:
-        reason = f": {their(causes)} GPU runs dry {worst.device.idle_pct:.0f}% of the time"
+        reason = f": {whose} GPU runs dry {worst.device.idle_pct:.0f}% of the time"
         if worst.profile is None:
             severity = "info" if worst.process.rank == 0 else severity  # it may be evaluating or saving
-            advice = "Its host falls behind. With the right to read its stacks, mltop names the line."
+            advice = f"Its host falls behind. {WITH_STACKS}"
     if worst.device:
         evidence += worst.device.evidence("its GPU's")
         evidence += [*together([rank.device for rank in peers if rank.device] or [Device(())]).evidence("their GPUs'")][
             :2
         ]
-    waiting = others_wait(len(peers), "them" if causes[1:] else "it")
-    summary = f"{subject(causes, 'holds', 'hold')} up the job{reason}. {waiting}"
-    yield team.suspect("straggler", severity, summary, advice, evidence, causes, op)
+    return Verdict(causes, severity, reason, advice, evidence, op)
 
 
 def _excess(profile: Profile, peers: Sequence[Profile], *, on_cpu: bool) -> Op | None:
     """The line on which it spends most beyond what its peers do, within the phase for which that holds."""
     usual = {(op.phase, op.site or op.name): op.pct for op in by_site(peers)}
     ops = [
-        op for op in by_site([profile]) if not (_is_peer_wait(op) and on_cpu) and op.phase not in ("sync", "transfer")
+        op for op in by_site([profile]) if not (is_peer_wait(op) and on_cpu) and op.phase not in ("sync", "transfer")
     ]
     more = {op: op.pct - usual.get((op.phase, op.site or op.name), 0) for op in ops}
     by_phase = {op.phase: sum(pct for each, pct in more.items() if each.phase == op.phase) for op in ops}
     phase = max(by_phase, key=by_phase.__getitem__, default=None)
-    if phase is None or by_phase[phase] < max(margin(profile, by_phase[phase]), 5):
+    if phase is None or by_phase[phase] < max(margin(profile, by_phase[phase]), NOTABLE_POINTS):
         return None
     return max((op for op in ops if op.phase == phase), key=more.__getitem__)

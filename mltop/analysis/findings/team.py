@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mltop.analysis.findings.device import Device, measure
 from mltop.analysis.findings.past import Lifelong, Past
+from mltop.analysis.findings.words import OTHER_NODES
 from mltop.model.finding import Evidence, Finding
 from mltop.model.gpu import Gpu
 from mltop.model.job import Job
@@ -21,7 +22,7 @@ from mltop.model.snapshot import Snapshot
 SHORTEST_WINDOW_S = 2.5
 _FEWEST_SAMPLES = 20
 # A finding that stands stays until its figure is well below the threshold that raised it.
-_HELD_SHARE = 0.75
+HELD_SHARE = 0.75
 # A rank can have a small context on another rank's GPU.
 _MAIN_GPU_SHARE = 0.25
 
@@ -40,6 +41,7 @@ class Scene:
     window_s: float
     standing: Collection[str] = ()  # the ids of the findings that are up
     attached: bool = False
+    joined: bool = False  # a hub also watches other hosts, and says what is missing among them
 
     @cached_property
     def teams(self) -> list["Team"]:
@@ -159,6 +161,11 @@ class Team:
         return max((self.members[0].world_size or 0) - here, 0)
 
     @property
+    def other_nodes(self) -> str:
+        """Advice to look there."""
+        return "" if self.scene.joined else f" {OTHER_NODES}"
+
+    @property
     def distributed(self) -> bool:
         return len(self.members) > 1 or (self.members[0].world_size or 0) > 1
 
@@ -204,7 +211,7 @@ class Team:
         return unread and not self.lifelong(process).gpus and any(each.gpus for each in self.members)
 
     def reaches(self, kind: str, value: float, threshold: float) -> bool:
-        return value >= threshold * (_HELD_SHARE if f"{kind}:{self.key}" in self.scene.standing else 1)
+        return value >= threshold * (HELD_SHARE if f"{kind}:{self.key}" in self.scene.standing else 1)
 
     def suspect(
         self,

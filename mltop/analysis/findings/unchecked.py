@@ -7,7 +7,7 @@ from mltop.analysis.findings.past import MEMORY_STEP_S
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.stalls import SHORTEST_S
 from mltop.analysis.findings.team import Scene, Team
-from mltop.analysis.findings.words import capital, name
+from mltop.analysis.findings.words import OTHER_NODES, capital, name
 from mltop.model.finding import KINDS, Unchecked
 from mltop.model.run import Run
 from mltop.model.snapshot import Snapshot
@@ -17,9 +17,10 @@ _Gap = tuple[Sequence[str], str]
 
 _NEED_DEVICE = ("input_bound", "checkpoint_bound", "logging_bound", "recompiling", "host_bound", "stalled")
 _NEED_STACKS = (*_NEED_DEVICE, "straggler", "communication_bound")
-_OF_JOBS = (*_NEED_STACKS, "rank_lost", "cpu_starved", "memory_growth")
+OF_JOBS = (*_NEED_STACKS, "rank_lost", "cpu_starved", "memory_growth")
 _OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity", "idle_allocation")
 _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
+NO_JOB = "No ML process was found."
 _WATCH = "Watch for longer: mltop why"
 
 
@@ -40,9 +41,9 @@ def _of_jobs(scene: Scene) -> Iterator[_Gap]:
     snapshot = scene.snapshot
     stacks, processes = snapshot.source("stacks"), snapshot.source("processes")
     if processes and processes.state != "ok":
-        yield _OF_JOBS, f"Processes cannot be read. {processes.detail}"
-    if not scene.teams:
-        yield _OF_JOBS, (scene.attached and stacks and stacks.detail) or "No ML process was found."
+        yield OF_JOBS, f"Processes cannot be read. {processes.detail}"
+    if not scene.teams and not scene.joined:
+        yield OF_JOBS, (scene.attached and stacks and stacks.detail) or NO_JOB
     for team in scene.teams:
         sampled = {process.pid for process, _ in team.sampled}
         if unsampled := [each for each in team.members if each.pid not in sampled]:
@@ -74,9 +75,9 @@ def _of_team(team: Team) -> Iterator[_Gap]:
         yield ["straggler", "communication_bound"], f"{who}: --pid, --user or --gpu leaves out {others} on this host."
     elif team.distributed and is_pipeline(team):
         yield ["straggler", "communication_bound"], f"{who}: pipeline stages differ, and wait unequally by design."
-    elif team.remote_count:
+    elif team.remote_count and not team.scene.joined:
         elsewhere = plural(team.remote_count, "rank")
-        yield ["straggler", "rank_lost"], f"The job has {elsewhere} on other nodes. Run mltop why there too."
+        yield ["straggler", "rank_lost"], f"The job has {elsewhere} on other nodes. {OTHER_NODES}"
     if team.distributed and (hidden := next((each for each in team.members if each.tcp_detail), None)):
         yield ["tcp_fallback"], f"{who}: {hidden.tcp_detail}"
     if team.watched_s >= SHORTEST_S and all(team.mean(each, "starved_pct") is None for each in team.members):

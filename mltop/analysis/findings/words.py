@@ -22,7 +22,8 @@ PHASE_WORDS = {
     "idle": "waiting for work",
     "other": "code outside the model",
 }
-OTHER_NODES = "Run `mltop why` on the job's other nodes (under Slurm: srun --jobid JOB --overlap --label mltop why)."
+OTHER_NODES = "To see all of its nodes, run: mltop why --slurm JOBID, or --hosts with their names."
+WITH_STACKS = "With the right to read its stacks, mltop names the line."
 _MOST_NAMED = 8
 
 

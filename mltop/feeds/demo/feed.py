@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import math
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
+from mltop.analysis.cluster.facts import Facts
 from mltop.analysis.findings.diagnosis import Diagnosis
 from mltop.analysis.nccl.joining import NcclJoin
 from mltop.analysis.network.per_step import StepTraffic
@@ -19,19 +20,22 @@ from mltop.analysis.rulebook import load_rulebook
 from mltop.analysis.selection import select, with_peers
 from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
-from mltop.feeds.demo.script import SCRIPT, WARM_UP_S
+from mltop.feeds.demo.script import SCRIPT, WARM_UP_S, Seat
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 
 _RATE_HZ = 25
+_SHORTEST_S = 0.05
 
 
 class DemoFeed:
-    def __init__(self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler") -> None:
+    def __init__(
+        self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler", seat: Seat | None = None
+    ) -> None:
         self._options = options
         self._scene = SCRIPT[scene]
-        self._node = DemoNode(start or datetime.now(timezone.utc), self._scene)
+        self._node = DemoNode(start or datetime.now(timezone.utc), self._scene, seat or Seat())
         known = {reading.process.pid for reading in self._node.processes()}
         if missing := [pid for pid in options.pids if pid not in known]:
             raise FeedError(f"the simulated node has no process with PID {missing[0]}")
@@ -39,7 +43,7 @@ class DemoFeed:
         self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
         self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
         self._step_traffic, self._nccl = StepTraffic(), NcclJoin()
-        self._diagnosis = Diagnosis(attached=options.only_attached)
+        self._diagnosis = Diagnosis(attached=options.only_attached, joined=options.joined)
         self._window_s: float = LIVE_WINDOW_S
 
     async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
@@ -53,11 +57,20 @@ class DemoFeed:
             if (count + 0.99) * interval_s > duration_s:
                 return
 
+    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
+        self.warm_up()
+        last = False
+        while not last:
+            last = await next_tick()
+            yield self.play(max((datetime.now(timezone.utc) - self._node.time).total_seconds(), _SHORTEST_S))
+
     async def measure(self, duration_s: float) -> Snapshot:
         """At once: simulated time needs no waiting for. The findings of a short time draw on the past as well."""
         past = self._play_past()
         self._window_s = max(duration_s, LIVE_WINDOW_S)
-        diagnosis = Diagnosis(self._window_s, steady=False, attached=self._options.only_attached)
+        diagnosis = self._diagnosis = Diagnosis(
+            self._window_s, steady=False, attached=self._options.only_attached, joined=self._options.joined
+        )
         for snapshot in past[len(past) - math.ceil(self._window_s - duration_s) :]:
             diagnosis.attach(snapshot)
         averages, ticks = Averages(), math.ceil(duration_s)
@@ -76,6 +89,10 @@ class DemoFeed:
     @property
     def attached(self) -> Collection[int]:
         return self._attachment.members
+
+    @property
+    def facts(self) -> Facts:
+        return self._diagnosis.facts
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
         """Simulated samples cost nothing, so every process already has all the attention it can get."""

@@ -1,11 +1,12 @@
 """The made-up node's network: a rail for each GPU, one of them on a poor cable, and a bond to the storage."""
 
+import ipaddress
 import random
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from mltop.feeds.demo.script import Situation
+from mltop.feeds.demo.script import Seat, Situation
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
 from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
@@ -18,13 +19,18 @@ _TCP_RATE = 2.8e9  # about all that the member of a bond carries
 _STEP_S, _CALLS_PER_STEP = 0.82, 32
 # Each with the size of a rank's shard, and its time in a step.
 _COLLECTIVES = (("AllGather", 64 * 2**20, 0.11), ("ReduceScatter", 64 * 2**20, 0.12))
-_OWN_ADDRESS, _STORAGE_ADDRESS, _OTHER_NODE_ADDRESS = "192.0.2.7", "192.0.2.200", "192.0.2.8"
+_STORAGE_ADDRESS = "192.0.2.200"
+
+
+def address_of(node: int) -> str:
+    return str(ipaddress.ip_address("192.0.2.7" if node < 128 else "198.18.0.0") + node)
 
 
 class DemoNetwork:
-    def __init__(self, count: Callable[[object, float], float], chance: random.Random) -> None:
+    def __init__(self, count: Callable[[object, float], float], chance: random.Random, seat: Seat) -> None:
         """`count` advances the named counter at a rate, and returns its total."""
         self._count, self._chance = count, chance
+        self._own, self._next = address_of(seat.number), address_of((seat.number + 1) % seat.node_count)
 
     def links(self, gpus: Sequence[Gpu], situation: Situation, pace: float, now: float) -> tuple[LinkReading, ...]:
         def read(link: Link, tx_rate: float, rx_rate: float, gpu: Gpu | None = None) -> LinkReading:
@@ -64,18 +70,18 @@ class DemoNetwork:
             sockets = {
                 number: TcpSocket(
                     peer=peer,
-                    local=peer == _OWN_ADDRESS,
+                    local=peer == self._own,
                     tx_bytes=self._bytes((process.pid, peer, "tx"), tx_rate),
                     rx_bytes=self._bytes((process.pid, peer, "rx"), rx_rate),
                     resent_bytes=0,
-                    round_trip_s=21e-6 if peer == _OWN_ADDRESS else 180e-6,
+                    round_trip_s=21e-6 if peer == self._own else 180e-6,
                 )
                 for number, (peer, tx_rate, rx_rate) in enumerate(peers)
             }
             return ConnectionReading(read_at=now, sockets=sockets, rdma_devices=devices)
 
         across = 900 + 0.96 * _TCP_RATE * situation.over_tcp / len(ranks)
-        peers = (_OWN_ADDRESS, 300, 300), (_OTHER_NODE_ADDRESS, across, across)
+        peers = (self._own, 300, 300), (self._next, across, across)
         storage = _STORAGE_ADDRESS, 90e3 * pace, 0.96 * _STORAGE_RATE * pace / len(loaders)
         found = {rank.key: read(rank, (f"mlx5_{rail}",), *peers) for rail, rank in ranks.items()}
         return found | {loader.key: read(loader, (), storage) for loader in loaders}

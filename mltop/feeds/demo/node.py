@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mltop.feeds.demo import programs
 from mltop.feeds.demo.gpus import read_gpu
 from mltop.feeds.demo.network import DemoNetwork, read_nccl
-from mltop.feeds.demo.script import WARM_UP_S, Scene, Situation
+from mltop.feeds.demo.script import RANKS, WARM_UP_S, Scene, Seat, Situation
 from mltop.model.nccl import NcclReading
 from mltop.model.process import OsThread, Owner, Process, ProcessKey
 from mltop.model.readings import (
@@ -25,22 +25,26 @@ from mltop.model.units import GIB
 
 LAUNCHER_PID, FIRST_RANK_PID, NEIGHBOUR_PID = 48190, 48211, 51002
 _SEED, _CPUS = 7, 112
-_JOB_VARIABLES = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "demo-node", "MASTER_PORT": "29500"}
+_JOB_VARIABLES = {"LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "demo-node", "MASTER_PORT": "29500"}
 _SOURCES = ("nvml", "host", "processes", "rdma", "rdma_users", "netdev", "tcp", "nccl", "stacks")
 
 
 class DemoNode:
-    def __init__(self, first_shown: datetime, scene: Scene) -> None:
-        self._scene, self._situation = scene, Situation()
+    def __init__(self, first_shown: datetime, scene: Scene, seat: Seat) -> None:
+        self._scene, self._seat, self._situation = scene, seat, Situation()
         self._epoch = first_shown - timedelta(seconds=WARM_UP_S)
-        self._chance = random.Random(_SEED)
+        self._chance = random.Random(_SEED + seat.number)
         self._totals: defaultdict[object, float] = defaultdict(float)
         self._previous = self.now = 0.0
-        self._network = DemoNetwork(self._count, random.Random(_SEED))
+        self._network = DemoNetwork(self._count, random.Random(_SEED + seat.number), seat)
+
+    @property
+    def time(self) -> datetime:
+        return self._epoch + timedelta(seconds=self.now)
 
     def advance(self, seconds: float) -> Readings:
         self._previous, self.now = self.now, self.now + seconds
-        situation = self._situation = self._scene.between(self._previous, self.now)
+        situation = self._situation = self._seat.sees(self._scene.between(self._previous, self.now))
         pace = situation.pace * self._chance.uniform(0.93, 1.03)
         host = HostReading(
             cpu_busy_s=self._count("cpu", 17 + 8 * pace),
@@ -86,9 +90,9 @@ class DemoNode:
         return StackReading(tuple(windows), dict.fromkeys(process.key for process in processes))
 
     def nccl(self, processes: Collection[Process]) -> dict[ProcessKey, NcclReading]:
-        time = (self._epoch + timedelta(seconds=self.now)).timestamp()
+        time = self.time.timestamp()
         return {
-            each.key: read_nccl(each.rank, time, self.now - self._previous, self._situation)
+            each.key: read_nccl(each.rank % RANKS, time, self.now - self._previous, self._situation)
             for each in processes
             if each.rank is not None
         }
@@ -100,7 +104,12 @@ class DemoNode:
             if rank.exited:
                 continue
             pid, command = FIRST_RANK_PID + number, ("/opt/venv/bin/python", "-u", *script)
-            variables = {"RANK": str(number), "LOCAL_RANK": str(number), **_JOB_VARIABLES}
+            place = {
+                "RANK": self._seat.number * RANKS + number,
+                "LOCAL_RANK": number,
+                "WORLD_SIZE": self._seat.node_count * RANKS,
+            }
+            variables = {name: str(value) for name, value in place.items()} | _JOB_VARIABLES
             trainer = self._process(pid, (LAUNCHER_PID,), command, cores=rank.cores, rss_gib=9.1)
             loaders = []
             for worker in range(48400 + 2 * number, 48402 + 2 * number):

@@ -12,3 +12,4 @@ SCENES = (
     "link_down",
     "tcp_fallback",
 )
+CLUSTER = "cluster"  # the first scene, on several nodes

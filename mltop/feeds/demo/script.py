@@ -37,6 +37,19 @@ class Situation(NamedTuple):
     over_tcp: bool = False
 
 
+class Seat(NamedTuple):
+    """Which of the job's nodes this is."""
+
+    number: int = 0
+    node_count: int = 2
+    troubled: int = 0  # the node with the cause, where only one has it
+
+    def sees(self, situation: Situation) -> Situation:
+        if self.number == self.troubled:
+            return situation
+        return situation._replace(ranks=[situation.ranks[0]] * RANKS, cut_rail=None)  # rank 0 is never the odd one
+
+
 class Scene(NamedTuple):
     trouble: Callable[[float, float], Situation]  # between two times
     onset_s: float = _ONSET_S

@@ -1,0 +1,1 @@
+"""What only the snapshots of several hosts show together."""

@@ -1,0 +1,80 @@
+"""The findings of a round as one list, for people."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from mltop.model.finding import KINDS, Finding, Unchecked
+from mltop.model.hosts import host_ranges
+from mltop.model.snapshot import Round, Snapshot
+
+
+class HostTrouble(NamedTuple):
+    hosts: tuple[str, ...]
+    reached: bool  # then it is only a remark, as on a banner
+    text: str  # starts with their names
+
+
+def gather_transports(snapshots: Round) -> list[HostTrouble]:
+    """What is wrong with the connections, the worst first. Hosts with the same cause share an entry."""
+    alike: defaultdict[tuple[bool, str], list[tuple[str, str]]] = defaultdict(list)
+    for snapshot in snapshots:
+        if (transport := snapshot.source("transport")) and transport.detail:
+            cause = re.split(r"[.:] ", transport.detail, maxsplit=1)[0]
+            alike[snapshot.reached, cause].append((snapshot.host.name, transport.detail))
+    troubles = []
+    for (reached, _), hosts in sorted(alike.items(), key=lambda each: each[0][0]):
+        names = tuple(name for name, _ in hosts)
+        troubles.append(HostTrouble(names, reached, f"{host_ranges(names)}: {hosts[0][1]}"))
+    return troubles
+
+
+def gather_findings(snapshots: Round) -> tuple[Finding, ...]:
+    """The most serious first. Each summary names its host, and what many hosts have alike is said once."""
+    if snapshots[0].remote is None:
+        return snapshots[0].findings
+    return merge_findings(finding for snapshot in snapshots for finding in snapshot.findings)
+
+
+def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    alike: defaultdict[object, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        key = finding.id if finding.hosts else (finding.id.partition("@")[0], finding.severity, finding.site)
+        alike[key].append(finding)
+    return tuple(sorted(map(_merged, alike.values()), key=lambda each: (-each.seriousness, place_of(each.kind))))
+
+
+def gather_unchecked(snapshots: Round) -> tuple[Unchecked, ...]:
+    """One reason for each kind, with the hosts that have a reason for it."""
+    if snapshots[0].remote is None:
+        return snapshots[0].unchecked
+    hosts: defaultdict[str, list[tuple[Snapshot, str]]] = defaultdict(list)
+    for snapshot in sorted(snapshots, key=lambda each: each.reached):
+        for each in snapshot.unchecked:
+            hosts[each.kind].append((snapshot, each.reason))
+    gathered = []
+    for kind in sorted(hosts, key=place_of):
+        (first, reason), names = hosts[kind][0], [each.host.name for each, _ in hosts[kind]]
+        if all(other == reason for _, other in hosts[kind]):
+            gathered.append(
+                Unchecked(kind, reason if len(names) == len(snapshots) else f"{host_ranges(names)}: {reason}")
+            )
+        else:
+            gathered.append(Unchecked(kind, f"{first.host.name}: {reason} Also unchecked on {host_ranges(names[1:])}."))
+    return tuple(gathered)
+
+
+def _merged(alike: list[Finding]) -> Finding:
+    first = alike[0]
+    if first.hosts:
+        return first
+    hosts = tuple(dict.fromkeys(each.host for each in alike))
+    also = f" Likewise on {host_ranges(hosts[1:])}." if hosts[1:] else ""
+    return replace(first, summary=f"{first.host}: {first.summary}{also}", hosts=hosts)
+
+
+def place_of(kind: str) -> int:
+    return KINDS.index(kind) if kind in KINDS else len(KINDS)

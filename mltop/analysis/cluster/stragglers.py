@@ -1,0 +1,75 @@
+"""`straggler` across hosts, and `communication_bound` where all wait and none is late."""
+
+import functools
+from collections.abc import Callable, Iterator
+from statistics import median_low
+
+from mltop.analysis.cluster.crew import Crew, subject
+from mltop.analysis.cluster.facts import RankFacts
+from mltop.analysis.findings.device import figure
+from mltop.analysis.findings.peers import Verdict
+from mltop.analysis.findings.stragglers import find_straggler, holds_up
+from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect
+from mltop.analysis.findings.words import WITH_STACKS
+from mltop.model.units import plural
+
+# Without stacks there is one look at a thread for each interval, so only large gaps count.
+_READY_GAP_POINTS, _ASLEEP_GAP_POINTS, _BLIND_WATCH_S = 30, 45, 7.5
+_NETWORK = (
+    "The network is slow, or the collectives are too many and too small to fill it. Test it between these hosts, "
+    "as with nccl-tests or ib_write_bw."
+)
+
+
+def check_straggler(crew: Crew) -> Iterator[Suspect]:
+    members, watched_s = crew.members, min(each.facts.watched_s for each in crew.members)
+    if len(crew.by_host) < 2 or watched_s < SHORTEST_WINDOW_S or any(each.facts.pipeline for each in members):
+        return
+    found = find_straggler(crew.ranks, functools.partial(crew.reaches, "straggler"), crew.window_s)
+    if found is None and watched_s >= _BLIND_WATCH_S:
+        found = _find_without_stacks(crew)
+    if found:
+        seated = {id(each.process): each for each in members}
+        causes = [seated[id(rank.process)] for rank in found.causes]
+        summary = holds_up(subject(causes, "holds", "hold"), found, len(members))
+        yield crew.suspect(
+            "straggler", found.severity, summary, found.advice, found.evidence, causes, found.op, watched_s
+        )
+        return
+    waiting = [each for each in crew.local if each.kind == "straggler" and not each.pids]
+    if len({each.host for each in waiting}) == len(crew.by_host) and not crew.unseen:
+        everyone = f"All {len(members)} ranks on {plural(len(crew.by_host), 'host')}"
+        summary = f"{everyone} wait alike while the network carries little. None is later than the others."
+        yield crew.suspect(
+            "communication_bound", "warning", summary, _NETWORK, waiting[0].evidence, members, None, watched_s
+        )
+
+
+def _find_without_stacks(crew: Crew) -> Verdict | None:
+    """On CPUs, a rank that waits for its peers sleeps on a lock. The late one computes, or sleeps on something else."""
+    if all(each.profile for each in crew.ranks) or any(each.device for each in crew.ranks):
+        return None
+    signs: tuple[tuple[Callable[[RankFacts], float | None], float, str, str], ...] = (
+        (
+            lambda facts: facts.asleep_pct,
+            _ASLEEP_GAP_POINTS,
+            "asleep on something other than a lock",
+            "It waits for a timer, a file or a server.",
+        ),
+        (lambda facts: facts.ready_pct, _READY_GAP_POINTS, "computing", "It has more to compute, or a slower core."),
+    )
+    for sign, points, doing, meaning in signs:
+        known = [
+            (pct, rank)
+            for member, rank in zip(crew.members, crew.ranks, strict=True)
+            if (pct := sign(member.facts)) is not None
+        ]
+        usual = median_low(pct for pct, _ in known) if known else 0
+        if late := [(pct, rank) for pct, rank in known if crew.reaches("straggler", pct - usual, points)]:
+            late.sort(key=lambda each: -each[0])
+            pct, worst = min(late[0][0], 100), late[0][1]
+            evidence = [*figure(f"its time {doing}", pct, "pct"), *figure("theirs", usual, "pct")]
+            severity = "info" if worst.process.rank == 0 else "warning"  # it may be evaluating or saving
+            reason = f": its main thread is {doing} about {pct:.0f}% of the time"
+            return Verdict([rank for _, rank in late], severity, reason, f"{meaning} {WITH_STACKS}", evidence)
+    return None

@@ -1,0 +1,21 @@
+"""A snapshot cut down to what the cluster screen, metrics and findings across hosts need."""
+
+from msgspec.structs import replace
+
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+
+_OPS, _PEERS = 12, 8
+
+
+def summarize(snapshot: Snapshot) -> Snapshot:
+    links = (replace(each, errors=None, error_growth=None, users=None) for each in snapshot.links if each.counted)
+    return replace(snapshot, processes=tuple(map(_summarize, snapshot.processes)), links=tuple(links))
+
+
+def _summarize(process: Process) -> Process:
+    profile = process.profile and replace(
+        process.profile, ops=process.profile.ops[:_OPS], frames=(), stacks=(), threads=(), timeline=None
+    )
+    peers = process.tcp_peers and tuple(each for each in process.tcp_peers if not each.local)[:_PEERS]
+    return replace(process, profile=profile, tcp_peers=peers, threads=None, workers=(), nccl=None, native=None)

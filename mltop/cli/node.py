@@ -1,0 +1,23 @@
+"""`mltop node`, which `--hosts` and `--slurm` start on each host."""
+
+import contextlib
+import os
+import signal
+
+import click
+
+from mltop.cli.running import run_until_signalled
+
+
+@click.command(hidden=True)
+def node() -> None:
+    """Send this host's snapshots to the mltop that started it."""
+    from mltop.feeds.cluster.node import Node
+
+    if os.isatty(0):
+        raise click.UsageError("mltop starts this by itself, with --hosts or --slurm. For JSON, run: mltop --json")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it ends by this one, even where a launcher ignores it
+    # That the hub has gone is the usual end, and must not show as a failed step in Slurm's accounts.
+    with contextlib.suppress(SystemExit, BrokenPipeError):
+        run_until_signalled(Node().run())
+    os._exit(0)  # without flushing to a pipe that nobody reads

@@ -1,0 +1,32 @@
+"""What the screens ask of a remote host."""
+
+from collections.abc import Callable, Collection
+
+from mltop.feeds.cluster.protocol import Answer
+from mltop.model.process import ProcessKey
+
+
+class RemoteCommands:
+    attached: Collection[int] = ()
+
+    def __init__(self, call: Callable[[str, ProcessKey, int], Answer]) -> None:
+        """`call` blocks, and raises FeedError."""
+        self._call = call
+        # These two travel with each tick, and so outlast a connection.
+        self.focused: tuple[ProcessKey, ...] = ()
+        self.window_s: float | None = None
+
+    def focus(self, processes: Collection[ProcessKey]) -> None:
+        self.focused = tuple(processes)
+
+    def set_window(self, window_s: float) -> None:
+        self.window_s = window_s
+
+    def capture_native(self, process: ProcessKey) -> None:
+        self._call("native", process, 0)
+
+    def send_signal(self, process: ProcessKey, number: int) -> None:
+        self._call("signal", process, number)
+
+    def read_environment(self, process: ProcessKey) -> dict[str, str]:
+        return self._call("environment", process, 0).environment

@@ -1,0 +1,52 @@
+"""Why a connection ended, from what it wrote last."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Failure(NamedTuple):
+    detail: str
+    # Only a person can mend it, and repeated failed logins get an account locked.
+    lasting: bool = False
+
+
+_INSTALL = "Install it there, or say where it is with --remote-command."
+# What to look for, what it means, the remedy, and whether it lasts.
+_KNOWN = (
+    (r"No such command 'node'", "It runs an older mltop", "Install the same version on every host.", True),
+    (r"No module named '?mltop|mltop: (command )?not found", "It lacks mltop", _INSTALL, True),
+    (r"HOST IDENTIFICATION HAS CHANGED", "Its host key has changed", "Check that, then update known_hosts.", True),
+    (r"Host key verification failed", "Its host key is unknown", "Log in once with ssh, to check and accept it.", True),
+    (r"pam_slurm", "It refuses the login", "Use --slurm JOBID.", True),
+    (
+        r"Permission denied \(|Too many authentication failures|account (is|has)",
+        "It refuses the login",
+        "ssh must work without a prompt, as with a key in ssh-agent.",
+        True,
+    ),
+    (r"Could not resolve hostname", "Its name is unknown", "", False),
+    (r"Connection refused|timed out|No route to host|is unreachable|failed on node", "It is down", "", False),
+)
+_QUOTED = 160
+_NOT_FOUND = 127
+
+
+def explain(lines: Sequence[str], status: int | None, *, greeted: bool) -> Failure:
+    """`lines` are the last ones that were no messages, from stdout and stderr."""
+    last = f" {quote(lines[-1])}" if lines else ""
+    if greeted:
+        ended = "The connection was lost." if status is None else f"mltop ended there, with status {status}."
+        return Failure(f"{ended}{last}")
+    for pattern, meaning, remedy, lasting in _KNOWN:
+        if line := next((each for each in lines if re.search(pattern, each)), None):
+            return Failure(f"{meaning}. {remedy} {quote(line)}".replace("  ", " "), lasting)
+    if status == _NOT_FOUND:
+        return Failure(f"It lacks mltop. {_INSTALL}{last}", lasting=True)
+    if status is None:
+        return Failure(f"The connection ended before mltop started.{last or ' Does the command pass stdin on?'}")
+    return Failure(f"mltop did not start there (status {status}).{last}")
+
+
+def quote(line: str) -> str:
+    return f"({line[:_QUOTED]}{'...' if line[_QUOTED:] else ''})"

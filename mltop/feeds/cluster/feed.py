@@ -1,0 +1,162 @@
+"""Rounds of snapshots from many hosts."""
+
+import asyncio
+import concurrent.futures
+import functools
+import itertools
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+
+from msgspec.structs import replace
+
+from mltop.analysis.cluster.diagnosis import ClusterDiagnosis
+from mltop.analysis.findings.diagnosis import WINDOW_S
+from mltop.feeds.cluster.commands import RemoteCommands
+from mltop.feeds.cluster.connections import Connections
+from mltop.feeds.cluster.member import Member
+from mltop.feeds.cluster.protocol import Answer, Call, Measure, Start, Tick
+from mltop.feeds.cluster.transports import Transport
+from mltop.feeds.feed import FeedError
+from mltop.model.process import ProcessKey
+from mltop.model.snapshot import Remote, Round
+
+# How long the first host may take, and then each next one, before the rest start without them.
+_FIRST_HOST_S, _NEXT_HOST_S = 20, 3
+_REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
+_QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
+_MOST_BUSY = 0.4  # the share of a core at which the interval lengthens
+_CALL_S = 4
+
+
+class ClusterFeed:
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        transport: Transport,
+        start: Start,
+        *,
+        interactive: bool,
+        summaries: bool,
+        whole: bool,
+    ) -> None:
+        """An `interactive` one waits for no host. With `summaries`, only the host that is looked at sends details.
+        `whole` says that every rank of the job is on these hosts."""
+        self._connections = Connections(hosts, transport)
+        self._members = self._connections.members
+        self._start = replace(start, seat=(0, len(hosts), min(1, len(hosts) - 1)))
+        self._interactive, self._summaries, self._whole = interactive, summaries, whole
+        self._commands = {host: RemoteCommands(functools.partial(self._call, host)) for host in hosts}
+        self._looked_at: str | None = None
+        self._call_numbers = itertools.count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
+        self._loop, interval_s = asyncio.get_running_loop(), self._start.interval_s
+        diagnosis = ClusterDiagnosis(max(WINDOW_S, 3 * interval_s), whole=self._whole)
+        async with self._connections.open(self._start):
+            due = time.monotonic()
+            if not self._interactive:
+                await self._gather()
+                due = time.monotonic() + interval_s
+                await self._tick(0, _FIRST_REPORT_S)  # from here on, all hosts' figures cover the same time
+                self._collect(0)
+            last_due = due + duration_s - 1.99 * interval_s
+            for number in itertools.count(1):
+                await asyncio.sleep(due - time.monotonic())
+                last, began, spent_s = due > last_due, time.monotonic(), time.thread_time()
+                await self._tick(number, _LAST_REPORT_S if last else _REPORT_S, last=last)
+                if self._connections.ended:
+                    return
+                yield diagnosis.attach(self._collect(number), [each.facts for each in self._members])
+                if last:
+                    return
+                quick = self._interactive and number < _QUICK_ROUNDS
+                due += min(interval_s, _QUICK_ROUND_S) if quick else interval_s
+                due = max(due, began + (time.thread_time() - spent_s) / _MOST_BUSY)
+                if due < time.monotonic():  # after a delay, rounds do not bunch up to catch up
+                    due = time.monotonic() + min(interval_s, _QUICK_ROUND_S) / 2
+
+    async def measure(self, duration_s: float) -> Round:
+        async with self._connections.open(replace(self._start, streaming=False)):
+            await self._gather()
+            ends_at = time.monotonic() + duration_s
+            self._connections.send(Measure(duration_s))
+            told = {each for each in self._members if each.hello}
+
+            def all_reported() -> bool:
+                left_s = ends_at - time.monotonic()
+                for late in [each for each in self._members if each.ready and each not in told and left_s > 1]:
+                    told.add(late)
+                    self._connections.send(Measure(left_s), late.name)
+                return all(each.report or not each.hello for each in told)
+
+            await self._connections.wait(all_reported, lambda: ends_at + _LAST_REPORT_S)
+            diagnosis = ClusterDiagnosis(duration_s, steady=False, whole=self._whole)
+            return diagnosis.attach(self._collect(1), [each.facts for each in self._members])
+
+    def commands(self, host: str) -> RemoteCommands:
+        return self._commands[host]
+
+    def look_at(self, host: str | None) -> None:
+        self._looked_at = host
+
+    async def _gather(self) -> None:
+        """Until every host is ready or has failed, or the rest take much longer than the others did."""
+        waiting, began = list(self._members), time.monotonic()
+
+        def settled() -> bool:
+            while waiting and (waiting[-1].ready or waiting[-1].failure):
+                waiting.pop()
+            return not waiting
+
+        def deadline() -> float:
+            last = self._connections.progressed_at
+            if not any(each.ready for each in self._members):
+                return last + _FIRST_HOST_S
+            return last + min(max(_NEXT_HOST_S, last - began), _FIRST_HOST_S)
+
+        await self._connections.wait(settled, deadline)
+
+    async def _tick(self, number: int, patience_s: float, *, last: bool = False) -> None:
+        """A host that missed the round before is not waited for again."""
+
+        def has_reported(member: Member, since: int) -> bool:
+            return member.report is not None and member.report.number >= since
+
+        awaited = [each for each in self._members if each.ready and (not number or has_reported(each, number - 1))]
+        viewed = self._commands.get(self._looked_at or "")
+        tick = Tick(number=number, last=last, summaries=self._summaries, looked_at=self._looked_at)
+        self._connections.send(replace(tick, focus=viewed.focused, window_s=viewed.window_s) if viewed else tick)
+        sent_at = time.monotonic()
+
+        def all_reported() -> bool:
+            while awaited and (has_reported(awaited[-1], number) or not awaited[-1].ready):
+                awaited.pop()
+            return not awaited
+
+        # While reports keep coming, it is we who are slow.
+        await self._connections.wait(
+            all_reported, lambda: max(sent_at + patience_s, self._connections.progressed_at + _REPORT_S / 4)
+        )
+
+    def _collect(self, number: int) -> Round:
+        place = Remote(round=number, host_count=len(self._members))
+        patience_s = _FIRST_HOST_S / 2 + len(self._members) / 20 if self._interactive else 0
+        simulated = bool(self._start.demo)
+        return tuple(each.snapshot(place, simulated=simulated, patience_s=patience_s) for each in self._members)
+
+    def _call(self, host: str, action: str, process: ProcessKey, signal: int) -> Answer:
+        if self._loop is None or not any(each.name == host and each.ready for each in self._members):
+            raise FeedError(f"{host} is not connected.")
+        call = Call(next(self._call_numbers), host, action, process, signal)
+        waiting = self._connections.answers[call.number] = concurrent.futures.Future()
+        self._loop.call_soon_threadsafe(self._connections.send, call, host)
+        try:
+            answer = waiting.result(_CALL_S)
+        except concurrent.futures.TimeoutError:
+            self._connections.answers.pop(call.number, None)
+            raise FeedError(f"{host} has not answered within {_CALL_S} s. It may still do it.") from None
+        if answer.error:
+            raise FeedError(answer.error)
+        return answer

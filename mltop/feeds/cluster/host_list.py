@@ -1,0 +1,83 @@
+"""The hosts that `--hosts` names."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+MOST_HOSTS = 4096
+_MOST_CHARACTERS = 4_000_000  # a PBS node file repeats each host for each of its cores
+# Nothing that a program takes for an option, or that means anything to a shell which it may pass the name on to.
+_NAME = re.compile(r"[\w:][\w.:@/+-]{0,254}", re.ASCII)
+_WORD = re.compile(r"(?:[^\s,\[]|\[[^\[\]]*\]?)+")
+_SETTING = re.compile(r"\s[\w-]{1,32}\s{0,8}=\s{0,8}\S*")  # slots=8
+_WITH_COUNT = re.compile(r"([^:]+):([0-9]{1,9})(:ifhn=.*)?")
+_MOST_SLOTS = 1024
+
+
+def read_hosts(values: Iterable[str]) -> tuple[str, ...]:
+    """Each value is a list with ranges, or @FILE. In the order given, and each host once. Raises ValueError."""
+    hosts: dict[str, str] = {}
+    seen = set()
+    for value in values:
+        for place, word in _file_words(value[1:]) if value.startswith("@") else _words("", value):
+            if word in seen:
+                continue
+            seen.add(word)
+            try:
+                for name in _expand(word):
+                    hosts.setdefault(name.lower(), name)
+            except ValueError as error:
+                raise ValueError(f"{place}{word[:80]!r} {error}") from None
+            if len(hosts) > MOST_HOSTS:
+                raise ValueError(f"it names more than {MOST_HOSTS:,} hosts.")
+    if not hosts:
+        raise ValueError("it names no host.")
+    return tuple(hosts.values())
+
+
+def _file_words(path: str) -> Iterator[tuple[str, str]]:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text.") from None
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(f"{path} is larger than {_MOST_CHARACTERS // 10**6} MB.")
+    for number, line in enumerate(text.split("\n"), start=1):
+        words = list(_words(f"{path}, line {number}: ", _SETTING.sub("", line.partition("#")[0])))
+        if words[1:] and words[1][1].isdecimal():  # a count of slots: LSF has pairs, and Grid Engine more columns
+            words = words[::2] if all(word.isdecimal() for _, word in words[1::2]) else words[:1]
+        yield from words
+
+
+def _words(place: str, text: str) -> Iterator[tuple[str, str]]:
+    return ((place, "".join(word.split())) for word in _WORD.findall(text))
+
+
+def _expand(word: str) -> list[str]:
+    if counted := _WITH_COUNT.fullmatch(word):
+        if int(counted[2]) > _MOST_SLOTS or counted[2] == "22":
+            raise ValueError("seems to name a port. Set that in ~/.ssh/config, or with --via 'ssh -p PORT {host}'.")
+        word = counted[1]
+    names = _expand_ranges(word) if "[" in word else [word]
+    if not all(map(_NAME.fullmatch, names)):
+        raise ValueError("is no host name. One has letters, digits and . _ - : @ / +, and does not start with a dash.")
+    return names
+
+
+def _expand_ranges(word: str) -> list[str]:
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+    def size(ranges: str) -> int:
+        spans = re.findall(r"([0-9]+)-([0-9]+)", ranges)
+        return ranges.count(",") + 1 + sum(abs(int(last[:20]) - int(first[:20])) for first, last in spans)
+
+    if any(math.prod(map(size, re.findall(r"\[([^\[\]]*)", part))) > MOST_HOSTS for part in word.split("!")):
+        raise ValueError(f"stands for more than {MOST_HOSTS:,} hosts.")
+    try:
+        return list(NodeSet(word, resolver=RESOLVER_NOGROUP))
+    except (NodeSetException, ValueError):
+        raise ValueError("is no range of hosts. Write one as node[01-16,20].") from None

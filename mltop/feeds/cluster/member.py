@@ -1,0 +1,123 @@
+"""What is known of one host, and its snapshot for a round."""
+
+import time
+from collections import deque
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from mltop import __version__
+from mltop.analysis.cluster.facts import Facts
+from mltop.analysis.cluster.summary import summarize
+from mltop.feeds.cluster.clock import Clock, on_our_clock
+from mltop.feeds.cluster.failures import Failure, quote
+from mltop.feeds.cluster.protocol import Hello, Report
+from mltop.model.snapshot import Host, Remote, Snapshot, Source
+from mltop.model.units import duration
+
+_FIRST_RETRY_S, _LAST_RETRY_S = 1, 60
+_FIRST_LASTING_S, _LAST_LASTING_S = 60, 900
+_HEALED_S = 60
+_MOST_LINES = 16
+
+
+class Member:
+    def __init__(self, name: str, number: int) -> None:
+        self.name, self.number = name, number
+        self.failure: Failure | None = None
+        self.retry_at = 0.0
+        self._retry_s = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """For a new connection. The last failure stands until that works."""
+        self.opened_at = time.monotonic()
+        self.hello: Hello | None = None
+        self.ready = False
+        self.missed_pings = 0
+        self.clock = Clock()
+        self.lines: deque[str] = deque(maxlen=_MOST_LINES)
+        self.banner: str | None = None
+        self.garbage: str | None = None
+        self.report: Report | None = None
+        self._reported_at = 0.0
+        self._fresh = False
+
+    def fail(self, failure: Failure | None, now: float) -> None:
+        """Without a failure, the connection ended for another host's sake."""
+        if failure:
+            first_s, last_s = (
+                (_FIRST_LASTING_S, _LAST_LASTING_S) if failure.lasting else (_FIRST_RETRY_S, _LAST_RETRY_S)
+            )
+            healed = self.report and now - self.opened_at >= _HEALED_S
+            self._retry_s = first_s if healed else min(max(2 * self._retry_s, first_s), last_s)
+        self.failure, self.retry_at = failure, now + (self._retry_s if failure else 0)
+        self.reset()
+
+    def note_text(self, line: str, *, stdout: bool) -> None:
+        self.lines.append(line)
+        if stdout and self.hello:
+            self.garbage = line
+        elif stdout:
+            self.banner = self.banner or line
+
+    def take(self, report: Report) -> None:
+        self.report, self._reported_at, self._fresh, self.failure = report, time.monotonic(), True, None
+
+    @property
+    def facts(self) -> Facts:
+        return self.report.facts if self.report else Facts()
+
+    def snapshot(self, place: Remote, *, simulated: bool, patience_s: float = 0) -> Snapshot:
+        """Each report counts once. For `patience_s`, a host that has not answered is still connecting."""
+        offset, hello, fresh = self.clock.offset, self.hello, self._fresh
+        remote = replace(
+            place,
+            hostname=hello.hostname if hello else None,
+            addresses=hello.addresses if hello else (),
+            clock_offset_s=offset.ahead_s if offset else None,
+            clock_error_s=offset.error_s if offset else None,
+        )
+        now, self._fresh = datetime.now(timezone.utc), False
+        if self.report is None:
+            host, sources = Host(name=self.name), (self._absence(patience_s),)
+            return Snapshot(time=now, interval_s=0, simulated=simulated, host=host, remote=remote, sources=sources)
+        snapshot, age_s = self.report.snapshot, round(time.monotonic() - self._reported_at, 3)
+        if fresh:
+            snapshot = on_our_clock(snapshot, offset.ahead_s if offset else 0)
+            transport = Source(name="transport", state="ok", age_s=age_s, detail=self._remark())
+        else:
+            snapshot = replace(summarize(snapshot), time=now, interval_s=0, findings=(), unchecked=())
+            detail = f"It is slow: its figures are {duration(age_s)} old. {self._remark() or ''}".strip()
+            transport = Source(name="transport", state="stalled", age_s=age_s, detail=detail)
+        return replace(
+            snapshot,
+            host=replace(snapshot.host, name=self.name),
+            remote=replace(remote, summary=self.report.summary or not fresh),
+            findings=tuple(replace(each, id=f"{each.id}@{self.name}", host=self.name) for each in snapshot.findings),
+            sources=(*snapshot.sources, transport),
+        )
+
+    def _absence(self, patience_s: float) -> Source:
+        if self.failure:
+            return Source(name="transport", state="failed", detail=self.failure.detail)
+        waited_s = time.monotonic() - self.opened_at
+        if waited_s < patience_s:
+            return Source(name="transport", state="stalled", detail="Starting." if self.hello else "Connecting.")
+        if self.garbage or (self.banner and not self.hello):
+            detail = f"It sends something other than mltop's messages. {quote(self.garbage or self.banner or '')}"
+        elif self.hello:
+            detail = f"It is slow: mltop has started there, but sent no figures within {duration(waited_s)}."
+        else:
+            said = f" {quote(self.lines[-1])}" if self.lines else ""
+            detail = f"It is slow or down: no answer within {duration(waited_s)}.{said}"
+        return Source(name="transport", state="failed", detail=detail)
+
+    def _remark(self) -> str | None:
+        version = self.hello.version if self.hello else __version__
+        remarks = (
+            f"It runs mltop {version[:20]}, and this is {__version__}." if version != __version__ else "",
+            f"Its login prints a banner. {quote(self.banner)}" if self.banner else "",
+            f"It also sent something other than mltop's messages. {quote(self.garbage)}" if self.garbage else "",
+        )
+        return " ".join(filter(None, remarks)) or None

@@ -1,0 +1,161 @@
+"""`mltop node`: this host's snapshots for a hub at the other end of stdin and stdout."""
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import select
+import signal
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from mltop import __version__
+from mltop.analysis.cluster.summary import summarize
+from mltop.analysis.rule_files import RulesError
+from mltop.analysis.selection import Selection, SlurmScope
+from mltop.feeds.cluster import protocol
+from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
+from mltop.feeds.demo.script import Seat
+from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed
+from mltop.feeds.opening import open_feed
+from mltop.model.text import valid
+
+# A connection can die without either end being told.
+_SILENCE_S = 24 * protocol.PING_S
+_RATES_S = 0.15  # the least time between two readings that gives rates
+_MOST_ADDRESSES = 16
+
+
+class Node:
+    def __init__(self) -> None:
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # for whatever a library prints
+        self._writing = threading.Lock()
+        self._orders: asyncio.Queue[Start | Measure | Tick] = asyncio.Queue()
+        self._name = os.environ.get("SLURMD_NODENAME")
+        self._feed: NodeFeed | None = None
+        self._tick: Tick | None = None
+
+    async def run(self) -> None:
+        """Until SIGTERM, which it sends itself when the hub has gone."""
+        threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
+        self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname()), _addresses()))
+        while not isinstance(start := await self._orders.get(), Start):
+            pass
+        self._name = start.host or self._name
+        try:
+            feed = self._feed = _open(start, self._name)
+            await (self._stream(feed) if start.streaming else self._measure(feed))
+        except (FeedError, RulesError) as error:
+            self._send(Refusal(str(error)))
+            return
+        while True:
+            await self._orders.get()
+
+    async def _measure(self, feed: NodeFeed) -> None:
+        self._send(Ready())
+        while not isinstance(order := await self._orders.get(), Measure):
+            pass
+        self._send(Report(1, await feed.measure(order.duration_s), feed.facts))
+
+    async def _stream(self, feed: NodeFeed) -> None:
+        async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as snapshots:
+            async for snapshot in snapshots:
+                assert self._tick
+                brief = self._tick.summaries and self._tick.looked_at != self._name
+                self._send(Report(self._tick.number, summarize(snapshot) if brief else snapshot, feed.facts, brief))
+
+    async def _await_tick(self, feed: NodeFeed) -> bool:
+        """Of several that are waiting, only the newest counts."""
+        if self._tick is None:
+            await asyncio.sleep(_RATES_S)
+            self._send(Ready())
+        while not isinstance(tick := await self._orders.get(), Tick) or not self._orders.empty():
+            pass
+        self._tick, looked_at = tick, tick.looked_at == self._name
+        feed.focus(tick.focus if looked_at else ())
+        if looked_at and tick.window_s:
+            feed.set_window(tick.window_s)
+        return tick.last
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        """On a thread, so that pings are answered at once, and a hub's end is noticed while a write blocks."""
+        rest = b""
+        try:
+            while select.select([0], [], [], _SILENCE_S)[0] and (data := os.read(0, 2**16)):
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    with contextlib.suppress(msgspec.DecodeError):
+                        self._obey(protocol.NODE_DECODER.decode(line), loop)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _obey(self, order: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
+        if isinstance(order, Ping):
+            self._send(Pong(order.sent_at, time.time()), patience_s=1)
+        elif not isinstance(order, Call):
+            loop.call_soon_threadsafe(self._orders.put_nowait, order)
+        elif order.host == self._name:
+            threading.Thread(target=self._answer, args=(order,), daemon=True).start()
+
+    def _answer(self, call: Call) -> None:
+        answer = Answer(call.number)
+        try:
+            if self._feed is None:
+                raise FeedError("mltop is still starting there.")
+            if call.action == "signal":
+                self._feed.send_signal(call.process, call.signal)
+            elif call.action == "native":
+                self._feed.capture_native(call.process)
+            elif call.action == "environment":
+                answer = Answer(call.number, environment=self._feed.read_environment(call.process))
+            else:
+                raise FeedError(f"Its mltop {__version__} cannot do that.")
+        except FeedError as error:
+            answer = Answer(call.number, str(error))
+        self._send(answer)
+
+    def _send(self, message: protocol.ToHub, patience_s: float = -1) -> None:
+        if self._writing.acquire(timeout=patience_s):
+            try:
+                self._output.write(protocol.to_hub(message))
+                self._output.flush()
+            finally:
+                self._writing.release()
+
+
+def _open(start: Start, name: str | None) -> NodeFeed:
+    with contextlib.ExitStack() as cleanup:
+        files = []
+        for file_name, content in start.rules:
+            files.append(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), Path(file_name).name))
+            files[-1].write_bytes(content)
+        wanted = FeedOptions(
+            selection=Selection(start.users, start.gpus),
+            interval_s=start.interval_s,
+            stacks=start.stacks,
+            timeline=start.timeline,
+            rule_files=tuple(files),
+            nccl_ras=start.nccl_ras,
+            thorough=start.thorough,
+            farewells=start.farewells,
+            slurm=SlurmScope(start.slurm_job, name) if start.slurm_job else None,
+            joined=True,
+        )
+        return open_feed(wanted, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, Seat(*start.seat))
+
+
+def _addresses() -> tuple[str, ...]:
+    found = (
+        ipaddress.ip_address(each.address.partition("%")[0])
+        for addresses in psutil.net_if_addrs().values()
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6)
+    )
+    return tuple(str(each) for each in found if not (each.is_loopback or each.is_link_local))[:_MOST_ADDRESSES]

@@ -1,0 +1,130 @@
+"""What travels between mltop and the `mltop node` on each host: one JSON message on a line.
+
+The hub asks for each round, so all hosts read at the same moment and none sends faster than the hub can take. Through
+srun, every node gets every message.
+"""
+
+import msgspec
+
+from mltop.analysis.cluster.facts import Facts
+from mltop.model.process import ProcessKey
+from mltop.model.snapshot import Snapshot
+
+# Raise it with any change that an older node or hub would misread. New fields with defaults are no such change.
+PROTOCOL = 1
+# Login scripts write to the same stream, and srun breaks long lines. JSON has no raw tab.
+MARK, END = b"@mltop ", b"\t"
+LONGEST_BYTES = 64 * 2**20
+PING_S = 5
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(Message, frozen=True, kw_only=True):
+    host: str | None = None  # None where Slurm tells each node its name
+    slurm_job: str | None = None
+    users: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+    interval_s: float = 1
+    stacks: bool = True
+    timeline: bool = False
+    rules: tuple[tuple[str, bytes], ...] = ()  # each file's name and content
+    nccl_ras: bool = False
+    thorough: bool = False
+    farewells: bool = False
+    sysfs: str = "/sys"
+    dcgm_url: str | None = None
+    budget_pct: float | None = None
+    demo: str | None = None
+    seat: tuple[int, int, int] = (0, 2, 0)
+    streaming: bool = True  # or else it waits for Measure
+
+
+class Measure(Message, frozen=True):
+    duration_s: float
+
+
+class Tick(Message, frozen=True, kw_only=True):
+    number: int
+    last: bool = False
+    summaries: bool = False
+    # The host that sends details all the same, and what its screens ask for.
+    looked_at: str | None = None
+    focus: tuple[ProcessKey, ...] = ()
+    window_s: float | None = None
+
+
+class Ping(Message, frozen=True):
+    sent_at: float
+
+
+class Call(Message, frozen=True):
+    number: int
+    host: str
+    action: str  # signal, environment or native
+    process: ProcessKey
+    signal: int = 0
+
+
+class Here(Message, frozen=True):
+    """From the shell, before mltop starts."""
+
+    slurm_node: str
+
+
+class Hello(Message, frozen=True):
+    """Every release must be able to read this one."""
+
+    protocol: int
+    version: str
+    hostname: str = ""
+    addresses: tuple[str, ...] = ()
+
+
+class Ready(Message, frozen=True):
+    """It has the first readings, from which rates start."""
+
+
+class Report(Message, frozen=True):
+    number: int
+    snapshot: Snapshot
+    facts: Facts
+    summary: bool = False
+
+
+class Pong(Message, frozen=True):
+    sent_at: float
+    node_time: float
+
+
+class Answer(Message, frozen=True):
+    number: int
+    error: str | None = None
+    environment: dict[str, str] = {}
+
+
+class Refusal(Message, frozen=True):
+    reason: str
+
+
+class Exited(Message, frozen=True):
+    """From the shell, after mltop has ended."""
+
+    status: int
+
+
+ToNode = Start | Measure | Tick | Ping | Call
+ToHub = Here | Hello | Ready | Report | Pong | Answer | Refusal | Exited
+NODE_DECODER: msgspec.json.Decoder[ToNode] = msgspec.json.Decoder(ToNode)
+HUB_DECODER: msgspec.json.Decoder[ToHub] = msgspec.json.Decoder(ToHub)
+
+
+def to_node(message: ToNode) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def to_hub(message: ToHub) -> bytes:
+    """The first line end closes whatever else was written without one."""
+    return b"\n" + MARK + msgspec.json.encode(message) + END + b"\n"

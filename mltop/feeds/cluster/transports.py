@@ -1,0 +1,59 @@
+"""The commands that reach other hosts. Each starts `sh` there, which then starts `mltop node`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+import mltop
+from mltop.feeds.cluster.protocol import MARK
+
+# No prompt can be answered. What a user's configuration sets up for a login would fail for a second connection.
+SSH = ("ssh", "-T", "-x", "-oBatchMode=yes", "-oClearAllForwardings=yes", "-oRemoteCommand=none", "--", "{host}")
+
+
+class Transport:
+    """A command for each host. The script goes to its stdin, since ssh would join arguments and kubectl would not."""
+
+    # One command reaches many hosts, and labels the lines of each.
+    shared = False
+
+    def __init__(
+        self, prefix: Sequence[str], remote_command: str | None, has_ended: Callable[[], bool] | None = None
+    ) -> None:
+        """`has_ended` says whether there is nothing left to connect to, and may block."""
+        self.has_ended = has_ended
+        self._prefix = prefix
+        self.script = _script(f"{remote_command} node" if remote_command else _own_command())
+
+    @property
+    def program(self) -> str:
+        return self._prefix[0] if self._prefix else "sh"
+
+    def command(self, hosts: Sequence[str]) -> list[str]:
+        return [*(word.replace("{host}", hosts[0]) for word in self._prefix), "sh"]
+
+    def environment(self) -> Mapping[str, str] | None:
+        return None
+
+
+def _script(command: str) -> str:
+    """One line, because the shell must not read the messages that follow it as commands."""
+
+    def tell(fields: str, value: str) -> str:
+        return f"""printf '\\n{MARK.decode()}{{"type":{fields}}}\\t\\n' "{value}";"""
+
+    here, exited = tell('"Here","slurm_node":"%s"', "$SLURMD_NODENAME"), tell('"Exited","status":%d', "$?")
+    return f"{here} (eval {shlex.quote(command)}); {exited} exit\n"
+
+
+def _own_command() -> str:
+    """This installation where a shared file system has it, and else whatever is on the PATH."""
+    script = os.path.abspath(sys.argv[0])
+    if os.path.basename(script) == "mltop":
+        own, test = shlex.quote(script), f"[ -x {shlex.quote(script)} ]"
+    else:
+        own = f"{shlex.quote(sys.executable)} -m mltop"
+        test = f"[ -x {shlex.quote(sys.executable)} ] && [ -e {shlex.quote(mltop.__file__)} ]"
+    # A command's shell reads no profile, which is where pipx and `pip install --user` get onto the PATH.
+    return f'if {test}; then exec {own} node; fi; PATH="$PATH:$HOME/.local/bin"; mltop node'

@@ -1,0 +1,26 @@
+"""The feed of this machine, or of the simulated one."""
+
+from pathlib import Path
+
+from mltop.feeds.demo.script import Seat
+from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed
+
+
+def open_feed(
+    wanted: FeedOptions,
+    demo: str | None,
+    sysfs: Path,
+    dcgm_url: str | None,
+    budget_pct: float | None,
+    seat: Seat | None = None,
+) -> NodeFeed:
+    if demo:
+        from mltop.feeds.demo.feed import DemoFeed
+
+        return DemoFeed(wanted, scene=demo, seat=seat)
+    from mltop.feeds.live import LiveFeed
+    from mltop.feeds.machine import MachineOptions
+
+    if not sysfs.is_dir():
+        raise FeedError(f"there is no folder {sysfs}, which --sysfs names")
+    return LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100))
