@@ -18,7 +18,7 @@ from mltop.feeds.feed import FeedOptions, OneHost, RoundFeed
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
 from mltop.model.process import Process
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.outputs.gpustat import as_gpustat
 
@@ -130,11 +130,11 @@ def top(
         snapshots = run_until_signalled(feed.measure(window_s))
         if native:
             _report_native(snapshots[0])
-        for snapshot in snapshots:
-            if as_json:
+        if as_json:
+            for snapshot in snapshots:
                 _print_json(snapshot, json_format)
-            else:
-                print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
+        else:
+            print_table(snapshots, attached=bool(pids), ascii_only=ascii_only)
 
 
 def has_terminal() -> bool:
@@ -177,8 +177,9 @@ def _print_json(snapshot: Snapshot, json_format: str) -> None:
         click.echo(f"mltop: {printable(where + (source.detail or source.state))}", err=True)
 
 
-def print_table(snapshot: Snapshot, *, attached: bool, ascii_only: bool) -> None:
+def print_table(snapshots: Round, *, attached: bool, ascii_only: bool) -> None:
     from mltop.outputs.once import draw_once
     from mltop.outputs.terminal import print_lines, terminal_width
 
-    print_lines(draw_once(snapshot, terminal_width(), attached=attached), ascii_only=ascii_only)
+    for snapshot in snapshots:
+        print_lines(draw_once(snapshot, terminal_width(), attached=attached), ascii_only=ascii_only)
