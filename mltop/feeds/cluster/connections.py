@@ -6,7 +6,7 @@ import resource
 import shutil
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from concurrent.futures import Future
 
 from msgspec.structs import replace
@@ -58,9 +58,9 @@ class Connections:
             end_all((pipe.process for pipe, greeted in running if not greeted), 0)
             end_all((pipe.process for pipe, _ in running), _GRACE_S)
 
-    def send(self, message: protocol.ToNode, host: str | None = None) -> None:
+    def send(self, message: protocol.ToNode, hosts: Container[str] | None = None) -> None:
         for channel in self._channels:
-            if host is None or host in channel.members:
+            if hosts is None or any(name in hosts for name in channel.members):
                 channel.send(message)
 
     async def wait(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:

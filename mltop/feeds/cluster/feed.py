@@ -81,17 +81,22 @@ class ClusterFeed:
         async with self._connections.open(replace(self._start, streaming=False)):
             await self._gather()
             ends_at = time.monotonic() + duration_s
-            self._connections.send(Measure(duration_s))
-            told = {each for each in self._members if each.hello}
+            told = {each for each in self._members if each.ready}
+            self._connections.send(Measure(duration_s), {each.name for each in told})
 
             def all_reported() -> bool:
                 left_s = ends_at - time.monotonic()
                 for late in [each for each in self._members if each.ready and each not in told and left_s > 1]:
                     told.add(late)
-                    self._connections.send(Measure(left_s), late.name)
-                return all(each.report or not each.hello for each in told)
+                    self._connections.send(Measure(left_s), [late.name])
+                return all(each.report or not each.ready for each in told)
 
-            await self._connections.wait(all_reported, lambda: ends_at + _LAST_REPORT_S)
+            def deadline() -> float:
+                if not any(each.report for each in told):
+                    return ends_at + _LAST_REPORT_S
+                return max(ends_at, self._connections.progressed_at) + _NEXT_HOST_S
+
+            await self._connections.wait(all_reported, deadline)
             diagnosis = ClusterDiagnosis(duration_s, steady=False, whole=self._whole)
             return diagnosis.attach(self._collect(1), [each.facts for each in self._members])
 
@@ -151,7 +156,7 @@ class ClusterFeed:
             raise FeedError(f"{host} is not connected.")
         call = Call(next(self._call_numbers), host, action, process, signal)
         waiting = self._connections.answers[call.number] = concurrent.futures.Future()
-        self._loop.call_soon_threadsafe(self._connections.send, call, host)
+        self._loop.call_soon_threadsafe(self._connections.send, call, [host])
         try:
             answer = waiting.result(_CALL_S)
         except concurrent.futures.TimeoutError:

@@ -102,7 +102,7 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
     timeline = fields.pop("timeline", False)
     world_size = world_size or len(programs) + len(missing)
     profiles, chance = Profiles(load_rulebook(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
-    diagnosis = Diagnosis(10 if steady else seconds, steady=steady)
+    diagnosis = fields.pop("diagnosis", None) or Diagnosis(10 if steady else seconds, steady=steady)
     for time in range(seconds + 1):
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]
         gpus = [_gpu(each, number, time) for number, each in enumerate(programs) if each.gpu]
