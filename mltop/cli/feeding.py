@@ -100,8 +100,8 @@ def _open_cluster(wanted: FeedOptions, target: Target, budget_pct: float | None,
         transport = Transport(via or (SSH if target["hosts"] else ()), command, job.has_ended if job else None)
     start = Start(
         slurm_job=job.id if job else None,
-        users=tuple(wanted.selection.users),
-        gpus=tuple(wanted.selection.gpus),
+        users=tuple(map(valid, wanted.selection.users)),
+        gpus=tuple(map(valid, wanted.selection.gpus)),
         interval_s=wanted.interval_s,
         stacks=wanted.stacks,
         timeline=wanted.timeline,

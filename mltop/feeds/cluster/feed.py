@@ -26,6 +26,7 @@ _FIRST_HOST_S, _NEXT_HOST_S = 20, 3
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
 _MOST_BUSY = 0.4  # the share of a core at which the interval lengthens
+_TAKING_S = 0.01  # the most that one report takes us
 _CALL_S = 4
 
 
@@ -140,10 +141,12 @@ class ClusterFeed:
                 awaited.pop()
             return not awaited
 
-        # While reports keep coming, it is we who are slow.
-        await self._connections.wait(
-            all_reported, lambda: max(sent_at + patience_s, self._connections.progressed_at + _REPORT_S / 4)
-        )
+        def deadline() -> float:
+            """While reports keep coming, it is we who are slow."""
+            busy_s = self._connections.progressed_at + _REPORT_S / 4 - sent_at
+            return sent_at + min(max(patience_s, busy_s), patience_s + _TAKING_S * len(self._members))
+
+        await self._connections.wait(all_reported, deadline)
 
     def _collect(self, number: int) -> Round:
         place = Remote(round=number, host_count=len(self._members))
