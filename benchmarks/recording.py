@@ -96,7 +96,7 @@ def time_week(week: Path) -> None:
     for _ in range(30):
         began = time.monotonic()
         position = recording.position_at(recording.start + timedelta(seconds=chance.uniform(300, 6.9 * DAY_S)))
-        assert len(list(recording.snapshots(position - 120, position))) == 120
+        assert len(list(recording.rounds(position - 120, position))) == 120
         seeks.append(time.monotonic() - began)
     print(f"| Seeking in it, with 120 snapshots for the graphs: the slowest of 30 | {max(seeks):.2f} s |")
     seconds = max(run("replay", week, "--json", "--since", at, "--until", at)[0] for at in ("599s", "4d599s"))

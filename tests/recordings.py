@@ -20,9 +20,13 @@ def played(scene="straggler", count=20, pids=()):
 
 
 def record(folder, snapshots, most_bytes=None):
+    return record_rounds(folder, zip(snapshots), most_bytes)
+
+
+def record_rounds(folder, rounds, most_bytes=None):
     writer = Writer(folder, most_bytes)
-    for snapshot in snapshots:
-        writer.add(snapshot)
+    for snapshots in rounds:
+        writer.add(snapshots)
     writer.close()
     return folder
 
@@ -35,4 +39,4 @@ def save_lines(path, snapshots):
 def read(path):
     """Its snapshots, and its losses."""
     recording = Recording(path)
-    return [snapshot for _, snapshot in recording.snapshots()], recording.losses
+    return [each for _, snapshots in recording.rounds() for each in snapshots], recording.losses

@@ -9,7 +9,7 @@ import click
 
 from mltop.cli import options
 from mltop.cli.moments import Moment
-from mltop.cli.reading import open_recording, read_snapshots, state_losses
+from mltop.cli.reading import open_recording, read_rounds, state_losses
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_count
 from mltop.recording.limits import RecordingError
@@ -54,7 +54,7 @@ def export(
         raise click.UsageError(f"The file's ending does not tell the format. Add --format {'|'.join(_ENDINGS)}.")
     recording = open_recording(path)
     window = Window(*(each and each.within(recording.start, recording.end) for each in (since, until)))
-    snapshots = read_snapshots(recording, since, until, title="Exporting")
+    snapshots: Iterator[Snapshot] = (each[0] for each in read_rounds(recording, since, until, (), title="Exporting"))
     if form in ("chrome", "speedscope"):
         snapshots = _with_next(snapshots, recording, window)
     if pids:
@@ -106,7 +106,7 @@ def _with_next(snapshots: Iterator[Snapshot], recording: "Recording", window: "W
     yield from snapshots
     if window.until:
         after = recording.position_at(window.until + timedelta(microseconds=1))
-        yield from (snapshot for _, snapshot in recording.snapshots(after, after + 1))
+        yield from (each[0] for _, each in recording.rounds(after, after + 1))
 
 
 def _only(snapshots: Iterator[Snapshot], pids: tuple[int, ...], path: Path) -> Iterator[Snapshot]:

@@ -3,15 +3,17 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from mltop.cli import options
 from mltop.cli.moments import Moment
-from mltop.model.snapshot import Snapshot
+from mltop.model.hosts import host_ranges
+from mltop.model.snapshot import Round
 from mltop.model.text import printable
 from mltop.model.units import duration
 from mltop.recording.limits import RecordingError
@@ -21,6 +23,27 @@ if TYPE_CHECKING:
     from mltop.recording.reader import Recording
 
 _QUIET_S, _REDRAW_S = 0.5, 0.2
+LIVE_ONLY = ("--slurm", "--via", "--remote-command")
+
+
+def for_record_only(option: str) -> click.UsageError:
+    return click.UsageError(
+        f"{option} does not go with a recording. Give it to `mltop record`, and choose recorded hosts with --hosts."
+    )
+
+
+def _refuse(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise for_record_only(param.opts[0])
+
+
+def recorded_hosts(command: options.Command) -> options.Command:
+    """The options about hosts, for a command that only reads."""
+    refused = (click.option(each, hidden=True, expose_value=False, callback=_refuse) for each in LIVE_ONLY)
+    command = options.together(*refused, options.hosts)(command)
+    hosts = next(each for each in vars(command)["__click_params__"] if each.name == "hosts")
+    hosts.help = "Only these of the recorded hosts: 'node[01-04],gpu7', or @FILE. Repeatable."
+    return command
 
 
 @contextlib.contextmanager
@@ -50,19 +73,33 @@ def open_recording(path: Path) -> "Recording":
         return Recording(path, show)
 
 
-def read_snapshots(
-    recording: "Recording", since: Moment | None = None, until: Moment | None = None, *, title: str | None = "Reading"
-) -> Iterator[Snapshot]:
-    """At least one. With a `title`, it shows its progress."""
+def choose_hosts(recording: "Recording", asked: Sequence[str], pids: Sequence[int] = ()) -> tuple[str, ...]:
+    """In the recording's order and spelling. All, if none is asked for."""
+    known, wanted = {each.lower() for each in recording.hosts}, {each.lower() for each in asked}
+    if missing := [each for each in asked if each.lower() not in known]:
+        raise RecordingError(
+            f"{recording.path} has no host {host_ranges(missing)}. It has {host_ranges(recording.hosts)}"
+        )
+    hosts = tuple(each for each in recording.hosts if not asked or each.lower() in wanted)
+    if pids and hosts[1:]:
+        raise click.UsageError(
+            printable(f"Each host has its own PIDs. Choose one of {host_ranges(hosts)} with --hosts.")
+        )
+    return hosts
+
+
+def read_rounds(
+    recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str], *, title: str = "Reading"
+) -> Iterator[Round]:
+    """At least one. It shows its progress."""
     first = recording.position_at(since.within(recording.start, recording.end)) if since else 0
     end = until and until.within(recording.start, recording.end) + timedelta(microseconds=1)
     stop, found = recording.position_at(end) if end else len(recording), False
-    with progress(title or "") as show:
-        for position, snapshot in recording.snapshots(first, stop):
-            if title:
-                show((position - first) / (stop - first))
+    with progress(title) as show:
+        for position, snapshots in recording.rounds(first, stop, hosts):
+            show((position - first) / (stop - first))
             found = True
-            yield snapshot
+            yield snapshots
     if not found:
         span = f"It runs from {recording.start.astimezone():%F %T} to {recording.end.astimezone():%F %T}"
         reason = (
@@ -73,13 +110,15 @@ def read_snapshots(
         raise RecordingError(f"{recording.path} has {reason}")
 
 
-def read_account(recording: "Recording", since: Moment | None = None, until: Moment | None = None) -> "Account":
+def read_account(
+    recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str] = ()
+) -> "Account":
     from mltop.analysis.run.account import Account
 
-    snapshots = read_snapshots(recording, since, until)
-    account = Account(next(snapshots))
-    for snapshot in snapshots:
-        account.add(snapshot)
+    rounds = read_rounds(recording, since, until, hosts)
+    account = Account(next(rounds)[0])
+    for snapshots in rounds:
+        account.add(snapshots[0])
     return account
 
 

@@ -80,9 +80,10 @@ def record(
 async def _record(feed: RoundFeed, writer: "Writer", ends_with_job: bool, duration_s: float) -> None:
     began = time.monotonic()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
-        async for (snapshot,) in rounds:
+        async for snapshots in rounds:
+            snapshot = snapshots[0]
             with _uninterrupted():
-                writer.add(snapshot)
+                writer.add(snapshots)
             if ends_with_job and not feed.commands(snapshot.host.name).attached:
                 return
             top = snapshot.findings[0] if snapshot.findings else None

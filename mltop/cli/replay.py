@@ -10,7 +10,7 @@ import click
 from mltop.analysis.selection import Selection
 from mltop.cli import options
 from mltop.cli.moments import Moment, MomentType
-from mltop.cli.reading import open_recording, state_losses
+from mltop.cli.reading import choose_hosts, open_recording, recorded_hosts, state_losses
 from mltop.cli.running import writing_stdout
 from mltop.cli.top import has_terminal, print_table
 from mltop.feeds.feed import FeedError, FeedOptions
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.together(options.recording, options.pids, options.users, options.gpus, options.since, options.until)
+@options.together(
+    options.recording, options.pids, options.users, options.gpus, recorded_hosts, options.since, options.until
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the snapshots instead, a line for each.")
 @click.option("--watch", is_flag=True, help="With --json, follow the recording until it ends.")
 @options.together(options.timeline, options.ascii_only)
@@ -31,6 +33,7 @@ def replay(
     pids: tuple[int, ...],
     users: tuple[str, ...],
     gpus: tuple[str, ...],
+    hosts: tuple[str, ...],
     since: Moment | None,
     until: Moment | None,
     as_json: bool,
@@ -50,7 +53,7 @@ def replay(
     wanted = FeedOptions(pids, Selection(users, gpus), timeline=timeline or interactive, interactive=interactive)
     recording = open_recording(path)
     first, last = (each.within(recording.start, recording.end) if each else None for each in (since, until))
-    excerpt = Excerpt(recording, wanted, first, last)
+    excerpt = Excerpt(recording, wanted, first, last, choose_hosts(recording, hosts, pids))
     try:
         if interactive:
             _play(excerpt, pids, ascii_only=ascii_only)
@@ -82,15 +85,16 @@ def _play(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) -> Non
 def _print_lines(excerpt: "Excerpt", pids: tuple[int, ...], *, watch: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to unwind
     with writing_stdout():
-        for snapshot in excerpt.follow() if watch else (snapshot for _, snapshot in excerpt.snapshots()):
-            click.echo(encode(snapshot))
+        for snapshots in excerpt.follow() if watch else (each for _, each in excerpt.rounds()):
+            for snapshot in snapshots:
+                click.echo(encode(snapshot))
         if pids and not excerpt.narrowing.found_pids:
             raise FeedError(f"{excerpt.recording.path} has no process with PID {pids[0]}")
 
 
 def _print_last(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) -> None:
-    snapshot = excerpt.last()
-    if pids and not excerpt.narrowing.attached(snapshot):
+    snapshots = excerpt.last()
+    if pids and not excerpt.narrowing.attached(snapshots[0]):
         raise FeedError(f"the last snapshot has no process with PID {pids[0]}. Choose an earlier one with --until")
     with writing_stdout():
-        print_table(snapshot, attached=bool(pids), ascii_only=ascii_only)
+        print_table(snapshots, attached=bool(pids), ascii_only=ascii_only)

@@ -38,7 +38,7 @@ class PackedProfile(msgspec.Struct, array_like=True):
 
 
 class Tables(msgspec.Struct):
-    """All processes share a table of frames and one of stacks, which each line extends. A segment starts them anew."""
+    """A host's processes share a table of frames and one of stacks. Each line extends them, and a segment restarts."""
 
     known: tuple[int, int]  # their lengths before this line
     frames: list[StackFrame]

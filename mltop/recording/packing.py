@@ -1,4 +1,4 @@
-"""Snapshots into the lines of one segment."""
+"""One host's snapshots into its lines of one segment."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -110,6 +110,7 @@ def _differs(before: Snapshot, now: Snapshot) -> bool:
                 for link in snapshot.links
             ],
             [(finding.id, finding.severity) for finding in snapshot.findings],
+            snapshot.reached,
         )
 
     return shape(before) != shape(now) or any(

@@ -3,16 +3,19 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice, pairwise
 from pathlib import Path
 
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import plural
+from mltop.recording.grouping import Group, glances_in, group_lines
 from mltop.recording.limits import RecordingError
+from mltop.recording.seating import seat
 from mltop.recording.segment import MAGIC, Segment, open_regular
-from mltop.recording.summary import Summary, glance_at
+from mltop.recording.summary import Summary
 from mltop.recording.text_file import Page, TextFile
 from mltop.recording.unpacking import Unpacker
 
@@ -21,7 +24,7 @@ _MOST_LOSSES = 10
 
 
 class Recording:
-    """Its snapshots have positions, from 0. Every method can raise RecordingError."""
+    """Its rounds have positions, from 0. Every method can raise RecordingError."""
 
     def __init__(self, path: Path, progress: Callable[[float], None] = lambda _: None) -> None:
         """Opening a file of JSON lines takes a pass over it, of which `progress` is told the share that is done."""
@@ -38,11 +41,18 @@ class Recording:
                         self._text = TextFile(path)
         self.refresh(progress)
         if not self._parts:
+            if self._torn and not self.growing:
+                raise RecordingError(f"{path} holds no complete round: the lines of some hosts are missing")
             if path.is_dir() and self._segments:
                 raise RecordingError(f"{path} holds no complete snapshot{' yet' * self.growing}")
             raise RecordingError(
                 f"{path} is no recording. That is a folder from `mltop record`, or the lines of `mltop --json --watch`"
             )
+        # The first round may lack lines, as after `tail`.
+        with self._explained():
+            first = max(islice(group_lines(self._parts[0][0].lines()), 2), key=len, default={})
+        self.is_remote = any(first)
+        self.hosts = tuple(each.host.name for each in glances_in(first))
 
     def __len__(self) -> int:
         return sum(len(summary.levels) for _, summary in self._parts)
@@ -79,6 +89,8 @@ class Recording:
             found.append(f"Skipped {plural(self._text.skipped_count, 'line')} without a complete snapshot.")
         if self._text and self._text.cut_off:
             found.append("The last line is cut off, and that snapshot is lost.")
+        if self._torn and not found and not self.growing:
+            found.append("The last round lacks the lines of some hosts, and is left out.")
         more = [f"There are {len(found) - _MOST_LOSSES} more such losses."] if found[_MOST_LOSSES:] else []
         return found[:_MOST_LOSSES] + more
 
@@ -103,28 +115,29 @@ class Recording:
                             self._segments[number].rest()
 
     def position_at(self, time: datetime) -> int:
-        """Of the first snapshot from that time on. After the end, the length."""
+        """Of the first round from that time on. After the end, the length."""
         position = 0
         for part, summary in self._parts:
             if summary.end >= time:
                 if summary.start >= time:
                     return position
                 with self._explained(), contextlib.suppress(FileNotFoundError):
-                    glances = islice(filter(None, map(glance_at, part.lines())), len(summary.levels))
-                    return position + next((at for at, each in enumerate(glances) if each.time >= time), 0)
+                    rounds = map(glances_in, islice(group_lines(part.lines()), len(summary.levels)))
+                    late = (at for at, glances in enumerate(rounds) if any(each.time >= time for each in glances))
+                    return position + next(late, 0)
             position += len(summary.levels)
         return position
 
-    def snapshots(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, Snapshot]]:
-        """With their positions. Those that turn out to be damaged are left out."""
-        position = 0
+    def rounds(self, first: int = 0, stop: int | None = None, hosts: Sequence[str] = ()) -> Iterator[tuple[int, Round]]:
+        """With their positions, and only of `hosts` if any are given. Damaged ones are left out."""
+        position, seats = 0, (hosts or self.hosts) if self.is_remote else ("",)
         for part, summary in self._parts:
             count = len(summary.levels) if stop is None else min(len(summary.levels), stop - position)
             if count > max(first - position, 0):
                 with self._explained():
                     whole = count == len(summary.levels)
-                    for offset, snapshot in self._read(part, first - position, count, whole=whole):
-                        yield position + offset, snapshot
+                    for offset, snapshots in self._read(part, first - position, count, seats, whole=whole):
+                        yield position + offset, snapshots
             position += len(summary.levels)
 
     @property
@@ -132,28 +145,43 @@ class Recording:
         parts = self._text.pages if self._text else self._segments.values()
         return [(part, part.summary) for part in parts if part.summary]
 
-    def _read(self, part: Segment | Page, first: int, count: int, *, whole: bool) -> Iterator[tuple[int, Snapshot]]:
-        unpacker, offset, lines = Unpacker(), -1, part.lines()
+    @property
+    def _torn(self) -> bool:
+        return self._text.torn if self._text else any(each.torn for each in self._segments.values())
+
+    def _read(
+        self, part: Segment | Page, first: int, count: int, seats: Sequence[str], *, whole: bool
+    ) -> Iterator[tuple[int, Round]]:
+        unpackers, offset, lines = defaultdict[str, Unpacker](Unpacker), -1, part.lines()
         try:
-            for offset, line in enumerate(islice(filter(glance_at, lines), count)):
-                try:
-                    if offset < first:
-                        unpacker.pass_over(line)
-                        continue
-                    snapshot = unpacker.unpack(line)
-                except ValueError as error:
-                    self._unreadable[part.name] = f"{part.name} has damaged snapshots, which are left out: {error}."
-                    continue
-                yield offset, snapshot
+            for offset, group in enumerate(islice(group_lines(lines), count)):
+                self._note_strays(part, group)
+                found: dict[str, Snapshot] = {}
+                for name in filter(group.__contains__, seats):
+                    try:
+                        if offset < first:
+                            unpackers[name].pass_over(group[name][1])
+                        else:
+                            found[name] = unpackers[name].unpack(group[name][1])
+                    except ValueError as error:
+                        self._unreadable[part.name] = f"{part.name} has damaged snapshots, which are left out: {error}."
+                if found:
+                    yield offset, seat(found, seats)
             if whole and isinstance(part, Segment):
                 next(lines, None)  # the checksum comes last
         except FileNotFoundError:
             self._unreadable[part.name] = f"{part.name} has been deleted meanwhile."
             return
         if offset + 1 < count:
-            self._unreadable[part.name] = f"{part.name} is damaged: {plural(count - offset - 1, 'snapshot')} lost."
-        elif unpacker.lost_stacks:
+            lost = plural(count - offset - 1, "round" if self.is_remote else "snapshot")
+            self._unreadable[part.name] = f"{part.name} is damaged: {lost} lost."
+        elif any(each.lost_stacks for each in unpackers.values()):
             self._unreadable.setdefault(part.name, f"{part.name} lacks lines, and the stacks after them are lost.")
+
+    def _note_strays(self, part: Segment | Page, group: Group[bytes]) -> None:
+        if group.keys() - (self.hosts if self.is_remote else ("",)):
+            strays = f"{part.name} has lines of other hosts than the recording begins with, which are left out."
+            self._unreadable.setdefault(part.name, strays)
 
     def _folder_losses(self) -> Iterator[str]:
         for before, later in pairwise(self._segments):

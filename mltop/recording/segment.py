@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from mltop.recording.glance import glance_at
+from mltop.recording.grouping import Grouper, glances_in
 from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
-from mltop.recording.summary import Summarizer, Summary, glance_at
+from mltop.recording.summary import Summarizer, Summary
 from mltop.recording.trailer import read_trailer
 from mltop.recording.zstd import zstd
 
@@ -80,8 +82,8 @@ class Segment:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.name
         self.summary: Summary | None = None
-        self.finished = self.damaged = False
-        self._scan: tuple[_Inflater, Summarizer] | None = None
+        self.finished = self.damaged = self.torn = False  # torn: its last round lacks lines
+        self._scan: tuple[_Inflater, Grouper[None], Summarizer] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -90,15 +92,17 @@ class Segment:
         with open_regular(self.path) as file:
             trailer = read_trailer(file)
         if trailer:
-            self.summary, self.finished, self._scan = trailer, True, None
+            self.summary, self.finished, self.torn, self._scan = trailer, True, False, None
             return
-        inflater, summarizer = self._scan = self._scan or (_Inflater(self.path), Summarizer())
+        inflater, grouper, summarizer = self._scan = self._scan or (_Inflater(self.path), Grouper(), Summarizer())
         for line in inflater.lines():
             if glance := glance_at(line):
-                summarizer.add(glance)
+                for group in grouper.add(glance, None):
+                    summarizer.add(glances_in(group))
             else:
                 self.damaged = True
         self.summary, self.damaged = summarizer.summary, self.damaged or inflater.damaged
+        self.torn = bool(grouper.pending)
         self.finished = bool(inflater.frames) and not (inflater.within_frame or inflater.damaged)
         if self.finished:
             self.rest()

@@ -1,5 +1,6 @@
 """What is known of a part of a recording without reading it."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
@@ -8,14 +9,14 @@ import msgspec
 from mltop.model.finding import SEVERITIES
 from mltop.model.snapshot import SCHEMA
 from mltop.recording.checks import check_time
-from mltop.recording.limits import RecordingError
+from mltop.recording.glance import Glance, check_schema
 
 LEVELS = 8
 _NEW_S = 20
 
 
 class Summary(msgspec.Struct):
-    """`levels` and `alarms` have a character for each snapshot."""
+    """`levels` and `alarms` have a character for each round."""
 
     schema: int
     start: datetime
@@ -33,103 +34,39 @@ class Summary(msgspec.Struct):
             raise ValueError("the summary is damaged")
 
 
-class _Host(msgspec.Struct):
-    name: str
-    cpu_pct: float | None = None
-
-
-class _Gpu(msgspec.Struct):
-    util_pct: float | None = None
-    sm_active_pct: float | None = None
-
-
-class _Finding(msgspec.Struct):
-    id: str
-    severity: str
-    since: datetime
-
-
-class _Version(msgspec.Struct):
-    schema: int
-
-
-class _Tables(msgspec.Struct):
-    known: tuple[int, int]
-
-
-class Glance(msgspec.Struct):
-    """The little of a line that a summary needs."""
-
-    schema: int
-    time: datetime
-    host: _Host
-    gpus: tuple[_Gpu, ...] = ()
-    findings: tuple[_Finding, ...] = ()
-    packed: _Tables | None = None
-
-    @property
-    def stands_alone(self) -> bool:
-        return self.packed is None or self.packed.known == (0, 0)
-
-
-_GLANCE = msgspec.json.Decoder(Glance)
-
-
-def glance_at(line: bytes) -> Glance | None:
-    """None if the line is no snapshot."""
-    try:
-        found = _GLANCE.decode(line)
-        check_schema(found.schema)
-        for time in (found.time, *(each.since for each in found.findings)):
-            check_time(time)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        check_version(line)
-        return None
-    return found
-
-
-def check_version(line: bytes) -> None:
-    """A newer schema can differ in anything but that field."""
-    try:
-        check_schema(msgspec.json.decode(line, type=_Version).schema)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return
-
-
-def check_schema(schema: int) -> None:
-    if schema > SCHEMA:
-        raise RecordingError(f"it has the newer schema {schema}, and this mltop reads up to {SCHEMA}. Upgrade mltop")
-
-
 class Summarizer:
     def __init__(self) -> None:
         self.summary: Summary | None = None
         self._findings: set[str] | None = None
 
-    def add(self, glance: Glance) -> None:
-        level, alarm = _level(glance), self._alarm(glance)
+    def add(self, glances: Sequence[Glance]) -> None:
+        """Those of one round."""
+        time = max(each.time for each in glances)
+        level, alarm = _level(glances), self._alarm(glances, time)
         if self.summary is None:
-            self.summary = Summary(SCHEMA, glance.time, glance.time, level, alarm)
+            self.summary = Summary(SCHEMA, time, time, level, alarm)
         else:
-            self.summary.end = glance.time
+            self.summary.end = time
             self.summary.levels += level
             self.summary.alarms += alarm
 
-    def _alarm(self, glance: Glance) -> str:
-        before, self._findings = self._findings, {each.id for each in glance.findings}
-        if not glance.findings:
+    def _alarm(self, glances: Sequence[Glance], time: datetime) -> str:
+        findings = [finding for each in glances for finding in each.findings]
+        before, self._findings = self._findings, {each.id for each in findings}
+        if not findings:
             return " "
         if before is None:
-            begins = any((glance.time - each.since).total_seconds() < _NEW_S for each in glance.findings)
+            begins = any((time - each.since).total_seconds() < _NEW_S for each in findings)
         else:
             begins = not self._findings <= before
-        present = {each.severity for each in glance.findings}
+        present = {each.severity for each in findings}
         letter = next((severity for severity in reversed(SEVERITIES) if severity in present), "warning")[0]
         return letter.upper() if begins else letter
 
 
-def _level(glance: Glance) -> str:
-    figures = (gpu.util_pct if gpu.sm_active_pct is None else gpu.sm_active_pct for gpu in glance.gpus)
-    known = [pct for pct in figures if pct is not None]
-    pct = sum(known) / len(known) if known else glance.host.cpu_pct
-    return " " if pct is None else str(round(min(max(pct, 0), 100) * LEVELS / 100))
+def _level(glances: Sequence[Glance]) -> str:
+    fresh = [each for each in glances if each.interval_s or not each.remote]
+    on_gpus = (gpu.util_pct if gpu.sm_active_pct is None else gpu.sm_active_pct for each in fresh for gpu in each.gpus)
+    on_cpus = (each.host.cpu_pct for each in fresh)
+    known = [pct for pct in on_gpus if pct is not None] or [pct for pct in on_cpus if pct is not None]
+    return str(round(min(max(sum(known) / len(known), 0), 100) * LEVELS / 100)) if known else " "

@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from mltop.recording.glance import glance_at
+from mltop.recording.grouping import Group, Grouper, glances_in
 from mltop.recording.limits import LINE_BYTES, RecordingError
 from mltop.recording.segment import open_regular
-from mltop.recording.summary import Summarizer, Summary, glance_at
+from mltop.recording.summary import Summarizer, Summary
 
-_PAGE_LINES, _PAGE_BYTES = 600, 32 * 2**20
+_PAGE_ROUNDS, _PAGE_BYTES = 600, 32 * 2**20
 _MOST_OTHER_LINES = 1000  # before the first snapshot, as when a job's log was in the same file
 
 
@@ -28,7 +30,7 @@ class Page:
 
     @property
     def is_full(self) -> bool:
-        return self.size >= _PAGE_BYTES or bool(self.summary and len(self.summary.levels) >= _PAGE_LINES)
+        return self.size >= _PAGE_BYTES or bool(self.summary and len(self.summary.levels) >= _PAGE_ROUNDS)
 
     def lines(self) -> Iterator[bytes]:
         return (line for _, line in _read(self.path, self.start) if line.strip())
@@ -39,15 +41,19 @@ class TextFile:
         self._path, self._next = path, 0
         self.pages: list[Page] = []
         self.skipped_count, self.cut_off = 0, False
+        self._grouper = Grouper[tuple[int, int]]()  # each line's place and size
+
+    @property
+    def torn(self) -> bool:
+        """Whether its last round lacks lines."""
+        return bool(self._grouper.pending)
 
     def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
         self.cut_off, size = False, self._path.stat().st_size
         for end, line in _read(self._path, self._next):
             if glance := glance_at(line):
-                if not self.pages or (self.pages[-1].is_full and glance.stands_alone):
-                    self.pages.append(Page(self._path, self._next))
-                self.pages[-1].summarizer.add(glance)
-                self.pages[-1].size += len(line)
+                for group in self._grouper.add(glance, (self._next, len(line))):
+                    self._add(group)
             elif not line.endswith(b"\n"):  # the rest may still come
                 self.cut_off = bool(line.strip())
                 return
@@ -57,6 +63,13 @@ class TextFile:
                     return
             self._next = end
             progress(end % 2**64 / max(size, 1))  # the decoder's state is above those bits
+
+    def _add(self, group: Group[tuple[int, int]]) -> None:
+        glances, lines = glances_in(group), [line for _, line in group.values()]
+        if not self.pages or (self.pages[-1].is_full and all(each.stands_alone for each in glances)):
+            self.pages.append(Page(self._path, lines[0][0]))
+        self.pages[-1].summarizer.add(glances)
+        self.pages[-1].size += sum(size for _, size in lines)
 
 
 def _read(path: Path, start: int) -> Iterator[tuple[int, bytes]]:

@@ -59,7 +59,7 @@ class _Numbering:
 
 
 class Unpacker:
-    """Takes lines in their order. One that is damaged raises ValueError."""
+    """Takes one host's lines in their order. One that is damaged raises ValueError."""
 
     def __init__(self) -> None:
         self._frames: list[StackFrame] = []

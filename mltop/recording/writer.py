@@ -3,23 +3,26 @@
 import contextlib
 import fcntl
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from mltop.model.snapshot import Snapshot
-from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, RecordingError
+from mltop.model.rounds import time_of
+from mltop.model.snapshot import Round
+from mltop.recording.glance import glance_at
+from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
 from mltop.recording.packing import Packer
-from mltop.recording.summary import Summarizer, glance_at
+from mltop.recording.summary import Summarizer
 from mltop.recording.trailer import as_trailer
 from mltop.recording.zstd import zstd
 
 SUFFIX = ".jsonl.zst"
 # A seek reads one segment.
-_SEGMENT_LINES, _SEGMENT_BYTES = 600, SEGMENT_BYTES // 4
+_SEGMENT_ROUNDS, _SEGMENT_LINES, _SEGMENT_BYTES = 600, SEGMENT_LINES // 4, SEGMENT_BYTES // 4
+_ROUND_BYTES = SEGMENT_BYTES - _SEGMENT_BYTES
 _SEGMENTS_KEPT = 8  # at the least, so that retention drops a small part at a time
-_TRAILER_BYTES = 2 * _SEGMENT_LINES + 200
+_TRAILER_BYTES = 2 * _SEGMENT_ROUNDS + 200
 _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 12,
     zstd.CompressionParameter.window_log: 22,
@@ -31,22 +34,26 @@ _OPTIONS: dict[int, int] = {
 
 class _Segment:
     def __init__(self, path: Path) -> None:
-        self.path, self.lines, self.raw_bytes, self.stored_bytes = path, 0, 0, 0
-        self._packer, self._summarizer = Packer(), Summarizer()
+        self.path, self.rounds, self.lines, self.raw_bytes, self.stored_bytes = path, 0, 0, 0, 0
+        self._packers, self._summarizer = defaultdict[int, Packer](Packer), Summarizer()
         self._compressor = zstd.ZstdCompressor(options=_OPTIONS)
         self.file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         # Tells readers that the recorder lives. Some cluster file systems have no locks.
         with contextlib.suppress(OSError):
             fcntl.flock(self.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
-    def add(self, snapshot: Snapshot, most_held_s: float) -> None:
-        line = self._packer.pack(snapshot, most_held_s)
-        if len(line) > LINE_BYTES:
+    def add(self, snapshots: Round, most_held_s: float) -> None:
+        lines = [self._packers[seat].pack(each, most_held_s) for seat, each in enumerate(snapshots)]
+        if max(map(len, lines)) > LINE_BYTES:
             raise RecordingError(f"a snapshot is over {LINE_BYTES >> 20} MiB. Record less, with --pid, --user or --gpu")
-        self._write(self._compressor.compress(line, zstd.ZstdCompressor.FLUSH_BLOCK))
-        self.lines, self.raw_bytes = self.lines + 1, self.raw_bytes + len(line)
-        if glance := glance_at(line):
-            self._summarizer.add(glance)
+        if (size := sum(map(len, lines))) > _ROUND_BYTES:
+            raise RecordingError(f"a round is over {_ROUND_BYTES >> 20} MiB. Record fewer hosts, or use --no-stacks")
+        for line in lines[:-1]:
+            self._write(self._compressor.compress(line))
+        self._write(self._compressor.compress(lines[-1], zstd.ZstdCompressor.FLUSH_BLOCK))
+        self.rounds, self.lines, self.raw_bytes = self.rounds + 1, self.lines + len(lines), self.raw_bytes + size
+        if glances := [*filter(None, map(glance_at, lines))]:
+            self._summarizer.add(glances)
 
     def finish(self) -> None:
         with self.file:
@@ -82,8 +89,9 @@ class Writer:
     def stored_bytes(self) -> int:
         return self._finished_bytes + self._segment.stored_bytes
 
-    def add(self, snapshot: Snapshot) -> None:
-        self._start = self._start or snapshot.time
+    def add(self, snapshots: Round) -> None:
+        time = time_of(snapshots)
+        self._start = self._start or time
         self._writing = True
         with self._explained():
             if self._is_full(full := self._segment):
@@ -92,7 +100,7 @@ class Writer:
                 self._finished.append((full.path, full.stored_bytes))
                 self._finished_bytes += full.stored_bytes
             # Early profiles rest on few samples, and are soon outdated.
-            self._segment.add(snapshot, (snapshot.time - self._start).total_seconds() / 2)
+            self._segment.add(snapshots, (time - self._start).total_seconds() / 2)
             while self._finished and self._most_bytes and self.stored_bytes > self._most_bytes - _TRAILER_BYTES:
                 path, size = self._finished.popleft()
                 path.unlink(missing_ok=True)
@@ -100,7 +108,7 @@ class Writer:
         self._writing, self.count = False, self.count + 1
 
     def close(self) -> None:
-        """Without any snapshot, it leaves nothing behind."""
+        """Without any round, it leaves nothing behind."""
         with self._explained(), self._segment.file:
             if not self.count:
                 self._segment.path.unlink(missing_ok=True)
@@ -111,7 +119,8 @@ class Writer:
 
     def _is_full(self, segment: _Segment) -> bool:
         small = self._most_bytes is not None and segment.stored_bytes >= self._most_bytes / _SEGMENTS_KEPT
-        return small or segment.lines >= _SEGMENT_LINES or segment.raw_bytes >= _SEGMENT_BYTES
+        long = segment.rounds >= _SEGMENT_ROUNDS or segment.lines >= _SEGMENT_LINES
+        return small or long or segment.raw_bytes >= _SEGMENT_BYTES
 
     def _next_segment(self) -> _Segment:
         self._number += 1

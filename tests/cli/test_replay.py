@@ -51,10 +51,10 @@ def test_head_is_no_error(recording):
 
 def test_watch_follows_until_the_recording_ends(tmp_path, programs):
     writer = Writer(tmp_path / "run")
-    writer.add(played()[0])
+    writer.add((played()[0],))
     watcher = programs.start(MLTOP, "replay", tmp_path / "run", "--json", "--watch")
     assert decode(watcher.stdout.readline()).time == played()[0].time
-    writer.add(played()[1])
+    writer.add((played()[1],))
     writer.close()
     assert [decode(line).time for line in watcher.stdout] == [played()[1].time]
     assert watcher.wait(30) == 0
@@ -62,12 +62,12 @@ def test_watch_follows_until_the_recording_ends(tmp_path, programs):
 
 def test_in_a_terminal_it_follows_and_goes_to_a_typed_time(tmp_path, terminal):
     writer = Writer(tmp_path / "run")
-    writer.add(played()[0])
+    writer.add((played()[0],))
     tmux = terminal(env={"TZ": "UTC", "NO_COLOR": "1"})
     tmux.run(MLTOP, "replay", tmp_path / "run")
     tmux.wait_for("REPLAY  following")
     for snapshot in played()[1:]:
-        writer.add(snapshot)
+        writer.add((snapshot,))
     writer.close()
     tmux.wait_for(f"REPLAY  end Jan 15 {played()[-1].time:%H:%M:%S}")
     tmux.type(" gquit\r")

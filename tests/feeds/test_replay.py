@@ -65,8 +65,8 @@ def test_any_move_ends_with_the_history_that_leads_up_to_it(long_run):
 
 
 def test_a_held_key_costs_one_read(long_run, monkeypatch):
-    player, reads, read = open_player(long_run), [], Recording.snapshots
-    monkeypatch.setattr(Recording, "snapshots", lambda *arguments: reads.append(arguments) or read(*arguments))
+    player, reads, read = open_player(long_run), [], Recording.rounds
+    monkeypatch.setattr(Recording, "rounds", lambda *arguments: reads.append(arguments) or read(*arguments))
     for _ in range(100):
         player.seek("seconds", 10)
     player.advance(0)
@@ -83,10 +83,10 @@ def test_it_keeps_within_since_and_until(long_run):
 
 def test_at_the_end_it_follows_the_recorder(tmp_path):
     writer = Writer(tmp_path / "run")
-    writer.add(at(0))
+    writer.add((at(0),))
     player = open_player(tmp_path / "run")
     for second in range(1, 6):
-        writer.add(at(second))
+        writer.add((at(second),))
     player.advance(0)
     assert (seconds(player)[-1], player.showing.growing) == (5, True)
     writer.close()
@@ -105,7 +105,7 @@ def test_it_moves_on_past_absurd_numbers_and_a_clock_that_was_set_back(tmp_path)
 
 
 def test_the_feed_refuses_whatever_would_reach_a_process(long_run):
-    feed, key = ReplayFeed(Excerpt(Recording(long_run), FeedOptions())), (2**22 + 1, START)
+    feed, key = ReplayFeed(Excerpt(Recording(long_run), FeedOptions())).commands("node"), (2**22 + 1, START)
     for act in (feed.capture_native, feed.read_environment, lambda key: feed.send_signal(key, 0)):
         with pytest.raises(FeedError):
             act(key)

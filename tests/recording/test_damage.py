@@ -20,7 +20,7 @@ def segment(tmp_path_factory):
     """Its bytes, and where each snapshot ends."""
     writer, ends = Writer(tmp_path_factory.mktemp("whole")), []
     for snapshot in played(count=8, pids=ONE_RANK):
-        writer.add(snapshot)
+        writer.add((snapshot,))
         ends.append(writer.stored_bytes)
     writer.close()
     return next(writer.folder.iterdir()).read_bytes(), ends

@@ -65,10 +65,10 @@ def test_a_new_finding_brings_new_details(tmp_path):
 
 def test_reading_from_any_position_gives_what_reading_from_the_start_does(tmp_path):
     recording = Recording(record(tmp_path / "run", played(count=40), most_bytes=200_000))
-    whole = [snapshot for _, snapshot in recording.snapshots()]
+    whole = [snapshot for _, (snapshot,) in recording.rounds()]
     assert len(list((tmp_path / "run").iterdir())) > 2
     for position in range(0, 40, 3):
-        ((at, found),) = recording.snapshots(position, position + 1)
+        ((at, (found,)),) = recording.rounds(position, position + 1)
         assert (at, recording.position_at(found.time - timedelta(seconds=0.5))) == (position, position)
         assert stacks(found.processes[4].profile) == stacks(whole[position].processes[4].profile)
         assert (timed([found]), found.links) == (timed([whole[position]]), whole[position].links)
@@ -109,7 +109,7 @@ def test_nothing_is_overwritten(tmp_path, name):
 def test_retention_keeps_the_newest_within_the_size(tmp_path):
     writer = Writer(tmp_path / "run", 20_000)
     for snapshot in ticks(3000):
-        writer.add(snapshot)
+        writer.add((snapshot,))
         assert writer.stored_bytes <= 20_000
     writer.close()
     found, losses = read(tmp_path / "run")
@@ -119,16 +119,16 @@ def test_retention_keeps_the_newest_within_the_size(tmp_path):
 
 def test_a_recording_that_is_being_written_can_be_followed_across_segments(tmp_path):
     writer, snapshots = Writer(tmp_path / "run"), ticks(1300)
-    writer.add(snapshots[0])
+    writer.add((snapshots[0],))
     recording = Recording(tmp_path / "run")
     for count, snapshot in enumerate(snapshots[1:], 2):
-        writer.add(snapshot)
+        writer.add((snapshot,))
         if count % 100 < 3:
             recording.refresh()
             assert (len(recording), recording.growing, recording.losses) == (count, True, [])
     writer.close()
     recording.refresh()
-    assert ([each for _, each in recording.snapshots()], recording.growing, recording.losses) == (snapshots, False, [])
+    assert ([each for _, (each,) in recording.rounds()], recording.growing, recording.losses) == (snapshots, False, [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -138,4 +138,4 @@ def test_saved_json_lines_open_as_they_were(tmp_path, encoding, end):
     text = save_lines(tmp_path / "a.jsonl", written).read_text(encoding="utf-8")
     (tmp_path / "a.jsonl").write_bytes(text.replace("\n", end).rstrip().encode(encoding))
     assert read(tmp_path / "a.jsonl") == (written, [])
-    assert list(Recording(tmp_path / "a.jsonl").snapshots(650, 651)) == [(650, written[650])]
+    assert list(Recording(tmp_path / "a.jsonl").rounds(650, 651)) == [(650, (written[650],))]

@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from mltop.feeds.feed import FeedOptions, check_gpus
 from mltop.feeds.replay.narrowing import Narrowing
 from mltop.feeds.replay.outline import Outline
-from mltop.model.snapshot import Snapshot
+from mltop.model.rounds import time_of
+from mltop.model.snapshot import Round
 from mltop.recording.limits import RecordingError
 from mltop.recording.reader import Recording
 
@@ -20,15 +21,21 @@ class Excerpt:
     """Its positions start from 0. Every method can raise RecordingError."""
 
     def __init__(
-        self, recording: Recording, options: FeedOptions, since: datetime | None = None, until: datetime | None = None
+        self,
+        recording: Recording,
+        options: FeedOptions,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        hosts: Sequence[str] = (),
     ) -> None:
+        self.hosts = tuple(hosts or recording.hosts)
         self.recording, self.narrowing = recording, Narrowing(options)
         self._until, self._stop = until, None if until is None else self._find_stop(until)
         self._first = recording.position_at(since) if since else 0
         position, opening = self._find_opening()
-        check_gpus(opening, options)
-        self._first, self._start = position, opening.time
-        self.opening = self.narrowing.apply(opening)
+        check_gpus(max(opening, key=lambda each: len(each.gpus)), options)
+        self._first, self._start = position, time_of(opening)
+        self.opening = tuple(map(self.narrowing.apply, opening))
 
     def __len__(self) -> int:
         return (len(self.recording) if self._stop is None else self._stop) - self._first
@@ -50,28 +57,29 @@ class Excerpt:
     def position_at(self, moment: datetime) -> int:
         return self.recording.position_at(moment) - self._first
 
-    def snapshots(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, Snapshot]]:
+    def rounds(self, first: int = 0, stop: int | None = None, hosts: Sequence[str] = ()) -> Iterator[tuple[int, Round]]:
         stop = len(self) if stop is None else stop
-        for position, snapshot in self.recording.snapshots(self._first + max(first, 0), self._first + stop):
-            yield position - self._first, self.narrowing.apply(snapshot)
+        found = self.recording.rounds(self._first + max(first, 0), self._first + stop, hosts or self.hosts)
+        for position, snapshots in found:
+            yield position - self._first, tuple(map(self.narrowing.apply, snapshots))
 
-    def last(self) -> Snapshot:
+    def last(self) -> Round:
         """The last one that is whole."""
         stop, count = len(self), 1
         while stop > 0:
-            if found := max(self.snapshots(stop - count, stop), key=lambda each: each[0], default=None):
+            if found := max(self.rounds(stop - count, stop), key=lambda each: each[0], default=None):
                 return found[1]
             stop, count = stop - count, count * 8
         return self.opening
 
-    def follow(self) -> Iterator[Snapshot]:
+    def follow(self) -> Iterator[Round]:
         """All of them, and then those that are still written."""
-        done, interval_s = 0, self.opening.interval_s
+        done, interval_s = 0, self.opening[0].interval_s
         while True:
             first, done = done, len(self)
-            for _, snapshot in self.snapshots(first, done):
-                interval_s = snapshot.interval_s
-                yield snapshot
+            for _, snapshots in self.rounds(first, done):
+                interval_s = max(each.interval_s for each in snapshots) or interval_s
+                yield snapshots
             # Asked before as well, or what the recorder wrote just before it ended would be missed.
             if awaited := self.growing or self._was_just_written(interval_s):
                 time.sleep(_POLL_S)
@@ -91,9 +99,9 @@ class Excerpt:
         """None while the recording has not got there."""
         return self.recording.position_at(until + timedelta(microseconds=1)) if self.recording.end > until else None
 
-    def _find_opening(self) -> tuple[int, Snapshot]:
+    def _find_opening(self) -> tuple[int, Round]:
         recording = self.recording
-        if found := next(recording.snapshots(self._first, self._stop), None):
+        if found := next(recording.rounds(self._first, self._stop, self.hosts), None):
             return found
         if (len(recording) if self._stop is None else self._stop) > self._first:
             raise RecordingError(" ".join([f"{recording.path} has no whole snapshot.", *recording.losses]))

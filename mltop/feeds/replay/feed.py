@@ -6,11 +6,11 @@ import math
 import time
 from collections.abc import AsyncGenerator, Collection
 
-from mltop.feeds.feed import FeedError
+from mltop.feeds.feed import Commands, FeedError
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.player import Player
 from mltop.model.process import ProcessKey
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round
 
 NOT_LIVE = "A replay cannot reach the recorded processes."
 
@@ -20,7 +20,7 @@ class ReplayFeed:
         self.player = Player(excerpt)
         self._excerpt = excerpt
 
-    async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
         """The one shown, whenever the player's `showing` changes. Reading blocks this loop."""
         loop, woken, shown = asyncio.get_running_loop(), asyncio.Event(), None
 
@@ -35,17 +35,29 @@ class ReplayFeed:
             rest_s = self.player.advance(now)
             if self.player.showing is not shown:
                 shown = self.player.showing
-                yield shown.history.snapshots[-1]
+                yield shown.snapshots
             timer = loop.call_later(rest_s, woken.set)
             await woken.wait()
             timer.cancel()
 
-    async def measure(self, duration_s: float) -> Snapshot:
+    async def measure(self, duration_s: float) -> Round:
         return self._excerpt.last()
+
+    def commands(self, host: str) -> Commands:
+        return _Recorded(self.player)
+
+    def look_at(self, host: str | None) -> None:
+        """Its history is read, for `Showing.history_of`."""
+        self.player.look_at(host)
+
+
+class _Recorded:
+    def __init__(self, player: Player) -> None:
+        self._player = player
 
     @property
     def attached(self) -> Collection[int]:
-        return self.player.showing.attached
+        return self._player.showing.attached
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
         """The samples have been taken."""

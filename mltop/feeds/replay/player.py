@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
@@ -11,6 +12,8 @@ from mltop.analysis.history import History
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.outline import Outline
 from mltop.feeds.replay.reel import Reel
+from mltop.model.rounds import time_of
+from mltop.model.snapshot import Round
 from mltop.recording.limits import RecordingError
 
 SPEEDS = (1, 2, 5, 10, 30, 100, 300, 1000, 3000, 10000)
@@ -21,19 +24,28 @@ Unit = Literal["share", "time", "snapshots", "seconds", "findings"]
 
 
 class Showing(NamedTuple):
-    history: History  # up to the moment shown
+    snapshots: Round
+    history: History  # up to those, of the host that is looked at, or else of the first
     position: int
     outline: Outline
     attached: frozenset[int]
     growing: bool
     losses: tuple[str, ...]
 
+    def history_of(self, host: str) -> History:
+        """It has only the moment shown, until that host has been looked at for a while."""
+        if self.history.snapshots[-1].host.name == host:
+            return self.history
+        return History(deque(each for each in self.snapshots if each.host.name == host))
+
 
 class Player:
     def __init__(self, excerpt: Excerpt) -> None:
         self.paused, self.speed = False, 1
         self.wake: Callable[[], object] = lambda: None  # called when `advance` has something to do
-        self._excerpt, self._reel, self._outline = excerpt, Reel(excerpt), excerpt.outline()
+        self._excerpt, self._reel, self._outline = excerpt, Reel(excerpt, excerpt.opening), excerpt.outline()
+        self._looked_at: str | None = None
+        self._closer = self._reel  # the one with the history
         self._lock = threading.Lock()
         self._moves: list[tuple[Unit, float]] = []
         self._remark: str | None = None
@@ -49,6 +61,10 @@ class Player:
     def change_speed(self, count: int) -> None:
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + count, 0), len(SPEEDS) - 1)]
         self._played_at = None
+        self.wake()
+
+    def look_at(self, host: str | None) -> None:
+        self._looked_at = host
         self.wake()
 
     def seek(self, unit: Unit, amount: float) -> None:
@@ -75,20 +91,21 @@ class Player:
         if refreshed := now >= self._refreshed_at + _REFRESH_S:
             with self._surviving():
                 self._refresh(now)
-        filled = False
+        filled = turned = False
         with self._surviving(remark=bool(moves)):
             for unit, amount in moves:
                 self._go(self._resolve(unit, amount))
             self._play(now, anew=bool(moves))
+            turned = self._turn()
             if reel.position != before.position:
                 self._moved_at = now
-            elif filled := not reel.is_filled and now >= self._moved_at + _SETTLE_S:
-                reel.fill(interrupted=lambda: bool(self._moves))
-        if moves or filled or reel.position != before.position:
-            self.showing = self._describe(reel.history)
+            elif filled := not self._closer.is_filled and now >= self._moved_at + _SETTLE_S:
+                self._closer.fill(interrupted=lambda: bool(self._moves))
+        if moves or filled or turned or reel.position != before.position:
+            self.showing = self._describe(self._closer.history)
         elif refreshed and (showing := self._describe(before.history)) != before:
             self.showing = showing
-        rest_s = _REFRESH_S if reel.is_filled else _SETTLE_S
+        rest_s = _REFRESH_S if self._closer.is_filled else _SETTLE_S
         if (played_at := self._played_at) is not None:
             rest_s = min(rest_s, played_at + self._snapshot_s - now)
         return max(rest_s, _FRAME_S)
@@ -96,7 +113,23 @@ class Player:
     @property
     def _snapshot_s(self) -> float:
         """How long one stays. Gaps in the recording take no time."""
-        return max(self._reel.snapshot.interval_s or 1, 0.1) / self.speed
+        return max(self._interval_s or 1, 0.1) / self.speed
+
+    @property
+    def _interval_s(self) -> float:
+        return min((each.interval_s for each in self._reel.snapshots if each.interval_s), default=0)
+
+    def _turn(self) -> bool:
+        """Brings the history to the position and to the host that is looked at. Says whether that is another host."""
+        reel, before = self._reel, self._closer
+        host = next((each for each in reel.snapshots if each.host.name == self._looked_at), None)
+        if host is None or not reel.snapshots[1:]:
+            self._closer = reel
+        elif before is reel or before.snapshots[0].host.name != host.host.name:
+            self._closer = Reel(self._excerpt, (host,), reel.position)
+        else:
+            before.move(reel.position)
+        return self._closer is not before
 
     def _refresh(self, now: float) -> None:
         self._refreshed_at, following = now, self._reel.position == self._outline.last and not self.paused
@@ -120,7 +153,7 @@ class Player:
         self._reel.move(max(min(position, self._outline.last), 0))
 
     def _resolve(self, unit: Unit, amount: float) -> int:
-        here, time = self._reel.position, self._reel.snapshot.time
+        here, time = self._reel.position, time_of(self._reel.snapshots)
         match unit:
             case "share":
                 return round(amount * self._outline.last)
@@ -130,7 +163,7 @@ class Player:
                 return here + round(amount)
             case "seconds":
                 # Times jitter, so the nearest one is meant. It moves on even where the clock was set back.
-                seconds = min(max(amount, -1e9), 1e9) - self._reel.snapshot.interval_s / 2
+                seconds = min(max(amount, -1e9), 1e9) - self._interval_s / 2
                 there = self._excerpt.position_at(time + timedelta(seconds=seconds))
                 return max(there, here + 1) if amount > 0 else min(there, here - 1)
             case "findings":
@@ -141,8 +174,9 @@ class Player:
     def _describe(self, history: History) -> Showing:
         excerpt = self._excerpt
         losses = (*filter(None, [self._failure]), *excerpt.recording.losses)
-        attached = frozenset(excerpt.narrowing.attached(self._reel.snapshot))
-        return Showing(history, self._reel.position, self._outline, attached, excerpt.growing, losses)
+        snapshots = self._reel.snapshots
+        attached = frozenset(excerpt.narrowing.attached(snapshots[0]))  # --pid goes with one host only
+        return Showing(snapshots, history, self._reel.position, self._outline, attached, excerpt.growing, losses)
 
     @contextlib.contextmanager
     def _surviving(self, *, remark: bool = False) -> Iterator[None]:
