@@ -105,8 +105,14 @@ def _rank(suspects: Sequence[Suspect]) -> list[Finding]:
                 causes[key].setdefault(finding.kind, len(kept))
             kept.append(suspect)
         elif finding.hosts:  # that each host waits, too, is not worth a line
-            kept[place] = kept[place]._replace(finding=absorb(kept[place].finding, finding))
+            kept[place] = kept[place]._replace(finding=_absorb_across(kept[place].finding, finding))
     return sorted((each.finding for each in kept), key=lambda each: -each.seriousness)
+
+
+def _absorb_across(root: Finding, symptom: Finding) -> Finding:
+    """Where the ranks of all hosts stand says more than where one host's do."""
+    places = tuple(each if symptom.host == root.host else replace(each, pids=()) for each in symptom.places)
+    return absorb(replace(root, places=places or root.places), symptom)
 
 
 def _find_gaps(snapshots: Round, facts: Sequence[Facts], crews: Sequence[Crew]) -> defaultdict[str, list[Unchecked]]:

@@ -29,10 +29,9 @@ def check_standstill(crew: Crew) -> Iterator[Suspect]:
     rest = [each for each in crew.members if each.facts.stopped_s < min(LOST_S, crew.window_s / 2)]
     if not rest or any(each.facts.still_s is None or each.facts.serves for each in rest):
         return
-    if any(each.kind == "rank_lost" for each in crew.local):
-        return
+    known = any(each.kind == "rank_lost" for each in crew.local)
     still_s = min(each.facts.still_s or 0 for each in rest)
-    if found := _find_lost(crew, stopped, rest, still_s) or _find_stalled(crew, still_s):
+    if found := (not known and _find_lost(crew, stopped, rest, still_s)) or _find_stalled(crew, still_s):
         yield found
 
 

@@ -122,6 +122,12 @@ def test_a_stopped_rank_that_is_alone_on_its_host_is_lost():
     assert "on n2: kill -CONT 100" in found.advice
 
 
+def test_a_rank_that_its_own_host_finds_stopped_is_one_finding_with_the_places_of_all():
+    found = sole([ASLEEP] * 2, [ASLEEP, Program(only(sim.FORWARD), state="stopped", cpu_pct=0)])
+    assert (found.kind, found.host, found.ranks) == ("rank_lost", "n2", (3,))
+    assert [each.ranks for each in found.places] == [(3,), (0, 1, 2)]
+
+
 def test_a_host_whose_ranks_have_all_exited_is_named():
     survivor = Program(between(0, 3, step(), only(sim.ITEM)), between(0, 3, BUSY, SPINNING))
     exits = Program(step(), BUSY, state=between(0, 3, "running", "gone"))
