@@ -19,6 +19,7 @@ _STALLED_AFTER_S = 1.0
 _DELAYS_AFTER_CRASH_S = (0.0, 0.0, 1.0, 2.0, 5.0, 15.0, 60.0)
 _DELAYS_AFTER_REFUSAL_S = (5.0, 30.0, 120.0, 300.0)
 _STABLE_AFTER_S = 120.0
+_REFUSAL_STANDS_S = 10.0
 
 _SLOW_START = Gap(
     "stalled",
@@ -92,7 +93,10 @@ class NvmlCollector:
             began_with_gpus = self._started
             while not self._started:
                 if time.monotonic() >= deadline:
-                    raise SourceError(_SLOW_START.state, _SLOW_START.detail)
+                    # A driver that was missing a moment ago is not slow just because a new child is.
+                    refused = self._gap.state in ("unavailable", "denied")
+                    gap = self._gap if refused and deadline - self._spawned_at < _REFUSAL_STANDS_S else _SLOW_START
+                    raise SourceError(gap.state, gap.detail)
                 self._receive(child, deadline - time.monotonic())
             self._collect(child, deadline, answers_wanted, whole_read=began_with_gpus)
             now = time.monotonic()

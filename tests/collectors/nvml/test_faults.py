@@ -60,9 +60,13 @@ def test_a_failed_start_gives_cause_and_remedy_and_is_not_tried_on_every_read(st
     assert len(node.children()) == 1
 
 
-def test_a_driver_that_is_loaded_later_is_found(start):
+def test_a_driver_that_is_loaded_later_is_found_and_is_missing_until_then(start):
     node = start(faults={"nvmlInit*": Fault(DRIVER_NOT_LOADED)})
     node.gap()
+    strike(node, None, "nvmlInit*", Fault(hang=True))
+    while len(node.children()) < 2:
+        assert node.gap(0.05).state == "unavailable"
+        time.sleep(0.05)
     strike(node, None)
     node.until(all_ok)
 
