@@ -103,9 +103,9 @@ class Connections:
         while not self.ended:
             # Hosts that failed together share a step again.
             soon = time.monotonic() + _LOOK_S * self._transport.shared
-            due = [member for member in self._waiting if member.retry_at <= soon]
-            for members in [due] if due and self._transport.shared else ([each] for each in due):
-                self._open(members)
+            due = {member.name: member for member in self._waiting if member.retry_at <= soon}
+            for hosts in self._transport.groups(list(due)):
+                self._open([due[host] for host in hosts])
                 await asyncio.sleep(1 / OPENED_PER_S)
             await asyncio.sleep(_LOOK_S)
 

@@ -17,7 +17,7 @@ from mltop.model.units import duration
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 1, 60
 _FIRST_LASTING_S, _LAST_LASTING_S = 60, 900
-_HEALED_S = 60
+_HEALED_S, _RESTART_S = 60, 10
 _MOST_LINES = 16
 
 
@@ -27,6 +27,7 @@ class Member:
         self.failure: Failure | None = None
         self.retry_at = 0.0
         self._retry_s = 0.0
+        self._restarted = False
         self.reset()
 
     def reset(self) -> None:
@@ -51,6 +52,7 @@ class Member:
             )
             healed = self.report and now - self.opened_at >= _HEALED_S
             self._retry_s = first_s if healed else min(max(2 * self._retry_s, first_s), last_s)
+        self._restarted = failure is None
         self.failure, self.retry_at = failure, now + (self._retry_s if failure else 0)
         self.reset()
 
@@ -102,6 +104,8 @@ class Member:
         if self.failure:
             return Source(name="transport", state="failed", detail=self.failure.detail)
         waited_s = time.monotonic() - self.opened_at
+        if self._restarted and waited_s < _RESTART_S:
+            return Source(name="transport", state="stalled", detail="Reconnecting.")
         if waited_s < patience_s:
             return Source(name="transport", state="stalled", detail="Starting." if self.hello else "Connecting.")
         if self.garbage or (self.banner and not self.hello):
