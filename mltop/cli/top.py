@@ -12,9 +12,9 @@ import click
 from mltop import __version__
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, Target, open_rounds
+from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, Target, is_remote, open_rounds
 from mltop.cli.running import run_until_signalled, writing_stdout
-from mltop.feeds.feed import FeedOptions, OneHost, RoundFeed
+from mltop.feeds.feed import FeedOptions, RoundFeed
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
 from mltop.model.process import Process
@@ -118,11 +118,8 @@ def top(
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings
 
-        assert isinstance(feed, OneHost)
-        run_tui(
-            feed.feed,
-            Settings(pids, interval_s, duration_s, readonly, ascii_only, native=native, rule_files=rule_files),
-        )
+        settings = Settings(pids, interval_s, duration_s, readonly, ascii_only, native, is_remote(target), rule_files)
+        run_tui(feed, settings)
     elif watch:
         run_until_signalled(_stream(feed, json_format, count, duration_s, interval_s))
     else:
@@ -181,5 +178,10 @@ def print_table(snapshots: Round, *, attached: bool, ascii_only: bool) -> None:
     from mltop.outputs.once import draw_once
     from mltop.outputs.terminal import print_lines, terminal_width
 
-    for snapshot in snapshots:
-        print_lines(draw_once(snapshot, terminal_width(), attached=attached), ascii_only=ascii_only)
+    if snapshots[0].remote:
+        from mltop.outputs.cluster.once import draw_cluster_once
+
+        lines = draw_cluster_once(snapshots, terminal_width())
+    else:
+        lines = draw_once(snapshots[0], terminal_width(), attached=attached)
+    print_lines(lines, ascii_only=ascii_only)

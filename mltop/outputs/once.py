@@ -26,18 +26,26 @@ _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     """When `attached`, each process's phases and largest ops follow, and each job's peers and NCCL."""
-    clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
-    parts = [SIMULATED if snapshot.simulated else [], *describe_host(snapshot), clock, *describe_gpus(snapshot)]
     sections = [
-        [join_fitting(parts, width)],
+        [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
         _gpus(snapshot, width),
         _processes(snapshot, width, attached=attached),
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
         _jobs(snapshot, width, attached=attached),
-        _findings(snapshot, width),
-        [line for notice in find_notices(snapshot) for line in notice.lines(width)],
+        finding_section(snapshot, width),
+        notice_section(snapshot, width),
     ]
+    return join_sections(sections, width)
+
+
+def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
+    """The time stands between the two."""
+    clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
+    return join_fitting([SIMULATED if snapshot.simulated else [], *before, clock, *after], width)
+
+
+def join_sections(sections: list[list[Line]], width: int) -> list[Line]:
     lines = [line for section in sections if section for line in (*section, [])]
     return [_trimmed(fit(line, min(width_of(line), width))) for line in lines[:-1]]
 
@@ -102,13 +110,17 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 
 
-def _findings(snapshot: Snapshot, width: int) -> list[Line]:
+def finding_section(snapshot: Snapshot, width: int) -> list[Line]:
     lines: list[Line] = []
     for finding in snapshot.findings:
         lines += summary_lines(finding, width)
         if finding.kind.startswith(("gpu_", "link_")):  # its cause and remedy take the place of missing figures
             lines += [plain("  ") + line for line in wrap(finding.advice, width - 2)]
     return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
+
+
+def notice_section(snapshot: Snapshot, width: int) -> list[Line]:
+    return [line for notice in find_notices(snapshot) for line in notice.lines(width)]
 
 
 def _trimmed(line: Line) -> Line:

@@ -54,6 +54,15 @@ _COLOURS = {
 _BOLD = ("title", "key", "bold", "fault", "heading")
 _BADGES = {"selected": _Colour(110, "cyan"), "badge": _Colour(214, "yellow")}
 
+# From dark to bright, so that the order shows without telling hues apart. None is red.
+_HEAT = (
+    *(_Colour(number, "blue") for number in (17, 18, 19)),
+    *(_Colour(number, "cyan") for number in (25, 31, 37)),
+    *(_Colour(number, "green") for number in (36, 71)),
+    *(_Colour(number, "yellow") for number in (113, 149)),
+)
+HEAT_LEVELS, _DARK_HEAT_LEVELS = len(_HEAT), 5
+
 _ASCII = str.maketrans("─│╭╮╰╯├└■·…▾▸›×±°●○•┆┄▁▂▃▄▅▆▇█↑↓←→", "-|++++++#.~v>>x~ @o*:._.-:=+*#^v<>")
 
 
@@ -77,6 +86,8 @@ class Palette:
         kind, _, phase = role.partition(".")
         if kind in ("bar", "label"):
             return self._bar_style(PHASE_LOOKS.get(phase, PHASE_LOOKS["other"]).colour, labelled=kind == "label")
+        if kind == "heat":
+            return self._heat_style(int(phase))
         if role == "selected.fill":
             return self._bar_style(_BADGES["selected"], labelled=False)
         if role in _BADGES:
@@ -93,6 +104,10 @@ class Palette:
         if self._colour_system == "standard":
             return Style(color=colour.of_16)
         return Style(color="color(16)" if labelled else self._name(colour), bgcolor=self._name(colour))
+
+    def _heat_style(self, level: int) -> Style:
+        style = self._bar_style(_HEAT[level], labelled=True)
+        return style + Style(color="color(231)") if style.bgcolor and level < _DARK_HEAT_LEVELS else style
 
     def _name(self, colour: _Colour) -> str:
         return colour.of_16 if self._colour_system == "standard" else f"color({colour.of_256})"

@@ -8,8 +8,10 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
-from mltop.feeds.feed import Feed
+from mltop.feeds.feed import RoundFeed
 from mltop.outputs.palette import Palette
+from mltop.tui.cluster.playback import ClusterPlayback
+from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.inbox import Inbox
 from mltop.tui.playback import Playback
 from mltop.tui.screens.base import Context, View
@@ -43,20 +45,25 @@ class MltopApp(App[None]):
         Binding("F", "findings"),
     ]
 
-    def __init__(self, feed: Feed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
+    def __init__(self, feed: RoundFeed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
         super().__init__(ansi_color=True)
         self._inbox = inbox
         colours = None if os.environ.get("NO_COLOR") else self.console.color_system
-        self._shared = Context(feed, settings, playback or Playback(), Palette(colours, ascii_only=settings.ascii_only))
+        playback = playback or (ClusterPlayback() if settings.remote else Playback())
+        self._shared = Context(feed, settings, playback, Palette(colours, ascii_only=settings.ascii_only))
 
-    def get_default_screen(self) -> OverviewScreen:
-        return OverviewScreen(self._shared)
+    def get_default_screen(self) -> View:
+        return ClusterScreen(self._shared) if self._shared.settings.remote else OverviewScreen(self._shared)
+
+    def attached_context(self) -> Context:
+        """That of the host which `--pid` is about."""
+        return self._shared
 
     def on_mount(self) -> None:
         # After `fg` the terminal is blank, and the canvas would send only the cells that change.
         self.app_resume_signal.subscribe(self, lambda _: self.screen.query(Canvas).refresh())
         if self._shared.settings.pids:
-            self.push_screen(ProcessScreen(self._shared, None))
+            self.push_screen(ProcessScreen(self.attached_context(), None))
         if self._shared.settings.duration_s:
             self.set_timer(self._shared.settings.duration_s, self.exit)
         self.on_arrived()
@@ -72,7 +79,12 @@ class MltopApp(App[None]):
             await self.run_action(bound.binding.action, bound.node)
 
     def on_arrived(self) -> None:
-        self._shared.playback.receive(self._inbox.take(notify=lambda: self.post_message(Arrived())))
+        rounds, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
+        views = (each for each in self.screen_stack if isinstance(each, View))
+        for playback in {self._shared.playback, *(view.context.playback for view in views)}:
+            playback.receive(rounds)
+            if ended:
+                playback.end()
         if self._inbox.failure:
             self.exit()
         if isinstance(self.screen, View):
@@ -94,4 +106,4 @@ class MltopApp(App[None]):
         if isinstance(self.screen, HelpScreen):
             self.pop_screen()
         elif isinstance(self.screen, View):
-            self.screen.open(HelpScreen(self._shared))
+            self.screen.open(HelpScreen(self.screen.context))

@@ -15,7 +15,7 @@ def write_trace(snapshots: Iterable[Snapshot]) -> Path:
     path, descriptor = _create(f"mltop-trace-{datetime.now():%Y%m%d-%H%M%S}")
     try:
         with open(descriptor, "wb") as file:
-            write_chrome(snapshots, file.write)
+            write_chrome(((each,) for each in snapshots), file.write)
     except BaseException:
         path.unlink()
         raise

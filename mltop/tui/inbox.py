@@ -7,27 +7,31 @@ from collections import deque
 from collections.abc import Callable
 
 from mltop.analysis.history import MOST_SNAPSHOTS
-from mltop.feeds.feed import Feed
-from mltop.model.snapshot import Snapshot
+from mltop.feeds.feed import RoundFeed
+from mltop.model.snapshot import Round
 
-_CLOSE_S = 1
+_CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
 
 
 class Inbox:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: RoundFeed) -> None:
         self.failure: Exception | None = None
         self._feed = feed
-        self._waiting: deque[Snapshot] = deque(maxlen=MOST_SNAPSHOTS)
+        self._waiting: deque[Round] = deque()
+        self._lock = threading.Lock()
+        self._ended = False
         self._notify: Callable[[], object] | None = None
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._receive())
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
         self._thread.start()
 
-    def take(self, notify: Callable[[], object]) -> list[Snapshot]:
-        """What has arrived. `notify` is called once, on the feed's thread, when there is more."""
-        self._notify = notify
-        return [self._waiting.popleft() for _ in range(len(self._waiting))]
+    def take(self, notify: Callable[[], object]) -> tuple[list[Round], bool]:
+        """What has arrived, and whether it is the last. `notify` is called once, on the feed's thread, with more."""
+        with self._lock:
+            self._notify, rounds = notify, list(self._waiting)
+            self._waiting.clear()
+            return rounds, self._ended
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the feed has already failed
@@ -40,15 +44,20 @@ class Inbox:
 
     async def _receive(self) -> None:
         try:
-            async with contextlib.aclosing(self._feed.snapshots()) as snapshots:
-                async for snapshot in snapshots:
-                    self._waiting.append(snapshot)
+            async with contextlib.aclosing(self._feed.rounds()) as rounds:
+                async for snapshots in rounds:
+                    with self._lock:
+                        self._waiting.append(snapshots)
+                        while len(self._waiting) > max(MOST_SNAPSHOTS // len(snapshots), 2):
+                            self._waiting.popleft()
                     self._wake()
+            self._ended = True
         except Exception as error:
             self.failure = error
-            self._wake()
+        self._wake()
 
     def _wake(self) -> None:
-        notify, self._notify = self._notify, None
+        with self._lock:
+            notify, self._notify = self._notify, None
         if notify:
             notify()

@@ -1,9 +1,21 @@
 """Which moment the screens show: the latest, or an earlier one while paused."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mltop.analysis.history import History
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
+from mltop.outputs.cluster.picture import Picture
+
+
+class Lapse(NamedTuple):
+    """Why nothing new arrives."""
+
+    badge: str
+    text: str
+
+
+ENDED = Lapse("ENDED", "The job has ended. This is the last that was seen of it.")
 
 
 class Playback:
@@ -12,6 +24,7 @@ class Playback:
         self._frozen: History | None = None
         self._position = 0
         self.history = self.live  # up to the moment shown
+        self.lapse: Lapse | None = None
 
     @property
     def paused(self) -> bool:
@@ -26,9 +39,20 @@ class Playback:
         """Everything that can be stepped to."""
         return self._frozen or self.live
 
-    def receive(self, snapshots: Sequence[Snapshot]) -> None:
-        for snapshot in snapshots:
-            self.live.add(snapshot)
+    @property
+    def picture(self) -> Picture | None:
+        """On the cluster screen, where `snapshot` is of all hosts as one."""
+        return None
+
+    def receive(self, rounds: Sequence[Round]) -> None:
+        for snapshots in rounds:
+            self.live.add(snapshots[0])
+
+    def end(self) -> None:
+        self.lapse = ENDED
+
+    def of_host(self, host: str) -> "Playback":
+        return self
 
     def toggle_pause(self) -> None:
         if self.paused or not self.live.snapshots:

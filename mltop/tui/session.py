@@ -8,7 +8,7 @@ import sys
 import threading
 from types import FrameType
 
-from mltop.feeds.feed import Feed
+from mltop.feeds.feed import RoundFeed
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox
 from mltop.tui.settings import Settings
@@ -17,7 +17,7 @@ from mltop.tui.settings import Settings
 _GRACE_S = 2
 
 
-def run_tui(feed: Feed, settings: Settings) -> None:
+def run_tui(feed: RoundFeed, settings: Settings) -> None:
     with contextlib.closing(Inbox(feed)) as inbox:
         from mltop.tui.app import MltopApp, Quit  # Textual takes a while to load, and the first readings come meanwhile
         from mltop.tui.replay.app import ReplayApp

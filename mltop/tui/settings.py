@@ -11,5 +11,6 @@ class Settings(NamedTuple):
     readonly: bool = False
     ascii_only: bool = False
     native: bool = False
+    remote: bool = False  # it opens on the cluster screen
     rule_files: tuple[Path, ...] = ()
     read_time: Callable[[str], datetime] = datetime.fromisoformat  # typed in a replay; raises ValueError

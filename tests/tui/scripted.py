@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 from msgspec.structs import replace
 
 from mltop.feeds.demo.feed import DemoFeed
-from mltop.feeds.feed import FeedOptions
+from mltop.feeds.feed import FeedOptions, OneHost
 from mltop.tui.app import MltopApp
 from mltop.tui.inbox import Inbox
 from mltop.tui.settings import Settings
@@ -33,7 +33,7 @@ class ScriptedFeed:
         self.signals = []
         self.captures = []
 
-    async def snapshots(self):
+    async def snapshots(self, duration_s):
         while True:
             while not self.waiting.empty():
                 yield self.waiting.get()
@@ -105,8 +105,8 @@ class User:
 @contextlib.asynccontextmanager
 async def using(width=80, height=24, snapshots=None, **settings):
     feed = ScriptedFeed(settings.get("pids", ()))
-    with contextlib.closing(Inbox(feed)) as inbox:
-        async with MltopApp(feed, inbox, Settings(**settings)).run_test(size=(width, height)) as pilot:
+    with contextlib.closing(Inbox(OneHost(feed))) as inbox:
+        async with MltopApp(OneHost(feed), inbox, Settings(**settings)).run_test(size=(width, height)) as pilot:
             user = User(pilot, feed)
             await user.receive(*(snapshots or demo()))
             yield user

@@ -10,7 +10,7 @@ from mltop.tui.app import MltopApp
 from mltop.tui.inbox import Inbox
 from mltop.tui.replay.go_to import GoToScreen
 from mltop.tui.replay.playback import Replay
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import Context, View
 from mltop.tui.settings import Settings
 
 _LEAPS = 20  # across the whole run
@@ -36,7 +36,12 @@ class ReplayApp(MltopApp):
 
     def __init__(self, feed: ReplayFeed, inbox: Inbox, settings: Settings) -> None:
         self._player, self._stated = feed.player, set[str]()
+        settings = settings._replace(remote=feed.player.showing.snapshots[0].remote is not None)
         super().__init__(feed, inbox, settings, Replay(feed.player))
+
+    def attached_context(self) -> Context:
+        context = super().attached_context()
+        return context.visit(self._player.showing.snapshots[0].host.name) if context.settings.remote else context
 
     def show_arrivals(self, view: View) -> None:
         losses = self._player.showing.losses

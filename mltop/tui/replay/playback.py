@@ -1,17 +1,24 @@
 """Which moment the screens show in a replay. The player decides, on the feed's thread."""
 
+from collections import deque
 from collections.abc import Sequence
 
+from mltop.analysis.history import History
 from mltop.feeds.replay.player import Player
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round
+from mltop.outputs.cluster.picture import Picture, picture_of
 from mltop.outputs.lines import Line, dim
+from mltop.tui.cluster.playback import silence_of, with_findings_elsewhere
 from mltop.tui.playback import Playback
 from mltop.tui.replay.strip import Strip
 
 
 class Replay(Playback):
-    def __init__(self, player: Player) -> None:
+    def __init__(self, player: Player, host: str | None = None) -> None:
+        """Without a `host`, it is of all that were recorded."""
         super().__init__()
+        self._host = host
+        self._picture: Picture | None = None
         self.player, self.showing, self.strip = player, player.showing, Strip()
         self.receive(())
 
@@ -35,9 +42,28 @@ class Replay(Playback):
             state = [("following", "good")] if showing.growing else dim("end")
         return [(" REPLAY ", "selected"), (" ", ""), *state]
 
-    def receive(self, snapshots: Sequence[Snapshot]) -> None:
-        self.showing = self.player.showing
-        self.live = self.history = self.showing.history
+    @property
+    def picture(self) -> Picture | None:
+        return self._picture
+
+    def receive(self, rounds: Sequence[Round]) -> None:
+        before = self.showing
+        showing = self.showing = self.player.showing
+        if self._host is not None:
+            *past, now = showing.history_of(self._host).snapshots or self.history.snapshots
+            self.history = History(deque([*past, with_findings_elsewhere(now, showing.snapshots)]))
+            self.lapse = silence_of(now)
+        elif showing.snapshots[0].remote is None:
+            self.history = showing.history
+        elif self._picture is None or showing.snapshots is not before.snapshots:
+            # Reading every host's past would make a seek slow, so the history is what has been played.
+            self._picture = picture_of(showing.snapshots)
+            self.history = self.history if showing.position == before.position + 1 else History()
+            self.history.add(self._picture.whole)
+        self.live = self.history
+
+    def of_host(self, host: str) -> Playback:
+        return Replay(self.player, host)
 
     def toggle_pause(self) -> None:
         self.player.set_paused(paused=not self.paused)

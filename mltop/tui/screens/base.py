@@ -1,6 +1,8 @@
 """What all screens share: the heading, the top finding, the line of keys, panel focus, scrolling, zoom and pause."""
 
-from collections.abc import Sequence
+import functools
+import threading
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 from textual import events
@@ -9,12 +11,12 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Region
 from textual.screen import Screen
 
-from mltop.feeds.feed import Feed
+from mltop.feeds.feed import Commands, FeedError, RoundFeed
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
 from mltop.outputs.heading import SIMULATED
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, width_of
+from mltop.outputs.lines import Line, dim, join, join_fitting, plain, spread, text_of, width_of
 from mltop.outputs.notices import find_notices
 from mltop.outputs.palette import Palette
 from mltop.tui.export import write_trace
@@ -33,10 +35,18 @@ _NAME: Line = [(" mltop", "title")]
 
 
 class Context(NamedTuple):
-    feed: Feed
+    feed: RoundFeed
     settings: Settings
     playback: Playback
     palette: Palette
+    host: str | None = None  # one of a cluster's
+
+    @property
+    def commands(self) -> Commands:
+        return self.feed.commands(self.host or "")
+
+    def visit(self, host: str) -> "Context":
+        return self._replace(playback=self.playback.of_host(host), host=host)
 
     @property
     def replay(self) -> Replay | None:
@@ -105,16 +115,20 @@ class View(Screen[None]):
         sheet, snapshot, replay = Sheet(width, height), self.context.playback.snapshot, self.context.replay
         for panel in self.panels:
             panel.region = Region()
+        lapse = self.context.playback.lapse
         if snapshot is None:
-            sheet.write(sheet.region, [join([_NAME, dim("reading…")])])
+            sheet.write(sheet.region, [join([_NAME, dim("The job has ended. q quits." if lapse else "reading…")])])
             return sheet
         findings = self.headline_findings(snapshot)
         top = headline(findings, find_notices(snapshot), width, 1 + (height >= _TALL)) if findings else []
+        top += [[(f" {lapse.text}", "warning")]] if lapse else []
         bottom = height - 1 - len(top) - (replay.strip.draw(sheet, replay.showing) if replay else 0)
         self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
         sheet.write(Region(0, bottom, width, len(top)), top)
         status = self._status(snapshot, narrow=width < 60)
-        left = join([_NAME, self.heading(snapshot, width - width_of(_NAME) - width_of(status) - 3)])
+        heading = self.heading(snapshot, width - width_of(_NAME) - width_of(status) - 3)
+        host: Line = [(self.context.host, "bold")] if self.context.host and text_of(heading)[:1] == "›" else []
+        left = join([_NAME, join([host, heading], " ")])
         sheet.write(Region(0, 0, width, 1), [spread(left, status, width)])
         sheet.write(Region(1, height - 1, width - 1, 1), [self.footer(width - 1)])
         return sheet
@@ -145,6 +159,29 @@ class View(Screen[None]):
         self.set_timer(_MESSAGE_S, clear)
         self.redraw()
 
+    def command(self, act: Callable[[Commands], None], done: Callable[[], None]) -> None:
+        """A refusal is shown. A remote host may take seconds to answer, and the keys do not wait for it."""
+        commands, app = self.context.commands, self.app
+
+        def attempt() -> Callable[[], None]:
+            try:
+                act(commands)
+            except FeedError as error:
+                return functools.partial(self.tell_anywhere, str(error), "warning")
+            return done
+
+        if self.context.host is None:
+            attempt()()
+        else:
+            self.tell(f"Asking {self.context.host}…")
+            threading.Thread(target=lambda: app.call_later(attempt()), name="command", daemon=True).start()
+
+    def tell_anywhere(self, text: str, role: str = "") -> None:
+        """On the screen that the user has moved on to."""
+        self._message = []
+        if isinstance(view := self.app.screen, View):
+            view.tell(text, role)
+
     def selection_moved(self) -> None:
         self.redraw()
 
@@ -155,6 +192,8 @@ class View(Screen[None]):
         self.redraw()
 
     def on_screen_resume(self) -> None:
+        if self.is_active:
+            self.context.feed.look_at(self.context.host)
         self.redraw()
 
     def on_click(self, event: events.Click) -> None:
@@ -229,13 +268,16 @@ class View(Screen[None]):
         return next((panel for panel in self.panels if panel.region.contains(event.screen_x, event.screen_y)), None)
 
     def _status(self, snapshot: Snapshot, *, narrow: bool) -> Line:
-        playback, simulated = self.context.playback, SIMULATED if snapshot.simulated else []
+        playback, origin = self.context.playback, SIMULATED if snapshot.simulated else []
+        if self.context.host and snapshot.remote and snapshot.remote.summary and not playback.lapse:
+            origin = join([dim("summary"), origin], " ")
         if replay := self.context.replay:
             stamp = [] if narrow else plain(f"{snapshot.time.astimezone():%b %d %H:%M:%S}")
-            return join([simulated, replay.status, stamp], " ") + dim(" ")
+            return join([origin, replay.status, stamp], " ") + dim(" ")
         behind_s = round((playback.live.snapshots[-1].time - snapshot.time).total_seconds())
         paused: Line = [(f" PAUSED -{duration(behind_s)} ", "selected")] if playback.paused else []
         live: Line = [("LIVE ", "good"), (duration(self.context.settings.interval_s), "dim")]
         clock = [] if narrow else plain(f"{snapshot.time.astimezone():%H:%M:%S}")
-        marks = join([simulated, paused], " ") or live
+        lapse: Line = [(f" {playback.lapse.badge} ", "selected")] if playback.lapse else []
+        marks = join([origin, lapse, paused], " ") or live
         return join([marks, clock], " ") + dim(" ")

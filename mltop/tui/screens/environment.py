@@ -50,7 +50,7 @@ class EnvironmentScreen(View):
 
     def _read(self) -> None:
         try:
-            self._found = self.context.feed.read_environment(self._process.key) or "It is empty."
+            self._found = self.context.commands.read_environment(self._process.key) or "It is empty."
         except FeedError as error:
             self._found = str(error)
         self.post_message(Loaded())

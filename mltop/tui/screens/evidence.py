@@ -10,12 +10,17 @@ from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.screen import ProcessScreen
 
-_OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity")
+_OF_GPUS = ("gpu_fault", "gpu_throttled", "gpu_differs", "low_sm_activity")
 _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 
 
 def open_evidence(view: View, finding: Finding) -> None:
-    if screen := screen_for(view.context, finding):
+    context = view.context
+    if context.settings.remote and finding.host != context.host:
+        context = context.visit(finding.host)
+        if snapshot := context.playback.snapshot:  # only its own host's copy has the PIDs and devices
+            finding = next((each for each in snapshot.findings if each.id == finding.id), finding)
+    if context.playback.snapshot and (screen := screen_for(context, finding)):
         view.open(screen)
     else:
         view.tell("What it concerns is not listed here any more.", "warning")

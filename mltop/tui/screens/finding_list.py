@@ -14,6 +14,8 @@ from mltop.model.units import duration, plural
 from mltop.outputs.findings import detail_lines, finding_role, unchecked_lines
 from mltop.outputs.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
 from mltop.outputs.notices import find_notices
+from mltop.tui.screens.overview_layout import FindingLines
+from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import Pager
 
@@ -70,12 +72,13 @@ class FindingList(Pager):
         self._index = ids.index(finding.id) if finding and finding.id in ids else 0
         self._reveal |= self._index != before
 
-    def heights(self, width: int) -> tuple[int, int]:
-        """The lines that it needs in brief, and in full. There is no box around nothing."""
-        if not (self._entries or (self._snapshot and find_notices(self._snapshot))):
-            return 0, 0
-        brief, full = (sum(map(len, self._blocks(width, full=full))) for full in (False, True))
-        return brief, full
+    def wanted(self, width: int) -> FindingLines:
+        """In a panel of that width. There is no box around nothing."""
+        top = self._headline(width, 2)
+        if not (self._entries or top):
+            return FindingLines(0, 0, 0)
+        room = inside(Region(0, 0, width, 0)).width
+        return FindingLines(len(top), *(sum(map(len, self._blocks(room, full=full))) for full in (False, True)))
 
     def move(self, count: int) -> bool:
         """Text that is cut off scrolls into view before the selection moves on."""
@@ -111,6 +114,18 @@ class FindingList(Pager):
             lines[start] = [(text_of(fit(lines[start], room.width)), "selected")]
             border, marked = border._replace(top_right=[("enter", "key"), (" evidence", "dim")]), start - self._top
         sheet.box(region, border, lines[self._top : self._top + room.height], marked)
+
+    def draw_fitting(self, sheet: Sheet, region: Region, border: Border, wanted: FindingLines, *, zoomed: bool) -> None:
+        """In the fullest form that has room."""
+        if region.height > 2:
+            self.draw(sheet, region, border, full=zoomed or inside(region).height >= wanted.full)
+        elif region and self._snapshot:
+            nothing = join([plain(" ") + border.title, dim(NO_FINDING), count_unchecked(self._snapshot)])
+            sheet.write(region, self._headline(region.width, region.height) or [nothing])
+
+    def _headline(self, width: int, height: int) -> list[Line]:
+        snapshot = self._snapshot
+        return headline(snapshot.findings, find_notices(snapshot), width, height) if snapshot else []
 
     def _blocks(self, width: int, *, full: bool) -> list[list[Line]]:
         """One for each entry, and a last one with the rest."""

@@ -32,7 +32,7 @@ class FindingsScreen(View):
             self._list.select(next(iter(below.headline_findings(snapshot)), None))
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
-        return [("› ", "dim"), ("Findings", "bold"), ("  ", ""), (snapshot.host.name, "")]
+        return [("› ", "dim"), ("Findings", "bold"), ("  ", ""), ("" if self.context.host else snapshot.host.name, "")]
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
         return ()

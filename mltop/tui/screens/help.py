@@ -8,11 +8,16 @@ from textual.geometry import Region
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.bars import phase_bar, phase_name
+from mltop.outputs.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, SILENT
+from mltop.outputs.cluster.groups import GROUP_COLUMNS
+from mltop.outputs.cluster.hosts import HOST_COLUMNS
+from mltop.outputs.cluster.traffic import TRAFFIC_COLUMNS
 from mltop.outputs.columns import Column
 from mltop.outputs.gpu_table import gpu_columns
 from mltop.outputs.job_table import JOB_COLUMNS
 from mltop.outputs.lines import Line, fit, join, wrap
 from mltop.outputs.link_table import link_columns
+from mltop.outputs.palette import HEAT_LEVELS
 from mltop.outputs.process_table import process_columns
 from mltop.tui.screens.base import Context, View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
@@ -55,6 +60,24 @@ _REPLAY_KEYS = {
     "g": "Go to a time that you type. A click on the strip goes there too",
     "j J": "The next and the previous beginning of a finding",
 }
+_CLUSTER_KEYS = {
+    "Enter Esc": "Open the selected host, GPU or rank in its usual screens, and come back",
+    "m M": "The map's next and previous figure",
+    "r": "A map of the ranks, or of the GPUs",
+    "Arrows": "In the map, select a cell",
+    "/ , . I": "Filter and sort the hosts",
+    "1 to 5": "Zoom a panel. The map then shows more",
+}
+_MAP: list[tuple[Line, str]] = [
+    ([(str(level), f"heat.{level}") for level in range(HEAT_LEVELS)], "Tenths of the scale"),
+    (
+        [("-", "dim"), (" ", ""), (SILENT, "warning"), (" ", ""), (FAULT, "fault")],
+        "Unknown; no answer; lost or stopped",
+    ),
+    ([("oddest of each", "dim")], "A cell stands for several, and shows the one furthest from the median of its role"),
+    *(([(each.title, "bold")], f"GPU: {each.help}") for each in GPU_FIGURES),
+    *(([(each.title, "bold")], f"Rank: {each.help}") for each in RANK_FIGURES),
+]
 _LIVE_KEYS = ("e", "k F9", "w", "n", "Space", "← →")
 _STRIP: list[tuple[Line, str]] = [
     ([("▂▅█", "accent")], "How busy the GPUs were, or without any, the CPUs"),
@@ -100,9 +123,15 @@ class HelpScreen(View):
         phases = ((join([phase_bar({phase: 1}, 2), phase_name(phase)], " "), text) for phase, text in PHASES.items())
         replay = self.context.replay
         losses = replay.showing.losses if replay else ()
+        cluster = {
+            "Cluster": keys(_CLUSTER_KEYS),
+            "Map": _MAP,
+            "Hosts, ranks and traffic": explained([*HOST_COLUMNS, *GROUP_COLUMNS, *TRAFFIC_COLUMNS]),
+        }
         lines = [
             *(section("Losses", (([("! LOST", "warning")], loss) for loss in losses)) if losses else ()),
             *(section("Replay", [*keys(_REPLAY_KEYS), *_STRIP]) if replay else ()),
+            *(line for each in cluster.items() if self.context.playback.picture for line in section(*each)),
             *section("Keys", keys({key: does for key, does in _KEYS.items() if not (replay and key in _LIVE_KEYS)})),
             *section("Findings", _SEVERITIES),
             *section("GPUs", explained(gpu_columns(snapshot.gpus))),

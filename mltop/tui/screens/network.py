@@ -60,7 +60,7 @@ class NetworkScreen(ProcessView):
                 self.active = self._jobs
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
-        return [("› ", "dim"), ("Network", "bold"), ("  ", ""), (snapshot.host.name, "")]
+        return [("› ", "dim"), ("Network", "bold"), ("  ", ""), ("" if self.context.host else snapshot.host.name, "")]
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         links, jobs, history = link_rows(snapshot.links), job_rows(snapshot), self.context.playback.history

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
@@ -16,36 +15,31 @@ from mltop.outputs.heading import describe_gpus, describe_host
 from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
 from mltop.outputs.link_table import link_columns, network_summary
 from mltop.outputs.link_tree import LinkRow, link_rows, shown_links
-from mltop.outputs.notices import explain_no_activity, explain_no_gpu, find_notices
+from mltop.outputs.notices import explain_no_activity, explain_no_gpu
 from mltop.tui.screens.base import Context
 from mltop.tui.screens.evidence import open_evidence
-from mltop.tui.screens.finding_list import NO_FINDING, FindingList, count_unchecked
+from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.list_view import ListView
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
-from mltop.tui.screens.overview_layout import FindingLines, Heights, share_height
+from mltop.tui.screens.overview_layout import Heights, share_height
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_list import ProcessList
 from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
-from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 
-_FILTER_LIMIT = 200
 
-
-class OverviewScreen(ProcessView):
+class OverviewScreen(ListView, ProcessView):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("slash,f4", "filter"),
         Binding("u", "only_mine"),
-        Binding("comma", "sort(-1)"),
-        Binding("full_stop,f6", "sort(1)"),
-        Binding("I", "reverse"),
         Binding("t,f5", "tree"),
         Binding("N", "network"),
     ]
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [
+        ("esc", "cluster"),
         ("enter", "attach"),
         ("N", "network"),
         ("/", "filter"),
@@ -60,14 +54,13 @@ class OverviewScreen(ProcessView):
     ]
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
         self._processes = ProcessList()
+        super().__init__(context, self._processes)
+        self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
         self.active: Pager | None = self._processes
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._findings = FindingList()
         self.panels = self._gpus, self._processes, self._links, self._findings
-        self._typing = False
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         return join_fitting(describe_host(snapshot), width)
@@ -76,19 +69,15 @@ class OverviewScreen(ProcessView):
         return () if self.zoomed in (None, self._findings) else snapshot.findings
 
     def offers(self, key: str) -> bool:
+        if key == "esc":
+            return bool(self.zoomed or self.context.host)
         return super().offers(key) and not (key in ("enter", "k") and self.active is self._findings)
-
-    def footer(self, width: int) -> Line:
-        if not self._typing:
-            return super().footer(width)
-        return [("/", "key"), (self._processes.filter, ""), (" ", "selected"), ("   enter keep  esc clear", "dim")]
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         gpus, rows = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot)
         links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
         self._findings.update(self.context.playback.history, follow=self.active is self._findings)
-        top = headline(snapshot.findings, find_notices(snapshot), region.width, 2)
-        wanted = FindingLines(len(top), *self._findings.heights(inside(region).width))
+        wanted = self._findings.wanted(region.width)
         if self.zoomed:
             heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
         else:
@@ -101,7 +90,8 @@ class OverviewScreen(ProcessView):
         if process_area:
             self._processes.show_processes(sheet, process_area, snapshot, rows, focused=self.active is self._processes)
         self._draw_network(sheet, network_area, snapshot, links)
-        self._draw_findings(sheet, finding_area, snapshot, wanted)
+        border = Border(title("Findings", 4), focused=self.active is self._findings)
+        self._findings.draw_fitting(sheet, finding_area, border, wanted, zoomed=bool(self.zoomed))
 
     def chosen_process(self) -> Process | None:
         row = self._processes.selected
@@ -109,26 +99,7 @@ class OverviewScreen(ProcessView):
 
     def on_screen_resume(self) -> None:
         if self.is_active:
-            self.context.feed.focus(())
-
-    def take_key(self, event: events.Key) -> bool:
-        if not self._typing or event.key in ("up", "down"):
-            return super().take_key(event)
-        text = self._processes.filter
-        edits = {"backspace": text[:-1], "escape": "", "ctrl+u": ""}
-        self._typing = event.key not in ("enter", "escape")
-        self._set_filter(edits.get(event.key, text + (event.character or "") * event.is_printable))
-        return True
-
-    def on_paste(self, event: events.Paste) -> None:
-        if self._typing:
-            self._set_filter(self._processes.filter + event.text.strip())
-
-    def on_click(self, event: events.Click) -> None:
-        column = self._processes.heading_at(event.screen_x, event.screen_y) if self._processes.region else None
-        if column and column.order:
-            self._processes.reverse = column.title == self._processes.sorted_by and not self._processes.reverse
-            self._processes.sorted_by = column.title
+            self.context.commands.focus(())
 
     def action_move(self, count: int) -> None:
         """The arrows run on from one table into the other."""
@@ -154,35 +125,12 @@ class OverviewScreen(ProcessView):
         row = self._links.selected if self.active is self._links else None
         self.open(NetworkScreen(self.context, ProcessScreen, link=row.link.name if row else None))
 
-    def action_back(self) -> None:
-        if not self.zoomed:
-            self._processes.filter, self._processes.only_user = "", None
-        self.zoomed = None
-        self.redraw()
-
-    def action_filter(self) -> None:
-        self._typing, self.active = True, self._processes
-        self.zoomed = self.zoomed and self._processes
-        self.redraw()
-
     def action_only_mine(self) -> None:
         self._processes.toggle_only_mine()
         self.redraw()
 
-    def action_sort(self, count: int) -> None:
-        self._processes.sort_by_next(count)
-        self.redraw()
-
-    def action_reverse(self) -> None:
-        self._processes.reverse = not self._processes.reverse
-        self.redraw()
-
     def action_tree(self) -> None:
         self._processes.tree = not self._processes.tree
-        self.redraw()
-
-    def _set_filter(self, text: str) -> None:
-        self._processes.filter = text[:_FILTER_LIMIT]
         self.redraw()
 
     def _draw_gpus(self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[GpuRow]) -> None:
@@ -212,12 +160,3 @@ class OverviewScreen(ProcessView):
                 self._links.draw(sheet, border)
             else:
                 sheet.box(region, border, [dim("No network interface is visible.")])
-
-    def _draw_findings(self, sheet: Sheet, region: Region, snapshot: Snapshot, wanted: FindingLines) -> None:
-        border = Border(title("Findings", 4), focused=self.active is self._findings)
-        if region.height > 2:
-            full = bool(self.zoomed) or inside(region).height >= wanted.full
-            self._findings.draw(sheet, region, border, full=full)
-        elif region:
-            top = headline(snapshot.findings, find_notices(snapshot), region.width, region.height)
-            sheet.write(region, top or [join([plain(" ") + border.title, dim(NO_FINDING), count_unchecked(snapshot)])])

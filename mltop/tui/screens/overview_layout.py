@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-_TABLE_FRAME = 3  # two borders and a heading
-_SMALLEST_TABLE = _TABLE_FRAME + 1
-_SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 14
+TABLE_FRAME = 3  # two borders and a heading
+_SMALLEST_TABLE = TABLE_FRAME + 1
+SMALLEST_GRAPHS, TALLEST_GRAPHS = 5, 14
 _TALLEST_BRIEF = 10
 _ROOM_FOR_TWO_LINES = 22
 
@@ -32,17 +32,17 @@ def share_height(height: int, gpu_rows: int, process_rows: int, link_rows: int, 
     network, findings = int(roomy), int(height > 0 and (roomy or wanted.headline > 0))
     findings = max(findings, wanted.headline * (height >= _ROOM_FOR_TWO_LINES))
     room = height - network - findings
-    processes = max(process_rows, 1) + _TABLE_FRAME
+    processes = max(process_rows, 1) + TABLE_FRAME
     gpus = 1
     if gpu_rows:
         left_to_gpus = room - min(processes, max((room - 3) // 2, _SMALLEST_TABLE))
-        gpus = min(gpu_rows + _TABLE_FRAME, left_to_gpus) if left_to_gpus >= _SMALLEST_TABLE else 1
+        gpus = min(gpu_rows + TABLE_FRAME, left_to_gpus) if left_to_gpus >= _SMALLEST_TABLE else 1
 
     spare = room - gpus - processes
     boxed = (wanted.full + 2, min(wanted.brief + 2, _TALLEST_BRIEF)) if wanted.brief else ()
     if more := next((each - findings for each in boxed if each - findings <= spare), 0):
         findings, spare = findings + more, spare - more
-    if link_rows and network and spare >= (more := link_rows + _TABLE_FRAME - 1):
+    if link_rows and network and spare >= (more := link_rows + TABLE_FRAME - 1):
         network, spare = network + more, spare - more
-    graphs = min(spare, _TALLEST_GRAPHS) if spare >= _SMALLEST_GRAPHS else 0
+    graphs = min(spare, TALLEST_GRAPHS) if spare >= SMALLEST_GRAPHS else 0
     return Heights(graphs, gpus, height - graphs - gpus - network - findings, network, findings)

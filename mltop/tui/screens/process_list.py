@@ -13,16 +13,13 @@ from mltop.outputs.notices import explain_no_process
 from mltop.outputs.process_rows import ProcessRow, by_gpu, process_rows, short_command
 from mltop.outputs.process_table import describe_owner, framework_title, process_columns
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
-from mltop.tui.widgets.table import Table
+from mltop.tui.widgets.table import SortedTable
 
 
-class ProcessList(Table[ProcessRow]):
+class ProcessList(SortedTable[ProcessRow]):
     def __init__(self) -> None:
         super().__init__(key=lambda row: row.key)
-        self.filter = ""
         self.only_user: str | None = None
-        self.sorted_by: str | None = None
-        self.reverse = False
         self.tree = False
 
     def toggle_only_mine(self) -> None:
@@ -32,10 +29,9 @@ class ProcessList(Table[ProcessRow]):
             me = str(os.getuid())
         self.only_user = None if self.only_user else os.environ.get("SUDO_USER", me)
 
-    def sort_by_next(self, count: int) -> None:
-        titles = [None, *(column.title for column, _ in self.layout.columns if column.order)]
-        position = titles.index(self.sorted_by) if self.sorted_by in titles else 0
-        self.sorted_by = titles[(position + count) % len(titles)]
+    def show_all(self) -> bool:
+        before, self.only_user = self.only_user, None
+        return super().show_all() or bool(before)
 
     def build_rows(self, snapshot: Snapshot, room: int | None = None) -> list[ProcessRow]:
         orders = {column.title: column.order for column in process_columns(snapshot.time)}
@@ -53,7 +49,8 @@ class ProcessList(Table[ProcessRow]):
         if len(rows) >= room.height:
             rows = self.build_rows(snapshot, room.height - 1)
         self.update(rows, region, process_columns(snapshot.time))
-        heading = join([title("Processes", 2), *self._modes()])
+        modes = self.modes(self.only_user and f"user {self.only_user}", "tree" if self.tree else None)
+        heading = join([title("Processes", 2), *modes])
         if not rows:
             reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
             lines = [line for reason in reasons for line in wrap(reason, room.width)]
@@ -68,18 +65,7 @@ class ProcessList(Table[ProcessRow]):
         if not self.filter:
             return True
         parts = (str(process.pid), process.user, process.name, framework_title(process), describe_owner(process))
-        text = " ".join((*filter(None, parts), *process.command)).casefold()
-        return all(word in text for word in self.filter.casefold().split())
-
-    def _modes(self) -> list[Line]:
-        modes = (
-            self.filter and f"/{self.filter}",
-            self.only_user and f"user {self.only_user}",
-            self.sorted_by and f"by {self.sorted_by.strip()}",
-            self.reverse and "reversed",
-            self.tree and "tree",
-        )
-        return [[(mode, "warning")] for mode in modes if mode]
+        return self.matches(*parts, *process.command)
 
     def _describe_selected(self) -> Line:
         row = self.selected

@@ -5,7 +5,6 @@ import signal
 from textual import events
 from textual.geometry import Region
 
-from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
 from mltop.outputs.lines import dim, fit, plain
 from mltop.outputs.process_rows import short_command
@@ -31,6 +30,7 @@ class SignalScreen(View):
         self._below = below
         self._process = process
         self._index = 0
+        self._target = f"PID {process.pid}" + (f" on {self.context.host}" if self.context.host else "")
         self._heading, self._about = f"Signal PID {process.pid}", f"{process.user}: {short_command(process)[:200]}"
         self._choices = Region()
         self._first = 0
@@ -69,13 +69,12 @@ class SignalScreen(View):
 
     def action_open(self) -> None:
         self.app.pop_screen()
-        question = f"Send {self._signal.name} to PID {self._process.pid}?"
+        question = f"Send {self._signal.name} to {self._target}?"
         self._below.open(ConfirmScreen(self._below, self._heading, self._about, question, self._send))
 
     def _send(self) -> None:
-        try:
-            self.context.feed.send_signal(self._process.key, self._signal)
-        except FeedError as error:
-            self._below.tell(str(error), "warning")
-        else:
-            self._below.tell(f"Sent {self._signal.name} to PID {self._process.pid}.")
+        below, process, number = self._below, self._process, self._signal
+        below.command(
+            lambda commands: commands.send_signal(process.key, number),
+            lambda: below.tell_anywhere(f"Sent {number.name} to {self._target}."),
+        )

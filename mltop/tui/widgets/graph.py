@@ -26,6 +26,11 @@ class Graph(NamedTuple):
     floor: float = 100
 
 
+def doubled(floor: float, peak: float) -> float:
+    """Until the peak fits."""
+    return floor * 2.0 ** math.ceil(math.log2(max(peak, floor) / floor))
+
+
 def draw_graphs(sheet: Sheet, region: Region, graphs: Sequence[Graph], history: History) -> None:
     """As many of the first as fit side by side."""
     graphs = graphs[: max(region.width // _NARROWEST, 1)]
@@ -38,7 +43,7 @@ def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) ->
     room = inside(region)
     values = history.series(graph.figure, max(room.width, 1))
     peak = max(filter(None, values), default=0)
-    limit = graph.limit or graph.floor * 2 ** max(math.ceil(math.log2(max(peak, graph.floor) / graph.floor)), 0)
+    limit = graph.limit or doubled(graph.floor, peak)
     # Zero draws the thinnest line, so that it differs from a gap.
     eighths = [0 if value is None else max(round(8 * room.height * value / limit), 1) for value in values]
     lines: list[Line] = [

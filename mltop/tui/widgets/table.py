@@ -90,5 +90,34 @@ class Table(Pager, Generic[Row]):
         sheet.box(self.region, border, [self.layout.heading(sorted_by), *lines], pointer)
 
 
+class SortedTable(Table[Row]):
+    """The user chooses its order and its filter, and a subclass applies them."""
+
+    def __init__(self, key: Callable[[Row], Hashable]) -> None:
+        super().__init__(key)
+        self.filter = ""
+        self.sorted_by: str | None = None
+        self.reverse = False
+
+    def sort_by_next(self, count: int) -> None:
+        titles = [None, *(column.title for column, _ in self.layout.columns if column.order)]
+        position = titles.index(self.sorted_by) if self.sorted_by in titles else 0
+        self.sorted_by = titles[(position + count) % len(titles)]
+
+    def show_all(self) -> bool:
+        """False if it already did."""
+        before, self.filter = self.filter, ""
+        return bool(before)
+
+    def matches(self, *texts: str | None) -> bool:
+        text = " ".join(filter(None, texts)).casefold()
+        return all(word in text for word in self.filter.casefold().split())
+
+    def modes(self, narrowed: str | None = None, arranged: str | None = None) -> list[Line]:
+        order = self.sorted_by and f"by {self.sorted_by.strip()}"
+        modes = self.filter and f"/{self.filter}", narrowed, order, self.reverse and "reversed", arranged
+        return [[(mode, "warning")] for mode in modes if mode]
+
+
 def _is_bar(role: str) -> bool:
     return role.startswith(("bar.", "label."))

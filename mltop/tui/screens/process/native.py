@@ -1,6 +1,5 @@
 """The `n` key: asks before a native capture, and switches between its result and the live samples."""
 
-from mltop.feeds.feed import FeedError
 from mltop.model.native import NATIVE_WARNING
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
@@ -47,9 +46,9 @@ class NativeControl:
         return [(f" NATIVE, {duration(round(native.profile.age_s))} ago ", "badge"), (" n returns to live", "dim")]
 
     def _start(self, process: Process) -> None:
-        try:
-            self._screen.context.feed.capture_native(process.key)
-        except FeedError as error:
-            self._screen.tell(str(error), "warning")
-        else:
+        def started() -> None:
             self._shown_for = process.key
+            if host := self._screen.context.host:
+                self._screen.tell_anywhere(f"The capture has started on {host}.")
+
+        self._screen.command(lambda commands: commands.capture_native(process.key), started)

@@ -99,18 +99,18 @@ class ProcessScreen(ProcessView):
         return join([[*path, (str(process.pid), "bold")], badge, plain(short_command(process))])
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
-        self._subject.follow(snapshot, self.context.feed.attached)
+        self._subject.follow(snapshot, self.context.commands.attached)
         return sorted(snapshot.findings, key=lambda finding: not self._subject.is_concerned(finding, snapshot))
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
-        subject, feed = self._subject, self.context.feed
-        subject.follow(snapshot, feed.attached)
+        subject, commands = self._subject, self.context.commands
+        subject.follow(snapshot, commands.attached)
         if (process := subject.process) is None:
             text = "Waiting for the process to appear. It may have exited, or --user or --gpu may hide it."
             sheet.box(region, Border(title("Process")), wrap(text, inside(region).width))
             return
-        feed.focus([each.key for each in subject.peers])
-        feed.set_window(self._window_s)
+        commands.focus([each.key for each in subject.peers])
+        commands.set_window(self._window_s)
         figures, region = stacked(region, [1, region.height - 1])
         about = describe_process(process, subject.seen or snapshot.time)
         about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if subject.exited else about
@@ -135,7 +135,7 @@ class ProcessScreen(ProcessView):
         self.redraw()
 
     def on_unmount(self) -> None:
-        self.context.feed.set_window(WINDOWS_S[0])
+        self.context.commands.set_window(WINDOWS_S[0])
 
     def action_network(self) -> None:
         self.open(NetworkScreen(self.context, ProcessScreen, process=self._subject.trainer or self._subject.process))

@@ -1,0 +1,1 @@
+"""A round of many hosts as tables."""

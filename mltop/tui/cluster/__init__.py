@@ -1,0 +1,1 @@
+"""What the app has only with many hosts."""

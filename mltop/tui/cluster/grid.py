@@ -1,0 +1,96 @@
+"""Places a heat map's cells in the room that there is. Where they do not fit, several share a place."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mltop.outputs.cluster.cells import Cell, Section
+from mltop.outputs.lines import plain, width_of
+
+_LONGEST_LABEL = 16
+
+
+class Form(NamedTuple):
+    per_place: int  # cells
+    place_width: int
+    names: str  # hosts are named at each `block`, at each `line`, or `never`
+
+
+class Place(NamedTuple):
+    x: int
+    cells: Sequence[Cell]
+
+
+class GridLine(NamedTuple):
+    section: int
+    labels: list[tuple[int, int, str]]  # x, width, text
+    places: list[Place]
+
+
+class Grid:
+    def __init__(self, sections: Sequence[Section], width: int, figure_width: int) -> None:
+        self._sections, self._width, self._figure_width = sections, width, figure_width
+        self._widest = [max(map(len, each.blocks)) for each in sections]
+        self._label_width = _room_for([each.label for each in sections]) if sections[1:] else 0
+        self._name_width = _room_for([block[0].host for each in sections for block in each.blocks])
+
+    def best(self, most_lines: int) -> tuple[Form, int]:
+        """The most detailed form that fits, and its height. Failing that, the first of the lowest."""
+        heights = {}
+        for form in self._forms():
+            if height := self._height(form):
+                heights[form] = height
+                if height <= most_lines:
+                    break
+        return min(heights.items(), key=lambda each: each[1], default=(Form(1, 1, "never"), 0))
+
+    def lines(self, form: Form) -> list[GridLine]:
+        lines = []
+        for number, (section, widest) in enumerate(zip(self._sections, self._widest, strict=True)):
+            blocks, (left, pitch, per_line) = _fold(section, widest, form.per_place), self._measure(form, widest)
+            for start in range(0, len(blocks), per_line):
+                line = GridLine(number, [(0, self._label_width, section.label)] if not start else [], [])
+                if form.names == "line":
+                    line.labels.append((self._label_width, self._name_width, blocks[start][0][0].host))
+                for column, block in enumerate(blocks[start : start + per_line]):
+                    x = left + column * pitch
+                    if form.names == "block":
+                        line.labels.append((x, self._name_width, block[0][0].host))
+                        x += self._name_width
+                    line.places.extend(Place(x + at * form.place_width, cells) for at, cells in enumerate(block))
+                lines.append(line)
+        return lines
+
+    def _forms(self) -> Iterator[Form]:
+        yield from (Form(1, self._figure_width, "block"), Form(1, 1, "block"))
+        most = max(len(each.blocks) * widest for each, widest in zip(self._sections, self._widest, strict=True))
+        for power in range(math.ceil(math.log2(most)) + 1):
+            yield from (Form(2**power, 1, "line"), Form(2**power, 1, "never"))
+
+    def _height(self, form: Form) -> int:
+        """0 where a host's block is too wide."""
+        height = 0
+        for section, widest in zip(self._sections, self._widest, strict=True):
+            if (per_line := self._measure(form, widest)[2]) < 1:
+                return 0
+            height += math.ceil(math.ceil(len(section.blocks) / max(form.per_place // widest, 1)) / per_line)
+        return height
+
+    def _measure(self, form: Form, widest: int) -> tuple[int, int, int]:
+        """Where the first block begins, the distance to the next, and how many a line holds."""
+        places, named = math.ceil(widest / form.per_place), form.names == "block"
+        left, gap = self._label_width + self._name_width * (form.names == "line"), 2 if named else int(places > 1)
+        pitch = self._name_width * named + places * form.place_width + gap
+        return left, pitch, (self._width - left + gap) // pitch
+
+
+def _room_for(texts: Sequence[str]) -> int:
+    return min(width_of(plain(max(texts, key=len))), _LONGEST_LABEL) + 1
+
+
+def _fold(section: Section, widest: int, per_place: int) -> list[list[Sequence[Cell]]]:
+    """Blocks of places. A place has a part of one host, or whole hosts."""
+    blocks, hosts = section.blocks, per_place // widest
+    if hosts > 1:
+        return [[[cell for block in blocks[at : at + hosts] for cell in block]] for at in range(0, len(blocks), hosts)]
+    return [[block[at : at + per_place] for at in range(0, len(block), per_place)] for block in blocks]

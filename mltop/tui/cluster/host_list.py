@@ -1,0 +1,50 @@
+"""The cluster screen's table of hosts."""
+
+from textual.geometry import Region
+
+from mltop.outputs.bars import legend
+from mltop.outputs.cluster.hosts import HOST_COLUMNS, HostLayout, HostRow
+from mltop.outputs.cluster.picture import Picture
+from mltop.outputs.lines import dim, join, plain, width_of
+from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.tui.widgets.table import SortedTable
+
+_ORDERS = {column.title: column.order for column in HOST_COLUMNS}
+
+
+class HostList(SortedTable[HostRow]):
+    """Until it is moved, the selection rests on the top row, where trouble comes to."""
+
+    def __init__(self) -> None:
+        super().__init__(key=lambda row: row.name)
+        self._moved = False
+        self._built_from: tuple[object, ...] = ()
+
+    def move(self, count: int) -> bool:
+        self._moved = True
+        return super().move(count)
+
+    def click(self, x: int, y: int) -> bool:
+        self._moved = True
+        return super().click(x, y)
+
+    def show_hosts(self, sheet: Sheet, region: Region, picture: Picture, number: int, *, focused: bool) -> None:
+        room, heading = inside(region), join([title("Hosts", number), *self.modes()])
+        self.region = region
+        if (wanted := (picture.hosts, room.width, self.filter, self.sorted_by, self.reverse)) != self._built_from:
+            self._built_from = wanted
+            self.update(self._build_rows(picture), region, HOST_COLUMNS)
+            self.layout = HostLayout(self.layout.columns, self.layout.gap, room.width)
+            self._index *= self._moved
+        if (selected := self.selected) is None:
+            sheet.box(region, Border(heading, focused=focused), [plain("No host matches. Esc shows all.")])
+            return
+        key = legend((row.phases for row in self.rows[:200]), room.width - width_of(heading) - 5)
+        remark = dim(selected.remark) if selected.host else []
+        self.draw(sheet, Border(heading, key, remark, focused=focused), self.sorted_by)
+
+    def _build_rows(self, picture: Picture) -> list[HostRow]:
+        rows = [row for row in picture.hosts if self.matches(row.name, row.state, row.remark, row.ranks, row.commands)]
+        if order := _ORDERS.get(self.sorted_by or ""):
+            rows.sort(key=order)
+        return rows[::-1] if self.reverse else rows

@@ -1,0 +1,106 @@
+"""Which moment the cluster screen shows, and the screens of one of its hosts."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from mltop.analysis.history import MOST_SNAPSHOTS
+from mltop.model.snapshot import Round, Snapshot
+from mltop.outputs.cluster.picture import Picture, picture_of
+from mltop.tui.playback import ENDED, Lapse, Playback
+
+_MOST_CELLS = 40_000  # in all the pictures that can be stepped to
+
+
+class ClusterPlayback(Playback):
+    """Its history is of the hosts as one. It holds no host's own past."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._round: Round = ()
+        self._pictures: deque[Picture] = deque(maxlen=MOST_SNAPSHOTS)
+        self._held: Sequence[Picture] = ()  # while paused
+        self._intact: tuple[Round, Picture] | None = None
+
+    @property
+    def picture(self) -> Picture | None:
+        if self.paused:
+            return self._held[len(self.history.snapshots) - len(self.whole.snapshots) - 1]
+        return self._pictures[-1] if self._pictures else None
+
+    def receive(self, rounds: Sequence[Round]) -> None:
+        for snapshots in rounds:
+            picture = picture_of(snapshots)
+            answering = len(self._pictures[-1].traffic) if self._pictures else 0
+            if picture.groups and len(picture.traffic) >= max(answering, 1):
+                self._intact = snapshots, picture
+            self._add(snapshots, picture)
+
+    def end(self) -> None:
+        """A job's ranks exit and its hosts drop out before its end is known, so the last rounds show nothing."""
+        if self._intact and not self.lapse:
+            snapshots, picture = self._intact
+            while self._pictures and self._pictures.pop() is not picture:
+                pass
+            while self.live.snapshots and self.live.snapshots.pop() is not picture.whole:
+                pass
+            self._add(snapshots, picture)
+        super().end()
+
+    def toggle_pause(self) -> None:
+        super().toggle_pause()
+        self._held = tuple(self._pictures) if self.paused else ()
+
+    def step(self, count: int) -> None:
+        earliest = len(self.whole.snapshots) - len(self._held) + 1
+        super().step(max(count, earliest - len(self.history.snapshots)))
+
+    def of_host(self, host: str) -> Playback:
+        return HostPlayback(host, self._round, ended=self.lapse is not None)
+
+    def _add(self, snapshots: Round, picture: Picture) -> None:
+        self._round = snapshots
+        self.live.add(picture.whole)
+        self._pictures.append(picture)
+        while len(self._pictures) > max(_MOST_CELLS // picture.cell_count, 2):
+            self._pictures.popleft()
+
+
+class HostPlayback(Playback):
+    """Its history begins when the host is opened. While the host does not answer, its last figures stay."""
+
+    def __init__(self, host: str, latest: Round, *, ended: bool) -> None:
+        super().__init__()
+        self._host, self._round = host, latest
+        self.receive([latest])
+        if ended:
+            self.end()
+
+    def receive(self, rounds: Sequence[Round]) -> None:
+        for snapshots in rounds:
+            self._round = snapshots
+            if own := next((each for each in snapshots if each.host.name == self._host), None):
+                self.lapse = silence_of(own)
+                if own.reached or not self.live.snapshots:
+                    self.live.add(with_findings_elsewhere(own, snapshots))
+
+    def of_host(self, host: str) -> Playback:
+        return HostPlayback(host, self._round, ended=self.lapse is ENDED)
+
+
+def silence_of(snapshot: Snapshot) -> Lapse | None:
+    if snapshot.reached or (transport := snapshot.source("transport")) is None:
+        return None
+    return Lapse("NO ANSWER", f"{snapshot.host.name}: {transport.detail or transport.state}")
+
+
+def with_findings_elsewhere(own: Snapshot, snapshots: Round) -> Snapshot:
+    """A host that only waits for another would seem healthy. Another host's PIDs and devices mean nothing here."""
+    elsewhere = [
+        replace(finding, pids=(), gpus=(), links=())
+        for snapshot in snapshots
+        for finding in snapshot.findings
+        if finding.hosts and finding.host != own.host.name
+    ]
+    return replace(own, findings=tuple(sorted([*own.findings, *elsewhere], key=lambda each: -each.seriousness)))

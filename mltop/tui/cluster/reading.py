@@ -1,0 +1,87 @@
+"""One figure of a heat map's cells: its scale, the look of each cell, and which cells stand out."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import median
+
+from mltop.outputs.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, Cell, Figure, Section
+from mltop.outputs.cluster.picture import Picture
+from mltop.outputs.figures import show
+from mltop.outputs.lines import Line, Piece, dim, join, plain
+from mltop.outputs.palette import HEAT_LEVELS
+from mltop.tui.cluster.grid import Grid
+from mltop.tui.widgets.graph import doubled
+
+_LEVELS = [(str(level), f"heat.{level}") for level in range(HEAT_LEVELS)]
+
+
+def sections_of(picture: Picture, figure: Figure) -> Sequence[Section]:
+    return picture.gpus if figure in GPU_FIGURES else picture.ranks
+
+
+def is_known(picture: Picture, figure: Figure) -> bool:
+    at = _position_of(figure)
+    blocks = (block for section in sections_of(picture, figure) for block in section.blocks)
+    return any(cell.values[at] is not None for block in blocks for cell in block)
+
+
+def _position_of(figure: Figure) -> int:
+    return [*(GPU_FIGURES if figure in GPU_FIGURES else RANK_FIGURES)].index(figure)
+
+
+class Reading:
+    def __init__(self, picture: Picture, figure: Figure) -> None:
+        self.figure, self.of_gpus = figure, figure in GPU_FIGURES
+        self._sections, self._at = sections_of(picture, figure), _position_of(figure)
+        self._cells = [[cell for block in section.blocks for cell in block] for section in self._sections]
+        known = [[value for cell in cells if (value := cell.values[self._at]) is not None] for cells in self._cells]
+        self._medians = [median(values) if values else 0 for values in known]
+        self._main = max(range(len(known)), key=lambda number: len(known[number]))
+        peak = max(max(values, default=0) for values in known)
+        self._limit = doubled(figure.limit, peak) if figure.grows else figure.limit
+
+    def grid(self, width: int) -> Grid:
+        return Grid(self._sections, width, self.figure.width + 1)
+
+    def oddest(self, cells: Sequence[Cell], section: int) -> Cell:
+        """A fault, a silent host, or the furthest from the median of its own section."""
+        return cells[0] if len(cells) == 1 else max(cells, key=lambda cell: self._oddness(cell, section))
+
+    @cached_property
+    def oddest_of_all(self) -> Cell:
+        found = [(self.oddest(cells, section), section) for section, cells in enumerate(self._cells)]
+        return max(found, key=lambda each: self._oddness(*each))[0]
+
+    def piece(self, cell: Cell, width: int) -> Piece:
+        """A digit, or with more width the figure itself."""
+        if (value := cell.values[self._at]) is None:
+            text, role = cell.mark or "-", "fault" if cell.mark == FAULT else "warning" if cell.mark else "dim"
+        else:
+            text, role = _LEVELS[min(max(int(HEAT_LEVELS * value / self._limit), 0), HEAT_LEVELS - 1)]
+            text = self.figure.form(value) if width > 1 else text
+        return (text, role) if width == 1 else (f"{text if len(text) < width else '…':>{width - 1}} ", role)
+
+    def legend(self) -> Line:
+        return [*dim("0 "), *_LEVELS, *dim(f" {self.figure.form(self._limit).lstrip('~')}")]
+
+    def describe(self, cell: Cell) -> Line:
+        value = [(cell.trouble, "warning")] if cell.mark else show(cell.values[self._at], self.figure.form, "bold")
+        return join([plain(f"{cell.host} {cell.name}".strip()), value], " ")
+
+    @cached_property
+    def spread(self) -> list[Line]:
+        """Of the largest section, since roles differ by nature."""
+        known = [cell for cell in self._cells[self._main] if cell.values[self._at] is not None]
+        if not known:
+            return [dim("unknown")]
+        low, high = (pick(known, key=lambda cell: cell.values[self._at] or 0) for pick in (min, max))
+        ends = [(low, "lowest "), (high, "highest ")]
+        ends.sort(key=lambda end: -self._oddness(end[0], self._main))
+        middle = dim("median ") + show(self._medians[self._main], self.figure.form)
+        return [middle, *(dim(word) + self.describe(cell) for cell, word in ends)]
+
+    def _oddness(self, cell: Cell, section: int) -> float:
+        if (value := cell.values[self._at]) is None:
+            return math.inf if cell.mark == FAULT else 1e300 if cell.mark else -1
+        return abs(value - self._medians[section])
