@@ -66,7 +66,7 @@ def _find_lost(crew: Crew, stopped: Sequence[Seated], rest: Sequence[Seated], st
     lost = [rank for rank in crew.unseen if rank in crew.seats and crew.hosts[crew.seats[rank]].reached]
     hosts = [crew.seats[rank] for rank in lost]
     if not lost and crew.whole and not silent and stalled:
-        lost, hosts = crew.unseen, [name for name in crew.hosts if name not in crew.by_host]
+        lost, hosts = crew.unseen, _short_of_ranks(crew)
     if lost:
         where = f" on {host_ranges(hosts)}" if hosts else ""
         summary, advice = (
@@ -85,6 +85,13 @@ def _find_lost(crew: Crew, stopped: Sequence[Seated], rest: Sequence[Seated], st
     found = crew.suspect("rank_lost", "critical", summary, advice, evidence, (), seen_s=still_s)
     names = tuple(dict.fromkeys(hosts)) or found.finding.hosts
     return found._replace(finding=replace(found.finding, host=names[0], hosts=names, ranks=tuple(lost)))
+
+
+def _short_of_ranks(crew: Crew) -> list[str]:
+    """The hosts with fewer than the others, if that accounts for all that are missing."""
+    most = max(map(len, crew.by_host.values()))
+    short = {name: most - len(crew.by_host.get(name, ())) for name in crew.hosts}
+    return [name for name, count in short.items() if count] if sum(short.values()) == len(crew.unseen) else []
 
 
 def _find_stalled(crew: Crew, still_s: float) -> Suspect | None:

@@ -153,6 +153,11 @@ def test_ranks_that_were_never_seen_are_lost_only_where_all_hosts_are_known(whol
     assert sole([ASLEEP], [ASLEEP], world_size=3, whole=whole).kind == kind
 
 
+def test_a_rank_that_exited_unseen_belongs_to_the_host_that_has_too_few():
+    found = sole([ASLEEP] * 2, [ASLEEP], world_size=4, whole=True)
+    assert (found.kind, found.host, found.ranks) == ("rank_lost", "n2", (3,))
+
+
 def test_without_stacks_the_gpu_that_runs_dry_names_the_straggler():
     found = sole([Program(None, mix(0.5, SPINNING))], [Program(None, mix(0.5))])
     assert (found.kind, found.host, found.site) == ("straggler", "n2", None)
