@@ -1,6 +1,6 @@
 """`mltop export`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +9,9 @@ import click
 
 from mltop.cli import options
 from mltop.cli.moments import Moment
-from mltop.cli.reading import open_recording, read_rounds, state_losses
-from mltop.model.snapshot import Snapshot
+from mltop.cli.reading import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
+from mltop.model.snapshot import Round
+from mltop.model.text import printable
 from mltop.model.units import byte_count
 from mltop.recording.limits import RecordingError
 
@@ -41,11 +42,19 @@ _LIMITS = {
     help="chrome is for Perfetto.  [default: by the ending, .trace.json, .speedscope.json, .csv or .html]",
 )
 @click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(readable=False), help="Or - for stdout.")
-@options.together(options.since, options.until, options.pids)
+@options.together(options.since, options.until, recorded_hosts, options.pids)
 def export(
-    *, path: Path, form: str | None, output: str, since: Moment | None, until: Moment | None, pids: tuple[int, ...]
+    *,
+    path: Path,
+    form: str | None,
+    output: str,
+    since: Moment | None,
+    until: Moment | None,
+    hosts: tuple[str, ...],
+    pids: tuple[int, ...],
 ) -> None:
     """Convert a recording into a trace, a profile, a table of metrics or a report."""
+    from mltop.analysis.run.hosts import HostAccounts, describe_absences
     from mltop.cli.destination import open_destination
     from mltop.outputs.tracks import Window
 
@@ -54,30 +63,34 @@ def export(
         raise click.UsageError(f"The file's ending does not tell the format. Add --format {'|'.join(_ENDINGS)}.")
     recording = open_recording(path)
     window = Window(*(each and each.within(recording.start, recording.end) for each in (since, until)))
-    snapshots: Iterator[Snapshot] = (each[0] for each in read_rounds(recording, since, until, (), title="Exporting"))
+    hosts = choose_hosts(recording, hosts, pids)
+    rounds = read_rounds(recording, since, until, hosts, title="Exporting")
     if form in ("chrome", "speedscope"):
-        snapshots = _with_next(snapshots, recording, window)
+        rounds = _with_next(rounds, recording, window, hosts)
     if pids:
-        snapshots = _only(snapshots, pids, path)
+        rounds = _only(rounds, pids, path)
+    reached = HostAccounts()
     with open_destination(output, path) as destination:
-        notes = _write(form, snapshots, destination, window, recording)
+        notes = _write(form, reached.passing(rounds), destination, window, recording)
+    notes += map(printable, describe_absences(reached.result()))
     state_losses(recording)
     most_bytes, remedy = _LIMITS.get(form, (destination.size, ""))
     if destination.size > most_bytes:
         size = f"At {byte_count(destination.size)}, it may be too large for a browser, which takes about"
-        notes.append(f"{size} {byte_count(most_bytes)}. Choose a part with --since, --until or --pid{remedy}.")
+        choices = f"--since, --until{', --hosts' * bool(hosts[1:])} or --pid"
+        notes.append(f"{size} {byte_count(most_bytes)}. Choose a part with {choices}{remedy}.")
     for note in notes:
         click.echo(f"mltop: {note}", err=True)
 
 
 def _write(
-    form: str, snapshots: Iterator[Snapshot], destination: "Destination", window: "Window", recording: "Recording"
+    form: str, rounds: Iterator[Round], destination: "Destination", window: "Window", recording: "Recording"
 ) -> list[str]:
     import itertools
     import tempfile
 
-    first = next(snapshots)  # so that an empty choice fails before anything is written
-    whole = itertools.chain([first], snapshots)
+    first = next(rounds)  # so that an empty choice fails before anything is written
+    whole = itertools.chain([first], rounds)
     if form == "chrome":
         from mltop.outputs.trace import write_chrome
 
@@ -95,34 +108,36 @@ def _write(
     from mltop.outputs.html.report import render_report
 
     account = Account(first)
-    for snapshot in snapshots:
-        account.add(snapshot)
+    for snapshots in rounds:
+        account.add(snapshots)
     destination.write(render_report(account, tuple(recording.losses)).encode())
     return []
 
 
-def _with_next(snapshots: Iterator[Snapshot], recording: "Recording", window: "Window") -> Iterator[Snapshot]:
+def _with_next(
+    rounds: Iterator[Round], recording: "Recording", window: "Window", hosts: Sequence[str]
+) -> Iterator[Round]:
     """The stacks just before `--until` are in the snapshot after it."""
-    yield from snapshots
+    yield from rounds
     if window.until:
         after = recording.position_at(window.until + timedelta(microseconds=1))
-        yield from (each[0] for _, each in recording.rounds(after, after + 1))
+        yield from (each for _, each in recording.rounds(after, after + 1, hosts))
 
 
-def _only(snapshots: Iterator[Snapshot], pids: tuple[int, ...], path: Path) -> Iterator[Snapshot]:
+def _only(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterator[Round]:
     """A launcher stands for its ranks, and a worker for its trainer. Findings of other jobs are left out."""
     from msgspec.structs import replace
 
     from mltop.analysis.selection import Selection, select, with_peers
 
     wanted, found, peers = set(pids), False, set(pids)
-    for snapshot in snapshots:
+    for (snapshot,) in rounds:
         chosen = wanted | {each.pid for each in snapshot.processes if wanted & {w.pid for w in each.workers}}
         while below := {each.pid for each in snapshot.processes if each.ppid in chosen} - chosen:
             chosen |= below
         part = select(snapshot, Selection(), chosen)
         found, peers = found or bool(part.processes), with_peers(snapshot, chosen) if part.processes else peers
         findings = tuple(each for each in part.findings if not each.pids or not peers.isdisjoint(each.pids))
-        yield replace(part, findings=findings)
+        yield (replace(part, findings=findings),)
     if not found:
         raise RecordingError(f"{path} has no process with PID {', '.join(map(str, pids))} in that time")

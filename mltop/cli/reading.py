@@ -116,9 +116,9 @@ def read_account(
     from mltop.analysis.run.account import Account
 
     rounds = read_rounds(recording, since, until, hosts)
-    account = Account(next(rounds)[0])
+    account = Account(next(rounds))
     for snapshots in rounds:
-        account.add(snapshots[0])
+        account.add(snapshots)
     return account
 
 

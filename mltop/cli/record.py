@@ -14,20 +14,25 @@ from typing import TYPE_CHECKING
 
 import click
 
+from mltop.analysis.cluster.gathering import gather_findings, gather_transports
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import RoundFeed
+from mltop.feeds.feed import FeedError, RoundFeed
+from mltop.model.snapshot import Round
 from mltop.model.text import printable
 from mltop.model.units import byte_count, duration, plural
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from mltop.analysis.run.hosts import HostAccounts
     from mltop.recording.writer import Writer
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
 _LEAST_BYTES = 10_000
+_FIRST_HOST_S = 30
+_ERASE = "\r\x1b[K"
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -61,34 +66,71 @@ def record(
 ) -> None:
     """Record snapshots, without a screen.
 
-    It runs for --duration, until the job of --pid ends, or until it is interrupted.
+    It runs for --duration, until the job of --pid or --slurm ends, or until it is interrupted.
     """
+    from mltop.analysis.run.hosts import HostAccounts, describe_absences
     from mltop.recording.writer import Writer
 
     feed = open_headless_feed(watching, farewells=True)
-    writer = Writer(output, max_size)
+    writer, hosts = Writer(output, max_size), HostAccounts()
     try:
-        run_until_signalled(_record(feed, writer, bool(watching["pids"]), watching["duration_s"] or math.inf))
+        run_until_signalled(_record(feed, writer, hosts, bool(watching["pids"]), watching["duration_s"] or math.inf))
     finally:
         with _uninterrupted():
             writer.close()
         if writer.count:
-            kept = f"{plural(writer.count, 'snapshot')} to {printable(str(output))} ({byte_count(writer.stored_bytes)})"
-            _tell(f"Recorded {kept}.\n")
+            known = hosts.result()
+            what = (
+                f"{plural(writer.count, 'round')} of {len(known)} hosts"
+                if known[1:]
+                else plural(writer.count, "snapshot")
+            )
+            _tell(f"Recorded {what} to {printable(str(output))} ({byte_count(writer.stored_bytes)}).\n")
+            for sentence in describe_absences(known, reasons=False):
+                _warn(sentence)
+    if not writer.count:
+        raise FeedError(
+            "no host was reached, so nothing was recorded"
+            if hosts.result()
+            else "the job has ended, so nothing was recorded"
+        )
 
 
-async def _record(feed: RoundFeed, writer: "Writer", ends_with_job: bool, duration_s: float) -> None:
-    began = time.monotonic()
+async def _record(
+    feed: RoundFeed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float
+) -> None:
+    """It begins with the first round in which a host is reached."""
+    began, told = time.monotonic(), set[str]()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
         async for snapshots in rounds:
-            snapshot = snapshots[0]
-            with _uninterrupted():
-                writer.add(snapshots)
-            if ends_with_job and not feed.commands(snapshot.host.name).attached:
+            hosts.add(snapshots)
+            _warn_of_failures(snapshots, told)
+            reached, elapsed_s = sum(each.reached for each in snapshots), time.monotonic() - began
+            if reached or writer.count:
+                with _uninterrupted():
+                    writer.add(snapshots)
+            elif elapsed_s > _FIRST_HOST_S:
                 return
-            top = snapshot.findings[0] if snapshot.findings else None
-            state = f"{duration(round(time.monotonic() - began))}, {byte_count(writer.stored_bytes)}"
-            _tell(f"Recording: {state}{f', {top.kind}' if top else ''}. Ctrl-C ends it.")
+            if ends_with_job and not feed.commands(snapshots[0].host.name).attached:
+                return
+            state = [duration(round(elapsed_s)), byte_count(writer.stored_bytes)]
+            state += [f"{reached} of {len(snapshots)} hosts"] if snapshots[1:] else []
+            state += [printable(each.kind) for each in gather_findings(snapshots)[:1]]
+            _tell(f"Recording: {', '.join(state)}. Ctrl-C ends it.")
+
+
+def _warn_of_failures(snapshots: Round, told: set[str]) -> None:
+    """Once for each host. One that is only late for a round is left to the account at the end."""
+    untold = tuple(each for each in snapshots if each.host.name not in told)
+    failed = tuple(each for each in untold if (source := each.source("transport")) and source.state == "failed")
+    for trouble in gather_transports(failed):
+        told.update(trouble.hosts)
+        _warn(trouble.text)
+
+
+def _warn(text: str) -> None:
+    """In a log as well."""
+    _write(f"{_ERASE * os.isatty(2)}mltop: {printable(text)}\n")
 
 
 @contextlib.contextmanager
@@ -106,7 +148,14 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _tell(text: str) -> None:
-    """Only in the foreground of a terminal, and never at the recording's cost."""
+    """Only in the foreground of a terminal."""
     with contextlib.suppress(OSError):
-        if sys.stderr and os.tcgetpgrp(2) == os.getpgrp() and select.select([], [2], [], 0)[1]:
-            os.write(2, f"\r\x1b[Kmltop: {text}".encode())
+        if os.tcgetpgrp(2) == os.getpgrp():
+            _write(f"{_ERASE}mltop: {text}")
+
+
+def _write(text: str) -> None:
+    """Never at the recording's cost."""
+    with contextlib.suppress(OSError):
+        if sys.stderr and select.select([], [2], [], 0)[1]:
+            os.write(2, text.encode())

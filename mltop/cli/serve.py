@@ -73,7 +73,8 @@ def serve(
 ) -> None:
     """Serve a read-only web page, JSON and metrics.
 
-    The page is at /, the latest snapshot at /snapshot.json, and Prometheus metrics at /metrics.
+    The page is at /, the latest snapshot at /snapshot.json, and Prometheus metrics at /metrics. With several
+    hosts, ?host=NAME chooses one.
     """
     if not (address.is_loopback or token):
         raise click.UsageError(
@@ -82,7 +83,7 @@ def serve(
     from mltop.outputs.server.listener import Listener
     from mltop.outputs.server.site import Site
 
-    feed, site = open_headless_feed(watching), Site(watching["interval_s"])
+    feed, site = open_headless_feed(watching, summaries=len(watching["hosts"]) != 1), Site(watching["interval_s"])
     try:
         listener = Listener(address, port, site, token)
     except OSError as error:
@@ -95,5 +96,5 @@ def serve(
 async def _follow(feed: RoundFeed, site: "Site", url: str, duration_s: float) -> None:
     click.echo(f"mltop: Serving on {url}", err=True)
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
-        async for (snapshot,) in rounds:
-            site.add(snapshot)
+        async for snapshots in rounds:
+            site.add(snapshots)

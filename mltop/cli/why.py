@@ -11,7 +11,7 @@ from mltop.analysis.selection import Selection
 from mltop.cli import options
 from mltop.cli.feeding import LONGEST_WINDOW_S, RAS_WARNING, Target, open_rounds
 from mltop.cli.moments import Moment
-from mltop.cli.reading import open_recording, read_account, state_losses
+from mltop.cli.reading import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
 from mltop.cli.running import run_until_signalled, writing_stdout
 from mltop.feeds.feed import FeedOptions
 from mltop.model.codec import encode
@@ -56,14 +56,14 @@ def why(
     """Watch for 10 s, then say what is slow or stuck, and on which line.
 
     A rank's PID brings in the other ranks of its job on this host, and --slurm or --hosts those on other hosts.
-    With PATH, it diagnoses that recording instead.
+    With PATH, it diagnoses that recording instead, and --hosts chooses among its hosts.
     """
     from mltop.outputs.terminal import print_lines, terminal_width
     from mltop.outputs.why import as_report, draw_why
 
     if path:
         _check_options_for(path)
-        _diagnose_recording(path, since, until, fail_on, as_json=as_json, ascii_only=ascii_only)
+        _diagnose_recording(path, since, until, target["hosts"], fail_on, as_json=as_json, ascii_only=ascii_only)
         return
     if since or until:
         raise click.UsageError("--since and --until go with a recording: mltop why PATH")
@@ -101,24 +101,33 @@ def _check_options_for(path: Path) -> None:
         raise click.UsageError(f"To watch a process, run: mltop why --pid {path}")
     for option in ctx.command.params:
         given = ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
-        if given and option.name not in ("path", "since", "until", "fail_on", "as_json", "ascii_only"):
+        if given and option.opts[-1] in LIVE_ONLY:
+            raise for_record_only(option.opts[-1])
+        if given and option.name not in ("path", "since", "until", "hosts", "fail_on", "as_json", "ascii_only"):
             raise click.UsageError(f"{option.opts[-1]} does not go with a recording.")
 
 
 def _diagnose_recording(
-    path: Path, since: Moment | None, until: Moment | None, fail_on: str | None, *, as_json: bool, ascii_only: bool
+    path: Path,
+    since: Moment | None,
+    until: Moment | None,
+    hosts: Sequence[str],
+    fail_on: str | None,
+    *,
+    as_json: bool,
+    ascii_only: bool,
 ) -> None:
     from mltop.outputs.run import draw_run
     from mltop.outputs.terminal import print_lines, terminal_width
     from mltop.outputs.why import as_report
 
     recording = open_recording(path)
-    account = read_account(recording, since, until)
+    account = read_account(recording, since, until, choose_hosts(recording, hosts))
     run = account.result(tuple(recording.losses))
     state_losses(recording)
     with writing_stdout():
         if as_json:
-            report = as_report([account.last_with_job])
+            report = as_report(account.last_with_job)
             click.echo(encode(report | {"findings": run.findings, "unchecked": run.unchecked, "run": run}))
         else:
             print_lines(draw_run(run, terminal_width()), ascii_only=ascii_only)

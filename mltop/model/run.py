@@ -23,6 +23,7 @@ BUDGET = {
 class Member(Record, frozen=True, kw_only=True):
     """One process of a job, over a run."""
 
+    host: Annotated[str | None, doc("Its host's name; null without `--hosts` or `--slurm`.")] = None
     pid: Annotated[int, doc("Process id.")]
     rank: Annotated[int | None, doc("Its rank.")] = None
     gpus: Annotated[tuple[int, ...], doc("The GPUs that it used, by `index`.")] = ()
@@ -34,9 +35,10 @@ class Member(Record, frozen=True, kw_only=True):
 
 
 class JobRun(Record, frozen=True, kw_only=True):
-    """The ranks of a job, or a lone process, over a run."""
+    """The ranks of a job on all hosts, or a lone process, over a run."""
 
     id: Annotated[str, doc("Opaque.")]
+    role: Annotated[str | None, doc("Its processes' `role`, such as `ps`; null for a chief and workers.")] = None
     command: Annotated[tuple[str, ...], doc("Its first process's arguments.")]
     start: Annotated[datetime, doc("When it was first seen.")]
     end: Annotated[datetime, doc("When it was last seen.")]
@@ -57,18 +59,37 @@ class JobRun(Record, frozen=True, kw_only=True):
     members: Annotated[tuple[Member, ...], doc("Its processes, by rank.")] = ()
 
 
+class HostRun(Record, frozen=True, kw_only=True):
+    """A remote host over a run. Its means cover the time in which it was reached."""
+
+    name: Annotated[str, doc("As the user gave it.")]
+    wall_s: Annotated[float, doc("The time for which it gave figures.")]
+    unreached_s: Annotated[float, doc("The time of the rounds in which it did not.")]
+    unreached_count: Annotated[int, doc("Those rounds.")]
+    unreached_detail: Annotated[str | None, doc("Why, as its `transport` source said.")] = None
+    gpu_count: Annotated[int | None, doc("Its recorded GPUs.")] = None
+    util_pct: Annotated[float | None, doc("Mean utilization of those.")] = None
+    sm_active_pct: Annotated[float | None, doc("Their mean SM activity.")] = None
+    cpu_pct: Annotated[float | None, doc("Mean use of all CPUs together.")] = None
+    network_tx_bytes_per_s: Annotated[float | None, doc("Mean sent over IP interfaces.")] = None
+    rdma_tx_bytes_per_s: Annotated[float | None, doc("Mean sent over RDMA ports.")] = None
+
+
 class Run(Record, frozen=True, kw_only=True):
     """What a stretch of snapshots adds up to."""
 
-    host: Annotated[str, doc("Host name.")]
+    host: Annotated[str, doc("Host name. Of several, a short text such as `node[01-64]`.")]
+    hosts: Annotated[tuple[HostRun, ...], doc("Each host of `--hosts` or `--slurm`; else empty.")] = ()
     simulated: Annotated[bool, doc("Made up by `--demo`, not measured.")]
     start: Annotated[datetime, doc("Start of the first snapshot's interval.")]
     end: Annotated[datetime, doc("Time of the last snapshot.")]
-    wall_s: Annotated[float, doc("The sum of the snapshots' intervals.")]
-    snapshot_count: Annotated[int, doc("Snapshots.")]
-    gpu_hours: Annotated[float, doc("That time, for each recorded GPU.")]
+    wall_s: Annotated[float, doc("The sum of the snapshots' intervals, or of the rounds'.")]
+    snapshot_count: Annotated[int, doc("Snapshots of each host.")]
+    gpu_hours: Annotated[float, doc("That time, for each recorded GPU while its host was reached.")]
     energy_wh: Annotated[float | None, doc("What those GPUs drew.")] = None
     jobs: Annotated[tuple[JobRun, ...], doc("Up to 64 jobs, the one that did most first.")] = ()
-    findings: Annotated[tuple[Finding, ...], doc("Up to 200, each at its worst. The most serious first.")] = ()
+    findings: Annotated[
+        tuple[Finding, ...], doc("Up to 200, and 2 for each further host. Each at its worst, the most serious first.")
+    ] = ()
     unchecked: Annotated[tuple[Unchecked, ...], doc("What could not be looked for in most of the run.")] = ()
     losses: Annotated[tuple[str, ...], doc("What is missing from the recording, in sentences.")] = ()

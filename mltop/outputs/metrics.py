@@ -1,4 +1,4 @@
-"""A snapshot as Prometheus metrics. An unknown figure has no series."""
+"""A round as Prometheus metrics. An unknown figure has no series."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from mltop import __version__
 from mltop.model.finding import KINDS, SEVERITIES
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.model.units import ranges
 from mltop.outputs import metric_table as table
@@ -21,20 +21,25 @@ T = TypeVar("T")
 Labels = Mapping[str, object]
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_MOST_THINGS, _MOST_VALUES, _LONGEST_LABEL = 256, 64, 96
+_MOST_THINGS, _MOST_VALUES, _LONGEST_LABEL, _LONGEST_HOST = 256, 64, 96, 255
 
 
 class _Families(Collector):
     def __init__(self) -> None:
         self._families: dict[str, Family] = {}
         self._seen: set[object] = set()
+        self._host: dict[str, str] = {}
+
+    def begin_host(self, name: str) -> None:
+        """It labels all series from here on. Names are kept whole, since two may differ only at the end."""
+        self._host, self._seen = {"host": printable(name[:_LONGEST_HOST])}, set()
 
     def collect(self) -> Iterator[Family]:
         return iter(self._families.values())
 
     def add(self, name: str, help: str, labels: Labels, value: float | None = 1) -> None:
         """Of two series that are alike, the first counts."""
-        texts = {key: _label(each) for key, each in labels.items() if each not in (None, "")}
+        texts = {key: _label(each) for key, each in labels.items() if each not in (None, "")} | self._host
         name = f"mltop_{name}"
         series = (name, *sorted(texts.items()))
         if value is None or not math.isfinite(value) or series in self._seen:
@@ -51,20 +56,33 @@ class _Families(Collector):
                 self.add(f"{prefix}_{metric.name}", metric.help, {**labels, metric.by: key}, value)
 
 
-def render_metrics(snapshot: Snapshot) -> bytes:
+def render_metrics(snapshots: Round) -> bytes:
     families = _Families()
     families.add("build_info", "The version of mltop.", {"version": __version__})
-    families.add("simulated", "Whether the figures are made up by --demo.", {}, snapshot.simulated)
-    families.add("snapshot_timestamp_seconds", "When the figures were taken.", {}, snapshot.time.timestamp())
-    families.add("host_info", "The host's name.", {"host": snapshot.host.name})
-    families.add_all("host", table.HOST, snapshot.host, {})
-    for add in (_add_gpus, _add_processes, _add_links, _add_findings):
-        add(families, snapshot)
-    for source in snapshot.sources[:_MOST_THINGS]:
-        families.add_all("source", table.SOURCE, source, {"source": source.name})
+    families.add(
+        "simulated", "Whether the figures are made up by --demo.", {}, any(each.simulated for each in snapshots)
+    )
+    for snapshot in snapshots:
+        if snapshot.remote:
+            families.begin_host(snapshot.host.name)
+            families.add("host_up", "Whether the remote host gave figures for this round.", {}, snapshot.reached)
+        _add_host(families, snapshot)
     registry = CollectorRegistry()
     registry.register(families)
     return generate_latest(registry)
+
+
+def _add_host(families: _Families, snapshot: Snapshot) -> None:
+    families.add("host_info", "The host's name.", {"host": snapshot.host.name})
+    if snapshot.reached:
+        families.add("snapshot_timestamp_seconds", "When the figures were taken.", {}, snapshot.time.timestamp())
+        families.add_all("host", table.HOST, snapshot.host, {})
+        for add in (_add_gpus, _add_processes, _add_links):
+            add(families, snapshot)
+    _add_findings(families, snapshot)  # the others can tell that a silent host's ranks are lost
+    for source in snapshot.sources[:_MOST_THINGS]:
+        if snapshot.reached or source.name == "transport":
+            families.add_all("source", table.SOURCE, source, {"source": source.name})
 
 
 def _add_gpus(families: _Families, snapshot: Snapshot) -> None:
@@ -101,7 +119,8 @@ def _add_links(families: _Families, snapshot: Snapshot) -> None:
 
 
 def _add_findings(families: _Families, snapshot: Snapshot) -> None:
-    findings, unchecked = snapshot.findings[:_MOST_THINGS], {each.kind for each in snapshot.unchecked}
+    findings = snapshot.findings[:_MOST_THINGS]
+    unchecked = {each.kind for each in snapshot.unchecked} if snapshot.reached else set(KINDS)
     counts = Counter({(kind, severity): 0 for kind in KINDS if kind not in unchecked for severity in SEVERITIES})
     counts.update((each.kind, SEVERITIES[each.seriousness]) for each in findings)
     for (kind, severity), count in counts.items():

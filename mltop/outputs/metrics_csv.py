@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timezone
@@ -10,7 +11,7 @@ from datetime import datetime, timezone
 from mltop.analysis.rates import mean, total
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 
 Row = dict[str, object]
@@ -40,7 +41,7 @@ _PHASES = {f"phases.{phase}": phase for phase in PHASES}
 _LINK = _names("name state kind counted speed_bits_per_s tx_bytes rx_bytes tx_bytes_per_s rx_bytes_per_s")
 _COMMON = _names("time elapsed_s interval_s simulated host record")
 COLUMNS = tuple(
-    dict.fromkeys((*_COMMON, *_HOST, *_GPU, *_GPU_FIGURES, *_PROCESS, *_GPU_USE, *_PROFILE, *_PHASES, *_LINK))
+    dict.fromkeys((*_COMMON, *_HOST, *_GPU, *_GPU_FIGURES, *_PROCESS, *_GPU_USE, *_PROFILE, *_PHASES, *_LINK, "round"))
 )
 _PLACES = {name: place for place, name in enumerate(COLUMNS)}
 
@@ -49,27 +50,33 @@ _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@＝＋－＠])')
 _SPREADSHEET_ROWS = 2**20
 
 
-def write_csv(snapshots: Iterable[Snapshot], write: Callable[[bytes], object]) -> list[str]:
+def write_csv(rounds: Iterable[Round], write: Callable[[bytes], object]) -> list[str]:
     """Returns notes for the user."""
     write(_encode([COLUMNS]))
     first, count = None, 1
-    for snapshot in snapshots:
+    for snapshot in itertools.chain.from_iterable(rounds):
         first = first or snapshot.time
         elapsed_s = round((snapshot.time - first).total_seconds(), 3)
         common = [*map(_cell, (snapshot.time, elapsed_s, snapshot.interval_s, snapshot.simulated, snapshot.host.name))]
         blank, rows = common + [""] * (len(COLUMNS) - len(common)), []
+        blank[_PLACES["round"]] = snapshot.remote.round if snapshot.remote else ""
         for row in _rows(snapshot):
             rows.append(cells := blank.copy())
             for name, value in row.items():
                 cells[_PLACES[name]] = value if type(value) in (int, float) else _cell(value)
         write(_encode(rows))
         count += len(rows)
-    many = f"Its {count:,} rows are more than a spreadsheet opens. Use pandas, or --since, --until and --pid."
+    many = f"Its {count:,} rows are more than a spreadsheet opens. Use pandas, or --since, --until, --hosts and --pid."
     return [many] if count > _SPREADSHEET_ROWS else []
 
 
 def _rows(snapshot: Snapshot) -> Iterator[Row]:
-    yield {"record": "host"} | _fields(snapshot.host, _HOST)
+    transport = snapshot.source("transport")
+    host: Row = {"record": "host", "name": snapshot.host.name, "state": transport.state if transport else None}
+    if not snapshot.reached:
+        yield host
+        return
+    yield host | _fields(snapshot.host, _HOST)
     for gpu in snapshot.gpus:
         yield {"record": "gpu"} | _fields(gpu, _GPU + _GPU_FIGURES if gpu.state == "ok" else _GPU)
     for process in snapshot.processes:

@@ -3,12 +3,15 @@
 from datetime import datetime
 
 from mltop.analysis.findings.unchecked import was_assessed
+from mltop.analysis.run.episodes import gather_episodes
+from mltop.analysis.run.hosts import describe_absences
 from mltop.model.finding import Finding
+from mltop.model.hosts import host_ranges
 from mltop.model.run import BUDGET, JobRun, Run
 from mltop.model.units import duration, estimate, percent, plural, ranges, short_site
 from mltop.outputs.findings import finding_lines, summary_lines, unchecked_lines
 from mltop.outputs.heading import SIMULATED
-from mltop.outputs.lines import Line, dim, fit, join, labelled, plain, width_of, wrap
+from mltop.outputs.lines import Line, dim, fit, hanging, join, labelled, plain, width_of, wrap
 from mltop.outputs.process_rows import shorten_command
 
 _MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
@@ -32,7 +35,9 @@ def lasted(finding: Finding) -> str:
 
 def job_name(job: JobRun) -> str:
     ranks = [each.rank for each in job.members if each.rank is not None]
-    return f"Ranks {ranges(ranks)}" if ranks[1:] else f"PID {job.members[0].pid}"
+    hosts = host_ranges(each.host for each in job.members if each.host)
+    who = f"Ranks {ranges(ranks)}" if ranks[1:] else f"PID {job.members[0].pid}"
+    return who + f" ({job.role})" * bool(job.role) + f" on {hosts}" * bool(hosts)
 
 
 def cost(account: Run | JobRun) -> str:
@@ -62,9 +67,10 @@ def draw_run(run: Run, width: int) -> list[Line]:
     width = min(width, _WIDEST)
     facts = filter(None, (run.host, period(run.start, run.end), duration(round(run.wall_s)), cost(run)))
     # A finding that keeps coming back is explained once.
-    whole = list({each.id: each for each in reversed(run.findings)}.values())
-    whole = [each for each in run.findings if each in whole][:_MOST_WHOLE]
-    rest = [each for each in run.findings if each not in whole]
+    findings = gather_episodes(run)
+    whole = list({each.id: each for each in reversed(findings)}.values())
+    whole = [each for each in findings if each in whole][:_MOST_WHOLE]
+    rest = [each for each in findings if each not in whole]
     brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
     more = [
         plural(len(each[most:]), f"more {noun}")
@@ -72,11 +78,13 @@ def draw_run(run: Run, width: int) -> list[Line]:
         if each[most:]
     ]
     unchecked = unchecked_lines(run.unchecked, width)
+    absences = [line for each in describe_absences(run.hosts) for line in hanging(each, width, "warning")]
     sections = [
         [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim"),
         _verdict(run, width),
         *(_with_time(each, width) for each in whole),
         [[("Also", "bold")], *brief] if brief else [],
+        [[("Hosts", "bold")], *absences] if absences else [],
         *(_account(job, width) for job in run.jobs[:_MOST_JOBS]),
         wrap(f"--json has {' and '.join(more)}.", width, "dim") if more else [],
         [[("Not checked", "bold")], *unchecked] if unchecked and run.jobs else [],
@@ -86,12 +94,16 @@ def draw_run(run: Run, width: int) -> list[Line]:
 
 
 def _verdict(run: Run, width: int) -> list[Line]:
+    if run.hosts and not any(each.wall_s for each in run.hosts):
+        return wrap("No host was reached.", width, "warning")
     if not run.jobs:
         return wrap("There is no job in this recording.", width, "warning")
     if any(finding.severity != "info" for finding in run.findings):
         return []
     if not was_assessed(run):
         return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
+    if any(each.unreached_count for each in run.hosts):
+        return wrap("No problem found, but not every host was reached throughout. See below.", width, "warning")
     if ending(run.jobs[0]):
         return wrap("No problem found while it ran. See below for how it ended.", width, "good")
     return wrap("No problem found.", width, "good")

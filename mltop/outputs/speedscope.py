@@ -1,6 +1,7 @@
 """Snapshots in speedscope's format: a sampled profile for each thread, with phases and ops as the outermost frames."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
@@ -10,7 +11,7 @@ from mltop.analysis.run.spent import time_spent
 from mltop.model.codec import encode
 from mltop.model.process import Process
 from mltop.model.profile import Profile, StackFrame
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round
 from mltop.outputs.spool import Spool
 from mltop.outputs.tracks import WHOLE, Group, Track, Tracks, Window, frame_name, label
 
@@ -20,13 +21,12 @@ _GAP = b""  # speedscope leaves an empty stack blank, and out of its shares
 
 
 def write_speedscope(
-    snapshots: Iterable[Snapshot], write: Callable[[bytes], object], scratch: IO[bytes], window: Window = WHOLE
+    rounds: Iterable[Round], write: Callable[[bytes], object], scratch: IO[bytes], window: Window = WHOLE
 ) -> list[str]:
     """Returns notes for the user."""
     tracks, spool = Tracks(window), Spool(scratch)
     frames, totals_us = _Frames(spool), Counter[Track]()
-    for snapshot in snapshots:
-        tracks.advance(snapshot)
+    for snapshot in itertools.chain.from_iterable(map(tracks.advance, rounds)):
         for group, process in tracks.sampled(snapshot):
             for track, stack, weight_us in _samples(tracks, group, process, frames):
                 comma = b"," if track in totals_us else b""
@@ -39,7 +39,7 @@ def write_speedscope(
         for chunk in spool.read(stream):
             write(chunk)
 
-    about = {"$schema": _SCHEMA, "exporter": f"mltop@{__version__}", "name": tracks.host}
+    about = {"$schema": _SCHEMA, "exporter": f"mltop@{__version__}", "name": tracks.title}
     copy(encode(about)[:-1] + b',"shared":{"frames":[', frames)
     write(b']},"profiles":[')
     how = "sampled, in no order" if tracks.lacked_timelines else "sampled"

@@ -2,16 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 from mltop import __version__
-from mltop.analysis.run.account import HOST_FIGURES
+from mltop.analysis.cluster.gathering import gather_findings
+from mltop.analysis.run.hosts import HOST_FIGURES
 from mltop.model.codec import encode
 from mltop.model.finding import Finding
 from mltop.model.profile import Profile, StackFrame, TimedStack
-from mltop.model.snapshot import Snapshot
-from mltop.outputs.tracks import WHOLE, Group, Span, Track, Tracks, Window, frame_name, label
+from mltop.model.rounds import interval_of, time_of
+from mltop.model.snapshot import Round, Snapshot
+from mltop.outputs.tracks import WHOLE, Group, Span, Track, Tracks, Window, frame_name, host_name, label
 
 Write = Callable[[bytes], object]
 
@@ -34,36 +37,38 @@ _KINDS = (b"phase", b"op", *[b"frame"] * _MOST_FRAMES)
 _MOST_FINDINGS = 200
 
 
-def write_chrome(snapshots: Iterable[Snapshot], write: Write, window: Window = WHOLE) -> list[str]:
+def write_chrome(rounds: Iterable[Round], write: Write, window: Window = WHOLE) -> list[str]:
     """A track for each thread, with phases, ops and frames nested in that order. Returns notes for the user."""
     about = {"exporter": f"mltop {__version__}", "spans": "Host time from stack samples, not GPU kernel time."}
     write(b'{"displayTimeUnit":"ms","otherData":%b,"traceEvents":[\n' % encode(about))
     tracks, ids = Tracks(window), _Ids()
-    findings = _Findings(write, tracks, ids)
+    findings, hosts = _Findings(write, tracks, ids), _Hosts(write, tracks, ids)
     nests: dict[Track, _Nest] = {}
-    for snapshot in snapshots:
-        tracks.advance(snapshot)
-        if tracks.in_window:
-            write(b"".join(_counters(snapshot, tracks.interval_us[0])))
-            findings.add(snapshot.findings)
+    for snapshots in rounds:
         present = set()
-        for group, process in tracks.sampled(snapshot):
-            present.add(group)
-            if process.profile and process.profile.timeline:
-                levels = _levels_in(process.profile)
-                for span in tracks.spans(group, process.profile.timeline):
-                    if span.track not in nests:
-                        nests[span.track] = _Nest(write, *ids.of(span.track))
-                    nests[span.track].add(span, levels(span.stack))
+        for snapshot in tracks.advance(snapshots):
+            if tracks.covers(snapshot.time):
+                write(b"".join(_counters(snapshot, hosts.pid_of(snapshot), tracks.interval_us[0])))
+            for group, process in tracks.sampled(snapshot):
+                present.add(group)
+                if process.profile and process.profile.timeline:
+                    levels = _levels_in(process.profile)
+                    for span in tracks.spans(group, process.profile.timeline):
+                        if span.track not in nests:
+                            nests[span.track] = _Nest(write, *ids.of(span.track))
+                        nests[span.track].add(span, levels(span.stack))
+        if tracks.covers(time_of(snapshots)):
+            findings.add(snapshots)
+            hosts.add(snapshots)
         for track in [track for track in nests if track.group not in present]:
             nests.pop(track).close(early=True)
     for nest in nests.values():
         nest.close()
-    findings.add(())
-    for event in ids.names(tracks.groups):
+    findings.close()
+    for event in (*ids.names(groups := tracks.groups), *hosts.close(len(groups) + 1)):
         write(encode(event) + b",\n")
     write(encode(_metadata("process_sort_index", _HOST_PID, sort_index=0)) + b",\n")
-    write(encode(_metadata("process_name", _HOST_PID, name=tracks.host)) + b"\n]}\n")
+    write(encode(_metadata("process_name", _HOST_PID, name=tracks.title)) + b"\n]}\n")
     lack = "Stacks without a timeline are left out. Use --format speedscope, or save the lines with --timeline."
     return tracks.notes + [lack] * tracks.lacked_timelines
 
@@ -93,6 +98,49 @@ class _Ids:
             yield _metadata("process_sort_index", pid, sort_index=place)
             for track in filter(self._tids.__contains__, group.tracks.values()):
                 yield _metadata("thread_name", pid, name=f"{track.name} (sampled)") | {"tid": self._tids[track]}
+
+
+class _Hosts:
+    """Of several, each has a group for its counters. A span there marks the time in which it was not reached."""
+
+    def __init__(self, write: Write, tracks: Tracks, ids: _Ids) -> None:
+        self._write, self._tracks, self._ids = write, tracks, ids
+        self._pids: dict[str, int] = {}
+        self._absences: dict[str, dict[str, Any]] = {}
+        self._named: set[int] = set()
+        self._latest: Round = ()
+
+    def pid_of(self, snapshot: Snapshot) -> int:
+        if snapshot.remote is None or snapshot.remote.host_count == 1:
+            return _HOST_PID
+        if snapshot.host.name not in self._pids:
+            self._pids[snapshot.host.name] = next(self._ids.spare)
+        return self._pids[snapshot.host.name]
+
+    def add(self, snapshots: Round) -> None:
+        began = (
+            time_of(self._latest) if self._latest else time_of(snapshots) - timedelta(seconds=interval_of(snapshots))
+        )
+        self._latest, (began_us, now_us) = snapshots, map(self._tracks.time_us, (began, time_of(snapshots)))
+        for snapshot in snapshots:
+            name, transport = snapshot.host.name, snapshot.source("transport")
+            if transport and not snapshot.reached:
+                pid = self.pid_of(snapshot)
+                event = {"ph": "X", "name": "not reached", "cat": "transport", "pid": pid, "tid": pid, "ts": began_us}
+                absence = self._absences.setdefault(name, event)
+                absence |= {"dur": max(now_us - absence["ts"], 1), "args": {"detail": transport.detail}}
+                self._named.add(pid)
+            elif name in self._absences:
+                self._write(encode(self._absences.pop(name)) + b",\n")
+
+    def close(self, first_place: int) -> Iterator[dict[str, Any]]:
+        yield from self._absences.values()
+        for place, snapshot in enumerate(self._latest, first_place):
+            if (pid := self.pid_of(snapshot)) != _HOST_PID:
+                yield _metadata("process_name", pid, name=host_name(snapshot))
+                yield _metadata("process_sort_index", pid, sort_index=place)
+            if pid in self._named:
+                yield _metadata("thread_name", pid, name="connection") | {"tid": pid}
 
 
 class _Nest:
@@ -132,13 +180,16 @@ class _Findings:
         self._open: dict[str, dict[str, Any]] = {}
         self._free: dict[str, list[tuple[int, int]]] = {}  # by kind: a thread, and since when
 
-    def add(self, findings: tuple[Finding, ...]) -> None:
-        current = {each.id: each for each in findings[:_MOST_FINDINGS]}
-        for key in [key for key in self._open if key not in current]:
+    def close(self, kept: Container[str] = ()) -> None:
+        for key in [key for key in self._open if key not in kept]:
             event = self._open.pop(key)
             self._write(encode(event) + b",\n")
             self._free.setdefault(event["name"], []).append((event["tid"], event["ts"] + event["dur"] + 1))
-        now_us = self._tracks.interval_us[1]
+
+    def add(self, snapshots: Round) -> None:
+        current = {each.id: each for each in gather_findings(snapshots)[:_MOST_FINDINGS]}
+        self.close(current)
+        now_us = self._tracks.time_us(time_of(snapshots))
         for key, finding in current.items():
             if key not in self._open:
                 tid, free_us = self._thread_for(kind := label(finding.kind))
@@ -159,7 +210,8 @@ class _Findings:
 
 
 def _describe(finding: Finding) -> dict[str, object]:
-    return {name: getattr(finding, name) for name in ("severity", "summary", "advice", "site", "pids", "ranks")}
+    fields = ("severity", "summary", "advice", "site", "host", "pids", "ranks")
+    return {name: getattr(finding, name) for name in fields}
 
 
 def _levels_in(profile: Profile) -> Callable[[TimedStack], tuple[bytes, ...]]:
@@ -186,12 +238,12 @@ def _metadata(kind: str, pid: int, **args: object) -> dict[str, Any]:
     return {"ph": "M", "name": kind, "pid": pid, "args": args}
 
 
-def _counters(snapshot: Snapshot, start_us: int) -> Iterator[bytes]:
+def _counters(snapshot: Snapshot, pid: int, start_us: int) -> Iterator[bytes]:
     """Viewers hold a value until the next, so it stands at the start of the interval that it was measured over."""
     parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, HOST_FIGURES)]
     parts += [(f"GPU {gpu.index} ", gpu, _GPU_COUNTERS) for gpu in snapshot.gpus if gpu.state == "ok"]
     parts += [(f"{link.name} ", link, _LINK_COUNTERS) for link in snapshot.links]
-    form = b'{"ph":"C","name":%%b,"pid":%d,"ts":%d,"args":{"value":%%a}},\n' % (_HOST_PID, start_us)
+    form = b'{"ph":"C","name":%%b,"pid":%d,"ts":%d,"args":{"value":%%a}},\n' % (pid, start_us)
     for prefix, part, names in parts:
         for name in names:
             if (value := getattr(part, name)) is not None and abs(value) < 2**63:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
+from mltop.analysis.jobs import SERVERS
+from mltop.model.hosts import host_ranges
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import StackFrame, TimedStack
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=timezone.utc), timedelta(microseconds=1)
@@ -31,7 +33,7 @@ class Group:
 
     pid: int
     name: str = ""
-    place: int = 0
+    place: tuple[str, int, int, bool] = ("", 0, 0, False)
     tracks: dict[str, "Track"] = field(default_factory=dict)
 
     def track(self, thread: str) -> "Track":
@@ -61,15 +63,21 @@ class Tracks:
     def __init__(self, window: Window) -> None:
         self._since_us = max(_microseconds(window.since or _EPOCH), 0)
         self._until_us = _microseconds(window.until) if window.until else 2**63
-        self._groups: dict[ProcessKey, Group] = {}
-        self._shift_us, self._now_us = 0, -(2**63)
-        self.host = ""
-        self.in_window = self.lacked_timelines = False
+        self._groups: dict[tuple[int, ProcessKey], Group] = {}
+        self._shift_us = self._now_us = self._seat = 0
+        self._ends_us: dict[int, int] = {}  # of each host's latest snapshot
+        self._latest: Round = ()
+        self.lacked_timelines = False
         self.interval_us = (0, 0)  # the part of the snapshot's interval that is in the window
 
     @property
+    def title(self) -> str:
+        names = label(host_ranges(each.host.name for each in self._latest))
+        return names + next(filter(None, map(_simulated, self._latest)), "")
+
+    @property
     def groups(self) -> list[Group]:
-        """By rank, each trainer followed by its workers."""
+        """By rank, each trainer followed by its workers. Servers come after them."""
         return sorted(self._groups.values(), key=lambda group: group.place)
 
     @property
@@ -77,14 +85,25 @@ class Tracks:
         went_back = f"The clock went back by {self._shift_us / 1e6:.1f} s in all. Later times are moved on by that."
         return [went_back] if self._shift_us else []
 
-    def advance(self, snapshot: Snapshot) -> None:
-        wall_us, interval_us = _microseconds(snapshot.time), round(snapshot.interval_s * 1e6)
-        if wall_us + self._shift_us <= self._now_us:
-            self._shift_us = self._now_us + interval_us - wall_us
-        began_us, self._now_us = self._now_us, wall_us + self._shift_us
-        self.interval_us = self._clip(max(began_us, self._now_us - interval_us)), self._clip(self._now_us)
-        self.in_window = self._since_us <= wall_us <= self._until_us
-        self.host = label(snapshot.host.name) + _simulated(snapshot)
+    def advance(self, snapshots: Round) -> Iterator[Snapshot]:
+        """Gives those that were reached. Each is the current one for the other methods until the next is taken."""
+        self._latest = snapshots
+        reached = {seat: each for seat, each in enumerate(snapshots) if each.reached}
+        ends_us = self._ends_us
+        behind = [(ends_us[seat] - _microseconds(each.time), each) for seat, each in reached.items() if seat in ends_us]
+        # All hosts are on one clock, so where only some go back, it is the correction of theirs that has changed.
+        if behind and all(by_us >= self._shift_us for by_us, _ in behind):
+            self._shift_us = max(by_us + round(each.interval_s * 1e6) for by_us, each in behind)
+        for seat, snapshot in reached.items():
+            self._seat, wall_us = seat, _microseconds(snapshot.time)
+            now_us = self._now_us = wall_us + self._shift_us
+            began_us = max(ends_us.get(self._seat, -(2**63)), now_us - round(snapshot.interval_s * 1e6))
+            ends_us[self._seat] = max(now_us, began_us)
+            self.interval_us = self._clip(began_us), self._clip(ends_us[self._seat])
+            yield snapshot
+
+    def covers(self, time: datetime) -> bool:
+        return self._since_us <= _microseconds(time) <= self._until_us
 
     def time_us(self, time: datetime) -> int:
         return self._clip(_microseconds(time) + self._shift_us)
@@ -94,11 +113,13 @@ class Tracks:
             for process in (trainer, *trainer.workers):
                 if process.profile:
                     self.lacked_timelines |= process.profile.timeline is None and bool(process.profile.stacks)
-                    if (group := self._groups.get(process.key)) is None:
-                        group = self._groups[process.key] = Group(process.pid)
-                    group.name = _process_name(process, trainer) + _simulated(snapshot)
+                    if (group := self._groups.get((self._seat, process.key))) is None:
+                        group = self._groups[self._seat, process.key] = Group(process.pid)
+                    where = f" on {label(snapshot.host.name)}" if snapshot.remote else ""
+                    group.name = _process_name(process, trainer) + where + _simulated(snapshot)
                     rank = _UNRANKED if trainer.rank is None else min(max(trainer.rank, 0), _UNRANKED)
-                    group.place = 2 * rank + (process is not trainer)
+                    role = trainer.role if trainer.role in SERVERS else ""
+                    group.place = role or "", rank, self._seat, process is not trainer
                     yield group, process
 
     def spans(self, group: Group, timeline: tuple[TimedStack, ...]) -> Iterator[Span]:
@@ -134,6 +155,10 @@ def _process_name(process: Process, trainer: Process) -> str:
     if process.rank is None:
         return label(process.name or "process")
     return label(f"{'rank' if process.role in (None, 'chief', 'worker') else process.role} {process.rank}")
+
+
+def host_name(snapshot: Snapshot) -> str:
+    return label(snapshot.host.name) + _simulated(snapshot)
 
 
 def _simulated(snapshot: Snapshot) -> str:

@@ -23,7 +23,7 @@ phases.other kind counted speed_bits_per_s tx_bytes rx_bytes tx_bytes_per_s rx_b
 
 def table(*snapshots):
     file = io.BytesIO()
-    write_csv(snapshots, file.write)
+    write_csv(zip(snapshots), file.write)
     head, *rows = csv.reader(io.StringIO(file.getvalue().decode()))
     return [dict(zip(head, row, strict=True)) for row in rows]
 

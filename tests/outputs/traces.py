@@ -10,7 +10,7 @@ from mltop.outputs.tracks import WHOLE
 
 def trace_of(snapshots, window=WHOLE):
     file = io.BytesIO()
-    write_chrome(snapshots, file.write, window)
+    write_chrome(zip(snapshots), file.write, window)
     return json.loads(file.getvalue())["traceEvents"]
 
 

@@ -34,7 +34,7 @@ def serving(snapshots, token=None, **options):
     """In this process, so that a test decides when snapshots come. Gives the URL and the site."""
     site = Site(0.1)
     for snapshot in snapshots:
-        site.add(snapshot)
+        site.add((snapshot,))
     with Listener(ip_address("127.0.0.1"), 0, site, token, **options) as listener:
         yield listener.url, site
 

@@ -9,7 +9,7 @@ from tests.web.serving import TOKEN, serving
 
 def catch_up(browser, site, snapshots):
     for snapshot in snapshots:
-        site.add(snapshot)
+        site.add((snapshot,))
     eventually(lambda: browser.one("main").get_attribute("data-time") == snapshots[-1].time.isoformat())
 
 

@@ -18,9 +18,9 @@ from tests.web import hostile
 
 def account_of(snapshots):
     first, *rest = snapshots
-    account = Account(first)
+    account = Account((first,))
     for snapshot in rest:
-        account.add(snapshot)
+        account.add((snapshot,))
     return account
 
 

@@ -88,7 +88,7 @@ def test_idle_clients_neither_block_others_nor_pile_up():
         before = threading.active_count()
         for number in range(3 * MOST_CLIENTS):
             idle.enter_context(connect(url)).sendall(b"GET / HT" * (number % 2))
-        site.add(played()[1])
+        site.add((played()[1],))
         assert json.loads(fetch(f"{url}snapshot.json").body)["time"] == json.loads(encode(played()[1].time))
         eventually(lambda: threading.active_count() <= before + MOST_CLIENTS, 10)
 

@@ -1,95 +1,126 @@
 """The account of a run."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from datetime import timedelta
-from typing import Any
 
 from mltop.analysis.exits import EXITED
-from mltop.analysis.rates import total
+from mltop.analysis.jobs import SERVERS
+from mltop.analysis.rates import mean, total
 from mltop.analysis.run.buckets import Buckets
 from mltop.analysis.run.episodes import Episodes
-from mltop.analysis.run.job import JobAccount
-from mltop.model.process import Process
+from mltop.analysis.run.hosts import GPU_FIGURES, HOST_FIGURES, HostAccounts, figures_of
+from mltop.analysis.run.job import JobAccount, Placed, role_of
+from mltop.model.hosts import host_ranges
+from mltop.model.rounds import interval_of, time_of
 from mltop.model.run import Run
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 
-GPU_FIGURES = ("util_pct", "sm_active_pct", "tensor_active_pct", "dram_active_pct", "memory_used_bytes", "power_w")
-HOST_FIGURES = (
-    "cpu_pct",
-    "memory_used_bytes",
-    "network_rx_bytes_per_s",
-    "network_tx_bytes_per_s",
-    "rdma_rx_bytes_per_s",
-    "rdma_tx_bytes_per_s",
-)
+MOST_HOSTS_APART = 8
+SPREAD = ("highest", "mean", "lowest")
 _MOST_JOBS, _BUCKETS = 64, 480
 
 
 class Account:
-    """`buckets` has the host's figures by name, and each GPU's by (index, name)."""
+    """Of one host, `buckets` has its figures by name, and each GPU's by (index, name). Of several, it has those of
+    `figures_of` by (the host's number, name), and of more than MOST_HOSTS_APART by (one of SPREAD, name)."""
 
-    def __init__(self, first: Snapshot) -> None:
+    def __init__(self, first: Round) -> None:
         self.buckets = Buckets(_BUCKETS)
-        self.last = self.last_with_job = self._first = first
+        self.last = self.last_with_job = first
+        self._start = time_of(first) - timedelta(seconds=interval_of(first))
         self._jobs: dict[str, JobAccount] = {}
+        self._hosts = HostAccounts()
         self._episodes = Episodes()
-        self._count, self._wall_s, self._gpu_s = 0, 0.0, 0.0
+        self._count, self._wall_s, self._gpu_s, self._simulated = 0, 0.0, 0.0, False
         self._energy_j: float | None = None
         self.add(first)
 
     @property
     def jobs(self) -> list[JobAccount]:
-        """In the order of a Run's."""
-        return sorted(self._jobs.values(), key=lambda job: -job.worked_s)[:_MOST_JOBS]
+        """In the order of a Run's. Servers come after their workers, however many they are."""
 
-    def add(self, snapshot: Snapshot) -> None:
-        interval_s, answering = snapshot.interval_s, [gpu for gpu in snapshot.gpus if gpu.state == "ok"]
-        self.last = snapshot
-        if any(each.state != EXITED for each in snapshot.processes) or not self.last_with_job.processes:
-            self.last_with_job = snapshot
-        self._count, self._wall_s = self._count + 1, self._wall_s + interval_s
-        self._gpu_s += interval_s * len(snapshot.gpus)
-        if (power_w := total(gpu.power_w for gpu in answering)) is not None:
-            self._energy_j = (self._energy_j or 0) + power_w * interval_s
-        figures: dict[Any, float | None] = {name: getattr(snapshot.host, name) for name in HOST_FIGURES}
-        figures |= {(gpu.index, name): getattr(gpu, name) for gpu in answering for name in GPU_FIGURES}
-        self.buckets.next(snapshot.time).add_figures(figures, interval_s or 1)
-        self._episodes.add(snapshot)
+        def order(job: JobAccount) -> tuple[float, bool]:
+            workers = self._jobs.get(job.key.removesuffix(f"/{job.role}"), job) if job.role in SERVERS else job
+            return -min(job.worked_s, workers.worked_s), workers is not job
 
-        teams = _teams(snapshot)
+        return sorted(self._jobs.values(), key=order)[:_MOST_JOBS]
+
+    def add(self, snapshots: Round) -> None:
+        reached, round_s = [each for each in snapshots if each.reached], self._hosts.add(snapshots)
+        self.last = snapshots
+        self.last_with_job = tuple(map(_with_job, self.last_with_job, snapshots))
+        self._count, self._wall_s = self._count + 1, self._wall_s + round_s
+        self._simulated |= any(each.simulated for each in snapshots)
+        for snapshot in reached:
+            self._gpu_s += snapshot.interval_s * len(snapshot.gpus)
+            if (power_w := total(gpu.power_w for gpu in snapshot.gpus if gpu.state == "ok")) is not None:
+                self._energy_j = (self._energy_j or 0) + power_w * snapshot.interval_s
+        graphed = _of_hosts(snapshots) if snapshots[1:] else _of_host(reached[0]) if reached else {}
+        self.buckets.next(time_of(snapshots)).add_figures(graphed, round_s or 1)
+        self._episodes.add(snapshots)
+
+        teams = _teams(reached)
         if len(self._jobs) > 2 * _MOST_JOBS:
             kept = {job.key for job in self.jobs}
             self._jobs = {key: job for key, job in self._jobs.items() if key in kept or key in teams}
+        silent = {each.host.name for each in snapshots if not each.reached}
+        findings = [finding for each in snapshots for finding in each.findings]
         for key, members in teams.items():
             if key not in self._jobs and len(self._jobs) < 4 * _MOST_JOBS:
-                self._jobs[key] = JobAccount(key, members[0])
+                self._jobs[key] = JobAccount(key, members[0].process)
             if key in self._jobs:
-                self._jobs[key].add(snapshot, members)
+                self._jobs[key].add(members, findings, silent)
 
     def result(self, losses: tuple[str, ...] = ()) -> Run:
-        first = self._first
         return Run(
-            host=first.host.name,
-            simulated=first.simulated or self.last.simulated,
-            start=first.time - timedelta(seconds=first.interval_s),
-            end=self.last.time,
+            host=host_ranges(each.host.name for each in self.last),
+            hosts=self._hosts.result(),
+            simulated=self._simulated,
+            start=self._start,
+            end=time_of(self.last),
             wall_s=round(self._wall_s, 2),
             snapshot_count=self._count,
             gpu_hours=round(self._gpu_s / 3600, 5),
             energy_wh=None if self._energy_j is None else round(self._energy_j / 3600, 3),
             jobs=tuple(job.result() for job in self.jobs),
             findings=self._episodes.findings,
-            unchecked=self._episodes.unchecked,
+            unchecked=self._episodes.unchecked(self.last),
             losses=losses,
         )
 
 
-def _teams(snapshot: Snapshot) -> dict[str, list[Process]]:
+def _with_job(before: Snapshot, now: Snapshot) -> Snapshot:
+    if not now.reached:
+        return before if before.reached else now
+    running = any(each.state != EXITED for each in now.processes)
+    return now if running or not (before.processes and before.reached) else before
+
+
+def _of_host(snapshot: Snapshot) -> Mapping[Hashable, float | None]:
+    figures: dict[Hashable, float | None] = {name: getattr(snapshot.host, name) for name in HOST_FIGURES}
+    answering = (gpu for gpu in snapshot.gpus if gpu.state == "ok")
+    return figures | {(gpu.index, name): getattr(gpu, name) for gpu in answering for name in GPU_FIGURES}
+
+
+def _of_hosts(snapshots: Round) -> Mapping[Hashable, float | None]:
+    figures = list(map(figures_of, snapshots))
+    if len(figures) <= MOST_HOSTS_APART:
+        return {(number, name): value for number, own in enumerate(figures) for name, value in own.items()}
+    spread: dict[Hashable, float | None] = {}
+    for name in next(filter(None, figures), ()):
+        if known := [value for own in figures if (value := own.get(name)) is not None]:
+            spread.update(zip(((each, name) for each in SPREAD), (max(known), mean(known), min(known)), strict=True))
+    return spread
+
+
+def _teams(snapshots: list[Snapshot]) -> dict[str, list[Placed]]:
     teams = defaultdict(list)
-    for process in sorted(snapshot.processes, key=lambda each: each.rank or 0):
+    everyone = (Placed(snapshot, process) for snapshot in snapshots for process in snapshot.processes)
+    for each in sorted(everyone, key=lambda each: each.process.rank or 0):
+        process, host = each.process, f"@{each.host}" if each.host else ""
         if process.role not in ("launcher", "loader"):
-            role = "" if process.role in (None, "chief", "worker") else f"/{process.role}"
-            teams[
-                f"{process.job}{role}" if process.job else f"{process.pid}@{process.start_time.timestamp():.0f}"
-            ].append(process)
+            role = f"/{process.role}" if role_of(process) else ""
+            lone = f"{process.pid}@{process.start_time.timestamp():.0f}{host}"
+            teams[f"{process.job}{role}" if process.job else lone].append(each)
     return teams

@@ -5,11 +5,12 @@ the GPU is idle.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mltop.analysis.rates import mean
-from mltop.model.process import Process, ProcessKey
+from mltop.model.process import Process
 from mltop.model.run import BUDGET
 
 # Long enough for the most delayed rank not to be chosen by chance, and short enough for that rank to change.
@@ -17,6 +18,15 @@ _BLOCK_S, _LONGEST_BLOCK_S = 60, 600
 _STANDING_S = 2
 _HIDEABLE = ("data", "checkpoint", "compile", "logging", "other")
 _DELAYS = (*_HIDEABLE, "evaluation")
+
+
+class Contribution(NamedTuple):
+    """What a rank adds in one snapshot."""
+
+    key: Hashable
+    process: Process
+    seconds: Mapping[str, float]  # by phase
+    util_pct: float | None  # of its GPUs
 
 
 @dataclass
@@ -40,26 +50,21 @@ class _Rank:
 class Budget:
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(BUDGET, 0.0)
-        self._ranks: defaultdict[ProcessKey, _Rank] = defaultdict(_Rank)
+        self._ranks: defaultdict[Hashable, _Rank] = defaultdict(_Rank)
         self._block_s = 0.0
         self._stalled = self._collectives_hidden = self._collectives_measured = False
 
-    def add(
-        self,
-        ranks: Sequence[tuple[Process, Mapping[str, float], float | None]],
-        interval_s: float,
-        stalled_s: float | None,
-    ) -> None:
-        """Each rank comes with its new seconds by phase, and its GPUs' utilization. `stalled_s` is the stall's age."""
+    def add(self, ranks: Sequence[Contribution], interval_s: float, stalled_s: float | None) -> None:
+        """`stalled_s` is the stall's age."""
         if stalled_s is not None:
             if not self._stalled:
-                self._take_back([process for process, *_ in ranks], stalled_s - interval_s)
+                self._take_back(ranks, stalled_s - interval_s)
             self._seconds["stalled"] += interval_s
         self._stalled = stalled_s is not None
         if self._stalled:
             return
-        for process, phases, util_pct in ranks:
-            rank = self._ranks[process.key]
+        for key, process, phases, util_pct in ranks:
+            rank = self._ranks[key]
             for phase, seconds in phases.items():
                 rank.seconds[phase] += seconds
             if util_pct is not None:
@@ -70,7 +75,7 @@ class Budget:
             self._collectives_hidden |= bool(process.gpus) and (process.world_size or 1) > 1
         self._block_s += interval_s
         # What may turn out to be a stall stays in the block, from which it can be taken back.
-        standing = all(process.profile and process.profile.unchanged_s > _STANDING_S for process, *_ in ranks)
+        standing = all(process.profile and process.profile.unchanged_s > _STANDING_S for _, process, *_ in ranks)
         if self._block_s >= (_LONGEST_BLOCK_S if standing else _BLOCK_S):
             self._seconds, self._block_s = self._with_block(), 0
             self._ranks.clear()
@@ -87,14 +92,14 @@ class Budget:
             return known | {"productive": productive, "communication": None}
         return known
 
-    def _take_back(self, processes: Sequence[Process], seconds: float) -> None:
+    def _take_back(self, ranks: Sequence[Contribution], seconds: float) -> None:
         """A stall is found only after a while."""
         seconds = min(max(seconds, 0), self._block_s)
         self._block_s -= seconds
         self._seconds["stalled"] += seconds
-        for process in processes:
+        for key, process, *_ in ranks:
             if process.profile and (op := process.profile.current_op):
-                rank = self._ranks[process.key]
+                rank = self._ranks[key]
                 rank.seconds[op.phase] = max(rank.seconds[op.phase] - seconds, 0)
                 del rank.idle_pcts[round(len(rank.idle_pcts) * self._block_s / max(self._block_s + seconds, 1e-9)) :]
 

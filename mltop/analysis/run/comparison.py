@@ -10,6 +10,8 @@ from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, PAUSES
 from mltop.analysis.findings.words import PHASE_WORDS, capital
 from mltop.analysis.profiles import LIVE_WINDOW_S
 from mltop.analysis.run.buckets import Bucket
+from mltop.analysis.run.episodes import names_job
+from mltop.analysis.run.hosts import describe_absences
 from mltop.analysis.run.job import JobAccount
 from mltop.analysis.run.significance import LEAST_SHARE, is_only_in_one, margin_of
 from mltop.model.comparison import Change, Comparison
@@ -63,8 +65,7 @@ class _Side:
         return 100 - sum(bucket.share_pct(phase) or 0 for phase in self._seldom)
 
     def site(self, phase: str, op: str | None) -> str | None:
-        pids = {each.pid for each in self.job.members}
-        slow = (each.site for each in self._findings if each.kind == "input_bound" and pids.intersection(each.pids))
+        slow = (each.site for each in self._findings if each.kind == "input_bound" and names_job(each, self.job))
         if (phase, op) == ("data", None) and (site := next(slow, None)):
             return site  # which can be a loader worker's
         return next((each.site for each in self.job.ops if each.phase == phase and op in (None, each.name)), None)
@@ -198,6 +199,7 @@ def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]
     for letter, side, run in zip("AB", pair, runs, strict=True):
         if run.jobs[1:]:
             yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
+        yield from (f"In {letter}, {each}" for each in describe_absences(run.hosts, reasons=False))
         if side.job.phases is None:
             yield f"{letter} has no stacks, so steps, phases and ops cannot be compared."
         elif side.step_s is None:
@@ -206,6 +208,9 @@ def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]
             yield f"{letter} is too short to tell how much it varies. Record 20 s or more."
     if not per_step and all(side.step_s for side in pair):
         yield "One run counts optimizer steps and the other microbatches, so phases and ops are shares of the time."
+    before, after = (len({each.host for each in side.job.members}) for side in pair)
+    if before != after:
+        yield f"A's job was seen on {plural(before, 'host')}, and B's on {after}."
     if pair.before.job.members[1:] or pair.after.job.members[1:]:
         yield "Times are means over the ranks, and memory and traffic are sums."
 

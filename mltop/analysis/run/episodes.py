@@ -1,14 +1,17 @@
 """The findings of a run, each with its beginning and its end."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from mltop.analysis.cluster.gathering import gather_unchecked, merge_findings
 from mltop.analysis.exits import EXITED
 from mltop.model.finding import KINDS, Finding, Unchecked
-from mltop.model.snapshot import Snapshot
+from mltop.model.run import JobRun, Member, Run
+from mltop.model.snapshot import Round
 
-_MOST = 200
+_MOST, _MORE_FOR_A_HOST = 200, 2
 _MOSTLY = 0.8
 
 
@@ -16,44 +19,96 @@ class Episodes:
     def __init__(self) -> None:
         self._open: dict[str, Finding] = {}
         self._ended: list[Finding] = []
-        self._unchecked: Counter[str] = Counter()
-        self._reasons: dict[str, Unchecked] = {}
-        self._count = 0
+        self._unchecked: Counter[tuple[int, str]] = Counter()  # by the host's number, and the kind
+        self._reasons: dict[tuple[int, str], Unchecked] = {}
+        self._count, self._most = 0, _MOST
 
-    def add(self, snapshot: Snapshot) -> None:
-        before, self._open = self._open, {}
-        for finding in snapshot.findings[:_MOST]:
-            known = before.pop(finding.id, finding)
-            # While a finding fades, its figures no longer show what it was. A stall only gets longer.
-            settled = (snapshot.time - known.since).total_seconds() > 30 and finding.kind not in (
-                "stalled",
-                "rank_lost",
-            )
-            better = finding.seriousness > known.seriousness or (
-                finding.seriousness == known.seriousness and not settled
-            )
-            self._open[finding.id] = replace(finding if better else known, since=known.since, until=snapshot.time)
-        self._ended += before.values()
-        if len(self._ended) > 2 * _MOST:
-            self._ended = _by_importance(self._ended)[:_MOST]
+    def add(self, snapshots: Round) -> None:
+        before, self._most = self._open, _MOST + _MORE_FOR_A_HOST * (len(snapshots) - 1)
+        # That a host is silent does not end what it had found.
+        silent = {each.host.name for each in snapshots if not each.reached}
+        self._open = {key: each for key, each in before.items() if each.host in silent and not each.hosts}
+        for snapshot in snapshots:
+            for finding in snapshot.findings[:_MOST]:
+                known = before.get(finding.id, finding)
+                # While a finding fades, its figures no longer show what it was. A stall only gets longer.
+                fades = finding.kind not in ("stalled", "rank_lost")
+                settled = fades and (snapshot.time - known.since).total_seconds() > 30
+                better = finding.seriousness > known.seriousness or (
+                    finding.seriousness == known.seriousness and not settled
+                )
+                self._open[finding.id] = replace(finding if better else known, since=known.since, until=snapshot.time)
+        # A finding across hosts takes a few rounds to be sure, and then replaces what each host said by itself.
+        begun = {each.kind: key for key, each in self._open.items() if each.hosts and key not in before}
+        for ended in [each for key, each in before.items() if key not in self._open]:
+            if ended.hosts or ended.kind not in begun:
+                self._ended.append(ended)
+            elif ended.host in (heir := self._open[begun[ended.kind]]).hosts:
+                self._open[heir.id] = replace(heir, since=min(heir.since, ended.since))
+        if len(self._ended) > 2 * self._most:
+            self._ended = _by_importance(self._ended)[: self._most]
         # Once the job has ended, nothing can be checked.
-        running = any(each.state != EXITED for each in snapshot.processes)
+        running = any(process.state != EXITED for each in snapshots for process in each.processes)
+        running |= bool(self._count) and len(silent) == len(snapshots)
         if running and not self._count:
             self._unchecked.clear()
         if running or not self._count:
             self._count += running
-            known_kinds = {each.kind: each for each in snapshot.unchecked if each.kind in KINDS}
-            self._unchecked.update(known_kinds.keys())
-            self._reasons = self._reasons | known_kinds
+            for number, snapshot in enumerate(snapshots):
+                known_kinds = {(number, each.kind): each for each in snapshot.unchecked if each.kind in KINDS}
+                self._unchecked.update(known_kinds.keys())
+                self._reasons |= known_kinds
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return tuple(_by_importance([*self._ended, *self._open.values()])[:_MOST])
+        return tuple(_by_importance([*self._ended, *self._open.values()])[: self._most])
 
-    @property
-    def unchecked(self) -> tuple[Unchecked, ...]:
-        mostly = (kind for kind, count in self._unchecked.items() if count >= _MOSTLY * self._count)
-        return tuple(self._reasons[kind] for kind in sorted(mostly, key=KINDS.index))
+    def unchecked(self, hosts: Round) -> tuple[Unchecked, ...]:
+        def of(number: int) -> tuple[Unchecked, ...]:
+            counts = ((kind, self._unchecked[number, kind]) for kind in KINDS)
+            return tuple(
+                self._reasons[number, kind] for kind, count in counts if count >= max(_MOSTLY * self._count, 1)
+            )
+
+        return gather_unchecked(tuple(replace(each, unchecked=of(number)) for number, each in enumerate(hosts)))
+
+
+def names(finding: Finding, member: Member) -> bool:
+    """Whether it has that process among its causes. Of other hosts than its own, it knows only the ranks."""
+    if member.host in (None, finding.host):
+        return member.pid in finding.pids
+    return member.host in finding.hosts and member.rank in finding.ranks
+
+
+def names_job(finding: Finding, job: JobRun) -> bool:
+    return any(names(finding, each) for each in job.members)
+
+
+def gather_episodes(run: Run) -> tuple[Finding, ...]:
+    """For people. Each summary names its host, and what many hosts had alike at one time is said once."""
+    if not run.hosts:
+        return run.findings
+    alike: defaultdict[object, list[Finding]] = defaultdict(list)
+    for number, each in enumerate(run.findings):
+        alike[number if each.hosts else (each.id.partition("@")[0], each.severity, each.site)].append(each)
+    merged = (
+        replace(merge_findings(group)[0], until=max(each.until or each.since for each in group))
+        for findings in alike.values()
+        for group in _overlapping(findings)
+    )
+    return tuple(_by_importance(list(merged)))
+
+
+def _overlapping(findings: list[Finding]) -> Iterator[list[Finding]]:
+    first, *rest = sorted(findings, key=lambda each: each.since)
+    group, end = [first], first.until or first.since
+    for each in rest:
+        if each.since > end:
+            yield group
+            group = []
+        group.append(each)
+        end = max(end, each.until or each.since)
+    yield group
 
 
 def _by_importance(findings: list[Finding]) -> list[Finding]:

@@ -1,63 +1,100 @@
 """The account of one job."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from datetime import timedelta
 from itertools import dropwhile
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from mltop.analysis.exits import EXITED
 from mltop.analysis.findings.shares import PAUSES, share
 from mltop.analysis.rates import mean, total
 from mltop.analysis.run.buckets import Bucket, Buckets
-from mltop.analysis.run.budget import Budget
+from mltop.analysis.run.budget import Budget, Contribution
 from mltop.analysis.run.spent import Place, time_spent
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
-from mltop.model.process import Process, ProcessKey
+from mltop.model.process import Process
 from mltop.model.profile import PHASES, Op, Profile
+from mltop.model.rounds import interval_of, time_of
 from mltop.model.run import JobRun, Member
 from mltop.model.snapshot import Snapshot
 
 _MOST_PLACES, _MOST_OPS, _MOST_MEMBERS, _BUCKETS = 4000, 100, 1024, 240
+_MEMBERS_FOR_A_HOST = 16
 _STANDSTILLS = ("stalled", "rank_lost")
 _STANDING_S, _STEP_COVERAGE = 3, 0.6
 
 
+class Placed(NamedTuple):
+    """A process, with the snapshot that it is in."""
+
+    snapshot: Snapshot
+    process: Process
+
+    @property
+    def host(self) -> str | None:
+        return self.snapshot.host.name if self.snapshot.remote else None
+
+    @property
+    def key(self) -> Hashable:
+        return self.host, self.process.key
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """Those that answer."""
+        used = {use.index for use in self.process.gpus}
+        return [gpu for gpu in self.snapshot.gpus if gpu.index in used and gpu.state == "ok"]
+
+
 class JobAccount:
-    """`buckets` has figures by the names in `_figures`, and seconds by phase and by (phase, op)."""
+    """`buckets` has figures by the names in `_means` and `_sums`, and seconds by phase and by (phase, op)."""
 
     def __init__(self, key: str, first: Process) -> None:
         self.key, self._command = key, first.command
+        self.role = role_of(first)
         self.buckets = Buckets(_BUCKETS)
+        self.has_stacks = False  # a remote host's summaries have only ops
         self.places: Counter[Any] = Counter()  # seconds by Place
         self.wall_s = self.worked_s = self._gpu_s = self._lead_s = 0.0
         self._energy_j: float | None = None
         self._budget, self._step_units = Budget(), Counter[str]()
-        self._members: dict[ProcessKey, tuple[Member, Bucket]] = {}
+        self._members: dict[Hashable, tuple[Member, Bucket]] = {}
+        self._hosts: set[str | None] = set()
         self._codes: dict[str, str] = {}
         self._last: Process | None = None
         self._exited = False
 
-    def add(self, snapshot: Snapshot, members: Sequence[Process]) -> None:
-        interval_s, bucket = snapshot.interval_s, self.buckets.next(snapshot.time)
-        answering = {gpu.index: gpu for gpu in snapshot.gpus if gpu.state == "ok"}
-        ranks = []
-        for process in members:
-            own = [answering[index] for index in {use.index for use in process.gpus} if index in answering]
-            ranks.append((process, self._add_member(snapshot, process, own, bucket), mean(gpu.util_pct for gpu in own)))
-        indices = {use.index for each in members for use in each.gpus}
-        gpus = [answering[index] for index in indices if index in answering]
-        bucket.add_figures(_figures(snapshot, members, gpus), interval_s)
-        self._budget.add(ranks, interval_s, _stalled_s(snapshot, members))
-        self._note_place(members)
+    def add(self, members: Sequence[Placed], findings: Sequence[Finding], silent: Collection[str]) -> None:
+        """`findings` are those of all hosts, and the `silent` ones were not reached."""
+        snapshots = tuple({each.host: each.snapshot for each in members}.values())
+        processes = [each.process for each in members]
+        interval_s, bucket = interval_of(snapshots), self.buckets.next(time_of(snapshots))
+        self._hosts.update(each.host for each in members)
+        whole = self._hosts.isdisjoint(silent)
+        ranks, gpus = [], dict[tuple[str | None, int], Gpu]()
+        for member in members:
+            own = member.gpus
+            gpus |= {(member.host, gpu.index): gpu for gpu in own}
+            seconds = self._add_member(member, own, bucket)
+            ranks.append(Contribution(member.key, member.process, seconds, mean(gpu.util_pct for gpu in own)))
+        answering = list(gpus.values())
+        # A sum that lacks a host would pass for a change in the job.
+        bucket.add_figures(_means(processes, answering) | (_sums(members, answering) if whole else {}), interval_s)
+        self._budget.add(ranks, interval_s, _stalled_s(members, findings))
+        self._note_place(processes, whole=whole)
         self._lead_s = self._lead_s if self.wall_s else interval_s
         self.wall_s += interval_s
-        self._gpu_s += interval_s * len(indices)
-        busy_pct = sum(gpu.util_pct or 0 for gpu in gpus) + min(sum(each.cpu_pct or 0 for each in members), 100) / 10
-        self.worked_s += interval_s * (busy_pct / 100 + 0.01 * len(indices))
-        if (power_w := total(gpu.power_w for gpu in gpus)) is not None:
-            self._energy_j = (self._energy_j or 0) + power_w * interval_s
+        used = {(each.host, use.index): each.snapshot.interval_s for each in members for use in each.process.gpus}
+        self._gpu_s += sum(used.values())
+        cpu_pct = min(sum(each.cpu_pct or 0 for each in processes), 100)
+        busy_pct = sum(gpu.util_pct or 0 for gpu in answering) + cpu_pct / 10
+        self.worked_s += interval_s * (busy_pct / 100 + 0.01 * len(used))
+        drawn = (gpu.power_w * used[key] for key, gpu in gpus.items() if gpu.power_w is not None)
+        if (energy_j := total(drawn)) is not None:
+            self._energy_j = (self._energy_j or 0) + energy_j
         if len(self.places) > 2 * _MOST_PLACES:
             self._coarsen()
 
@@ -67,6 +104,7 @@ class JobAccount:
         members = (_describe(*each, timed=timed) for each in self._members.values())
         return JobRun(
             id=self.key,
+            role=self.role,
             command=self._command,
             start=whole.start - timedelta(seconds=self._lead_s),
             end=whole.end,
@@ -81,10 +119,11 @@ class JobAccount:
             step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
             phases=_phases(whole),
             ops=self._ops(),
-            members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.pid))),
+            members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
         )
 
-    def _add_member(self, snapshot: Snapshot, process: Process, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
+    def _add_member(self, member: Placed, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
+        snapshot, process = member
         phases: defaultdict[str, float] = defaultdict(float)
         ops: defaultdict[tuple[str, str], float] = defaultdict(float)
         for place, seconds in time_spent(process, snapshot.interval_s):
@@ -96,14 +135,19 @@ class JobAccount:
         bucket.add_seconds(ops, 0)
         self.worked_s += (sampled_s - phases.get("idle", 0) - phases.get("other", 0)) / 10
         if profile := process.profile:
+            self.has_stacks |= bool(profile.frames)
             if profile.step_unit in ("optimizer", "microbatch", "unknown"):
                 self._step_units[profile.step_unit] += 1
             if not snapshot.details_age_s and len(self._codes) < _MOST_PLACES:
                 self._codes |= {op.site: op.code for op in profile.ops if op.site and op.code}
-        if process.key in self._members or len(self._members) < _MOST_MEMBERS:
-            known, own = self._members.get(process.key) or (None, Bucket(snapshot.time))
+        most = max(_MOST_MEMBERS, _MEMBERS_FOR_A_HOST * len(self._hosts))
+        if member.key in self._members or len(self._members) < most:
+            known, own = self._members.get(member.key) or (None, Bucket(snapshot.time))
             indices = sorted({*(known.gpus if known else ()), *(use.index for use in process.gpus)})
-            self._members[process.key] = Member(pid=process.pid, rank=process.rank, gpus=tuple(indices)), own
+            self._members[member.key] = (
+                Member(host=member.host, pid=process.pid, rank=process.rank, gpus=tuple(indices)),
+                own,
+            )
             own.add_seconds(phases, sampled_s)
             figures = {"step_s": profile.step_s if profile else None, "cpu_pct": process.cpu_pct}
             own.add_figures(figures | _activity(gpus), snapshot.interval_s)
@@ -115,10 +159,10 @@ class JobAccount:
         later = list(dropwhile(lambda part: not part, known))
         return sum(later) >= max(_STEP_COVERAGE * len(later), len(known) / 4)
 
-    def _note_place(self, members: Sequence[Process]) -> None:
+    def _note_place(self, members: Sequence[Process], *, whole: bool) -> None:
         """The first rank to exit tells why the others did. One that has been replaced since does not."""
         exited = [each for each in members if each.state == EXITED]
-        self._exited = len(exited) == len(members)
+        self._exited = whole and len(exited) == len(members)
         known = self._last
         if known and known.state == EXITED and all(each.rank != known.rank for each in members):
             return
@@ -143,10 +187,13 @@ class JobAccount:
         )
 
 
-def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float | None]:
-    family = [each for process in members for each in (process, *process.workers)]
+def role_of(process: Process) -> str | None:
+    """What sets it apart from the ranks that step together."""
+    return process.role if process.job and process.role not in ("chief", "worker") else None
+
+
+def _means(members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float | None]:
     profiles = [each.profile for each in members if each.profile and each.profile.step_s]
-    job = next((job for job in snapshot.jobs if members[0].pid in job.pids), None)
     return {
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
@@ -154,10 +201,23 @@ def _figures(snapshot: Snapshot, members: Sequence[Process], gpus: Sequence[Gpu]
         "step_known": 1 if profiles else None if all(map(_pauses, members)) else 0,
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
-        "gpu_memory_bytes": total(use.memory_bytes for each in members for use in each.gpus),
+    }
+
+
+def _sums(members: Sequence[Placed], gpus: Sequence[Gpu]) -> dict[str, float | None]:
+    family = [each for _, process in members for each in (process, *process.workers)]
+    firsts = {each.host: each for each in reversed(members)}.values()
+    jobs = [next((job for job in snapshot.jobs if process.pid in job.pids), None) for snapshot, process in firsts]
+
+    def on_all_hosts(name: str) -> float | None:
+        rates = [getattr(job, name) if job else None for job in jobs]
+        return None if None in rates else total(rates)
+
+    return {
+        "gpu_memory_bytes": total(use.memory_bytes for _, each in members for use in each.gpus),
         "rss_bytes": total(each.rss_bytes for each in family),
-        "rdma_tx_bytes_per_s": job.rdma_tx_bytes_per_s if job else None,
-        "rdma_rx_bytes_per_s": job.rdma_rx_bytes_per_s if job else None,
+        "rdma_tx_bytes_per_s": on_all_hosts("rdma_tx_bytes_per_s"),
+        "rdma_rx_bytes_per_s": on_all_hosts("rdma_rx_bytes_per_s"),
         "nvlink_tx_bytes_per_s": total(gpu.nvlink_tx_bytes_per_s for gpu in gpus),
         "tcp_tx_bytes_per_s": total(each.tcp_tx_bytes_per_s for each in family),
         "tcp_rx_bytes_per_s": total(each.tcp_rx_bytes_per_s for each in family),
@@ -180,30 +240,38 @@ def _is_in_each_step(profile: Profile, phase: str) -> bool:
     return again.visits * (profile.step_s or 0) >= 0.7 * again.window_s
 
 
-def _stalled_s(snapshot: Snapshot, members: Sequence[Process]) -> float | None:
-    pids = {each.pid for each in members}
-    standing = [each.profile.unchanged_s for each in members if each.profile and each.profile_state == "ok"]
-    bereft = any(job.missing_ranks and not pids.isdisjoint(job.pids) for job in snapshot.jobs)
+def _stalled_s(members: Sequence[Placed], findings: Sequence[Finding]) -> float | None:
+    snapshots, pids = dict[str | None, Snapshot](), defaultdict[str | None, set[int]](set)
+    for member in members:
+        snapshots[member.host] = member.snapshot
+        pids[member.host].add(member.process.pid)
+    standing = [each.profile.unchanged_s for _, each in members if each.profile and each.profile_state == "ok"]
+    lacks_ranks = len(members) < (members[0].process.world_size or 0)
 
     def stops_it(finding: Finding) -> bool:
         if finding.severity == "info":
             return False
+        host = finding.host if members[0].host else None
+        own, jobs = pids[host], snapshots[host].jobs if host in snapshots else ()
+        named = not own.isdisjoint(finding.pids)
         if finding.kind in _STANDSTILLS:
-            return not pids.isdisjoint(finding.pids) or (bereft and not finding.pids)
+            bereft = any(job.missing_ranks and not own.isdisjoint(job.pids) for job in jobs)
+            return named or (not finding.pids and (bereft or bool(finding.hosts and lacks_ranks)))
         # A fault of the hardware takes the place of the stall that it explains.
-        fatal = finding.severity == "critical" and not pids.isdisjoint(finding.pids)
-        return bool(standing and (finding.symptoms or fatal)) and finding.kind in ("gpu_fault", "link_down")
+        fatal = finding.severity == "critical" and named
+        near = bool(own) and finding.kind in ("gpu_fault", "link_down")
+        return near and bool(standing and (finding.symptoms or fatal))
 
-    found = next(filter(stops_it, snapshot.findings), None)
+    found = next(filter(stops_it, findings), None)
     if found is None or min(standing, default=_STANDING_S) < _STANDING_S:
         return None
-    return min(standing, default=(snapshot.time - found.since).total_seconds())
+    return min(standing, default=(members[0].snapshot.time - found.since).total_seconds())
 
 
 def _describe(member: Member, bucket: Bucket, *, timed: bool) -> Member:
     figures = {name: _rounded(bucket.mean(name)) for name in ("step_s", "cpu_pct", "util_pct", "sm_active_pct")}
     figures |= {} if timed else {"step_s": None}
-    return Member(pid=member.pid, rank=member.rank, gpus=member.gpus, phases=_phases(bucket), **figures)
+    return replace(member, phases=_phases(bucket), **figures)
 
 
 def _phases(bucket: Bucket) -> dict[str, float] | None:

@@ -23,6 +23,7 @@ def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]
     if (profile := process.profile) is None:
         return []
     seconds: defaultdict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
+    summarized: list[tuple[Place, float]] = []
     for span in profile.working_timeline:
         seconds[span.phase, span.op, span.frames] += span.duration_s
     if profile.timeline is None and process.profile_state == "ok":
@@ -30,10 +31,18 @@ def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]
         for stack in profile.stacks:
             seconds[stack.phase, stack.op, stack.frames] += interval_s * stack.pct / 100
             left[stack.phase] = left.get(stack.phase, 0) - stack.pct
+        for op in () if profile.stacks else profile.ops:  # a remote host's summary
+            summarized.append((Place(op.phase, op.name, _frames_at(op.site)), interval_s * op.pct / 100))
+            left[op.phase] = left.get(op.phase, 0) - op.pct
         for phase, pct in left.items():  # `stacks` has only the largest
             if pct > 0.2:
                 seconds[phase, "(other stacks)", ()] += interval_s * pct / 100
     frame = profile.frames.__getitem__
-    return [
-        (Place(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items() if time
-    ]
+    sampled = [(Place(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items()]
+    return [(place, time) for place, time in (*sampled, *summarized) if time]
+
+
+def _frames_at(site: str | None) -> tuple[StackFrame, ...]:
+    file, _, line = (site or "").rpartition(":")
+    known = file and line.isdecimal() and len(line) < 10
+    return (StackFrame(name="?", file=file, line=int(line), library=False),) if known else ()

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from mltop.feeds.feed import FeedOptions, check_gpus
 from mltop.feeds.replay.narrowing import Narrowing
 from mltop.feeds.replay.outline import Outline
-from mltop.model.rounds import time_of
+from mltop.model.rounds import interval_of, time_of
 from mltop.model.snapshot import Round
 from mltop.recording.limits import RecordingError
 from mltop.recording.reader import Recording
@@ -74,11 +74,11 @@ class Excerpt:
 
     def follow(self) -> Iterator[Round]:
         """All of them, and then those that are still written."""
-        done, interval_s = 0, self.opening[0].interval_s
+        done, interval_s = 0, interval_of(self.opening)
         while True:
             first, done = done, len(self)
             for _, snapshots in self.rounds(first, done):
-                interval_s = max(each.interval_s for each in snapshots) or interval_s
+                interval_s = interval_of(snapshots) or interval_s
                 yield snapshots
             # Asked before as well, or what the recorder wrote just before it ended would be missed.
             if awaited := self.growing or self._was_just_written(interval_s):

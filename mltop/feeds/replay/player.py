@@ -12,7 +12,7 @@ from mltop.analysis.history import History
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.outline import Outline
 from mltop.feeds.replay.reel import Reel
-from mltop.model.rounds import time_of
+from mltop.model.rounds import interval_of, time_of
 from mltop.model.snapshot import Round
 from mltop.recording.limits import RecordingError
 
@@ -113,11 +113,7 @@ class Player:
     @property
     def _snapshot_s(self) -> float:
         """How long one stays. Gaps in the recording take no time."""
-        return max(self._interval_s or 1, 0.1) / self.speed
-
-    @property
-    def _interval_s(self) -> float:
-        return min((each.interval_s for each in self._reel.snapshots if each.interval_s), default=0)
+        return max(interval_of(self._reel.snapshots) or 1, 0.1) / self.speed
 
     def _turn(self) -> bool:
         """Brings the history to the position and to the host that is looked at. Says whether that is another host."""
@@ -163,7 +159,7 @@ class Player:
                 return here + round(amount)
             case "seconds":
                 # Times jitter, so the nearest one is meant. It moves on even where the clock was set back.
-                seconds = min(max(amount, -1e9), 1e9) - self._interval_s / 2
+                seconds = min(max(amount, -1e9), 1e9) - interval_of(self._reel.snapshots) / 2
                 there = self._excerpt.position_at(time + timedelta(seconds=seconds))
                 return max(there, here + 1) if amount > 0 else min(there, here - 1)
             case "findings":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mltop.analysis.findings.unchecked import was_assessed
 from mltop.model.finding import SEVERITIES, Evidence, Finding, Unchecked
 from mltop.model.run import Run
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.findings import concerned, evidence_figure, standing_in, who_stands
 from mltop.outputs.html.axis import WIDTH, Axis
 from mltop.outputs.html.markup import Content, Html, clip, tag
@@ -25,12 +25,19 @@ def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool
     return shown, left_out(findings, _MOST, "finding")
 
 
-def verdict(watched: Run | Snapshot) -> Content:
-    if any(finding.severity != "info" for finding in watched.findings):
+def verdict(watched: Run | Round) -> Content:
+    parts: Sequence[Run | Snapshot] = [watched] if isinstance(watched, Run) else watched
+    if any(finding.severity != "info" for each in parts for finding in each.findings):
         return None
-    if not (watched.jobs if isinstance(watched, Run) else watched.processes):
+    if isinstance(watched, Run):
+        has_job, missed = bool(watched.jobs), any(each.unreached_count for each in watched.hosts)
+    else:
+        has_job, missed = any(each.processes for each in watched), not all(each.reached for each in watched)
+    if missed:
+        return tag("p", "Nothing wrong was seen, but not every host was reached.", class_="callout warning")
+    if not has_job:
         return tag("p", "No ML process was seen.", class_="callout info")
-    if not was_assessed(watched):
+    if not all(map(was_assessed, parts)):
         return tag("p", "Nothing wrong was seen, but important checks could not be made.", class_="callout warning")
     return tag("p", "No problem found.", class_="callout good")
 

@@ -1,9 +1,14 @@
 """The top of a page: which run it is, and its main figures."""
 
 from collections import Counter
+from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from mltop.analysis.rates import total
+from mltop.analysis.run.episodes import gather_episodes
 from mltop.model.run import JobRun, Run
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round
 from mltop.model.units import duration, estimate, percent, plural, size
 from mltop.outputs.heading import describe_gpus
 from mltop.outputs.html.job import energy, gpu_hours, step_name
@@ -13,24 +18,41 @@ from mltop.outputs.lines import text_of
 from mltop.outputs.run import job_name, period
 
 
-def header(run: Run, last: Snapshot) -> Html:
-    badge = tag("span", "SIMULATED", class_="badge", title="Made up by --demo, not measured") if run.simulated else None
-    cpus, memory = known(last.host.cpu_count), known(last.host.memory_total_bytes)
+def header(run: Run, hosts: Round) -> Html:
+    when = f"{period(run.start, run.end)} {run.end.astimezone():%Z}"
+    return heading(run.host, [when, *describe_hardware(hosts)], simulated=run.simulated)
+
+
+def heading(name: str, facts: Sequence[Content], *, simulated: bool) -> Html:
+    badge = tag("span", "SIMULATED", class_="badge", title="Made up by --demo, not measured") if simulated else None
+    title = tag("h1", tag("span", "mltop", class_="brand"), tag("span", clip(name, 100)), badge)
+    return tag("header", title, tag("p", (tag("span", each) for each in facts if each), class_="facts"))
+
+
+def describe_hardware(snapshots: Round) -> list[str]:
+    """Of all hosts together, as far as it is known."""
+    cpus = total(known(each.host.cpu_count) for each in snapshots)
+    memory = total(known(each.host.memory_total_bytes) for each in snapshots)
+    together = replace(snapshots[0], gpus=tuple(gpu for each in snapshots for gpu in each.gpus))
     facts = (
-        f"{period(run.start, run.end)} {run.end.astimezone():%Z}",
-        *map(text_of, describe_gpus(last)),
+        plural(len(snapshots), "host") if snapshots[1:] else "",
+        *map(text_of, describe_gpus(together)),
         plural(int(cpus), "CPU") if cpus else "",
         f"{size(memory)} RAM" if memory else "",
     )
-    title = tag("h1", tag("span", "mltop", class_="brand"), tag("span", clip(run.host, 100)), badge)
-    return tag("header", title, tag("p", (tag("span", clip(each, 200)) for each in facts if each), class_="facts"))
+    return [clip(each, 200) for each in facts]
 
 
 def tiles(run: Run, job: JobRun | None) -> Html:
-    worst = Counter(each.severity for each in run.findings).most_common()
+    findings = gather_episodes(run)
+    worst = Counter(each.severity for each in findings).most_common()
     figures: list[tuple[str, Content, str]] = [
-        ("Duration", figure(run.wall_s, duration), plural(run.snapshot_count, "snapshot")),
-        ("Findings", str(len(run.findings)), ", ".join(f"{count} {name}" for name, count in worst[:3])),
+        (
+            "Duration",
+            figure(run.wall_s, duration),
+            plural(run.snapshot_count, "round" if run.hosts[1:] else "snapshot"),
+        ),
+        ("Findings", str(len(findings)), ", ".join(f"{count} {name}" for name, count in worst[:3])),
     ]
     if job and job.members:
         figures.append(("Productive", figure(job.budget["productive"], percent), job_name(job)))

@@ -2,6 +2,7 @@
 
 from operator import methodcaller
 
+from mltop.analysis.run.episodes import names, names_job
 from mltop.analysis.run.job import JobAccount
 from mltop.model.profile import PHASES, Op
 from mltop.model.run import BUDGET, JobRun, Member, Run
@@ -43,10 +44,7 @@ def energy(watt_hours: float) -> str:
 
 
 def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded: bool) -> Html:
-    pids = {each.pid for each in job.members}
-    graphs = Graphs(
-        axis, account.buckets.all, [each for each in run.findings if pids & set(each.pids) or not each.pids]
-    )
+    graphs = Graphs(axis, account.buckets.all, [each for each in run.findings if not each.pids or names_job(each, job)])
     phases = [Series(phase, colour_of(phase), methodcaller("share_pct", phase)) for phase in PHASES]
     figures = [
         graphs.areas("Phases of host time", phases, percent),
@@ -58,7 +56,7 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
         "Over time": tag("div", figures, class_="graphs") if any(figures) else None,
         "Ranks" if job.members[1:] else "Process": _members(job, run),
         "Ops": _ops(job),
-        "Flame graph": flame_graph(account.places),
+        "Flame graph": flame_graph(account.places) if account.has_stacks or not run.hosts else None,
     }
     body = (tag("div", tag("h3", title), each, data_key=title) for title, each in parts.items() if each)
     unsampled = None if job.phases else note("No stacks were taken of it, so its phases and ops are unknown.")
@@ -90,7 +88,7 @@ def _budget(job: JobRun) -> Content:
         return dim(BUDGET[name] if job.budget[name] is not None else f"Collectives: {HIDDEN_COLLECTIVES}")
 
     hidden = "communication" if job.phases else None
-    names = [name for name, pct in job.budget.items() if pct or (pct is None and name == hidden)]
+    shown = [name for name, pct in job.budget.items() if pct or (pct is None and name == hidden)]
     table = Table[str](
         (Column("Wall time", "text"), swatch),
         (Column("Share"), lambda name: tag("b", figure(job.budget[name], share))),
@@ -98,19 +96,21 @@ def _budget(job: JobRun) -> Content:
         (Column("GPU-hours"), lambda name: figure(part_of(job.gpu_hours, name) if job.gpu_hours else None, gpu_hours)),
         (Column("", "wide minor"), meaning),
     )
-    return table.of(names) if names else None
+    return table.of(shown) if shown else None
 
 
 def _members(job: JobRun, run: Run) -> Content:
-    blamed = {pid for each in run.findings if each.severity != "info" for pid in each.pids}
-    odd = blamed if any(each.pid not in blamed for each in job.members) else set()
+    serious = [each for each in run.findings if each.severity != "info"]
+    blamed = {id(member) for member in job.members if any(names(each, member) for each in serious)}
+    odd = blamed if len(blamed) < len(job.members) else set()
 
     def rank(member: Member) -> Content:
-        flag = tag("span", "▲ ", class_="flag warning", title="A finding names it") if member.pid in odd else None
+        flag = tag("span", "▲ ", class_="flag warning", title="A finding names it") if id(member) in odd else None
         return flag, tag("b", figure(member.rank, str))
 
     table = Table[Member](
         (Column("Rank"), rank),
+        *([(Column("Host", "text"), lambda each: clip(each.host or "", 60))] if run.hosts else []),
         (Column("PID", "number minor"), lambda each: figure(each.pid, str)),
         (Column("GPU", "number minor"), lambda each: clip(ranges(each.gpus), 30) or DASH),
         (Column("Host time", "wide"), lambda each: phase_bar(each.phases)),
@@ -119,7 +119,7 @@ def _members(job: JobRun, run: Run) -> Content:
         (Column("SM", help="SMs with work"), lambda each: figure(each.sm_active_pct, percent)),
         (Column("CPU", "number minor", "100% is one core"), lambda each: figure(each.cpu_pct, percent)),
     )
-    chosen = {*map(id, sorted(job.members, key=lambda each: each.pid not in odd)[:_MOST_MEMBERS])}
+    chosen = {*map(id, sorted(job.members, key=lambda each: id(each) not in odd)[:_MOST_MEMBERS])}
     shown = [each for each in job.members if id(each) in chosen]
     return table.of(shown), phase_legend(each.phases for each in shown), left_out(job.members, _MOST_MEMBERS, "process")
 

@@ -1,13 +1,15 @@
 """The page of `mltop serve`: the present, and below it the report of the time so far."""
 
 from mltop.analysis.run.account import Account
+from mltop.analysis.run.episodes import gather_episodes
+from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.document import document
 from mltop.outputs.html.findings import cards
-from mltop.outputs.html.header import header, tiles
-from mltop.outputs.html.markup import tag
+from mltop.outputs.html.header import describe_hardware, header, heading, tiles
+from mltop.outputs.html.markup import clip, tag
 from mltop.outputs.html.parts import note, section
-from mltop.outputs.html.present import present_section
+from mltop.outputs.html.present import cluster_section, present_section
 from mltop.outputs.html.report import run_sections, title_of
 
 
@@ -21,10 +23,22 @@ def render_live(account: Account | None, interval_s: float) -> str:
     axis = Axis(run, account.buckets.all)
     jobs = sorted(run.jobs, key=lambda job: job.end != run.end)
     content = (
-        header(run, now),
-        present_section(now),
-        section("findings", "So far", tiles(run, next(iter(jobs), None)), cards(run.findings, axis, unfold=False)),
+        header(run, account.last_with_job),
+        cluster_section(now) if now[1:] else present_section(now[0], now[0].findings),
+        section(
+            "findings", "So far", tiles(run, next(iter(jobs), None)), cards(gather_episodes(run), axis, unfold=False)
+        ),
         run_sections(account, run, axis, jobs),
     )
-    main = tag("main", content, data_interval=interval, data_time=now.time.isoformat())
+    main = tag("main", content, data_interval=interval, data_time=run.end.isoformat())
     return document(title_of(run), main, live=True)
+
+
+def render_host(snapshots: Round, chosen: Snapshot, interval_s: float) -> str:
+    """The present of one among several."""
+    name = chosen.host.name
+    findings = [each for snapshot in snapshots for each in snapshot.findings if name in (each.host, *each.hosts)]
+    facts = [tag("a", "← All hosts", href="./"), *describe_hardware((chosen,))]
+    content = heading(name, facts, simulated=chosen.simulated), present_section(chosen, findings, among_others=True)
+    main = tag("main", content, data_interval=f"{interval_s:g}", data_time=chosen.time.isoformat())
+    return document(f"{'SIMULATED ' * chosen.simulated}{clip(name, 100)} · mltop", main, live=True)

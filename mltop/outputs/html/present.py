@@ -1,14 +1,19 @@
-"""The latest snapshot: findings, GPUs, processes, and what is in the way."""
+"""The latest round: findings, hosts, GPUs, processes, and what is in the way."""
 
+from collections.abc import Sequence
+
+from mltop.analysis.cluster.gathering import gather_findings, gather_transports
 from mltop.analysis.peers import gpu_util
 from mltop.analysis.rates import total
+from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import byte_rate, estimate, gib, percent, ranges, size
 from mltop.outputs.gpu_health import worst_trouble
 from mltop.outputs.gpu_table import short_name
 from mltop.outputs.html.findings import cards, verdict
+from mltop.outputs.html.hosts import hosts_now
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import (
     DASH,
@@ -33,17 +38,31 @@ _MOST_ROWS, _MOST_NOTICES = 128, 12
 _LOOKS = {"fault": "critical", "warning": "warning"}
 
 
-def present_section(snapshot: Snapshot) -> Html:
+def cluster_section(snapshots: Round) -> Html:
+    findings = tag("div", verdict(snapshots), cards(gather_findings(snapshots)), id="now-findings")
+    return section("now", "Now", findings, _transports(snapshots), tag("div", hosts_now(snapshots), id="now-hosts"))
+
+
+def present_section(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: bool = False) -> Html:
+    """A host `among_others` gets no verdict: its job may be held up by another."""
+    if not snapshot.reached:
+        return section("now", "Now", _transports((snapshot,)), tag("div", cards(findings), id="now-findings"))
     gpus = snapshot.gpus
     rows = process_rows(snapshot.processes, order=lambda row: (row.process.rank or 0,) if row.depth else by_gpu(row))
     processes = [row.process for row in rows if row.kind == "process" and row.process.role != "launcher"]
     parts: dict[str, Content] = {
-        "findings": (verdict(snapshot), cards(snapshot.findings)),
+        "findings": (None if among_others else verdict((snapshot,)), cards(findings)),
         "gpus": (_GPUS.of(gpus[:_MOST_ROWS]), left_out(gpus, _MOST_ROWS, "GPU")) if gpus else None,
         "processes": _processes(processes) if processes else None,
     }
     panels = (tag("div", part, id=f"now-{name}") for name, part in parts.items() if part)
     return section("now", "Now", _host(snapshot), panels, _notices(snapshot))
+
+
+def _transports(snapshots: Round) -> Html:
+    troubles = gather_transports(snapshots)[:_MOST_NOTICES]
+    shown = (note(each.text) if each.reached else tag("p", each.text, class_="callout warning") for each in troubles)
+    return tag("div", shown, id="now-transports")
 
 
 def _host(snapshot: Snapshot) -> Html:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from mltop import __version__
 from mltop.analysis.run.account import Account
+from mltop.analysis.run.episodes import gather_episodes
 from mltop.model.run import JobRun, Run
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.document import document
 from mltop.outputs.html.findings import cards, unchecked_section, verdict
 from mltop.outputs.html.header import header, tiles
+from mltop.outputs.html.hosts import absences_callout, hosts_section
 from mltop.outputs.html.job import job_card
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.node import node_section
@@ -21,10 +23,11 @@ def render_report(account: Account, losses: Sequence[str] = ()) -> str:
     run = account.result(tuple(losses))
     axis = Axis(run, account.buckets.all)
     content = (
-        header(run, account.last),
+        header(run, account.last_with_job),
         tiles(run, next(iter(run.jobs), None)),
         _losses(run.losses),
-        section("findings", "Findings", verdict(run), cards(run.findings, axis)),
+        absences_callout(run),
+        section("findings", "Findings", verdict(run), cards(gather_episodes(run), axis)),
         run_sections(account, run, axis, run.jobs),
     )
     return document(title_of(run), tag("main", content))
@@ -40,6 +43,7 @@ def run_sections(account: Account, run: Run, axis: Axis, jobs: Sequence[JobRun])
     shown = [job_card(job, accounts[job.id], run, axis, unfolded=job is jobs[0]) for job in jobs[:_MOST_JOBS]]
     return (
         section("jobs", "Jobs", shown, left_out(jobs, _MOST_JOBS, "job")) if jobs else None,
+        hosts_section(run),
         node_section(account, run, axis),
         unchecked_section(run.unchecked) if jobs else None,
         tag("footer", f"mltop {__version__}. Phases, ops and step times are estimates from stack samples."),

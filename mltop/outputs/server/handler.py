@@ -7,10 +7,11 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import BaseServer
 from typing import Any
+from urllib.parse import unquote
 
 from mltop.outputs.html.document import policy
 from mltop.outputs.server.access import holds_token, names_loopback
-from mltop.outputs.server.site import Site
+from mltop.outputs.server.site import Site, UnknownHostError
 
 _LONGEST_HEAD = 65536
 _GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
@@ -58,9 +59,18 @@ class Handler(BaseHTTPRequestHandler):
         return False
 
     def do_GET(self) -> None:
-        if (path := self.path.partition("?")[0]) not in self._site.paths:
+        path, _, query = self.path.partition("?")
+        if path not in self._site.paths:
             self._refuse(HTTPStatus.NOT_FOUND, f"mltop serves {', '.join(self._site.paths)}.")
-        elif (body := self._site.body(path)) is None:
+            return
+        # Not parse_qs: a name can hold a plus, and never a blank.
+        hosts = (unquote(each.removeprefix("host=")) for each in query.split("&") if each.startswith("host="))
+        try:
+            body = self._site.body(path, next(hosts, None))
+        except UnknownHostError:
+            self._refuse(HTTPStatus.NOT_FOUND, "mltop watches no host of that name.")
+            return
+        if body is None:
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "There is no snapshot yet.", {"Retry-After": "1"})
         elif _GZIP.search(self.headers.get("Accept-Encoding", "")):
             self._answer(HTTPStatus.OK, body.gzipped, {"Content-Type": body.content_type, "Content-Encoding": "gzip"})

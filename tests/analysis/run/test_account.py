@@ -16,9 +16,9 @@ from tests.recordings import played
 
 def account(*programs, seconds=30, timeline=True, **options):
     first, *rest = sim.play(*programs, seconds=seconds, steady=True, timeline=timeline, **options)
-    whole = Account(first)
+    whole = Account((first,))
     for snapshot in rest:
-        whole.add(snapshot)
+        whole.add((snapshot,))
     return whole
 
 
@@ -64,7 +64,7 @@ def test_a_stall_counts_from_its_beginning(start):
 
 @pytest.mark.parametrize("scene", ["stalled", "rank_lost", "gpu_fault", "link_down"])
 def test_a_standstill_is_no_productive_time_whatever_its_cause(scene):
-    whole = Account(played(scene, count=1)[0])
+    whole = Account((played(scene, count=1)[0],))
     assert next(job for job in whole.result().jobs if job.members[1:]).budget["stalled"] == 100
 
 
@@ -85,16 +85,16 @@ def test_other_threads_have_timelines_that_do_not_count_as_the_jobs_time():
     profiles.add(StackReading((window,), {process.key: None}))
     snapshot = profiles.attach(sim.made.snapshot(processes=(process,)), {}, 1)
     assert [each.thread for each in snapshot.processes[0].profile.timeline] == ["MainThread", "fetch", "fetch 2"]
-    assert Account(snapshot).result().jobs[0].phases["backward"] == 100
+    assert Account((snapshot,)).result().jobs[0].phases["backward"] == 100
 
 
 def test_a_step_time_keeps_its_digits_and_must_be_known_for_most_of_the_run():
     snapshot = sim.why(Program(step()))
     process = replace(snapshot.processes[0], profile=replace(snapshot.processes[0].profile, step_s=0.0123))
-    whole = Account(replace(snapshot, processes=(process,)))
+    whole = Account((replace(snapshot, processes=(process,)),))
     assert whole.result().jobs[0].step_s == 0.0123
     for _ in range(3):
-        whole.add(replace(snapshot, processes=(replace(process, profile=replace(process.profile, step_s=None)),)))
+        whole.add((replace(snapshot, processes=(replace(process, profile=replace(process.profile, step_s=None)),)),))
     assert whole.result().jobs[0].step_s is None
 
 

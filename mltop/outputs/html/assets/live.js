@@ -41,7 +41,8 @@ function tell(trouble) {
 
 async function renew() {
   // Not location.href, which may hold the token.
-  const response = await fetch(location.origin + location.pathname, { signal: AbortSignal.timeout(10000) });
+  const address = location.origin + location.pathname + location.search;
+  const response = await fetch(address, { signal: AbortSignal.timeout(10000) });
   if (!response.ok) return `mltop answers ${response.status}`;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const fresh = page.querySelector("main");
