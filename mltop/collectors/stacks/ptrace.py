@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
+from mltop.collectors.stacks.relaunch import relaunch_line, was_started_by_run
 from mltop.collectors.sysfs import read_int, read_text
 from mltop.model.readings import Gap
 from mltop.model.text import valid
@@ -16,6 +17,8 @@ _CAP_SYS_PTRACE = 1 << 19
 _CONTAINER_REMEDY = (
     "Start it with: docker run --cap-add SYS_PTRACE (in Kubernetes, add SYS_PTRACE to securityContext.capabilities)"
 )
+_YAMA = "Yama forbids attaching (kernel.yama.ptrace_scope={})."
+_FOR_ALL = "or allow it for all users until the next boot: sudo sysctl kernel.yama.ptrace_scope=0"
 
 
 class Rights(NamedTuple):
@@ -39,8 +42,10 @@ def explain_denial(pid: int) -> Gap | None:
         return None
     rights = read_rights()
     foreign = None if uid == rights.uid else f"It belongs to another user ({user})."
-    obstacle = find_obstacle(rights, foreign, f"{sudo_command()} --pid {pid}")
-    return Gap("denied", obstacle or _explain_other(rights, pid))
+    as_root = f"{sudo_command()} --pid {pid}"
+    if rights.yama_scope == 1 and not (foreign or rights.has_capability):
+        return Gap("denied", _explain_yama(rights, process, as_root))
+    return Gap("denied", find_obstacle(rights, foreign, as_root) or _explain_other(rights, pid))
 
 
 def find_obstacle(rights: Rights, foreign: str | None, as_root: str) -> str | None:
@@ -53,18 +58,29 @@ def find_obstacle(rights: Rights, foreign: str | None, as_root: str) -> str | No
         return f"This container lacks the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
     if foreign:
         return f"{foreign} Run: {as_root}"
-    return (
-        f"Yama forbids attaching (kernel.yama.ptrace_scope={rights.yama_scope}). Run: {as_root}  "
-        "or allow it for all users until the next boot: sudo sysctl kernel.yama.ptrace_scope=0"
-    )
+    return f"{_YAMA.format(rights.yama_scope)} Run: {as_root}  {_FOR_ALL}"
 
 
 def sudo_command() -> str:
     """Starts this installation as root, whose PATH and user packages differ."""
     user_packages = ["env", f"PYTHONUSERBASE={site.USER_BASE}"] if __file__.startswith(f"{site.USER_SITE}/") else []
+    return valid(shlex.join(["sudo", *user_packages, *_own_command()]))
+
+
+def _own_command() -> list[str]:
     script = os.path.abspath(sys.argv[0])
-    program = [script] if os.path.basename(script) == "mltop" else [sys.executable, "-m", "mltop"]
-    return valid(shlex.join(["sudo", *user_packages, *program]))
+    return [script] if os.path.basename(script) == "mltop" else [sys.executable, "-m", "mltop"]
+
+
+def _explain_yama(rights: Rights, process: psutil.Process, as_root: str) -> str:
+    """At scope 1 a process may consent. That comes first, since it is all that a cluster's user can do."""
+    if was_started_by_run(process):
+        consent = "`mltop run` has not opened it: Python skips that with -E, -I or -S, or it changed its privileges."
+    else:
+        consent = f"Start the job with `{relaunch_line(process, _own_command())}`."
+    if rights.could_gain_capability:
+        return f"{_YAMA.format(1)} {consent} With sudo, it needs no restart: {as_root}  {_FOR_ALL}"
+    return f"{_YAMA.format(1)} {consent} Or give this container the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
 
 
 def _explain_other(rights: Rights, pid: int) -> str:

@@ -1,0 +1,72 @@
+"""The line that would start a process's job through `mltop run`."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from itertools import accumulate
+
+import psutil
+
+from mltop import hook
+from mltop.model.secrets import mask_command
+from mltop.model.text import valid
+
+_LONGEST = 400
+# A batch script, an interactive shell and a login have steps with names.
+_TASKS_PARENT = re.compile(r"slurmstepd: \[\d+(\+\d+)?\.\d+")
+_PYTHON = re.compile(r"python[\d.]*t?")
+
+
+def relaunch_line(process: psutil.Process, mltop: Sequence[str]) -> str:
+    """`mltop` is the command for this installation. What cannot be known is left as COMMAND."""
+    before, command = [], "COMMAND"
+    with contextlib.suppress(psutil.Error):
+        launcher = _launcher_of(process)
+        parent = launcher.parent()
+        if parent and _TASKS_PARENT.match(" ".join(parent.cmdline())):
+            before = ["srun"]
+        # `mltop doctor` tries a child of its own, and a process may have overwritten its arguments with a title.
+        words = launcher.cmdline()
+        if psutil.Process() not in process.parents() and words[1:] and _is_program(words[0], launcher):
+            command = _quoted(mask_command(_as_typed(words)))
+    return valid(f"{shlex.join([*before, *_as_typed(mltop)])} run -- {command}")
+
+
+def was_started_by_run(process: psutil.Process) -> bool:
+    try:
+        folders = process.environ().get("PYTHONPATH", "").split(":")
+    except psutil.Error:
+        return False
+    return any(folder.endswith(f"/{hook.__name__.replace('.', '/')}") for folder in folders)
+
+
+def _launcher_of(process: psutil.Process) -> psutil.Process:
+    """torchrun, accelerate, deepspeed and a script that spawns its ranks all run in their ranks' interpreter."""
+    with contextlib.suppress(psutil.AccessDenied):
+        while (parent := process.parent()) and parent.exe() == process.exe() and parent.uids() == process.uids():
+            process = parent
+    return process
+
+
+def _is_program(word: str, process: psutil.Process) -> bool:
+    name = os.path.basename(word)
+    return bool(_PYTHON.fullmatch(name)) or name == os.path.basename(process.exe())
+
+
+def _as_typed(words: Sequence[str]) -> list[str]:
+    """The kernel puts the interpreter before a script such as torchrun, and srun makes a program's path absolute."""
+    folder = os.path.dirname(words[0])
+    if folder and words[1:] and os.path.dirname(words[1]) == folder:
+        words = words[1:]
+    name = os.path.basename(words[0])
+    return [name if shutil.which(name) == words[0] else words[0], *words[1:]]
+
+
+def _quoted(words: Sequence[str]) -> str:
+    """The end of a long one is left out."""
+    quoted = [shlex.quote(word) for word in words]
+    count = sum(length <= _LONGEST for length in accumulate(len(word) + 1 for word in quoted))
+    return " ".join(quoted[:count] + ["..."] * (count < len(quoted)))
