@@ -24,6 +24,8 @@ _FIRST_PINGS = 4
 _LAST_WORDS_S = 0.1  # stderr can lag behind the end of stdout
 _MOST_TEXT_LINES = 2000  # between two pings; more is a flood
 _BLAMED = re.compile(r"failed on node ([\w.-]+)")
+_TASKS_ENDED = re.compile(r"srun: error: \S+: tasks? (\d+(?:[,-]\d+)*): ")
+_SRUN_REMARK = re.compile(r"srun: (?!error|fatal)")
 _GARBAGE = "It sends something other than mltop's messages."
 
 
@@ -107,7 +109,7 @@ class Channel:
             self._take_text(label, f"a damaged message: {error}".encode(), stdout=True)
             return
         if isinstance(message, Here):
-            if self._shared and message.slurm_node in self.members:
+            if self._shared and label and message.slurm_node in self.members:
                 self._by_label[label] = self.members[message.slurm_node]
         elif member := self._by_label.get(label):
             self._take_message(member, message, received_at)
@@ -118,7 +120,20 @@ class Channel:
             return
         if member := self._by_label.get(label):
             member.note_text(text, stdout=stdout)
-        else:
+        # When the launch fails on one node, srun kills the tasks on the others, which are not to blame.
+        elif (ended := _TASKS_ENDED.match(text)) and not any(map(_BLAMED.search, self._own_lines)):
+            self._lose_tasks(ended[1], text)
+        elif not _SRUN_REMARK.match(text):
+            self._own_lines = [*self._own_lines[-200:], text]
+
+    def _lose_tasks(self, numbers: str, text: str) -> None:
+        """A shell that was killed cannot say so itself, and the step goes on without it."""
+        spans = [range(int(each.split("-")[0]), int(each.split("-")[-1]) + 1) for each in numbers.split(",")]
+        lost = [member for label, member in self._by_label.items() if any(int(label) in span for span in spans)]
+        for member in lost:
+            member.lines.append(text)
+            self._explain(member, None)
+        if not lost:
             self._own_lines = [*self._own_lines[-200:], text]
 
     def _take_message(self, member: Member, message: protocol.ToHub, received_at: float) -> None:
@@ -163,7 +178,7 @@ class Channel:
                 if blamed and member.name not in blamed:
                     self._drop(member, None)
                 else:
-                    member.lines.extend(self._own_lines)
+                    member.lines.extend(line for line in self._own_lines if set(_BLAMED.findall(line)) <= {member.name})
                     self._explain(member, None)
 
         asyncio.get_running_loop().call_later(_LAST_WORDS_S * 1.1, explain_all)

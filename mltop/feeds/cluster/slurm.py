@@ -3,6 +3,7 @@
 import os
 import pwd
 import subprocess
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from mltop.feeds.feed import FeedError
 
 _ASKING_S = 30
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
 _STEP = (
     "--overlap",
     "--ntasks-per-node=1",
@@ -30,23 +32,49 @@ _STEP = (
 
 class SlurmJob(NamedTuple):
     id: str  # the plain number, also of an array's task
-    hosts: tuple[str, ...]
+    components: tuple[tuple[str, ...], ...]  # the hosts of each; a heterogeneous job has several
     user: str
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(host for hosts in self.components for host in hosts))
 
     def has_ended(self) -> bool:
         try:
-            find_job(self.id, exact=True)
-        except FeedError as error:
-            return isinstance(error, NotRunning)
-        return False
+            rows = _ask(self.id)
+        except FeedError:
+            return False
+        # An array's last task has the number of the array itself.
+        return not any(row.number == self.id and row.state in _HOLDING_NODES for row in rows)
 
 
-class NotRunning(FeedError):
-    pass
+class _Row(NamedTuple):
+    number: str
+    state: str
+    nodes: str
+    user: str
+    name: str  # 7, an array's 7_2, or a component's 7+1
 
 
-def find_job(name: str, *, exact: bool = False) -> SlurmJob:
-    """Raises FeedError."""
+def find_job(name: str) -> SlurmJob:
+    """Any component of a heterogeneous job stands for all of it. Raises FeedError."""
+    if not (rows := _ask(name)):
+        raise FeedError(f"Slurm has no job {name}. List yours with: squeue --me")
+    leader, heterogeneous, _ = rows[0].name.partition("+")
+    if heterogeneous:
+        rows = sorted(_ask(leader), key=lambda row: int(row.number)) or rows
+    if not (running := [row for row in rows if row.state == "RUNNING"]):
+        raise FeedError(f"job {name} is not running, but {rows[0].state.lower()}")
+    if running[1:] and not heterogeneous:
+        first = min((row.name for row in running), key=lambda each: (len(each), each))
+        raise FeedError(f"job {name} is an array with {len(running)} running tasks. Name one, as in: --slurm {first}")
+    try:
+        return SlurmJob(running[0].number, tuple(read_hosts([row.nodes]) for row in running), running[0].user)
+    except ValueError as error:
+        raise FeedError(f"the node list of job {name} is of no use: {error}") from None
+
+
+def _ask(name: str) -> list[_Row]:
     try:
         done = subprocess.run(
             ["squeue", "--noheader", f"--jobs={name}", "--states=all", "--format=%A|%T|%N|%u|%i"],
@@ -61,22 +89,9 @@ def find_job(name: str, *, exact: bool = False) -> SlurmJob:
         raise FeedError(f"--slurm needs squeue, which cannot be run here: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise FeedError(f"Slurm's controller has not answered for {_ASKING_S} s") from None
-    rows = [fields for line in done.stdout.splitlines() if len(fields := line.split("|")) == 5]
     if done.returncode and "Invalid job id" not in done.stderr:
         raise FeedError(f"squeue failed: {' '.join(done.stderr.strip().splitlines()[-1:])}")
-    if not rows:
-        raise NotRunning(f"Slurm has no job {name}. List yours with: squeue --me")
-    # An array's last task has the number of the array itself.
-    running = [row for row in rows if row[1] == "RUNNING" and (row[0] == name or not exact)]
-    if not running:
-        raise NotRunning(f"job {name} is not running, but {rows[0][1].lower()}")
-    if running[1:]:
-        raise FeedError(f"job {name} has {len(running)} running parts. Name one, such as: --slurm {running[0][4]}")
-    number, _, nodes, user, _ = running[0]
-    try:
-        return SlurmJob(number, read_hosts([nodes]), user)
-    except ValueError as error:
-        raise FeedError(f"the node list of job {name} is of no use: {error}") from None
+    return [_Row(*fields) for line in done.stdout.splitlines() if len(fields := line.split("|")) == len(_Row._fields)]
 
 
 class SlurmStep(Transport):
@@ -87,10 +102,20 @@ class SlurmStep(Transport):
         if os.geteuid() and job.user not in (_own_name(), str(os.geteuid())):
             raise FeedError(f"job {job.id} is {job.user}'s, and only its owner can start a step in it")
         self._job = job
+        self._components = {host: number for number, hosts in enumerate(job.components) for host in hosts}
+
+    def groups(self, hosts: Sequence[str]) -> list[list[str]]:
+        """In one step across components, each line of srun's input would reach only one of them."""
+        groups = defaultdict(list)
+        for host in hosts:
+            groups[self._components[host]].append(host)
+        return list(groups.values())
 
     def command(self, hosts: Sequence[str]) -> list[str]:
         # Without both counts, srun takes one node only.
         where = [f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}"]
+        if self._job.components[1:]:
+            where.append(f"--het-group={self._components[hosts[0]]}")
         return ["srun", f"--jobid={self._job.id}", *where, *_STEP, "/bin/sh", "-c", self.script]
 
     def environment(self) -> Mapping[str, str]:

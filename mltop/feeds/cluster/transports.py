@@ -9,7 +9,9 @@ import mltop
 from mltop.feeds.cluster.protocol import MARK
 
 # No prompt can be answered. What a user's configuration sets up for a login would fail for a second connection.
-SSH = ("ssh", "-T", "-x", "-oBatchMode=yes", "-oClearAllForwardings=yes", "-oRemoteCommand=none", "--", "{host}")
+# It uses a shared connection but starts none, since the user's later logins would end with ours.
+_SSH_OPTIONS = ("BatchMode=yes", "ClearAllForwardings=yes", "RemoteCommand=none", "ControlMaster=no")
+SSH = ("ssh", "-T", "-x", *(f"-o{each}" for each in _SSH_OPTIONS), "--", "{host}")
 
 
 class Transport:
@@ -29,6 +31,10 @@ class Transport:
     @property
     def program(self) -> str:
         return self._prefix[0] if self._prefix else "sh"
+
+    def groups(self, hosts: Sequence[str]) -> list[list[str]]:
+        """Those that one command reaches."""
+        return [[host] for host in hosts]
 
     def command(self, hosts: Sequence[str]) -> list[str]:
         return [*(word.replace("{host}", hosts[0]) for word in self._prefix), "sh"]
