@@ -19,8 +19,10 @@ SCREENS = {
     "process": (160, 50, ("Enter",), "Operations"),
     "network": (160, 50, ("N",), "Links"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
+    "cluster": (150, 44, (), r"rank 11 .*(.*\n)*.*Rank 11 on demo2"),
     "replay": (140, 38, ("j", ">", ">"), "paused"),
 }
+SETTLE_S = {"replay": 2, "cluster": 30}  # for their graphs to fill
 
 
 def main() -> None:
@@ -29,11 +31,12 @@ def main() -> None:
         width, height, keys, word = SCREENS[name]
         with tempfile.TemporaryDirectory() as folder, contextlib.closing(Terminal(Path(folder), width, height)) as tmux:
             source = ("replay", record(Path(folder, "run"), played(count=600))) if name == "replay" else ("--demo",)
+            source += ("cluster",) * (name == "cluster")
             tmux.run(sys.executable, "-m", "mltop", *source)
             tmux.wait_for(r"data \d+%")
             tmux.press(*keys)
             tmux.wait_for(word)
-            time.sleep(2 if name == "replay" else 0.3)  # after a seek, the graphs fill in
+            time.sleep(SETTLE_S.get(name, 0.3))
             picture = draw_screen(tmux.screen(colours=True), width)
         picture.save(Path(__file__).parents[1] / "screenshots" / f"{name}.png", optimize=True)
 

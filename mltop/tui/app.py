@@ -79,10 +79,10 @@ class MltopApp(App[None]):
             await self.run_action(bound.binding.action, bound.node)
 
     def on_arrived(self) -> None:
-        rounds, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
+        arrivals, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
         views = (each for each in self.screen_stack if isinstance(each, View))
         for playback in {self._shared.playback, *(view.context.playback for view in views)}:
-            playback.receive(rounds)
+            playback.receive(arrivals)
             if ended:
                 playback.end()
         if self._inbox.failure:

@@ -8,16 +8,21 @@ from collections.abc import Callable
 
 from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.feeds.feed import RoundFeed
-from mltop.model.snapshot import Round
+from mltop.model.snapshot import Round, Snapshot
+from mltop.outputs.cluster.picture import picture_of
+from mltop.tui.playback import Arrival
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
+_SHOWN_S = 0.1
 
 
 class Inbox:
-    def __init__(self, feed: RoundFeed) -> None:
+    def __init__(self, feed: RoundFeed, *, pictures: bool = False) -> None:
+        """`pictures` are made here, where keys do not wait for them and the feed allows for their cost."""
+        self._pictures = pictures
         self.failure: Exception | None = None
         self._feed = feed
-        self._waiting: deque[Round] = deque()
+        self._waiting: deque[Arrival] = deque()
         self._lock = threading.Lock()
         self._ended = False
         self._notify: Callable[[], object] | None = None
@@ -26,12 +31,12 @@ class Inbox:
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
         self._thread.start()
 
-    def take(self, notify: Callable[[], object]) -> tuple[list[Round], bool]:
+    def take(self, notify: Callable[[], object]) -> tuple[list[Arrival], bool]:
         """What has arrived, and whether it is the last. `notify` is called once, on the feed's thread, with more."""
         with self._lock:
-            self._notify, rounds = notify, list(self._waiting)
+            self._notify, arrivals = notify, list(self._waiting)
             self._waiting.clear()
-            return rounds, self._ended
+            return arrivals, self._ended
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the feed has already failed
@@ -43,14 +48,18 @@ class Inbox:
             self._loop.run_until_complete(self._task)
 
     async def _receive(self) -> None:
+        before: Round = ()
         try:
             async with contextlib.aclosing(self._feed.rounds()) as rounds:
                 async for snapshots in rounds:
+                    arrival = Arrival(snapshots, picture_of(snapshots) if self._pictures else None)
                     with self._lock:
-                        self._waiting.append(snapshots)
+                        self._waiting.append(arrival)
                         while len(self._waiting) > max(MOST_SNAPSHOTS // len(snapshots), 2):
                             self._waiting.popleft()
                     self._wake()
+                    self._loop.call_later(_SHOWN_S, _release, list(before))
+                    before = snapshots
             self._ended = True
         except Exception as error:
             self.failure = error
@@ -61,3 +70,9 @@ class Inbox:
             notify, self._notify = self._notify, None
         if notify:
             notify()
+
+
+def _release(snapshots: list[Snapshot]) -> None:
+    """One by one, once the app has let go of them. Freeing a large round at once would hold up every thread."""
+    while snapshots:
+        snapshots.pop()

@@ -8,6 +8,11 @@ from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.cluster.picture import Picture
 
 
+class Arrival(NamedTuple):
+    snapshots: Round
+    picture: Picture | None = None
+
+
 class Lapse(NamedTuple):
     """Why nothing new arrives."""
 
@@ -44,8 +49,8 @@ class Playback:
         """On the cluster screen, where `snapshot` is of all hosts as one."""
         return None
 
-    def receive(self, rounds: Sequence[Round]) -> None:
-        for snapshots in rounds:
+    def receive(self, arrivals: Sequence[Arrival]) -> None:
+        for snapshots, _ in arrivals:
             self.live.add(snapshots[0])
 
     def end(self) -> None:

@@ -1,6 +1,7 @@
 """Runs the app in the real terminal, and ends it when the terminal or the system says so."""
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -18,7 +19,7 @@ _GRACE_S = 2
 
 
 def run_tui(feed: RoundFeed, settings: Settings) -> None:
-    with contextlib.closing(Inbox(feed)) as inbox:
+    with contextlib.closing(Inbox(feed, pictures=settings.remote)) as inbox:
         from mltop.tui.app import MltopApp, Quit  # Textual takes a while to load, and the first readings come meanwhile
         from mltop.tui.replay.app import ReplayApp
 
@@ -46,7 +47,16 @@ def run_tui(feed: RoundFeed, settings: Settings) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, leave)
         threading.Thread(target=await_hangup, name="hangup", daemon=True).start()
+        if settings.remote:
+            _favour_keys()
         app.run()
     if inbox.failure:
         raise inbox.failure
     sys.exit(app.return_code)
+
+
+def _favour_keys() -> None:
+    """With many hosts the feed's thread works in long bursts, and makes a great many objects that form no cycles."""
+    sys.setswitchinterval(0.0005)  # a key needs the interpreter lock anew after each system call
+    gc.freeze()
+    gc.set_threshold(20_000)

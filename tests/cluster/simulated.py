@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from mltop.analysis.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
-from mltop.feeds.demo.script import Seat
+from mltop.feeds.demo.script import RANKS, Seat
 from mltop.feeds.feed import FeedOptions
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from tests.outputs import made
@@ -39,3 +39,18 @@ def rounds(scene="straggler", hosts=("node1", "node2", "node3"), count=3, *, sum
                 )
             )
         yield tuple(snapshots)
+
+
+def reseat(snapshot, number, count):
+    """The same node, with the ranks of another and that one's neighbour."""
+    neighbour = address_of((number + 1) % count)
+    processes = (
+        replace(
+            each,
+            rank=each.rank if each.rank is None else each.rank % RANKS + number * RANKS,
+            tcp_peers=each.tcp_peers
+            and tuple(peer if peer.local else replace(peer, address=neighbour) for peer in each.tcp_peers),
+        )
+        for each in snapshot.processes
+    )
+    return replace(snapshot, processes=tuple(processes))

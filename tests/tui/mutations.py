@@ -73,12 +73,12 @@ def draw_everything(path, sizes):
     assert all(text.isprintable() for line in draw_once(snapshot, 132, attached=True) for text, _ in line)
     for screen in _screens(context, snapshot):
         for size in sizes:
-            _draw(screen, *size)
+            draw_exactly(screen, *size)
         for panel in screen.panels:
             screen.zoomed = screen.active = panel
-            _draw(screen, *sizes[0])
+            draw_exactly(screen, *sizes[0])
             panel.move(3)
-            _draw(screen, *sizes[0])
+            draw_exactly(screen, *sizes[0])
     return recording.losses
 
 
@@ -91,7 +91,7 @@ def _screens(context, snapshot):
     yield from filter(None, (screen_for(context, each) for each in snapshot.findings[:1]))
 
 
-def _draw(screen, width, height):
+def draw_exactly(screen, width, height):
     drawn = screen.paint(width, height).lines
     lines = ["".join(each.text for each in screen.context.palette.segments(line)) for line in drawn]
     assert [cell_len(line) for line in lines] == [width] * height

@@ -83,6 +83,14 @@ class User:
         await self.pilot.pause()
         await self.pilot.pause()
 
+    async def see(self, text, *keys):
+        await self.press(*keys)
+        for _ in range(3000):
+            if text in self.text:
+                return
+            await asyncio.sleep(0.01)
+        raise AssertionError(f"{text!r} is not on:\n{self.text}")
+
     def place(self, text):
         return next((line.index(text), y) for y, line in enumerate(self.lines) if text in line)
 

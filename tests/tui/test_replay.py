@@ -1,6 +1,5 @@
 """The app on a recording."""
 
-import asyncio
 import contextlib
 import os
 from datetime import timedelta
@@ -37,23 +36,13 @@ def recording(tmp_path_factory):
     return record(tmp_path_factory.mktemp("replay") / "run", run_of(70))
 
 
-class Viewer(User):
-    async def see(self, text, *keys):
-        await self.press(*keys)
-        for _ in range(3000):
-            if text in self.text:
-                return
-            await asyncio.sleep(0.01)
-        raise AssertionError(f"{text!r} is not on:\n{self.text}")
-
-
 @contextlib.asynccontextmanager
 async def replaying(path, size=(80, 24), **settings):
     feed = ReplayFeed(Excerpt(Recording(path), FeedOptions(settings.get("pids", ()), timeline=True, interactive=True)))
     feed.player.set_paused(paused=True)
     with contextlib.closing(Inbox(feed)) as inbox:
         async with ReplayApp(feed, inbox, Settings(**settings)).run_test(size=size) as pilot:
-            yield Viewer(pilot, feed)
+            yield User(pilot, feed)
 
 
 async def test_keys_and_clicks_move_through_the_run(recording):

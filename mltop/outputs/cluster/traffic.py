@@ -86,7 +86,7 @@ def _rate(title: str, help: str, field: str, priority: int) -> Column[TrafficRow
         lambda row, _: show(getattr(row, field), byte_rate),
         9,
         priority,
-        relevant=lambda row: getattr(row, field) is not None,
+        relevant=lambda row: not field.startswith("rdma") or getattr(row, field) is not None,
     )
 
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs.cluster.picture import Picture, picture_of
-from mltop.tui.playback import ENDED, Lapse, Playback
+from mltop.outputs.cluster.picture import Picture
+from mltop.tui.playback import ENDED, Arrival, Lapse, Playback
 
 _MOST_CELLS = 40_000  # in all the pictures that can be stepped to
 
@@ -29,9 +29,9 @@ class ClusterPlayback(Playback):
             return self._held[len(self.history.snapshots) - len(self.whole.snapshots) - 1]
         return self._pictures[-1] if self._pictures else None
 
-    def receive(self, rounds: Sequence[Round]) -> None:
-        for snapshots in rounds:
-            picture = picture_of(snapshots)
+    def receive(self, arrivals: Sequence[Arrival]) -> None:
+        for snapshots, picture in arrivals:
+            assert picture
             answering = len(self._pictures[-1].traffic) if self._pictures else 0
             if picture.groups and len(picture.traffic) >= max(answering, 1):
                 self._intact = snapshots, picture
@@ -73,12 +73,12 @@ class HostPlayback(Playback):
     def __init__(self, host: str, latest: Round, *, ended: bool) -> None:
         super().__init__()
         self._host, self._round = host, latest
-        self.receive([latest])
+        self.receive([Arrival(latest)])
         if ended:
             self.end()
 
-    def receive(self, rounds: Sequence[Round]) -> None:
-        for snapshots in rounds:
+    def receive(self, arrivals: Sequence[Arrival]) -> None:
+        for snapshots, _ in arrivals:
             self._round = snapshots
             if own := next((each for each in snapshots if each.host.name == self._host), None):
                 self.lapse = silence_of(own)

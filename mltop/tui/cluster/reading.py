@@ -78,7 +78,8 @@ class Reading:
         low, high = (pick(known, key=lambda cell: cell.values[self._at] or 0) for pick in (min, max))
         ends = [(low, "lowest "), (high, "highest ")]
         ends.sort(key=lambda end: -self._oddness(end[0], self._main))
-        middle = dim("median ") + show(self._medians[self._main], self.figure.form)
+        label = f"{self._sections[self._main].label}: " if self._sections[1:] else ""
+        middle = dim(f"{label}median ") + show(self._medians[self._main], self.figure.form)
         return [middle, *(dim(word) + self.describe(cell) for cell, word in ends)]
 
     def _oddness(self, cell: Cell, section: int) -> float:

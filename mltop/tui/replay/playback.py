@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from mltop.analysis.history import History
 from mltop.feeds.replay.player import Player
-from mltop.model.snapshot import Round
 from mltop.outputs.cluster.picture import Picture, picture_of
 from mltop.outputs.lines import Line, dim
 from mltop.tui.cluster.playback import silence_of, with_findings_elsewhere
-from mltop.tui.playback import Playback
+from mltop.tui.playback import Arrival, Playback
 from mltop.tui.replay.strip import Strip
 
 
@@ -46,7 +45,7 @@ class Replay(Playback):
     def picture(self) -> Picture | None:
         return self._picture
 
-    def receive(self, rounds: Sequence[Round]) -> None:
+    def receive(self, arrivals: Sequence[Arrival]) -> None:
         before = self.showing
         showing = self.showing = self.player.showing
         if self._host is not None:

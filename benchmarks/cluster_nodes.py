@@ -1,0 +1,102 @@
+"""Simulated nodes for benchmarks/cluster.py: one process that replays the demo's messages for any number of hosts."""
+
+import asyncio
+import os
+import resource
+import socket
+import time
+from datetime import datetime, timezone
+
+import msgspec
+
+from mltop import __version__
+from mltop.analysis.cluster.summary import summarize
+from mltop.feeds.cluster import protocol
+from mltop.feeds.demo.feed import DemoFeed
+from mltop.feeds.demo.network import address_of
+from mltop.feeds.demo.script import Seat
+from mltop.feeds.feed import FeedOptions
+from tests.cluster.simulated import reseat
+
+FRAMES, TROUBLED = 3, 1
+# What --via runs for each host. It hands its pipes to the one process, and exits.
+HAND_OVER = (
+    "import _socket as s, sys; c = s.socket(s.AF_UNIX, s.SOCK_DGRAM); c.connect(sys.argv[1]); "
+    "c.sendmsg([sys.argv[2].encode()], [(s.SOL_SOCKET, s.SCM_RIGHTS, bytes(4) + (1).to_bytes(4, sys.byteorder))])"
+)
+
+
+def name_of(number):
+    return f"node{number:04}"
+
+
+def play(seat):
+    feed = DemoFeed(FeedOptions(timeline=True, joined=True), seat=seat)
+    feed.warm_up()
+    return [(feed.play(1), feed.facts) for _ in range(FRAMES)]
+
+
+def after_time(snapshot, facts, *, summary):
+    """A report's bytes from its time on, which is all that does not change."""
+    message = protocol.to_hub(protocol.Report(0, summarize(snapshot) if summary else snapshot, facts, summary))
+    return message.partition(b'"time":%b' % msgspec.json.encode(snapshot.time))[2]
+
+
+class Nodes:
+    def __init__(self, count, rounds, sent_bytes):
+        self._count, self._rounds, self._sent_bytes = count, rounds, sent_bytes
+        usual, troubled = (play(Seat(number, count, TROUBLED)) for number in (0, TROUBLED))
+        self._frames = [
+            [
+                (reseat(snapshot, number, count), facts)
+                for snapshot, facts in (troubled if number == TROUBLED else usual)
+            ]
+            for number in range(count)
+        ]
+        self._summaries = [[after_time(*frame, summary=True) for frame in frames] for frames in self._frames]
+        self._tasks = set()
+
+    async def serve(self, listener):
+        def accept():
+            name, pipes, *_ = socket.recv_fds(listener, 100, 2)
+            self._tasks.add(asyncio.create_task(self._answer(int(name.removeprefix(b"node")), *pipes)))
+
+        asyncio.get_running_loop().add_reader(listener, accept)
+        await asyncio.Event().wait()
+
+    async def _answer(self, number, stdin, stdout):
+        loop, orders = asyncio.get_running_loop(), asyncio.StreamReader()
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), os.fdopen(stdin, "rb"))
+        output, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(stdout, "wb"))
+        await orders.readline()  # the script that would start mltop
+        hello = protocol.Hello(protocol.PROTOCOL, __version__, name_of(number), (address_of(number),))
+        output.write(protocol.to_hub(hello))
+        async for line in orders:
+            match order := protocol.NODE_DECODER.decode(line):
+                case protocol.Start():
+                    output.write(protocol.to_hub(protocol.Ready()))
+                case protocol.Ping():
+                    output.write(protocol.to_hub(protocol.Pong(order.sent_at, time.time())))
+                case protocol.Tick():
+                    output.write(self._report(number, order))
+        output.close()
+
+    def _report(self, number, tick):
+        frame = tick.number % FRAMES
+        rest = self._summaries[number][frame]
+        if tick.looked_at == name_of(number):
+            rest = after_time(*self._frames[number][frame], summary=False)
+        if number == self._count - 1:
+            self._rounds.value += 1
+        self._sent_bytes.value += len(rest)
+        start = b'{"type":"Report","number":%d,"snapshot":{"time":' % tick.number
+        return b"\n" + protocol.MARK + start + msgspec.json.encode(datetime.now(timezone.utc)) + rest
+
+
+def run(listener, count, ready, rounds, sent_bytes):
+    """`rounds` counts those that the last host has taken part in."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    nodes = Nodes(count, rounds, sent_bytes)
+    ready.set()
+    asyncio.run(nodes.serve(listener))
