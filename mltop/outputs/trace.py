@@ -111,7 +111,7 @@ class _Hosts:
         self._latest: Round = ()
 
     def pid_of(self, snapshot: Snapshot) -> int:
-        if snapshot.remote is None or snapshot.remote.host_count == 1:
+        if not self._tracks.latest[1:]:
             return _HOST_PID
         if snapshot.host.name not in self._pids:
             self._pids[snapshot.host.name] = next(self._ids.spare)

@@ -66,14 +66,14 @@ class Tracks:
         self._groups: dict[tuple[int, ProcessKey], Group] = {}
         self._shift_us = self._now_us = self._seat = 0
         self._ends_us: dict[int, int] = {}  # of each host's latest snapshot
-        self._latest: Round = ()
+        self.latest: Round = ()
         self.lacked_timelines = False
         self.interval_us = (0, 0)  # the part of the snapshot's interval that is in the window
 
     @property
     def title(self) -> str:
-        names = label(host_ranges(each.host.name for each in self._latest))
-        return names + next(filter(None, map(_simulated, self._latest)), "")
+        names = label(host_ranges(each.host.name for each in self.latest))
+        return names + next(filter(None, map(_simulated, self.latest)), "")
 
     @property
     def groups(self) -> list[Group]:
@@ -87,7 +87,7 @@ class Tracks:
 
     def advance(self, snapshots: Round) -> Iterator[Snapshot]:
         """Gives those that were reached. Each is the current one for the other methods until the next is taken."""
-        self._latest = snapshots
+        self.latest = snapshots
         reached = {seat: each for seat, each in enumerate(snapshots) if each.reached}
         ends_us = self._ends_us
         behind = [(ends_us[seat] - _microseconds(each.time), each) for seat, each in reached.items() if seat in ends_us]

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
-
 from mltop.model.snapshot import Host, Remote, Round, Snapshot, Source
 
 _MISSING = Source(name="transport", state="failed", detail="The recording lacks its snapshot.")
@@ -14,7 +12,7 @@ def seat(found: Mapping[str, Snapshot], hosts: Sequence[str]) -> Round:
     some = next(iter(found.values()))
     if some.remote is None:
         return (some,)
-    place = Remote(round=some.remote.round, host_count=len(hosts))
+    place = Remote(round=some.remote.round, host_count=some.remote.host_count)
 
     def of(name: str) -> Snapshot:
         if (snapshot := found.get(name)) is None:
@@ -22,6 +20,6 @@ def seat(found: Mapping[str, Snapshot], hosts: Sequence[str]) -> Round:
             return Snapshot(
                 time=some.time, interval_s=0, simulated=simulated, host=host, remote=place, sources=(_MISSING,)
             )
-        return replace(snapshot, remote=replace(snapshot.remote or place, host_count=len(hosts)))
+        return snapshot
 
     return tuple(map(of, hosts))

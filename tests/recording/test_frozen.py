@@ -1,6 +1,6 @@
 """What a release stored must open in every later one. Add to `frozen/`, and never change what is there.
 
-Each folder has a recording of the simulated node, the snapshots that it held, and the JSON Schema of that time.
+Each folder has a recording of simulated nodes and the snapshots that it held. Some have the JSON Schema of that time.
 """
 
 import json
@@ -14,7 +14,7 @@ from mltop.recording.zstd import zstd
 from tests.recordings import played, read
 from tools.reference import build_schema
 
-frozen = pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("frozen").iterdir()), ids=lambda p: p.name)
+FROZEN = Path(__file__).with_name("frozen")
 
 
 def without_additions(now, then):
@@ -25,7 +25,7 @@ def without_additions(now, then):
     return now
 
 
-@frozen
+@pytest.mark.parametrize("folder", sorted(FROZEN.iterdir()), ids=lambda path: path.name)
 @pytest.mark.parametrize("stored", ["recording", "snapshots.jsonl.zst"])
 def test_it_opens_whole(folder, stored):
     then = [json.loads(line) for line in zstd.decompress((folder / "snapshots.jsonl.zst").read_bytes()).splitlines()]
@@ -34,9 +34,9 @@ def test_it_opens_whole(folder, stored):
     assert any(each.details_age_s for each in snapshots)
 
 
-@frozen
-def test_programs_written_for_its_schema_find_every_field(folder):
-    then, now = json.loads((folder / "snapshot.schema.json").read_bytes()), build_schema()
+@pytest.mark.parametrize("path", sorted(FROZEN.glob("*/snapshot.schema.json")), ids=lambda path: path.parent.name)
+def test_programs_written_for_its_schema_find_every_field(path):
+    then, now = json.loads(path.read_bytes()), build_schema()
     for name, record in then["$defs"].items():
         for key, field in record["properties"].items():
             assert now["$defs"][name]["properties"][key] | {"description": ""} == field | {"description": ""}

@@ -67,7 +67,8 @@ class Account:
         silent = {each.host.name for each in snapshots if not each.reached}
         findings = [finding for each in snapshots for finding in each.findings]
         for key, members in teams.items():
-            if key not in self._jobs and len(self._jobs) < 4 * _MOST_JOBS:
+            # Many hosts' lone processes must not crowd out a distributed job.
+            if key not in self._jobs and len(self._jobs) < (8 if members[1:] else 4) * _MOST_JOBS:
                 self._jobs[key] = JobAccount(key, members[0].process)
             if key in self._jobs:
                 self._jobs[key].add(members, findings, silent)

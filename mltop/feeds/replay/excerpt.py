@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from mltop.feeds.feed import FeedOptions, check_gpus
 from mltop.feeds.replay.narrowing import Narrowing
 from mltop.feeds.replay.outline import Outline
 from mltop.model.rounds import interval_of, time_of
-from mltop.model.snapshot import Round
+from mltop.model.snapshot import Round, Snapshot
 from mltop.recording.limits import RecordingError
 from mltop.recording.reader import Recording
 
@@ -35,7 +37,7 @@ class Excerpt:
         position, opening = self._find_opening()
         check_gpus(max(opening, key=lambda each: len(each.gpus)), options)
         self._first, self._start = position, time_of(opening)
-        self.opening = tuple(map(self.narrowing.apply, opening))
+        self.opening = tuple(map(self._narrow, opening))
 
     def __len__(self) -> int:
         return (len(self.recording) if self._stop is None else self._stop) - self._first
@@ -61,7 +63,7 @@ class Excerpt:
         stop = len(self) if stop is None else stop
         found = self.recording.rounds(self._first + max(first, 0), self._first + stop, hosts or self.hosts)
         for position, snapshots in found:
-            yield position - self._first, tuple(map(self.narrowing.apply, snapshots))
+            yield position - self._first, tuple(map(self._narrow, snapshots))
 
     def last(self) -> Round:
         """The last one that is whole."""
@@ -86,6 +88,11 @@ class Excerpt:
             self.refresh()
             if not (awaited or self.growing or len(self) > done):
                 return
+
+    def _narrow(self, snapshot: Snapshot) -> Snapshot:
+        """With the new count of hosts, its printed lines are whole rounds again."""
+        remote = snapshot.remote and replace(snapshot.remote, host_count=len(self.hosts))
+        return replace(self.narrowing.apply(snapshot), remote=remote)
 
     def _was_just_written(self, interval_s: float) -> bool:
         """Nothing else tells whether a plain file still has its writer."""
