@@ -48,17 +48,17 @@ def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def gather_unchecked(snapshots: Round) -> tuple[Unchecked, ...]:
-    """One reason for each kind, with the hosts that have a reason for it."""
+    """For each kind, one reason with the hosts that have any, and another for those that do not answer."""
     if snapshots[0].remote is None:
         return snapshots[0].unchecked
-    hosts: defaultdict[str, list[tuple[Snapshot, str]]] = defaultdict(list)
-    for snapshot in sorted(snapshots, key=lambda each: each.reached):
+    hosts: defaultdict[tuple[str, bool], list[tuple[Snapshot, str]]] = defaultdict(list)
+    for snapshot in snapshots:
         for each in snapshot.unchecked:
-            hosts[each.kind].append((snapshot, each.reason))
+            hosts[each.kind, snapshot.reached].append((snapshot, each.reason))
     gathered = []
-    for kind in sorted(hosts, key=place_of):
-        (first, reason), names = hosts[kind][0], [each.host.name for each, _ in hosts[kind]]
-        if all(other == reason for _, other in hosts[kind]):
+    for (kind, _), gaps in sorted(hosts.items(), key=lambda each: (place_of(each[0][0]), each[0][1])):
+        (first, reason), names = gaps[0], [each.host.name for each, _ in gaps]
+        if all(other == reason for _, other in gaps):
             gathered.append(
                 Unchecked(kind, reason if len(names) == len(snapshots) else f"{host_ranges(names)}: {reason}")
             )

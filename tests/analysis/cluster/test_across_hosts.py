@@ -148,6 +148,11 @@ def test_a_host_that_only_we_cannot_reach_is_unchecked_and_no_finding():
     assert [each.text for each in gather_transports(last)] == ["n2: It is down."]
 
 
+def test_a_host_that_is_down_does_not_hide_what_another_could_not_check():
+    last = why([Program(None, BUSY, profile_state="denied")], [HEALTHY], down={"n2": 0})
+    assert [each.reason[:3] for each in gather_unchecked(last) if each.kind == "stalled"] == ["n2:", "n1:"]
+
+
 @pytest.mark.parametrize(("whole", "kind"), [(True, "rank_lost"), (False, "stalled")])
 def test_ranks_that_were_never_seen_are_lost_only_where_all_hosts_are_known(whole, kind):
     assert sole([ASLEEP], [ASLEEP], world_size=3, whole=whole).kind == kind
