@@ -110,10 +110,14 @@ def launched(programs, tmp_path, *command):
     return rank
 
 
-def test_the_suggested_line_has_the_launchers_command_and_no_more_than_fits(programs, tmp_path):
-    rank = launched(programs, tmp_path, "x" * 500)
+@pytest.mark.parametrize("argument", ["x" * 500, "two\nlines"], ids=["long", "lines"])
+def test_the_suggested_line_has_the_launchers_command_as_far_as_it_can_be_shown(programs, tmp_path, argument):
+    rank = launched(programs, tmp_path, argument)
     assert re.fullmatch(rf"/opt/mltop run -- \S+ {tmp_path}/launch.py \.\.\.", relaunch_line(rank, ["/opt/mltop"]))
-    assert not was_started_by_run(rank)
+
+
+def test_a_job_that_has_the_hook_is_told_from_one_without(programs, tmp_path):
+    assert not was_started_by_run(launched(programs, tmp_path, "argument"))
     assert was_started_by_run(launched(programs, tmp_path, MLTOP, "run", "argument"))
 
 

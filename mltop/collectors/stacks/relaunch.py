@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import psutil
 
@@ -66,7 +66,7 @@ def _as_typed(words: Sequence[str]) -> list[str]:
 
 
 def _quoted(words: Sequence[str]) -> str:
-    """The end of a long one is left out."""
-    quoted = [shlex.quote(word) for word in words]
+    """It ends early where it gets long, or where a line end in a script would be shown as a space."""
+    quoted = [shlex.quote(word) for word in takewhile(str.isprintable, words)]
     count = sum(length <= _LONGEST for length in accumulate(len(word) + 1 for word in quoted))
-    return " ".join(quoted[:count] + ["..."] * (count < len(quoted)))
+    return " ".join(quoted[:count] + ["..."] * (count < len(words)))
