@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests import needs
@@ -112,7 +111,7 @@ def test_a_node_whose_task_is_killed_comes_back_and_a_killed_hub_leaves_nothing(
     assert hosts["node1"][0] != "failed"
     hub.until_all_report()
 
-    psutil.Process(hub.process.pid).children()[0].kill()
+    hub.inside().kill()
     eventually(lambda: not ours(nodes) and cluster.steps(job) == ["batch"])
     assert cluster.state(job) == "RUNNING"
 
@@ -128,6 +127,18 @@ def test_it_ends_with_the_job_and_does_not_hold_up_its_steps(nodes, cluster, pro
     assert hub.process.returncode == 0
     eventually(lambda: cluster.state(job) == "COMPLETED" and not ours(nodes))
     assert cluster.output(job) == ""
+
+
+def test_it_waits_for_a_suspended_job(nodes, cluster, programs):
+    job = cluster.start("sleep 600", "--nodelist=node2")
+    hub = Hub(programs, nodes["node1"], "--slurm", job)
+    hub.until_all_report()
+    nodes["node1"].run("scontrol", "suspend", job, user="root")
+    (srun,) = hub.inside().children()
+    srun.kill()  # as mltop does after half a minute of silence
+    hub.until(lambda hosts: (transports(hosts)["node2"][1] or "").startswith("Slurm refuses a step in the job."))
+    nodes["node1"].run("scontrol", "resume", job, user="root")
+    hub.until_all_report()
 
 
 def test_a_tensorflow_job_shows_its_roles(nodes, cluster):

@@ -4,7 +4,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests import needs
@@ -117,6 +116,5 @@ def test_a_dropped_connection_comes_back_and_a_killed_hub_leaves_nothing(nodes, 
     assert hosts["node1"][0] != "failed"
     hub.until_all_report()
 
-    (inside,) = psutil.Process(hub.process.pid).children()
-    inside.kill()
+    hub.inside().kill()
     eventually(lambda: not sessions(nodes["node1"]) and not sessions(nodes["node2"]))

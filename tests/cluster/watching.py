@@ -2,6 +2,8 @@
 
 import json
 
+import psutil
+
 from tests.running import MLTOP, source
 
 
@@ -9,6 +11,10 @@ class Hub:
     def __init__(self, programs, machine, *arguments):
         options = "--json", "--watch", "--interval", 0.3
         self.process = programs.start(*machine.prefix(), MLTOP, *options, *arguments)
+
+    def inside(self):
+        """mltop itself. `process` only enters the machine."""
+        return psutil.Process(self.process.pid).children()[0]
 
     def until(self, check, most=300):
         """The first round, by host, that passes the check."""

@@ -25,6 +25,7 @@ _KNOWN = (
         "ssh must work without a prompt, as with a key in ssh-agent.",
         True,
     ),
+    (r"Unable to create step", "Slurm refuses a step in the job", "It may be suspended, or still starting.", False),
     (r"Could not resolve hostname", "Its name is unknown", "", False),
     (r"Connection refused|timed out|No route to host|is unreachable|failed on node", "It is down", "", False),
 )

@@ -23,6 +23,7 @@ _STEP = (
     "--quiet",
     "--mpi=none",
     "--cpu-bind=none",
+    "--immediate=1",  # or in a suspended job it sleeps for minutes, even past the job's end
     # One node's trouble must not end the step on the others.
     "--no-kill",
     "--kill-on-bad-exit=0",
