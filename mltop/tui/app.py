@@ -48,6 +48,7 @@ class MltopApp(App[None]):
     def __init__(self, feed: RoundFeed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
         super().__init__(ansi_color=True)
         self._inbox = inbox
+        self._playbacks: set[Playback] = set()
         colours = None if os.environ.get("NO_COLOR") else self.console.color_system
         playback = playback or (ClusterPlayback() if settings.remote else Playback())
         self._shared = Context(feed, settings, playback, Palette(colours, ascii_only=settings.ascii_only))
@@ -73,6 +74,7 @@ class MltopApp(App[None]):
         if not (isinstance(event, events.Key) and isinstance(screen := self.screen, View)):
             await super().on_event(event)
             return
+        self._inbox.favour_key()
         bound = screen.active_bindings.get(event.key)
         taken = not (bound and bound.binding.priority) and screen.take_key(event)
         if bound and not taken:
@@ -81,7 +83,10 @@ class MltopApp(App[None]):
     def on_arrived(self) -> None:
         arrivals, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
         views = (each for each in self.screen_stack if isinstance(each, View))
-        for playback in {self._shared.playback, *(view.context.playback for view in views)}:
+        before, self._playbacks = self._playbacks, {self._shared.playback, *(view.context.playback for view in views)}
+        for playback in before - self._playbacks:
+            playback.forget()
+        for playback in self._playbacks:
             playback.receive(arrivals)
             if ended:
                 playback.end()

@@ -10,6 +10,7 @@ from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.feeds.feed import RoundFeed
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.cluster.picture import picture_of
+from mltop.tui.courteous_loop import CourteousLoop
 from mltop.tui.playback import Arrival
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
@@ -26,7 +27,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._ended = False
         self._notify: Callable[[], object] | None = None
-        self._loop = asyncio.new_event_loop()
+        self._loop = CourteousLoop()
         self._task = self._loop.create_task(self._receive())
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
         self._thread.start()
@@ -37,6 +38,11 @@ class Inbox:
             self._notify, arrivals = notify, list(self._waiting)
             self._waiting.clear()
             return arrivals, self._ended
+
+    def favour_key(self) -> None:
+        """Only a cluster's feed is busy for long enough to delay one."""
+        if self._pictures:
+            self._loop.ask_for_pause()
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the feed has already failed
@@ -52,6 +58,7 @@ class Inbox:
         try:
             async with contextlib.aclosing(self._feed.rounds()) as rounds:
                 async for snapshots in rounds:
+                    self._loop.give_way()
                     arrival = Arrival(snapshots, picture_of(snapshots) if self._pictures else None)
                     with self._lock:
                         self._waiting.append(arrival)

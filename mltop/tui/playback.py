@@ -20,7 +20,7 @@ class Lapse(NamedTuple):
     text: str
 
 
-ENDED = Lapse("ENDED", "The job has ended. This is the last that was seen of it.")
+_ENDED = Lapse("ENDED", "The job has ended. This is the last that was seen of it.")
 
 
 class Playback:
@@ -54,7 +54,12 @@ class Playback:
             self.live.add(snapshots[0])
 
     def end(self) -> None:
-        self.lapse = ENDED
+        self.lapse = _ENDED
+
+    def forget(self) -> None:
+        """A closed screen lives on until the garbage collector finds it, which can take long."""
+        self.live = self.history = History()
+        self._frozen = None
 
     def of_host(self, host: str) -> "Playback":
         return self

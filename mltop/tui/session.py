@@ -9,6 +9,7 @@ import sys
 import threading
 from types import FrameType
 
+from mltop.analysis.rulebook import load_rulebook
 from mltop.feeds.feed import RoundFeed
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox
@@ -58,5 +59,6 @@ def run_tui(feed: RoundFeed, settings: Settings) -> None:
 def _favour_keys() -> None:
     """With many hosts the feed's thread works in long bursts, and makes a great many objects that form no cycles."""
     sys.setswitchinterval(0.0005)  # a key needs the interpreter lock anew after each system call
+    load_rulebook()  # or the first host would be slow to open
     gc.freeze()
     gc.set_threshold(20_000)

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.cluster.picture import Picture
-from mltop.tui.playback import ENDED, Arrival, Lapse, Playback
+from mltop.tui.playback import Arrival, Lapse, Playback
 
 _MOST_CELLS = 40_000  # in all the pictures that can be stepped to
+_MOST_OF_HOST = 120  # decoded snapshots share no strings, and take half a megabyte for 8 ranks
 
 
 class ClusterPlayback(Playback):
@@ -57,7 +58,11 @@ class ClusterPlayback(Playback):
         super().step(max(count, earliest - len(self.history.snapshots)))
 
     def of_host(self, host: str) -> Playback:
-        return HostPlayback(host, self._round, ended=self.lapse is not None)
+        playback = HostPlayback(host, self)
+        playback.receive([Arrival(self._round)])
+        if self.lapse:
+            playback.end()
+        return playback
 
     def _add(self, snapshots: Round, picture: Picture) -> None:
         self._round = snapshots
@@ -70,23 +75,21 @@ class ClusterPlayback(Playback):
 class HostPlayback(Playback):
     """Its history begins when the host is opened. While the host does not answer, its last figures stay."""
 
-    def __init__(self, host: str, latest: Round, *, ended: bool) -> None:
+    def __init__(self, host: str, cluster: ClusterPlayback) -> None:
         super().__init__()
-        self._host, self._round = host, latest
-        self.receive([Arrival(latest)])
-        if ended:
-            self.end()
+        self._host, self._cluster = host, cluster
 
     def receive(self, arrivals: Sequence[Arrival]) -> None:
         for snapshots, _ in arrivals:
-            self._round = snapshots
             if own := next((each for each in snapshots if each.host.name == self._host), None):
                 self.lapse = silence_of(own)
                 if own.reached or not self.live.snapshots:
                     self.live.add(with_findings_elsewhere(own, snapshots))
+        while len(self.live.snapshots) > _MOST_OF_HOST:
+            self.live.snapshots.popleft()
 
     def of_host(self, host: str) -> Playback:
-        return HostPlayback(host, self._round, ended=self.lapse is ENDED)
+        return self._cluster.of_host(host)
 
 
 def silence_of(snapshot: Snapshot) -> Lapse | None:

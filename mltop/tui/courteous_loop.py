@@ -1,0 +1,31 @@
+"""An event loop that pauses while another thread answers a key."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+_PAUSE_S = 0.06
+_LEAST_APART_S = 0.3  # a key that is held down must not make the hosts seem slow
+
+
+class CourteousLoop(asyncio.SelectorEventLoop):
+    """A thread that reads pipe after pipe drops and retakes the interpreter lock so fast that no other gets it."""
+
+    _paused_at = 0.0
+
+    def ask_for_pause(self) -> None:
+        """From any thread."""
+        if (now := time.monotonic()) - self._paused_at >= _LEAST_APART_S:
+            self._paused_at = now
+
+    def give_way(self) -> None:
+        if (left_s := self._paused_at + _PAUSE_S - time.monotonic()) > 0:
+            time.sleep(left_s)
+
+    def add_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:  # type: ignore[override]
+        def read() -> None:
+            self.give_way()
+            callback(*args)
+
+        super().add_reader(fd, read)
