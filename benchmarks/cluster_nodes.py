@@ -69,12 +69,12 @@ class Nodes:
         await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), os.fdopen(stdin, "rb"))
         output, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(stdout, "wb"))
         await orders.readline()  # the script that would start mltop
-        hello = protocol.Hello(protocol.PROTOCOL, __version__, name_of(number), (address_of(number),))
+        hello = protocol.Hello(protocol.PROTOCOL, __version__, name_of(number))
         output.write(protocol.to_hub(hello))
         async for line in orders:
             match order := protocol.NODE_DECODER.decode(line):
                 case protocol.Start():
-                    output.write(protocol.to_hub(protocol.Ready()))
+                    output.write(protocol.to_hub(protocol.Ready((address_of(number),))))
                 case protocol.Ping():
                     output.write(protocol.to_hub(protocol.Pong(order.sent_at, time.time())))
                 case protocol.Tick():

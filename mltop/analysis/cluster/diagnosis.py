@@ -16,10 +16,11 @@ from mltop.analysis.findings.steadiness import Steadiness
 from mltop.analysis.findings.team import Suspect
 from mltop.analysis.findings.unchecked import NO_JOB, OF_JOBS
 from mltop.model.finding import Finding, Unchecked
-from mltop.model.snapshot import Round
+from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import plural, ranges
 
 _OF_SILENT_HOST = ("gpu_fault", "link_down", "rank_lost", "stalled", "straggler")
+_OF_PEERS = ("stalled", "straggler", "communication_bound")
 # What a finding across hosts says better than each host's own.
 _SUPERSEDES = {"stalled": ("stalled",), "straggler": ("straggler",), "communication_bound": ("straggler",)}
 
@@ -39,10 +40,15 @@ class ClusterDiagnosis:
             for finding in snapshot.findings
         ]
         crews = self._form_crews(snapshots, facts, local)
-        across = [found for crew in crews.values() for found in _investigate(crew)]
+        # A job is not judged by a part of it while the rest is still connecting.
+        partial = {key for key, crew in crews.items() if crew.unseen} if any(map(_is_connecting, snapshots)) else set()
+        local = [each for each in local if each.finding.kind not in _OF_PEERS or partial.isdisjoint(each.teams)]
+        across = [found for key, crew in crews.items() if key not in partial for found in _investigate(crew)]
         self._now += min((each.interval_s for each in snapshots if each.reached), default=0)
         if self._steadiness:
-            across = self._steadiness.follow(across, self._now)
+            shown = {(team, each.finding.kind) for each in local for team in each.teams}
+            replacing = [each.finding.id for each in across if not shown.isdisjoint(_superseded_by(each))]
+            across = self._steadiness.follow(across, self._now, replacing)
 
         findings: defaultdict[str, list[Finding]] = defaultdict(list)
         for finding in _rank([*across, *_still_valid(local, across, crews)]):
@@ -72,13 +78,22 @@ class ClusterDiagnosis:
         return crews
 
 
+def _is_connecting(snapshot: Snapshot) -> bool:
+    transport = snapshot.source("transport")
+    return transport is not None and transport.state == "stalled" and transport.age_s is None
+
+
+def _superseded_by(suspect: Suspect) -> list[tuple[str, str]]:
+    return [(team, kind) for team in suspect.teams for kind in _SUPERSEDES.get(suspect.finding.kind, ())]
+
+
 def _investigate(crew: Crew) -> list[Suspect]:
     return [*([*check_standstill(crew)] or check_straggler(crew)), *check_hardware(crew)]
 
 
 def _still_valid(local: Sequence[Suspect], across: Sequence[Suspect], crews: dict[str, Crew]) -> Iterator[Suspect]:
     found = {(team, each.finding.kind) for each in across for team in each.teams}
-    superseded = {(team, kind) for team, by in found for kind in _SUPERSEDES.get(by, ())}
+    superseded = {each for suspect in across for each in _superseded_by(suspect)}
     for suspect in local:
         finding: Finding | None = suspect.finding
         team = next(iter(suspect.teams), "")

@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 
 from mltop.model.process import Process
+from mltop.model.profile import Op
 from mltop.model.snapshot import Snapshot
 
-_OPS, _PEERS = 12, 8
+_FEWEST_OPS, _MOST_OPS, _SMALLEST_PCT = 3, 12, 3
+_PEERS = 8
 
 
 def summarize(snapshot: Snapshot) -> Snapshot:
@@ -13,9 +15,13 @@ def summarize(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, processes=tuple(map(_summarize, snapshot.processes)), links=tuple(links))
 
 
+def _largest(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    return (*ops[:_FEWEST_OPS], *(op for op in ops[_FEWEST_OPS:_MOST_OPS] if op.pct >= _SMALLEST_PCT))
+
+
 def _summarize(process: Process) -> Process:
     profile = process.profile and replace(
-        process.profile, ops=process.profile.ops[:_OPS], frames=(), stacks=(), threads=(), timeline=None
+        process.profile, ops=_largest(process.profile.ops), frames=(), stacks=(), threads=(), timeline=None
     )
     peers = process.tcp_peers and tuple(each for each in process.tcp_peers if not each.local)[:_PEERS]
     return replace(process, profile=profile, tcp_peers=peers, threads=None, workers=(), nccl=None, native=None)

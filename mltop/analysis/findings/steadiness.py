@@ -29,9 +29,10 @@ class Steadiness:
     def standing(self) -> Collection[str]:
         return {name for name, each in self._followed.items() if each.shown}
 
-    def follow(self, suspects: Iterable[Suspect], now: float) -> list[Suspect]:
-        """Those that have been found for a while, and those that were until a moment ago."""
+    def follow(self, suspects: Iterable[Suspect], now: float, confirmed: Collection[str] = ()) -> list[Suspect]:
+        """Those that have been found for a while or are `confirmed`, and those that were until a moment ago."""
         found = {each.finding.id: self._update(each, now) for each in suspects}
+        found |= {name: found[name]._replace(shown=True) for name in confirmed}
         lingering = {
             name: each for name, each in self._followed.items() if each.shown and now - each.last_at < _linger_s(each)
         }

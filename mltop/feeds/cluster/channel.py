@@ -147,7 +147,7 @@ class Channel:
                 self._pings += 1
                 self.send(Ping(time.time()))
         elif isinstance(message, Ready):
-            member.ready = True
+            member.ready = message
             self._listener.progressed(member)
         elif isinstance(message, Report):
             member.take(message)

@@ -11,7 +11,7 @@ from mltop.analysis.cluster.facts import Facts
 from mltop.analysis.cluster.summary import summarize
 from mltop.feeds.cluster.clock import Clock, on_our_clock
 from mltop.feeds.cluster.failures import Failure, quote
-from mltop.feeds.cluster.protocol import Hello, Report
+from mltop.feeds.cluster.protocol import Hello, Ready, Report
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from mltop.model.units import duration
 
@@ -34,7 +34,7 @@ class Member:
         """For a new connection. The last failure stands until that works."""
         self.opened_at = time.monotonic()
         self.hello: Hello | None = None
-        self.ready = False
+        self.ready: Ready | None = None
         self.missed_pings = 0
         self.clock = Clock()
         self.lines: deque[str] = deque(maxlen=_MOST_LINES)
@@ -76,7 +76,7 @@ class Member:
         remote = replace(
             place,
             hostname=hello.hostname if hello else None,
-            addresses=hello.addresses if hello else (),
+            addresses=self.ready.addresses if self.ready else (),
             clock_offset_s=offset.ahead_s if offset else None,
             clock_error_s=offset.error_s if offset else None,
         )

@@ -21,6 +21,7 @@ from mltop.analysis.rule_files import RulesError
 from mltop.analysis.selection import Selection, SlurmScope
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
+from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import Seat
 from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed
 from mltop.feeds.opening import open_feed
@@ -40,15 +41,17 @@ class Node:
         self._orders: asyncio.Queue[Start | Measure | Tick] = asyncio.Queue()
         self._name = os.environ.get("SLURMD_NODENAME")
         self._feed: NodeFeed | None = None
+        self._ready = Ready()
         self._tick: Tick | None = None
 
     async def run(self) -> None:
         """Until SIGTERM, which it sends itself when the hub has gone."""
         threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
-        self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname()), _addresses()))
+        self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname())))
         while not isinstance(start := await self._orders.get(), Start):
             pass
         self._name = start.host or self._name
+        self._ready = Ready((address_of(start.seat[0]),) if start.demo else _addresses())
         try:
             feed = self._feed = _open(start, self._name)
             await (self._stream(feed) if start.streaming else self._measure(feed))
@@ -59,7 +62,7 @@ class Node:
             await self._orders.get()
 
     async def _measure(self, feed: NodeFeed) -> None:
-        self._send(Ready())
+        self._send(self._ready)
         while not isinstance(order := await self._orders.get(), Measure):
             pass
         self._send(Report(1, await feed.measure(order.duration_s), feed.facts))
@@ -75,7 +78,7 @@ class Node:
         """Of several that are waiting, only the newest counts."""
         if self._tick is None:
             await asyncio.sleep(_RATES_S)
-            self._send(Ready())
+            self._send(self._ready)
         while not isinstance(tick := await self._orders.get(), Tick) or not self._orders.empty():
             pass
         self._tick, looked_at = tick, tick.looked_at == self._name

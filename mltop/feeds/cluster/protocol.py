@@ -80,11 +80,12 @@ class Hello(Message, frozen=True):
     protocol: int
     version: str
     hostname: str = ""
-    addresses: tuple[str, ...] = ()
 
 
 class Ready(Message, frozen=True):
     """It has the first readings, from which rates start."""
+
+    addresses: tuple[str, ...] = ()
 
 
 class Report(Message, frozen=True):

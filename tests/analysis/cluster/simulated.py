@@ -1,5 +1,7 @@
 """Simulated hosts, whose reports travel as messages and go through the real diagnosis across hosts."""
 
+import math
+
 from msgspec.structs import replace
 
 from mltop import __version__
@@ -13,8 +15,8 @@ from mltop.model.snapshot import Remote
 from tests.analysis.findings import simulated
 
 
-def play(*hosts, seconds=10, steady=False, whole=False, down=None, world_size=None, links=None):
-    """Each host is a list of programs, and they are called n1, n2 and so on. `down` says from when on one is."""
+def play(*hosts, seconds=10, steady=False, whole=False, down=None, world_size=None, links=None, joins=None):
+    """Each host is a list of programs, and they are called n1, n2 and so on. `down` says from when on one is, and `joins` when it has connected."""
     world_size = world_size or sum(map(len, hosts))
     members, nodes, first = [Member(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
     for member, programs in zip(members, hosts, strict=True):
@@ -34,6 +36,8 @@ def play(*hosts, seconds=10, steady=False, whole=False, down=None, world_size=No
             if time >= (down or {}).get(member.name, seconds + 1):
                 member.fail(Failure("It is down."), 0)
                 continue
+            if time < (joins or {}).get(member.name, 0):
+                continue
             running = tuple(each for each in snapshot.processes if each.state != "gone")
             report = protocol.Report(time, summarize(replace(snapshot, processes=running)), diagnosis.facts)
             if not running:
@@ -41,7 +45,7 @@ def play(*hosts, seconds=10, steady=False, whole=False, down=None, world_size=No
             member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
             member.take(protocol.HUB_DECODER.decode(protocol.to_hub(report).strip().removeprefix(protocol.MARK)))
         place = Remote(round=time, host_count=len(hosts))
-        found = tuple(each.snapshot(place, simulated=True) for each in members)
+        found = tuple(each.snapshot(place, simulated=True, patience_s=math.inf) for each in members)
         yield across.attach(found, [each.facts for each in members])
 
 

@@ -217,6 +217,12 @@ def test_the_one_link_that_differs(odd):
     assert (found.kind, found.host, found.links) == ("link_degraded", "n2", ("mlx5_0:1",))
 
 
+def test_a_host_that_connects_late_brings_the_answer_without_a_wrong_one_before_it():
+    waiting = Program(step((sim.ALL_REDUCE, 0.2)), cpu_pct=30)
+    rounds = play([waiting], [Program(step((sim.PYTHON, 0.2)))], steady=True, joins={"n2": 8})
+    assert [[each.id for each in gather_findings(found)] for found in rounds] == [[]] * 8 + [["straggler:job"]] * 3
+
+
 def test_in_a_stream_a_finding_keeps_its_id_and_ends_after_its_cause():
     def until_cured(program):
         return Program(between(0, 12, program.loop, step()), between(0, 12, program.gpu, BUSY))
