@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_PAUSE_S = 0.06
-_LEAST_APART_S = 0.3  # a key that is held down must not make the hosts seem slow
+_PAUSE_S = 0.07
+_LEAST_APART_S = 0.14  # a key that is held down must not make the hosts seem slow
 
 
 class CourteousLoop(asyncio.SelectorEventLoop):

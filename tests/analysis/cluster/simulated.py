@@ -16,7 +16,7 @@ from tests.analysis.findings import simulated
 
 
 def play(*hosts, seconds=10, steady=False, whole=False, down=None, world_size=None, links=None, joins=None):
-    """Each host is a list of programs, and they are called n1, n2 and so on. `down` says from when on one is, and `joins` when it has connected."""
+    """Hosts n1, n2 and so on, each a list of programs. By name, `down` and `joins` give the time of either."""
     world_size = world_size or sum(map(len, hosts))
     members, nodes, first = [Member(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
     for member, programs in zip(members, hosts, strict=True):
