@@ -125,6 +125,8 @@ def _diagnose_recording(
     account = read_account(recording, since, until, choose_hosts(recording, hosts))
     run = account.result(tuple(recording.losses))
     state_losses(recording)
+    if 0 < len(hosts) < len(recording.hosts):
+        click.echo("mltop: Findings whose cause is on a host that --hosts leaves out are not shown.", err=True)
     with writing_stdout():
         if as_json:
             report = as_report(account.last_with_job)

@@ -37,7 +37,7 @@ STARTUP_DEADLINE_S = 1.5
 _QUICK_TICKS, _QUICK_TICK_S = 5, 0.25
 _NATIVE_TICK_S = 0.5
 _MOST_DETAILED = 32  # the processes whose threads a thorough look reads
-_STACKS_OFF = "No stacks were taken. One-shot output takes them with --pid or --duration, and --no-stacks never does."
+_STACKS_OFF = "No stacks were taken: --no-stacks is set, or this is one-shot output without --pid or --duration."
 
 
 class LiveFeed:

@@ -24,7 +24,7 @@ from mltop.outputs.op_table import step_word
 from mltop.outputs.process_rows import short_command
 
 _MOST_JOBS, _MOST_LINES = 8, 3
-_NOTABLE_PCT = 3
+_NOTABLE_PCT, _UNLIKE_POINTS = 3, 25
 _WIDEST = 110
 _Job = list[tuple[Snapshot, Process]]
 
@@ -69,8 +69,10 @@ def draw_why(snapshots: Round, width: int) -> list[Line]:
 
 
 def _gaps_to_list(snapshots: Round) -> tuple[Unchecked, ...]:
-    """Hosts that do not answer have a section of their own."""
-    return gather_unchecked(reached) if (reached := tuple(each for each in snapshots if each.reached)) else ()
+    """Hosts that do not answer have a section of their own, and what was found across hosts has been looked for."""
+    found = {finding.kind for each in snapshots for finding in each.findings if finding.hosts}
+    reached = tuple(each for each in snapshots if each.reached)
+    return tuple(each for each in gather_unchecked(reached) if each.kind not in found) if reached else ()
 
 
 def _host_troubles(snapshots: Round, width: int) -> list[Line]:
@@ -122,14 +124,13 @@ def _account(job: _Job, width: int) -> list[Line]:
     ops = [op for op in by_site(profiles)[:_MOST_LINES] if op.pct >= _NOTABLE_PCT]
     timed = [each for each in profiles if each.step_s]
     step = f"{step_word(timed[0])} {estimate(median(each.step_s or 0 for each in timed))}" if timed else ""
-    cpu_pct = mean(each.cpu_pct for each in members)
     facts = {
         "Host time": ", ".join(phases),
         "Mostly in": ", ".join(
             f"{op.name} {percent(op.pct)}" + (f" ({short_site(op.site)})" if op.site else "") for op in ops
         ),
         "GPU": _describe_gpus(job, waits=shares["sync"] + shares["transfer"]),
-        "CPU": None if cpu_pct is None else f"{percent(cpu_pct)} of a core{' each' * (len(members) > 1)}",
+        "CPU": _describe_cpus(members),
     }
     role = f" ({members[0].role})" if members[0].role in SERVERS else ""
     where = f" on {host_ranges(snapshot.host.name for snapshot, _ in job)}" if job[0][0].remote else ""
@@ -141,6 +142,14 @@ def _account(job: _Job, width: int) -> list[Line]:
         ]
     )
     return [title, *labelled(facts, width)]
+
+
+def _describe_cpus(members: list[Process]) -> str | None:
+    if not (known := [each.cpu_pct for each in members if each.cpu_pct is not None]):
+        return None
+    if max(known) - min(known) >= _UNLIKE_POINTS:
+        return f"{percent(min(known))} to {percent(max(known))} of a core each"
+    return f"{percent(sum(known) / len(known))} of a core{' each' * (len(members) > 1)}"
 
 
 def _describe_gpus(job: _Job, waits: float) -> str | None:

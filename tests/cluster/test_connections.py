@@ -30,7 +30,8 @@ case $host in
     endless) exec cat /dev/zero ;;
     future) say '{"type":"Hello","protocol":999,"version":"9.0"}'; exec sleep 600 ;;
     damaged) say '{"type":"Hello","protocol":1,"version":"0.1.0"}'; say '{"type":"Report"'; exec sleep 600 ;;
-    down*) echo 'ssh: connect to host down port 22: Connection refused' >&2; exit 255 ;;
+    lost) echo 'ssh: connect to host lost port 22: No route to host' >&2; exit 255 ;;
+    down*) echo 'ssh: connect to host '$host' port 22: Connection refused' >&2; exit 255 ;;
 esac
 exec "$@"
 """
@@ -89,8 +90,9 @@ def test_each_bad_host_shows_as_what_it_is_beside_the_good_ones(gate):
 
 def test_an_alert_does_not_pass_when_a_host_cannot_be_seen(gate):
     options = "--via", f"{gate} {{host}}", "--demo", "healthy", "--fail-on", "warning", "--duration", 5
-    done = run("why", "--hosts", "good,down1,down2", *options)
+    done = run("why", "--hosts", "good,down1,down2,lost", *options)
     assert (done.returncode, "down[1-2]: It is down." in done.stdout) == (4, True)
+    assert "lost: It is down. (ssh: connect to host lost" in done.stdout
 
 
 def test_a_slow_host_falls_behind_alone_and_a_dropped_one_comes_back(gate, programs):

@@ -15,7 +15,8 @@ from rich.cells import cell_len
 from mltop.analysis.cluster.summary import summarize
 from mltop.feeds.feed import FeedError
 from mltop.model.codec import encode
-from mltop.model.snapshot import Snapshot
+from mltop.model.profile import Op
+from mltop.model.snapshot import Remote, Snapshot
 from mltop.outputs.cluster.cells import GPU_FIGURES, RANK_FIGURES
 from mltop.outputs.cluster.once import draw_cluster_once
 from mltop.outputs.cluster.picture import picture_of
@@ -27,6 +28,7 @@ from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.playback import Arrival
 from mltop.tui.screens.base import Context
 from mltop.tui.settings import Settings
+from tests.outputs import made
 from tests.recordings import record_rounds
 from tests.running import MLTOP
 from tests.tui.cluster import (
@@ -115,6 +117,25 @@ async def test_enter_opens_a_host_and_only_then_asks_for_its_details():
         await user.see(f"PID={SLOW_RANK}")
         await user.press("escape", "escape", "escape")
         assert "2 Hosts" in user.text and user.feed.looked_at is None
+
+
+def test_on_cpus_the_map_counts_sleep_in_backward_as_waiting():
+    def rank(number, cpu_pct):
+        op = Op(name="Tensor.backward", phase="backward", pct=80, source="rule")
+        profile = replace(made.rank(0).profile, phases={"backward": 80, "forward": 20}, ops=(op,))
+        return made.process(100 + number, job="j", rank=number, world_size=2, cpu_pct=cpu_pct, profile=profile)
+
+    host = made.snapshot(remote=Remote(round=1, host_count=1), processes=(rank(0, 30), rank(1, 100)))
+    assert [cell.values[0] for cell in picture_of((host,)).ranks[0].blocks[0]] == [70, 0]
+
+
+async def test_a_hosts_overview_starts_on_the_cause_even_where_no_rank_looks_odd():
+    first, second = cluster(2)
+    (finding,) = second.findings
+    second = replace(second, findings=(replace(finding, pids=(SLOW_RANK + 2,)),))
+    async with operating((first, second), 160, 60) as user:
+        await user.press("enter", "enter")
+        assert f"node2 › {SLOW_RANK + 2}" in user.lines[0]
 
 
 async def test_a_host_that_only_waits_shows_the_cause_and_leads_to_it():

@@ -11,7 +11,7 @@ from mltop.analysis.cluster.facts import Facts, RankFacts
 from mltop.analysis.findings.peers import Rank
 from mltop.analysis.findings.stalls import LOST_S
 from mltop.analysis.findings.team import HELD_SHARE, Suspect
-from mltop.analysis.findings.words import capital, name
+from mltop.analysis.findings.words import PHASE_WORDS, at, capital, name
 from mltop.model.finding import Evidence, Finding
 from mltop.model.hosts import host_ranges
 from mltop.model.process import Process
@@ -51,11 +51,13 @@ class Crew:
 
     @cached_property
     def at_work(self) -> str | None:
-        """Who is, as the start of a sentence."""
+        """Who is, and mostly where, in a sentence."""
         moving = [each for each in self.members if each.facts.still_s is None and not each.facts.stopped_s]
-        return (
-            subject(moving, "is", "are") if moving and all(each.facts.watched_s >= LOST_S for each in moving) else None
-        )
+        if not moving or any(each.facts.watched_s < LOST_S for each in moving):
+            return None
+        op = next(iter(profile.ops), None) if (profile := moving[0].process.profile) else None
+        where = f", in {PHASE_WORDS.get(op.phase, op.phase)}{at(op)}" if op else ""
+        return f"{subject(moving, 'is', 'are')} still at work{where}."
 
     @cached_property
     def unseen(self) -> list[int]:

@@ -19,11 +19,11 @@ class HostTrouble(NamedTuple):
 
 
 def gather_transports(snapshots: Round) -> list[HostTrouble]:
-    """What is wrong with the connections, the worst first. Hosts with the same cause share an entry."""
+    """What is wrong with the connections, the worst first. Hosts share an entry where only names and numbers differ."""
     alike: defaultdict[tuple[bool, str], list[tuple[str, str]]] = defaultdict(list)
     for snapshot in snapshots:
         if (transport := snapshot.source("transport")) and transport.detail:
-            cause = re.split(r"[.:] ", transport.detail, maxsplit=1)[0]
+            cause = re.sub(r"[0-9.]+", "", transport.detail.replace(snapshot.host.name.rpartition("@")[2], ""))
             alike[snapshot.reached, cause].append((snapshot.host.name, transport.detail))
     troubles = []
     for (reached, _), hosts in sorted(alike.items(), key=lambda each: each[0][0]):

@@ -18,6 +18,7 @@ from mltop.model.hosts import host_ranges
 from mltop.model.profile import Op
 from mltop.model.units import duration, plural, ranges
 
+_PATIENCE = "Nothing, if that work is meant to be done alone. The others go on when it joins them."
 _HOST_DOWN = (
     "If that host is down, the job cannot go on, and holds its resources until a timeout. Restart it elsewhere."
 )
@@ -45,7 +46,8 @@ def reconsider(crew: Crew, finding: Finding) -> Finding | None:
         return None
     if not crew.at_work:
         return finding
-    return replace(finding, severity="info", summary=f"{finding.summary} {crew.at_work} still at work.")
+    summary = f"Its ranks wait for their peers. {crew.at_work}"
+    return replace(finding, severity="info", summary=summary, advice=_PATIENCE)
 
 
 def _find_lost(crew: Crew, stopped: Sequence[Seated], rest: Sequence[Seated], still_s: float) -> Suspect | None:

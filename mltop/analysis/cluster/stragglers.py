@@ -26,8 +26,7 @@ def check_straggler(crew: Crew) -> Iterator[Suspect]:
     if len(crew.by_host) < 2 or watched_s < SHORTEST_WINDOW_S or any(each.facts.pipeline for each in members):
         return
     found = find_straggler(crew.ranks, functools.partial(crew.reaches, "straggler"), crew.window_s)
-    if found is None and watched_s >= _BLIND_WATCH_S:
-        found = _find_without_stacks(crew)
+    found = found or _find_without_stacks(crew, watched_s)
     if found:
         seated = {id(each.process): each for each in members}
         causes = [seated[id(rank.process)] for rank in found.causes]
@@ -45,7 +44,7 @@ def check_straggler(crew: Crew) -> Iterator[Suspect]:
         )
 
 
-def _find_without_stacks(crew: Crew) -> Verdict | None:
+def _find_without_stacks(crew: Crew, watched_s: float) -> Verdict | None:
     """On CPUs, a rank that waits for its peers sleeps on a lock. The late one computes, or sleeps on something else."""
     if all(each.profile for each in crew.ranks) or any(each.device for each in crew.ranks):
         return None
@@ -58,7 +57,7 @@ def _find_without_stacks(crew: Crew) -> Verdict | None:
         ),
         (lambda facts: facts.ready_pct, _READY_GAP_POINTS, "computing", "It has more to compute, or a slower core."),
     )
-    for sign, points, doing, meaning in signs:
+    for sign, points, doing, meaning in signs if watched_s >= _BLIND_WATCH_S else signs[1:]:
         known = [
             (pct, rank)
             for member, rank in zip(crew.members, crew.ranks, strict=True)

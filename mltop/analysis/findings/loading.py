@@ -10,7 +10,7 @@ from mltop.model.finding import Evidence
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 
-_BUSY_PCT, _COMPUTING_PCT = 50, 60
+_BUSY_PCT, _COMPUTING_PCT, _SLEEPING_PCT = 50, 60, 10
 _SPARE_CORES = 0.5
 _HANDOVERS = ("get", "result")
 _TF_DATA = "load in parallel, with num_parallel_calls in tf.data's map or interleave, or with a PyDataset's workers"
@@ -41,9 +41,11 @@ def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
     ]
     op = slow if slow and slow.site else waiting
     computes = cpu_pct >= _COMPUTING_PCT if cpu_pct is not None else _computes(team, process, profile)
+    full = spare is not None and spare < _SPARE_CORES
+    sleeps = (team.mean(process, "cpu_pct") or 0) + (team.mean(process, "loaders_cpu_pct") or 0) < _SLEEPING_PCT
     if waiting and waiting.name == "DataLoader.__iter__":
         advice = "The time goes to starting and stopping workers with each epoch. Set persistent_workers=True."
-    elif spare is not None and spare < _SPARE_CORES:
+    elif full and not sleeps:
         advice = (
             "The job's CPU cores are already full, so loading in parallel cannot help. Make that line cheaper: "
             "preprocess once and cache the result, or move the work to the GPU. Or give the job more cores."
@@ -51,7 +53,8 @@ def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
     else:
         cure = "do that work once and cache it" if computes else "move the data to a local disk, in larger files"
         cause = "Loading is bound by the CPU" if computes else "Loading mostly waits, as for storage or a server"
-        advice = f"{cause}, and cores are free: {_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
+        cause += "" if full else ", and cores are free"
+        advice = f"{cause}: {_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
     return Loading(op, evidence, advice)
 
 

@@ -74,10 +74,10 @@ def blocked_in_backward(team: Team, process: Process, profile: Profile) -> float
     """On a CPU the training thread runs backward itself, so the time for which it sleeps there is DDP's wait."""
     running = team.mean(process, "main_cpu_pct")
     running = team.mean(process, "cpu_pct") if running is None else running
-    if running is None:
-        return 0
+    return 0 if running is None else asleep_in_backward(profile, running + (team.mean(process, "main_wait_pct") or 0))
+
+
+def asleep_in_backward(profile: Profile, ready_pct: float) -> float:
+    """`ready_pct` is the time for which the thread runs, or waits for a core."""
     waiting = sum(op.pct for op in profile.ops if op.phase == "backward" and op.source == "rule")
-    return max(
-        waiting - max(running + (team.mean(process, "main_wait_pct") or 0) - share(profile, "forward", "optimizer"), 0),
-        0,
-    )
+    return max(waiting - max(ready_pct - share(profile, "forward", "optimizer"), 0), 0)

@@ -140,7 +140,8 @@ def _judge_host(ranks: Sequence[Rank], gaps: dict[int, float], window_s: float) 
             f"theirs in {what}", sum(share(each, op.phase) for each in theirs) / max(len(theirs), 1), "pct"
         )
         evidence += figure("margin of error", worst.profile.margin_pct, "pct")
-        asleep = worst.device is None and (worst.cpu_pct or 100) < 100 - gap / 2
+        usual_cpu_pct = median_high([rank.cpu_pct or 0 for rank in peers])
+        asleep = worst.device is None and (worst.cpu_pct or 100) < min(100 - gap / 2, usual_cpu_pct + gap / 2)
         advice = _ADVICE.get(op.phase, _WAITS if asleep else advice)
         if op.phase == "data" and (loading := worst.loading):
             op = loading.op

@@ -23,7 +23,7 @@ PHASE_WORDS = {
     "other": "code outside the model",
 }
 OTHER_NODES = "To see all of its nodes, run: mltop why --slurm JOBID, or --hosts with their names."
-WITH_STACKS = "With the right to read its stacks, mltop names the line."
+WITH_STACKS = "With its stacks, mltop would name the line too."
 _MOST_NAMED = 8
 
 

@@ -64,6 +64,11 @@ class _Side:
     def _stepping_pct(self, bucket: Bucket) -> float:
         return 100 - sum(bucket.share_pct(phase) or 0 for phase in self._seldom)
 
+    @property
+    def straggler(self) -> str | None:
+        named = (each for each in self._findings if each.kind == "straggler" and each.pids and each.severity != "info")
+        return next((each.summary for each in named if names_job(each, self.job)), None)
+
     def site(self, phase: str, op: str | None) -> str | None:
         slow = (each.site for each in self._findings if each.kind == "input_bound" and names_job(each, self.job))
         if (phase, op) == ("data", None) and (site := next(slow, None)):
@@ -119,7 +124,7 @@ def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) ->
         times = [replace(each, significant=False) if (each.phase or each.name) in MODEL else each for each in times]
     changes = (step, *times, *_figures(pair))
     return Comparison(
-        summary=_summary(step, cause, changes),
+        summary=" ".join([_summary(step, cause, changes), *_stragglers(pair)]),
         significant=any(each.significant for each in changes),
         cause=cause.name if cause else None,
         changes=changes,
@@ -193,6 +198,15 @@ def _summary(step: Change, cause: Change | None, changes: Sequence[Change]) -> s
     if step.change is None:
         return "No significant change. But without both step times, a job that is evenly slower looks the same."
     return "No significant change."
+
+
+def _stragglers(pair: _Pair) -> Iterator[str]:
+    """Means over the ranks hide that one of them has the whole change."""
+    before, after = (side.straggler for side in pair)
+    if before and not after:
+        yield f"Only in A: {before}"
+    elif after and not before:
+        yield f"Only in B: {after}"
 
 
 def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]:

@@ -18,22 +18,25 @@ _MOST_SLOTS = 1024
 def read_hosts(values: Iterable[str]) -> tuple[str, ...]:
     """Each value is a list with ranges, or @FILE. In the order given, and each host once. Raises ValueError."""
     hosts: dict[str, str] = {}
-    seen = set()
+    seen: set[str] = set()
+    left_out: set[str] = set()
     for value in values:
         for place, word in _file_words(value[1:]) if value.startswith("@") else _words("", value):
             if word in seen:
                 continue
             seen.add(word)
             try:
-                for name in _expand(word):
+                wanted, *unwanted = word.split("!")
+                for name in _expand(wanted) if wanted else ():
                     hosts.setdefault(name.lower(), name)
+                left_out.update(name.lower() for part in unwanted for name in _expand(part))
             except ValueError as error:
                 raise ValueError(f"{place}{word[:80]!r} {error}") from None
-            if len(hosts) > MOST_HOSTS:
+            if max(len(hosts), len(left_out)) > MOST_HOSTS:
                 raise ValueError(f"it names more than {MOST_HOSTS:,} hosts.")
-    if not hosts:
+    if not (names := tuple(name for key, name in hosts.items() if key not in left_out)):
         raise ValueError("it names no host.")
-    return tuple(hosts.values())
+    return names
 
 
 def _file_words(path: str) -> Iterator[tuple[str, str]]:
@@ -75,7 +78,7 @@ def _expand_ranges(word: str) -> list[str]:
         spans = re.findall(r"([0-9]+)-([0-9]+)", ranges)
         return ranges.count(",") + 1 + sum(abs(int(last[:20]) - int(first[:20])) for first, last in spans)
 
-    if any(math.prod(map(size, re.findall(r"\[([^\[\]]*)", part))) > MOST_HOSTS for part in word.split("!")):
+    if math.prod(map(size, re.findall(r"\[([^\[\]]*)", word))) > MOST_HOSTS:
         raise ValueError(f"stands for more than {MOST_HOSTS:,} hosts.")
     try:
         return list(NodeSet(word, resolver=RESOLVER_NOGROUP))

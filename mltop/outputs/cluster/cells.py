@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
+from mltop.analysis.findings.peers import asleep_in_backward
 from mltop.analysis.findings.shares import DEVICE_WAITS, share
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process, ProcessKey
@@ -30,6 +31,16 @@ def _share(*phases: str) -> Callable[[Process], float | None]:
     return lambda process: share(process.profile, *phases) if process.profile else None
 
 
+def _waiting_pct(process: Process) -> float | None:
+    """Without a GPU, DDP waits inside backward."""
+    if not (profile := process.profile):
+        return None
+    seen_pct = share(profile, "communication", *DEVICE_WAITS)
+    if process.gpus or process.cpu_pct is None or (process.world_size or 1) == 1:
+        return seen_pct
+    return seen_pct + asleep_in_backward(profile, process.cpu_pct + (process.cpu_wait_pct or 0))
+
+
 def _step_s(process: Process) -> float | None:
     return process.profile.step_s if process.profile else None
 
@@ -43,7 +54,7 @@ GPU_FIGURES: dict[Figure, Callable[[Gpu], float | None]] = {
     Figure("clock", "SM clock, of its highest"): lambda gpu: _part(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
 }
 RANK_FIGURES: dict[Figure, Callable[[Process], float | None]] = {
-    Figure("waiting", "Host time in collectives, or waiting for the device"): _share("communication", *DEVICE_WAITS),
+    Figure("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
     Figure("data", "Host time in data loading"): _share("data"),
     Figure("step", "Estimated step time", estimate, 1 / 128, True, 7): _step_s,
     Figure("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,

@@ -22,7 +22,11 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
     groups = [row for row in picture.groups if not (unsampled and row.key[2] and row.key[2].role == "dim")]
     if groups:
         ranks = draw_table(GROUP_COLUMNS, groups, width)
-        ranks += wrap("Nothing was sampled. --duration 5 shows where they are.", width, "dim") if unsampled else []
+        ranks += (
+            wrap("No stacks were taken. With --duration 5 they are, unless --no-stacks is set.", width, "dim")
+            if unsampled
+            else []
+        )
     else:
         ranks = [dim("No ML process to show.")]
     answered = any(row.host for row in hosts)

@@ -154,7 +154,10 @@ class ClusterScreen(ListView):
         elif process := key and find_process(snapshot, key):
             screen = ProcessScreen(context, process)
         else:
-            screen = OverviewScreen(context)
+            causes = [pid for finding in snapshot.findings if finding.host == host for pid in finding.pids][:1]
+            screen = OverviewScreen(
+                context, next((each.key for each in snapshot.processes if each.pid in causes), None)
+            )
         self.open(screen)
 
     def _draw_table(

@@ -8,7 +8,7 @@ from textual.geometry import Region
 
 from mltop.analysis.peers import odd_ranks
 from mltop.model.finding import Finding
-from mltop.model.process import Process
+from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
 from mltop.outputs.heading import describe_gpus, describe_host
@@ -53,8 +53,9 @@ class OverviewScreen(ListView, ProcessView):
         ("x", "export trace"),
     ]
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, start_at: ProcessKey | None = None) -> None:
         self._processes = ProcessList()
+        self._processes.start_at = start_at
         super().__init__(context, self._processes)
         self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
         self.active: Pager | None = self._processes

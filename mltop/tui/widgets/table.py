@@ -46,6 +46,7 @@ class Table(Pager, Generic[Row]):
         super().__init__()
         self.rows: Sequence[Row] = ()
         self.layout: Layout[Row] = Layout([], 1)
+        self.start_at: Hashable = None
         self._key = key
         self._index = 0
 
@@ -54,7 +55,7 @@ class Table(Pager, Generic[Row]):
         return self.rows[self._index] if self.rows else None
 
     def update(self, rows: Sequence[Row], region: Region, columns: Sequence[Column[Row]]) -> None:
-        followed = self._key(self.rows[self._index]) if self.rows else None
+        followed = self._key(self.rows[self._index]) if self.rows else self.start_at
         self.rows, self.region = rows, region
         self.select(followed)
         self.layout = lay_out(columns, rows, inside(region).width)

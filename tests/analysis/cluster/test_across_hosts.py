@@ -113,7 +113,8 @@ def test_a_hang_in_which_all_stand_alike_blames_no_host():
 def test_hosts_that_wait_for_rank_0_to_evaluate_are_no_alarm():
     evaluating = Program([(sim.EVALUATE, 0.01), (sim.line(31, "n += 1", function="evaluate"), 0.01)])
     found = sole([evaluating], [ASLEEP])
-    assert (found.severity, found.summary.endswith("Rank 0 on n1 is still at work.")) == ("info", True)
+    assert (found.severity, "different collectives" in found.advice) == ("info", False)
+    assert "Rank 0 on n1 is still at work, in evaluation (train.py:3" in found.summary
 
 
 def test_a_stopped_rank_that_is_alone_on_its_host_is_lost():
@@ -179,6 +180,21 @@ def test_without_stacks_the_gpu_that_does_not_spin_names_the_hung_rank():
 def test_without_stacks_or_gpus_the_kernel_names_the_straggler(late):
     found = sole([in_kernel("futex_wait", "futex_wait", "", cpu_pct=33)], [late])
     assert (found.kind, found.host, found.severity) == ("straggler", "n2", "warning")
+
+
+def test_cpu_time_names_the_straggler_in_a_short_watch_too():
+    assert sole([in_kernel("futex_wait", cpu_pct=2)], [in_kernel("", cpu_pct=60)], seconds=4).host == "n2"
+
+
+@pytest.mark.parametrize(("cpu_pct", "advice"), [(62, "more to compute"), (3, "little CPU")])
+def test_a_late_rank_is_told_to_compute_or_to_wait_by_its_peers_cpu_time(cpu_pct, advice):
+    waiting, late = step((sim.ALL_REDUCE, 0.3)), step((sim.FORWARD, 0.3))
+    assert advice in sole([Program(waiting, cpu_pct=2)], [Program(late, cpu_pct=cpu_pct)]).advice
+
+
+def test_a_loader_that_sleeps_gains_from_workers_even_where_others_fill_the_cores():
+    advice = sim.sole(Program(step((sim.DATA, 0.3)), cpu_pct=2), host_cpu=100).advice
+    assert advice.startswith("Loading mostly waits, as for storage or a server: give")
 
 
 def test_without_stacks_or_gpus_the_kernel_names_the_hung_rank():
