@@ -35,6 +35,7 @@ class Assembler:
         self._process_rates: Rates[tuple[ProcessKey, _Counter]] = Rates()
         self._period_rates: Rates[tuple[str, str]] = Rates()
         self._roster = Roster()
+        self._launchers: list[Process] = []
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
 
@@ -126,7 +127,8 @@ class Assembler:
         }
         loader_names = self._rulebook.loader_names
         places = self._roster.keep_guesses(readings, find_places(readings, listed, loader_names, hostname))
-        arranged = arrange(readings, listed, places, self._attachment.asked, loader_names)
+        arranged = arrange(readings, listed, places, self._attachment.asked, loader_names, self._launchers)
+        self._launchers = [each for each in arranged if each.role == "launcher"]
         return arranged, self._roster.find_missing(readings, places, arranged)
 
     def _host(self, readings: Readings, links: tuple[Link, ...]) -> Host:

@@ -12,6 +12,7 @@ from mltop.model.readings import ProcessReading
 
 # These start ranks on behalf of their own parent, which only waits.
 _GO_BETWEENS = ("deepspeed.launcher.launch", "from multiprocessing.forkserver import")
+_BUSY_PCT = 50
 SERVERS = ("ps", "server", "scheduler", "evaluator")
 
 
@@ -21,8 +22,12 @@ def arrange(
     places: Mapping[int, Place | None],
     pinned: Collection[int],
     loader_names: Collection[str],
+    earlier: Collection[Process] = (),
 ) -> tuple[Process, ...]:
-    """Gives the `listed` processes their ranks, adds their launchers, and folds workers that are not `pinned`."""
+    """Gives the `listed` processes their ranks, adds their launchers, and folds workers that are not `pinned`.
+
+    `earlier` is the previous result.
+    """
     trainers: dict[int, Process] = {}
     workers: defaultdict[int, list[Process]] = defaultdict(list)
     for pid in sorted(listed, key=lambda pid: len(readings[pid].ancestors)):
@@ -35,7 +40,7 @@ def arrange(
         else:
             trainers[pid] = replace(process, role="loader") if loader else process
 
-    launchers = _find_launchers(readings, trainers, places)
+    launchers = _bereft(earlier, readings, trainers, places) | _find_launchers(readings, trainers, places)
     numbered = _number_the_rest((each for pid, each in trainers.items() if pid not in launchers), places)
     arranged = {}
     for pid, process in trainers.items():
@@ -53,6 +58,21 @@ def arrange(
         launcher = arranged.get(pid, readings[pid].process)
         arranged[pid] = replace(launcher, role="launcher", job=job, rank=None, rank_inferred=False, world_size=None)
     return tuple(arranged[pid] for pid in sorted(arranged))
+
+
+def _bereft(
+    earlier: Collection[Process],
+    readings: Mapping[int, ProcessReading],
+    trainers: Mapping[int, Process],
+    places: Mapping[int, Place | None],
+) -> dict[int, str]:
+    """A torchrun that srun started has a rank's variables, and would pass for one once its own ranks have ended."""
+    return {
+        each.pid: each.job
+        for each in earlier
+        if each.role == "launcher" and each.job and (now := trainers.get(each.pid)) and now.key == each.key
+        if places[each.pid] and not (now.gpus or readings[each.pid].has_group_thread) and (now.cpu_pct or 0) < _BUSY_PCT
+    }
 
 
 def _find_launchers(

@@ -81,8 +81,9 @@ def evidence_figure(evidence: Evidence) -> str:
 
 
 def concerned(finding: Finding) -> str:
-    parts = _named("rank", finding.ranks), _pids(finding.pids), _named("GPU", finding.gpus), *finding.links
-    return ", ".join(filter(None, parts))
+    own = ", ".join(filter(None, (_pids(finding.pids), _named("GPU", finding.gpus), *finding.links)))
+    where = f" on {finding.host}" if own and finding.hosts else ""
+    return ", ".join(filter(None, (_named("rank", finding.ranks), own + where)))
 
 
 def who_stands(place: Standstill) -> str:

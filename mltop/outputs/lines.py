@@ -56,7 +56,10 @@ def tail(line: Line, skipped: int) -> Line:
     """What follows the first `skipped` cells of a fitted line."""
     for position, (text, role) in enumerate(line):
         if skipped < (size := _width(text)):
-            return [(set_cell_size(text[::-1], size - skipped)[::-1], role), *line[position + 1 :]]
+            cut = set_cell_size(text, skipped)
+            # Where it ends within a wide character, that one's second half is a blank.
+            rest = text[len(cut) :] if text.startswith(cut) else " " + text[len(set_cell_size(text, skipped + 1)) :]
+            return [(set_cell_size(rest, size - skipped), role), *line[position + 1 :]]
         skipped -= size
     return []
 

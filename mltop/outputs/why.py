@@ -1,6 +1,6 @@
 """The answer of `mltop why`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
@@ -132,7 +132,8 @@ def _account(job: _Job, width: int) -> list[Line]:
         "GPU": _describe_gpus(job, waits=shares["sync"] + shares["transfer"]),
         "CPU": _describe_cpus(members),
     }
-    role = f" ({members[0].role})" if members[0].role in SERVERS else ""
+    roles = Counter(each.role for each in members if each.role and each.role not in SERVERS)
+    role = f" ({', '.join(plural(count, each) for each, count in roles.items())})" if len(roles) > 1 else ""
     where = f" on {host_ranges(snapshot.host.name for snapshot, _ in job)}" if job[0][0].remote else ""
     title = join(
         [

@@ -242,6 +242,16 @@ def test_ranks_spawned_by_one_slurm_task_a_node_count_across_nodes():
     assert places(found) == {10: LAUNCHER, 11: (None, 2, 6, True), 12: (None, 3, 6, True)}
 
 
+@pytest.mark.parametrize(("cpu_pct", "role"), [(1, "launcher"), (100, None)])
+def test_a_launcher_whose_ranks_have_ended_is_no_rank_unless_it_works(cpu_pct, role):
+    slurm = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_JOB_ID": 9, "SLURM_STEP_ID": 0}
+    readings = {10: process(10, **slurm)}
+    earlier = [replace(readings[10].process, role="launcher", job="job")]
+    listed = {10: replace(readings[10].process, cpu_pct=cpu_pct)}
+    (found,) = arrange(readings, listed, find_places(readings, listed, (), "node1"), (), (), earlier)
+    assert found.role == role
+
+
 def test_a_ranks_helper_with_a_group_of_its_own_is_no_rank():
     found = assemble(process(10, RANK=3, **GROUP), process(11, 10, command=SPAWNED, RANK=3, **GROUP))
     assert roles(found) == {10: (None, 3, [11])}

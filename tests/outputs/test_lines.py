@@ -25,6 +25,10 @@ def test_head_and_tail_divide_the_cells_even_through_a_wide_character(line, at):
     assert (cells(head(fitted, at)), cells(tail(fitted, at))) == (at, 20 - at)
 
 
+def test_a_tail_keeps_whole_characters():
+    assert [text_of(tail(plain("a語❤\ufe0fb"), at)) for at in range(6)] == ["a語❤️b", "語❤️b", " ❤️b", "❤️b", " b", "b"]
+
+
 @given(TEXT, st.integers(2, 9))
 def test_wrapped_lines_fit(text, width):
     assert all(cells(line) <= width and text_of(line).isprintable() for line in wrap(text, width))

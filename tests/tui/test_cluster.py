@@ -208,8 +208,10 @@ async def test_a_host_that_drops_out_keeps_its_figures_and_says_why():
 
 
 async def test_the_last_picture_of_a_job_stays_when_it_ends():
-    exited = tuple(replace(each, processes=(), findings=()) for each in later(cluster(), 1))
+    dying = tuple(replace(each, processes=each.processes[:2], findings=()) for each in later(cluster(), 1))
+    exited = tuple(replace(each, processes=()) for each in later(dying, 1))
     async with operating(cluster()) as user:
+        await user.deliver("4 ranks", dying)
         await user.deliver("The job has ended", exited, with_transport(later(exited, 1), "node1", "failed", "x"), None)
         assert "ENDED" in user.lines[0] and "32 ranks" in user.lines[0] and "Rank 11 on node2" in user.text
         await user.press("enter")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mltop.analysis.cluster.facts import Facts, RankFacts
 from mltop.analysis.findings.peers import Rank
-from mltop.analysis.findings.stalls import LOST_S
+from mltop.analysis.findings.stalls import least_stall_s
 from mltop.analysis.findings.team import HELD_SHARE, Suspect
 from mltop.analysis.findings.words import PHASE_WORDS, at, capital, name
 from mltop.model.finding import Evidence, Finding
@@ -53,7 +53,7 @@ class Crew:
     def at_work(self) -> str | None:
         """Who is, and mostly where, in a sentence."""
         moving = [each for each in self.members if each.facts.still_s is None and not each.facts.stopped_s]
-        if not moving or any(each.facts.watched_s < LOST_S for each in moving):
+        if not moving or any(each.facts.watched_s < least_stall_s(self.window_s, 0) for each in moving):
             return None
         op = next(iter(profile.ops), None) if (profile := moving[0].process.profile) else None
         where = f", in {PHASE_WORDS.get(op.phase, op.phase)}{at(op)}" if op else ""

@@ -1,17 +1,16 @@
 """Puts the findings across hosts into a round, in place of those that they explain."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from mltop.analysis.cluster.crew import Crew, seat_ranks
 from mltop.analysis.cluster.facts import Facts
-from mltop.analysis.cluster.gathering import place_of
 from mltop.analysis.cluster.hardware import check_hardware
-from mltop.analysis.cluster.stalls import check_standstill, reconsider
+from mltop.analysis.cluster.ranking import rank_across, superseded_by
+from mltop.analysis.cluster.stalls import check_standstill
 from mltop.analysis.cluster.stragglers import check_straggler
-from mltop.analysis.findings.ranking import absorb, explains
 from mltop.analysis.findings.steadiness import Steadiness
 from mltop.analysis.findings.team import Suspect
 from mltop.analysis.findings.unchecked import NO_JOB, OF_JOBS
@@ -21,8 +20,7 @@ from mltop.model.units import plural, ranges
 
 _OF_SILENT_HOST = ("gpu_fault", "link_down", "rank_lost", "stalled", "straggler")
 _OF_PEERS = ("stalled", "straggler", "communication_bound")
-# What a finding across hosts says better than each host's own.
-_SUPERSEDES = {"stalled": ("stalled",), "straggler": ("straggler",), "communication_bound": ("straggler",)}
+_AFTERMATH = {"rank_lost": _OF_PEERS, "stalled": ("straggler", "communication_bound")}
 
 
 class ClusterDiagnosis:
@@ -32,6 +30,7 @@ class ClusterDiagnosis:
         self._steadiness = Steadiness() if steady else None
         self._seats: dict[tuple[str, int | None], dict[int, str]] = {}
         self._now = 0.0
+        self._halted_at: dict[tuple[str, str], float] = {}  # by team and kind
 
     def attach(self, snapshots: Round, facts: Sequence[Facts]) -> Round:
         local = [
@@ -45,19 +44,31 @@ class ClusterDiagnosis:
         local = [each for each in local if each.finding.kind not in _OF_PEERS or partial.isdisjoint(each.teams)]
         across = [found for key, crew in crews.items() if key not in partial for found in _investigate(crew)]
         self._now += min((each.interval_s for each in snapshots if each.reached), default=0)
+        self._note_standstills(across)
+        local, across = ([each for each in found if not self._is_aftermath(each)] for found in (local, across))
         if self._steadiness:
             shown = {(team, each.finding.kind) for each in local for team in each.teams}
-            replacing = [each.finding.id for each in across if not shown.isdisjoint(_superseded_by(each))]
+            replacing = [each.finding.id for each in across if not shown.isdisjoint(superseded_by(each))]
             across = self._steadiness.follow(across, self._now, replacing)
 
         findings: defaultdict[str, list[Finding]] = defaultdict(list)
-        for finding in _rank([*across, *_still_valid(local, across, crews)]):
+        for finding in rank_across(local, across, crews):
             findings[finding.host].append(finding)
         gaps = _find_gaps(snapshots, facts, list(crews.values()))
         return tuple(
             replace(each, findings=tuple(findings[each.host.name]), unchecked=(*each.unchecked, *gaps[each.host.name]))
             for each in snapshots
         )
+
+    def _note_standstills(self, across: Sequence[Suspect]) -> None:
+        recent = {key: time for key, time in self._halted_at.items() if self._now - time < self._window_s}
+        halts = (each for each in across if each.finding.kind in _AFTERMATH)
+        self._halted_at = recent | {(team, each.finding.kind): self._now for each in halts for team in each.teams}
+
+    def _is_aftermath(self, suspect: Suspect) -> bool:
+        """When a job moves again, its samples still show the standstill for a while."""
+        kinds = [kind for kind, misreadings in _AFTERMATH.items() if suspect.finding.kind in misreadings]
+        return any(self._halted_at.get((team, kind), self._now) < self._now for team in suspect.teams for kind in kinds)
 
     def _form_crews(self, snapshots: Round, facts: Sequence[Facts], local: Sequence[Suspect]) -> dict[str, Crew]:
         """Only of the jobs that one host cannot judge by itself."""
@@ -83,51 +94,8 @@ def _is_connecting(snapshot: Snapshot) -> bool:
     return transport is not None and transport.state == "stalled" and transport.age_s is None
 
 
-def _superseded_by(suspect: Suspect) -> list[tuple[str, str]]:
-    return [(team, kind) for team in suspect.teams for kind in _SUPERSEDES.get(suspect.finding.kind, ())]
-
-
 def _investigate(crew: Crew) -> list[Suspect]:
     return [*([*check_standstill(crew)] or check_straggler(crew)), *check_hardware(crew)]
-
-
-def _still_valid(local: Sequence[Suspect], across: Sequence[Suspect], crews: dict[str, Crew]) -> Iterator[Suspect]:
-    found = {(team, each.finding.kind) for each in across for team in each.teams}
-    superseded = {each for suspect in across for each in _superseded_by(suspect)}
-    for suspect in local:
-        finding: Finding | None = suspect.finding
-        team = next(iter(suspect.teams), "")
-        if (team, suspect.finding.kind) in superseded:
-            continue
-        if suspect.finding.kind == "stalled" and team in crews:
-            finding = reconsider(crews[team], suspect.finding)
-            if finding is not suspect.finding and (team, "straggler") in found:
-                continue  # it waits for that one
-        if finding:
-            yield suspect._replace(finding=finding)
-
-
-def _rank(suspects: Sequence[Suspect]) -> list[Finding]:
-    """As on one host, but a cause is looked for only among the first of each kind, and those on the same host."""
-    kept: list[Suspect] = []
-    causes: defaultdict[tuple[str, str | None], dict[str, int]] = defaultdict(dict)
-    for suspect in sorted(suspects, key=lambda each: (place_of(each.finding.kind), -each.finding.seriousness)):
-        finding = suspect.finding
-        keys = [(team, host) for team in suspect.teams for host in (finding.host, None)]
-        place = next((each for key in keys for each in causes[key].values() if explains(kept[each], suspect)), None)
-        if place is None:
-            for key in keys:
-                causes[key].setdefault(finding.kind, len(kept))
-            kept.append(suspect)
-        elif finding.hosts:  # that each host waits, too, is not worth a line
-            kept[place] = kept[place]._replace(finding=_absorb_across(kept[place].finding, finding))
-    return sorted((each.finding for each in kept), key=lambda each: -each.seriousness)
-
-
-def _absorb_across(root: Finding, symptom: Finding) -> Finding:
-    """Where the ranks of all hosts stand says more than where one host's do."""
-    places = tuple(each if symptom.host == root.host else replace(each, pids=()) for each in symptom.places)
-    return absorb(replace(root, places=places or root.places), symptom)
 
 
 def _find_gaps(snapshots: Round, facts: Sequence[Facts], crews: Sequence[Crew]) -> defaultdict[str, list[Unchecked]]:

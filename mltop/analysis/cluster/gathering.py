@@ -73,7 +73,8 @@ def _merged(alike: list[Finding]) -> Finding:
         return first
     hosts = tuple(dict.fromkeys(each.host for each in alike))
     also = f" Likewise on {host_ranges(hosts[1:])}." if hosts[1:] else ""
-    return replace(first, summary=f"{first.host}: {first.summary}{also}", hosts=hosts)
+    advice = first.advice if also else f"On {first.host}: {first.advice}"  # its PIDs mean others elsewhere
+    return replace(first, summary=f"{first.host}: {first.summary}{also}", advice=advice, hosts=hosts)
 
 
 def place_of(kind: str) -> int:

@@ -28,11 +28,15 @@ def check_standstill(crew: Crew) -> Iterator[Suspect]:
     """A job stands still when all of its ranks do."""
     stopped = [each for each in crew.members if each.facts.stopped_s >= min(LOST_S, crew.window_s / 2)]
     rest = [each for each in crew.members if each.facts.stopped_s < min(LOST_S, crew.window_s / 2)]
-    if not rest or any(each.facts.still_s is None or each.facts.serves for each in rest):
+    if not rest or any(each.facts.still_s is None for each in rest):
         return
-    known = any(each.kind == "rank_lost" for each in crew.local)
     still_s = min(each.facts.still_s or 0 for each in rest)
-    if found := (not known and _find_lost(crew, stopped, rest, still_s)) or _find_stalled(crew, still_s):
+    if found := _find_lost(crew, stopped, rest, still_s):
+        stands = _stands(crew)
+        odd = [each for each in stands if each.process.state in ("stopped", "tracing-stop")]
+        places = standing.list_places(stands, odd, found.finding.host)
+        yield found._replace(finding=replace(found.finding, places=places))
+    elif not crew.serves and (found := _find_stalled(crew, still_s)):
         yield found
 
 
@@ -42,7 +46,7 @@ def reconsider(crew: Crew, finding: Finding) -> Finding | None:
     ops = [op for each in here if (op := current_op(each.process))]
     if any(op.phase not in PEER_WAITS for op in ops) or any(each.facts.stopped_s for each in here):
         return finding
-    if crew.serves:
+    if crew.serves or all(each.facts.still_s is None for each in here):  # or that host has moved on since
         return None
     if not crew.at_work:
         return finding
@@ -52,7 +56,7 @@ def reconsider(crew: Crew, finding: Finding) -> Finding | None:
 
 def _find_lost(crew: Crew, stopped: Sequence[Seated], rest: Sequence[Seated], still_s: float) -> Suspect | None:
     ops = [op for each in rest if (op := current_op(each.process))]
-    if not standing.may_wait_for_peers(ops):
+    if not (standing.may_wait_for_peers(ops) or (crew.serves and crew.whole)):
         return None
     waiting = f"{subject(rest, 'has', 'have')} waited for {duration(still_s)}{f' {inside(ops[0])}' if ops else ''}."
     evidence = [*figure("stacks unchanged for" if ops else "no work for", still_s, "s")]
@@ -65,9 +69,13 @@ def _find_lost(crew: Crew, stopped: Sequence[Seated], rest: Sequence[Seated], st
 
     silent = [name for name, snapshot in crew.hosts.items() if not snapshot.reached]
     stalled = any(each.kind == "stalled" for each in crew.local)
-    lost = [rank for rank in crew.unseen if rank in crew.seats and crew.hosts[crew.seats[rank]].reached]
-    hosts = [crew.seats[rank] for rank in lost]
-    if not lost and crew.whole and not silent and stalled:
+    known = (each for each in crew.local if each.kind == "rank_lost" and not each.pids)
+    seats = {**crew.seats, **{rank: each.host for each in known for rank in each.ranks}}
+    lost = [rank for rank in crew.unseen if rank in seats and crew.hosts[seats[rank]].reached]
+    hosts = [seats[rank] for rank in lost]
+    # Workers that serve a chief look idle when it has gone.
+    abandoned = crew.serves and still_s >= least_stall_s(crew.window_s, 0)
+    if not lost and crew.whole and not silent and (stalled or abandoned):
         lost, hosts = crew.unseen, _short_of_ranks(crew)
     if lost:
         where = f" on {host_ranges(hosts)}" if hosts else ""
@@ -96,12 +104,14 @@ def _short_of_ranks(crew: Crew) -> list[str]:
     return [name for name, count in short.items() if count] if sum(short.values()) == len(crew.unseen) else []
 
 
-def _find_stalled(crew: Crew, still_s: float) -> Suspect | None:
-    members = crew.members
-    stands = [
-        Stand(process, current_op(process), facts.gpu_util_pct, facts.waits_in, host)
-        for process, facts, host in members
+def _stands(crew: Crew) -> list[Stand]:
+    return [
+        Stand(each, current_op(each), facts.gpu_util_pct, facts.waits_in, host) for each, facts, host in crew.members
     ]
+
+
+def _find_stalled(crew: Crew, still_s: float) -> Suspect | None:
+    members, stands = crew.members, _stands(crew)
     local = [each for each in crew.local if each.kind == "stalled"]
     odd = standing.find_odd(stands) or _find_odd_in_kernel(stands)
     step_s = max(each.facts.step_s or 0 for each in members)
@@ -121,7 +131,7 @@ def _find_stalled(crew: Crew, still_s: float) -> Suspect | None:
 
     summary = _summary(crew, causes if odd else (), op or first.waits_in, still_s, blind=blind)
     look = WITH_STACKS if blind else f"On {first.host}, `mltop --pid {first.process.pid}` shows its whole stack."
-    advice = standing.advise(first, op, look, odd=bool(odd)) or standing.MISMATCH
+    advice = standing.advise(first, op, look, odd=bool(odd)) or standing.suggest_mismatch(first.process)
     if crew.unseen and not odd:
         advice = f"{_ranks(crew.unseen)} went unseen, on another host or gone. The cause may be there. {advice}"
     if op and op.phase == "data" and (in_worker := causes[0].facts.in_worker):

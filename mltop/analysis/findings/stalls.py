@@ -9,13 +9,13 @@ from mltop.analysis.findings.device import BUSY_PCT, figure, together
 from mltop.analysis.findings.shares import PAUSES
 from mltop.analysis.findings.standing import (
     AFTER_EXIT,
-    MISMATCH,
     Stand,
     advise,
     find_odd,
     group,
     list_places,
     may_wait_for_peers,
+    suggest_mismatch,
 )
 from mltop.analysis.findings.team import Suspect, Team
 from mltop.analysis.findings.words import capital, inside, name, others_wait, subject
@@ -160,7 +160,7 @@ def _advice(team: Team, first: Process, op: Op | None, odd: bool) -> str:
         return (
             f"{plural(team.unwatched_count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.pid}"
         )
-    mismatch = MISMATCH
+    mismatch = suggest_mismatch(first)
     if first.nccl and first.gpus:
         mismatch += " `mltop why --nccl-ras` shows which rank has launched fewer."
     return f"The cause may be on another node.{team.other_nodes} {mismatch}" if team.remote_count else mismatch

@@ -15,10 +15,6 @@ AFTER_EXIT = (
     "The job cannot go on, and holds its resources until a timeout. Find the cause in that rank's output, or with "
     "`dmesg | grep -i 'killed process'` if memory ran out. Then restart the job."
 )
-MISMATCH = (
-    "Ranks may have issued different collectives, as when one has fewer batches or skips a step. "
-    "TORCH_DISTRIBUTED_DEBUG=DETAIL finds that in the next run."
-)
 _ADVICE = {
     "data": "It waits for a batch, and nothing is loading one. Check that the storage or server with the data answers, "
     "and whether a loader worker is stuck on a lock that it inherited: multiprocessing_context='spawn' rules that out.",
@@ -78,6 +74,11 @@ def list_places(stands: Sequence[Stand], odd: Sequence[Stand], host: str | None 
         for place in sorted(group(stands), key=lambda place: (id(place[0]) not in causes, len(place)))
         if (op := place[0].op)
     )
+
+
+def suggest_mismatch(process: Process) -> str:
+    tool = " TORCH_DISTRIBUTED_DEBUG=DETAIL finds that in the next run." * ("pytorch" in process.loaded_frameworks)
+    return f"Ranks may have issued different collectives, as when one has fewer batches or skips a step.{tool}"
 
 
 def advise(first: Stand, op: Op | None, look: str, *, odd: bool) -> str | None:

@@ -15,6 +15,7 @@ from mltop.analysis.findings.words import PHASE_WORDS, WITH_STACKS, at, others_w
 from mltop.model.profile import Op, Profile
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS = 17, 20, 10
+UP_THE_JOB = "up the job"
 _MOST_COMPARED = 64
 _HOST_PHASES = ("data", "logging", "other", "idle")
 _ADVICE = {
@@ -31,7 +32,10 @@ _MORE_WORK = (
 def check_straggler(team: Team) -> Iterator[Suspect]:
     if len(team.members) < 2 or team.watched_s < SHORTEST_WINDOW_S or is_pipeline(team):
         return
-    if found := find_straggler(ranks_of(team), functools.partial(team.reaches, "straggler"), team.scene.window_s):
+    past, window_s = team.scene.past.processes, team.scene.window_s
+    if any(moment.stopped for each in team.members for moment in past[each.key].last(window_s)):
+        return  # its samples from that time show only where it happened to stop
+    if found := find_straggler(ranks_of(team), functools.partial(team.reaches, "straggler"), window_s):
         causes = [each for each in team.members if any(each is rank.process for rank in found.causes)]
         summary = holds_up(subject(causes, "holds", "hold"), found, len(team.members))
         yield team.suspect("straggler", found.severity, summary, found.advice, found.evidence, causes, found.op)
@@ -49,7 +53,7 @@ def find_straggler(ranks: Sequence[Rank], reaches: Reaches, window_s: float) -> 
 
 def holds_up(who: str, found: Verdict, rank_count: int) -> str:
     waiting = others_wait(rank_count - len(found.causes), "them" if found.causes[1:] else "it")
-    return f"{who} up the job{found.reason}. {waiting}"
+    return f"{who} {UP_THE_JOB}{found.reason}. {waiting}"
 
 
 def _one_pauses(profiles: Sequence[Profile]) -> bool:

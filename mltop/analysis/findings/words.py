@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mltop.analysis.jobs import SERVERS
 from mltop.model.process import Process
 from mltop.model.profile import Op
 from mltop.model.units import ranges, short_site
@@ -28,8 +29,11 @@ _MOST_NAMED = 8
 
 
 def name(processes: Sequence[Process]) -> str:
-    """`rank 3`, `ranks 0-2` or `PID 812`."""
+    """`rank 3`, `ranks 0-2`, `parameter server 0` or `PID 812`."""
     many = "s" if processes[1:] else ""
+    roles = {each.role for each in processes}
+    if len(roles) == 1 and (role := roles.pop()) in SERVERS and all(each.rank is not None for each in processes):
+        return f"{'parameter server' if role == 'ps' else role}{many} {ranges(each.rank or 0 for each in processes)}"
     if all(each.rank is not None and (each.world_size or 2) > 1 for each in processes):
         return f"rank{many} {ranges(each.rank or 0 for each in processes)}"
     more = f" and {len(processes) - _MOST_NAMED} more" if processes[_MOST_NAMED:] else ""

@@ -66,12 +66,11 @@ class Channel:
         if mute := [each for each in members if not each.hello and each.missed_pings * protocol.PING_S > _GREETING_S]:
             said = mute[0].banner and f"{_GARBAGE} {quote(mute[0].banner)}"
             self._abort(Failure(said or f"It is slow or down: no answer within {duration(_GREETING_S)}."), mute)
-        elif all(each.hello for each in members) and (
-            silent := [each for each in members if each.missed_pings > _MOST_MISSED_PINGS]
-        ):
-            self._abort(Failure("It has stopped answering."), silent)
-        else:
-            self.send(Ping(time.time()))
+        elif all(each.hello for each in members):
+            for silent in (each for each in members if each.missed_pings > _MOST_MISSED_PINGS):
+                self.send(protocol.Dismiss(silent.name))
+                self._drop(silent, Failure("It has stopped answering."))
+        self.send(Ping(time.time()))
 
     def send(self, message: protocol.ToNode) -> None:
         if self._started:  # or else the shell would read it
@@ -191,7 +190,7 @@ class Channel:
             self._drop(member, failure)
 
     def _abort(self, failure: Failure, blamed: Collection[Member]) -> None:
-        """srun's input stops for all nodes when one does not take it, so the others start again without those."""
+        """srun passes no input on until all nodes have started, so the others start again without those."""
         names = {each.name for each in blamed}
         for member in list(self.members.values()):
             self._drop(member, failure if member.name in names else None)

@@ -22,7 +22,7 @@ from mltop.feeds.feed import FeedError
 
 OPENED_PER_S = 40
 _LOOK_S = 0.2
-_GRACE_S = 1.5
+_GRACE_S, _ASKING_S = 1.5, 0.5
 
 
 class Connections:
@@ -30,7 +30,7 @@ class Connections:
         if not shutil.which(transport.program.replace("{host}", hosts[0])):
             raise FeedError(f"the hosts are reached with {transport.program}, which is not on the PATH")
         self.members = [Member(name, number) for number, name in enumerate(hosts)]
-        self.ended = False
+        self._ended = self._in_doubt = False
         self.progressed_at = 0.0
         self.answers: dict[int, Future[Answer]] = {}
         self._transport = transport
@@ -38,7 +38,7 @@ class Connections:
         self._waiting = dict.fromkeys(self.members)
         self._channels: set[Channel] = set()
         self._changed = asyncio.Event()
-        self._asking = threading.Lock()
+        self._asking: threading.Thread | None = None
 
     @contextlib.asynccontextmanager
     async def open(self, start: Start) -> AsyncIterator[None]:
@@ -71,6 +71,20 @@ class Connections:
             await self._changed.wait()
             alarm.cancel()
 
+    async def have_ended(self) -> bool:
+        """Whether hosts have dropped out because their job is over. A slow answer counts the next time."""
+
+        def ask(has_ended: Callable[[], bool]) -> None:
+            self._ended = has_ended()
+
+        if self._in_doubt and self._transport.has_ended and not (self._asking and self._asking.is_alive()):
+            self._in_doubt, deadline = False, time.monotonic() + _ASKING_S
+            self._asking = threading.Thread(target=ask, args=(self._transport.has_ended,), name="job", daemon=True)
+            self._asking.start()
+            while self._asking.is_alive() and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        return self._ended
+
     def start_for(self, member: Member | None) -> Start:
         self.progressed_at = time.monotonic()
         if member is None:
@@ -87,20 +101,15 @@ class Connections:
 
     def dropped(self, member: Member) -> None:
         self._waiting[member] = None
+        self._in_doubt = True
         self._changed.set()
 
     def closed(self, channel: Channel) -> None:
-        def clean_up() -> None:
-            end_all([channel.pipe.process], 0)
-            if self._transport.has_ended and self._asking.acquire(blocking=False):  # once for hosts that end together
-                self.ended = self.ended or self._transport.has_ended()
-                self._asking.release()
-
         self._channels.discard(channel)
-        threading.Thread(target=clean_up, name="hang up", daemon=True).start()
+        threading.Thread(target=end_all, args=([channel.pipe.process], 0), name="hang up", daemon=True).start()
 
     async def _keep_opening(self) -> None:
-        while not self.ended:
+        while not self._ended:
             # Hosts that failed together share a step again.
             soon = time.monotonic() + _LOOK_S * self._transport.shared
             due = {member.name: member for member in self._waiting if member.retry_at <= soon}

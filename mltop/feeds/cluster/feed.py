@@ -67,7 +67,7 @@ class ClusterFeed:
                 await asyncio.sleep(due - time.monotonic())
                 last, began, spent_s = due > last_due, time.monotonic(), time.thread_time()
                 await self._tick(number, _LAST_REPORT_S if last else _REPORT_S, last=last)
-                if self._connections.ended:
+                if await self._connections.have_ended():
                     return
                 yield diagnosis.attach(self._collect(number), [each.facts for each in self._members])
                 if last:

@@ -102,6 +102,9 @@ class Node:
     def _obey(self, order: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
         if isinstance(order, Ping):
             self._send(Pong(order.sent_at, time.time()), patience_s=1)
+        elif isinstance(order, protocol.Dismiss):
+            if order.host == self._name:
+                os.kill(os.getpid(), signal.SIGTERM)
         elif not isinstance(order, Call):
             loop.call_soon_threadsafe(self._orders.put_nowait, order)
         elif order.host == self._name:

@@ -68,6 +68,12 @@ class Call(Message, frozen=True):
     signal: int = 0
 
 
+class Dismiss(Message, frozen=True):
+    """For a node that was given up, and may yet come back to life beside its successor."""
+
+    host: str
+
+
 class Here(Message, frozen=True):
     """From the shell, before mltop starts."""
 
@@ -116,7 +122,7 @@ class Exited(Message, frozen=True):
     status: int
 
 
-ToNode = Start | Measure | Tick | Ping | Call
+ToNode = Start | Measure | Tick | Ping | Call | Dismiss
 ToHub = Here | Hello | Ready | Report | Pong | Answer | Refusal | Exited
 NODE_DECODER: msgspec.json.Decoder[ToNode] = msgspec.json.Decoder(ToNode)
 HUB_DECODER: msgspec.json.Decoder[ToHub] = msgspec.json.Decoder(ToHub)

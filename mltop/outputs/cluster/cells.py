@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mltop.analysis.findings.peers import asleep_in_backward
 from mltop.analysis.findings.shares import DEVICE_WAITS, share
+from mltop.analysis.jobs import SERVERS
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Round
@@ -128,7 +129,9 @@ def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
 
 def _rank_cell(member: Member) -> Cell:
     host, process, reached = member
-    name = f"PID {process.pid}" if process.rank is None else f"{process.role or 'rank'} {process.rank}"
+    # Only servers are numbered by role. With a chief, TensorFlow's worker 0 is rank 1.
+    noun = process.role if process.role in SERVERS else "rank"
+    name = f"PID {process.pid}" if process.rank is None else f"{noun} {process.rank}"
     if not reached:
         return Cell(host, name, process.key, _NO_RANK_VALUES, SILENT, _NO_ANSWER)
     if process.state == "stopped":

@@ -126,7 +126,7 @@ def _row(team: Team, place: Place | None, members: list[Member], who: str, where
 def _name(team: Team, processes: list[Process]) -> str:
     numbers = [each.rank for each in processes if each.rank is not None]
     if team.job and len(numbers) == len(processes):
-        return f"{team.role} {ranges(numbers)}" if team.role else _numbered("rank", numbers)
+        return f"{team.role} {ranges(numbers)}" if team.role in SERVERS else _numbered("rank", numbers)
     return plural(len(processes), "process") if processes[1:] else f"PID {processes[0].pid}"
 
 

@@ -62,7 +62,7 @@ def connection_state(snapshot: Snapshot) -> tuple[str, str, str]:
         return "remark" if detail else "ok", "dim", detail
     if transport.state != "stalled":
         return transport.state, "fault", detail
-    return ("connecting", "dim", detail) if transport.age_s is None else ("slow", "warning", detail)
+    return ("connecting", "dim", detail) if transport.age_s is None else ("late", "warning", detail)
 
 
 def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
@@ -131,7 +131,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
     Column("HOST", "", lambda row, _: [(row.name, "bold")], 4, 0, right=False, fit_to=24, order=lambda row: row.name),
     Column(
         "STATE",
-        "`connecting`, `slow` or `failed`; the worst finding with its cause there; `remark` for a banner or a version",
+        "`connecting`, `late` or `failed`; the worst finding with its cause there; `remark` for a banner or a version",
         lambda row, _: [(row.state, row.role)],
         5,
         0,

@@ -11,6 +11,7 @@ from mltop.outputs.cluster.picture import Picture
 from mltop.tui.playback import Arrival, Lapse, Playback
 
 _MOST_CELLS = 40_000  # in all the pictures that can be stepped to
+_TEARDOWN_S = 45  # a launcher gives its ranks 30 s to end
 _MOST_OF_HOST = 120  # decoded snapshots share no strings, and take half a megabyte for 8 ranks
 
 
@@ -33,8 +34,7 @@ class ClusterPlayback(Playback):
     def receive(self, arrivals: Sequence[Arrival]) -> None:
         for snapshots, picture in arrivals:
             assert picture
-            answering = len(self._pictures[-1].traffic) if self._pictures else 0
-            if picture.groups and len(picture.traffic) >= max(answering, 1):
+            if picture.groups and picture.traffic and not (self._intact and _falls_apart(picture, self._intact[1])):
                 self._intact = snapshots, picture
             self._add(snapshots, picture)
 
@@ -90,6 +90,12 @@ class HostPlayback(Playback):
 
     def of_host(self, host: str) -> Playback:
         return self._cluster.of_host(host)
+
+
+def _falls_apart(picture: Picture, intact: Picture) -> bool:
+    """Ranks or hosts have only just gone."""
+    fewer = picture.cell_count < intact.cell_count or len(picture.traffic) < len(intact.traffic)
+    return fewer and (picture.whole.time - intact.whole.time).total_seconds() < _TEARDOWN_S
 
 
 def silence_of(snapshot: Snapshot) -> Lapse | None:

@@ -127,6 +127,30 @@ def test_a_rank_that_its_own_host_finds_stopped_is_one_finding_with_the_places_o
     found = sole([ASLEEP] * 2, [ASLEEP, Program(only(sim.FORWARD), state="stopped", cpu_pct=0)])
     assert (found.kind, found.host, found.ranks) == ("rank_lost", "n2", (3,))
     assert [each.ranks for each in found.places] == [(3,), (0, 1, 2)]
+    assert "Ranks 0-2 on n[1-2] have waited" in found.summary
+
+
+def test_a_rank_that_goes_on_after_a_stop_leaves_no_other_finding_behind():
+    def halted(stack, **fields):
+        return Program(between(5, 20, only(stack), step()), cpu_pct=between(5, 21, 0, 100), **fields)
+
+    stops = halted(sim.FORWARD, state=between(5, 20, "stopped", "running"))
+    rounds = list(play([halted(sim.ALL_REDUCE)] * 2, [halted(sim.ALL_REDUCE), stops], seconds=36, steady=True))
+    assert {each.id for found in rounds[12:] for each in gather_findings(found)} == {"rank_lost:job"}
+    assert gather_findings(rounds[24]) == ()
+
+
+def test_a_stopped_parameter_server_explains_its_workers_stall():
+    worker = Program(only(sim.ALL_REDUCE), cpu_pct=0, role="worker", world_size=2)
+    server = Program(only(sim.SERVE), role="ps", rank=0, world_size=1, cpu_pct=0, state="stopped")
+    found = sole([worker], [worker], [server])
+    assert (found.host, found.severity, found.summary.startswith("Parameter server 0 has")) == ("n3", "critical", True)
+
+
+@pytest.mark.parametrize(("world_size", "kinds"), [(2, []), (3, ["rank_lost"])])
+def test_idle_workers_are_a_finding_only_when_their_chief_has_gone(world_size, kinds):
+    workers = ([Program(only(sim.SERVE), cpu_pct=0, rank=world_size - number)] for number in (2, 1))
+    assert [each.kind for each in findings(*workers, world_size=world_size, whole=True)] == kinds
 
 
 def test_a_host_whose_ranks_have_all_exited_is_named():

@@ -32,6 +32,15 @@ def test_a_job_on_several_hosts_is_one_job_that_loses_what_its_slowest_rank_does
     assert (run.host, run.wall_s, run.energy_wh, job.energy_wh) == ("n[1-3]", 10, 3, 3)
 
 
+def test_a_comparison_names_the_straggler_that_only_one_run_has():
+    def with_straggler(snapshot, _):
+        return with_finding(snapshot, pids=(100,), hosts=("n2",))
+
+    accounts = account(rounds(10)), account(rounds(10, n2=with_straggler))
+    found = compare(*(each.result() for each in accounts), tuple(each.jobs[0] for each in accounts))
+    assert found.summary.endswith("Only in B: It is straggler.")
+
+
 def test_servers_are_apart_and_come_after_their_workers_and_lone_processes_stay_apart():
     def server(snapshot, second):
         return node(snapshot.host.name, second, snapshot.processes[0].rank - 1, "idle", role="ps")
