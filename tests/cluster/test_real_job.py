@@ -73,7 +73,7 @@ def losses(hosts):
 
 
 def cause(report):
-    first = report["findings"][0]
+    first = next(each for each in report["findings"] if each["kind"] != "cpu_starved")  # the nodes share our cores
     return first["kind"], first["host"], first["ranks"], first["pids"], first["site"]
 
 
