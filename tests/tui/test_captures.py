@@ -1,10 +1,11 @@
 """Real cards show a dash exactly where they lack a figure."""
 
+import contextlib
 import re
 
 import pytest
 
-from tests.running import MLTOP
+from tests.running import MLTOP, eventually
 from tests.standin import cards
 from tests.standin.driver import Driver
 
@@ -48,14 +49,20 @@ def test_once_shows_dashes_exactly_where_a_card_lacks_a_figure(rack):
             assert cell.startswith("-") == (getattr(gpu, field) is None), f"{title}:\n{heading}\n{row}"
 
 
+def dashes_on(screen):
+    lines = (re.search(f"│ {pattern}", screen) for pattern in FACTS)
+    return [line and [figure.startswith("-") for figure in line.groups()] for line in lines]
+
+
 def test_the_gpu_screen_shows_dashes_exactly_where_a_card_lacks_a_figure(rack):
     gpus, tmux = rack
     tmux.run(MLTOP, "--no-stacks", "--interval", "0.3", "--user", "54321")
     tmux.wait_for(r"last [2-9]s(.*\n)*.*POWER W")
     tmux.press("1", "Enter", "Space")
     for index, gpu in enumerate(gpus):
-        screen = tmux.wait_for(rf"› GPU {index} .*PAUSED(.*\n)*.*UUID +{gpu.uuid}(.*\n)*.*Xid events")
-        for pattern, fields in FACTS.items():
-            dashes = [figure.startswith("-") for figure in re.search(f"│ {pattern}", screen).groups()]
-            assert dashes == [getattr(gpu, field) is None for field in fields.split()], f"{fields}:\n{screen}"
+        tmux.wait_for(rf"› GPU {index} .*PAUSED(.*\n)*.*UUID +{gpu.uuid}(.*\n)*.*Xid events")
+        lacking = [[getattr(gpu, field) is None for field in fields.split()] for fields in FACTS.values()]
+        with contextlib.suppress(AssertionError):  # the lower lines may still be the previous card's
+            eventually(lambda lacking=lacking: dashes_on(tmux.screen()) == lacking)
+        assert dashes_on(screen := tmux.screen()) == lacking, screen
         tmux.press("]")
