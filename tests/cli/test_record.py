@@ -29,7 +29,8 @@ def test_a_slow_loader_is_recorded_mended_and_named_as_the_change(programs, tmp_
     ]
     assert [each.wait(60) for each in recorders] == [0, 0]
     found = json.loads(run("diff", tmp_path / "slow", tmp_path / "mended", "--json").stdout)
-    assert (found["cause"], marked_site("slow_loader.py", "read")) == ("data", found["changes"][1]["site"])
+    (data,) = (each for each in found["changes"] if (each["kind"], each["name"]) == ("phase", "data"))
+    assert (found["cause"], data["site"], data["significant"]) == ("data", marked_site("slow_loader.py", "read"), True)
     assert "data loading" in run("diff", tmp_path / "slow", tmp_path / "mended").stdout
 
     done = run("why", tmp_path / "slow", "--json", "--fail-on", "warning")
