@@ -4,13 +4,15 @@ import contextlib
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from mltop.analysis.cluster.facts import Facts
 from mltop.analysis.selection import Selection, SlurmScope, names_gpu
 from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Round, Snapshot
+
+if TYPE_CHECKING:
+    from mltop.analysis.cluster.facts import Facts
 
 
 class FeedError(Exception):
@@ -82,7 +84,7 @@ class NodeFeed(Feed, Protocol):
     """One that a hub can join with others."""
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> "Facts":
         """Those that go with the latest snapshot."""
 
     def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:

@@ -1,9 +1,12 @@
 """The feed of this machine, or of the simulated one."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mltop.feeds.demo.script import Seat
 from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed
+
+if TYPE_CHECKING:
+    from mltop.feeds.demo.script import Seat
 
 
 def open_feed(
@@ -12,7 +15,7 @@ def open_feed(
     sysfs: Path,
     dcgm_url: str | None,
     budget_pct: float | None,
-    seat: Seat | None = None,
+    seat: "Seat | None" = None,
 ) -> NodeFeed:
     if demo:
         from mltop.feeds.demo.feed import DemoFeed

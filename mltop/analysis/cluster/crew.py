@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mltop.analysis.cluster.facts import Facts, RankFacts
 from mltop.analysis.findings.peers import Rank
 from mltop.analysis.findings.stalls import least_stall_s
-from mltop.analysis.findings.team import HELD_SHARE, Suspect
+from mltop.analysis.findings.team import Suspect, reaches
 from mltop.analysis.findings.words import PHASE_WORDS, at, capital, name
 from mltop.model.finding import Evidence, Finding
 from mltop.model.hosts import host_ranges
@@ -89,7 +89,7 @@ class Crew:
         return f"{kind}:{self.key}"
 
     def reaches(self, kind: str, value: float, threshold: float) -> bool:
-        return value >= threshold * (HELD_SHARE if self.finding_id(kind) in self.standing else 1)
+        return reaches(value, threshold, stands=self.finding_id(kind) in self.standing)
 
     def suspect(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from mltop.analysis.findings import stalls
 from mltop.analysis.findings.device import Device
 from mltop.analysis.findings.loading import Loading
-from mltop.analysis.findings.peers import ranks_of
+from mltop.analysis.findings.peers import main_ready_pct, ranks_of
 from mltop.analysis.findings.pipelines import is_pipeline
 from mltop.analysis.findings.team import Scene, Suspect, Team
 from mltop.model.process import Process
@@ -57,8 +57,6 @@ def _of_team(team: Team) -> Iterator[RankFacts]:
     pipeline, serves, watched_s = is_pipeline(team), stalls.serves(team), team.watched_s
     for rank in ranks_of(team):
         process, stand = rank.process, stalls.stand_of(team, rank.process)
-        running_pct = team.mean(process, "main_cpu_pct")
-        running_pct = rank.cpu_pct if running_pct is None else running_pct
         yield RankFacts(
             pid=process.pid,
             team=team.key,
@@ -78,7 +76,7 @@ def _of_team(team: Team) -> Iterator[RankFacts]:
             gpu_util_pct=stand.gpu_util_pct,
             in_worker=stalls.stuck_worker(process),
             waits_in=stand.waits_in,
-            ready_pct=None if running_pct is None else running_pct + (team.mean(process, "main_wait_pct") or 0),
+            ready_pct=main_ready_pct(team, process),
             asleep_pct=_asleep_pct(team, process),
         )
 

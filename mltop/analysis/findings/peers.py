@@ -72,9 +72,15 @@ def one_wait(rank: Rank, ranks: Iterable[Rank]) -> float:
 
 def blocked_in_backward(team: Team, process: Process, profile: Profile) -> float:
     """On a CPU the training thread runs backward itself, so the time for which it sleeps there is DDP's wait."""
+    ready_pct = main_ready_pct(team, process)
+    return 0 if ready_pct is None else asleep_in_backward(profile, ready_pct)
+
+
+def main_ready_pct(team: Team, process: Process) -> float | None:
+    """The time for which its main thread runs, or waits for a core."""
     running = team.mean(process, "main_cpu_pct")
     running = team.mean(process, "cpu_pct") if running is None else running
-    return 0 if running is None else asleep_in_backward(profile, running + (team.mean(process, "main_wait_pct") or 0))
+    return None if running is None else running + (team.mean(process, "main_wait_pct") or 0)
 
 
 def asleep_in_backward(profile: Profile, ready_pct: float) -> float:

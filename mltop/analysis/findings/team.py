@@ -22,9 +22,13 @@ from mltop.model.snapshot import Snapshot
 SHORTEST_WINDOW_S = 2.5
 _FEWEST_SAMPLES = 20
 # A finding that stands stays until its figure is well below the threshold that raised it.
-HELD_SHARE = 0.75
+_HELD_SHARE = 0.75
 # A rank can have a small context on another rank's GPU.
 _MAIN_GPU_SHARE = 0.25
+
+
+def reaches(value: float, threshold: float, *, stands: bool) -> bool:
+    return value >= threshold * (_HELD_SHARE if stands else 1)
 
 
 class Suspect(NamedTuple):
@@ -211,7 +215,7 @@ class Team:
         return unread and not self.lifelong(process).gpus and any(each.gpus for each in self.members)
 
     def reaches(self, kind: str, value: float, threshold: float) -> bool:
-        return value >= threshold * (HELD_SHARE if f"{kind}:{self.key}" in self.scene.standing else 1)
+        return reaches(value, threshold, stands=f"{kind}:{self.key}" in self.scene.standing)
 
     def suspect(
         self,
