@@ -29,6 +29,12 @@ def python(version):
     return found if works else _lacking(f"needs python{version} on PATH")
 
 
+def cuda_python():
+    """The Python that has PyTorch's CUDA build."""
+    found = Path(os.environ.get("MLTOP_CUDA_PYTHON") or Path(__file__).parents[1] / ".venv-cuda/bin/python")
+    return str(found) if found.exists() else _lacking("needs PyTorch's CUDA build: make cuda")
+
+
 def root():
     if os.geteuid():
         _lacking("needs root")

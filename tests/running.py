@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -45,6 +46,11 @@ def process(snapshot, pid):
 
 def timestamp(snapshot):
     return datetime.fromisoformat(snapshot["time"].replace("Z", "+00:00")).timestamp()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def eventually(check, timeout_s=30):

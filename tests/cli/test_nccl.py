@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.running import process, run, snapshot, source
+from tests.running import free_port, process, run, snapshot, source
 from tests.standin import nccl
 from tests.standin.nccl_node import Node
 
@@ -20,7 +20,7 @@ LATER = (
 
 @pytest.fixture
 def rank(programs, tmp_path):
-    port = nccl.free_port()
+    port = free_port()
     env = {"RANK": 0, "WORLD_SIZE": 16, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "%p.log", "NCCL_RAS_ADDR": f"localhost:{port}"}
     env |= {"NCCL_INSPECTOR_ENABLE": 1, "NCCL_INSPECTOR_DUMP_DIR": "."}

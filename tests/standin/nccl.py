@@ -47,11 +47,6 @@ def library(path, text="NCCL version 2.29.7+cuda13.0"):
     return shutil.copy(_compiled(text), path)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def info(pid, *messages, host=HOST):
     return "".join(f"{host}:{pid}:{pid + 9} [0] NCCL INFO {message}\n" for message in messages)
 

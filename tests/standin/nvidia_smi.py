@@ -3,6 +3,9 @@
 import os
 import shlex
 
+from tests.standin.fabric import write
+from tests.standin.hardware import AUTO
+
 
 def report(*gpus):
     """A synthetic `-q -x` document that agrees with these stand-in GPUs."""
@@ -11,18 +14,21 @@ def report(*gpus):
 
 def install(folder, document="", then=""):
     """Returns the variables that put it on PATH. It prints `document` and runs the shell command `then`."""
-    home = folder / "nvidia-smi-standin"
-    home.mkdir(exist_ok=True)
-    (home / "report").write_text(document)
+    home = update(folder, document)
     program = home / "nvidia-smi"
     program.write_text(f'#!/bin/sh\n[ "$*" = "-q -x" ] || exit 2\ncat {shlex.quote(str(home / "report"))}\n{then}\n')
     program.chmod(0o755)
     return {"PATH": f"{home}:{os.environ['PATH']}"}
 
 
+def update(folder, document):
+    """Replaces what the installed one prints, and returns the folder that it is in."""
+    return write(folder / "nvidia-smi-standin", {"report": document})
+
+
 def _gpu(gpu):
-    used = sum(process.memory for process in gpu.processes)
-    return f"""<gpu><uuid>{gpu.uuid}</uuid><fan_speed>N/A</fan_speed>
+    used = sum(process.memory for process in gpu.processes) if gpu.memory_used is AUTO else gpu.memory_used
+    return f"""<gpu><product_name>{gpu.name}</product_name><uuid>{gpu.uuid}</uuid><fan_speed>N/A</fan_speed>
     <fb_memory_usage><total>{gpu.memory_total >> 20} MiB</total><used>{used >> 20} MiB</used></fb_memory_usage>
     <utilization><gpu_util>{gpu.util} %</gpu_util><memory_util>{gpu.memory_util} %</memory_util></utilization>
     <temperature><gpu_temp>{gpu.temperature_c} C</gpu_temp></temperature>

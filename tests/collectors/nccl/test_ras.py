@@ -8,7 +8,8 @@ import pytest
 
 from mltop.collectors.nccl import ras, turns
 from tests import needs
-from tests.standin.nccl import RDMA_START, communicator, free_port, info, library, report
+from tests.running import free_port
+from tests.standin.nccl import RDMA_START, communicator, info, library, report
 
 QUERY = ["CLIENT PROTOCOL 2", "SET FORMAT json", "STATUS"]
 
