@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 
-.PHONY: run test lint screenshots docs
+.PHONY: run test lint screenshots docs gpu-kit
 
 run: .venv-run/installed
 	@.venv-run/bin/mltop $(ARGS)
@@ -20,6 +20,9 @@ screenshots: .venv/installed-$(EXTRAS)
 
 docs: .venv/installed-$(EXTRAS)
 	.venv/bin/python -m tools.reference
+
+gpu-kit: .venv/installed-$(EXTRAS)
+	.venv/bin/python -m tools.gpu_kit.build $(ARGS)
 
 # Running mltop should not wait for PyTorch, which only the tests need, to be downloaded.
 .venv-run/installed: pyproject.toml
