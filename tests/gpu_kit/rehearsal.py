@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests import needs
-from tests.standin.cuda import SimulatedNode
+from tests.standin.cuda import Load, SimulatedNode
 from tools.gpu_kit.build import build
 
 # Loopback is down in a new namespace, and up on any machine.
@@ -24,8 +24,9 @@ def build_for(python, folder):
 
 
 def simulated_gpu(folder):
-    """Its smallest kernels are shorter than their launch, as on a real GPU."""
-    return SimulatedNode(folder, matmul=5e-6, elementwise=3e-6, copy=5e-6)
+    """Its smallest kernels are shorter than their launch. What spins is one thread, and not a collective."""
+    loads = {"waiting": Load(sm=1, tensor=0, dram=0, power_w=125), "elementwise": Load(90, 0, 85, 450)}
+    return SimulatedNode(folder, loads=loads, matmul=5e-6, elementwise=3e-6, copy=5e-6)
 
 
 def offline_command(kit, *arguments):

@@ -15,6 +15,7 @@ from typing import Any
 
 from mltop.model.secrets import MASK, mask_text, mask_variable
 
+KIT = "/kit"  # in place of the kit's temporary folder. Only command lines that run something in it are kept.
 # JSON fields of mltop's output and of PyTorch's traces, with what replaces their text.
 _PRIVATE_FIELDS = {
     "host": "host",
@@ -71,7 +72,7 @@ class Scrubber:
             os.path.expanduser("~").rstrip("/"): "/home/user",
             sys.base_prefix: "/python",
             sys.prefix: "/python",
-            str(kit_folder): "/kit",
+            str(kit_folder): KIT,
         }
         return cls(os.environ, socket.gethostname(), user, folders)
 
@@ -100,7 +101,9 @@ class Scrubber:
             cleaned = {name: self._value(each, name) for name, each in value.items()}
             return cleaned | {"name": "host"} if field == "host" else cleaned
         if isinstance(value, list):
-            return [self._value(each, field) for each in value]
+            items = [self._value(each, field) for each in value]
+            is_foreign_command = field == "command" and not any(str(word).startswith(f"{KIT}/") for word in items)
+            return [MASK] if is_foreign_command else items
         if not isinstance(value, str):
             return value
         if field in ("address", "addresses"):

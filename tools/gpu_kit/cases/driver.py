@@ -99,7 +99,7 @@ def check_busy_samples(answer: Json, pid: int) -> Check:
 
 
 def check_idle_samples(answer: Json) -> Check:
-    samples = answer.get("last_second", answer.get("error"))
+    samples = answer.get("last_second", f"no answer: {answer}")
     if isinstance(samples, list):
         quiet = not any(each["pid"] and each["smUtil"] for each in samples)
     else:

@@ -34,10 +34,11 @@ def run(stage: Stage, load: str, expected: Ranges) -> Iterator[Check]:
         share_pct = gpu_use(snapshot, job.pid).get("sm_util_pct")
         yield check_range("The job's own utilization fits the load", share_pct, *expected["util_pct"])
     if rate := job.facts["upload_bytes_per_s"]:
-        # The link also carries the packets' headers.
-        yield check_range(
-            "pcie_rx_bytes_per_s is what the job sends", gpu["pcie_rx_bytes_per_s"], 0.8 * rate, 1.4 * rate
-        )
+        claim = "pcie_rx_bytes_per_s is what the job sends, with the packets' headers"
+        if stage.gpu.simulated:
+            yield skip(claim, "the stand-in counts no PCIe traffic")
+        else:
+            yield check_range(claim, gpu["pcie_rx_bytes_per_s"], 0.8 * rate, 1.4 * rate)
     yield from check_activity(gpu, read_lines(stage.folder / "nvml.jsonl"))
     if reporter is None:
         yield check("nvidia-smi can be compared", False, "it is not on PATH")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tools.gpu_kit.cases.figures import check_process_memory
-from tools.gpu_kit.results import Check, check, check_range
+from tools.gpu_kit.results import Check, check, check_range, skip
 from tools.gpu_kit.stage import JOBS, Job, Json, Stage, find_process, gpu_use
 
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
@@ -22,6 +22,8 @@ def run(stage: Stage, options: str, fault: Fault | None = None) -> Iterator[Chec
     (job,) = stage.start(f"train.py {options}", env=_ONE_RANK if "--nccl" in options else None)
     report = ask_why(stage, job)
     yield from judge(report, job.pid, fault)
+    if "--hold" in options:
+        yield check_process_memory(report["snapshots"][0], job)
     if version := job.facts["nccl"]:
         process = find_process(report["snapshots"][0], job.pid)
         found = (process.get("nccl") or {}).get("version")
@@ -37,9 +39,12 @@ def run_shared(stage: Stage, options: str, fault: Fault | None = None) -> Iterat
     yield from judge(report, job.pid, fault)
     snapshot = report["snapshots"][0]
     yield from (check_process_memory(snapshot, each) for each in (job, other))
+    claim = "The two take turns, so their utilization adds up to the GPU's"
+    if stage.gpu.simulated:
+        yield skip(claim, "the stand-in runs both at once")
+        return
     shares = [gpu_use(snapshot, each.pid).get("sm_util_pct") for each in (job, other)]
-    total = None if None in shares else sum(shares)
-    yield check_range("The two take turns, so their utilization adds up to the GPU's", total, 80, 110)
+    yield check_range(claim, None if None in shares else sum(filter(None, shares)), 80, 110)
 
 
 def ask_why(stage: Stage, *jobs: Job) -> Json:

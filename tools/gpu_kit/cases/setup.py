@@ -8,6 +8,8 @@ from tools.gpu_kit.results import Check, Results, check
 from tools.gpu_kit.stage import Json, Stage
 
 _BUSY_PCT, _BUSY_BYTES = 10, 2**30
+_SMALLEST_CONTEXT_BYTES = 2**27
+_LEAST_CPUS = 4  # a job, two samplers and the readers
 
 
 class Setup:
@@ -21,13 +23,13 @@ class Setup:
         machine = self._results.machine
         machine.update(python=platform.python_version(), linux=platform.release(), cpus=len(os.sched_getaffinity(0)))
         torch = stage.launch("identify.py").wait_until_ready().facts
-        stage.gpu.uuid = torch["uuid"]
+        stage.gpu.uuid = torch["uuid"]  # for the probe, whose answer then counts
         stage.gpu.simulated = torch["gpu"].startswith("Simulated")
         self._results.hardware = "simulated" if stage.gpu.simulated else "real"
         machine.update({name: torch[name] for name in ("torch", "cuda", "gpu")})
 
         nvml = stage.probe("identity", keep="nvml.json")
-        stage.gpu.uuid = nvml.get("uuid", stage.gpu.uuid)
+        stage.gpu.uuid = nvml.get("uuid") or torch["uuid"]
         machine.update(driver=nvml.get("driver"))
         stage.start_nvidia_smi("nvidia-smi.xml", "-q", "-x")
         yield check("NVML knows PyTorch's GPU", "error" not in nvml, nvml.get("error") or nvml["name"])
@@ -38,9 +40,12 @@ class Setup:
         elif self._even_if_busy:
             self._results.warnings.append(f"Somebody else uses the GPU ({signs}), which distorts the results.")
         else:
-            yield check("Nobody else uses the GPU", False, f"{signs}. Choose another with CUDA_VISIBLE_DEVICES")
+            remedy = "Choose another with CUDA_VISIBLE_DEVICES, or pass --even-if-busy."
+            yield check("Nobody else uses the GPU", False, f"{signs}. {remedy}")
             return
         self.may_go_on = True
+        if machine["cpus"] < _LEAST_CPUS:
+            self._results.warnings.append(f"With only {machine['cpus']} CPUs, the kit can starve its own jobs.")
 
         doctor = stage.mltop("doctor", keep="doctor.json")
         for source in doctor["sources"]:
@@ -52,11 +57,14 @@ class Setup:
 def signs_of_use(nvml: Json) -> str:
     """Describe what shows that a GPU is in use, if anything. In a container, NVML may hide the processes."""
     processes, utilization, memory = nvml["processes"], nvml["utilization"], nvml["memory"]
+    used_bytes = memory["used"] if isinstance(memory, dict) else None
     signs = []
     if isinstance(processes, list) and processes:
         signs.append(f"compute processes: {len(processes)}")
-    if isinstance(utilization, dict) and utilization["gpu"] >= _BUSY_PCT:
+    # A driver that is only starting up can show utilization too.
+    may_have_context = used_bytes is None or used_bytes >= _SMALLEST_CONTEXT_BYTES
+    if may_have_context and isinstance(utilization, dict) and utilization["gpu"] >= _BUSY_PCT:
         signs.append(f"utilization: {utilization['gpu']}%")
-    if isinstance(memory, dict) and memory["used"] >= _BUSY_BYTES:
-        signs.append(f"memory in use: {memory['used'] >> 20} MiB")
+    if used_bytes and used_bytes >= _BUSY_BYTES:
+        signs.append(f"memory in use: {used_bytes >> 20} MiB")
     return ", ".join(signs)

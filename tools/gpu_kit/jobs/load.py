@@ -8,7 +8,8 @@ import torch
 from reporting import device_seconds, report
 
 Work = Callable[[], object]
-BURST_S = 0.05
+# The work between two waits. For `half`, it must be far shorter than the driver's sampling window.
+BURST_S, HALF_BURST_S = 0.25, 0.02
 COPY_BYTES = 2**28
 
 
@@ -40,7 +41,7 @@ def main(kind: str) -> None:
     """`half` is `matmul` for half of the time."""
     work = {"matmul": matmul, "half": matmul, "spin": spin, "memory": memory, "upload": upload}[kind]()
     work_s = device_seconds(work, 5)
-    repeats = min(max(round(BURST_S / work_s), 1), 500)
+    repeats = max(round((HALF_BURST_S if kind == "half" else BURST_S) / work_s), 1)
     upload_bytes_per_s = COPY_BYTES / work_s if kind == "upload" else None
     report(work_s=work_s, reserved_bytes=torch.cuda.memory_reserved(), upload_bytes_per_s=upload_bytes_per_s)
     while True:
