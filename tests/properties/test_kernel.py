@@ -84,7 +84,8 @@ def test_a_port_has_its_rate_or_an_unknown(folder, rate, board):
     known = not isinstance(rate, bytes)
     write(folder / "mlx5_0", {"ports/1/rate": f"{rate} Gb/sec (4X NDR)" if known else rate, "board_id": board})
     link = identify(folder / "mlx5_0/ports/1")
-    assert link.speed_bits_per_s == (rate * 1e9 if known else None) and encode(link)
+    assert link.speed_bits_per_s == (rate * 1e9 if known else None)
+    encode(link)  # raises on text that is not valid Unicode
 
 
 @costly

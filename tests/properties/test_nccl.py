@@ -80,7 +80,8 @@ def test_the_ports_in_a_log_are_those_it_lists(ports, more):
 @given(damaged(lines(MESSAGES)))
 def test_a_damaged_log_gives_facts_that_can_be_sent(content):
     facts, _ = learnt(content)
-    assert encode(facts) and (facts is None or len(facts.warnings) <= MOST_WARNINGS)
+    encode(facts)  # raises on text that is not valid Unicode
+    assert facts is None or len(facts.warnings) <= MOST_WARNINGS
 
 
 @costly
@@ -133,4 +134,4 @@ def test_a_ras_report_lists_each_rank_once_and_in_order_even_without_its_comma(r
 @given(altered(report([0], [1])).map(encode) | damaged(encode(report([0], [1]))))
 def test_a_damaged_ras_report_is_read_or_a_failed_source(reply):
     with contextlib.suppress(SourceError):
-        assert encode(parse_report(reply))
+        encode(parse_report(reply))

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 from urllib.parse import urlsplit
 
 import click
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mltop.cli.moments import MomentType
@@ -79,13 +79,16 @@ def test_pids_come_in_any_kind_of_list(pids, gap):
     st.sampled_from(VALUED),
     pieces(*"-+.,_:/[]'\"\\ eM²٣\udcff", "0", "1", "9" * 5000, "nan", "inf", "http://", most=4),
 )
+@example("--duration", "10")
+@example("--duration", "0")
+@example("--sample-budget", "inf")
+@example("--max-size", "0")
 def test_any_value_is_a_usage_error_or_in_range(option, value):
     with contextlib.suppress(click.UsageError):
         found = parsed(f"{option}={value}")
         assert 0.1 <= found["interval_s"] <= 3600
-        assert all(
-            0 < each < float("inf") for name in ("max_size", "duration_s", "budget_pct") if (each := found[name])
-        )
+        amounts = [found[name] for name in ("max_size", "duration_s", "budget_pct")]
+        assert all(0 < each < float("inf") for each in amounts if each is not None)
 
 
 @given(
