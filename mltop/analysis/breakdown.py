@@ -77,7 +77,6 @@ def build_profile(
                 TimedStack(thread=name, start_s=start_s, duration_s=duration_s, frames=frames, phase=phase, op=op)
             )
     by_op, quality = _by_op(times, attribute), samples.quality(thread)
-    _refine_backward(by_op, samples, thread, attribute)
     others = sorted((each for each in samples.times if each != thread), key=lambda each: -len(samples.times[each]))
     return Profile(
         window_s=round(samples.end - samples.start, 2),
@@ -125,27 +124,6 @@ def _by_op(times: StackTimes, attribute: Attribute) -> Counter[Attribution]:
         found = attribute(stack)
         merged[first.setdefault((found.phase, found.op, found.site, found.module), found)] += time
     return merged
-
-
-def _refine_backward(
-    by_op: Counter[Attribution], samples: TrailingSamples, thread: Thread, attribute: Attribute
-) -> None:
-    """On CUDA, compiled kernels and recomputation run on autograd's threads while the training thread waits."""
-    waiting = max((found for found in by_op if found.phase == "backward"), key=by_op.__getitem__, default=None)
-    running: Counter[Attribution] = Counter()
-    for other, times in samples.times.items():
-        for stack, time in times.items():
-            # Python did not start those threads, so their stacks lack `threading`'s root.
-            foreign = other != thread and not other.main and stack and not stack[0].file.endswith("/threading.py")
-            if foreign and (found := attribute(stack)).phase in ("forward", "backward"):
-                running[found] += time
-    if waiting is None or not running:
-        return
-    scale = min(by_op[waiting] / running.total(), 1)
-    for found, time in running.items():
-        moved = int(time * scale)
-        by_op[waiting] -= moved
-        by_op[found._replace(phase="backward", site=waiting.site)] += moved
 
 
 def describe_op(found: Attribution, share: float, lines: SourceLines) -> Op:

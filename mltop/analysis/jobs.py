@@ -34,8 +34,8 @@ def arrange(
         process = listed[pid]
         parent = next((trainers[above] for above in readings[pid].ancestors if above in trainers), None)
         loader = process.name in loader_names
-        inherits = parent and places[pid] == places[parent.pid] and (places[pid] or parent.gpus)
-        if parent and not process.gpus and pid not in pinned and (loader or inherits):
+        inherits = parent and places[pid] == places[parent.pid] and (places[pid] or parent.on_gpu)
+        if parent and not process.on_gpu and pid not in pinned and (loader or inherits):
             workers[parent.pid].append(replace(process, role="loader" if loader else "subprocess"))
         else:
             trainers[pid] = replace(process, role="loader") if loader else process
@@ -75,7 +75,8 @@ def _bereft(
         each.pid: each.job
         for each in earlier
         if each.role == "launcher" and each.job and (now := trainers.get(each.pid)) and now.key == each.key
-        if places[each.pid] and not (now.gpus or readings[each.pid].has_group_thread) and (now.cpu_pct or 0) < _BUSY_PCT
+        if places[each.pid] and not (now.on_gpu or readings[each.pid].has_group_thread)
+        if (now.cpu_pct or 0) < _BUSY_PCT
     }
 
 
@@ -89,7 +90,7 @@ def _find_launchers(
             return pid != 1 and not readings[pid].has_group_thread
         place = places[pid]
         takes_part = place and (place.inferred or (place.role and place.job == job))
-        return not (takes_part or trainers[pid].gpus or readings[pid].has_group_thread)
+        return not (takes_part or trainers[pid].on_gpu or readings[pid].has_group_thread)
 
     started: defaultdict[int, dict[int, str]] = defaultdict(dict)
     for pid, process in trainers.items():

@@ -120,7 +120,7 @@ def _spawned(parent: _Member, children: Sequence[_Member]) -> dict[int, Place]:
         if parent.declared:
             return {}  # a rank's helper can have a group of its own, as for saving checkpoints
         ranks.insert(0, parent)
-    if len(ranks) < (1 if parent.declared and not parent.process.gpus else 2):
+    if len(ranks) < (1 if parent.declared and not parent.process.on_gpu else 2):
         return {}
 
     count, variables = len(ranks), ranks[-1].variables
@@ -154,7 +154,7 @@ def _set_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Pl
     places = {each.declared for each in helpers if each.declared}
     if parent.declared or not parent.process.framework or len(places) != 1:
         return {}
-    if any(each.in_group or each.process.gpus for each in helpers):
+    if any(each.in_group or each.process.on_gpu for each in helpers):
         return {}
     if parent.in_group or all(_is_offspring(each, parent) for each in helpers):
         return {parent.process.pid: places.pop()._replace(inferred=True)}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mltop.analysis.attribution import Attribution, Attributor
+from mltop.analysis.autograd import join_autograd_threads
 from mltop.analysis.breakdown import Attribute, build_profile, describe_op, find_working_thread
 from mltop.analysis.frameworks import driving, framework_shares, in_use, most_specific
 from mltop.analysis.rates import to_digits
@@ -67,7 +68,7 @@ class Profiles:
                 samples = TrailingSamples(self._window_s, self._attributor.trim)
                 self._sampled[window.process] = _Sampled(samples, tracker.StepTracker(self.counter_names))
             sampled = self._sampled[window.process]
-            new = sampled.samples.add(window)
+            new = sampled.samples.add(join_autograd_threads(window, self._is_work))
             stacks = {span.stack for spans in new.values() for span in spans}
             fresh = {frame for stack in stacks for frame in self._attributor.wanted_lines(stack)}
             if new:
@@ -93,6 +94,10 @@ class Profiles:
         listed = {each.key for process in snapshot.processes for each in (process, *process.workers)}
         self._sampled = {key: sampled for key, sampled in self._sampled.items() if key in listed}
         return replace(snapshot, processes=tuple(self._attach(each, lines, now) for each in snapshot.processes))
+
+    def _is_work(self, stack: tuple[Frame, ...]) -> bool:
+        own = any(not self._attributor.origins.is_library(frame.file) for frame in stack)
+        return own or self._attributor.attribute(stack, {}, ()).phase not in ("idle", "other")
 
     def _lines_for_steps(self, spans: list[Span], frames: set[Frame]) -> set[Frame]:
         own = {frame for frame in frames if not self._attributor.origins.is_library(frame.file)}

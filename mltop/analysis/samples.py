@@ -136,6 +136,8 @@ def _mend(spans: tuple[Span, ...], longest_tear_s: float) -> tuple[list[Span], i
     for span in spans:
         roots[root_of(span.stack)] += round((span.end - span.start) * 1e6)
     usual = roots.most_common(1)[0][0]
+    if not usual:
+        return list(spans), 0  # C calls into Python on this thread, each time at another root
     kept: list[Span] = []
     for span in spans:
         if root_of(span.stack) == usual or span.end - span.start > longest_tear_s:

@@ -85,7 +85,7 @@ class NcclWatch:
 
     def _status(self, snapshot: Snapshot) -> Source:
         status = self._poller.status()
-        denied = sum(process.key in self._readings.denied for process in snapshot.processes if process.gpus)
+        denied = sum(process.key in self._readings.denied for process in snapshot.processes if process.on_gpu)
         if status.state == "ok" and not denied and (unread := self._readings.unfinished):
             return replace(status, detail=f"Still reading {unread} of the processes, or their logs.")
         if status.state != "ok" or not denied:

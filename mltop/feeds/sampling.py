@@ -52,7 +52,7 @@ class Sampling:
         counted = [each.key for each in followed if self._profiles.wants_counters(each.key)]
 
         def targets(processes: list[Process]) -> list[Target]:
-            ordered = sorted(processes, key=lambda process: not process.gpus)
+            ordered = sorted(processes, key=lambda process: not process.on_gpu)
             return [Target(each.key, each.thread_count or 1, each.pid in python) for each in ordered]
 
         def read() -> StackReading:

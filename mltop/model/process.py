@@ -115,6 +115,9 @@ class Process(Record, frozen=True, kw_only=True):
     ] = None
     collective_detail: Annotated[str | None, doc("Why a rank's share is unknown, or what it leaves out.")] = None
     gpus: Annotated[tuple[GpuUse, ...], doc("The GPUs that it uses.")] = ()
+    gpu_context_count: Annotated[
+        int, doc("CUDA contexts that its threads' names show, even where the driver does not list it. 0 if none do.")
+    ] = 0
     profile: Annotated[Profile | None, doc("Where its time goes.")] = None
     profile_state: Annotated[
         str, doc("`ok`, `pending` (no samples yet), `off` (not sampled), `denied`, `unavailable` or `failed`.")
@@ -125,6 +128,11 @@ class Process(Record, frozen=True, kw_only=True):
     @property
     def key(self) -> ProcessKey:
         return self.pid, self.start_time
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether it uses a GPU. In a container, `gpus` may not say which."""
+        return bool(self.gpus or self.gpu_context_count)
 
     @property
     def halted(self) -> bool:

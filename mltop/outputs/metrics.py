@@ -99,7 +99,7 @@ def _add_gpus(families: _Families, snapshot: Snapshot) -> None:
 
 
 def _add_processes(families: _Families, snapshot: Snapshot) -> None:
-    for process in sorted(snapshot.processes, key=lambda each: not each.gpus)[:_MOST_THINGS]:
+    for process in sorted(snapshot.processes, key=lambda each: not each.on_gpu)[:_MOST_THINGS]:
         # Prometheus keeps `job` and `instance` for itself.
         labels = {"pid": process.pid, "job_id": process.job, "rank": process.rank}
         facts = {"user": process.user, "framework": process.framework, "role": process.role}

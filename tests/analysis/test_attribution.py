@@ -35,6 +35,8 @@ def attribute(*stack, line=""):
         ("total += loss.item()", "sync", "Tensor.item"),
         ("losses.append(float(loss))", "sync", "Tensor.__float__"),
         ("if torch.isnan(loss).any():", "sync", "Tensor.__bool__"),
+        ("if (", "sync", "Tensor.__bool__"),
+        ("flag = torch.tensor(", "transfer", "torch.tensor"),
         ("x = x.to(device, non_blocking=True)", "transfer", "Tensor.to"),
         ("x = x.to('cuda:0')", "transfer", "Tensor.to"),
         ("x, y = x.cuda(), y.cuda()", "transfer", "Tensor.cuda"),

@@ -10,7 +10,15 @@ ROOT = Frame("<module>", "/job/train.py", 9)
 THREAD_ROOT = Frame("Thread._bootstrap", "/usr/lib/python3.11/threading.py", 1002)
 CALL = Frame("Module._call_impl", "/v/site-packages/torch/nn/modules/module.py", 1)
 FORWARD = (ROOT, CALL, Frame("Net.forward", "/job/train.py", 3))
-BACKWARD = (ROOT, Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1))
+BACKWARD = (
+    ROOT,
+    Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1),
+    Frame("_engine_run_backward", "/v/site-packages/torch/autograd/graph.py", 1),
+)
+REDUCE_HOOK = (
+    Frame("reduce_partition_and_remove_grads", "/v/site-packages/deepspeed/runtime/zero/stage3.py", 1),
+    Frame("all_reduce", "/v/site-packages/torch/distributed/distributed_c10d.py", 1),
+)
 
 
 def window(*threads, samples=100, errors=0):
@@ -82,11 +90,41 @@ def test_autograds_device_thread_never_replaces_the_training_thread():
 
 
 def test_what_autograds_thread_runs_refines_the_training_threads_backward():
-    entry = Frame("BackwardCFunction.apply", "/v/site-packages/torch/autograd/function.py", 1)
+    entry = Frame("unpack_hook", "/v/site-packages/torch/utils/checkpoint.py", 1)
     recomputing = (entry, CALL, Frame("gelu", "/v/site-packages/torch/nn/functional.py", 1))
     found = profile(window([(0, 0.4, FORWARD), (0.4, 1, BACKWARD)], [(0, 0.6, ()), (0.6, 1, recomputing)]))
     assert {op.name: op.pct for op in found.ops if op.phase == "backward"} == {"gelu": 40, "Tensor.backward": 20}
     assert shares(found) == {"forward": 40, "backward": 60}
+
+
+def test_short_collectives_on_autograds_thread_are_the_training_threads_communication():
+    hooks = [(n / 100, (n + 1) / 100, REDUCE_HOOK if n >= 40 and n % 3 == 0 else ()) for n in range(100)]
+    found = profile(window([(0, 0.4, FORWARD), (0.4, 1, BACKWARD)], hooks))
+    assert (shares(found), found.lost_pct) == ({"forward": 40, "backward": 40, "communication": 20}, 0)
+
+
+def test_a_hang_on_autograds_thread_is_where_the_training_thread_stands():
+    found = profile(window([(0, 9, BACKWARD)], [(0, 9, ())], [(0, 9, REDUCE_HOOK)]))
+    op = found.current_op
+    assert (op.phase, op.name, op.site, found.unchanged_s) == ("communication", "all_reduce", "/job/train.py:9", 9)
+
+
+def test_the_time_of_several_devices_threads_counts_once():
+    found = profile(window([(0, 1, BACKWARD)], *[[(0, 0.5, REDUCE_HOOK), (0.5, 1, ())]] * 2))
+    assert shares(found) == {"backward": 50, "communication": 50}
+
+
+@pytest.mark.parametrize(
+    ("main", "other"),
+    [
+        ([(0, 0.5, FORWARD), (0.5, 1, BACKWARD)], REDUCE_HOOK),  # it also runs while nobody is in backward
+        ([(0, 1, BACKWARD)], (THREAD_ROOT, *REDUCE_HOOK)),
+        ([(0, 1, BACKWARD)], (Frame("poll", "/v/site-packages/debugpy/reader.py", 1),)),
+    ],
+)
+def test_other_threads_are_not_taken_for_autograds(main, other):
+    found = profile(window(main, [(0, 1, other)]))
+    assert [op.name for op in found.ops if op.phase != "forward"] == ["Tensor.backward"]
 
 
 @pytest.mark.parametrize(("busy", "framework", "phase"), [(FORWARD, "pytorch", "other"), ((ROOT,), "jax", "compute")])

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from mltop.analysis.calls import without_comment
 from mltop.analysis.findings.device import IDLE_PCT
-from mltop.analysis.findings.shares import share
+from mltop.analysis.findings.shares import MODEL, share
 from mltop.analysis.findings.team import Scene, Team
 from mltop.analysis.stays import POLLING_LINE
 from mltop.model.process import Process
@@ -43,12 +43,15 @@ def works(team: Team, process: Process, seconds: float) -> bool | None:
     computes = not _spins(process) and cpu_pct + (team.mean(process, "starved_pct", seconds) or 0) >= _WORKING_CPU_PCT
     if device is None:
         return computes
-    if device.works is not False:
-        return device.works
+    gpu_works = team.gpu_works(process, seconds)
+    if gpu_works or (gpu_works is None and (op is None or op.phase in (*PEER_WAITS, *MODEL))):
+        return gpu_works
     # A wait for the GPU spins, and so does a thread of NCCL's. CPU time is work only where neither explains it.
     gpu_idle = device.util_pct is not None and device.util_pct < IDLE_PCT
     if op and op.phase in _HOST_WORK:
         return computes
+    if computes and gpu_works is None:
+        return None
     return computes and gpu_idle and not waits and not team.distributed
 
 

@@ -60,7 +60,7 @@ def _keeps_exchanging(team: Team, process: Process) -> bool:
 
 
 def _fallback_advice(process: Process) -> str:
-    if process.nccl is None or not process.gpus:
+    if process.nccl is None or not process.on_gpu:
         return "Its backend, such as gloo, speaks only TCP. On GPUs, use the nccl backend, which can use RDMA."
     settings = process.nccl.settings or {}
     if settings.get("NCCL_IB_DISABLE", "").strip() == "1":

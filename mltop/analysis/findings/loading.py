@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mltop.analysis.findings.cores import spare_cores
 from mltop.analysis.findings.device import figure
-from mltop.analysis.findings.shares import by_site, merged, top_op
+from mltop.analysis.findings.shares import by_site, merged, share, top_op
 from mltop.analysis.findings.team import Team
 from mltop.analysis.rates import mean
 from mltop.model.finding import Evidence
@@ -14,6 +14,7 @@ from mltop.model.profile import Op, Profile
 _BUSY_PCT, _COMPUTING_PCT, _SLEEPING_PCT = 50, 60, 10
 _WORKER_AWAKE_PCT = 40
 _SPARE_CORES = 0.5
+_ASLEEP_SHARE = 0.75
 _HANDOVERS = ("get", "result")
 _TF_DATA = "load in parallel, with num_parallel_calls in tf.data's map or interleave, or with a PyDataset's workers"
 _THREAD = "load batches ahead in background threads or processes"
@@ -45,6 +46,9 @@ def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
     computes = cpu_pct >= _COMPUTING_PCT if cpu_pct is not None else _computes(team, process, profile)
     full = spare is not None and spare < _SPARE_CORES
     sleeps = (team.mean(process, "cpu_pct") or 0) + (team.mean(process, "loaders_cpu_pct") or 0) < _SLEEPING_PCT
+    # A wait for the GPU spins, so only the CPU time that is missing tells that loading in the loop sleeps.
+    if not loaders and process.on_gpu and (own_pct := team.mean(process, "cpu_pct")) is not None:
+        sleeps |= own_pct + (team.mean(process, "starved_pct") or 0) < 100 - _ASLEEP_SHARE * share(profile, "data")
     # A worker also uses little CPU where it cannot get a core.
     if cpu_pct is not None and (wait_pct := mean(each.cpu_wait_pct for each in loaders)) is not None:
         sleeps |= workers_busy and cpu_pct + wait_pct < _WORKER_AWAKE_PCT

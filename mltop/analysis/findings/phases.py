@@ -51,7 +51,17 @@ class _Bound(NamedTuple):
         ]
 
     @property
+    def gpu_unseen(self) -> bool:
+        return self.device is not None and self.device.idle_pct is None
+
+    @property
+    def severity(self) -> str:
+        return "info" if self.gpu_unseen else "warning"
+
+    @property
     def idling(self) -> str:
+        if self.gpu_unseen:
+            return ". That costs time only if the GPU is idle meanwhile, which is unknown"
         idle_pct = self.device and self.device.idle_pct
         return f", and the GPU is idle {idle_pct:.0f}% of the time" if idle_pct else ""
 
@@ -71,7 +81,7 @@ def check_input_bound(team: Team) -> Iterator[Suspect]:
         f"{subject(causes, 'waits', 'wait')} for data {worst.recurrence.pct:.0f}% of the time{at(loading.op)}"
         f"{worst.idling}."
     )
-    severity = "warning" if worst.recurrence.visits > 1 else "info"
+    severity = worst.severity if worst.recurrence.visits > 1 else "info"
     evidence = [*worst.evidence("data loading"), *loading.evidence]
     yield team.suspect("input_bound", severity, summary, loading.advice, evidence, causes, loading.op)
 
@@ -126,7 +136,7 @@ def _report(team: Team, kind: str, phase: str, what: str, advice: str) -> Iterat
             f"{subject(causes, 'spends', 'spend')} {again.pct:.0f}% of {their(causes)} time on {what}{at(op)}, "
             f"again and again{worst.idling}."
         )
-        yield team.suspect(kind, "warning", summary, advice, worst.evidence(what), causes, op, again.window_s)
+        yield team.suspect(kind, worst.severity, summary, advice, worst.evidence(what), causes, op, again.window_s)
 
 
 def _find_bound(team: Team, kind: str, phase: str) -> list[_Bound]:
@@ -141,8 +151,10 @@ def _find_bound(team: Team, kind: str, phase: str) -> list[_Bound]:
             continue
         if device is None:
             exposed = phase == "compile" or not _hidden_on_cpu(team, process, profile)
+        elif device.idle_pct is None:
+            exposed = process.on_gpu
         else:
-            exposed = device.idle_pct is not None and team.reaches(kind, device.idle_pct, min(_LEAST_IDLE_PCT, least))
+            exposed = team.reaches(kind, device.idle_pct, min(_LEAST_IDLE_PCT, least))
         if exposed:
             found.append(_Bound(process, profile, again, device))
     return sorted(found, key=lambda each: -each.recurrence.pct)

@@ -11,6 +11,7 @@ from mltop.analysis.findings.standing import (
     Stand,
     advise,
     find_odd,
+    find_sleepers,
     group,
     list_places,
     may_wait_for_peers,
@@ -81,12 +82,19 @@ def check_stalled(team: Team) -> Iterator[Suspect]:
     causes = odd or members
     op = current_op(causes[0]) if odd or len(places) == 1 else None
     paused = op and op.phase in PAUSES and still_s < _PATIENCE_S and causes[0].state != "disk-sleep"
-    if paused or sleeps(team, causes[0]):
+    overdue = steps and still_s >= _CRITICAL_STEPS * max(steps)
+    unseen = not find_sleepers(stands) and all(_waits_unseen(team, each, still_s) for each in members)
+    if paused or sleeps(team, causes[0]) or (unseen and not overdue and still_s < _PATIENCE_S):
         severity = "info"
     else:
-        severity = "critical" if steps and still_s >= _CRITICAL_STEPS * max(steps) else "warning"
+        severity = "critical" if overdue else "warning"
     evidence = [*_evidence(team, members, still_s), *figure("step time before", max(steps, default=None), "s")]
     summary, advice = _summary(team, odd, op, still_s), _advice(team, causes[0], op, bool(odd))
+    if unseen:
+        summary = (
+            f"{subject(members, 'has', 'have')} not moved for {duration(still_s)}{f' {inside(op)}' if op else ''}. "
+            "No GPU figures show this job alone, so it may hang, or run very long kernels."
+        )
     if op and op.phase == "data" and (in_worker := stuck_worker(causes[0])):
         summary, op = f"{summary} A loader worker is {inside(in_worker)}.", in_worker
     found = team.suspect("stalled", severity, summary, advice, evidence, causes, op, still_s)
@@ -121,7 +129,14 @@ def standstill_s(team: Team, processes: Sequence[Process], least_s: float) -> fl
         return None
     if any((team.port_rate(port, seconds) or 0) >= _TRAFFIC_BYTES_PER_S for port in team.ports):
         return None
-    return still_s if all(works(team, each, seconds) is False for each in processes) else None
+    still = (works(team, each, seconds) is False or _waits_unseen(team, each, still_s) for each in processes)
+    return still_s if all(still) else None
+
+
+def _waits_unseen(team: Team, process: Process, still_s: float) -> bool:
+    """Whether its stack stands, perhaps for a GPU of which nothing tells if it works."""
+    seconds = min(still_s, team.scene.window_s) - SETTLING_S
+    return process.on_gpu and current_op(process) is not None and works(team, process, seconds) is None
 
 
 def serves(team: Team) -> bool:
@@ -160,7 +175,7 @@ def _advice(team: Team, first: Process, op: Op | None, odd: bool) -> str:
             f"{plural(team.unwatched_count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.pid}"
         )
     mismatch = suggest_mismatch(first)
-    if first.nccl and first.gpus:
+    if first.nccl and first.on_gpu:
         mismatch += " `mltop why --nccl-ras` shows which rank has launched fewer."
     return f"The cause may be on another node.{team.other_nodes} {mismatch}" if team.remote_count else mismatch
 

@@ -15,6 +15,7 @@ AFTER_EXIT = (
     "The job cannot go on, and holds its resources until a timeout. Find the cause in that rank's output, or with "
     "`dmesg | grep -i 'killed process'` if memory ran out. Then restart the job."
 )
+_SLEEPING_CPU_PCT, _SPINNING_CPU_PCT = 5, 30
 _ADVICE = {
     "data": "It waits for a batch, and nothing is loading one. Check that the storage or server with the data answers, "
     "and whether a loader worker is stuck on a lock that it inherited: multiprocessing_context='spawn' rules that out.",
@@ -53,11 +54,32 @@ def find_odd(stands: Sequence[Stand]) -> list[Stand]:
     smallest, *larger = sorted(group(stands), key=len)
     candidates = (
         those(lambda each: spinning and each.gpu_util_pct < IDLE_PCT),
-        those(lambda each: each.op and each.op.phase not in PEER_WAITS),
+        those(lambda each: each.op and each.op.phase not in PEER_WAITS and not _spins_for_gpu(each)),
+        find_sleepers(stands),
         smallest if larger and len(smallest) < len(larger[0]) and smallest[0].op else [],
         those(lambda each: each.op and each.op.phase != "communication"),
     )
     return next((found for found in candidates if 0 < len(found) < len(stands)), [])
+
+
+def find_sleepers(stands: Sequence[Stand]) -> list[Stand]:
+    """Returns the ranks that sleep while others spin. A wait for a GPU spins, so these wait for something else."""
+    spinning = any(_spins(each.process) for each in stands)
+    return [each for each in stands if spinning and _sleeps(each.process)]
+
+
+def _spins_for_gpu(stand: Stand) -> bool:
+    """Any launch waits while the GPU's queue is full, and a line that no rule knows can hide a synchronization."""
+    phase = stand.op and stand.op.phase
+    return _spins(stand.process) and (phase in MODEL or (phase == "other" and stand.gpu_util_pct >= BUSY_PCT))
+
+
+def _spins(process: Process) -> bool:
+    return process.on_gpu and (process.cpu_pct or 0) >= _SPINNING_CPU_PCT
+
+
+def _sleeps(process: Process) -> bool:
+    return process.cpu_pct is not None and process.cpu_pct < _SLEEPING_CPU_PCT
 
 
 def list_places(stands: Sequence[Stand], odd: Sequence[Stand], host: str | None = None) -> tuple[Standstill, ...]:
@@ -88,7 +110,8 @@ def advise(first: Stand, op: Op | None, look: str, *, odd: bool) -> str | None:
         return f"It is blocked in the kernel{place}, mostly on storage. Check its mounts, and look in dmesg."
     if op and op.phase in _ADVICE:
         return f"{_ADVICE[op.phase]} {look}"
-    if op and op.phase not in (*PEER_WAITS, *MODEL):
+    in_model_code = op and odd and op.phase in MODEL and op.source != "rule" and _sleeps(first.process)
+    if in_model_code or (op and op.phase not in (*PEER_WAITS, *MODEL) and not _spins_for_gpu(first)):
         return f"Find out what that line waits for: a lock, a file or a server. {look}"
     if odd and op and op.phase == "communication":
         return f"It is in another collective than the others. Look for a branch that only it takes. {look}"

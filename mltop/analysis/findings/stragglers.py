@@ -7,13 +7,14 @@ from statistics import median_high
 
 from mltop.analysis.findings.device import Device, figure, together
 from mltop.analysis.findings.peers import NOTABLE_POINTS, Rank, Reaches, Verdict, is_peer_wait, one_wait, ranks_of
-from mltop.analysis.findings.shares import MODEL, by_site, margin, share, steady
+from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, by_site, margin, share, steady
 from mltop.analysis.findings.slower_gpu import find_slower_gpu
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import PHASE_WORDS, WITH_STACKS, at, others_wait, subject, their
 from mltop.model.profile import PAUSES, Op, Profile
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS = 17, 20, 10
+_UNSEEN_GAP_POINTS = 30  # where it is unknown whether the GPU runs dry
 UP_THE_JOB = "up the job"
 _MOST_COMPARED = 64
 _HOST_PHASES = ("data", "logging", "other", "idle")
@@ -80,19 +81,37 @@ def _late_hosts(ranks: Sequence[Rank], reaches: Reaches) -> dict[int, float]:
         host = below_usual(lambda rank: 100 - share(rank.profile, *_HOST_PHASES) if rank.profile else None)
     # The GPU of a rank that is late runs dry, while those of the others spin in the collective.
     util = below_usual(lambda rank: rank.device and rank.device.util_pct)
+    # Where it is unknown which GPU that is, it belongs to the rank that waits least for its own.
+    waits = below_usual(lambda rank: share(rank.profile, *DEVICE_WAITS) if rank.profile else None)
+    for place, gap in waits.items():
+        if (device := ranks[place].device) and device.assumed and (dry_pct := _dry_pct(device)) >= gap / 2:
+            util[place] = min(gap, dry_pct)
     gaps = {}
     for place, rank in enumerate(ranks):
         if reaches(util.get(place, 0), _UTIL_GAP_POINTS):
             gaps[place] = util[place]
         elif rank.profile and reaches(host[place], _GAP_POINTS):
             gap = host[place] - one_wait(rank, ranks) * on_cpu - math.sqrt(2) * margin(rank.profile, 50)
-            exposed = rank.device is None or (rank.device.idle_pct or 0) >= _GAP_POINTS or rank.device.hollow
-            if exposed and reaches(gap, _GAP_POINTS):
+            if reaches(gap, _least_host_gap(rank.device)):
                 gaps[place] = host[place]
     if not 0 < len(gaps) < len(ranks):
         return {}
     held_back = _holds_back([rank for place, rank in enumerate(ranks) if place not in gaps])
     return {place: gap for place, gap in gaps.items() if held_back(ranks[place])}
+
+
+def _least_host_gap(device: Device | None) -> float:
+    """Extra work on the host delays the others only while the rank's GPU runs dry, or spins in a collective."""
+    if device is None or device.hollow:
+        return _GAP_POINTS
+    if device.idle_pct is None:
+        return _UNSEEN_GAP_POINTS
+    return _GAP_POINTS if _dry_pct(device) >= _GAP_POINTS else math.inf
+
+
+def _dry_pct(device: Device) -> float:
+    """An assumed device is the mean of all ranks' GPUs, in which the idle time of one is spread over all."""
+    return (device.idle_pct or 0) * (len(device.gpus) if device.assumed else 1)
 
 
 def _holds_back(peers: Sequence[Rank]) -> Callable[[Rank], bool]:
@@ -148,19 +167,23 @@ def _judge_host(ranks: Sequence[Rank], gaps: dict[int, float], window_s: float) 
         )
         evidence += figure("margin of error", worst.profile.margin_pct, "pct")
         usual_cpu_pct = median_high([rank.cpu_pct or 0 for rank in peers])
-        asleep = worst.device is None and (worst.cpu_pct or 100) < min(100 - gap / 2, usual_cpu_pct + gap / 2)
+        asleep = (worst.cpu_pct or 100) < min(100 - gap / 2, usual_cpu_pct + gap / 2)
         advice = _ADVICE.get(op.phase, _WAITS if asleep else advice)
         if op.phase == "data" and (loading := worst.loading):
             op = loading.op
             advice = f"Check whether its shard or its storage differs from the others'. {loading.advice}"
             evidence += loading.evidence
         reason = f": {pct:.0f}% of {whose} time goes to {what}{at(op)}"
-    elif worst.device and worst.device.idle_pct:
+    elif worst.device and worst.device.idle_pct and not worst.device.assumed:
         reason = f": {whose} GPU runs dry {worst.device.idle_pct:.0f}% of the time"
         if worst.profile is None:
             severity = "info" if worst.process.rank == 0 else severity  # it may be evaluating or saving
             advice = f"Its host falls behind. {WITH_STACKS}"
-    if worst.device:
+    if worst.device and worst.device.idle_pct is None:
+        advice += " Its GPU's figures are unknown: if that GPU stays busy meanwhile, this costs nothing."
+    elif worst.device and worst.device.assumed:
+        evidence += worst.device.evidence("all GPUs' mean")
+    elif worst.device:
         evidence += worst.device.evidence("its GPU's")
         evidence += [*_their_device(peers).evidence("their GPUs'")][:2]
     return Verdict(causes, severity, reason, advice, evidence, op)

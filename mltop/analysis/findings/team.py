@@ -27,6 +27,7 @@ _FEWEST_SAMPLES = 20
 _HELD_SHARE = 0.75
 # A rank can have a small context on another rank's GPU.
 _MAIN_GPU_SHARE = 0.25
+_CONTEXT_BYTES = 2**29  # about what CUDA takes for itself
 
 
 def reaches(value: float, threshold: float, *, stands: bool) -> bool:
@@ -98,8 +99,18 @@ class Scene:
 
     @cached_property
     def unseen(self) -> list[tuple[int, int | None]]:
-        """The GPUs that only processes outside this container use."""
-        return [(gpu.index, None) for gpu in self.snapshot.gpus if gpu.unresolved_pids and not gpu.pids]
+        """The GPUs that are in use, though not by any process that the driver names: this is a container.
+
+        Some drivers list the host's PIDs there, and others nothing. Empty if more are in use than the processes here
+        have contexts, as the figures would then be partly somebody else's.
+        """
+        contexts = sum(each.gpu_context_count for each in self.snapshot.processes if not each.gpus)
+        used: list[tuple[int, int | None]] = [
+            (gpu.index, None)
+            for gpu in self.snapshot.gpus
+            if not gpu.pids and (gpu.unresolved_pids or (contexts and (gpu.memory_used_bytes or 0) >= _CONTEXT_BYTES))
+        ]
+        return [] if 0 < contexts < len(used) else used
 
     def device(self, parts: Sequence[tuple[int, int | None]], seconds: float) -> Device:
         """`parts` are indices, each with its MIG instance."""
@@ -215,7 +226,10 @@ class Team:
         return self.scene.past.processes[process.key].mean(attrgetter(figure), seconds or self.scene.window_s)
 
     def device(self, process: Process, seconds: float | None = None) -> Device | None:
-        """None where it runs on the CPU. By default over the time that its profile covers."""
+        """None where it runs on the CPU, and without figures where its GPU is unknown.
+
+        By default over the time that its profile covers.
+        """
         seconds = seconds or (process.profile.window_s if process.profile else self.scene.window_s)
         if (process.pid, seconds) not in self._devices:
             self._devices[process.pid, seconds] = self._measure(process, seconds)
@@ -226,7 +240,7 @@ class Team:
         most = max((use.memory_bytes or 0 for use in process.gpus), default=0)
         parts = [(use.index, use.instance) for use in process.gpus if (use.memory_bytes or 0) >= _MAIN_GPU_SHARE * most]
         if not parts and not scene.unseen:
-            unknown = scene.blind_driver or self.lifelong(process).gpus or self.lacks_its_gpu(process)
+            unknown = process.on_gpu or scene.blind_driver or self.lifelong(process).gpus or self.lacks_its_gpu(process)
             return Device(()) if unknown else None
         device = scene.device(parts, seconds) if parts else scene.device(scene.unseen, seconds)._replace(assumed=True)
         own_pct = self.mean(process, "gpu_util_pct", seconds)
@@ -238,6 +252,16 @@ class Team:
         ):
             return Device(device.gpus, own_pct, own_pct)  # the GPU's figures are mostly somebody else's
         return device
+
+    def gpu_works(self, process: Process, seconds: float) -> bool | None:
+        """Whether its own kernels did work. None where that is unknown, as while another job keeps the GPU busy."""
+        if (device := self.device(process, seconds)) is None:
+            return False
+        own = {each.pid for each in self.members}
+        others = (each for gpu in device.gpus for each in self.scene.users.get(gpu.index, ()) if each.pid not in own)
+        # MIG instances have figures of their own.
+        rivals = any(use.sm_util_pct and use.instance is None for each in others for use in each.gpus)
+        return None if device.works and rivals else device.works
 
     def lacks_its_gpu(self, process: Process) -> bool:
         """Its peers have GPUs, and one that cannot be read may be its own."""

@@ -21,6 +21,7 @@ OF_JOBS = (*_NEED_STACKS, "rank_lost", "cpu_starved", "memory_growth")
 _OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity", "idle_allocation")
 _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 NO_JOB = "No ML process was found."
+_UNLISTED = "The driver does not say which one it uses. In a container, share the host's PIDs: --pid=host, hostPID."
 _WATCH = "Watch for longer: mltop why"
 
 
@@ -79,10 +80,10 @@ def _of_time(scene: Scene) -> Iterator[_Gap]:
 def _of_team(team: Team) -> Iterator[_Gap]:
     who, devices = capital(name(team.members)), [device for each in team.members if (device := team.device(each, 10))]
     if any(device.idle_pct is None for device in devices):
-        detail = team.scene.blind_driver or next(
-            (gpu.detail for each in devices for gpu in each.gpus if gpu.detail), ""
-        )
-        yield _NEED_DEVICE, f"{who}: it is unknown how busy the GPU is. {detail}".strip()
+        details = (gpu.detail for each in devices for gpu in each.gpus if gpu.detail)
+        detail = _why_no_gpus(team.scene) or next(details, "" if devices[0].gpus else _UNLISTED)
+        kinds = (*_NEED_DEVICE, "low_sm_activity", *(("straggler", "communication_bound") * team.distributed))
+        yield kinds, f"{who}: it is unknown how busy the GPU is. {detail}".strip()
     if team.unwatched_count:
         others = plural(team.unwatched_count, "other rank")
         yield ["straggler", "communication_bound"], f"{who}: --pid, --user or --gpu leaves out {others} on this host."
@@ -97,9 +98,17 @@ def _of_team(team: Team) -> Iterator[_Gap]:
         yield ["cpu_starved"], "This kernel does not count the time that processes wait for a core."
 
 
+def _why_no_gpus(scene: Scene) -> str | None:
+    """A missing driver library means a host without GPUs, unless a process is using one."""
+    if not scene.snapshot.gpus and any(each.on_gpu for each in scene.snapshot.processes):
+        nvml = scene.snapshot.source("nvml")
+        return (nvml and nvml.detail) or "The driver shows no GPU."
+    return scene.blind_driver
+
+
 def _of_gpus(scene: Scene) -> Iterator[_Gap]:
-    if scene.blind_driver:
-        yield _OF_GPUS, scene.blind_driver
+    if detail := _why_no_gpus(scene):
+        yield _OF_GPUS, detail
     used = [
         gpu for gpu in scene.snapshot.gpus if gpu.state == "ok" and (gpu.index in scene.users or gpu.unresolved_pids)
     ]

@@ -82,7 +82,7 @@ def check_low_sm_activity(team: Team) -> Iterator[Suspect]:
 def _own_device(team: Team, process: Process) -> Device | None:
     """An assumed GPU is taken for its own only if it has loaded a GPU library."""
     device = team.device(process)
-    return device if device and (not device.assumed or process.nccl) else None
+    return device if device and (not device.assumed or process.on_gpu or process.nccl) else None
 
 
 def _unexplained_idle(profile: Profile, device: Device) -> float:

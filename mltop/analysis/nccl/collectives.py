@@ -132,7 +132,7 @@ def collective_share(process: Process, inspected: Share = UNKNOWN, *, on_gpu: bo
         return inspected
     if process.rank is None:
         return UNKNOWN
-    if process.gpus or on_gpu or inspected.detail:
+    if process.on_gpu or on_gpu or inspected.detail:
         reason = "On a GPU, collectives return at once, so stacks miss their time. It needs NCCL's Inspector plugin."
         return Share(detail=inspected.detail or reason)
     if not (profile := process.profile):

@@ -72,7 +72,7 @@ class Budget:
             if process.collective_source == "inspector" and process.collective_pct is not None:
                 rank.collective_pcts.append(process.collective_pct)
                 self._collectives_measured = True
-            self._collectives_hidden |= bool(process.gpus) and (process.world_size or 1) > 1
+            self._collectives_hidden |= process.on_gpu and (process.world_size or 1) > 1
         self._block_s += interval_s
         # What may turn out to be a stall stays in the block, from which it can be taken back.
         standing = all(process.profile and process.profile.unchanged_s > _STANDING_S for _, process, *_ in ranks)

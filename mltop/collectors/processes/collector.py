@@ -21,6 +21,9 @@ from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
 from mltop.model.units import ranges
 
+# NVIDIA's driver starts the first for each CUDA context, and PyTorch the second for each NCCL or RCCL process group.
+_CUDA_THREAD, _NCCL_THREAD = "cuda-EvtHandlr", "pt_nccl_watchdg"
+
 
 class ProcessCollector:
     def __init__(
@@ -117,7 +120,7 @@ class ProcessCollector:
             cpu_wait_s = read_cpu_wait_s(known.folder)
             rss_bytes, anonymous_bytes = read_memory(known.folder)
             process, environment = known.describe(stat), known.environment(self._variables)
-            has_group_thread = known.has_thread(self._group_threads)
+            threads = known.count_threads((*self._group_threads, _CUDA_THREAD, _NCCL_THREAD))
             disk_read_bytes, read_bytes, write_bytes = read_io(known.folder)
         except (psutil.Error, OSError):
             known.examine_soon()  # the PID may have passed to another process
@@ -136,6 +139,7 @@ class ProcessCollector:
                 memory_limit_bytes=limits.memory_bytes,
                 memory_left_bytes=limits.memory_left_bytes,
                 thread_count=stat.thread_count,
+                gpu_context_count=threads[_CUDA_THREAD] or min(threads[_NCCL_THREAD], 1),
             ),
             read_at=read_at,
             cpu_s=stat.cpu_s,
@@ -147,7 +151,7 @@ class ProcessCollector:
             threads=read_threads(pid) if pid in self.detailed_pids else None,
             ancestors=self._ancestors(pid),
             environment=environment,
-            has_group_thread=has_group_thread,
+            has_group_thread=any(threads[name] for name in self._group_threads),
             python=known.python,
             may_use_gpu=not listed_by_driver or self._gpu_check.accepts(known),
         )

@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 
@@ -46,7 +47,7 @@ class KnownProcess:
         self._in_doubt = True
         self._environment: dict[str, str] | None = None
         self._name = b""
-        self._has_group_thread = False
+        self._thread_counts: Counter[str] = Counter()
         self._searched_threads = 0
 
     @functools.cached_property
@@ -75,11 +76,12 @@ class KnownProcess:
         self._in_doubt = True
         if self._description is None:
             self._environment = None
-        self._searched_threads = 0  # a thread is named only after it starts
+        if not self._thread_counts or age_s < _STARTUP_S:
+            self._searched_threads = 0  # a thread is named only after it starts
         if not stat.mapped_bytes:
             return
         if (program := self._identify_program()) != self._program:
-            self._has_group_thread = False
+            self._thread_counts.clear()
         settled = self.framework and age_s > _STARTUP_S and program == self._program
         if stat.mapped_bytes != self._mapped_bytes and not settled:
             self._mapped_bytes, self._program = stat.mapped_bytes, program
@@ -114,16 +116,15 @@ class KnownProcess:
             self._environment = self._read_environment(variables)
         return self._environment
 
-    def has_thread(self, names: Collection[str]) -> bool:
-        """Whether an ML process has ever had a thread with one of these names."""
-        if self.frameworks and not self._has_group_thread:
-            folder = f"{self.folder}/task"
-            # The link count follows the number of threads, and costs far less than their names.
-            if (count := os.stat(folder).st_nlink) != self._searched_threads:
-                self._searched_threads = count
-                found = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:MOST_THREADS])
-                self._has_group_thread = any(name in names for name in found)
-        return self._has_group_thread
+    def count_threads(self, names: Collection[str]) -> Counter[str]:
+        """Returns the most threads of each of these names that an ML process has had at once."""
+        folder = f"{self.folder}/task"
+        # The link count follows the number of threads, and costs far less than their names.
+        if self.frameworks and (count := os.stat(folder).st_nlink) != self._searched_threads:
+            self._searched_threads = count
+            found = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:MOST_THREADS])
+            self._thread_counts |= Counter(name for name in found if name and name in names)
+        return self._thread_counts
 
     def _identify_program(self) -> str | None:
         try:

@@ -37,7 +37,7 @@ def _waiting_pct(process: Process) -> float | None:
     if not (profile := process.profile):
         return None
     seen_pct = share(profile, "communication", *DEVICE_WAITS)
-    if process.gpus or process.cpu_pct is None or (process.world_size or 1) == 1:
+    if process.on_gpu or process.cpu_pct is None or (process.world_size or 1) == 1:
         return seen_pct
     return seen_pct + asleep_in_backward(profile, process.cpu_pct + (process.cpu_wait_pct or 0))
 

@@ -88,7 +88,8 @@ def between(start, end, during, otherwise):
 class Program:
     """`loop`, `gpu` and each field of the process can be a function of the time. A `loop` of None is not sampled."""
 
-    def __init__(self, loop, gpu=None, worker=None, gpu_memory=60 * GIB, **fields):
+    def __init__(self, loop, gpu=None, worker=None, gpu_memory=60 * GIB, listed=True, **fields):
+        self.listed = listed  # by the driver, as a user of its GPU
         self.loop, self.gpu, self.worker, self.gpu_memory, self.fields = loop, gpu, worker, gpu_memory, fields
 
 
@@ -157,7 +158,7 @@ def _process(program, number, world_size, time):
     if program.worker:
         process = replace(process, workers=(made.process(200 + number, role="loader", **worker),))
     use = GpuUse(index=number, memory_bytes=_at(program.gpu_memory, time))
-    return replace(process, gpus=(use,)) if program.gpu else process
+    return replace(process, gpus=(use,)) if program.gpu and program.listed else process
 
 
 def _gpu(program, index, time):

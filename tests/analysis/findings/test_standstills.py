@@ -1,6 +1,7 @@
 import pytest
 
 from mltop.analysis.findings.unchecked import was_assessed
+from mltop.model.process import GpuUse
 from tests.analysis.findings import simulated as sim
 from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, alarms, between, no_gpm, only, sole, step
 
@@ -152,3 +153,11 @@ def test_a_short_look_says_that_it_cannot_tell():
     last = sim.why(waiting(), waiting(), seconds=3)
     assert (last.findings, was_assessed(last)) == ((), False)
     assert was_assessed(sim.why(Program(step())))
+
+
+def test_another_jobs_work_on_the_same_gpu_does_not_hide_a_hang():
+    def user(loop):
+        return Program(loop, BUSY | {"pids": (100, 101)}, listed=False, gpus=(GpuUse(index=0, sm_util_pct=50),))
+
+    last = sim.why(user(only(sim.ITEM)), user(step()), world_size=1)
+    assert [(each.kind, each.severity, each.pids) for each in last.findings] == [("stalled", "info", (100,))]
