@@ -1,13 +1,16 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 
-.PHONY: run test lint screenshots docs gpu-kit
+.PHONY: run test cuda lint screenshots docs gpu-kit
 
 run: .venv-run/installed
 	@.venv-run/bin/mltop $(ARGS)
 
 test: .venv/installed-$(EXTRAS)
 	.venv/bin/pytest $(ARGS)
+
+# PyTorch's CUDA build (5.5 GB), for the tests on simulated GPUs. Without it they skip.
+cuda: .venv-cuda/installed
 
 lint: .venv/installed-$(EXTRAS)
 	.venv/bin/ruff check
@@ -33,4 +36,9 @@ gpu-kit: .venv/installed-$(EXTRAS)
 .venv/installed-$(EXTRAS): pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+.venv-cuda/installed: tests/standin/cuda/requirements.txt
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --requirement $<
 	touch $@

@@ -1,6 +1,6 @@
 """The size of recordings, the time to open and seek in one of a week, and the memory that reading takes.
 
-The GPUs are simulated throughout. It needs a C++ compiler, and 3 GB in the temporary folder.
+The GPUs are simulated throughout. It needs `make cuda`, and 3 GB in the temporary folder.
 Run: python -m benchmarks.recording
 """
 
@@ -23,7 +23,7 @@ from mltop.recording.trailer import as_trailer
 from mltop.recording.zstd import zstd
 from tests.recordings import START, record
 from tests.running import MLTOP, Programs
-from tests.standin.device import SimulatedNode
+from tests.standin.cuda import SimulatedNode
 
 DAY_S, HOUR_S, REAL_S, RANKS = 86_400, 3600, 120, 8
 TRAINER = Path(__file__).with_name("diagnosis") / "jobs/torch_train.py"
@@ -48,13 +48,9 @@ def record_demo(folder: Path) -> Path:
 def record_real_ranks(folder: Path) -> Path:
     """They sleep while they wait for their GPUs, so that two cores can run them."""
     with Programs() as programs, SimulatedNode(folder, RANKS, matmul=0.03) as node:
-        env = node.job_env | {"WORLD_SIZE": str(RANKS), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-        env |= {"SIMULATED_BLOCKING_SYNC": "1", "PYTHONPATH": str(Path("tests/jobs").resolve())}
-        command = sys.executable, TRAINER, "--workers", 2, "--layers", 12, "--width", 64, "--read-s", 0.1
-        ranks = [programs.start(*command, env=env | {"RANK": str(rank)}) for rank in range(RANKS)]
-        assert all(rank.stdout.readline() for rank in ranks)
-        node.pids = [rank.pid for rank in ranks]
-        pids = ",".join(map(str, node.pids))
+        options = "--workers", 2, "--layers", 12, "--width", 64, "--read-s", 0.1
+        ranks = node.start(programs, TRAINER, *options, env={"SIMULATED_BLOCKING_SYNC": 1})
+        pids = ",".join(map(str, ranks))
         arguments = "record", "-o", folder / "real", "--pid", pids, "--sysfs", node.sysfs, "--duration", str(REAL_S)
         subprocess.run([MLTOP, *arguments], env=os.environ | node.env, check=True)
     return folder / "real"

@@ -1,6 +1,6 @@
 """Runs `mltop why` on real jobs with one planted fault each, and on healthy ones, and counts the right answers.
 
-GPUs, RDMA ports and slow storage are simulated. It needs two quiet cores, the frameworks, a C++ compiler, and root for
+GPUs, RDMA ports and slow storage are simulated. It needs two quiet cores, the frameworks, `make cuda`, and root for
 the network namespaces.
 Run: python -m benchmarks.diagnosis [-k TEXT]... [--runs N] [--keep DIR | --stream DIR] [--list]
 """

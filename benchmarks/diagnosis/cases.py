@@ -5,7 +5,7 @@ import math
 from benchmarks.diagnosis import surroundings as do
 from benchmarks.diagnosis.case import Case, Fault, Setting, Weight
 from benchmarks.diagnosis.stage import ADDRESSES
-from tests.standin.device import Load
+from tests.standin.cuda import Load
 
 CPU, GLOO, GPM, NO_GPM, JAX, KERAS = Setting
 LIGHT, ONE, TWO = Weight
@@ -24,6 +24,8 @@ CLUSTER = {"ranks": 2, "nodes": 4}
 RANK_1 = {"ranks": [1]}
 GPU_1 = {"ranks": [1], "gpus": [1]}
 PORT_1 = {"links": ["mlx5_1:1"]}
+FSDP = f"{TORCH} --sharded"
+UNLISTED, FOREIGN = {"lists": "nothing"}, {"lists": "foreign-pids"}  # as in containers
 
 
 def both(topic, weights, *arguments, **options):
@@ -93,7 +95,7 @@ PLANTED = [
     Case("hogs", CPU, ONE, TORCH, Fault("cpu_starved"), then=do.pin(hogs=2)),
     Case("few-sms", GPM, ONE, TORCH, Fault("low_sm_activity", gpus=[0]), device=FEW_SMS),
 
-    memory("gpu", GPM, "", Fault("memory_growth", gpus=[0]), during=do.gpu_memory_grows(math.inf)),
+    memory("gpu", GPM, "--keep-outputs 1000000", Fault("memory_growth", gpus=[0])),
     memory("host", NO_GPM, "--cache 1000000", Fault("memory_growth")),
     Case("prompt", NO_GPM, LIGHT, f"{SERVE} prompt", Fault("idle_allocation", gpus=[0])),
     Case("orphan", GPM, LIGHT, f"{SERVE} decode_with_worker", Fault("idle_allocation", gpus=[0]),
@@ -110,6 +112,22 @@ PLANTED = [
     hardware("one-lane", GPM, Fault("link_degraded", **PORT_1), before=do.slow_port, device={"collective": 0.2},
              **CLUSTER),
     Case("idle-rdma", GLOO, TWO, TORCH, Fault("tcp_fallback"), before=do.two_hosts_with_idle_rdma, **PAIR),
+
+    Case("fsdp-data", GPM, TWO, f"{FSDP} --only-rank 0 --read-s 0.25", Fault("straggler", "read", ranks=[0]), **PAIR),
+    Case("fsdp-odd-rank", NO_GPM, ONE, f"{FSDP} --only-rank 1 --hang-at 3", Fault("stalled", "hang", **RANK_1), **PAIR),
+    Case("fsdp-stopped", GPM, ONE, FSDP, Fault("rank_lost", **RANK_1), then=do.stop_last_rank, **PAIR),
+    Case("unlisted-reads", GPM, ONE, f"{TORCH} --workers 2 --read-s 0.5", Fault("input_bound", "read"), device=UNLISTED),
+    Case("unlisted-small-ops", GPM, ONE, SMALL_MODEL, Fault("host_bound"), device=TINY_KERNELS | UNLISTED),
+    Case("unlisted-all-alike", NO_GPM, TWO, TORCH, Fault("stalled", "item"), device=UNLISTED,
+         then=do.remote_step(math.inf), **PAIR),
+    Case("foreign-augment", NO_GPM, TWO, f"{FSDP} --only-rank 1 --augment 3000000",
+         Fault("straggler", "augment", **RANK_1), device=FOREIGN, **PAIR),
+    Case("no-nvml-data", NO_GPM, TWO, f"{TORCH} --only-rank 1 --read-s 0.15", Fault("straggler", "read", **RANK_1),
+         before=do.no_nvml, **PAIR),
+    Case("no-nvml-odd-rank", NO_GPM, ONE, f"{FSDP} --only-rank 1 --hang-at 3", Fault("stalled", "hang", **RANK_1),
+         before=do.no_nvml, **PAIR),
+    Case("no-nvml-stopped", NO_GPM, ONE, TORCH, Fault("rank_lost", **RANK_1), before=do.no_nvml,
+         then=do.stop_last_rank, **PAIR),
 ]
 
 HEALTHY = [
@@ -152,7 +170,7 @@ HEALTHY = [
     Case("spinning-server", GPM, ONE, f"{SERVE} poll"),
     Case("notebook", NO_GPM, LIGHT, f"{SERVE} notebook"),
 
-    memory("gpu-warm-up", GPM, "", during=do.gpu_memory_grows(do.WARM_UP_S)),
+    memory("gpu-warm-up", GPM, "--keep-outputs 250"),
     memory("host-warm-up", NO_GPM, "--cache 250"),
     hardware("power-cap", GPM, then=do.power_cap, **PAIR),
     hardware("power-cap", NO_GPM, then=do.power_cap),
@@ -161,6 +179,19 @@ HEALTHY = [
     hardware("old-link-errors", GPM, before=do.old_link_errors, nodes=8),
     hardware("uncabled-port", NO_GPM, before=do.uncabled_port, nodes=8),
     hardware("slower-storage-port", GPM, before=do.slow_storage_port, **CLUSTER),
+
+    Case("fsdp", GPM, LIGHT, FSDP, **PAIR),
+    Case("fsdp-full-queue", NO_GPM, LIGHT, f"{FSDP} --print-every 1000", **PAIR),
+    Case("unlisted-reads-while-gpu-works", GPM, LIGHT, f"{TORCH} --only-rank 1 --read-s 0.07 --print-every 1000",
+         device=UNLISTED, **PAIR),
+    Case("unlisted-rank-0-evaluates", NO_GPM, LIGHT, f"{TORCH} --evaluate-at 3", device=UNLISTED, **PAIR),
+    Case("foreign-pipeline", GPM, LIGHT, PIPELINE, device={"matmul": 0.003, "collective": 0.0005} | FOREIGN, **PAIR),
+    Case("no-nvml-fsdp", NO_GPM, TWO, FSDP, before=do.no_nvml, **PAIR),
+    Case("no-nvml-long-step", NO_GPM, ONE, TORCH, before=do.no_nvml, then=do.long_kernels),
+    Case("no-nvml-reads-while-gpu-works", NO_GPM, LIGHT, f"{TORCH} --read-s 0.09 --print-every 1000",
+         before=do.no_nvml),
+    Case("no-nvml-rank-0-saves", NO_GPM, LIGHT, f"{TORCH} --save-after-s 4", before=do.storage(6e5),
+         then=do.no_nvml, **PAIR),
 ]
 # fmt: on
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import select
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,8 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks.diagnosis.case import JOBS, Case, Setting, Weight
-from tests import running
-from tests.standin.device import SimulatedNode
+from tests import needs, running
+from tests.standin.cuda import SimulatedNode
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 _START_S, _EXIT_S, _TICK_S = 120, 60, 0.25
@@ -29,30 +28,29 @@ class CaseError(Exception):
 class Stage(running.Programs):
     def __init__(self, case: Case):
         super().__init__()
-        self.case, self.node, self.sysfs = case, None, None
+        self.case, self.node, self.sysfs, self.mltop_env = case, None, None, None
         self.ranks, self.pids, self.hosts = [], [], []
 
     def set_up(self) -> None:
         case = self.case
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="diagnosis-")))
-        env = {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder), "PYTHONPATH": str(running.JOBS)}
+        env = {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
+        python = sys.executable
         if case.setting in (Setting.GPM, Setting.NO_GPM):
             node = SimulatedNode(self.folder, case.ranks, gpm=case.setting is Setting.GPM, **case.device)
-            self.node, self.sysfs = self.enter_context(node), node.sysfs
-            env |= node.job_env
+            self.node, self.sysfs, self.mltop_env = self.enter_context(node), node.sysfs, node.env
+            python, env = needs.cuda_python(), env | node.job_env
             env |= {"SIMULATED_BLOCKING_SYNC": "1"} if case.weight is Weight.LIGHT else {}
         if case.before:
             case.before(self)
         job, *arguments = case.command.split()
-        port = _free_port()
+        port = running.free_port()
         for rank in range(case.ranks):
-            command = *self.on_host(rank), sys.executable, JOBS / job, *arguments
+            command = *self.on_host(rank), python, JOBS / job, *arguments
             self.ranks.append(self.spawn(*command, env=env | self._rank_env(rank, port)))
         for rank in self.ranks:
             self.wait_for_line(rank)
         self.pids = [rank.pid for rank in (self.ranks[:1] if self.hosts else self.ranks)]
-        if self.node:
-            self.node.pids = list(self.pids)
         if case.then:
             case.then(self)
         time.sleep(_SETTLE_S if self.node else 0)
@@ -62,7 +60,7 @@ class Stage(running.Programs):
         command = *self.on_host(0), running.MLTOP, *arguments, "--pid", ",".join(map(str, self.pids))
         command += ("--sysfs", self.sysfs) if self.sysfs else ()
         with (self.folder / "mltop.err").open("w+") as errors:
-            mltop, began = self.start(*command, env=self.node and self.node.env, stderr=errors), time.monotonic()
+            mltop, began = self.start(*command, env=self.mltop_env, stderr=errors), time.monotonic()
             output = None
             for _ in self._ticks(self.case.duration_s + _EXIT_S, "mltop did not end"):
                 if self.case.during:
@@ -126,9 +124,4 @@ class Stage(running.Programs):
 def build_stand_ins() -> None:
     """Once, before cases start side by side."""
     with tempfile.TemporaryDirectory() as folder:
-        assert os.path.exists(SimulatedNode(Path(folder)).job_env["SIMULATED_HOST"])
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+        assert os.path.exists(SimulatedNode(Path(folder)).job_env["LD_PRELOAD"])

@@ -9,13 +9,12 @@ import psutil
 
 from benchmarks.diagnosis.stage import ADDRESSES
 from tests.running import eventually
-from tests.standin.driver import GIB, GPU_IS_LOST, MIB, Fault
+from tests.standin.driver import GPU_IS_LOST, Fault
 from tests.standin.fabric import add_port, write
 
 # NVML's clock event reasons.
 APPLICATION_CLOCKS, POWER_CAP, HARDWARE_SLOWDOWN, HARDWARE_THERMAL = 0x2, 0x4, 0x8, 0x40
 STRIKES_AT_S = 3
-WARM_UP_S = 30
 _DRAIN = """
 import os, time
 pipe = os.open("checkpoint.pt", os.O_RDWR)
@@ -69,7 +68,12 @@ def orphan_worker(stage):
     """A forked worker keeps its dead parent's context alive. The driver goes on counting that memory."""
     (worker,) = eventually(psutil.Process(stage.pids[0]).children)
     kill_last_rank(stage)
-    stage.pids = stage.node.pids = [worker.pid]
+    stage.pids = [worker.pid]
+
+
+def no_nvml(stage):
+    """As in a container that was given CUDA, but not the driver's other libraries."""
+    stage.mltop_env = None
 
 
 def two_hosts(stage):
@@ -135,15 +139,6 @@ def old_ecc(stage):
     gpu = stage.node.driver.gpus[0]
     gpu.ecc_corrected, gpu.ecc_corrected_aggregate, gpu.ecc_uncorrected_aggregate = 14, 3100, 2
     gpu.remapped_uncorrected = 1
-
-
-def gpu_memory_grows(until_s):
-    """In blocks, as a caching allocator takes it."""
-
-    def grow(stage, seconds):
-        stage.node.memory_bytes[0] = 60 * GIB + int(min(seconds, until_s) / 3) * 256 * MIB
-
-    return grow
 
 
 def pull_cable(stage, seconds):

@@ -22,6 +22,7 @@ from mltop.model.native import NATIVE_WARNING
 from tests import needs
 from tests.jobs.truth import marked_site
 from tests.running import JOBS, MLTOP, Programs, eventually, process, run, until
+from tests.standin.cuda import SimulatedNode
 
 
 def capture(pid, duration_s, **options):
@@ -61,12 +62,13 @@ def test_it_opens_up_backward(trainer):
     assert sum(profile["phases"].values()) == pytest.approx(100)
 
 
-def test_a_device_thread_refines_the_training_threads_backward(programs):
-    job = programs.job("standin_device.py")
-    profile = capture(job.pid, 3)[0]["processes"][0]["profile"]
-    site = marked_site("standin_device.py", "kernel")
+def test_a_device_thread_refines_the_training_threads_backward(programs, tmp_path):
+    with SimulatedNode(tmp_path, matmul=1e-4) as node:
+        (fault := tmp_path / "fault").write_text("slow-backward 0")
+        (pid,) = node.start(programs, "cuda_train.py", "single", env={"FAULT": fault})
+        profile = capture(pid, 3)[0]["processes"][0]["profile"]
     assert profile["thread"] == "MainThread"
-    assert share(profile, name="cumsum", phase="backward", module="ReluBackward0", site=site) > 30
+    assert share(profile, phase="backward", site=marked_site("cuda_train.py", "slow-backward")) > 70
 
 
 def test_a_launchers_pid_takes_the_first_rank_and_shows_its_waits(programs, tmp_path):

@@ -1,38 +1,17 @@
 """`mltop why` on real jobs. Thresholds are tested in `tests/analysis/findings`, and hit rates are a benchmark."""
 
 import json
-import os
-import signal
 import sys
 
 import pytest
 
-from tests.jobs.truth import marked_site
 from tests.running import run
-from tests.standin.device import SimulatedNode
 
 
 def why(*arguments, **options):
     done = run("why", "--json", *arguments, **options)
     assert done.stderr == ""
     return done.returncode, json.loads(done.stdout)
-
-
-def test_one_ranks_pid_is_enough_to_name_the_straggler_and_then_its_death(programs, tmp_path):
-    with SimulatedNode(tmp_path, ranks=2) as node:
-        node.start(programs, "device_loop.py", "--slow-loader", 1)
-        waiting, late = node.pids
-        watch = "--pid", waiting, "--sysfs", node.sysfs, "--duration", 6, "--fail-on", "critical"
-        status, report = why(*watch, env=node.env)
-        first = report["findings"][0]
-        assert (first["kind"], first["ranks"], first["pids"], first["gpus"]) == ("straggler", [1], [late], [1])
-        assert (first["severity"], first["site"], status) == ("warning", marked_site("device_loop.py", "load"), 0)
-        assert list(report) == ["schema", "findings", "unchecked", "snapshots"]
-        assert report["snapshots"][0]["findings"] == report["findings"]
-
-        os.kill(late, signal.SIGKILL)
-        status, report = why(*watch, env=node.env)
-    assert (report["findings"][0]["kind"], report["findings"][0]["ranks"], status) == ("rank_lost", [1], 3)
 
 
 def test_a_hang_is_named_with_its_line(programs, tmp_path):

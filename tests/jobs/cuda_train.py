@@ -1,4 +1,4 @@
-"""Trains on CUDA in one of the common ways. It prints a line after its first steps.
+"""Trains on CUDA in the way that the first argument names. It prints a line after its first steps.
 
 While the file $FAULT holds a fault and a rank, such as `slow-loader 1`, that rank has that fault.
 """
@@ -50,6 +50,8 @@ class Checked(torch.autograd.Function):
             threading.Event().wait()  # mark: stuck-backward
         if has("slow-backward"):
             time.sleep(0.2)  # mark: slow-backward
+        if has("barrier-in-backward"):
+            dist.barrier()  # mark: barrier
         return gradient
 
 
@@ -81,15 +83,21 @@ def join_group():
     return dist.init_device_mesh("cuda", (WORLD_SIZE,))
 
 
-def train(model):
+def train(model, waits_in="item"):
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     for batch in batches():
+        features = batch["features"].cuda(non_blocking=waits_in != "copy")  # mark: copy
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(batch["features"].cuda(non_blocking=True))["loss"]
+            loss = model(features)["loss"]
         loss.backward()  # mark: backward
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()  # mark: item
+        if waits_in == "item":
+            loss.item()  # mark: item
+
+
+def single(waits_in="item"):
+    train(Model().cuda(), waits_in)
 
 
 def ddp():
@@ -127,11 +135,15 @@ def pipeline_parallel():
 
     join_group()
     block, losses = Block().cuda(), []
-    stage = PipelineStage(block, RANK, WORLD_SIZE, torch.device("cuda", RANK))
+    # Given no shapes, the stages would exchange them as Python objects, which takes kernels that compute.
+    example = torch.empty(2, WIDTH, device="cuda", requires_grad=True)
+    shapes = dict.fromkeys(("input_args", "output_args", "input_grads", "output_grads"), (example,))
+    stage = PipelineStage(block, RANK, WORLD_SIZE, example.device, **shapes)
+    stage._warmup_backward_result = lambda received_result: torch.ones(1)  # their vote for that computes too
     schedule = Schedule1F1B(stage, n_microbatches=BATCH // 2, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.AdamW(block.parameters())
     for batch in batches():
-        features = batch["features"].cuda(non_blocking=True)
+        features = batch["features"].cuda(non_blocking=True).requires_grad_()
         schedule.step(features) if RANK == 0 else schedule.step(target=features, losses=losses)
         optimizer.step()
         optimizer.zero_grad()
@@ -162,6 +174,7 @@ def trainer():
 
 def lightning():
     from lightning import LightningModule, Trainer
+    from lightning.pytorch.strategies import DDPStrategy
 
     class Module(LightningModule):
         def __init__(self):
@@ -177,7 +190,8 @@ def lightning():
             return torch.optim.AdamW(self.parameters())
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    Trainer(accelerator="cuda", devices=WORLD_SIZE, strategy="ddp", max_epochs=1, **quiet).fit(Module(), batches())
+    ddp = DDPStrategy(process_group_backend="cpu:gloo,cuda:nccl")  # Python objects go over gloo, which computes
+    Trainer(accelerator="cuda", devices=WORLD_SIZE, strategy=ddp, max_epochs=1, **quiet).fit(Module(), batches())
 
 
 def zero(stage):
@@ -203,4 +217,4 @@ def zero3():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1].replace("-", "_")]()
+    globals()[sys.argv[1].replace("-", "_")](*sys.argv[2:])

@@ -1,19 +1,19 @@
-"""Two pipeline stages that take turns at forward and backward, on gloo or on simulated GPUs."""
+"""Two pipeline stages that take turns at forward and backward, on gloo or on NCCL."""
 
 import itertools
-import os
 
 import torch
 import torch.distributed as dist
+from group import join_group
 from torch import nn
 
-SIMULATED = "SIMULATED_NODE" in os.environ
-WIDTH, BATCH = (64, 4) if SIMULATED else (512, 256)
+DEVICE = join_group()
+WIDTH, BATCH = (64, 4) if DEVICE.type == "cuda" else (512, 256)
 MICROBATCHES = 16
 
 
 def first_stage(stage, features):
-    gradient, pending = torch.zeros(BATCH, WIDTH), None
+    gradient, pending = torch.zeros(BATCH, WIDTH, device=DEVICE), None
     for _ in range(MICROBATCHES):
         activations = stage(features)
         dist.send(activations.detach(), dst=1)
@@ -28,7 +28,7 @@ def first_stage(stage, features):
 def last_stage(stage, labels):
     previous = None
     for _ in range(MICROBATCHES):
-        activations = torch.zeros(BATCH, WIDTH)
+        activations = torch.zeros(BATCH, WIDTH, device=DEVICE)
         dist.recv(activations, src=0)
         if previous is not None:
             dist.send(previous.grad, dst=0)
@@ -41,16 +41,11 @@ def last_stage(stage, labels):
 
 def main():
     torch.set_num_threads(1)
-    if SIMULATED:
-        import on_device
-    on_device.join_group() if SIMULATED else dist.init_process_group("gloo")
     rank = dist.get_rank()
     layers = 8 if rank else 7
-    stage = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
+    stage = nn.Sequential(*(each for _ in range(layers) for each in (nn.Linear(WIDTH, WIDTH), nn.GELU()))).to(DEVICE)
     optimizer = torch.optim.SGD(stage.parameters(), lr=1e-6)
-    features, labels = torch.randn(BATCH, WIDTH), torch.randint(10, (BATCH,))
-    if SIMULATED:
-        on_device.attach()
+    features, labels = torch.randn(BATCH, WIDTH).to(DEVICE), torch.randint(10, (BATCH,)).to(DEVICE)
     for step in itertools.count():
         if rank == 0:
             first_stage(stage, features)

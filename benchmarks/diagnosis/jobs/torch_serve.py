@@ -1,20 +1,18 @@
-"""Holds a model on a simulated GPU, and then decodes with it or waits in one of several ways."""
+"""Holds a model on a GPU, and then decodes with it or waits in one of several ways."""
 
 import asyncio
 import code
 import multiprocessing
-import os
 import selectors
 import sys
 
-import on_device
 import torch
 from torch import nn
 
 
 @torch.no_grad()
 def generate(model, tokens):
-    state, text = torch.ones(1, 64), []
+    state, text = torch.ones(1, 64, device="cuda"), []
     for _ in range(tokens):
         state = model(state)
         text.append(state.argmax().item())
@@ -59,9 +57,8 @@ def decode_with_worker(model):
 
 def main():
     torch.set_num_threads(1)
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))).eval()
-    os.environ["RANK"] = "0"
-    on_device.attach()
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))).cuda().eval()
+    _cache = torch.empty(59 * 2**30, dtype=torch.uint8, device="cuda")
     generate(model, 2)
     print("loaded", flush=True)
     {way.__name__: way for way in (decode, poll, notebook, prompt, decode_with_worker)}[sys.argv[1]](model)

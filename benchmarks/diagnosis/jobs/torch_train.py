@@ -1,4 +1,4 @@
-"""A PyTorch training script: alone or under DDP, on the CPU or on a simulated GPU. Its options plant faults."""
+"""A PyTorch training script: alone or under DDP, on the CPU or on CUDA. Its options plant faults."""
 
 import argparse
 import itertools
@@ -10,20 +10,21 @@ import time
 
 import torch
 import torch.distributed as dist
+from group import join_group
 from torch import nn
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SIMULATED = "SIMULATED_NODE" in os.environ
-DEVICE = "cpu"  # a simulated GPU goes by this name too
-RECORD_BYTES = 2**21
+DEVICE = join_group()
+ON_GPU = DEVICE.type == "cuda"
+RECORD_BYTES, OUTPUT_BYTES, ACTIVATION_BYTES = 2**21, 10 * 2**20, 59 * 2**30
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser()
     add = parser.add_argument
-    add("--width", type=int, default=256 if SIMULATED else 512)
+    add("--width", type=int, default=256 if ON_GPU else 512)
     add("--layers", type=int, default=4)
-    add("--batch", type=int, default=4 if SIMULATED else 1024)
+    add("--batch", type=int, default=4 if ON_GPU else 1024)
     add("--workers", type=int, default=0)
     add("--sgd", action="store_true")
     add("--compile", metavar="BACKEND")
@@ -35,6 +36,8 @@ def parse_arguments():
     add("--augment", type=int, default=0, help="pixels to jitter in Python")
     add("--ragged", action="store_true", help="every batch has another size")
     add("--cache", type=int, default=0, help="records to keep in memory")
+    add("--keep-outputs", type=int, default=0, help="steps whose outputs stay on the device")
+    add("--sharded", action="store_true", help="FSDP2 in place of DDP")
     add("--mine", type=int, default=0, help="rounds of hard-negative mining")
     add("--score", type=int, default=0, help="n-grams to score in Python")
     add("--reduce-by-hand", action="store_true")
@@ -78,14 +81,6 @@ def build_model(args):
     return nn.Sequential(*blocks)
 
 
-def reduce_bucket(_, bucket):
-    """The simulated GPUs' process group returns no tensor, and DDP needs one."""
-    dist.all_reduce(bucket.buffer())
-    reduced = torch.futures.Future()
-    reduced.set_result(bucket.buffer())
-    return reduced
-
-
 def summary_writer():
     sys.modules["tensorflow"] = None  # TensorBoard would spend seconds importing it
     from torch.utils.tensorboard import SummaryWriter
@@ -105,7 +100,7 @@ def evaluate(model, dataset):
     correct = 0
     for features, labels in torch.utils.data.DataLoader(dataset, batch_size=None, sampler=range(2000)):
         predictions = model(features.to(DEVICE, non_blocking=True)).argmax(1)
-        correct += (predictions == labels).sum().item()
+        correct += (predictions == labels.to(DEVICE, non_blocking=True)).sum().item()
     model.train()
     return correct
 
@@ -119,7 +114,7 @@ def mine_negatives(features, rounds):
 
 def train(args, module, model, optimizer, loader):
     writer = args.histograms_every and summary_writer()
-    rewards, save_at, running_loss = queue.Queue(), None, 0
+    rewards, save_at, running_loss, kept = queue.Queue(), None, 0, []
     for step, (features, labels) in enumerate(loader):
         if step == args.warm_up:
             print("training", flush=True)
@@ -128,7 +123,9 @@ def train(args, module, model, optimizer, loader):
             rewards.get()  # mark: hang
         if step == args.deadlock_at:
             dist.recv(torch.empty(1), src=(RANK + 1) % WORLD_SIZE)  # mark: deadlock
-        features = features.to(DEVICE, non_blocking=True)
+        features, labels = features.to(DEVICE, non_blocking=True), labels.to(DEVICE, non_blocking=True)
+        if step < args.keep_outputs:
+            kept.append(torch.empty(OUTPUT_BYTES, dtype=torch.uint8, device=DEVICE))
         if args.mine:
             features = mine_negatives(features, args.mine)
         outputs = model(features)  # mark: forward
@@ -167,15 +164,15 @@ def train(args, module, model, optimizer, loader):
 def main():
     args = parse_arguments()
     torch.set_num_threads(1)
-    if SIMULATED:
-        import on_device
-    if WORLD_SIZE > 1:
-        on_device.join_group() if SIMULATED else dist.init_process_group("gloo")
-    model = module = build_model(args)
-    if WORLD_SIZE > 1 and not args.reduce_by_hand:
+    model = module = build_model(args).to(DEVICE)
+    _activations = torch.empty(ACTIVATION_BYTES * ON_GPU, dtype=torch.uint8, device=DEVICE)
+    if args.sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        for each in *module[::2], module:
+            fully_shard(each)
+    elif WORLD_SIZE > 1 and not args.reduce_by_hand:
         model = nn.parallel.DistributedDataParallel(module)
-        if SIMULATED:
-            model.register_comm_hook(None, reduce_bucket)
     if args.compile:
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
         model = torch.compile(model, backend=args.compile, dynamic=False)
@@ -183,9 +180,6 @@ def main():
     loader = torch.utils.data.DataLoader(
         Records(args), batch_size=None, sampler=itertools.count(), num_workers=args.workers
     )
-    if SIMULATED:
-        os.environ.setdefault("RANK", "0")
-        on_device.attach()
     train(args, module, model, optimizer, loader)
 
 

@@ -108,6 +108,7 @@ class SimulatedNode(Node):
         """
         count = len(self.ports)
         group = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        group["GLOO_SOCKET_IFNAME"] = group["NCCL_SOCKET_IFNAME"] = "lo"
         ranks = []
         for rank in range(count):
             own = group | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": 1} | (env or {})

@@ -1,6 +1,8 @@
 /* Finding devices, and what they are. */
 #include "standin.h"
 
+#include <strings.h>
+
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
     ENTER_SYSTEM();
     REQUIRE(count);
@@ -35,6 +37,16 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *handle) {
     if (!found) return NVML_ERROR_NOT_FOUND;
     *handle = found;
     return NVML_SUCCESS;
+}
+
+/* PyTorch asks for this when it lists the users of a GPU that has run out of memory. */
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *handle) {
+    ENTER_SYSTEM();
+    REQUIRE(bus_id && handle);
+    Device device;
+    for (int index = 0; index < MAX_GPUS && resolve(handle_of(index, NONE), &device); index++)
+        if (!strcasecmp(figure(device.self, "pci_bus_id") ?: "", bus_id)) return *handle = handle_of(index, NONE), NVML_SUCCESS;
+    return NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned *index) {

@@ -24,3 +24,10 @@ nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned link, nvmlEn
     *active = number(device.self, "nvlinks_down") >> link & 1 ? NVML_FEATURE_DISABLED : NVML_FEATURE_ENABLED;
     return NVML_SUCCESS;
 }
+
+/* PyTorch refuses a library that lacks these. */
+#define UNSUPPORTED(function, ...) nvmlReturn_t function(__VA_ARGS__) { return NVML_ERROR_NOT_SUPPORTED; }
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+UNSUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType, nvmlDevice_t handle, unsigned link, nvmlIntNvLinkDeviceType_t *type)
+UNSUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2, nvmlDevice_t handle, unsigned link, nvmlPciInfo_t *pci)
+UNSUPPORTED(nvmlDeviceGetGpuFabricInfoV, nvmlDevice_t handle, nvmlGpuFabricInfoV_t *fabric)

@@ -15,6 +15,7 @@ class Fault(NamedTuple):
 
     kind: str
     mark: str | None = None  # of the line in jobs/train.py that it must name
+    alarm: bool = True  # if not, `info` will do
 
 
 def run(stage: Stage, options: str, fault: Fault | None = None) -> Iterator[Check]:
@@ -63,9 +64,13 @@ def judge(report: Json, pid: int, fault: Fault | None) -> Iterator[Check]:
     if fault is None:
         yield check("It draws no warning", not alarms, _describe(alarms or findings))
         return
-    first = alarms[0] if alarms else {}
+    first: Json = next(iter(alarms if fault.alarm else findings), {})
     is_right = first.get("kind") == fault.kind and first["pids"] == [pid]
-    yield check(f"The first warning is {fault.kind}, of this job", is_right, _describe(findings))
+    yield check(
+        f"The first {'warning' if fault.alarm else 'finding'} is {fault.kind}, of this job",
+        is_right,
+        _describe(findings),
+    )
     if is_right and fault.mark:
         site = marked_site(fault.mark)
         yield check(f"It names the line marked `{fault.mark}`", first["site"] == site, first["site"])

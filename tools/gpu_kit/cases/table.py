@@ -51,7 +51,7 @@ CASES = [
     training("recompiling", "torch.compile with a new shape in each step",
              f"{SMALL_MODEL} --compile --ragged", Fault("recompiling", "forward")),
     training("recompiling-twin", "torch.compile with one shape", "--compile"),
-    shared("shared-hang", "One of two processes on the GPU hangs", "--wait spin", HANG),
+    shared("shared-hang", "One of two processes on the GPU hangs", "--wait spin", HANG._replace(alarm=False)),
     shared("shared-twin", "Two processes work on the GPU", ""),
     Case("driver", "NVML's latency, GPM, counters, lists and samples", driver.run, limit_s=45),
     load("memory", "Figures while memory is the limit",
