@@ -6,7 +6,7 @@ def write(folder, files):
     for name, value in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(".draft")
+        draft = path.with_name(f".{path.name}.draft")
         draft.write_text(f"{value}\n")
         draft.replace(path)
     return folder
