@@ -50,7 +50,7 @@ PLANTED = [
     Case("worker-augments", GPM, TWO, f"{TORCH} --workers 1 --augment 4000000", Fault("input_bound", "augment")),
     Case("worker-reads", NO_GPM, ONE, f"{TORCH} --workers 2 --read-s 0.5", Fault("input_bound", "read")),
     Case("reads", JAX, ONE, f"{JAX_JOB} --read-s 0.12", Fault("input_bound", "read")),
-    Case("reads", KERAS, TWO, f"{KERAS_JOB} --read-s 0.25", Fault("input_bound", "read")),
+    Case("reads", KERAS, ONE, f"{KERAS_JOB} --read-s 0.6", Fault("input_bound", "read")),
 
     Case("data", GLOO, TWO, f"{TORCH} --only-rank 1 --read-s 0.15", Fault("straggler", "read", **RANK_1), **PAIR),
     Case("compute", GLOO, TWO, f"{TORCH} --only-rank 0 --mine 4", Fault("straggler", "mine", ranks=[0]), **PAIR),
