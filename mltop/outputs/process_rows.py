@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def shorten_command(command: tuple[str, ...]) -> str:
 
 
 def by_gpu(row: ProcessRow) -> tuple[float, int, int]:
-    index = min([use.index for each in row.members for use in each.gpus], default=math.inf)
+    unlisted = sys.maxsize if any(each.on_gpu for each in row.members) else math.inf
+    index = min([use.index for each in row.members for use in each.gpus], default=unlisted)
     return index, row.process.rank or 0 if row.depth else 0, row.process.pid
 
 

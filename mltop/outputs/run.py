@@ -100,7 +100,7 @@ def _verdict(run: Run, width: int) -> list[Line]:
     if any(finding.severity != "info" for finding in run.findings):
         return []
     if not was_assessed(run):
-        return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
+        return wrap("No problem is certain, but important checks could not be made. See below.", width, "warning")
     if any(each.unreached_count for each in run.hosts):
         return wrap("No problem found, but not every host was reached throughout. See below.", width, "warning")
     if ending(run.jobs[0]):

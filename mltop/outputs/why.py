@@ -89,7 +89,7 @@ def _verdict(snapshots: Round, width: int, *, watched: bool) -> list[Line]:
     if any(finding.severity != "info" for each in snapshots for finding in each.findings):
         return []
     if not all(map(was_assessed, snapshots)):
-        return wrap("Nothing wrong was seen, but important checks could not be made. See below.", width, "warning")
+        return wrap("No problem is certain, but important checks could not be made. See below.", width, "warning")
     return wrap("No problem found.", width, "good")
 
 
@@ -154,6 +154,8 @@ def _describe_cpus(members: list[Process]) -> str | None:
 
 def _describe_gpus(job: _Job, waits: float) -> str | None:
     used = {(snapshot.host.name, use.index) for snapshot, each in job for use in each.gpus}
+    if not used and any(each.on_gpu for _, each in job):
+        return "in use, but the driver does not list this job. The host's waits can be the GPU's time."
     hosts = {snapshot.host.name: snapshot for snapshot, _ in job}
     gpus = [gpu for host, each in hosts.items() for gpu in each.gpus if (host, gpu.index) in used and gpu.state == "ok"]
     figures = {

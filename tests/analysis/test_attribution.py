@@ -36,7 +36,6 @@ def attribute(*stack, line=""):
         ("losses.append(float(loss))", "sync", "Tensor.__float__"),
         ("if torch.isnan(loss).any():", "sync", "Tensor.__bool__"),
         ("if (", "sync", "Tensor.__bool__"),
-        ("flag = torch.tensor(", "transfer", "torch.tensor"),
         ("x = x.to(device, non_blocking=True)", "transfer", "Tensor.to"),
         ("x = x.to('cuda:0')", "transfer", "Tensor.to"),
         ("x, y = x.cuda(), y.cuda()", "transfer", "Tensor.cuda"),

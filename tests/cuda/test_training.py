@@ -57,6 +57,7 @@ def test_two_ranks_from_healthy_to_dead(tmp_path, terminal, way):
 
 def test_a_job_that_the_driver_does_not_show_is_still_judged_as_a_gpu_job(tmp_path):
     with Watched(tmp_path, "ddp", lists="nothing") as job:
+        assert re.search(rf"{job.pids[1]} +\S+ +\? ", job.node.table("--pid", job.pids[1], "--no-stacks"))
         status, report = job.why(driver=False)
         assert (status, alarms(report)) == (4, [])
         job.plant("slow-loader")

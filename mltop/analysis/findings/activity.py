@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from mltop.analysis.calls import without_comment
 from mltop.analysis.findings.device import IDLE_PCT
-from mltop.analysis.findings.shares import MODEL, share
+from mltop.analysis.findings.shares import MODEL, is_hook, share
 from mltop.analysis.findings.team import Scene, Team
 from mltop.analysis.stays import POLLING_LINE
 from mltop.model.process import Process
@@ -44,7 +44,8 @@ def works(team: Team, process: Process, seconds: float) -> bool | None:
     if device is None:
         return computes
     gpu_works = team.gpu_works(process, seconds)
-    if gpu_works or (gpu_works is None and (op is None or op.phase in (*PEER_WAITS, *MODEL))):
+    may_wait_for_gpu = op is None or (op.phase in (*PEER_WAITS, *MODEL) and not is_hook(op))
+    if gpu_works or (gpu_works is None and may_wait_for_gpu):
         return gpu_works
     # A wait for the GPU spins, and so does a thread of NCCL's. CPU time is work only where neither explains it.
     gpu_idle = device.util_pct is not None and device.util_pct < IDLE_PCT

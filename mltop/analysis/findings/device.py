@@ -89,6 +89,7 @@ class Device(NamedTuple):
         return (self.memory_pct or 0) >= _LIGHT_DRAM_PCT
 
     def evidence(self, whose: str = "GPU") -> Iterator[Evidence]:
+        whose = "all GPUs' mean" if self.assumed and len(self.gpus) > 1 else whose
         memory = ("DRAM", self.dram_pct) if self.dram_pct is not None else ("memory", self.memory_pct)
         yield from figure(f"{whose} utilization", self.util_pct, "pct")
         yield from figure(f"{whose} SM activity", self.sm_pct, "pct")

@@ -47,3 +47,12 @@ def merged(ops: Iterable[Op], count: int) -> list[Op]:
 
 def top_op(profiles: Sequence[Profile], *phases: str) -> Op | None:
     return next(iter(by_site(profiles, phases)), None)
+
+
+def is_hook(op: Op) -> bool:
+    """Whether it is Python that backward calls, such as a gradient hook or a custom function."""
+    return op.phase == "backward" and op.source != "rule"
+
+
+def top_hook(profile: Profile) -> Op | None:
+    return next(iter(merged(filter(is_hook, profile.ops), 1)), None)

@@ -31,6 +31,8 @@ SETTLING_S = 1.5  # figures lag behind the stacks
 _CRITICAL_STEPS = 3
 # A checkpoint, an evaluation or a compilation can be waiting for something slow that mltop does not see.
 _PATIENCE_S = 60
+# A healthy loop can spend 99.8% of its time in one wait for the GPU, so it takes many samples to see it move.
+_UNSEEN_SAMPLES, _UNSEEN_ALARM_SAMPLES = 300, 3000
 _TRAFFIC_BYTES_PER_S = 10e6
 _RESTART = "If it does not move again, restart the job from its last checkpoint."
 
@@ -82,18 +84,21 @@ def check_stalled(team: Team) -> Iterator[Suspect]:
     causes = odd or members
     op = current_op(causes[0]) if odd or len(places) == 1 else None
     paused = op and op.phase in PAUSES and still_s < _PATIENCE_S and causes[0].state != "disk-sleep"
-    overdue = steps and still_s >= _CRITICAL_STEPS * max(steps)
     unseen = not find_sleepers(stands) and all(_waits_unseen(team, each, still_s) for each in members)
-    if paused or sleeps(team, causes[0]) or (unseen and not overdue and still_s < _PATIENCE_S):
+    samples = still_s * sum(profile.samples / profile.window_s for _, profile in team.sampled)
+    if unseen and samples < _UNSEEN_SAMPLES:
+        return
+    if paused or sleeps(team, causes[0]) or (unseen and (still_s < _PATIENCE_S or samples < _UNSEEN_ALARM_SAMPLES)):
         severity = "info"
     else:
-        severity = "critical" if overdue else "warning"
+        severity = "critical" if steps and still_s >= _CRITICAL_STEPS * max(steps) and not unseen else "warning"
     evidence = [*_evidence(team, members, still_s), *figure("step time before", max(steps, default=None), "s")]
     summary, advice = _summary(team, odd, op, still_s), _advice(team, causes[0], op, bool(odd))
     if unseen:
+        where = f" {inside(op)}" if op and len(places) == 1 else ""
         summary = (
-            f"{subject(members, 'has', 'have')} not moved for {duration(still_s)}{f' {inside(op)}' if op else ''}. "
-            "No GPU figures show this job alone, so it may hang, or run very long kernels."
+            f"{subject(members, 'has', 'have')} not moved for {duration(still_s)}{where}. "
+            "That is a hang, or very long kernels: the job's own use of the GPU is unknown."
         )
     if op and op.phase == "data" and (in_worker := stuck_worker(causes[0])):
         summary, op = f"{summary} A loader worker is {inside(in_worker)}.", in_worker
@@ -167,6 +172,8 @@ def _advice(team: Team, first: Process, op: Op | None, odd: bool) -> str:
     if advice := advise(stand_of(team, first), op, look, odd=odd):
         return advice
     if not team.distributed:
+        if any(thread.name.startswith("pt_nccl") for thread in first.threads or ()):
+            return f"It is in an NCCL group, and no peer is in sight: one may have exited. {_RESTART}"
         if team.device(first):
             return f"A kernel may never end. Look for an Xid in dmesg. {_RESTART}"
         return f"It waits inside the framework, as on a lock or an empty input queue. {look}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mltop.analysis.findings.activity import PEER_WAITS
 from mltop.analysis.findings.device import BUSY_PCT, IDLE_PCT
-from mltop.analysis.findings.shares import MODEL
+from mltop.analysis.findings.shares import MODEL, is_hook
 from mltop.model.finding import Standstill
 from mltop.model.process import Process
 from mltop.model.profile import Op
@@ -57,7 +57,8 @@ def find_odd(stands: Sequence[Stand]) -> list[Stand]:
         those(lambda each: each.op and each.op.phase not in PEER_WAITS and not _spins_for_gpu(each)),
         find_sleepers(stands),
         smallest if larger and len(smallest) < len(larger[0]) and smallest[0].op else [],
-        those(lambda each: each.op and each.op.phase != "communication"),
+        # On a GPU, a rank can be in a collective while its host stands at any later line.
+        those(lambda each: each.op and each.op.phase != "communication" and not _spins(each.process)),
     )
     return next((found for found in candidates if 0 < len(found) < len(stands)), [])
 
@@ -110,8 +111,8 @@ def advise(first: Stand, op: Op | None, look: str, *, odd: bool) -> str | None:
         return f"It is blocked in the kernel{place}, mostly on storage. Check its mounts, and look in dmesg."
     if op and op.phase in _ADVICE:
         return f"{_ADVICE[op.phase]} {look}"
-    in_model_code = op and odd and op.phase in MODEL and op.source != "rule" and _sleeps(first.process)
-    if in_model_code or (op and op.phase not in (*PEER_WAITS, *MODEL) and not _spins_for_gpu(first)):
+    in_hook = op and is_hook(op) and _sleeps(first.process)
+    if in_hook or (op and op.phase not in (*PEER_WAITS, *MODEL) and not _spins_for_gpu(first)):
         return f"Find out what that line waits for: a lock, a file or a server. {look}"
     if odd and op and op.phase == "communication":
         return f"It is in another collective than the others. Look for a branch that only it takes. {look}"

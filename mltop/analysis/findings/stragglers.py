@@ -7,7 +7,7 @@ from statistics import median_high
 
 from mltop.analysis.findings.device import Device, figure, together
 from mltop.analysis.findings.peers import NOTABLE_POINTS, Rank, Reaches, Verdict, is_peer_wait, one_wait, ranks_of
-from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, by_site, margin, share, steady
+from mltop.analysis.findings.shares import MODEL, by_site, margin, share, steady, top_hook
 from mltop.analysis.findings.slower_gpu import find_slower_gpu
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import PHASE_WORDS, WITH_STACKS, at, others_wait, subject, their
@@ -78,14 +78,9 @@ def _late_hosts(ranks: Sequence[Rank], reaches: Reaches) -> dict[int, float]:
         )
         host = {place: max(gap, asleep[place]) if gap > 0 else gap for place, gap in host.items()}
     else:
-        host = below_usual(lambda rank: 100 - share(rank.profile, *_HOST_PHASES) if rank.profile else None)
+        host = below_usual(lambda rank: 100 - _host_work_pct(rank.profile) if rank.profile else None)
     # The GPU of a rank that is late runs dry, while those of the others spin in the collective.
     util = below_usual(lambda rank: rank.device and rank.device.util_pct)
-    # Where it is unknown which GPU that is, it belongs to the rank that waits least for its own.
-    waits = below_usual(lambda rank: share(rank.profile, *DEVICE_WAITS) if rank.profile else None)
-    for place, gap in waits.items():
-        if (device := ranks[place].device) and device.assumed and (dry_pct := _dry_pct(device)) >= gap / 2:
-            util[place] = min(gap, dry_pct)
     gaps = {}
     for place, rank in enumerate(ranks):
         if reaches(util.get(place, 0), _UTIL_GAP_POINTS):
@@ -100,18 +95,21 @@ def _late_hosts(ranks: Sequence[Rank], reaches: Reaches) -> dict[int, float]:
     return {place: gap for place, gap in gaps.items() if held_back(ranks[place])}
 
 
+def _host_work_pct(profile: Profile) -> float:
+    """The rest of the model's time may be a wait for room in the GPU's queue."""
+    hook = top_hook(profile)
+    return share(profile, *_HOST_PHASES) + (hook.pct if hook else 0)
+
+
 def _least_host_gap(device: Device | None) -> float:
     """Extra work on the host delays the others only while the rank's GPU runs dry, or spins in a collective."""
     if device is None or device.hollow:
         return _GAP_POINTS
     if device.idle_pct is None:
         return _UNSEEN_GAP_POINTS
-    return _GAP_POINTS if _dry_pct(device) >= _GAP_POINTS else math.inf
-
-
-def _dry_pct(device: Device) -> float:
-    """An assumed device is the mean of all ranks' GPUs, in which the idle time of one is spread over all."""
-    return (device.idle_pct or 0) * (len(device.gpus) if device.assumed else 1)
+    # An assumed device is the mean of all ranks' GPUs, in which the idle time of one is spread over all.
+    idle_pct = device.idle_pct * (len(device.gpus) if device.assumed else 1)
+    return _GAP_POINTS if idle_pct >= _GAP_POINTS else math.inf
 
 
 def _holds_back(peers: Sequence[Rank]) -> Callable[[Rank], bool]:
@@ -180,9 +178,9 @@ def _judge_host(ranks: Sequence[Rank], gaps: dict[int, float], window_s: float) 
             severity = "info" if worst.process.rank == 0 else severity  # it may be evaluating or saving
             advice = f"Its host falls behind. {WITH_STACKS}"
     if worst.device and worst.device.idle_pct is None:
-        advice += " Its GPU's figures are unknown: if that GPU stays busy meanwhile, this costs nothing."
+        advice += " This assumes that its GPU is idle meanwhile, which cannot be seen here."
     elif worst.device and worst.device.assumed:
-        evidence += worst.device.evidence("all GPUs' mean")
+        evidence += worst.device.evidence()
     elif worst.device:
         evidence += worst.device.evidence("its GPU's")
         evidence += [*_their_device(peers).evidence("their GPUs'")][:2]

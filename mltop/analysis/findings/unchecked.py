@@ -21,7 +21,7 @@ OF_JOBS = (*_NEED_STACKS, "rank_lost", "cpu_starved", "memory_growth")
 _OF_GPUS = ("gpu_fault", "gpu_throttled", "low_sm_activity", "idle_allocation")
 _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 NO_JOB = "No ML process was found."
-_UNLISTED = "The driver does not say which one it uses. In a container, share the host's PIDs: --pid=host, hostPID."
+_UNLISTED = "The driver does not say which GPU it uses. In a container, share the host's PIDs: --pid=host, hostPID."
 _WATCH = "Watch for longer: mltop why"
 
 
@@ -84,6 +84,11 @@ def _of_team(team: Team) -> Iterator[_Gap]:
         detail = _why_no_gpus(team.scene) or next(details, "" if devices[0].gpus else _UNLISTED)
         kinds = (*_NEED_DEVICE, "low_sm_activity", *(("straggler", "communication_bound") * team.distributed))
         yield kinds, f"{who}: it is unknown how busy the GPU is. {detail}".strip()
+    elif len(team.members) > 1 and any(device.assumed for device in devices):
+        yield ["straggler"], f"{who}: a slower GPU cannot be traced to its rank. {_UNLISTED}"
+    standing = [each for each, profile in team.sampled if profile.unchanged_s >= SHORTEST_S]
+    if any(team.gpu_works(each, SHORTEST_S) is None for each in standing):
+        yield ["stalled"], f"{who}: the GPU's figures do not tell whether this job's kernels work."
     if team.unwatched_count:
         others = plural(team.unwatched_count, "other rank")
         yield ["straggler", "communication_bound"], f"{who}: --pid, --user or --gpu leaves out {others} on this host."

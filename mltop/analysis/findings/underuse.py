@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mltop.analysis.findings.activity import is_idle
 from mltop.analysis.findings.device import BUSY_PCT, IDLE_PCT, Device, figure, together
-from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, margin, share, steady, top_op
+from mltop.analysis.findings.shares import DEVICE_WAITS, MODEL, margin, share, steady, top_hook, top_op
 from mltop.analysis.findings.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.analysis.findings.words import at, name, subject
 from mltop.model.process import Process
@@ -15,6 +15,7 @@ _FEW_SMS_PCT = 30
 _PYTHON_PCT, _SYNC_PCT = 30, 30
 _CURES = {
     "python": "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
+    "hook": "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often.",
     "sync": "Each wait empties the GPU's queue. Keep values on the device and read them every few dozen steps, and "
     "copy with non_blocking=True from pinned memory.",
     "launch": "Launch fewer and larger kernels: a larger batch, a compiled step (torch.compile with "
@@ -37,6 +38,8 @@ def check_host_bound(team: Team) -> Iterator[Suspect]:
     if share(profile, "other") >= _PYTHON_PCT:
         way, phases, doing = "python", ("other",), ("runs plain Python", "run plain Python")
         op = top_op(profiles, "other")
+    elif (op := top_hook(profile)) and op.pct >= _PYTHON_PCT:
+        way, phases, doing = "hook", ("backward",), ("runs Python in backward", "run Python in backward")
     elif share(profile, *DEVICE_WAITS) >= _SYNC_PCT:
         way, phases, doing = "sync", DEVICE_WAITS, ("keeps stopping to wait for it", "keep stopping to wait for it")
         op = top_op(profiles, *DEVICE_WAITS)
@@ -49,7 +52,7 @@ def check_host_bound(team: Team) -> Iterator[Suspect]:
     advice = _CURES[way]
     if way == "launch" and (device.util_pct or 0) < IDLE_PCT / 2:
         advice = f"Check that the model and its batches are on the GPU at all. {advice}"
-    what = {"python": "plain Python", "sync": "waits for the GPU", "launch": "launching ops"}[way]
+    what = {"python": "plain Python", "hook": "backward", "sync": "waits for the GPU", "launch": "launching ops"}[way]
     evidence = [
         *device.evidence(),
         *figure(f"time in {what}", share(profile, *phases), "pct"),

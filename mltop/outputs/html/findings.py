@@ -38,7 +38,7 @@ def verdict(watched: Run | Round) -> Content:
     if not has_job:
         return tag("p", "No ML process was seen.", class_="callout info")
     if not all(map(was_assessed, parts)):
-        return tag("p", "Nothing wrong was seen, but important checks could not be made.", class_="callout warning")
+        return tag("p", "No problem is certain, but important checks could not be made.", class_="callout warning")
     return tag("p", "No problem found.", class_="callout good")
 
 

@@ -161,3 +161,4 @@ def test_another_jobs_work_on_the_same_gpu_does_not_hide_a_hang():
 
     last = sim.why(user(only(sim.ITEM)), user(step()), world_size=1)
     assert [(each.kind, each.severity, each.pids) for each in last.findings] == [("stalled", "info", (100,))]
+    assert "stalled" in {each.kind for each in last.unchecked}

@@ -3,12 +3,14 @@
 import pytest
 
 from mltop.analysis.findings.unchecked import was_assessed
+from mltop.model.process import OsThread
 from tests.analysis.findings import simulated as sim
-from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, between, mix, only, step
+from tests.analysis.findings.simulated import BUSY, IDLE, SPINNING, Program, mix, only, step
 
 WAITING = step((sim.ITEM, 0.7), scale=0.1)
 LOADING = step((sim.DATA, 0.55), (sim.ITEM, 0.15), scale=0.1)
 IN_HOOK = (*sim.BACKWARD, sim.line(50, "lock.acquire()", function="hook")[1])
+HOOKING = step((IN_HOOK, 0.65), (sim.ITEM, 0.05), scale=0.1)
 VIEWS = {"no driver": None, "foreign PIDs": {"unresolved_pids": (7,)}, "empty list": {}}
 every_view = pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 
@@ -38,9 +40,9 @@ def test_loading_that_the_busy_gpus_hide_makes_no_straggler():
     assert sim.why(rank(WAITING, BUSY, {}), rank(LOADING, BUSY, {})).findings == ()
 
 
-def test_the_gpu_that_runs_dry_belongs_to_the_rank_that_waits_least():
-    late = rank(step((IN_HOOK, 0.65), (sim.ITEM, 0.05), scale=0.1), mix(0.2), {}, cpu_pct=10)
-    found = sim.sole(rank(WAITING, mix(0.2, SPINNING), {}), late)
+@every_view
+def test_a_slow_hook_on_one_rank_makes_it_the_straggler(view):
+    found = sim.sole(rank(WAITING, mix(0.2, SPINNING), view), rank(HOOKING, mix(0.2), view, cpu_pct=10))
     assert (found.kind, found.ranks, found.site) == ("straggler", (1,), "/job/train.py:50")
 
 
@@ -58,12 +60,17 @@ def test_the_rank_that_sleeps_while_its_peer_spins_is_the_stuck_one(view, stuck)
     assert named(last.findings) == [("stalled", "warning", (1,))]
 
 
-def test_without_figures_a_long_wait_becomes_an_alarm_only_with_time_or_a_known_step():
+def test_without_figures_a_long_wait_becomes_an_alarm_only_with_time():
     hung = [rank(only(sim.ITEM), None, None)] * 2
     assert named(sim.why(*hung).findings) == [("stalled", "info", (0, 1))]
     assert named(sim.why(*hung, seconds=70, steady=True).findings) == [("stalled", "warning", (0, 1))]
-    was_training = [rank(between(0, 15, step(), only(sim.ITEM)), None, None)] * 2
-    assert named(sim.why(*was_training, seconds=30, steady=True).findings) == [("stalled", "critical", (0, 1))]
+
+
+@pytest.mark.parametrize("rate_hz", [2, 100])
+def test_a_healthy_loop_that_is_nearly_always_in_one_wait_draws_no_alarm(rate_hz):
+    job = rank(step((sim.ITEM, 0.499), scale=0.01), None, None)
+    seen = sim.play(job, seconds=300, steady=True, rate_hz=rate_hz)
+    assert {each.severity for snapshot in seen for each in snapshot.findings} <= {"info"}
 
 
 def test_without_a_driver_there_is_no_all_clear():
@@ -82,3 +89,27 @@ def test_gpus_that_outnumber_the_contexts_here_are_not_taken_for_the_jobs():
 def test_a_rank_that_spins_on_a_spinning_gpu_is_not_blamed_for_its_line(where):
     found = sim.sole(Program(only(where), SPINNING), Program(only(sim.ITEM), SPINNING))
     assert (found.kind, found.ranks) == ("stalled", (0, 1))
+
+
+def test_a_slow_hook_on_every_rank_is_named_as_what_starves_the_gpu():
+    found = sim.sole(*[Program(HOOKING, mix(0.2))] * 2)
+    assert (found.kind, found.site, "Python in backward" in found.summary) == ("host_bound", "/job/train.py:50", True)
+
+
+def test_a_process_that_sleeps_in_a_hook_is_stuck_whatever_its_gpu_does():
+    found = sim.sole(rank(only(IN_HOOK), None, None, cpu_pct=0))
+    assert (found.kind, found.severity, "what that line waits for" in found.advice) == ("stalled", "warning", True)
+
+
+def test_of_two_ranks_in_different_collectives_neither_is_blamed():
+    found = sim.sole(Program(only(sim.ITEM), SPINNING), Program(only(sim.BARRIER), SPINNING))
+    assert (found.ranks, "different collectives" in found.advice) == ((0, 1), True)
+
+
+def test_a_lone_member_of_an_nccl_group_is_told_to_look_for_its_peer():
+    threads = (OsThread(tid=7, name="pt_nccl_watchdg", state="sleeping"),)
+    assert "may have exited" in sim.sole(Program(only(sim.ITEM), SPINNING, threads=threads)).advice
+
+
+def test_a_slower_gpu_is_listed_as_unchecked_where_gpus_cannot_be_told_apart():
+    assert "straggler" in {each.kind for each in sim.why(*[rank(WAITING, BUSY, {})] * 2).unchecked}

@@ -48,7 +48,7 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
         figure(step_word(process.profile), show(_step_s(process), estimate))
         if process.profile and process.role != "loader"
         else [],
-        *(on_gpu if process.gpus else []),
+        *(on_gpu if process.gpus else [figure("GPU", plain("?"))] if process.on_gpu else []),
         figure("CPU", show(process.cpu_pct, percent)),
         figure("RSS", show(process.rss_bytes, size)),
         figure("TCP TX", show(process.tcp_tx_bytes_per_s, byte_rate)) if process.tcp_peers else [],
