@@ -21,6 +21,10 @@ class ProcessRow(NamedTuple):
     depth: int = 0
 
     @property
+    def on_gpu(self) -> bool:
+        return any(each.on_gpu for each in self.members)
+
+    @property
     def key(self) -> Hashable:
         return self.process.key if self.own_process else (self.kind, self.process.job)
 
@@ -68,7 +72,7 @@ def shorten_command(command: tuple[str, ...]) -> str:
 
 
 def by_gpu(row: ProcessRow) -> tuple[float, int, int]:
-    unlisted = sys.maxsize if any(each.on_gpu for each in row.members) else math.inf
+    unlisted = sys.maxsize if row.on_gpu else math.inf
     index = min([use.index for each in row.members for use in each.gpus], default=unlisted)
     return index, row.process.rank or 0 if row.depth else 0, row.process.pid
 

@@ -42,13 +42,9 @@ def _pid(row: ProcessRow, _: int) -> Line:
     return [(branch, "dim"), (str(row.process.pid) if row.own_process else "job", "")]
 
 
-def _uses_gpu(row: ProcessRow) -> bool:
-    return any(each.on_gpu for each in row.members)
-
-
 def _gpus(row: ProcessRow, _: int) -> Line:
     uses = [use for each in row.members for use in each.gpus]
-    if not uses and _uses_gpu(row):
+    if not uses and row.on_gpu:
         return plain("?")
     if len(uses) == 1 and uses[0].instance is not None:
         return plain(f"{uses[0].index}:{uses[0].instance}")
@@ -144,16 +140,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
     return [
         Column("  PID", "", _pid, 9, 0, right=False, fit_to=13, order=lambda row: row.process.pid),
         _text_column("USER", "", lambda process: process.user or "", 8, 4),
-        Column(
-            "GPU",
-            "",
-            _gpus,
-            3,
-            3,
-            fit_to=7,
-            relevant=lambda row: any(each.on_gpu for each in row.members),
-            order=by_gpu,
-        ),
+        Column("GPU", "", _gpus, 3, 3, fit_to=7, relevant=lambda row: row.on_gpu, order=by_gpu),
         Column(
             "TYPE",
             "Compute, Graphics or MPS",

@@ -129,7 +129,7 @@ def standstill_s(team: Team, processes: Sequence[Process], least_s: float) -> fl
     """For how long none of them has moved or shown work, if that is long enough."""
     unchanged = [each.profile.unchanged_s for each in processes if each.profile and current_op(each)]
     still_s = min(unchanged, default=min(team.watched_s, team.scene.window_s))
-    seconds = min(still_s, team.scene.window_s) - SETTLING_S
+    seconds = _settled_s(team, still_s)
     if still_s < least_s or team.watched_s < min(least_s, seconds):
         return None
     if any((team.port_rate(port, seconds) or 0) >= _TRAFFIC_BYTES_PER_S for port in team.ports):
@@ -138,9 +138,14 @@ def standstill_s(team: Team, processes: Sequence[Process], least_s: float) -> fl
     return still_s if all(still) else None
 
 
+def _settled_s(team: Team, still_s: float) -> float:
+    """Returns how many of the last seconds have figures that fall wholly into the standstill."""
+    return min(still_s, team.scene.window_s) - SETTLING_S
+
+
 def _waits_unseen(team: Team, process: Process, still_s: float) -> bool:
-    """Whether its stack stands, perhaps for a GPU of which nothing tells if it works."""
-    seconds = min(still_s, team.scene.window_s) - SETTLING_S
+    """Whether the process may be waiting for its GPU, while no figure tells if that GPU is doing its work."""
+    seconds = _settled_s(team, still_s)
     return process.on_gpu and current_op(process) is not None and works(team, process, seconds) is None
 
 
@@ -188,7 +193,7 @@ def _advice(team: Team, first: Process, op: Op | None, odd: bool) -> str:
 
 
 def _evidence(team: Team, processes: Sequence[Process], still_s: float) -> Iterator[Evidence]:
-    seconds = min(still_s, team.scene.window_s) - SETTLING_S
+    seconds = _settled_s(team, still_s)
     yield from figure("stacks unchanged for" if any(map(current_op, processes)) else "no work for", still_s, "s")
     yield from figure("CPU use", mean(team.mean(each, "cpu_pct", seconds) for each in processes), "pct")
     if devices := [device for each in processes if (device := team.device(each, seconds))]:

@@ -70,7 +70,7 @@ def find_sleepers(stands: Sequence[Stand]) -> list[Stand]:
 
 
 def _spins_for_gpu(stand: Stand) -> bool:
-    """Any launch waits while the GPU's queue is full, and a line that no rule knows can hide a synchronization."""
+    """Whether the rank may be waiting for its GPU: in a launch on a full queue, or a sync that no rule knows."""
     phase = stand.op and stand.op.phase
     return _spins(stand.process) and (phase in MODEL or (phase == "other" and stand.gpu_util_pct >= BUSY_PCT))
 

@@ -96,13 +96,13 @@ def _late_hosts(ranks: Sequence[Rank], reaches: Reaches) -> dict[int, float]:
 
 
 def _host_work_pct(profile: Profile) -> float:
-    """The rest of the model's time may be a wait for room in the GPU's queue."""
+    """Returns the share of time that cannot be a wait for the GPU: host phases, and the slowest backward hook."""
     hook = top_hook(profile)
     return share(profile, *_HOST_PHASES) + (hook.pct if hook else 0)
 
 
 def _least_host_gap(device: Device | None) -> float:
-    """Extra work on the host delays the others only while the rank's GPU runs dry, or spins in a collective."""
+    """Returns how much more host work than its peers makes a rank late: infinity while its GPU stays busy."""
     if device is None or device.hollow:
         return _GAP_POINTS
     if device.idle_pct is None:

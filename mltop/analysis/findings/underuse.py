@@ -83,7 +83,7 @@ def check_low_sm_activity(team: Team) -> Iterator[Suspect]:
 
 
 def _own_device(team: Team, process: Process) -> Device | None:
-    """An assumed GPU is taken for its own only if it has loaded a GPU library."""
+    """An assumed GPU is taken for its own only if it has a GPU context or has loaded NCCL."""
     device = team.device(process)
     return device if device and (not device.assumed or process.on_gpu or process.nccl) else None
 
