@@ -43,7 +43,13 @@ def test_two_ranks_from_healthy_to_dead(tmp_path, terminal, way):
         assert list(report) == ["schema", "findings", "unchecked", "snapshots"]
 
         job.plant("slow-loader")
-        assert job.finding() == ("straggler", [1], [1], site("load"))
+        status, report = job.why(fail_on="critical")
+        first = report["findings"][0]
+        assert (first["kind"], first["ranks"], first["pids"], first["gpus"]) == ("straggler", [1], job.pids[1:], [1])
+        assert (first["severity"], first["site"], status) == ("warning", site("load"), 0)
+        waiting, late = (process(report["snapshots"][0], pid)["profile"]["phases"] for pid in job.pids)
+        assert late["data"] > 50 < waiting["sync"]
+        assert way != "ddp" or waiting["communication"] < 5, "collectives return at once"
         job.plant("stuck-backward")
         assert job.finding() == ("stalled", [1], [1], site("stuck-backward"))
         (waiting, _), found = job.snapshot()

@@ -43,9 +43,9 @@ class Watched(contextlib.ExitStack):
         found = running.snapshot("--pid", pids, "--sysfs", self.node.sysfs, "--sample-budget", 50, env=self.node.env)
         return [running.process(found, pid) for pid in self.pids], found
 
-    def why(self, *, driver=True):
+    def why(self, *, driver=True, fail_on="warning"):
         """Returns the exit status and the report of `mltop why` on rank 0's PID."""
-        arguments = "--pid", self.pids[0], "--sysfs", self.node.sysfs, "--duration", 6, "--fail-on", "warning"
+        arguments = "--pid", self.pids[0], "--sysfs", self.node.sysfs, "--duration", 6, "--fail-on", fail_on
         done = running.run("why", "--json", *arguments, env=self.node.env if driver else None)
         assert done.stderr == ""
         return done.returncode, json.loads(done.stdout)
