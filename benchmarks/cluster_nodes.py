@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 import msgspec
 
 from mltop import __version__
-from mltop.analysis.cluster.summary import summarize
 from mltop.feeds.cluster import protocol
+from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import Seat

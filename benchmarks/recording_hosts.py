@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.recording import HOUR_S, READERS, run
-from mltop.analysis.cluster.summary import summarize
+from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt

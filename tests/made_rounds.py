@@ -4,10 +4,10 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from mltop.analysis.run.account import Account
 from mltop.model.finding import Finding, Unchecked
 from mltop.model.profile import StackFrame, TimedStack
 from mltop.model.snapshot import Host, Remote, Source
+from mltop.recording.account.account import Account
 from tests.outputs import made
 
 HOSTS = ("n1", "n2", "n3")

@@ -5,10 +5,10 @@ import time
 from datetime import datetime, timezone
 
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.launchers import RANK_NAMES
-from mltop.analysis.places import GROUP_THREADS, VARIABLES
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.jobs.identity import GROUP_THREADS, VARIABLES
+from mltop.analysis.jobs.launchers import RANK_NAMES
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.model.readings import Readings
 from tests.running import JOBS

@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.pyspy import PySpyRun, find_pyspy

@@ -7,13 +7,13 @@ from pathlib import Path
 from benchmarks.soak.gauges import Gauge, read_gauge
 from benchmarks.soak.simulated_node import SimulatedNode
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.findings.diagnosis import Diagnosis
-from mltop.analysis.history import History
+from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.network.per_step import StepTraffic
-from mltop.analysis.profiles import Profiles
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.profiles import Profiles
+from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.diagnosis.diagnosis import Diagnosis
 from mltop.feeds.demo.programs import SOURCE_LINES
+from mltop.model.history import History
 from mltop.outputs.server.site import Site
 from mltop.recording.writer import Writer
 

@@ -5,19 +5,20 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.gpus import join_gpus
-from mltop.analysis.jobs import arrange
-from mltop.analysis.launch_commands import LaunchCommands
-from mltop.analysis.launchers import Master, number
+from mltop.analysis.gpus.joining import join_gpus
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.jobs.grouping import arrange
+from mltop.analysis.jobs.identity import find_places
+from mltop.analysis.jobs.launch_commands import LaunchCommands
+from mltop.analysis.jobs.launchers import Master, number
+from mltop.analysis.jobs.missing_ranks import Roster
 from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, OwnRates, host_rate, own_rates
 from mltop.analysis.network.traffic import find_jobs
-from mltop.analysis.places import find_places
-from mltop.analysis.rates import Count, Rates, RowRates, rounded
-from mltop.analysis.roster import Roster
-from mltop.analysis.rulebook import Rulebook
+from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.rates import Count, Rates, RowRates
 from mltop.analysis.selection import SlurmScope
+from mltop.model.arithmetic import rounded
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, OsThread, Process, ProcessKey
 from mltop.model.readings import ProcessReading, Readings, ThreadReading

@@ -1,7 +1,7 @@
 """Rates from counters."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -63,30 +63,3 @@ class RowRates(Generic[Key]):
             )
         self._now[key] = read_at, totals, rates
         return rates
-
-
-def rounded(value: float | None, scale: float = 1) -> float | None:
-    return value and round(value * scale, 1)
-
-
-def to_digits(value: float | None, digits: int = 4) -> float | None:
-    """Significant ones."""
-    return None if value is None else float(f"{value:.{digits}g}")
-
-
-def total(values: Iterable[float | None]) -> float | None:
-    """The sum of the known values. Unknown where none is known."""
-    known = [value for value in values if value is not None]
-    return round(sum(known), 1) if known else None
-
-
-def whole(values: Iterable[float | None]) -> float | None:
-    """The sum. Unknown where any part is."""
-    parts = list(values)
-    return None if None in parts else total(parts)
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the known values. Unknown where none is known."""
-    known = [value for value in values if value is not None]
-    return round(sum(known) / len(known), 1) if known else None

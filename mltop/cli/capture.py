@@ -56,7 +56,7 @@ def capture(
     """
     from mltop.analysis.capture.summary import join
     from mltop.cli.capturing import capture_job, check_writable
-    from mltop.feeds.capture import read_file
+    from mltop.feeds.live.capture import read_file
 
     target = Target(
         pids=pids,
@@ -105,8 +105,8 @@ def _lacking(failed: "list[CapturedProcess]", *, files: bool) -> str:
 
 
 def _print(result: Capture, *, succeeded: bool, remote: bool, as_json: bool, ascii_only: bool) -> None:
-    from mltop.outputs.capture.text import draw_capture, notes
-    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.outputs.text.capture import draw_capture, notes
+    from mltop.outputs.text.terminal import print_lines, terminal_width
 
     with writing_stdout():
         if as_json:

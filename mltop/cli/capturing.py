@@ -17,8 +17,8 @@ from mltop.analysis.selection import Selection
 from mltop.cli.destination import open_destination
 from mltop.cli.feeding import Target, is_remote, open_cluster, open_rounds
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.capture import Captures, choose_targets
 from mltop.feeds.feed import FeedError, FeedOptions
+from mltop.feeds.live.capture import Captures, choose_targets
 from mltop.model.capture import CapturedProcess
 from mltop.model.text import valid
 from mltop.recording.limits import RecordingError

@@ -21,9 +21,9 @@ def diff(*, a: Path, b: Path, since: Moment | None, until: Moment | None, as_jso
 
     It says what changed from A to B, and whether that is significant.
     """
-    from mltop.analysis.run.comparison import compare
-    from mltop.outputs.comparison import draw_comparison
-    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.outputs.text.comparison import draw_comparison
+    from mltop.outputs.text.terminal import print_lines, terminal_width
+    from mltop.recording.account.comparison import compare
 
     runs, jobs = [], []
     for recording in (open_recording(a), open_recording(b)):

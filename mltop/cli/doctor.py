@@ -17,10 +17,10 @@ def doctor(*, sysfs: Path, dcgm_url: str | None, duration_s: float | None, as_js
 
     The report names no host, user or program, so it is safe to paste into a bug report.
     """
-    from mltop.feeds.checkup import check_up
-    from mltop.feeds.machine import MachineOptions
-    from mltop.outputs.checkup import draw_checkup, with_health
-    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.feeds.live.checkup import check_up
+    from mltop.feeds.live.machine import MachineOptions
+    from mltop.outputs.text.checkup import draw_checkup, with_health
+    from mltop.outputs.text.terminal import print_lines, terminal_width
 
     require_sysfs(sysfs)
     checkup = with_health(*run_until_signalled(check_up(MachineOptions(sysfs, dcgm_url), duration_s)))

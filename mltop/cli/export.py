@@ -16,7 +16,7 @@ from mltop.recording.limits import RecordingError
 
 if TYPE_CHECKING:
     from mltop.cli.destination import Destination
-    from mltop.outputs.tracks import Window
+    from mltop.outputs.export.tracks import Window
     from mltop.recording.reader import Recording
 
 _ENDINGS = {
@@ -53,9 +53,9 @@ def export(
     pids: tuple[int, ...],
 ) -> None:
     """Convert a recording into a trace, profile, table or report."""
-    from mltop.analysis.run.hosts import HostAccounts, describe_absences
     from mltop.cli.destination import open_destination
-    from mltop.outputs.tracks import Window
+    from mltop.outputs.export.tracks import Window
+    from mltop.recording.account.hosts import HostAccounts, describe_absences
 
     form = form or next((each for each, endings in _ENDINGS.items() if output.lower().endswith(endings)), None)
     if form is None:
@@ -91,20 +91,20 @@ def _write(
     first = next(rounds)  # so that an empty choice fails before anything is written
     whole = itertools.chain([first], rounds)
     if form == "chrome":
-        from mltop.outputs.trace import write_chrome
+        from mltop.outputs.export.trace import write_chrome
 
         return write_chrome(whole, destination.write, window)
     if form == "speedscope":
-        from mltop.outputs.speedscope import write_speedscope
+        from mltop.outputs.export.speedscope import write_speedscope
 
         with tempfile.TemporaryFile(dir=destination.folder) as scratch:
             return write_speedscope(whole, destination.write, scratch, window)
     if form == "csv":
-        from mltop.outputs.metrics_csv import write_csv
+        from mltop.outputs.export.metrics_csv import write_csv
 
         return write_csv(whole, destination.write)
-    from mltop.analysis.run.account import Account
     from mltop.outputs.html.report import render_report
+    from mltop.recording.account.account import Account
 
     account = Account(first)
     for snapshots in rounds:

@@ -21,7 +21,7 @@ from mltop.model.units import duration
 from mltop.recording.limits import RecordingError
 
 if TYPE_CHECKING:
-    from mltop.analysis.run.account import Account
+    from mltop.recording.account.account import Account
     from mltop.recording.reader import Recording
 
 _QUIET_S, _REDRAW_S = 0.5, 0.2
@@ -91,7 +91,7 @@ def read_rounds(
     recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str], *, title: str = "Reading"
 ) -> Iterator[Round]:
     """Return at least one round, with the time of lost snapshots as gaps. It shows its progress."""
-    from mltop.analysis.run.gaps import with_lost_time
+    from mltop.recording.account.gaps import with_lost_time
 
     rounds = _read_part(recording, since, until, hosts, title)
     return with_lost_time(rounds, lambda: any(map(shows_damage, recording.losses)))
@@ -123,7 +123,7 @@ def _note_hidden_alarm(snapshots: Round) -> Round:
 def read_account(
     recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str] = ()
 ) -> "Account":
-    from mltop.analysis.run.account import Account
+    from mltop.recording.account.account import Account
 
     rounds = read_rounds(recording, since, until, hosts)
     account = Account(next(rounds))

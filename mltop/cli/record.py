@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mltop.analysis.cluster.gathering import gather_findings, gather_transports
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
+from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports
 from mltop.feeds.feed import FeedError, RoundFeed
 from mltop.model.snapshot import Round
 from mltop.model.text import printable
@@ -26,7 +26,7 @@ from mltop.model.units import byte_count, duration, plural
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from mltop.analysis.run.hosts import HostAccounts
+    from mltop.recording.account.hosts import HostAccounts
     from mltop.recording.writer import Writer
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
@@ -68,7 +68,7 @@ def record(
 
     It runs for --duration, until the job of --pid or --slurm ends, or until it is interrupted.
     """
-    from mltop.analysis.run.hosts import HostAccounts, describe_absences
+    from mltop.recording.account.hosts import HostAccounts, describe_absences
     from mltop.recording.writer import Writer
 
     feed = open_headless_feed(watching, farewells=True)

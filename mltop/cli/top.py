@@ -21,7 +21,7 @@ from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNIN
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
-from mltop.outputs.gpustat import as_gpustat
+from mltop.outputs.export.gpustat import as_gpustat
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -192,11 +192,11 @@ def _print_json(snapshot: Snapshot, json_format: str) -> None:
 
 
 def print_table(snapshots: Round, *, attached: bool, ascii_only: bool) -> None:
-    from mltop.outputs.once import draw_once
-    from mltop.outputs.terminal import print_lines, terminal_width
+    from mltop.outputs.text.once import draw_once
+    from mltop.outputs.text.terminal import print_lines, terminal_width
 
     if snapshots[0].remote:
-        from mltop.outputs.cluster.once import draw_cluster_once
+        from mltop.outputs.text.cluster import draw_cluster_once
 
         lines = draw_cluster_once(snapshots, terminal_width())
     else:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mltop.analysis.rule_files import RulesError
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.rule_files import RulesError
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.collectors.dcgm import normalize_url
 from mltop.feeds.cluster.host_list import read_hosts
 from mltop.model.text import printable

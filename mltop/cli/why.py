@@ -57,9 +57,9 @@ def why(
     It watches for 10 s. A rank's PID brings in the other ranks of its job on this host, and --slurm or --hosts
     those on other hosts. With PATH, it diagnoses that recording instead, and --hosts chooses among its hosts.
     """
-    from mltop.analysis.verdict import judge
-    from mltop.outputs.terminal import print_lines, terminal_width
-    from mltop.outputs.why import as_report, draw_why
+    from mltop.diagnosis.verdict import judge
+    from mltop.outputs.text.terminal import print_lines, terminal_width
+    from mltop.outputs.text.why import as_report, draw_why
 
     if path:
         _check_options_for(path)
@@ -115,10 +115,10 @@ def _diagnose_recording(
     as_json: bool,
     ascii_only: bool,
 ) -> None:
-    from mltop.analysis.verdict import judge
-    from mltop.outputs.run import draw_run
-    from mltop.outputs.terminal import print_lines, terminal_width
-    from mltop.outputs.why import as_report
+    from mltop.diagnosis.verdict import judge
+    from mltop.outputs.text.run import draw_run
+    from mltop.outputs.text.terminal import print_lines, terminal_width
+    from mltop.outputs.text.why import as_report
 
     recording = open_recording(path)
     account = read_account(recording, since, until, choose_hosts(recording, hosts))

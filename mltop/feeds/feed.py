@@ -12,7 +12,7 @@ from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Round, Snapshot
 
 if TYPE_CHECKING:
-    from mltop.analysis.cluster.facts import Facts
+    from mltop.diagnosis.cluster.facts import Facts
     from mltop.model.capture import Capture
 
 

@@ -35,7 +35,7 @@ def open_feed(
     from mltop.collectors.nvml.collector import NvmlCollector
 
     (nvml := NvmlCollector()).start()  # the driver gets ready while the rest of mltop loads
-    from mltop.feeds.live import LiveFeed
-    from mltop.feeds.machine import MachineOptions
+    from mltop.feeds.live.feed import LiveFeed
+    from mltop.feeds.live.machine import MachineOptions
 
     return LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100, nvml))

@@ -8,6 +8,8 @@ from mltop.model.record import Record, doc
 
 # PIDs are reused, so a process is its PID and its start time.
 ProcessKey = tuple[int, datetime]
+# The roles of a job that take no training steps.
+SERVERS = ("ps", "server", "scheduler", "evaluator")
 
 
 class GpuUse(Record, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@ from typing import Annotated
 from mltop.model.record import Record, doc
 
 LIVE_WINDOW_S = 10
+NO_FRAMES = "(no Python frames)"
 # In the order of a training step, which is the order of every bar.
 PHASES = {
     "data": "Loading or waiting for input",

@@ -9,7 +9,6 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 
 from mltop.feeds.feed import RoundFeed
-from mltop.outputs.palette import Palette
 from mltop.tui.captures import Captures
 from mltop.tui.cluster.playback import ClusterPlayback
 from mltop.tui.cluster.screen import ClusterScreen
@@ -24,6 +23,7 @@ from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
+from mltop.views.palette import Palette
 
 
 class Arrived(Message):

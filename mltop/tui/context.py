@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from mltop.feeds.feed import Commands, RoundFeed
-from mltop.outputs.palette import Palette
 from mltop.tui.captures import Captures
 from mltop.tui.playback import Playback
 from mltop.tui.replay.playback import Replay
 from mltop.tui.settings import Settings
+from mltop.views.palette import Palette
 
 
 class Context(NamedTuple):

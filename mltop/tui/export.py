@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.trace import write_chrome
+from mltop.outputs.export.trace import write_chrome
 
 
 def write_trace(snapshots: Iterable[Snapshot]) -> Path:

@@ -6,12 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.feeds.feed import RoundFeed
+from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs.cluster.picture import picture_of
 from mltop.tui.courteous_loop import CourteousLoop
 from mltop.tui.playback import Arrival
+from mltop.views.cluster.picture import picture_of
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
 _SHOWN_S = 0.1

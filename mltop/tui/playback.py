@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mltop.analysis.history import History
+from mltop.model.history import History
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs.cluster.picture import Picture
+from mltop.views.cluster.picture import Picture
 
 
 class Arrival(NamedTuple):

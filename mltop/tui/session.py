@@ -9,7 +9,7 @@ import sys
 import threading
 from types import FrameType
 
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.feeds.feed import RoundFeed
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox

@@ -5,8 +5,8 @@ import itertools
 import random
 import statistics
 
-from mltop.analysis.profiles import Profiles
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.profiles import Profiles
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.process import Process
 from mltop.model.readings import CounterDump, Frame, LocalCounter, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot

@@ -1,8 +1,8 @@
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.calls import name_op
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.calls import name_op
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.readings import Frame
 
 PACKAGES = "/venv/lib/python3.11/site-packages"

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis import history
+from mltop.model import history
 from mltop.model.snapshot import Host
 from tests.outputs import made
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.jobs import arrange
-from mltop.analysis.places import VARIABLES, find_places
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.jobs.grouping import arrange
+from mltop.analysis.jobs.identity import VARIABLES, find_places
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse, Process
 from mltop.model.readings import GpuClient, GpuReading, ProcessReading, Readings

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.native.profile import native_profile
-from mltop.analysis.native.symbols import is_native, without_overload
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.native.profile import native_profile
+from mltop.analysis.profile.native.symbols import is_native, without_overload
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.collectors.stacks.native_output import parse_recording
 from mltop.model.readings import Frame
 

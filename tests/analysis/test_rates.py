@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.rates import Count, Rates, RowRates, mean, total
+from mltop.analysis.rates import Count, Rates, RowRates
+from mltop.model.arithmetic import mean, total
 
 
 def test_a_rate_uses_the_sources_own_read_times():

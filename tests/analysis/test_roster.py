@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.process import Owner
 from mltop.model.readings import Readings
 from tests.analysis.test_jobs import GROUP, NOW, SPAWNED, process, tf

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.rule_files import FILE_LIMIT_BYTES, RulesError, read_rules
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, RulesError, read_rules
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.readings import Frame
 
 CLEAN = '[[rules]]\nid = "shards"\nfile = "pipeline/*.py"\nfunction = "read_*"\nphase = "data"\nop = "{function}"\n'

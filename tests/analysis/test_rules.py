@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.rulebook import load_rulebook
 from tools.capture_stacks import STACKS, read_stack
 
 CASES = {

@@ -1,7 +1,7 @@
 import pytest
 
-from mltop.analysis.profiles import Profiles
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.profiles import Profiles
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.process import Process
 from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot

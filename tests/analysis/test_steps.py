@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from mltop.analysis.rulebook import load_rulebook
-from mltop.analysis.steps.counters import CounterNames
-from mltop.analysis.steps.source import runs_once
-from mltop.analysis.steps.trail import MOST_VISITS, Trail
+from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.steps.counters import CounterNames
+from mltop.analysis.profile.steps.source import runs_once
+from mltop.analysis.profile.steps.trail import MOST_VISITS, Trail
 from mltop.collectors.stacks.counters import parse_counters
 from mltop.model.readings import Frame, LocalCounter, Span
 from tests.analysis.simulated_loops import (

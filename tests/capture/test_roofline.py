@@ -8,9 +8,9 @@ import pytest
 
 from mltop.analysis.capture.peaks import peak_of
 from mltop.analysis.capture.summary import join
-from mltop.outputs.capture.text import draw_capture
 from mltop.outputs.html.capture import capture_report
-from mltop.outputs.lines import text_of
+from mltop.outputs.text.capture import draw_capture
+from mltop.views.lines import text_of
 from tests.capture.synthetic import ALL_REDUCE, FILL, H100, SyntheticTrace, summary_of, training_trace
 
 SQUARE = (1000, 1000)

@@ -16,8 +16,8 @@ import pytest
 from mltop.collectors.stacks.native_guard import read_status
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.live import LiveFeed
-from mltop.feeds.machine import MachineOptions
+from mltop.feeds.live.feed import LiveFeed
+from mltop.feeds.live.machine import MachineOptions
 from mltop.model.native import NATIVE_WARNING
 from tests import needs
 from tests.jobs.truth import marked_site

@@ -162,7 +162,7 @@ def test_hostile_arguments_stay_text_and_secrets_are_masked(programs):
 def test_textual_is_loaded_only_to_draw(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "mltop", arguments]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "mltop.feeds.live" in imported
+    assert "mltop.feeds.live.feed" in imported
     assert "textual" not in imported
 
 

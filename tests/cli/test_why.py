@@ -1,4 +1,4 @@
-"""`mltop why` on real jobs. Thresholds are tested in `tests/analysis/findings`, and hit rates are a benchmark."""
+"""`mltop why` on real jobs. Thresholds are tested in `tests/diagnosis`, and hit rates are a benchmark."""
 
 import json
 import os

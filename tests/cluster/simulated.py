@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mltop.analysis.cluster.summary import summarize
+from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import RANKS, Seat

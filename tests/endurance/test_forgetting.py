@@ -2,9 +2,9 @@
 
 import pickle
 
-from mltop.analysis.attribution import Attribution
-from mltop.analysis.findings.past import Past
-from mltop.analysis.recurrence import Recurrences
+from mltop.analysis.profile.attribution import Attribution
+from mltop.analysis.profile.recurrence import Recurrences
+from mltop.diagnosis.past import Past
 from mltop.model.readings import Frame, Span
 from tests.outputs import made
 

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.model.link import Link
-from mltop.outputs.metrics_csv import write_csv
+from mltop.outputs.export.metrics_csv import write_csv
 from tests.outputs.made import gpu, process, rank, snapshot
 
 PROMISED = """

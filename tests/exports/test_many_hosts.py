@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from mltop.outputs.metrics_csv import write_csv
-from mltop.outputs.speedscope import write_speedscope
-from mltop.outputs.trace import write_chrome
+from mltop.outputs.export.metrics_csv import write_csv
+from mltop.outputs.export.speedscope import write_speedscope
+from mltop.outputs.export.trace import write_chrome
 from tests.made_rounds import HOSTS, at, down, during, late, node, rounds, with_finding
 
 

@@ -1,6 +1,6 @@
 import io
 
-from mltop.outputs.spool import Spool
+from mltop.outputs.export.spool import Spool
 
 
 def test_streams_come_back_whole_and_apart():

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 import pytest
 
-from mltop.analysis.history import MOST_SNAPSHOTS
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.feeds.replay.player import Player
+from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Host, Snapshot
 from mltop.recording.reader import Recording
 from mltop.recording.writer import Writer

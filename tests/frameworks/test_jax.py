@@ -1,7 +1,7 @@
 import pytest
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.model.readings import Frame
 from tests import needs
 from tests.jobs.timers import read_steps

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from mltop.outputs.lines import text_of
-from mltop.outputs.link_facts import link_lines
-from mltop.outputs.link_table import LinkRow, link_columns
-from mltop.outputs.notices import find_notices
+from mltop.views.lines import text_of
+from mltop.views.link_facts import link_lines
+from mltop.views.link_table import LinkRow, link_columns
+from mltop.views.notices import find_notices
 from tests.network.watch import Watch, read, troubles
 from tests.running import run, snapshot
 from tests.standin.fabric import add_function, add_interface, add_port, add_stacked, add_veth, write

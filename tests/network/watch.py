@@ -5,12 +5,12 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.collectors.netdev import NetdevCollector
 from mltop.collectors.rdma.collector import RdmaCollector
 from mltop.model.readings import Readings
-from mltop.outputs.link_tree import link_rows
+from mltop.views.link_tree import link_rows
 
 
 class Watch:

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mltop.model.profile import PHASES
-from mltop.outputs.bars import labelled_phase_bar, legend, meter, phase_bar, sparkline
-from mltop.outputs.lines import text_of, width_of
-from mltop.outputs.palette import PHASE_LOOKS
+from mltop.views.bars import labelled_phase_bar, legend, meter, phase_bar, sparkline
+from mltop.views.lines import text_of, width_of
+from mltop.views.palette import PHASE_LOOKS
 
 
 def test_a_meter_stays_within_its_track_and_is_absent_without_a_figure():

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from mltop.analysis.capture.summary import join
-from mltop.outputs.capture.figures import exact_time
-from mltop.outputs.capture.names import short_kernel
-from mltop.outputs.capture.text import draw_capture
-from mltop.outputs.lines import text_of
-from mltop.outputs.palette import Palette
+from mltop.outputs.text.capture import draw_capture
+from mltop.views.capture.figures import exact_time
+from mltop.views.capture.names import short_kernel
+from mltop.views.lines import text_of
+from mltop.views.palette import Palette
 from tests.capture import synthetic
 from tests.outputs import captures
 from tests.outputs.captures import of, op, point, roofline

@@ -1,7 +1,7 @@
 import pytest
 
-from mltop.outputs.columns import EXTRA, Column, draw_table, lay_out
-from mltop.outputs.lines import plain, text_of, width_of
+from mltop.views.columns import EXTRA, Column, draw_table, lay_out
+from mltop.views.lines import plain, text_of, width_of
 
 
 def column(title, width, priority, **options):

@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.model.finding import Evidence, Finding, Standstill, Unchecked
-from mltop.outputs.findings import finding_lines, unchecked_lines
-from mltop.outputs.lines import text_of, width_of
+from mltop.views.findings import finding_lines, unchecked_lines
+from mltop.views.lines import text_of, width_of
 from tests.outputs.made import NOW
 
 BARE = Finding(id="a", kind="stalled", severity="critical", since=NOW, summary="It hangs.", advice="Look.", host="node")

@@ -1,4 +1,4 @@
-from mltop.analysis.history import MOST_PROCESS_ENTRIES, MOST_SNAPSHOTS, History
+from mltop.model.history import MOST_PROCESS_ENTRIES, MOST_SNAPSHOTS, History
 from tests.outputs.made import process, snapshot
 
 

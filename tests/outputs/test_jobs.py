@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.model.process import TcpPeer
-from mltop.outputs.lines import text_of
-from mltop.outputs.once import draw_once
+from mltop.outputs.text.once import draw_once
+from mltop.views.lines import text_of
 from tests.tui.scripted import RANKS, demo
 
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from mltop.outputs.lines import dim, fit, head, join, join_fitting, plain, spread, tail, text_of, wrap
+from mltop.views.lines import dim, fit, head, join, join_fitting, plain, spread, tail, text_of, wrap
 
 TEXT = st.text("ab [/]\x1b\n\té\u0301語😀❤\ufe0f\u200d\udcff", max_size=12)
 LINES = st.lists(st.tuples(TEXT, st.sampled_from(["", "dim"])), max_size=4)

@@ -5,8 +5,8 @@ from mltop.model.job import Job
 from mltop.model.link import Link, LinkTrouble
 from mltop.model.nccl import Ras, RasCommunicator, RasRank
 from mltop.model.snapshot import Source
-from mltop.outputs.lines import text_of
-from mltop.outputs.notices import Notice, explain_no_activity, explain_no_gpu, explain_no_process, find_notices
+from mltop.views.lines import text_of
+from mltop.views.notices import Notice, explain_no_activity, explain_no_gpu, explain_no_process, find_notices
 from tests.outputs.made import gpu, snapshot
 from tests.outputs.test_findings import BARE
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mltop.outputs.process_rows import process_rows, short_command
+from mltop.views.process_rows import process_rows, short_command
 from tests.outputs.made import process, rank
 
 LAUNCHER = process(50, job="job", role="launcher")

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from mltop.model.finding import Finding
 from mltop.model.link import Link
 from mltop.model.profile import TimedStack
-from mltop.outputs.tracks import Window
+from mltop.outputs.export.tracks import Window
 from tests.outputs.made import NOW, gpu, rank, snapshot
 from tests.outputs.traces import assert_nested, trace_of
 

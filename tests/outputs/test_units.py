@@ -1,8 +1,8 @@
 import pytest
 
 from mltop.model import units
-from mltop.outputs import figures as shown
-from mltop.outputs.lines import text_of
+from mltop.views import figures as shown
+from mltop.views.lines import text_of
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,16 @@ import re
 
 import pytest
 
-from mltop.analysis.cluster.gathering import gather_transports, gather_unchecked
-from mltop.analysis.run.hosts import describe_absences
+from mltop.diagnosis.cluster.gathering import gather_transports, gather_unchecked
 from mltop.model.link import Link
 from mltop.model.process import TcpPeer
 from mltop.model.snapshot import Source
-from mltop.outputs.gpu_health import describe_unattributed
-from mltop.outputs.link_facts import find_gaps
-from mltop.outputs.notices import find_notices
+from mltop.recording.account.hosts import describe_absences
+from mltop.views.gpu_health import describe_unattributed
+from mltop.views.link_facts import find_gaps
+from mltop.views.notices import find_notices
 from tests import made_rounds
-from tests.analysis.findings import simulated as sim
+from tests.diagnosis import simulated as sim
 from tests.outputs import made
 
 PEER = TcpPeer(address="192.0.2.8", local=False, connections=2, tx_bytes_per_s=50e6, rx_bytes_per_s=50e6)

@@ -4,8 +4,8 @@ import io
 import json
 from collections import Counter, defaultdict
 
-from mltop.outputs.trace import write_chrome
-from mltop.outputs.tracks import WHOLE
+from mltop.outputs.export.trace import write_chrome
+from mltop.outputs.export.tracks import WHOLE
 
 
 def trace_of(snapshots, window=WHOLE):

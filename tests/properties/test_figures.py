@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.rates import Count, Rates, mean, total, whole
+from mltop.analysis.rates import Count, Rates
 from mltop.model import units
+from mltop.model.arithmetic import mean, total, whole
 
 SCALES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "us": 1e-6, "ms": 1e-3, "s": 1}
 SCALES |= {f"{prefix}B/s": 1000**power for power, prefix in enumerate(["", *"kMGT"])}

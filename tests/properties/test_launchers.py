@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.launchers import NAMES, declared_place
+from mltop.analysis.jobs.launchers import NAMES, declared_place
 from tests.properties.generators import altered
 
 LAUNCHERS = [

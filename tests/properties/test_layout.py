@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from mltop.outputs.bars import meter, sparkline
-from mltop.outputs.capture.names import op_within, without_middle
-from mltop.outputs.columns import EXTRA, Column, draw_table, lay_out
-from mltop.outputs.lines import fit, plain, spread, text_of, width_of, wrap
+from mltop.views.bars import meter, sparkline
+from mltop.views.capture.names import op_within, without_middle
+from mltop.views.columns import EXTRA, Column, draw_table, lay_out
+from mltop.views.lines import fit, plain, spread, text_of, width_of, wrap
 from tests.properties.generators import costly, foreign_text, pieces
 
 lines = st.lists(st.tuples(foreign_text, st.sampled_from(["", "dim"])), max_size=3)

@@ -13,14 +13,14 @@ from mltop.model.codec import encode
 from mltop.model.process import Process
 from mltop.model.profile import Stack, StackFrame, TimedStack
 from mltop.model.snapshot import Host, Snapshot
-from mltop.outputs.lines import text_of, width_of
-from mltop.outputs.metrics import render_metrics
-from mltop.outputs.once import draw_once
+from mltop.outputs.export.metrics import render_metrics
+from mltop.outputs.text.once import draw_once
 from mltop.recording.limits import LINE_BYTES, SEGMENT_LINES, RecordingError
 from mltop.recording.packing import Packer
 from mltop.recording.reader import Recording
 from mltop.recording.unpacking import Unpacker
 from mltop.recording.zstd import zstd
+from mltop.views.lines import text_of, width_of
 from tests.properties.generators import altered, costly, damaged, line_ends
 from tests.recordings import START, read, record
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.attribution import Attributor
-from mltop.analysis.rule_files import FILE_LIMIT_BYTES, MOST_RULES, RuleEntry, RulesError, read_rules
-from mltop.analysis.rulebook import Rulebook, file_pattern
+from mltop.analysis.profile.attribution import Attributor
+from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, MOST_RULES, RuleEntry, RulesError, read_rules
+from mltop.analysis.profile.rulebook import Rulebook, file_pattern
 from mltop.model.profile import PHASES
 from mltop.model.readings import Frame
 from tests.properties.generators import any_case, byte_order_marks, costly, damaged, line_ends, pieces

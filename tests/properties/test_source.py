@@ -5,8 +5,8 @@ import ast
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.calls import name_op, without_comment
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.calls import name_op, without_comment
+from mltop.analysis.profile.rulebook import load_rulebook
 from tests.properties.generators import foreign_text, pieces
 
 strings = pieces("a", "#", "fake(", " ", "'", '"', "\\", most=4).map(repr)

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.attribution import Attribution
-from mltop.analysis.breakdown import build_profile
-from mltop.analysis.native.symbols import interpret
-from mltop.analysis.origins import Origins
-from mltop.analysis.rulebook import Rulebook
-from mltop.analysis.samples import Thread, TrailingSamples
+from mltop.analysis.profile.attribution import Attribution
+from mltop.analysis.profile.breakdown import build_profile
+from mltop.analysis.profile.native.symbols import interpret
+from mltop.analysis.profile.origins import Origins
+from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.samples import Thread, TrailingSamples
 from mltop.collectors.stacks.chrometrace import parse_window
 from mltop.collectors.stacks.counters import parse_counters
 from mltop.collectors.stacks.native_output import parse_recording

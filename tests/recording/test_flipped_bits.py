@@ -12,7 +12,7 @@ from mltop.cli.reading import read_account, read_rounds
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.model.codec import encode
-from mltop.outputs.metrics_csv import write_csv
+from mltop.outputs.export.metrics_csv import write_csv
 from mltop.recording.limits import RecordingError
 from mltop.recording.reader import Recording
 from mltop.recording.trailer import read_trailer

@@ -6,7 +6,7 @@ import sys
 import time
 from datetime import datetime, timedelta, timezone
 
-from mltop.feeds.nccl import NcclWatch
+from mltop.feeds.live.nccl import NcclWatch
 from mltop.model.job import Job
 from mltop.model.process import Process
 from mltop.model.snapshot import Host, Snapshot

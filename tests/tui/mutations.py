@@ -9,8 +9,7 @@ from mltop.feeds.feed import FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.model.codec import encode
-from mltop.outputs.once import draw_once
-from mltop.outputs.palette import Palette
+from mltop.outputs.text.once import draw_once
 from mltop.recording.reader import Recording
 from mltop.tui.captures import Captures
 from mltop.tui.context import Context
@@ -23,6 +22,7 @@ from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.settings import Settings
+from mltop.views.palette import Palette
 
 TEXTS = ["", " ", "\x1b]0;x\x07\x1b[2J\x9b", "[/b][red]{0}%s", "語\u202e\n" * 30, "launcher", "loader", "data", "ok"]
 TEXTS += ["critical", "stalled", "down", "9" * 30]

@@ -12,16 +12,12 @@ import pytest
 from msgspec.structs import replace
 from rich.cells import cell_len
 
-from mltop.analysis.cluster.summary import summarize
+from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.feed import FeedError
 from mltop.model.codec import encode
 from mltop.model.profile import Op
 from mltop.model.snapshot import Remote, Snapshot
-from mltop.outputs.cluster.cells import GPU_FIGURES, RANK_FIGURES
-from mltop.outputs.cluster.once import draw_cluster_once
-from mltop.outputs.cluster.picture import picture_of
-from mltop.outputs.lines import text_of
-from mltop.outputs.palette import Palette
+from mltop.outputs.text.cluster import draw_cluster_once
 from mltop.recording.checks import check_snapshot
 from mltop.tui.captures import Captures
 from mltop.tui.cluster.playback import ClusterPlayback
@@ -29,6 +25,10 @@ from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.context import Context
 from mltop.tui.playback import Arrival
 from mltop.tui.settings import Settings
+from mltop.views.cluster.cells import GPU_FIGURES, RANK_FIGURES
+from mltop.views.cluster.picture import picture_of
+from mltop.views.lines import text_of
+from mltop.views.palette import Palette
 from tests.outputs import captures, made
 from tests.recordings import record_rounds
 from tests.running import MLTOP

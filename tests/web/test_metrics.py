@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mltop.model.gpu import MigInstance, Xid
 from mltop.model.snapshot import Remote
-from mltop.outputs.metrics import render_metrics
+from mltop.outputs.export.metrics import render_metrics
 from tests import needs
 from tests.outputs import made
 from tests.recordings import played

@@ -4,8 +4,8 @@ from urllib.parse import quote
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from mltop.outputs.export.metrics import render_metrics
 from mltop.outputs.html.report import render_report
-from mltop.outputs.metrics import render_metrics
 from tests import needs
 from tests.made_rounds import DOWN, HOSTS, account, down, during, late, node, rounds, with_finding
 from tests.outputs import made

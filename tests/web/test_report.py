@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 from selenium.webdriver import ActionChains, Keys
 
-from mltop.analysis.run.account import Account
 from mltop.model.profile import StackFrame, TimedStack
 from mltop.model.text import printable
 from mltop.outputs.html.live import render_live
 from mltop.outputs.html.report import render_report
+from mltop.recording.account.account import Account
 from tests.made_rounds import with_finding
 from tests.outputs import made
 from tests.recordings import played

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from mltop.analysis.rates import rounded
+from mltop.model.arithmetic import rounded
 from mltop.model.process import Process, ProcessKey, TcpPeer
 from mltop.model.readings import ConnectionReading, TcpSocket
 

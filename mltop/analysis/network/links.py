@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from mltop.analysis.network.health import WINDOW_S, HealthHistory
 from mltop.analysis.network.troubles import has_carried_traffic
-from mltop.analysis.rates import Count, Rates, rounded, total, whole
+from mltop.analysis.rates import Count, Rates
+from mltop.model.arithmetic import rounded, total, whole
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
 from mltop.model.readings import GpuPath, LinkReading, Readings

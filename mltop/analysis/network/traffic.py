@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
 
-from mltop.analysis.jobs import rank_order
+from mltop.analysis.jobs.grouping import rank_order
 from mltop.analysis.network.links import OwnRates
-from mltop.analysis.rates import whole
+from mltop.model.arithmetic import whole
 from mltop.model.job import Job
 from mltop.model.link import Link, LinkUser
 from mltop.model.process import Process

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from mltop.analysis.cluster.diagnosis import ClusterDiagnosis
-from mltop.analysis.findings.diagnosis import WINDOW_S
+from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
+from mltop.diagnosis.diagnosis import WINDOW_S
 from mltop.feeds.cluster.commands import RemoteCommands
 from mltop.feeds.cluster.connections import Connections
 from mltop.feeds.cluster.member import Member

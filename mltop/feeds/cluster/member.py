@@ -7,11 +7,11 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from mltop import __version__
-from mltop.analysis.cluster.facts import Facts
-from mltop.analysis.cluster.summary import summarize
+from mltop.diagnosis.cluster.facts import Facts
 from mltop.feeds.cluster.clock import Clock, on_our_clock
 from mltop.feeds.cluster.failures import GARBAGE, Failure, quote
 from mltop.feeds.cluster.protocol import Hello, Ready, Report
+from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from mltop.model.units import duration
 

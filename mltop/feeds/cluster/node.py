@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 import psutil
 
 from mltop import __version__
-from mltop.analysis.cluster.summary import summarize
-from mltop.analysis.rule_files import RulesError
+from mltop.analysis.profile.rule_files import RulesError
 from mltop.analysis.selection import Selection, SlurmScope
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
+from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import Seat
 from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed

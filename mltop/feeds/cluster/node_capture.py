@@ -10,10 +10,10 @@ from typing import IO
 import msgspec
 import psutil
 
-from mltop.feeds.capture import Captures, choose_targets
 from mltop.feeds.cluster.pieces import split
 from mltop.feeds.cluster.protocol import Arm, Armed, Finished, Piece, Start, ToHub
 from mltop.feeds.feed import FeedError
+from mltop.feeds.live.capture import Captures, choose_targets
 from mltop.hook.mltop_capture.protocol import ARMED_S
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from mltop.analysis.cluster.facts import Facts
+from mltop.diagnosis.cluster.facts import Facts
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 

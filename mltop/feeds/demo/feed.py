@@ -10,15 +10,15 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
-from mltop.analysis.attachment import Attachment
 from mltop.analysis.averages import Averages
-from mltop.analysis.cluster.facts import Facts
-from mltop.analysis.findings.diagnosis import Diagnosis
-from mltop.analysis.nccl.joining import NcclJoin
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.network.nccl.joining import NcclJoin
 from mltop.analysis.network.per_step import StepTraffic
-from mltop.analysis.profiles import Profiles
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.profiles import Profiles
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.analysis.selection import select, with_peers
+from mltop.diagnosis.cluster.facts import Facts
+from mltop.diagnosis.diagnosis import Diagnosis
 from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
 from mltop.feeds.demo.script import SCRIPT, WARM_UP_S, Seat

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
-from mltop.analysis.history import History
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.outline import Outline
 from mltop.feeds.replay.reel import Reel
+from mltop.model.history import History
 from mltop.model.rounds import interval_of, time_of
 from mltop.model.snapshot import Round
 from mltop.recording.limits import RecordingError

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from mltop.analysis.history import MOST_PROCESS_ENTRIES, MOST_SNAPSHOTS, History
 from mltop.feeds.replay.excerpt import Excerpt
+from mltop.model.history import MOST_PROCESS_ENTRIES, MOST_SNAPSHOTS, History
 from mltop.model.snapshot import Round
 
 _PARTS = 5  # to be quick, a seek reads only the last of so many parts of the history. `fill` brings the rest.

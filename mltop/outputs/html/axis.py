@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from mltop.analysis.run.buckets import Bucket, grouped
 from mltop.model.run import Run
+from mltop.recording.account.buckets import Bucket, grouped
 
 WIDTH = 1000
 _POINTS, _MOST_TICKS = 200, 5

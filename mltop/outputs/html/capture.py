@@ -6,9 +6,16 @@ from collections.abc import Iterator
 from mltop import __version__
 from mltop.model.capture import Capture, CapturedProcess, Roofline
 from mltop.model.units import flop_rate, plural
-from mltop.outputs.capture.figures import ABOUT_NCCL, by_host_time, exact_share, exact_time, part
-from mltop.outputs.capture.names import process_name, spans_hosts
-from mltop.outputs.capture.roofline import (
+from mltop.outputs.html import capture_tables as tables
+from mltop.outputs.html.document import document
+from mltop.outputs.html.header import heading, tile_row
+from mltop.outputs.html.markup import Content, Html, clip, tag
+from mltop.outputs.html.parts import DASH, figure, note, section
+from mltop.outputs.html.roofline import roofline_plot
+from mltop.outputs.text.capture import captured, describe_capture, notes
+from mltop.views.capture.figures import ABOUT_NCCL, by_host_time, exact_share, exact_time, part
+from mltop.views.capture.names import process_name, spans_hosts
+from mltop.views.capture.roofline import (
     NOTHING_COUNTED,
     describe_counted,
     describe_rate,
@@ -17,14 +24,7 @@ from mltop.outputs.capture.roofline import (
     rate_basis,
     rate_text,
 )
-from mltop.outputs.capture.tables import DeviceRow
-from mltop.outputs.capture.text import captured, describe_capture, notes
-from mltop.outputs.html import capture_tables as tables
-from mltop.outputs.html.document import document
-from mltop.outputs.html.header import heading, tile_row
-from mltop.outputs.html.markup import Content, Html, clip, tag
-from mltop.outputs.html.parts import DASH, figure, note, section
-from mltop.outputs.html.roofline import roofline_plot
+from mltop.views.capture.tables import DeviceRow
 
 # Rows before the first fold.
 _OPS, _HOST_OPS, _KERNELS, _PROCESSES, _POINTS, _OWN_OPS = 20, 10, 15, 32, 8, 8

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from mltop.model.capture import Capture, CapturedProcess, Kernel, Roofline, RooflinePoint, TimedOp
 from mltop.model.units import flop_rate, plural
-from mltop.outputs.capture.figures import DEVICE_PARTS, device_shares, exact_share, exact_time, op_rates, part, per_byte
-from mltop.outputs.capture.names import short_kernel, short_op, spans_hosts
-from mltop.outputs.capture.roofline import intensity, marks, mfu_text, rate, rate_text, share_of_roof
-from mltop.outputs.capture.tables import DeviceRow
 from mltop.outputs.html.markup import Content, Html, clip, tag, whole_text
 from mltop.outputs.html.parts import DASH, Column, Form, Table, colour_of, dim, figure, legend, stacked_bar, swatch
 from mltop.outputs.html.roofline import kind_colour
+from mltop.views.capture.figures import DEVICE_PARTS, device_shares, exact_share, exact_time, op_rates, part, per_byte
+from mltop.views.capture.names import short_kernel, short_op, spans_hosts
+from mltop.views.capture.roofline import intensity, marks, mfu_text, rate, rate_text, share_of_roof
+from mltop.views.capture.tables import DeviceRow
 
 Row = TypeVar("Row")
 Cell = tuple[Column, Callable[[Any], Content]]

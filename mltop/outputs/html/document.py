@@ -8,7 +8,7 @@ from importlib.resources import files
 from rich.color import Color
 
 from mltop.outputs.html.markup import Content, Html, markup, tag
-from mltop.outputs.palette import PHASE_LOOKS
+from mltop.views.palette import PHASE_LOOKS
 
 
 def document(title: str, content: Content, *, live: bool = False) -> str:

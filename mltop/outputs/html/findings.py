@@ -4,17 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mltop.analysis.verdict import judge
+from mltop.diagnosis.verdict import judge
 from mltop.model.finding import SEVERITIES, Evidence, Finding, Unchecked
 from mltop.model.run import Run
 from mltop.model.snapshot import Round
-from mltop.outputs.findings import concerned, evidence_figure, standing_in, who_stands
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import DASH, dim, known, left_out, moment, section
-from mltop.outputs.run import lasted
-from mltop.outputs.verdict import word_verdict
+from mltop.outputs.text.run import lasted
+from mltop.views.findings import concerned, evidence_figure, standing_in, who_stands
+from mltop.views.verdict import word_verdict
 
 _MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 16
 

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mltop.analysis.run.spent import Place
 from mltop.model.profile import PHASES, StackFrame
 from mltop.model.units import duration
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.parts import colour_of, for_script, known, note
+from mltop.recording.account.spent import Place
 
 _MOST_NODES, _OUTER, _INNER = 1500, 30, 50
 _LEAST_SHARE = 1e-4

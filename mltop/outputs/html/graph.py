@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from mltop.analysis.run.buckets import Bucket
 from mltop.model.finding import Finding
 from mltop.outputs.html.axis import WIDTH, Axis, Point
 from mltop.outputs.html.marks import marks, onsets
 from mltop.outputs.html.markup import Content, Html, tag
 from mltop.outputs.html.parts import Form, for_script, known, legend, swatch
+from mltop.recording.account.buckets import Bucket
 
 _HEIGHT = 100
 

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from operator import methodcaller
 
-from mltop.analysis.findings.words import job_name
-from mltop.analysis.run.episodes import names, names_job
-from mltop.analysis.run.job import JobAccount
-from mltop.analysis.run.steps import mean_step_s
+from mltop.diagnosis.words import job_name
 from mltop.model.profile import PHASES, Op
 from mltop.model.run import BUDGET, JobRun, Member, Run
 from mltop.model.units import duration, estimate, percent, ranges, short_site
@@ -29,9 +26,12 @@ from mltop.outputs.html.parts import (
     stacked_bar,
     swatch,
 )
-from mltop.outputs.op_table import share
-from mltop.outputs.process_rows import shorten_command
-from mltop.outputs.run import HIDDEN_COLLECTIVES, ending
+from mltop.outputs.text.run import HIDDEN_COLLECTIVES, ending
+from mltop.recording.account.episodes import names, names_job
+from mltop.recording.account.job import JobAccount
+from mltop.recording.account.steps import mean_step_s
+from mltop.views.op_table import share
+from mltop.views.process_rows import shorten_command
 
 _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 

@@ -2,8 +2,6 @@
 
 from datetime import datetime
 
-from mltop.analysis.run.account import Account
-from mltop.analysis.run.episodes import gather_episodes
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.document import document
@@ -13,6 +11,8 @@ from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import moment, note, section
 from mltop.outputs.html.present import cluster_section, present_section
 from mltop.outputs.html.report import run_sections, title_of
+from mltop.recording.account.account import Account
+from mltop.recording.account.episodes import gather_episodes
 
 
 def render_live(account: Account | None, interval_s: float) -> str:

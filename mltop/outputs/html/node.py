@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterable
 from operator import methodcaller
 
-from mltop.analysis.run.account import MOST_HOSTS_APART, SPREAD, Account
 from mltop.model.run import Run
 from mltop.model.units import byte_rate, percent, size
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.graph import Graphs, Series
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.parts import Form, known, left_out, note, section
+from mltop.recording.account.account import MOST_HOSTS_APART, SPREAD, Account
 
 _MOST_GPUS, _COLOURS = 16, 8
 

@@ -9,7 +9,7 @@ from mltop.model.profile import PHASES
 from mltop.model.run import BUDGET
 from mltop.model.units import plural
 from mltop.outputs.html.markup import Content, Html, clip, markup, tag
-from mltop.outputs.op_table import share
+from mltop.views.op_table import share
 
 T = TypeVar("T")
 Form = Callable[[float], str]

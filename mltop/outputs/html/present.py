@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-from mltop.analysis.cluster.gathering import gather_findings, gather_transports
-from mltop.analysis.peers import gpu_util
-from mltop.analysis.rates import total
+from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports
+from mltop.model.arithmetic import total
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import byte_rate, estimate, gib, percent, ranges, size
-from mltop.outputs.gpu_health import worst_trouble
-from mltop.outputs.gpu_table import short_name
 from mltop.outputs.html.findings import cards, verdict
 from mltop.outputs.html.hosts import hosts_now
 from mltop.outputs.html.markup import Content, Html, clip, tag
@@ -31,8 +28,11 @@ from mltop.outputs.html.parts import (
     section,
     stacked_bar,
 )
-from mltop.outputs.notices import explain_no_gpu, find_notices
-from mltop.outputs.process_rows import by_gpu, process_rows, short_command
+from mltop.views.gpu_health import worst_trouble
+from mltop.views.gpu_table import short_name
+from mltop.views.notices import explain_no_gpu, find_notices
+from mltop.views.outliers import gpu_util
+from mltop.views.process_rows import by_gpu, process_rows, short_command
 
 _MOST_ROWS, _MOST_NOTICES = 128, 12
 _LOOKS = {"fault": "critical", "warning": "warning"}

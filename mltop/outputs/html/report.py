@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 from mltop import __version__
-from mltop.analysis.run.account import Account
-from mltop.analysis.run.episodes import gather_episodes
 from mltop.model.run import JobRun, Run
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.document import document
@@ -15,6 +13,8 @@ from mltop.outputs.html.job import job_card
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.node import node_section
 from mltop.outputs.html.parts import left_out, section
+from mltop.recording.account.account import Account
+from mltop.recording.account.episodes import gather_episodes
 
 _MOST_JOBS, _MOST_LOSSES = 8, 20
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from mltop.model.capture import Roofline
 from mltop.model.units import byte_rate, flop_rate, plural
-from mltop.outputs.capture.figures import exact_time, per_byte
-from mltop.outputs.capture.names import short_op
-from mltop.outputs.capture.roofline import Scale, Spot, intensity_tick, rate_tick, ridge, roof, scales, spots
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import legend, swatch
+from mltop.views.capture.figures import exact_time, per_byte
+from mltop.views.capture.names import short_op
+from mltop.views.capture.roofline import Scale, Spot, intensity_tick, rate_tick, ridge, roof, scales, spots
 
 _COLOURS = {"matmul": "s0", "convolution": "s2", "attention": "s3"}
 # In pixels, as page.css has them. Labels are kept apart at each of the widths that the plot can have.

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.analysis.run.account import Account
 from mltop.model.codec import encode
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs import metrics
+from mltop.outputs.export import metrics
 from mltop.outputs.html.live import render_host, render_live
+from mltop.recording.account.account import Account
 
 _FIRST_SNAPSHOT_S = 5
 # However many watch a page, making it takes at most this share of a core.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mltop.outputs.cluster.cells import Cell, Section
-from mltop.outputs.lines import plain, width_of
+from mltop.views.cluster.cells import Cell, Section
+from mltop.views.lines import plain, width_of
 
 _LONGEST_LABEL = 16
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from textual.geometry import Region
 
-from mltop.outputs.cluster.cells import GPU_FIGURES, RANK_FIGURES, Cell, Figure
-from mltop.outputs.cluster.picture import Picture
-from mltop.outputs.lines import Line, dim, fit, join, join_fitting, plain
 from mltop.tui.cluster.grid import Form, GridLine
 from mltop.tui.cluster.reading import Reading, is_known, sections_of
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
+from mltop.views.cluster.cells import GPU_FIGURES, RANK_FIGURES, Cell, Figure
+from mltop.views.cluster.picture import Picture
+from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
 
 _FIGURES = [*GPU_FIGURES, *RANK_FIGURES]
 

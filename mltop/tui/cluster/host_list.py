@@ -2,12 +2,12 @@
 
 from textual.geometry import Region
 
-from mltop.outputs.bars import legend
-from mltop.outputs.cluster.hosts import HOST_COLUMNS, HostLayout, HostRow
-from mltop.outputs.cluster.picture import Picture
-from mltop.outputs.lines import dim, join, plain, width_of
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import SortedTable
+from mltop.views.bars import legend
+from mltop.views.cluster.hosts import HOST_COLUMNS, HostLayout, HostRow
+from mltop.views.cluster.picture import Picture
+from mltop.views.lines import dim, join, plain, width_of
 
 _ORDERS = {column.title: column.order for column in HOST_COLUMNS}
 

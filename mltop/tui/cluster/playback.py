@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from mltop.analysis.history import MOST_SNAPSHOTS
+from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs.cluster.picture import Picture
 from mltop.tui.playback import Arrival, Lapse, Playback
+from mltop.views.cluster.picture import Picture
 
 _MOST_CELLS = 40_000  # in all the pictures that can be stepped to
 _TEARDOWN_S = 45  # a launcher gives its ranks 30 s to end

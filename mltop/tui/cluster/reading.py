@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from statistics import median
 
-from mltop.outputs.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, Cell, Figure, Section
-from mltop.outputs.cluster.picture import Picture
-from mltop.outputs.figures import show
-from mltop.outputs.lines import Line, Piece, dim, join, plain
-from mltop.outputs.palette import HEAT_LEVELS
 from mltop.tui.cluster.grid import Grid
 from mltop.tui.widgets.graph import doubled
+from mltop.views.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, Cell, Figure, Section
+from mltop.views.cluster.picture import Picture
+from mltop.views.figures import show
+from mltop.views.lines import Line, Piece, dim, join, plain
+from mltop.views.palette import HEAT_LEVELS
 
 _LEVELS = [(str(level), f"heat.{level}") for level in range(HEAT_LEVELS)]
 

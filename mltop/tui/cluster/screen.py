@@ -9,11 +9,6 @@ from textual.geometry import Region
 from mltop.model.finding import Finding
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.cluster.groups import GROUP_COLUMNS, GroupRow
-from mltop.outputs.cluster.picture import Picture
-from mltop.outputs.cluster.traffic import NO_RDMA_PEERS, TRAFFIC_COLUMNS, TrafficRow, describe_traffic
-from mltop.outputs.columns import Column
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain
 from mltop.tui.cluster.heat_map import HeatMap
 from mltop.tui.cluster.host_list import HostList
 from mltop.tui.cluster.layout import Heights, share_height
@@ -31,6 +26,11 @@ from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.cluster.groups import GROUP_COLUMNS, GroupRow
+from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.traffic import NO_RDMA_PEERS, TRAFFIC_COLUMNS, TrafficRow, describe_traffic
+from mltop.views.columns import Column
+from mltop.views.lines import Line, dim, join, join_fitting, plain
 
 _GRAPHS = ("GPU UTIL", "SM", "CPU", "RDMA TX", "IP RX")
 

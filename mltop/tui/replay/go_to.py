@@ -6,10 +6,10 @@ from datetime import datetime
 from textual import events
 
 from mltop.feeds.replay.player import Player
-from mltop.outputs.lines import Line, wrap
 from mltop.tui.screens.base import View
 from mltop.tui.screens.confirm import dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
+from mltop.views.lines import Line, wrap
 
 _FORMS = "14:30, 2026-01-15 14:30:05, 1h30m from the start, or -5m from the end"
 _LONGEST = 35

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Sequence
 
-from mltop.analysis.history import History
 from mltop.feeds.replay.player import Player
-from mltop.outputs.cluster.picture import Picture, picture_of
-from mltop.outputs.lines import Line, dim
+from mltop.model.history import History
 from mltop.tui.cluster.playback import silence_of, with_findings_elsewhere
 from mltop.tui.playback import Arrival, Playback
 from mltop.tui.replay.strip import Strip
+from mltop.views.cluster.picture import Picture, picture_of
+from mltop.views.lines import Line, dim
 
 
 class Replay(Playback):

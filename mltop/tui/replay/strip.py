@@ -8,9 +8,9 @@ from textual.geometry import Region
 from mltop.feeds.replay.outline import Outline
 from mltop.feeds.replay.player import Showing
 from mltop.model.units import duration, plural
-from mltop.outputs.bars import BLOCKS
-from mltop.outputs.lines import Line, Piece, dim, fit, plain, width_of
 from mltop.tui.widgets.sheet import Sheet
+from mltop.views.bars import BLOCKS
+from mltop.views.lines import Line, Piece, dim, fit, plain, width_of
 
 _TALL, _WIDE = 20, 60
 _ROLES = {"c": "fault", "w": "warning", "i": "dim"}  # the worst first

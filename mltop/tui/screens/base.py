@@ -14,8 +14,6 @@ from textual.screen import Screen
 from mltop.feeds.feed import Commands, FeedError
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.lines import Line, dim, join, join_fitting, spread, text_of, width_of
-from mltop.outputs.notices import find_notices
 from mltop.tui.context import Context
 from mltop.tui.export import write_trace
 from mltop.tui.screens.status import status
@@ -23,6 +21,8 @@ from mltop.tui.widgets.canvas import Canvas
 from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, key_hints, title
 from mltop.tui.widgets.table import Pager
+from mltop.views.lines import Line, dim, join, join_fitting, spread, text_of, width_of
+from mltop.views.notices import find_notices
 
 _MESSAGE_S = 8
 _FAR = 10**6

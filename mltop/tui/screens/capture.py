@@ -6,11 +6,11 @@ from typing import ClassVar
 from textual.geometry import Region
 
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.lines import Line, dim, hanging, wrap
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
+from mltop.views.lines import Line, dim, hanging, wrap
 
 
 class CaptureScreen(View):
@@ -41,7 +41,7 @@ class CaptureScreen(View):
         self.action_move(-len(self._lines))
 
     def _describe(self, width: int) -> list[Line]:
-        from mltop.outputs.capture.text import draw_capture
+        from mltop.outputs.text.capture import draw_capture
 
         captures = self.context.captures
         lines: list[Line] = []

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from textual import events
 from textual.geometry import Region
 
-from mltop.outputs.lines import Line, join, wrap
 from mltop.tui.screens.base import View
 from mltop.tui.widgets.sheet import Border, Sheet, key_hints, title
+from mltop.views.lines import Line, join, wrap
 
 _WIDTH = 60
 

@@ -10,11 +10,11 @@ from textual.message import Message
 from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.lines import Line, clipped, dim, head, tail, width_of, wrap
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
+from mltop.views.lines import Line, clipped, dim, head, tail, width_of, wrap
 
 _VALUE_LIMIT = 2000
 

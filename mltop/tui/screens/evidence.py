@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from mltop.analysis.history import History
 from mltop.model.finding import Finding
+from mltop.model.history import History
 from mltop.model.process import Process
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from textual.geometry import Region
 
-from mltop.analysis.history import History
 from mltop.model.finding import Finding
+from mltop.model.history import History
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration, plural
-from mltop.outputs.findings import detail_lines, finding_role, unchecked_lines
-from mltop.outputs.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
-from mltop.outputs.notices import find_notices
 from mltop.tui.screens.overview_layout import FindingLines
 from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import Pager
+from mltop.views.findings import detail_lines, finding_role, unchecked_lines
+from mltop.views.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
+from mltop.views.notices import find_notices
 
 NO_FINDING = "None so far."
 _TIMES_BESIDE = 100  # a narrower panel has the times on a line of their own

@@ -7,11 +7,11 @@ from textual.geometry import Region
 
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.lines import Line
 from mltop.tui.screens.base import View
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.widgets.sheet import Border, Sheet, title
+from mltop.views.lines import Line
 
 
 class FindingsScreen(View):

@@ -12,12 +12,6 @@ from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate, percent, size
-from mltop.outputs.columns import draw_table
-from mltop.outputs.gpu_health import worst_trouble
-from mltop.outputs.gpu_table import gpu_columns, gpu_figure, gpu_rows, short_name
-from mltop.outputs.lines import Line, dim, join, plain, text_of, wrap
-from mltop.outputs.process_rows import ProcessRow
-from mltop.outputs.process_table import process_columns
 from mltop.tui.context import Context
 from mltop.tui.screens.gpu_facts import device_lines, health_lines
 from mltop.tui.screens.process.screen import ProcessScreen
@@ -26,6 +20,12 @@ from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.plot import draw_plot, name_bound
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.columns import draw_table
+from mltop.views.gpu_health import worst_trouble
+from mltop.views.gpu_table import gpu_columns, gpu_figure, gpu_rows, short_name
+from mltop.views.lines import Line, dim, join, plain, text_of, wrap
+from mltop.views.process_rows import ProcessRow
+from mltop.views.process_table import process_columns
 
 _TRAIL = 60
 _DETAIL_HEIGHT = 21

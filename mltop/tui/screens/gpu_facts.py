@@ -2,9 +2,9 @@
 
 from mltop.model.gpu import Gpu
 from mltop.model.units import byte_rate, percent, size
-from mltop.outputs.figures import DASH, pair, show
-from mltop.outputs.gpu_health import find_troubles
-from mltop.outputs.lines import Line, dim, fit, hanging, join, plain
+from mltop.views.figures import DASH, pair, show
+from mltop.views.gpu_health import find_troubles
+from mltop.views.lines import Line, dim, fit, hanging, join, plain
 
 _LABEL_WIDTH = 12
 

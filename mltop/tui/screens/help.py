@@ -7,22 +7,22 @@ from textual.geometry import Region
 
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.bars import phase_bar, phase_name
-from mltop.outputs.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, SILENT
-from mltop.outputs.cluster.groups import GROUP_COLUMNS
-from mltop.outputs.cluster.hosts import HOST_COLUMNS
-from mltop.outputs.cluster.traffic import TRAFFIC_COLUMNS
-from mltop.outputs.columns import Column
-from mltop.outputs.gpu_table import gpu_columns
-from mltop.outputs.job_table import JOB_COLUMNS
-from mltop.outputs.lines import Line, fit, join, wrap
-from mltop.outputs.link_table import link_columns
-from mltop.outputs.palette import HEAT_LEVELS
-from mltop.outputs.process_table import process_columns
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
+from mltop.views.bars import phase_bar, phase_name
+from mltop.views.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, SILENT
+from mltop.views.cluster.groups import GROUP_COLUMNS
+from mltop.views.cluster.hosts import HOST_COLUMNS
+from mltop.views.cluster.traffic import TRAFFIC_COLUMNS
+from mltop.views.columns import Column
+from mltop.views.gpu_table import gpu_columns
+from mltop.views.job_table import JOB_COLUMNS
+from mltop.views.lines import Line, fit, join, wrap
+from mltop.views.link_table import link_columns
+from mltop.views.palette import HEAT_LEVELS
+from mltop.views.process_table import process_columns
 
 _KEYS = {
     "q F10 Ctrl-C": "Quit mltop, never the job",

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from textual import events
 from textual.binding import Binding, BindingType
 
-from mltop.outputs.lines import Line
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View
 from mltop.tui.widgets.table import SortedTable
+from mltop.views.lines import Line
 
 _FILTER_LIMIT = 200
 

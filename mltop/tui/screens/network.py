@@ -9,12 +9,6 @@ from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate
-from mltop.outputs.job_facts import job_lines
-from mltop.outputs.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
-from mltop.outputs.lines import Line, dim, wrap
-from mltop.outputs.link_facts import link_lines
-from mltop.outputs.link_table import link_columns, link_figure, network_summary
-from mltop.outputs.link_tree import LinkRow, link_rows
 from mltop.tui.context import Context
 from mltop.tui.screens.base import View
 from mltop.tui.screens.overview_layout import TABLE_FRAME
@@ -22,6 +16,12 @@ from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.sheet import Sheet, inside, side_by_side, stacked
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.job_facts import job_lines
+from mltop.views.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
+from mltop.views.lines import Line, dim, wrap
+from mltop.views.link_facts import link_lines
+from mltop.views.link_table import link_columns, link_figure, network_summary
+from mltop.views.link_tree import LinkRow, link_rows
 
 _DETAIL_HEIGHT, _SMALLEST_DETAIL = 14, 6
 _SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 12

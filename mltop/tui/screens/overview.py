@@ -6,16 +6,9 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
-from mltop.analysis.peers import odd_ranks
 from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.gpu_table import GpuRow, gpu_columns, gpu_rows
-from mltop.outputs.heading import describe_gpus, describe_host
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain, wrap
-from mltop.outputs.link_table import link_columns, network_summary
-from mltop.outputs.link_tree import LinkRow, link_rows, shown_links
-from mltop.outputs.notices import explain_no_activity, explain_no_gpu
 from mltop.tui.context import Context
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
@@ -30,6 +23,13 @@ from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.gpu_table import GpuRow, gpu_columns, gpu_rows
+from mltop.views.heading import describe_gpus, describe_host
+from mltop.views.lines import Line, dim, join, join_fitting, plain, wrap
+from mltop.views.link_table import link_columns, network_summary
+from mltop.views.link_tree import LinkRow, link_rows, shown_links
+from mltop.views.notices import explain_no_activity, explain_no_gpu
+from mltop.views.outliers import odd_ranks
 
 
 class OverviewScreen(ListView, ProcessView):

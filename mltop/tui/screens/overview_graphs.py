@@ -1,6 +1,6 @@
 """The graphs of the whole host, most telling first."""
 
-from mltop.analysis.rates import mean, total
+from mltop.model.arithmetic import mean, total
 from mltop.model.gpu import Gpu
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate, percent, size

@@ -7,13 +7,13 @@ from textual.geometry import Region
 
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
-from mltop.outputs.bars import legend
-from mltop.outputs.lines import Line, dim, join, plain, width_of, wrap
-from mltop.outputs.notices import explain_no_process
-from mltop.outputs.process_rows import ProcessRow, by_gpu, process_rows, short_command
-from mltop.outputs.process_table import describe_owner, framework_title, process_columns
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import SortedTable
+from mltop.views.bars import legend
+from mltop.views.lines import Line, dim, join, plain, width_of, wrap
+from mltop.views.notices import explain_no_process
+from mltop.views.process_rows import ProcessRow, by_gpu, process_rows, short_command
+from mltop.views.process_table import describe_owner, framework_title, process_columns
 
 
 class ProcessList(SortedTable[ProcessRow]):

@@ -6,11 +6,11 @@ from textual import events
 from textual.geometry import Region
 
 from mltop.model.process import Process
-from mltop.outputs.lines import dim, fit, plain
-from mltop.outputs.process_rows import short_command
 from mltop.tui.screens.base import View
 from mltop.tui.screens.confirm import ConfirmScreen, dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
+from mltop.views.lines import dim, fit, plain
+from mltop.views.process_rows import short_command
 
 _SIGNALS = {
     signal.SIGTERM: "Ask it to end",

@@ -2,9 +2,9 @@
 
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
-from mltop.outputs.heading import SIMULATED
-from mltop.outputs.lines import Line, dim, join, plain
 from mltop.tui.context import Context
+from mltop.views.heading import SIMULATED
+from mltop.views.lines import Line, dim, join, plain
 
 
 def status(context: Context, snapshot: Snapshot, *, narrow: bool, live: bool) -> Line:

@@ -6,8 +6,8 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from mltop.outputs.lines import Line, starts, width_of
-from mltop.outputs.palette import Palette
+from mltop.views.lines import Line, starts, width_of
+from mltop.views.palette import Palette
 
 
 class Canvas(Widget):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from textual.geometry import Region
 
-from mltop.analysis.history import History
+from mltop.model.history import History
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
-from mltop.outputs.bars import BLOCKS
-from mltop.outputs.figures import show
-from mltop.outputs.lines import Line
 from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side
+from mltop.views.bars import BLOCKS
+from mltop.views.figures import show
+from mltop.views.lines import Line
 
 _NARROWEST = 26
 

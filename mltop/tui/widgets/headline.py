@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from mltop.model.finding import Finding
-from mltop.outputs.findings import finding_role
-from mltop.outputs.lines import Line, dim, join, spread, text_of, width_of, wrap
-from mltop.outputs.notices import Notice
-from mltop.outputs.severity import ROLES
+from mltop.views.findings import finding_role
+from mltop.views.lines import Line, dim, join, spread, text_of, width_of, wrap
+from mltop.views.notices import Notice
+from mltop.views.severity import ROLES
 
 _NARROW = 100
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mltop.outputs.lines import Line
+from mltop.views.lines import Line
 
 # Well-tuned training keeps the tensor cores at work for less of the time than decoding keeps the memory.
 TENSOR_BOUND_PCT, DRAM_BOUND_PCT = 40, 50

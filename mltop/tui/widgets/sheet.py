@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from textual.geometry import Region
 
-from mltop.outputs.lines import Line, clipped, fit, head, tail, width_of
+from mltop.views.lines import Line, clipped, fit, head, tail, width_of
 
 
 class Border(NamedTuple):

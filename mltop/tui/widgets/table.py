@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 
 from textual.geometry import Region
 
-from mltop.outputs.columns import Column, Layout, lay_out
-from mltop.outputs.lines import Line, dim, fit
 from mltop.tui.widgets.sheet import Border, Sheet, inside
+from mltop.views.columns import Column, Layout, lay_out
+from mltop.views.lines import Line, dim, fit
 
 Row = TypeVar("Row")
 

@@ -3,8 +3,8 @@ from datetime import datetime, timezone
 import pytest
 from msgspec.structs import replace
 
-from mltop.analysis.nccl.collectives import collective_share
-from mltop.analysis.nccl.transport import Steady, Transport, from_evidence
+from mltop.analysis.network.nccl.collectives import collective_share
+from mltop.analysis.network.nccl.transport import Steady, Transport, from_evidence
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, Process, TcpPeer

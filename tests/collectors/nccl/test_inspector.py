@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from mltop.analysis.nccl.collectives import CallWindow
+from mltop.analysis.network.nccl.collectives import CallWindow
 from mltop.collectors.nccl.inspector_formats import parse_calls, parse_means
 from mltop.model.nccl import Collective, InspectorReading
 from tests import needs

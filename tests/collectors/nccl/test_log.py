@@ -8,7 +8,7 @@ import pytest
 
 from mltop.collectors.job_files import JobFile
 from mltop.collectors.nccl.log import DebugLog
-from mltop.feeds import nccl as feed
+from mltop.feeds.live import nccl as feed
 from tests import needs
 from tests.standin.nccl import HOST, RDMA_START, SOCKET_START, info, warning
 

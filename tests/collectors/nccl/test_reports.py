@@ -1,6 +1,6 @@
 import pytest
 
-from mltop.analysis.nccl.ras import RasHistory
+from mltop.analysis.network.nccl.ras import RasHistory
 from mltop.collectors.nccl.ras_report import parse_report
 from mltop.model.codec import encode
 from mltop.model.readings import SourceError

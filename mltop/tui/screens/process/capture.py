@@ -2,10 +2,10 @@
 
 from mltop.model.capture import CAPTURE_DEFAULT_S, CAPTURE_WARNING, Capture
 from mltop.model.process import Process
-from mltop.outputs.lines import Line
 from mltop.tui.screens.base import View
 from mltop.tui.screens.capture import CaptureScreen
 from mltop.tui.screens.confirm import ConfirmScreen
+from mltop.views.lines import Line
 
 
 def ask_to_capture(screen: View, process: Process) -> None:

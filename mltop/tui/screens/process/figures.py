@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from mltop.analysis.history import History
-from mltop.analysis.peers import gpu_util
-from mltop.analysis.rates import total
+from mltop.model.arithmetic import total
+from mltop.model.history import History
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate, duration, estimate, percent, plural, ranges, size
-from mltop.outputs.bars import meter, phase_bar, phase_name
-from mltop.outputs.columns import Column
-from mltop.outputs.figures import DASH, show
-from mltop.outputs.lines import Line, dim, fit, join, plain, wrap
-from mltop.outputs.op_table import share, step_word
-from mltop.outputs.process_table import describe_owner, framework_title, rank_text
 from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import Graph
+from mltop.views.bars import meter, phase_bar, phase_name
+from mltop.views.columns import Column
+from mltop.views.figures import DASH, show
+from mltop.views.lines import Line, dim, fit, join, plain, wrap
+from mltop.views.op_table import share, step_word
+from mltop.views.outliers import gpu_util
+from mltop.views.process_table import describe_owner, framework_title, rank_text
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5

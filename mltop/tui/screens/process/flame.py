@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from textual.geometry import Region
 
-from mltop.outputs.lines import Line, dim, fit, head, join, plain, width_of
-from mltop.outputs.op_table import share
 from mltop.tui.screens.process.calls import Call, Node, Path
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import Pager
+from mltop.views.lines import Line, dim, fit, head, join, plain, width_of
+from mltop.views.op_table import share
 
 # A call that is mostly one phase takes its colour. Others, such as the training loop itself, stay grey.
 _ONE_PHASE = 0.8

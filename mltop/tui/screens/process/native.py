@@ -4,9 +4,9 @@ from mltop.model.native import NATIVE_WARNING
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
 from mltop.model.units import duration
-from mltop.outputs.lines import Line
 from mltop.tui.screens.base import View
 from mltop.tui.screens.confirm import ConfirmScreen
+from mltop.views.lines import Line
 
 
 class NativeControl:

@@ -2,13 +2,13 @@
 
 from textual.geometry import Region
 
-from mltop.analysis.rulebook import Rulebook
+from mltop.analysis.profile.rulebook import Rulebook
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
-from mltop.outputs.lines import Line, dim, join, plain, wrap
-from mltop.outputs.op_table import OP_COLUMNS, describe_loaders, describe_unread
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked
 from mltop.tui.widgets.table import Table
+from mltop.views.lines import Line, dim, join, plain, wrap
+from mltop.views.op_table import OP_COLUMNS, describe_loaders, describe_unread
 
 _DETAIL_HEIGHT = 6
 _ROOM_FOR_DETAIL = 14

@@ -6,18 +6,13 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
-from mltop.analysis.rulebook import load_rulebook
+from mltop.analysis.profile.rulebook import load_rulebook
 from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
-from mltop.outputs.bars import labelled_phase_bar, legend
-from mltop.outputs.lines import Line, dim, join, join_fitting, plain, text_of, wrap
-from mltop.outputs.op_table import describe_sampling
-from mltop.outputs.process_rows import short_command
-from mltop.outputs.process_table import STALE_PROFILE_S
 from mltop.tui.context import Context
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.calls import merge_stacks
@@ -41,6 +36,11 @@ from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.bars import labelled_phase_bar, legend
+from mltop.views.lines import Line, dim, join, join_fitting, plain, text_of, wrap
+from mltop.views.op_table import describe_sampling
+from mltop.views.process_rows import short_command
+from mltop.views.process_table import STALE_PROFILE_S
 
 WINDOWS_S = (10, 30, 120)
 _OLD_DETAILS_S = WINDOWS_S[0] / 2  # from here on, most samples behind the phases are not in the ops

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from mltop.analysis.peers import odd_ranks
 from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
+from mltop.views.outliers import odd_ranks
 
 
 class Subject:

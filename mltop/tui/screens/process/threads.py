@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 
-from mltop.analysis.rates import total
+from mltop.model.arithmetic import total
 from mltop.model.process import OsThread, Process
 from mltop.model.profile import ThreadSummary
 from mltop.model.units import byte_rate, percent, short_site
-from mltop.outputs.bars import phase_bar
-from mltop.outputs.columns import Column, draw_table
-from mltop.outputs.figures import show
-from mltop.outputs.lines import Line, dim, join, paragraphs, plain
+from mltop.views.bars import phase_bar
+from mltop.views.columns import Column, draw_table
+from mltop.views.figures import show
+from mltop.views.lines import Line, dim, join, paragraphs, plain
 
 _Group = list[OsThread]
 

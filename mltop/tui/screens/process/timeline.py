@@ -4,13 +4,13 @@ from collections import Counter
 
 from textual.geometry import Region
 
-from mltop.analysis.history import History
+from mltop.model.history import History
 from mltop.model.process import ProcessKey
 from mltop.model.units import duration
-from mltop.outputs.bars import phase_bar
-from mltop.outputs.lines import Line, dim
 from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.views.bars import phase_bar
+from mltop.views.lines import Line, dim
 
 
 def draw_timeline(sheet: Sheet, region: Region, history: History, key: ProcessKey, window_s: float) -> None:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from textual.geometry import Region
 
-from mltop.outputs.columns import Column
-from mltop.outputs.lines import Line, plain
-from mltop.outputs.op_table import share
 from mltop.tui.screens.process.calls import Node, Path
 from mltop.tui.widgets.sheet import Border, Sheet
 from mltop.tui.widgets.table import Table
+from mltop.views.columns import Column
+from mltop.views.lines import Line, plain
+from mltop.views.op_table import share
 
 _OPEN_FROM_PCT = 4
 _SHOWN_FROM_PCT = 0.3

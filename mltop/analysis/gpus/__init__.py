@@ -1,0 +1,1 @@
+"""Joins GPU readings with the processes that use them."""

@@ -1,0 +1,1 @@
+"""Groups processes into jobs: ranks, their launchers and their loader workers."""

@@ -1,0 +1,1 @@
+"""Turns stack samples into a process's phases, ops and step time."""

@@ -1,0 +1,187 @@
+"""A stack's phase, operation and line of user code."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mltop.analysis.profile.calls import name_op, without_comment
+from mltop.analysis.profile.origins import Origins
+from mltop.analysis.profile.rulebook import Rule, Rulebook, names_function
+from mltop.model.profile import NO_FRAMES, PHASES
+from mltop.model.readings import Frame, SourceLines, shown
+from mltop.model.secrets import MASK, mask_source
+
+# The innermost rule wins, except that these phases keep what is nested in them.
+_ALL = frozenset(PHASES)
+_KEEPS = {
+    "compile": _ALL,
+    "checkpoint": _ALL,
+    "logging": _ALL - {"sync", "transfer"},
+    "data": frozenset({"forward", "backward", "optimizer", "compute"}),  # transforms are modules too
+    "backward": frozenset({"forward"}),  # recomputation
+}
+_EVALUATING = ("data", "transfer", "forward", "compute", "sync", "evaluation", "other")
+_TENSOR_PHASES = ("forward", "backward", "compute")
+
+_Match = tuple[Rule, dict[str, str]]
+
+
+class Attribution(NamedTuple):
+    phase: str
+    op: str
+    source: str
+    site: Frame | None = None
+    rule: str | None = None
+    module: str | None = None
+    guessed: bool = False
+
+
+class _Decision(NamedTuple):
+    phase_rule: Rule | None = None
+    op_rule: Rule | None = None
+    op: str | None = None
+
+
+class Attributor:
+    def __init__(self, rulebook: Rulebook) -> None:
+        self.rulebook = rulebook
+        self.origins = Origins(rulebook)
+        self._attribute_cached = functools.lru_cache(maxsize=8192)(self._attribute)
+        self._frame_rules = functools.lru_cache(maxsize=8192)(self._find_frame_rules)
+        self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
+        self._is_generated = functools.lru_cache(maxsize=4096)(rulebook.is_generated)
+
+    def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
+        """`loaded` names the frameworks that the process has loaded, and the phases that the thread has been in."""
+        if not stack:
+            return Attribution("other", NO_FRAMES, "frame")
+        return self._attribute_cached(stack, tuple([lines.get(frame, "") for frame in stack]), tuple(loaded))
+
+    def wanted_lines(self, stack: tuple[Frame, ...]) -> Iterator[Frame]:
+        """The frames whose source text can matter."""
+        own = self.origins.own_depth(stack)
+        for depth, frame in enumerate(stack):
+            library = self.origins.is_library(frame.file)
+            if depth in (own, len(stack) - 1) or not library or self._is_generated(frame.file):
+                yield frame
+            if depth == own or not library:
+                yield shown(frame)
+
+    def trim(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """Without the frames that a forked process still has from its parent."""
+        for depth in range(len(stack) - 1, 0, -1):
+            if any(rule.entry.root for rule in self._frame_rules(stack[depth].file, stack[depth].name)):
+                return stack[depth:]
+        return stack
+
+    def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...]) -> Attribution:
+        own = self.origins.own_depth(stack)
+        phase_rule, op_rule, op = self._decide(stack, texts, loaded, own)
+        tensors = op_rule is not None and op_rule.entry.phase in _TENSOR_PHASES
+        source = "rule"
+        if not op:
+            # Elsewhere, the library function that the user called says more than a line deep inside it.
+            at_leaf = tensors or own in (None, len(stack) - 1)
+            named = name_op(texts[-1], self.rulebook, tensors=tensors) if at_leaf else None
+            op, source = (named, "line") if named else (stack[-1 if at_leaf else (own or 0) + 1].name, "frame")
+        return Attribution(
+            phase=phase_rule.entry.phase if phase_rule else "other",
+            op=op,
+            source=source,
+            site=None if own is None else stack[own],
+            rule=phase_rule.name if phase_rule else None,
+            module=self._module(stack) if tensors else None,
+            guessed=bool(phase_rule and phase_rule.entry.fallback),
+        )
+
+    def _decide(
+        self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...], own: int | None
+    ) -> _Decision:
+        outer: Rule | None = None  # an evaluation, whose phase holds while the rules inside still name the op
+        decided: Rule | None = None
+        op: str | None = None
+        if own is not None and self.origins.is_library(stack[own].file):
+            own = None  # an installed program stands in for the user's code, but its rules know better than its lines
+        for depth in range(len(stack)):
+            matches = [
+                (rule, names)
+                for rule, names in self._matches(stack, texts, depth)
+                if rule.applies(loaded) and _overrides(rule, decided)
+            ]
+            for rule, names in _applied(matches):
+                # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
+                named = rule.entry.op is not None and (own is None or own <= depth)
+                decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
+                if outer and _corrects(rule, outer):
+                    outer = None
+                if rule.entry.phase == "evaluation":
+                    outer, decided = rule if outer is None or outer.entry.fallback else outer, None
+        return _Decision(outer or decided, decided or outer, op)
+
+    def _matches(self, stack: tuple[Frame, ...], texts: tuple[str, ...], depth: int) -> Iterator[_Match]:
+        """In order of precedence, each with the names that its `op` may use."""
+        frame, is_leaf = stack[depth], depth == len(stack) - 1
+        if depth and stack[depth - 1].file.startswith("<frozen importlib") and self.origins.is_library(frame.file):
+            return  # importing a library's file is not the work that the file is for
+        for rule in self._frame_rules(frame.file, frame.name):
+            entry = rule.entry
+            if not is_leaf and (entry.leaf or (rule.line and not (entry.own_code or self._is_generated(frame.file)))):
+                continue
+            if entry.calls and (is_leaf or not names_function(entry.calls, stack[depth + 1].name)):
+                continue
+            owner, _, function = frame.name.rpartition(".")
+            names = {"function": function.strip("_"), "class": owner.rpartition(".")[2]}
+            if rule.line is None:
+                yield rule, names
+            elif (groups := rule.search_line(without_comment(texts[depth]))) is not None:
+                masked = mask_source(texts[depth]) if groups else ""  # a group can become the op's name
+                yield rule, names | {name: text if text in masked else MASK for name, text in groups.items()}
+
+    def _find_frame_rules(self, file: str, name: str) -> list[Rule]:
+        return [rule for rule in self._file_rules(file) if rule.matches_function(name)]
+
+    def _find_file_rules(self, file: str) -> list[Rule]:
+        library = self.origins.is_library(file)
+        rules = (
+            rule for rule in self.rulebook.rules if rule.matches_file(file) and not (library and rule.entry.own_code)
+        )
+        return sorted(rules, key=lambda rule: (rule.entry.fallback, rule.line is None))
+
+    def _module(self, stack: tuple[Frame, ...]) -> str | None:
+        for frame in reversed(stack):
+            *_, owner, method = ["<none>", *frame.name.split(".")]
+            if method in self.rulebook.module_methods and owner[:1] != "<" and not self._is_generated(frame.file):
+                return owner
+        return None
+
+
+def _applied(matches: Sequence[_Match]) -> Sequence[_Match]:
+    """The first of a frame's rules, except that a line counts as nested in the rule for its function."""
+    whole = next((match for match in matches if match[0].line is None), None)
+    if whole is None or whole is matches[0]:
+        return matches[:1]
+    first = next(match for match in matches if whole[0].entry.id not in match[0].unless_in or match is whole)
+    return {"evaluation": [whole, first], "checkpoint": [whole]}.get(whole[0].entry.phase, [first])
+
+
+def _overrides(rule: Rule, decided: Rule | None) -> bool:
+    within = (decided.entry.id, decided.entry.phase) if decided else ()
+    if any(name in rule.unless_in for name in within) or (rule.only_in and not set(within) & set(rule.only_in)):
+        return False
+    if decided is None or rule.only_in or decided.entry.phase == "other":
+        return True
+    if rule.entry.fallback:
+        return decided.entry.fallback and decided.entry.phase not in _KEEPS
+    if _corrects(rule, decided):
+        return True
+    return rule.entry.phase not in _KEEPS.get(decided.entry.phase, ())
+
+
+def _corrects(rule: Rule, guess: Rule) -> bool:
+    """Whether a rule that is sure of its frame wins over a guess around it, which would otherwise keep it."""
+    if rule.entry.fallback or not guess.entry.fallback:
+        return False
+    if guess.entry.phase == "evaluation":
+        return rule.line is None and rule.entry.phase not in _EVALUATING
+    # A guess from a library's function gives way only to the model's work: state_dict gathers with collectives.
+    return (guess.entry.own_code and rule.line is None) or rule.entry.phase in (*_TENSOR_PHASES, "optimizer")

@@ -1,0 +1,152 @@
+"""What mltop knows about frameworks: the files in `rules/` and the user's own, ready for matching."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from mltop.analysis.profile.line_matcher import LineMatcher
+from mltop.analysis.profile.rule_files import CounterEntry, Framework, Names, RuleEntry, RulesError, listed, read_rules
+from mltop.model.profile import PHASES
+from mltop.model.snapshot import Source
+
+
+class Rule:
+    def __init__(self, framework: Framework, entry: RuleEntry, matcher: LineMatcher | None) -> None:
+        """A built-in rule needs no `matcher`."""
+        self.name = f"{framework.name}/{entry.id}"
+        self.entry = entry
+        self.only_in, self.unless_in = (_phases_lowered(names) for names in (entry.only_in, entry.unless_in))
+        self.line = re.compile(entry.line) if entry.line else None
+        self._matcher = matcher
+        # A rule that names no file could match any program, so it waits until its framework is loaded.
+        self.needs = framework.name if entry.file == "*" and framework.libraries else None
+        self._file_names = [pattern.rpartition("/")[2] for pattern in _paths(entry.file)]
+
+    def applies(self, facts: Collection[str]) -> bool:
+        """`facts` are the frameworks that the process has loaded, and the phases that the thread has been in."""
+        phases = listed(self.entry.thread_has)
+        return (self.needs is None or self.needs in facts) and (not phases or any(each in facts for each in phases))
+
+    def matches_file(self, file: str) -> bool:
+        # Most rules name their file outright, and compiling hundreds of patterns would delay the first profile.
+        name = file.rpartition("/")[2]
+        possible = any(each == name or not _LITERAL.fullmatch(each) for each in self._file_names)
+        return possible and bool(file_pattern(_paths(self.entry.file)).match(file))
+
+    def matches_function(self, name: str) -> bool:
+        return names_function(self.entry.function, name)
+
+    def search_line(self, text: str) -> dict[str, str] | None:
+        """The named groups of its `line`, or None if that does not match the text."""
+        if self.line is None:
+            return {}
+        if self._matcher:
+            return self._matcher.search(self.line.pattern, text)
+        return found.groupdict("") if (found := self.line.search(text)) else None
+
+
+class Rulebook:
+    def __init__(self, built_in: Sequence[Path], own: Sequence[Framework] = ()) -> None:
+        """In order of precedence, which the user's `own` have over all others."""
+        self._own, self._matcher = own, LineMatcher()
+        self._built_in = sorted(built_in, key=lambda path: -_read(path, head_only=True).precedence)
+        self.frameworks = (*own, *(_read(path, head_only=True) for path in self._built_in))
+        self.libraries = {library: each.name for each in self.frameworks for library in listed(each.libraries)}
+        self.loader_names = self._all(lambda each: each.loader_names)
+        self.module_methods = self._all(lambda each: each.module_methods)
+        self.generated_files = self._all(lambda each: each.generated_files)
+        self.heavy_calls = self._all(lambda each: each.heavy_calls)
+        self.free_calls = self._all(lambda each: each.free_calls)
+        self.training_words = self._all(lambda each: each.training_words)
+
+    @functools.cached_property
+    def rules(self) -> tuple[Rule, ...]:
+        return tuple(
+            Rule(framework, entry, self._matcher if number < len(self._own) else None)
+            for number, framework in enumerate(self._whole())
+            for entry in framework.rules
+        )
+
+    @functools.cached_property
+    def counters(self) -> tuple[CounterEntry, ...]:
+        return tuple(counter for each in self._whole() for counter in each.counters)
+
+    def failures(self) -> tuple[Source, ...]:
+        """A failed source if any of the user's rules has been turned off, and else none."""
+        if not (reasons := self._matcher.turned_off):
+            return ()
+        first, *others = (rule for rule in self.rules if rule.entry.line in reasons)
+        detail = f"Rule {first.name} is turned off: its `line` {reasons[first.entry.line or '']}."
+        more = f" In all, {1 + len(others)} rules are off." if others else ""
+        return (Source(name="rules", state="failed", detail=detail + more),)
+
+    def is_generated(self, file: str) -> bool:
+        return bool(self.generated_files and file_pattern(self.generated_files).match(file))
+
+    def title(self, framework: str) -> str:
+        return next((each.title for each in self.frameworks if each.name == framework), framework)
+
+    def hint(self, rule_name: str) -> str | None:
+        return next((rule.entry.hint for rule in self.rules if rule.name == rule_name), None)
+
+    def _whole(self) -> tuple[Framework, ...]:
+        """Reading all rules would delay the start, and without stacks nothing needs them."""
+        return (*self._own, *map(_read, self._built_in))
+
+    def _all(self, names: Callable[[Framework], Names]) -> tuple[str, ...]:
+        return tuple(name for each in self.frameworks for name in listed(names(each)))
+
+
+@functools.cache
+def load_rulebook(own_files: tuple[Path, ...] = ()) -> Rulebook:
+    """Raises RulesError."""
+    own = [read_rules(file) for file in own_files]
+    rulebook = Rulebook(sorted(Path(__file__).with_name("rules").glob("*.toml")), own)
+    known = {*PHASES, *(rule.entry.id for rule in rulebook.rules)} if own else set()
+    for file, framework in zip(own_files, own, strict=True):
+        for number, rule in enumerate(framework.rules, start=1):
+            if unknown := [
+                name for name in _phases_lowered((*listed(rule.only_in), *listed(rule.unless_in))) if name not in known
+            ]:
+                raise RulesError(
+                    f"{file}: rule {number} ({rule.id}): `{unknown[0]}` is neither a phase nor a rule's id"
+                )
+    return rulebook
+
+
+_read = functools.cache(read_rules)
+
+
+def names_function(patterns: Names, name: str) -> bool:
+    """A pattern with a dot is for the qualified name. Before Python 3.11 there is none, and its last part decides."""
+    function = name.rpartition(".")[2]
+    for pattern in listed(patterns):
+        if "." not in pattern or name == function:
+            if matches(pattern.rpartition(".")[2], function):
+                return True
+        elif fnmatch.fnmatchcase(name, pattern):
+            return True
+    return False
+
+
+def matches(pattern: str, text: str) -> bool:
+    return pattern == text or (not _LITERAL.fullmatch(pattern) and fnmatch.fnmatchcase(text, pattern))
+
+
+@functools.cache
+def file_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches the end of a path, from a folder boundary on."""
+    return re.compile(f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, patterns))})")
+
+
+def _phases_lowered(names: Names) -> tuple[str, ...]:
+    return tuple(name.lower() if name.lower() in PHASES else name for name in listed(names))
+
+
+def _paths(patterns: Names) -> tuple[str, ...]:
+    return tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(patterns))
+
+
+_LITERAL = re.compile(r"[^*?\[]*")

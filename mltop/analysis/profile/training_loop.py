@@ -1,0 +1,33 @@
+"""Whether a thread that stands still does so in the middle of training. A job may have hung before mltop started."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from mltop.analysis.profile.attribution import Attribution, Attributor
+from mltop.analysis.profile.calls import without_comment
+from mltop.analysis.profile.rulebook import names_function
+from mltop.model.readings import Frame, SourceLines, Span, loop_around
+
+# A line that polls, and the one that it sleeps on.
+_MOST_STACKS = 3
+
+
+def wanted_loops(spans: Sequence[Span], attributor: Attributor) -> Iterator[Frame]:
+    if len({span.stack for span in spans}) <= _MOST_STACKS:
+        yield from (loop_around(frame) for span in spans for frame in _own(span.stack, attributor))
+
+
+def is_in_training(stack: Sequence[Frame], found: Attribution, lines: SourceLines, attributor: Attributor) -> bool:
+    if found.phase == "idle" and not found.guessed:
+        return False
+    texts = (
+        without_comment(line)
+        for frame in _own(stack, attributor)
+        for line in (frame.name, lines.get(frame, ""), *lines.get(loop_around(frame), "").splitlines())
+    )
+    words = {word for text in texts for word in re.findall(r"\w+", text)}
+    return any(names_function(attributor.rulebook.training_words, word) for word in words)
+
+
+def _own(stack: Sequence[Frame], attributor: Attributor) -> Iterator[Frame]:
+    return (frame for frame in stack if not attributor.origins.is_library(frame.file))

@@ -1,0 +1,108 @@
+"""Which line makes data slow, and what would help."""
+
+from typing import NamedTuple
+
+from mltop.diagnosis.cores import fills_its_cores, spare_cores
+from mltop.diagnosis.device import figure
+from mltop.diagnosis.shares import by_site, merged, share, top_op
+from mltop.diagnosis.team import Team
+from mltop.model.arithmetic import mean
+from mltop.model.finding import Evidence
+from mltop.model.process import Process
+from mltop.model.profile import Op, Profile
+
+_BUSY_PCT, _COMPUTING_PCT = 50, 60
+_SPARE_CORES = 0.5
+_HANDOVERS = ("get", "result")
+_TF_DATA = "load in parallel, with num_parallel_calls in tf.data's map or interleave, or with a PyDataset's workers"
+_THREAD = "load batches ahead in background threads or processes"
+_START_WORKERS = {"keras": _TF_DATA, "tensorflow": _TF_DATA}
+
+
+class Loading(NamedTuple):
+    op: Op | None
+    evidence: list[Evidence]
+    advice: str
+
+
+def explain_loading(team: Team, process: Process, profile: Profile) -> Loading:
+    waiting = top_op([profile], "data")
+    loaders = [each for each in process.workers if each.role == "loader"]
+    in_workers = by_site([each.profile for each in loaders if each.profile], ["data"])
+    workers_busy = sum(op.pct for op in in_workers) >= _BUSY_PCT
+    slow = in_workers[0] if workers_busy else _in_threads(process, profile, waiting)
+    cpu_pct = (team.mean(process, "loaders_cpu_pct") or 0) / len(loaders) if loaders else None
+    spare = spare_cores(team, process)
+    evidence = [
+        *figure("loader workers" if loaders[1:] else "loader worker", len(loaders) or None, "count"),
+        *figure("CPU use of each worker", cpu_pct, "pct"),
+        *figure("workers' time on that line", in_workers[0].pct if workers_busy else None, "pct"),
+        *figure("read from storage", _storage_rate(process), "bytes_per_s"),
+        *figure("CPU to spare", spare, "cores"),
+    ]
+    op = slow if slow and slow.site else waiting
+    computes = (
+        _loop_computes(team, process, profile, in_threads=bool(slow) or _hands_over(process, waiting))
+        if cpu_pct is None
+        else cpu_pct + (mean(each.cpu_wait_pct for each in loaders) or 0) >= _COMPUTING_PCT
+    )
+    full = spare is not None and spare < _SPARE_CORES
+    if waiting and waiting.name == "DataLoader.__iter__":
+        advice = "The time goes to starting and stopping workers with each epoch. Set persistent_workers=True."
+    elif computes and full:
+        cause = (
+            "The job's CPU cores are already full, so loading in parallel cannot help."
+            if fills_its_cores(team, process)
+            else "Loading is bound by the CPU, and other programs compete for the job's cores: `top` names them."
+        )
+        advice = (
+            f"{cause} Make that line cheaper: preprocess once and cache the result"
+            f"{', or move the work to the GPU' * process.on_gpu}. Or give the job more cores."
+        )
+    else:
+        cure = "do that work once and cache it" if computes else "move the data to a local disk, in larger files"
+        cause = "Loading is bound by the CPU" if computes else "Loading mostly waits, as for storage or a server"
+        cause += "" if full or spare is None else ", and cores are free"
+        advice = f"{cause}: {_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
+    return Loading(op, evidence, advice)
+
+
+def _in_threads(process: Process, profile: Profile, waiting: Op | None) -> Op | None:
+    """Prefetching threads, and tf.data's, where the loop itself only waits."""
+    if waiting is None or not (waiting.source == "rule" or waiting.name.endswith(_HANDOVERS)):
+        return None
+    tops = (each.top_op for each in profile.threads[1:])
+    ops = [op for op in tops if op.site and op.site != waiting.site and op.pct >= _BUSY_PCT / 2]
+    if found := merged((op for op in ops if op.phase == "data"), 1):
+        return found[0]
+    # No rule knows a thread of the user's own making. If there is only one that could fill the queue, it does.
+    found = merged((op for op in ops if op.phase == "other"), 1)
+    return found[0] if len(found) == 1 and waiting.name.endswith(_HANDOVERS) and not process.workers else None
+
+
+def _hands_over(process: Process, waiting: Op | None) -> bool:
+    """Whether the loop only waits for batches that other threads make, as tf.data's do."""
+    return process.framework in _START_WORKERS or bool(waiting and waiting.name.endswith(_HANDOVERS))
+
+
+def _loop_computes(team: Team, process: Process, profile: Profile, *, in_threads: bool) -> bool:
+    """Whether loading without workers runs, or waits for a core, for most of its time. If not, it sleeps."""
+    main_pct = None if in_threads else team.mean(process, "main_cpu_pct")
+    awake_pct = (team.mean(process, "cpu_pct") or 0) if main_pct is None else main_pct
+    # The other phases keep the thread awake. So do its waits on a GPU job, where they spin.
+    asleep_pct = 0 if process.on_gpu or main_pct is None else share(profile, "sync", "compute", "communication")
+    return awake_pct + (team.mean(process, "starved_pct") or 0) >= 100 - asleep_pct - share(profile, "data") / 2
+
+
+def _storage_rate(process: Process) -> float | None:
+    return sum(each.disk_read_bytes_per_s or 0 for each in (process, *process.workers)) or None
+
+
+def _parallelize(process: Process, profile: Profile, workers: int, waiting: Op | None) -> str:
+    if workers:
+        return f"raise the DataLoader's num_workers from {workers}"
+    if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in profile.frames):
+        return "give the DataLoader num_workers, so that it loads beside the training"
+    if waiting and waiting.name.endswith(_HANDOVERS):
+        return "load several batches at once, in more threads or processes"
+    return _START_WORKERS.get(process.framework or "", _THREAD)

@@ -1,0 +1,170 @@
+"""Follows NCCL in the listed processes and, on request, asks each job's RAS service."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from mltop.analysis.network.nccl.joining import NcclJoin
+from mltop.analysis.network.nccl.ras import RasHistory
+from mltop.collectors.nccl.collector import NcclCollector, NcclReadings
+from mltop.collectors.nccl.ras import RasClient, RasTarget, check_askable
+from mltop.feeds.live.poller import Poller
+from mltop.model.nccl import Ras
+from mltop.model.readings import SourceError
+from mltop.model.snapshot import Snapshot, Source
+
+_FINISH_FILES_S = 1.0
+_FINISH_RAS_S = 8.0  # the wait for calm, and NCCL's own for a silent rank
+_WORST_FIRST = ("failed", "stalled", "denied", "unavailable", "pending", "ok")
+
+
+class NcclWatch:
+    def __init__(self, *, ras: bool) -> None:
+        self._ras = ras
+        self._collector = NcclCollector()
+        self._poller: Poller[NcclReadings] = Poller("nccl")
+        self._readings = NcclReadings({})
+        self._join = NcclJoin()
+        self._askers: dict[str, _Asker] = {}
+
+    async def collect(self, snapshot: Snapshot, timeout_s: float, *, last: bool = False) -> None:
+        """The `last` call waits a moment for what is still being read, and a few seconds for a RAS reply."""
+        uuids = {gpu.index: gpu.uuid for gpu in snapshot.gpus}
+        wanted = {
+            process.key: [uuid for use in process.gpus if (uuid := uuids.get(use.index))]
+            for process in snapshot.processes
+        }
+        deadline = time.monotonic() + _FINISH_FILES_S * last
+        while True:
+            self._take_readings()  # of a read that was late
+            await self._poller.poll(lambda: self._collector.read(wanted), timeout_s)
+            if (self._take_readings() and not self._readings.unfinished) or time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(0.01)
+        if self._ras:
+            await self._ask(snapshot)
+            await _wait(lambda: sum(asker.waiting for asker in self._askers.values()) > 0, _FINISH_RAS_S * last)
+
+    def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
+        sources, jobs = [self._status(snapshot)], snapshot.jobs
+        if self._ras:
+            askers = [self._askers.get(str(job.key)) for job in jobs]
+            jobs = tuple(replace(job, ras=asker and asker.latest(now)) for job, asker in zip(jobs, askers, strict=True))
+            sources.append(_ras_status([job.ras for job in jobs if job.ras]))
+        processes = self._join.attach(snapshot, self._readings.on_gpu)
+        return replace(snapshot, processes=processes, jobs=jobs, sources=(*snapshot.sources, *sources))
+
+    def close(self) -> None:
+        self._poller.close()
+        for asker in self._askers.values():
+            asker.close()
+
+    def _take_readings(self) -> bool:
+        if readings := self._poller.take():
+            self._readings = readings
+            self._join.add(readings.found)
+        return readings is not None
+
+    async def _ask(self, snapshot: Snapshot) -> None:
+        targets = {target.id: target for target in self._targets(snapshot)}
+        for gone in self._askers.keys() - targets.keys():
+            self._askers.pop(gone).close()
+        for name, target in targets.items():
+            if name not in self._askers:
+                self._askers[name] = _Asker()
+            await self._askers[name].follow(target)
+
+    def _targets(self, snapshot: Snapshot) -> Iterator[RasTarget]:
+        listed, found = {process.pid: process for process in snapshot.processes}, self._readings.found
+        for job in snapshot.jobs:
+            ranks = (listed[pid] for pid in job.pids if pid in listed)
+            if members := [(process, found[process.key]) for process in ranks if process.key in found]:
+                yield RasTarget(str(job.key), job.pids, members)
+
+    def _status(self, snapshot: Snapshot) -> Source:
+        status = self._poller.status()
+        denied = sum(process.key in self._readings.denied for process in snapshot.processes if process.on_gpu)
+        if status.state == "ok" and not denied and (unread := self._readings.unfinished):
+            return replace(status, detail=f"Still reading {unread} of the processes, or their logs.")
+        if status.state != "ok" or not denied:
+            return status
+        detail = f"{denied} of the GPU processes may not be read. Run mltop with sudo, or with CAP_SYS_PTRACE."
+        return replace(status, state="ok" if self._readings.found else "denied", detail=detail)
+
+
+class _Asker:
+    """Each job has a thread of its own, so that a silent one holds up no other."""
+
+    def __init__(self) -> None:
+        self._client = RasClient()
+        self._history = RasHistory()
+        self._poller: Poller[tuple[Ras, float]] = Poller("nccl_ras")
+        self._ras = Ras(state="pending", detail="Waiting for the first report.")
+        self._reported_at: float | None = None
+        self._asked = False
+
+    @property
+    def waiting(self) -> bool:
+        if outcome := self._poller.take():
+            self._note(*outcome)
+            self._asked = False
+        elif self._asked and (status := self._poller.status()).state == "failed":
+            self._note(Ras(state=status.state, detail=status.detail), 0)
+            self._asked = False
+        return self._asked
+
+    async def follow(self, target: RasTarget) -> None:
+        if self.waiting or time.monotonic() < self._client.due_at:
+            return
+        try:
+            check_askable(target)
+        except SourceError as error:
+            self._note(Ras(state=error.gap.state, detail=error.gap.detail), 0)
+            return
+        self._asked = True
+        if self._reported_at is None and self._ras.state == "pending":
+            self._ras = Ras(state="pending", detail="Waiting for the first report.")
+        await self._poller.poll(lambda: self._ask(target), 0)
+
+    def latest(self, now: float) -> Ras:
+        if self._reported_at is None:
+            return self._ras
+        return replace(self._ras, age_s=round(max(now - self._reported_at, 0), 2))
+
+    def close(self) -> None:
+        self._client.close()
+        self._poller.close()
+
+    def _ask(self, target: RasTarget) -> tuple[Ras, float]:
+        try:
+            ras = self._history.add(self._client.ask(target).communicators)
+        except SourceError as error:
+            ras = Ras(state=error.gap.state, detail=error.gap.detail)
+        return ras, time.monotonic()
+
+    def _note(self, ras: Ras, at: float) -> None:
+        if ras.state == "pending" and self._reported_at is not None:
+            self._ras = replace(self._ras, detail=ras.detail)  # the last report stays, and grows old
+        else:
+            self._ras, self._reported_at = ras, at if ras.state == "ok" else None
+
+
+async def _wait(busy: Callable[[], bool], most_s: float) -> None:
+    deadline = time.monotonic() + most_s
+    while busy() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+
+
+def _ras_status(reports: list[Ras]) -> Source:
+    """The source is `ok` while any job answers or is about to. Its detail tells of the others."""
+    if not reports:
+        return Source(name="nccl_ras", state="unavailable", detail="No job that uses the network has loaded NCCL.")
+    worst = min(reports, key=lambda each: _WORST_FIRST.index(each.state))
+    return Source(
+        name="nccl_ras",
+        state="ok" if any(each.state in ("ok", "pending") for each in reports) else worst.state,
+        age_s=min((each.age_s for each in reports if each.age_s is not None), default=None),
+        detail=None if worst.state == "ok" else worst.detail,
+    )

@@ -1,0 +1,122 @@
+"""Decides whom to sample and with how much CPU, and turns what comes back into profiles."""
+
+import asyncio
+import os
+from collections.abc import Callable, Collection
+from itertools import chain
+
+from msgspec.structs import replace
+
+from mltop.analysis.profile.profiles import Profiles
+from mltop.analysis.profile.rulebook import Rulebook
+from mltop.collectors.source_lines import SourceLineCollector
+from mltop.collectors.stacks.counters import CounterReader
+from mltop.collectors.stacks.sampler import StackSampler, Target
+from mltop.feeds.live.poller import Poller
+from mltop.model.process import Process, ProcessKey
+from mltop.model.readings import Readings, SourceLines, StackReading
+from mltop.model.snapshot import Snapshot, Source
+from mltop.model.units import plural
+
+OVERVIEW_CORES = 0.05
+_LOADER_SHARE = 0.2  # of an attached job's budget, for its loader workers to take turns in
+_COUNTER_SHARE = 0.2  # the most of the budget that reading step counters may take from the samplers
+_FINISH_S = 2.0
+
+
+def attached_cores() -> float:
+    return max(0.25, 0.01 * len(os.sched_getaffinity(0)))
+
+
+class Sampling:
+    def __init__(self, profiles: Profiles, rulebook: Rulebook, cores: float | None) -> None:
+        """`cores` overrides both budgets."""
+        self._profiles, self._rulebook = profiles, rulebook
+        self._cores = cores
+        self._sampler, self._loader_sampler = StackSampler(), StackSampler()
+        self._counters = CounterReader(profiles.counter_names.in_frame, self._sampler.charge)
+        self._source = SourceLineCollector(rulebook.is_generated)
+        self._stack_poller: Poller[StackReading] = Poller("stacks")
+        self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
+        self._read: Callable[[], StackReading] | None = None
+
+    async def collect(
+        self, snapshot: Snapshot, readings: Readings, focus: Collection[int], timeout_s: float, *, last: bool = False
+    ) -> None:
+        """Follows the processes in `focus`, or else all. The `last` call waits for the running windows."""
+        python = {each.process.pid for each in readings.processes or () if each.python}
+        chosen = [each for each in snapshot.processes if each.pid in focus and each.role != "launcher"]
+        followed = chosen or [each for each in snapshot.processes if each.role != "launcher"]
+        # `input_bound` names a worker's line, so one worker of a job that waits for data is sampled on every screen.
+        waiting = [] if chosen else [each for each in followed if self._profiles.waits_for_data(each.key)]
+        loaders = [*chain(*map(_loaders, chosen), *(_loaders(each)[:1] for each in waiting))]
+        cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
+        loader_cores = cores * _LOADER_SHARE
+        self._take_windows()  # of a read that was late
+        counted = [each.key for each in followed if self._profiles.wants_counters(each.key)]
+
+        def targets(processes: list[Process]) -> list[Target]:
+            ordered = sorted(processes, key=lambda process: not process.on_gpu)
+            return [Target(each.key, each.thread_count or 1, each.pid in python) for each in ordered]
+
+        def read() -> StackReading:
+            if last:
+                for timeout_s in (0, _FINISH_S):  # both are told before either is waited for
+                    self._sampler.finish(timeout_s)
+                    self._loader_sampler.finish(timeout_s / 2)
+            trainers = self._sampler.read(targets(followed), cores - loader_cores * bool(loaders))
+            workers = self._loader_sampler.read(targets(loaders), loader_cores)
+            dumps = self._counters.read(counted, cores * _COUNTER_SHARE)
+            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets, dumps)
+
+        self._read = read
+        await self._stack_poller.poll(read, timeout_s + 1.5 * _FINISH_S * last)
+        self._take_windows()
+        wanted, stacks = self._profiles.wanted_lines(), self._profiles.stack_times()
+        await self._line_poller.poll(lambda: self._source.read(wanted, stacks), timeout_s)
+
+    async def collect_remains(self, timeout_s: float) -> None:
+        """After `collect`, for the samplers whose processes it found gone. They take a moment to end."""
+        await asyncio.sleep(timeout_s)
+        if self._read:
+            await self._stack_poller.poll(self._read, timeout_s)
+            self._take_windows()
+
+    def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
+        snapshot = self._profiles.attach(snapshot, self._line_poller.latest or {}, now)
+        status, processes = self._stack_poller.status(), snapshot.processes
+        if status.state == "ok":
+            status = _summarize(status, processes)
+        elif status.state != "stalled":
+            processes = tuple(
+                replace(each, profile_state=status.state, profile_detail=status.detail) for each in processes
+            )
+        sources = (*snapshot.sources, status, self._line_poller.status(), *self._rulebook.failures())
+        return replace(snapshot, processes=processes, sources=sources)
+
+    def close(self) -> None:
+        self._counters.close()
+        self._sampler.close()
+        self._loader_sampler.close()
+        self._stack_poller.close()
+        self._line_poller.close()
+
+    def _take_windows(self) -> None:
+        if reading := self._stack_poller.take():
+            self._profiles.add(reading)
+
+
+def _loaders(process: Process) -> list[Process]:
+    return [worker for worker in process.workers if worker.role == "loader"]
+
+
+def _summarize(status: Source, processes: tuple[Process, ...]) -> Source:
+    """The source is `ok` while any process can be sampled. Its detail tells of the others."""
+    failing = sorted((each for each in processes if each.profile_detail), key=lambda each: each.profile_state)
+    if not failing:
+        return status
+    first = failing[0]
+    others = f" {plural(len(failing) - 1, 'more process')} cannot be sampled either." if failing[1:] else ""
+    working = any(each.profile_state in ("ok", "pending") for each in processes)
+    detail = f"PID {first.pid}: {first.profile_detail}{others}"
+    return replace(status, state="ok" if working else first.profile_state, detail=detail)

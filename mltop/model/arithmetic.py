@@ -1,0 +1,30 @@
+"""Sums, means and rounding of figures that may be unknown (None)."""
+
+from collections.abc import Iterable
+
+
+def rounded(value: float | None, scale: float = 1) -> float | None:
+    return value and round(value * scale, 1)
+
+
+def to_digits(value: float | None, digits: int = 4) -> float | None:
+    """Significant ones."""
+    return None if value is None else float(f"{value:.{digits}g}")
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum of the known values. Unknown where none is known."""
+    known = [value for value in values if value is not None]
+    return round(sum(known), 1) if known else None
+
+
+def whole(values: Iterable[float | None]) -> float | None:
+    """The sum. Unknown where any part is."""
+    parts = list(values)
+    return None if None in parts else total(parts)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the known values. Unknown where none is known."""
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 1) if known else None

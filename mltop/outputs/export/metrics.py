@@ -1,0 +1,140 @@
+"""A round as Prometheus metrics. An unknown figure has no series."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.registry import Collector
+
+from mltop import __version__
+from mltop.model.finding import KINDS, SEVERITIES
+from mltop.model.snapshot import Round, Snapshot
+from mltop.model.text import printable
+from mltop.model.units import ranges
+from mltop.outputs.export import metric_table as table
+
+T = TypeVar("T")
+Labels = Mapping[str, object]
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MOST_THINGS, _MOST_VALUES, _LONGEST_LABEL, _LONGEST_HOST = 256, 64, 96, 255
+
+
+class _Families(Collector):
+    def __init__(self) -> None:
+        self._families: dict[str, Family] = {}
+        self._seen: set[object] = set()
+        self._host: dict[str, str] = {}
+
+    def begin_host(self, name: str) -> None:
+        """It labels all series from here on. Names are kept whole, since two may differ only at the end."""
+        self._host, self._seen = {"host": printable(name[:_LONGEST_HOST])}, set()
+
+    def collect(self) -> Iterator[Family]:
+        return iter(self._families.values())
+
+    def add(self, name: str, help: str, labels: Labels, value: float | None = 1) -> None:
+        """Of two series that are alike, the first counts."""
+        texts = {key: _label(each) for key, each in labels.items() if each not in (None, "")} | self._host
+        name = f"mltop_{name}"
+        series = (name, *sorted(texts.items()))
+        if value is None or not math.isfinite(value) or series in self._seen:
+            return
+        self._seen.add(series)
+        if name not in self._families:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            self._families[name] = Family(name.removesuffix("_total"), help, kind)
+        self._families[name].add_sample(name, texts, round(value, 9))
+
+    def add_all(self, prefix: str, metrics: Iterable[table.Metric[T]], thing: T, labels: Labels) -> None:
+        for metric in metrics:
+            for key, value in islice(metric.figures(thing).items(), _MOST_VALUES):
+                self.add(f"{prefix}_{metric.name}", metric.help, {**labels, metric.by: key}, value)
+
+
+def render_metrics(snapshots: Round) -> bytes:
+    families = _Families()
+    families.add("build_info", "The version of mltop.", {"version": __version__})
+    families.add(
+        "simulated", "Whether the figures are made up by --demo.", {}, any(each.simulated for each in snapshots)
+    )
+    for snapshot in snapshots:
+        if snapshot.remote:
+            families.begin_host(snapshot.host.name)
+            families.add("host_up", "Whether the remote host gave figures for this round.", {}, snapshot.reached)
+        _add_host(families, snapshot)
+    registry = CollectorRegistry()
+    registry.register(families)
+    return generate_latest(registry)
+
+
+def _add_host(families: _Families, snapshot: Snapshot) -> None:
+    families.add("host_info", "The host's name.", {"host": snapshot.host.name})
+    if snapshot.reached:
+        families.add("snapshot_timestamp_seconds", "When the figures were taken.", {}, snapshot.time.timestamp())
+        families.add_all("host", table.HOST, snapshot.host, {})
+        for add in (_add_gpus, _add_processes, _add_links):
+            add(families, snapshot)
+    _add_findings(families, snapshot)  # the others can tell that a silent host's ranks are lost
+    for source in snapshot.sources[:_MOST_THINGS]:
+        if snapshot.reached or source.name == "transport":
+            families.add_all("source", table.SOURCE, source, {"source": source.name})
+
+
+def _add_gpus(families: _Families, snapshot: Snapshot) -> None:
+    for gpu in snapshot.gpus[:_MOST_THINGS]:
+        labels = {"gpu": gpu.index}
+        facts = {"uuid": gpu.uuid, "name": gpu.name, "vendor": gpu.vendor, "driver": gpu.driver_version}
+        families.add("gpu_info", "What the GPU is.", {**labels, **facts})
+        families.add_all("gpu", table.GPU_STATE, gpu, labels)
+        if gpu.state == "ok":  # else its figures are the last known
+            families.add_all("gpu", table.GPU, gpu, labels)
+            families.add_all("gpu", table.GPU_PART, gpu, labels)
+            for instance in gpu.instances[:_MOST_VALUES]:
+                families.add_all("mig", table.GPU_PART, instance, labels | {"mig": instance.id})
+
+
+def _add_processes(families: _Families, snapshot: Snapshot) -> None:
+    for process in sorted(snapshot.processes, key=lambda each: not each.on_gpu)[:_MOST_THINGS]:
+        # Prometheus keeps `job` and `instance` for itself.
+        labels = {"pid": process.pid, "job_id": process.job, "rank": process.rank}
+        facts = {"user": process.user, "framework": process.framework, "role": process.role}
+        families.add("process_info", "Whose and what the process is.", labels | facts)
+        families.add_all("process", table.PROCESS, process, labels)
+        if process.profile and process.profile_state == "ok":
+            families.add_all("process", table.PROFILE, process.profile, labels)
+
+
+def _add_links(families: _Families, snapshot: Snapshot) -> None:
+    # Each container brings a veth with a new name.
+    lasting = [link for link in snapshot.links if link.counted or link.virtual != "veth"]
+    for link in lasting[:_MOST_THINGS]:
+        labels = {"link": link.name}
+        families.add("link_info", "What the link is.", {**labels, "kind": link.kind, "virtual": link.virtual})
+        families.add_all("link", table.LINK, link, labels)
+
+
+def _add_findings(families: _Families, snapshot: Snapshot) -> None:
+    findings = snapshot.findings[:_MOST_THINGS]
+    unchecked = {each.kind for each in snapshot.unchecked} if snapshot.reached else set(KINDS)
+    counts = Counter({(kind, severity): 0 for kind in KINDS if kind not in unchecked for severity in SEVERITIES})
+    counts.update((each.kind, SEVERITIES[each.seriousness]) for each in findings)
+    for (kind, severity), count in counts.items():
+        families.add("findings", "Current findings.", {"kind": kind, "severity": severity}, count)
+    for kind in KINDS:
+        help = "Whether this kind could not be looked for, in some process or in all."
+        families.add("finding_unchecked", help, {"kind": kind}, kind in unchecked)
+    for each in sorted(findings, key=lambda each: each.since):
+        causes: dict[str, Sequence[int]] = {"pids": each.pids, "ranks": each.ranks, "gpus": each.gpus}
+        labels = {"kind": each.kind, "severity": SEVERITIES[each.seriousness], "links": ",".join(each.links)}
+        labels |= {name: ranges(numbers) for name, numbers in causes.items()}
+        help = "The earliest sign of a current finding. The labels name its cause."
+        families.add("finding_start_time_seconds", help, labels, each.since.timestamp())
+
+
+def _label(value: object) -> str:
+    return printable(str(value)[:_LONGEST_LABEL])

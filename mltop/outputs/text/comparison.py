@@ -1,0 +1,96 @@
+"""The answer of `mltop diff`."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+from mltop.diagnosis.words import job_name
+from mltop.model.comparison import Change, Comparison
+from mltop.model.run import Run
+from mltop.model.units import byte_rate, duration, short_site, size
+from mltop.views.columns import Column, lay_out
+from mltop.views.heading import SIMULATED
+from mltop.views.lines import Line, clipped, dim, hanging, join, plain, wrap
+from mltop.views.process_rows import shorten_command
+
+_WIDEST, _USUAL_OPS = 110, 6
+_FORMS: dict[str, Callable[[float], str]] = {
+    "ms_per_step": lambda ms: f"{ms:,.{0 if ms >= 99.95 else 1}f} ms",
+    "pct": "{:.1f}%".format,
+    "bytes": size,
+    "bytes_per_s": byte_rate,
+}
+_NAMES = {
+    "step_time": "step time",
+    "gpu_memory_bytes": "GPU memory",
+    "rss_bytes": "host memory",
+    "util_pct": "GPU utilization",
+    "sm_active_pct": "SM activity",
+    "tensor_active_pct": "tensor activity",
+    "dram_active_pct": "DRAM activity",
+    "rdma_tx_bytes_per_s": "RDMA sent",
+    "rdma_rx_bytes_per_s": "RDMA received",
+    "nvlink_tx_bytes_per_s": "NVLink sent",
+    "tcp_tx_bytes_per_s": "TCP sent",
+    "tcp_rx_bytes_per_s": "TCP received",
+}
+_TITLES = {"phase": "Phases", "op": "Ops", "memory": "Memory", "activity": "Activity", "traffic": "Traffic"}
+
+
+def _figure(change: Change, value: float | None) -> Line:
+    return dim("-") if value is None else plain(_FORMS[change.unit](value))
+
+
+def _name(change: Change, _: int) -> Line:
+    name = f"{change.phase}: {change.name}" if change.kind == "op" else _NAMES.get(change.name, change.name)
+    return [("* " if change.significant else "  ", "accent"), (name, "bold" if change.significant else "")]
+
+
+def _difference(change: Change, _: int) -> Line:
+    if change.change is None:
+        return dim("-")
+    amount = _FORMS[change.unit](abs(change.change)).replace("%", " pts")
+    return [(f"{'-' if change.change < 0 else '+'}{amount}", "bold" if change.significant else "dim")]
+
+
+def _relative(change: Change, _: int) -> Line:
+    known = change.change_pct is not None and abs(change.change_pct) < 10_000
+    return [(f"{change.change_pct:+.0f}%", "" if change.significant else "dim")] if known else []
+
+
+_COLUMNS = [
+    Column[Change]("", "", _name, 12, 0, right=False, fit_to=44),
+    Column[Change]("A", "", lambda each, _: _figure(each, each.before), 9, 2),
+    Column[Change]("B", "", lambda each, _: _figure(each, each.after), 9, 2),
+    Column[Change]("CHANGE", "", _difference, 10, 1),
+    Column[Change]("", "", _relative, 6, 3),
+    Column[Change]("NOISE", "", lambda each, _: [(text, "dim") for text, _ in _figure(each, each.margin)], 9, 5),
+    Column[Change]("LINE", "", lambda each, _: dim(short_site(each.site or "")), 10, 4, right=False, fit_to=30),
+]
+
+
+def draw_comparison(comparison: Comparison, paths: tuple[str, str], width: int) -> list[Line]:
+    width = min(width, _WIDEST)
+    ops = [each for each in comparison.changes if each.kind == "op"]
+    shown = [each for each in comparison.changes if each.significant or each not in ops[_USUAL_OPS:]]
+    layout = lay_out(_COLUMNS, shown, width)
+    lines = [
+        _describe("A", paths[0], comparison.before),
+        _describe("B", paths[1], comparison.after),
+        [],
+        *wrap(comparison.summary, width, "bold"),
+        [],
+        layout.heading(),
+    ]
+    for kind, changes in groupby(shown, lambda each: each.kind):
+        lines += [dim(_TITLES[kind])] if kind in _TITLES else []
+        lines += map(layout.line, changes)
+    notes = ["* marks a change of at least 5% that is beyond the noise within the runs."] * comparison.significant
+    lines += [[]] * bool(notes or comparison.notes)
+    lines += [line for note in (*notes, *comparison.notes) for line in hanging(note, width, "dim")]
+    return [clipped(line, width) for line in lines]
+
+
+def _describe(letter: str, path: str, run: Run) -> Line:
+    job = run.jobs[0]
+    what = f"{duration(round(job.wall_s))} of {job_name(job)}, {shorten_command(job.command)}"
+    return join([[(letter, "bold")], SIMULATED if run.simulated else [], plain(path), dim(what)])

@@ -1,0 +1,128 @@
+"""One snapshot as compact text."""
+
+from dataclasses import replace
+
+from mltop.model.process import Process
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import estimate
+from mltop.views.bars import legend, phase_name
+from mltop.views.columns import draw_table
+from mltop.views.findings import summary_lines
+from mltop.views.gpu_table import gpu_columns, gpu_rows
+from mltop.views.heading import SIMULATED, describe_gpus, describe_host
+from mltop.views.job_facts import job_lines
+from mltop.views.job_table import JOB_COLUMNS, job_rows
+from mltop.views.lines import Line, clipped, dim, hanging, join, join_fitting, paragraphs, plain, wrap
+from mltop.views.link_facts import find_gaps
+from mltop.views.link_table import link_columns, network_summary
+from mltop.views.link_tree import link_rows, shown_links
+from mltop.views.notices import explain_no_gpu, explain_no_process, find_notices
+from mltop.views.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share, step_word
+from mltop.views.process_rows import process_rows, short_command
+from mltop.views.process_table import process_columns
+
+_OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
+
+
+def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    """When `attached`, each process's phases and largest ops follow, and each job's peers and NCCL."""
+    sections = [
+        [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
+        _gpus(snapshot, width),
+        _processes(snapshot, width, attached=attached),
+        *(_profile(process, width) for process in snapshot.processes if attached),
+        _network(snapshot, width),
+        _jobs(snapshot, width, attached=attached),
+        finding_section(snapshot, width),
+        notice_section(snapshot, width),
+    ]
+    return join_sections(sections, width)
+
+
+def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
+    """The time stands between the two."""
+    clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
+    return join_fitting([SIMULATED if snapshot.simulated else [], *before, clock, *after], width)
+
+
+def join_sections(sections: list[list[Line]], width: int) -> list[Line]:
+    return [_trimmed(clipped(line, width)) for line in paragraphs(sections)]
+
+
+def _gpus(snapshot: Snapshot, width: int) -> list[Line]:
+    if snapshot.gpus:
+        return draw_table(gpu_columns(snapshot.gpus), gpu_rows(snapshot.gpus), width)
+    nvml = snapshot.source("nvml")
+    return wrap(explain_no_gpu(snapshot), width, "dim") if nvml is None or nvml.state in ("ok", "unavailable") else []
+
+
+def _processes(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    stacks = snapshot.source("stacks")
+    if not snapshot.processes:
+        reasons = [stacks.detail] if attached and stacks and stacks.detail else explain_no_process(snapshot)
+        return [line for reason in reasons for line in wrap(reason, width, "dim")]
+    rows = process_rows(snapshot.processes)
+    # With no screen to select a row on, the command is what tells processes apart.
+    columns = [
+        replace(each, priority=4) if each.title == "COMMAND" else each for each in process_columns(snapshot.time)
+    ]
+    key = legend((phases for row in rows if (phases := row.phases)), width)
+    return draw_table(columns, rows, width) + ([key] if key else [])
+
+
+def _profile(process: Process, width: int) -> list[Line]:
+    title: Line = [(f"PID {process.pid}", "bold"), (f"  {short_command(process)}", "")]
+    if (profile := process.profile) is None:
+        return (
+            [title, *wrap(process.profile_detail, width)]
+            if process.profile_state == "unavailable" and process.profile_detail
+            else []
+        )
+    loaders = loader_ops(process)[:_LOADER_OPS_SHOWN]
+    step = [plain(f"{step_word(profile)} {estimate(profile.step_s)}")] if profile.step_s else []
+    largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
+    phases = (join([phase_name(phase), plain(share(pct))], " ") for phase, pct in largest if pct)
+    return [
+        title,
+        *wrap(f"Host time of {profile.thread}: {describe_sampling(profile)}", width, "dim"),
+        *wrap(describe_unread(profile), width, "warning"),
+        join_fitting([*step, *phases], width),
+        *draw_table(OP_COLUMNS, profile.ops[:_OPS_SHOWN], width),
+        *([dim("Its loader workers:"), *draw_table(OP_COLUMNS, loaders, width)] if loaders else []),
+    ]
+
+
+def _network(snapshot: Snapshot, width: int) -> list[Line]:
+    links = shown_links(snapshot.links)
+    table = draw_table(link_columns(), link_rows(links), width) if any(link.rdma for link in links) else []
+    notes = [line for gap in find_gaps(links) for line in hanging(gap, width, "dim")]
+    return [*table, network_summary(snapshot, width), *notes]
+
+
+def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
+    if not (rows := job_rows(snapshot, detailed=attached)):
+        hidden = next((each for each in snapshot.processes if attached and each.tcp_detail), None)
+        return (
+            wrap(f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}", width, "dim") if hidden else []
+        )
+    facts = (job_lines(row, width) for row in rows if row.whole and (attached or row.job.ras))
+    return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
+
+
+def finding_section(snapshot: Snapshot, width: int) -> list[Line]:
+    lines: list[Line] = []
+    for finding in snapshot.findings:
+        lines += summary_lines(finding, width)
+        if finding.kind.startswith(("gpu_", "link_")):  # its cause and remedy take the place of missing figures
+            lines += [plain("  ") + line for line in wrap(finding.advice, width - 2)]
+    return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
+
+
+def notice_section(snapshot: Snapshot, width: int) -> list[Line]:
+    return [line for notice in find_notices(snapshot) for line in notice.lines(width)]
+
+
+def _trimmed(line: Line) -> Line:
+    while line and not line[-1][0].strip() and not line[-1][1]:
+        line = line[:-1]
+    return line

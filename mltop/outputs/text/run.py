@@ -1,0 +1,130 @@
+"""A run in words: its findings with their times, and each job's time budget."""
+
+from datetime import datetime
+
+from mltop.diagnosis.verdict import judge
+from mltop.diagnosis.words import job_name
+from mltop.model.finding import Finding
+from mltop.model.profile import NO_FRAMES
+from mltop.model.run import BUDGET, JobRun, Run
+from mltop.model.units import duration, estimate, percent, plural, short_site
+from mltop.recording.account.episodes import gather_episodes
+from mltop.recording.account.gaps import describe_gaps
+from mltop.recording.account.hosts import describe_absences
+from mltop.views.findings import finding_lines, summary_lines, unchecked_lines
+from mltop.views.heading import SIMULATED
+from mltop.views.lines import Line, clipped, dim, fit, hanging, join, labelled, paragraphs, plain, width_of, wrap
+from mltop.views.op_table import list_ops
+from mltop.views.process_rows import shorten_command
+from mltop.views.verdict import verdict_lines
+
+_MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
+_BAR, _STANDING_S = 30, 3
+_WIDEST = 110
+# The budget's names that are no phases.
+_BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "held_up": "warning", "unknown": "dim"}
+HIDDEN_COLLECTIVES = "unknown on a GPU without NCCL's Inspector"
+
+
+def period(start: datetime, end: datetime) -> str:
+    """In local time."""
+    start, end = start.astimezone(), end.astimezone()
+    return f"{start:%F %T} to {end:{'%T' if start.date() == end.date() else '%F %T'}}"
+
+
+def lasted(finding: Finding) -> str:
+    until = finding.until or finding.since
+    at = f", figures from {finding.figures_at.astimezone():%T}" if finding.figures_at else ""
+    return f"{period(finding.since, until)}, {duration(round((until - finding.since).total_seconds()))}{at}"
+
+
+def cost(account: Run | JobRun) -> str:
+    """Return its GPU-hours, and its energy where that is known."""
+    hours, energy_wh = account.gpu_hours, account.energy_wh
+    energy = (
+        None if energy_wh is None else f"{energy_wh / 1000:,.1f} kWh" if energy_wh >= 1000 else f"{energy_wh:.3g} Wh"
+    )
+    return ", ".join(filter(None, [f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours", energy]))
+
+
+def ending(job: JobRun) -> str:
+    """Empty for a job that was running as usual when the recording ended."""
+    op, stood_s = job.last_op, job.last_op_s or 0
+    where = op and f"in {op.name}{f' ({short_site(op.site)})' if op.site else ''}"
+    if op and op.name == NO_FRAMES:
+        where = "outside Python"
+    stood = (
+        f"It had stood {where} for {duration(stood_s)}."
+        if where and job.last_stuck and _STANDING_S <= stood_s < 10**9
+        else ""
+    )
+    if not job.exited:
+        return stood
+    return (
+        f"It exited by {job.end.astimezone():%F %T}. {stood or (f'It was last seen {where}.' if where else '')}".strip()
+    )
+
+
+def draw_run(run: Run, width: int) -> list[Line]:
+    width = min(width, _WIDEST)
+    facts = filter(None, (run.host, period(run.start, run.end), duration(round(run.wall_s))))
+    # A finding that keeps coming back is explained once.
+    findings = gather_episodes(run)
+    whole = list({each.id: each for each in reversed(findings)}.values())
+    whole = [each for each in findings if each in whole][:_MOST_WHOLE]
+    rest = [each for each in findings if each not in whole]
+    brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
+    more = [
+        plural(len(each[most:]), f"more {noun}")
+        for each, most, noun in ((rest, _MOST_BRIEF, "finding"), (run.jobs, _MOST_JOBS, "job"))
+        if each[most:]
+    ]
+    unchecked = unchecked_lines(run.unchecked, width)
+    absences = [line for each in describe_absences(run.hosts) for line in hanging(each, width, "warning")]
+    whole_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
+    sections = [
+        [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim") + whole_cost,
+        verdict_lines(judge(run), width),
+        *(_with_time(each, width) for each in whole),
+        [[("Also", "bold")], *brief] if brief else [],
+        [[("Hosts", "bold")], *absences] if absences else [],
+        *(_account(job, width) for job in run.jobs[:_MOST_JOBS]),
+        wrap(f"--json has {' and '.join(more)}.", width, "dim") if more else [],
+        [[("Not checked", "bold")], *unchecked] if unchecked and run.jobs else [],
+    ]
+    return [clipped(line, width) for line in paragraphs(sections)]
+
+
+def _with_time(finding: Finding, width: int) -> list[Line]:
+    heading, *rest = finding_lines(finding, width)
+    dated = join([heading, dim(lasted(finding))])
+    return [*([dated] if width_of(dated) <= width else [heading, *wrap(lasted(finding), width, "dim")]), *rest]
+
+
+def _account(job: JobRun, width: int) -> list[Line]:
+    step = dim(f"step {estimate(job.step_s)}") if job.step_s else []
+    facts = {
+        "Mostly in": list_ops(op for op in job.ops[:_MOST_OPS] if op.pct >= 1),
+        "Loaders": list_ops(op for op in job.loader_ops[:_MOST_OPS] if op.pct >= 1),
+        "Held up": f"{BUDGET['held_up']}." if (job.budget.get("held_up") or 0) >= 0.5 else "",
+        "Gaps": describe_gaps(job),
+        "End": ending(job),
+        "Cost": f"{cost(job)}, for the time in which it held its GPUs" if job.gpu_hours else "",
+    }
+    title = join(
+        [[(job_name(job), "bold")], dim(duration(round(job.wall_s))), step, plain(shorten_command(job.command))]
+    )
+    return [title, *_budget(job, width), *labelled(facts, width)]
+
+
+def _budget(job: JobRun, width: int) -> list[Line]:
+    lines: list[Line] = []
+    for name, pct in job.budget.items():
+        label = fit(dim(name), max(map(len, BUDGET)))
+        if pct is None and name == "communication" and job.phases:
+            lines.append(join([label, dim(HIDDEN_COLLECTIVES)]))
+        elif pct and pct >= 0.5:
+            bar = [("█" * round(pct / 100 * min(_BAR, width - 30)), _BUDGET_ROLES.get(name, f"phase.{name}"))]
+            time = duration(round(job.wall_s * pct / 100))
+            lines.append(join([label, fit(plain(percent(pct)), 4, right=True), fit(dim(time), 6, right=True), bar]))
+    return lines

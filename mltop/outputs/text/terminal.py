@@ -1,0 +1,26 @@
+"""Prints styled lines to stdout, in colour where that is a terminal."""
+
+import shutil
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+
+from mltop.views.lines import Line
+from mltop.views.palette import Palette
+
+_PIPE_WIDTH = 132
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
+
+
+def print_lines(lines: Iterable[Line], *, ascii_only: bool) -> None:
+    console = Console()
+    palette = Palette(None if console.no_color else console.color_system, ascii_only=ascii_only)
+    with console.capture() as captured:
+        console.print(
+            Segments(each for line in lines for each in (*palette.segments(line), Segment.line())), crop=False
+        )
+    print(captured.get(), end="", flush=True)

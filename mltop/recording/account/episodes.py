@@ -1,0 +1,99 @@
+"""The findings of a run, each with its beginning and its end."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from mltop.diagnosis.cluster.gathering import merge_findings
+from mltop.model.finding import Finding
+from mltop.model.run import JobRun, Member, Run
+from mltop.model.snapshot import Round
+from mltop.recording.account.versions import Versions
+
+_MOST, _MORE_FOR_A_HOST = 200, 2
+
+
+class Episodes:
+    def __init__(self) -> None:
+        self._open: dict[str, Finding] = {}
+        self._versions: dict[str, Versions] = {}
+        self._seen_since: dict[str, datetime] = {}  # by host: the account's start, or the end of the last gap
+        self._ended: list[Finding] = []
+        self._most = _MOST
+
+    def add(self, snapshots: Round) -> None:
+        before, self._most = self._open, _MOST + _MORE_FOR_A_HOST * (len(snapshots) - 1)
+        for snapshot in snapshots:
+            if snapshot.unseen_s or snapshot.host.name not in self._seen_since:
+                self._seen_since[snapshot.host.name] = snapshot.time - timedelta(seconds=snapshot.seen_s)
+        # That a host is silent does not end what it had found. A gap does: nothing is known to have lasted through it.
+        silent = {each.host.name for each in snapshots if not each.reached}
+        resumed = {each.host.name for each in snapshots if each.unseen_s}
+        self._ended += (each for each in before.values() if each.host in resumed)
+        before = {key: each for key, each in before.items() if each.host not in resumed}
+        self._open = {key: each for key, each in before.items() if each.host in silent and not each.hosts}
+        self._versions = {key: self._versions[key] for key in before}
+        for snapshot in snapshots:
+            for finding in snapshot.findings[:_MOST]:
+                known = before.get(finding.id)
+                since = known.since if known else max(finding.since, self._seen_since[snapshot.host.name])
+                chosen = self._versions.setdefault(finding.id, Versions()).add(finding, snapshot.time)
+                self._open[finding.id] = replace(chosen, since=since, until=snapshot.time)
+        # A finding across hosts takes a few rounds to be sure, and then replaces what each host said by itself.
+        begun = {each.kind: key for key, each in self._open.items() if each.hosts and key not in before}
+        for ended in [each for key, each in before.items() if key not in self._open]:
+            if ended.hosts or ended.kind not in begun:
+                self._ended.append(ended)
+            elif ended.host in (heir := self._open[begun[ended.kind]]).hosts:
+                self._open[heir.id] = replace(heir, since=min(heir.since, ended.since))
+        if len(self._ended) > 2 * self._most:
+            self._ended = _by_importance(self._ended)[: self._most]
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(_by_importance([*self._ended, *self._open.values()])[: self._most])
+
+
+def names(finding: Finding, member: Member) -> bool:
+    """Whether it has that process among its causes. Of other hosts than its own, it knows only the ranks."""
+    if member.host in (None, finding.host):
+        return member.pid in finding.pids
+    return member.host in finding.hosts and member.rank in finding.ranks
+
+
+def names_job(finding: Finding, job: JobRun) -> bool:
+    return any(names(finding, each) for each in job.members)
+
+
+def gather_episodes(run: Run) -> tuple[Finding, ...]:
+    """For people. Each summary names its host, and what many hosts had alike at one time is said once."""
+    if not run.hosts:
+        return run.findings
+    alike: defaultdict[object, list[Finding]] = defaultdict(list)
+    for number, each in enumerate(run.findings):
+        alike[number if each.hosts else (each.id.partition("@")[0], each.severity, each.site)].append(each)
+    merged = (
+        replace(merge_findings(group)[0], until=max(each.until or each.since for each in group))
+        for findings in alike.values()
+        for group in _overlapping(findings)
+    )
+    return tuple(_by_importance(list(merged)))
+
+
+def _overlapping(findings: list[Finding]) -> Iterator[list[Finding]]:
+    first, *rest = sorted(findings, key=lambda each: each.since)
+    group, end = [first], first.until or first.since
+    for each in rest:
+        if each.since > end:
+            yield group
+            group = []
+        group.append(each)
+        end = max(end, each.until or each.since)
+    yield group
+
+
+def _by_importance(findings: list[Finding]) -> list[Finding]:
+    """The most serious first, and then the longest."""
+    return sorted(findings, key=lambda each: (-each.seriousness, each.since - (each.until or each.since)))

@@ -1,0 +1,236 @@
+"""The account of one job."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from datetime import datetime, timedelta
+from itertools import dropwhile, repeat
+from typing import Any
+
+from msgspec.structs import replace
+
+from mltop.diagnosis.shares import MODEL
+from mltop.model.arithmetic import mean, to_digits, total
+from mltop.model.exits import EXITED
+from mltop.model.finding import Finding
+from mltop.model.gpu import Gpu
+from mltop.model.process import Process
+from mltop.model.profile import PAUSES, PHASES, Profile
+from mltop.model.rounds import interval_of, time_of, unseen_of
+from mltop.model.run import JobRun, Member
+from mltop.recording.account.buckets import Bucket, Buckets
+from mltop.recording.account.budget import Budget, Contribution
+from mltop.recording.account.gaps import gap_of, without_samples_in
+from mltop.recording.account.last_place import LastPlace
+from mltop.recording.account.members import Placed, held_up_s, is_called_stuck, stalled_s, stopped_s
+from mltop.recording.account.spent import coarsened, largest_ops, ops_between, time_spent
+from mltop.recording.account.steps import StepCounter, is_paused, mean_step_s
+
+_MOST_CODES, _MOST_MEMBERS, _BUCKETS = 4000, 1024, 240
+_MEMBERS_FOR_A_HOST = 16
+_STEP_COVERAGE = 0.6
+
+
+class JobAccount:
+    """`buckets` has figures by the names in `_means` and `_sums`, steps, and seconds by phase and by (phase, op)."""
+
+    def __init__(self, key: str, first: Process) -> None:
+        self.key, self._command = key, first.command
+        self.role = role_of(first)
+        self.buckets = Buckets(_BUCKETS)
+        self.has_stacks = False  # a remote host's summaries have only ops
+        self.places: Counter[Any] = Counter()  # seconds by Place
+        self.loader_places: Counter[Any] = Counter()  # likewise, of its loader workers
+        self.wall_s = self.worked_s = self._gpu_s = self._lead_s = self._unseen_s = 0.0
+        self._energy_j: float | None = None
+        self._budget, self._step_units = Budget(), Counter[str]()
+        self._members: dict[Hashable, tuple[Member, Bucket, StepCounter]] = {}
+        self._hosts: set[str | None] = set()
+        self._codes: dict[str, str] = {}
+        self._last, self._steps = LastPlace(), StepCounter()
+        self._gaps: dict[str | None, tuple[datetime, datetime]] = {}  # the last, by host
+        self._exited = False
+
+    @property
+    def runs_model(self) -> bool:
+        return bool(self._gpu_s) or any(place.phase in MODEL for place in self.places)
+
+    def add(self, members: Sequence[Placed], findings: Sequence[Finding], silent: Collection[str]) -> None:
+        """`findings` are those of all hosts, and the `silent` ones were not reached."""
+        snapshots = tuple({each.host: each.snapshot for each in members}.values())
+        processes = [each.process for each in members]
+        # A gap before the job was first seen is not the job's.
+        gap_s = unseen_of(snapshots)
+        seen_s, unseen_s = max(interval_of(snapshots) - gap_s, 0), gap_s if self.wall_s else 0
+        bucket = self.buckets.next(time_of(snapshots))
+        self._hosts.update(each.host for each in members)
+        for member in (each for each in members if each.snapshot.unseen_s):
+            # Up to the snapshot, since the few samples just before it would pass for its whole interval.
+            self._gaps[member.host] = gap_of(member.snapshot)[0], member.snapshot.time
+        whole = self._hosts.isdisjoint(silent)
+        ranks, gpus = [], dict[tuple[str | None, int], Gpu]()
+        for member in members:
+            own = member.gpus
+            gpus |= {(member.host, gpu.index): gpu for gpu in own}
+            ranks.append(Contribution(member.key, member.process, self._add_member(member, own, bucket), own))
+        answering = list(gpus.values())
+        # A sum that lacks a host would pass for a change in the job.
+        bucket.add_figures(_means(processes, answering) | (_sums(members, answering) if whole else {}), seen_s)
+        self._steps.add(processes, seen_s, self.buckets.by_snapshot())
+        if unseen_s:
+            self._budget.add_gap(unseen_s)
+        stall_s = stalled_s(members, findings)
+        still_s = max((each for each in (stall_s, stopped_s(processes, seen_s)) if each is not None), default=None)
+        self._budget.add(ranks, seen_s, still_s, held_up_s(members, findings))
+        self._last.add(processes, stuck=stall_s is not None or is_called_stuck(members, findings))
+        self._exited = whole and all(each.state == EXITED for each in processes)
+        self._lead_s = self._lead_s if self.wall_s else seen_s
+        self.wall_s, self._unseen_s = self.wall_s + seen_s + unseen_s, self._unseen_s + unseen_s
+        used = {(each.host, use.index): each.snapshot.seen_s for each in members for use in each.process.gpus}
+        self._gpu_s += sum(used.values()) + unseen_s * len(used)
+        cpu_pct = min(sum(each.cpu_pct or 0 for each in processes), 100)
+        busy_pct = sum(gpu.util_pct or 0 for gpu in answering) + cpu_pct / 10
+        self.worked_s += seen_s * (busy_pct / 100 + 0.01 * len(used))
+        drawn = (gpu.power_w * used[key] for key, gpu in gpus.items() if gpu.power_w is not None)
+        if (energy_j := total(drawn)) is not None:
+            self._energy_j = (self._energy_j or 0) + energy_j
+        self.places, self.loader_places = coarsened(self.places), coarsened(self.loader_places)
+
+    def result(self) -> JobRun:
+        whole, timed = self.buckets.total(), self._is_timed()
+        members = (_describe(member, own, timed=timed) for member, own, _ in self._members.values())
+        return JobRun(
+            id=self.key,
+            role=self.role,
+            command=self._command,
+            start=whole.start - timedelta(seconds=self._lead_s),
+            end=whole.end,
+            exited=self._exited,
+            last_op=self._last.op,
+            last_op_s=self._last.seconds,
+            last_stuck=self._last.stuck,
+            wall_s=round(self.wall_s, 2),
+            unseen_s=round(self._unseen_s, 2),
+            budget=self._budget.percentages(),
+            gpu_hours=round(self._gpu_s / 3600, 5),
+            energy_wh=None if self._energy_j is None else round(self._energy_j / 3600, 3),
+            step_s=to_digits(mean_step_s(whole)) if timed else None,
+            step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
+            phases=_phases(whole),
+            ops=largest_ops(self.places, self._codes),
+            loader_ops=largest_ops(self.loader_places, self._codes),
+            members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
+        )
+
+    def _add_member(self, member: Placed, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
+        snapshot, process = member
+        if gap := self._gaps.get(member.host):
+            process = without_samples_in(gap, process, snapshot.time)
+        if self.places and stopped_s([process], snapshot.seen_s) == snapshot.seen_s:
+            process = replace(process, profile=None)  # the op that the signal happened to hit did not take this time
+        phases: defaultdict[str, float] = defaultdict(float)
+        ops: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for place, seconds in time_spent(process, snapshot.seen_s):
+            self.places[place] += seconds  # type: ignore[assignment]
+            phases[place.phase] += seconds
+            ops[place.phase, place.op] += seconds
+        sampled_s = sum(phases.values())
+        if timeline := process.profile and process.profile.working_timeline:
+            # Samples come a window at a time, so they belong to earlier buckets than the one that they arrive in.
+            for each, start_s, end_s in self.buckets.back_to(min(span.start_s for span in timeline)):
+                _add_ops(each, ops_between(timeline, start_s, end_s))
+        else:
+            _add_ops(bucket, ops)
+        self.worked_s += (sampled_s - phases.get("idle", 0) - phases.get("other", 0)) / 10
+        if profile := process.profile:
+            self.has_stacks |= bool(profile.frames)
+            if profile.step_unit in ("optimizer", "microbatch", "unknown"):
+                self._step_units[profile.step_unit] += 1
+        loaders = [each for each in process.workers if each.role == "loader"]
+        for loader in loaders:
+            self.loader_places.update(dict(time_spent(loader, snapshot.seen_s)))
+        if not snapshot.details_age_s and len(self._codes) < _MOST_CODES:
+            detailed = (op for each in (process, *loaders) if each.profile for op in each.profile.ops)
+            self._codes |= {op.site: op.code for op in detailed if op.site and op.code}
+        most = max(_MOST_MEMBERS, _MEMBERS_FOR_A_HOST * len(self._hosts))
+        if member.key in self._members or len(self._members) < most:
+            known, own, steps = self._members.get(member.key) or (None, Bucket(snapshot.time), StepCounter())
+            indices = sorted({*(known.gpus if known else ()), *(use.index for use in process.gpus)})
+            self._members[member.key] = (
+                Member(host=member.host, pid=process.pid, rank=process.rank, gpus=tuple(indices)),
+                own,
+                steps,
+            )
+            own.add_seconds(phases, sampled_s)
+            own.add_figures({"cpu_pct": process.cpu_pct} | _activity(gpus), snapshot.seen_s)
+            steps.add([process], snapshot.seen_s, repeat(own))
+        return phases
+
+    def _is_timed(self) -> bool:
+        """Estimates take a few steps to come. Some that come and go do not stand for the run."""
+        known = [part for each in self.buckets.all if (part := each.mean("step_known")) is not None]
+        later = list(dropwhile(lambda part: not part, known))
+        return sum(later) >= max(_STEP_COVERAGE * len(later), len(known) / 4)
+
+
+def role_of(process: Process) -> str | None:
+    """What sets it apart from the ranks that step together."""
+    return process.role if process.job and process.role not in ("chief", "worker") else None
+
+
+def _add_ops(bucket: Bucket, ops: Mapping[tuple[str, str], float]) -> None:
+    phases: defaultdict[str, float] = defaultdict(float)
+    for (phase, _), seconds in ops.items():
+        phases[phase] += seconds
+    bucket.add_seconds({**ops, **phases}, sum(phases.values()))
+
+
+def _means(members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float | None]:
+    profiles = [each.profile for each in members if each.profile and each.profile.step_s]
+    return {
+        **_activity(gpus),
+        **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
+        "step_known": 1 if profiles else None if all(map(is_paused, members)) else 0,
+        "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
+        "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
+    }
+
+
+def _sums(members: Sequence[Placed], gpus: Sequence[Gpu]) -> dict[str, float | None]:
+    family = [each for _, process in members for each in (process, *process.workers)]
+    firsts = {each.host: each for each in reversed(members)}.values()
+    jobs = [next((job for job in snapshot.jobs if process.pid in job.pids), None) for snapshot, process in firsts]
+
+    def on_all_hosts(name: str) -> float | None:
+        rates = [getattr(job, name) if job else None for job in jobs]
+        return None if None in rates else total(rates)
+
+    return {
+        "gpu_memory_bytes": total(use.memory_bytes for _, each in members for use in each.gpus),
+        "rss_bytes": total(each.rss_bytes for each in family),
+        "rdma_tx_bytes_per_s": on_all_hosts("rdma_tx_bytes_per_s"),
+        "rdma_rx_bytes_per_s": on_all_hosts("rdma_rx_bytes_per_s"),
+        "nvlink_tx_bytes_per_s": total(gpu.nvlink_tx_bytes_per_s for gpu in gpus),
+        "tcp_tx_bytes_per_s": total(each.tcp_tx_bytes_per_s for each in family),
+        "tcp_rx_bytes_per_s": total(each.tcp_rx_bytes_per_s for each in family),
+    }
+
+
+def _activity(gpus: Sequence[Gpu]) -> dict[str, float | None]:
+    return {"util_pct": mean(gpu.util_pct for gpu in gpus), "sm_active_pct": mean(gpu.sm_active_pct for gpu in gpus)}
+
+
+def _is_in_each_step(profile: Profile, phase: str) -> bool:
+    again = profile.recurring.get(phase)
+    if phase == "evaluation" or again is None:
+        return False
+    return again.visits * (profile.step_s or 0) >= 0.7 * again.window_s
+
+
+def _describe(member: Member, bucket: Bucket, *, timed: bool) -> Member:
+    figures = {name: to_digits(bucket.mean(name)) for name in ("cpu_pct", "util_pct", "sm_active_pct")}
+    figures["step_s"] = to_digits(mean_step_s(bucket)) if timed else None
+    return replace(member, phases=_phases(bucket), **figures)
+
+
+def _phases(bucket: Bucket) -> dict[str, float] | None:
+    return {phase: round(bucket.share_pct(phase) or 0, 1) for phase in PHASES} if bucket.sampled_s else None

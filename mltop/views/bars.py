@@ -1,0 +1,77 @@
+"""Meters, phase bars and sparklines. Their scales are fixed, so that a small change looks small."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from mltop.model.profile import PHASES
+from mltop.model.units import percent
+from mltop.views.lines import Line, join_fitting
+from mltop.views.palette import PHASE_LOOKS
+
+BLOCKS = " ▁▂▃▄▅▆▇█"
+LABEL_WIDTH = 14
+_SHORT_PHASES = {
+    "communication": "comms",
+    "checkpoint": "checkpt",
+    "evaluation": "eval",
+    "optimizer": "optim",
+}
+
+
+def meter(value: float | None, limit: float | None, width: int, role: str) -> Line:
+    if value is None or not limit:
+        return []
+    filled = min(max(round(width * value / limit), 0), width)
+    return [("■" * filled, role), ("·" * (width - filled), "dim")]
+
+
+def sparkline(values: Sequence[float | None], limit: float, role: str) -> Line:
+    """Zero is the lowest block, and a gap is blank. The top block stays free so that rows do not touch."""
+    levels = [None if value is None else round(7 * value / limit) for value in values]
+    return [
+        (
+            "".join(
+                [" " if level is None else BLOCKS[7 if level > 7 else level if level > 1 else 1] for level in levels]
+            ),
+            role,
+        )
+    ]
+
+
+def phase_bar(phases: Mapping[str, float], width: int) -> Line:
+    bar: Line = []
+    whole, reached, drawn = sum(phases.values()) or 1, 0.0, 0
+    for phase in _in_order(phases):
+        reached += phases[phase]
+        if cells := round(width * reached / whole) - drawn:
+            bar += [(_letter(phase), f"label.{phase}"), (_letter(phase) * (cells - 1), f"bar.{phase}")]
+            drawn += cells
+    return bar
+
+
+def labelled_phase_bar(phases: Mapping[str, float], width: int) -> Line:
+    """The bar, and then its largest phase in words."""
+    if not phases:
+        return []
+    top = max(phases, key=phases.__getitem__)
+    label = [(_SHORT_PHASES.get(top, top), f"phase.{top}"), (f" {percent(phases[top])}", "")]
+    return [*phase_bar(phases, width - LABEL_WIDTH), (" ", ""), *label]
+
+
+def phase_name(phase: str) -> Line:
+    return [(phase, f"phase.{phase}")]
+
+
+def legend(shares: Iterable[Mapping[str, float]], width: int) -> Line:
+    """For the phases that are large enough to show in any of the bars."""
+    shown = {phase for phases in shares for phase, pct in phases.items() if pct >= 2}
+    entries = ([(_letter(phase), f"label.{phase}"), (f" {phase}", "dim")] for phase in _in_order(shown))
+    return join_fitting(entries, width, gap=" ")
+
+
+def _letter(phase: str) -> str:
+    return PHASE_LOOKS.get(phase, PHASE_LOOKS["other"]).letter
+
+
+def _in_order(phases: Iterable[str]) -> list[str]:
+    order = {phase: position for position, phase in enumerate(PHASES)}
+    return sorted(phases, key=lambda phase: order.get(phase, len(order)))

@@ -1,0 +1,138 @@
+"""What a heat map can show of each GPU and each rank."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import NamedTuple
+
+from mltop.diagnosis.peers import asleep_in_backward
+from mltop.diagnosis.shares import DEVICE_WAITS, share
+from mltop.model.gpu import Gpu
+from mltop.model.process import SERVERS, Process, ProcessKey
+from mltop.model.snapshot import Round
+from mltop.model.units import byte_rate, estimate, percent, size
+from mltop.views.cluster.teams import Member, Team
+from mltop.views.process_rows import short_command
+
+
+class Figure(NamedTuple):
+    title: str
+    help: str
+    form: Callable[[float], str] = percent
+    limit: float = 100
+    grows: bool = False  # the limit doubles until the highest value fits
+    width: int = 4
+
+
+def _part(value: float | None, limit: float | None) -> float | None:
+    return 100 * value / limit if value is not None and limit else None
+
+
+def _share(*phases: str) -> Callable[[Process], float | None]:
+    return lambda process: share(process.profile, *phases) if process.profile else None
+
+
+def _waiting_pct(process: Process) -> float | None:
+    """Without a GPU, DDP waits inside backward."""
+    if not (profile := process.profile):
+        return None
+    seen_pct = share(profile, "communication", *DEVICE_WAITS)
+    if process.on_gpu or process.cpu_pct is None or (process.world_size or 1) == 1:
+        return seen_pct
+    return seen_pct + asleep_in_backward(profile, process.cpu_pct + (process.cpu_wait_pct or 0))
+
+
+def _step_s(process: Process) -> float | None:
+    return process.profile.step_s if process.profile else None
+
+
+GPU_FIGURES: dict[Figure, Callable[[Gpu], float | None]] = {
+    Figure("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
+    Figure("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
+    Figure("memory", "In use, of the total"): lambda gpu: _part(gpu.memory_used_bytes, gpu.memory_total_bytes),
+    Figure("power", "Draw, of the limit"): lambda gpu: _part(gpu.power_w, gpu.power_limit_w),
+    Figure("temperature", "Of the chip", "{:.0f}°C".format, width=5): lambda gpu: gpu.temperature_c,
+    Figure("clock", "SM clock, of its highest"): lambda gpu: _part(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
+}
+RANK_FIGURES: dict[Figure, Callable[[Process], float | None]] = {
+    Figure("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
+    Figure("data", "Host time in data loading"): _share("data"),
+    Figure("step", "Estimated step time", estimate, 1 / 128, True, 7): _step_s,
+    Figure("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
+    Figure("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
+    Figure("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,
+}
+FAULT, SILENT = "!", "?"
+
+
+class Cell(NamedTuple):
+    host: str
+    name: str
+    key: str | ProcessKey | None  # a GPU's or a process's; None stands for a host that has sent nothing
+    values: tuple[float | None, ...]  # in the order of the figures
+    mark: str = ""
+    trouble: str = ""
+
+
+class Section(NamedTuple):
+    """Cells that can be compared with one another, in a block for each host."""
+
+    label: str
+    blocks: tuple[tuple[Cell, ...], ...]
+
+
+_NO_GPU_VALUES, _NO_RANK_VALUES = (None,) * len(GPU_FIGURES), (None,) * len(RANK_FIGURES)
+_NO_ANSWER = "no answer"
+
+
+def gpu_sections(snapshots: Round) -> tuple[Section, ...]:
+    if not any(each.gpus for each in snapshots):
+        return ()
+    blocks = []
+    for snapshot in snapshots:
+        host, reached = snapshot.host.name, snapshot.reached
+        if snapshot.gpus:
+            blocks.append(tuple([_gpu_cell(host, gpu, reached=reached) for gpu in snapshot.gpus]))
+        elif not reached:
+            blocks.append((Cell(host, "", None, _NO_GPU_VALUES, SILENT, _NO_ANSWER),))
+    return (Section("", tuple(blocks)),)
+
+
+def rank_sections(teams: list[Team]) -> tuple[Section, ...]:
+    several_jobs = len({team.job for team in teams if team.job}) > 1
+    return tuple(
+        Section(
+            _label(team, several_jobs=several_jobs),
+            tuple(tuple(map(_rank_cell, members)) for _, members in groupby(team.members, lambda each: each.host)),
+        )
+        for team in teams
+    )
+
+
+def _label(team: Team, *, several_jobs: bool) -> str:
+    if team.job is None:
+        return "no job"
+    if not several_jobs:
+        return team.role or "ranks"
+    words = short_command(team.members[0].process).split() or [""]
+    return f"{team.role or ''} {next((each for each in words if each.endswith('.py')), words[0])}".strip()
+
+
+def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
+    name = f"GPU {gpu.index}"
+    if not reached:
+        return Cell(host, name, gpu.key, _NO_GPU_VALUES, SILENT, _NO_ANSWER)
+    if gpu.state not in ("ok", "denied"):
+        return Cell(host, name, gpu.key, _NO_GPU_VALUES, FAULT, gpu.state)
+    return Cell(host, name, gpu.key, tuple([read(gpu) for read in GPU_FIGURES.values()]))
+
+
+def _rank_cell(member: Member) -> Cell:
+    host, process, reached = member
+    # Only servers are numbered by role. With a chief, TensorFlow's worker 0 is rank 1.
+    noun = process.role if process.role in SERVERS else "rank"
+    name = f"PID {process.pid}" if process.rank is None else f"{noun} {process.rank}"
+    if not reached:
+        return Cell(host, name, process.key, _NO_RANK_VALUES, SILENT, _NO_ANSWER)
+    if process.state == "stopped":
+        return Cell(host, name, process.key, _NO_RANK_VALUES, FAULT, "stopped")
+    return Cell(host, name, process.key, tuple([read(process) for read in RANK_FIGURES.values()]))

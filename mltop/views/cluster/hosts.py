@@ -1,0 +1,187 @@
+"""A row for each host."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from mltop.model.arithmetic import mean, total
+from mltop.model.finding import Finding
+from mltop.model.process import SERVERS, Process
+from mltop.model.snapshot import Host, Round, Snapshot
+from mltop.model.units import byte_rate, estimate, percent, ranges, size
+from mltop.views.bars import labelled_phase_bar
+from mltop.views.cluster.teams import mean_phases, working
+from mltop.views.columns import Column, Layout
+from mltop.views.figures import DASH, show
+from mltop.views.findings import finding_role
+from mltop.views.lines import Line, dim, fit, plain
+from mltop.views.severity import ROLES
+
+
+class HostRow(NamedTuple):
+    name: str
+    state: str
+    role: str  # of the state
+    remark: str  # on the connection
+    host: Host | None = None  # None where it does not answer
+    ranks: str = ""
+    first_rank: int | None = None
+    commands: str = ""
+    gpu_count: int = 0
+    util_pct: float | None = None
+    sm_active_pct: float | None = None
+    gpu_memory_bytes: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    step_s: float | None = None
+    phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
+
+    @property
+    def urgency(self) -> int:
+        return ROLES.index(self.role)
+
+
+def host_rows(snapshots: Round) -> list[HostRow]:
+    """Those in trouble first, and otherwise as they were given."""
+    worst: dict[str, Finding] = {}
+    for finding in sorted((each for host in snapshots for each in host.findings), key=lambda each: -each.seriousness):
+        for host in finding.hosts or (finding.host,):
+            worst.setdefault(host, finding)
+    return sorted((_host_row(each, worst.get(each.host.name)) for each in snapshots), key=lambda row: row.urgency)
+
+
+def connection_state(snapshot: Snapshot) -> tuple[str, str, str]:
+    """A word, its role, and the reason or remark."""
+    transport = snapshot.source("transport")
+    detail = (transport.detail if transport else None) or ""
+    if transport is None or transport.state == "ok":
+        return "remark" if detail else "ok", "dim", detail
+    if transport.state != "stalled":
+        return transport.state, "fault", detail
+    return ("connecting", "dim", detail) if transport.age_s is None else ("late", "warning", detail)
+
+
+def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
+    state, role, remark = connection_state(snapshot)
+    if not snapshot.reached:
+        return HostRow(snapshot.host.name, state, role, remark)
+    if finding and finding.severity != "info":
+        state, role = finding.kind, finding_role(finding)
+    processes, gpus = list(working(snapshot)), [each for each in snapshot.gpus if each.state == "ok"]
+    in_jobs = [each for each in processes if each.job]
+    workers = [each for each in in_jobs if each.role not in SERVERS] or in_jobs or processes
+    steps = [each.profile.step_s for each in workers if each.profile and each.profile.step_s]
+    return HostRow(
+        snapshot.host.name,
+        state,
+        role,
+        remark,
+        snapshot.host,
+        _ranks(in_jobs),
+        min([each.rank for each in workers if each.rank is not None], default=None),
+        " ".join({word: None for each in processes for word in (each.user or "", *each.command[:4])}),
+        len(snapshot.gpus),
+        mean([each.util_pct for each in gpus]),
+        mean([each.sm_active_pct for each in gpus]),
+        total([each.memory_used_bytes for each in gpus]),
+        total([each.power_w for each in gpus]),
+        max([each.temperature_c for each in gpus if each.temperature_c is not None], default=None),
+        median(steps) if steps else None,
+        mean_phases(workers),
+    )
+
+
+def _ranks(processes: Sequence[Process]) -> str:
+    """`8-15`, or `ps 1, worker 2-3`."""
+    by_role: defaultdict[str, list[int]] = defaultdict(list)
+    for each in processes:
+        if each.rank is not None:
+            by_role[each.role or ""].append(each.rank)
+    return ", ".join(f"{role} {ranges(numbers)}".strip() for role, numbers in sorted(by_role.items()))
+
+
+def _number(
+    title: str,
+    help: str,
+    figure: Callable[[HostRow], float | None],
+    form: Callable[[float], str] | str,
+    width: int,
+    priority: int,
+) -> Column[HostRow]:
+    return Column(
+        title,
+        help,
+        lambda row, _: show(figure(row), form),
+        width,
+        priority,
+        relevant=lambda row: figure(row) is not None,
+        order=lambda row: ((value := figure(row)) is None, -(value or 0)),
+    )
+
+
+def _of_host(field: str) -> Callable[[HostRow], float | None]:
+    return lambda row: getattr(row.host, field, None)
+
+
+HOST_COLUMNS: list[Column[HostRow]] = [
+    Column("HOST", "", lambda row, _: [(row.name, "bold")], 4, 0, right=False, fit_to=24, order=lambda row: row.name),
+    Column(
+        "STATE",
+        "`connecting`, `late` or `failed`; the worst finding with its cause there; `remark` for a banner or a version",
+        lambda row, _: [(row.state, row.role)],
+        5,
+        0,
+        right=False,
+        fit_to=19,
+        order=lambda row: (row.urgency, row.state == "ok", row.state),
+    ),
+    Column(
+        "RANKS",
+        "",
+        lambda row, _: plain(row.ranks) if row.ranks else DASH,
+        5,
+        1,
+        right=False,
+        fit_to=24,
+        relevant=lambda row: row.ranks,
+        order=lambda row: (row.first_rank is None, row.first_rank or 0),
+    ),
+    _number("GPUS", "", lambda row: row.gpu_count or None, "{}", 4, 10),
+    _number("UTIL", "With SM, the mean of its GPUs", lambda row: row.util_pct, percent, 4, 2),
+    _number("SM", "", lambda row: row.sm_active_pct, percent, 4, 4),
+    _number("GPU MEM", "With POWER, the sum of its GPUs", lambda row: row.gpu_memory_bytes, size, 8, 10),
+    _number("POWER", "", lambda row: row.power_w, "{:.0f} W", 6, 6),
+    _number("TEMP", "Its hottest GPU", lambda row: row.temperature_c, "{:.0f}°C", 5, 7),
+    _number("CPU", "Of all its cores", _of_host("cpu_pct"), percent, 4, 5),
+    _number("RAM", "", _of_host("memory_used_bytes"), size, 8, 11),
+    _number("RDMA TX", "", _of_host("rdma_tx_bytes_per_s"), byte_rate, 9, 12),
+    _number("IP TX", "", _of_host("network_tx_bytes_per_s"), byte_rate, 9, 13),
+    _number("STEP", "", lambda row: row.step_s, estimate, 7, 8),
+    Column(
+        "TIME GOES TO",
+        "The mean of its workers, without any servers beside them",
+        lambda row, width: labelled_phase_bar(row.phases, width) or DASH,
+        24,
+        3,
+        right=False,
+        grow_to=50,
+        relevant=lambda row: row.phases,
+    ),
+    Column(
+        "REMARK", "", lambda row, _: dim(row.remark), 16, 14, right=False, grow_to=200, relevant=lambda row: row.remark
+    ),
+]
+
+
+@dataclass(frozen=True)
+class HostLayout(Layout[HostRow]):
+    """A host that does not answer has the reason in place of its figures."""
+
+    width: int
+
+    def line(self, row: HostRow) -> Line:
+        if row.host:
+            return super().line(row)
+        return fit(Layout(self.columns[:2], self.gap).line(row) + plain(" " * self.gap + row.remark), self.width)

@@ -1,0 +1,42 @@
+"""All that is shown of a round. It is a small part of the round, and keeps none of its processes alive."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from mltop.model.snapshot import Round, Snapshot
+from mltop.model.units import plural
+from mltop.views.cluster.cells import Section, gpu_sections, rank_sections
+from mltop.views.cluster.groups import GroupRow, group_rows
+from mltop.views.cluster.hosts import HostRow, host_rows
+from mltop.views.cluster.teams import find_teams
+from mltop.views.cluster.traffic import TrafficRow, traffic_rows
+from mltop.views.cluster.whole import as_one
+from mltop.views.lines import Line, join, plain
+
+
+class Picture(NamedTuple):
+    whole: Snapshot
+    heading: list[Line]  # in order of importance, for `join_fitting`
+    hosts: list[HostRow]
+    groups: list[GroupRow]
+    traffic: list[TrafficRow]
+    gpus: tuple[Section, ...]
+    ranks: tuple[Section, ...]
+    cell_count: int
+
+
+def picture_of(snapshots: Round) -> Picture:
+    whole, hosts, teams = as_one(snapshots), host_rows(snapshots), find_teams(snapshots)
+    gpu_count, rank_count = sum(len(each.gpus) for each in snapshots), sum(len(each.members) for each in teams)
+    in_jobs = sum(len(each.members) for each in teams if each.job)
+    absent = Counter((row.state, row.role) for row in hosts if not row.host)
+    states = ([(f"{count:,} {state}", role)] for (state, role), count in absent.items())
+    heading = [
+        join([[(plural(len(hosts), "host"), "bold")], *states], ", "),
+        plain(plural(gpu_count, "GPU")) if gpu_count else [],
+        plain(plural(in_jobs, "rank")) if in_jobs else [],
+        plain(whole.host.name),
+    ]
+    sections = gpu_sections(snapshots), rank_sections(teams)
+    cell_count = len(hosts) + gpu_count + rank_count
+    return Picture(whole, heading, hosts, group_rows(teams), traffic_rows(snapshots), *sections, cell_count)

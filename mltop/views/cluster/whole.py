@@ -1,0 +1,71 @@
+"""A round as the snapshot of one large host, from which findings, notices and graphs are drawn as for any other."""
+
+from collections import defaultdict
+
+from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.model.arithmetic import mean, total
+from mltop.model.gpu import Gpu
+from mltop.model.hosts import host_ranges
+from mltop.model.snapshot import Host, Round, Snapshot, Source
+from mltop.model.units import plural
+from mltop.views.cluster.hosts import connection_state
+from mltop.views.notices import Notice, find_notices
+from mltop.views.severity import ROLES
+
+_MOST_NOTICES = 30
+
+
+def as_one(snapshots: Round) -> Snapshot:
+    """Its one GPU is the mean of all. Hosts that do not answer count only as a source that fails."""
+    reached = tuple(each for each in snapshots if each.reached)
+    hosts, gpus = [each.host for each in reached], [gpu for each in reached for gpu in each.gpus if gpu.state == "ok"]
+    mean_gpu = Gpu(
+        index=0,
+        vendor="",
+        util_pct=mean([each.util_pct for each in gpus]),
+        sm_active_pct=mean([each.sm_active_pct for each in gpus]),
+    )
+    return Snapshot(
+        time=(reached or snapshots)[0].time,
+        interval_s=max(each.interval_s for each in snapshots),
+        simulated=any(each.simulated for each in snapshots),
+        host=Host(
+            name=host_ranges(each.host.name for each in snapshots),
+            cpu_pct=mean(each.cpu_pct for each in hosts),
+            network_tx_bytes_per_s=total(each.network_tx_bytes_per_s for each in hosts),
+            network_rx_bytes_per_s=total(each.network_rx_bytes_per_s for each in hosts),
+            rdma_tx_bytes_per_s=total(each.rdma_tx_bytes_per_s for each in hosts),
+            rdma_rx_bytes_per_s=total(each.rdma_rx_bytes_per_s for each in hosts),
+        ),
+        gpus=(mean_gpu,) if gpus else (),
+        findings=gather_findings(snapshots),
+        unchecked=gather_unchecked(reached) if reached else (),
+        sources=(*_connections(snapshots), *_notices(reached)),
+    )
+
+
+def _connections(snapshots: Round) -> list[Source]:
+    sources, by_name = [], {each.host.name: each for each in snapshots}
+    for trouble in gather_transports(snapshots)[:_MOST_NOTICES]:
+        name, harmless = host_ranges(trouble.hosts), connection_state(by_name[trouble.hosts[0]])[1] == "dim"
+        state = "ok" if harmless else "failed"
+        sources.append(Source(name=name, state=state, detail=trouble.text.removeprefix(f"{name}: ")))
+    return sources
+
+
+def _notices(snapshots: Round) -> list[Source]:
+    """Hosts with the same one share it."""
+    hosts: defaultdict[Notice, list[str]] = defaultdict(list)
+    for snapshot in snapshots:
+        for notice in find_notices(snapshot):
+            if notice.about != "transport":
+                hosts[notice].append(snapshot.host.name)
+    notices = sorted(hosts, key=lambda each: ROLES.index(each.role))
+    sources = [
+        Source(name=host_ranges(hosts[each]), state="ok" if each.role == "dim" else "failed", detail=each.whole)
+        for each in notices[:_MOST_NOTICES]
+    ]
+    if rest := notices[_MOST_NOTICES:]:
+        name = host_ranges(host for each in rest for host in hosts[each])
+        sources.append(Source(name=name, state="ok", detail=f"Open a host for {plural(len(rest), 'more notice')}."))
+    return sources

@@ -1,0 +1,164 @@
+"""The network: its links as a table, or all of them in one line."""
+
+from collections.abc import Callable
+
+from mltop.model.arithmetic import total
+from mltop.model.history import History
+from mltop.model.link import Link, LinkTrouble
+from mltop.model.link_counters import count_faults
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import bit_rate, byte_rate, ranges
+from mltop.views.bars import meter, sparkline
+from mltop.views.columns import Column
+from mltop.views.figures import show
+from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
+from mltop.views.link_tree import LinkRow
+from mltop.views.severity import severity_role
+
+_KINDS = {
+    "infiniband": "InfiniBand",
+    "roce": "RoCE",
+    "efa": "EFA",
+    "iwarp": "iWARP",
+    "omnipath": "Omni-Path",
+    "ethernet": "Ethernet",
+    "ipoib": "IPoIB",
+}
+_VIRTUAL = {"vlan": "VLAN", "vf": "VF", "partition": "child", "software": "soft"}
+_LABELS = {
+    "down": "not up",
+    "slow": "slower than its siblings",
+    "narrow_pcie": "narrow PCIe link",
+    "saturated": "counters saturated",
+    "link_lost": "went down",
+    "signal": "signal errors",
+    "upstream": "errors upstream",
+    "connections": "failed requests",
+}
+_RATE_WIDTH, _SHORTEST_BAR = 10, 4
+
+
+def trouble_role(trouble: LinkTrouble) -> str:
+    return severity_role(trouble.severity)
+
+
+def kind_name(link: Link) -> str:
+    kind = _KINDS.get(link.kind, link.kind)
+    if link.virtual is None:
+        return kind
+    virtual = _VIRTUAL.get(link.virtual, link.virtual)
+    if link.kind in ("ethernet", "other") and link.virtual != "vf":
+        return "virtual" if link.virtual == "software" else virtual
+    return f"{kind.replace('InfiniBand', 'IB')} {virtual}"
+
+
+def link_figure(name: str, field: str) -> Callable[[Snapshot], float | None]:
+    return lambda moment: next((getattr(link, field) for link in moment.links if link.name == name), None)
+
+
+def _name(row: LinkRow, _: int) -> Line:
+    return [(row.branch, "dim"), (row.link.name, "" if row.link.counted else "dim")]
+
+
+def _state(row: LinkRow, _: int) -> Line:
+    down = next((trouble_role(each) for each in row.link.troubles if each.kind == "down"), "dim")
+    return [(row.link.state or "-", "good" if row.link.state == "up" else down)]
+
+
+def _rate(link: Link, rate: float | None) -> Line:
+    return show(
+        rate, lambda value: "~" * bool(link.estimated and value) + byte_rate(value), "" if link.counted else "dim"
+    )
+
+
+def _errors(row: LinkRow, _: int) -> Line:
+    if grown := count_faults(row.link.error_growth):
+        notable = any(each.counters and each.severity != "info" for each in row.link.troubles)
+        return [(f"+{grown:,}", "warning" if notable else "")]
+    return show(grown, "{:,}", "dim")
+
+
+def _note(row: LinkRow, _: int = 0) -> Line:
+    link = row.link
+    labels = (
+        [(_LABELS.get(each.kind, each.kind.replace("_", " ")), trouble_role(each))]
+        for each in link.troubles
+        if each.kind != "congestion"  # every busy port has some
+    )
+    members = dim(f"on {' + '.join(link.parents)}") if link.parents[1:] else []
+    return join([*labels, members, dim(link.detail) if link.detail else []], ", ")
+
+
+def _users(row: LinkRow, _: int = 0) -> Line:
+    names = [user.name or "?" for user in row.link.users or ()]
+    return plain(", ".join(f"{names.count(name)}× {name}".removeprefix("1× ") for name in dict.fromkeys(names)))
+
+
+def _traffic_column(title: str, help: str, field: str, priority: int) -> Column[LinkRow]:
+    def cell(row: LinkRow, width: int) -> Line:
+        rate, room = getattr(row.link, field), width - _RATE_WIDTH - 1
+        use = meter(rate and rate * 8, _speed(row.link), room, "traffic") if room >= _SHORTEST_BAR else []
+        return join([fit(_rate(row.link, rate), _RATE_WIDTH, right=True), use], " ")
+
+    return Column(title.rjust(_RATE_WIDTH), help, cell, _RATE_WIDTH, priority, right=False, ideal=19, grow_to=34)
+
+
+def _speed(link: Link) -> int | None:
+    """A port that is down still states one."""
+    return None if link.state in ("down", "gone") else link.speed_bits_per_s
+
+
+def _history_column(history: History) -> Column[LinkRow]:
+    def cell(row: LinkRow, width: int) -> Line:
+        values = history.series(link_figure(row.link.name, "tx_bytes_per_s"), width, ("tx", row.link.name))
+        return sparkline(values, row.link.speed_bits_per_s / 8, "traffic") if row.link.speed_bits_per_s else []
+
+    return Column(
+        "TX HISTORY", "", cell, 12, 11, right=False, grow_to=60, relevant=lambda row: row.link.speed_bits_per_s
+    )
+
+
+def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
+    return [
+        Column("LINK", "A dim link's bytes are counted on the link above it", _name, 6, 0, right=False, fit_to=24),
+        Column("KIND", "", lambda row, _: dim(kind_name(row.link)), 6, 5, right=False, fit_to=14),
+        Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
+        Column("SPEED", "", lambda row, _: show(_speed(row.link), bit_rate), 8, 4, fit_to=10),
+        Column(
+            "GPU",
+            "The nearest on the PCI tree",
+            lambda row, _: plain(ranges(row.link.nearest_gpus)),
+            3,
+            7,
+            fit_to=7,
+            relevant=lambda row: row.link.nearest_gpus,
+        ),
+        _traffic_column("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
+        _traffic_column("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
+        *([_history_column(history)] if history else []),
+        Column("ERRORS", "New within five minutes, while mltop watched", _errors, 6, 6, fit_to=13),
+        Column("HELD BY", "Who holds its RDMA device", _users, 7, 10, False, 24, relevant=lambda row: row.link.users),
+        Column("NOTE", "", _note, 14, 4, right=False, fit_to=24, grow_to=120, relevant=_note),
+    ]
+
+
+def network_summary(snapshot: Snapshot, width: int) -> Line:
+    host, ports = snapshot.host, [link for link in snapshot.links if link.rdma]
+    ip = join([plain("IP"), _rates(host.network_rx_bytes_per_s, host.network_tx_bytes_per_s)], " ")
+    nvlink = total(gpu.nvlink_tx_bytes_per_s for gpu in snapshot.gpus)
+    parts = [ip, join([plain("NVLink"), show(nvlink, byte_rate)], " ") if nvlink is not None else []]
+    if ports:
+        up = sum(port.state == "up" for port in ports)
+        name = "IB" if all(port.kind == "infiniband" for port in ports) else "RDMA"
+        faulty = any(trouble.severity == "critical" for port in ports for trouble in port.troubles)
+        states = [(f"{name} ", ""), (f"{up}/{len(ports)} up", "fault" if faulty else "good" if up else "dim")]
+        unknown = sum(port.state == "up" and None in (port.tx_bytes, port.rx_bytes) for port in ports)
+        partial = dim(f"+{unknown} unknown") if 0 < unknown < up else []
+        parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s), partial], " "))
+    elif rdma := snapshot.source("rdma"):
+        parts.append(dim("no InfiniBand" if rdma.state == "unavailable" else f"InfiniBand {rdma.state}"))
+    return join_fitting(parts, width, gap="   ")
+
+
+def _rates(received: float | None, sent: float | None) -> Line:
+    return [("rx ", "dim"), *show(received, byte_rate), (" tx ", "dim"), *show(sent, byte_rate)]

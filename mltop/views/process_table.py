@@ -1,0 +1,200 @@
+"""The columns of the process table."""
+
+import os
+import re
+from collections.abc import Callable
+from datetime import datetime
+from statistics import median
+
+from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.model.process import Process
+from mltop.model.units import duration, estimate, percent, plural, ranges, size
+from mltop.views.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
+from mltop.views.columns import Column
+from mltop.views.figures import DASH, show
+from mltop.views.lines import Line, dim, join, plain
+from mltop.views.process_rows import ProcessRow, by_gpu, short_command
+
+# While samplers take turns, a profile is normally some seconds old.
+STALE_PROFILE_S = 30
+_NARROW_COMMAND = 24  # below this, the interpreter would crowd out the script
+
+
+def describe_owner(process: Process) -> str:
+    owner = process.owner
+    if owner.slurm_job:
+        return f"job {owner.slurm_job}"
+    return f"pod {owner.pod[:8]}" if owner.pod else f"ctr {owner.container[:12]}" if owner.container else ""
+
+
+def framework_title(process: Process) -> str:
+    return load_rulebook().title(process.framework) if process.framework else ""
+
+
+def rank_text(process: Process) -> str:
+    return f"~{process.rank}" if process.rank_inferred else str(process.rank)
+
+
+def _pid(row: ProcessRow, _: int) -> Line:
+    if row.kind == "alike":
+        return dim(f" ▸ {len(row.members)} alike")
+    branch = "▾ " if row.kind == "job" else "  " * (row.depth + 1)
+    return [(branch, "dim"), (str(row.process.pid) if row.own_process else "job", "")]
+
+
+def _gpus(row: ProcessRow, _: int) -> Line:
+    uses = [use for each in row.members for use in each.gpus]
+    if not uses and row.on_gpu:
+        return plain("?")
+    if len(uses) == 1 and uses[0].instance is not None:
+        return plain(f"{uses[0].index}:{uses[0].instance}")
+    return _numbers(row, [use.index for use in uses])
+
+
+def _ranks(row: ProcessRow, _: int) -> Line:
+    if row.kind == "process" and row.process.rank is not None:
+        return plain(rank_text(row.process))
+    return _numbers(row, [each.rank for each in row.members if each.rank is not None])
+
+
+def _numbers(row: ProcessRow, numbers: list[int]) -> Line:
+    text = ranges(numbers)
+    return dim("rest") if row.kind == "alike" and "," in text else plain(text) if text else DASH
+
+
+def _role(process: Process) -> str:
+    """The others show in the tree."""
+    return process.role or "" if process.role not in ("launcher", "loader", "subprocess") else ""
+
+
+def _step_s(row: ProcessRow) -> float | None:
+    steps = [each.profile.step_s for each in row.members if each.profile and each.profile.step_s]
+    return median(steps) if steps else None
+
+
+def _kinds(row: ProcessRow, _: int = 0) -> Line:
+    kinds = {kind[:1].upper() for each in row.members for use in each.gpus for kind in use.kinds}
+    return plain("+".join(sorted(kinds)))
+
+
+def _time_goes_to(row: ProcessRow, width: int) -> Line:
+    process = row.process
+    if row.kind == "job":
+        scripts = (os.path.basename(each) for each in row.members[0].command if each.endswith(".py"))
+        return join([dim(plural(len(row.members), "rank")), plain(next(scripts, ""))], " ")
+    if process.state == "stopped":
+        return [("stopped by a signal", "warning")]
+    if process.profile_detail:
+        return [
+            (process.profile_detail.partition(". ")[0], "dim" if process.profile_state == "unavailable" else "warning")
+        ]
+    if not (phases := row.phases):
+        return dim("sampling…" if process.profile_state == "pending" else process.role or "-")
+    if process.profile and process.profile.age_s > STALE_PROFILE_S and row.kind == "process":
+        return phase_bar(phases, width - LABEL_WIDTH) + dim(f" {duration(process.profile.age_s)} ago")
+    return labelled_phase_bar(phases, width)
+
+
+def _command(row: ProcessRow, width: int) -> Line:
+    command = short_command(row.process)
+    if width < min(len(command), _NARROW_COMMAND):
+        command = re.sub(r"^python[\d.]* (-[uB] )*(-m )?(?!-)", "", command)
+    return [(command, "dim" if row.depth else "")]
+
+
+def _number_column(
+    title: str,
+    help: str,
+    figure: Callable[[ProcessRow], float | None],
+    form: Callable[[float], str],
+    width: int,
+    priority: int,
+    relevant: Callable[[ProcessRow], object] | None = None,
+) -> Column[ProcessRow]:
+    def largest_first(row: ProcessRow) -> tuple[bool, float]:
+        value = figure(row)
+        return value is None, -(value or 0)
+
+    return Column(
+        title, help, lambda row, _: show(figure(row), form), width, priority, relevant=relevant, order=largest_first
+    )
+
+
+def _text_column(title: str, help: str, text: Callable[[Process], str], most: int, priority: int) -> Column[ProcessRow]:
+    def of_row(row: ProcessRow) -> str:
+        return text(row.members[0])
+
+    def cell(row: ProcessRow, _: int) -> Line:
+        return plain(of_row(row))
+
+    return Column(title, help, cell, len(title), priority, right=False, fit_to=most, relevant=of_row, order=of_row)
+
+
+def process_columns(now: datetime) -> list[Column[ProcessRow]]:
+    def on_gpu(row: ProcessRow) -> bool:
+        return any(each.gpus for each in row.members)
+
+    def sampled(row: ProcessRow) -> bool:
+        return row.process.profile_state != "off"
+
+    return [
+        Column("  PID", "", _pid, 9, 0, right=False, fit_to=13, order=lambda row: row.process.pid),
+        _text_column("USER", "", lambda process: process.user or "", 8, 4),
+        Column("GPU", "", _gpus, 3, 3, fit_to=7, relevant=lambda row: row.on_gpu, order=by_gpu),
+        Column(
+            "TYPE",
+            "Compute, Graphics or MPS",
+            _kinds,
+            4,
+            13,
+            fit_to=5,
+            relevant=lambda row: _kinds(row)[0][0].strip("C"),
+        ),
+        Column(
+            "RANK",
+            "With ~, a guess from the process tree",
+            _ranks,
+            4,
+            7,
+            fit_to=7,
+            relevant=lambda row: row.process.rank is not None,
+        ),
+        _text_column("ROLE", "", _role, 9, 7),
+        _number_column("UTIL", "Time with one of its kernels running", lambda row: row.util_pct, percent, 4, 5, on_gpu),
+        _number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, on_gpu),
+        _number_column(
+            "CPU",
+            "100% is one core. Workers count apart: press t",
+            lambda row: row.combine(lambda each: each.cpu_pct),
+            percent,
+            5,
+            6,
+        ),
+        _number_column("STEP", "Median step time, estimated from the samples", _step_s, estimate, 7, 8, _step_s),
+        _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10),
+        _number_column("UP", "", lambda row: (now - row.process.start_time).total_seconds(), duration, 6, 10),
+        _text_column("FRAMEWORK", "", framework_title, 12, 12),
+        _text_column("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
+        Column(
+            "TIME GOES TO",
+            "The working thread's wall time by phase: host time, not kernel time",
+            _time_goes_to,
+            24,
+            1,
+            right=False,
+            ideal=30,
+            grow_to=60,
+            relevant=sampled,
+        ),
+        Column(
+            "COMMAND",
+            "",
+            _command,
+            12,
+            8,
+            right=False,
+            ideal=24,
+            grow_to=10_000,
+            order=lambda row: short_command(row.process),
+        ),
+    ]

@@ -1,0 +1,33 @@
+"""The verdict in words, for the terminal and the page."""
+
+from mltop.model.verdict import Verdict
+from mltop.views.lines import Line, wrap
+
+_MOST_REASONS = 8
+_HEADLINES = {
+    "clear": ("No problem found. That rests on:", "good"),
+    "unknown": ("Could not tell whether something is wrong.", "warning"),
+}
+
+
+def word_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
+    """Return its headline, the headline's role, and its reasons. None for a problem, which the findings state."""
+    if verdict.state not in _HEADLINES:
+        return None
+    reasons = verdict.doubts or verdict.grounds
+    more = [f"And {len(reasons) - _MOST_REASONS} more."] if len(reasons) > _MOST_REASONS else []
+    return *_HEADLINES[verdict.state], [*reasons[:_MOST_REASONS], *more]
+
+
+def verdict_lines(verdict: Verdict, width: int) -> list[Line]:
+    if not (words := word_verdict(verdict)):
+        return []
+    headline, role, reasons = words
+    return [
+        *wrap(headline, width, role),
+        *(
+            [("  " if number else "· ", "dim"), *line]
+            for reason in reasons
+            for number, line in enumerate(wrap(reason, width - 2))
+        ),
+    ]

@@ -1,0 +1,67 @@
+"""Simulated hosts, whose reports travel as messages and go through the real diagnosis across hosts."""
+
+import math
+
+from msgspec.structs import replace
+
+from mltop import __version__
+from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
+from mltop.diagnosis.diagnosis import Diagnosis
+from mltop.feeds.cluster import protocol
+from mltop.feeds.cluster.failures import Failure
+from mltop.feeds.cluster.member import Member
+from mltop.feeds.cluster.summary import summarize
+from mltop.model.snapshot import Remote
+from tests.diagnosis import simulated
+
+
+def play(
+    *hosts, seconds=10, steady=False, whole=False, down=None, world_size=None, links=None, joins=None, masters=None
+):
+    """Hosts n1, n2 and so on, each a list of programs. By name, `down` and `joins` give the time of either."""
+    world_size = world_size or sum(map(len, hosts))
+    members, nodes, first = [Member(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
+    for member, programs in zip(members, hosts, strict=True):
+        diagnosis = Diagnosis(10 if steady else seconds, steady=steady, joined=True)
+        ranks = [
+            simulated.Program(each.loop, each.gpu, each.worker, **{"rank": first + local} | each.fields)
+            for local, each in enumerate(programs)
+        ]
+        options = {"seconds": seconds, "steady": steady, "world_size": world_size, "seed": member.number, "rate_hz": 50}
+        own_links = (links or {}).get(member.name, ())
+        nodes.append((simulated.play(*ranks, diagnosis=diagnosis, links=own_links, **options), diagnosis))
+        first += len(programs)
+    across = ClusterDiagnosis(10, steady=steady, whole=whole)
+    for time in range(seconds + 1):
+        for member, (snapshots, diagnosis) in zip(members, nodes, strict=True):
+            snapshot = next(snapshots)
+            if time >= (down or {}).get(member.name, seconds + 1):
+                member.fail(Failure("It is down."), 0)
+                continue
+            if time < (joins or {}).get(member.name, 0):
+                continue
+            running = tuple(each for each in snapshot.processes if each.state != "gone")
+            facts = replace(diagnosis.facts, masters=masters or {})
+            report = protocol.Report(time, summarize(replace(snapshot, processes=running)), facts)
+            if not running:
+                report = replace(report, snapshot=replace(report.snapshot, findings=(), unchecked=()))
+            member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
+            member.take(protocol.HUB_DECODER.decode(protocol.to_hub(report).strip().removeprefix(protocol.MARK)))
+        place = Remote(round=time, host_count=len(hosts))
+        found = tuple(each.snapshot(place, simulated=True, patience_s=math.inf) for each in members)
+        yield across.attach(found, [each.facts for each in members])
+
+
+def why(*hosts, **options):
+    *_, last = play(*hosts, **options)
+    return last
+
+
+def findings(*hosts, **options):
+    return [finding for snapshot in why(*hosts, **options) for finding in snapshot.findings]
+
+
+def sole(*hosts, **options):
+    found = findings(*hosts, **options)
+    assert len(found) == 1, [each.summary for each in found]
+    return found[0]

@@ -1,0 +1,126 @@
+from datetime import timedelta
+
+import pytest
+
+from mltop.model.gpu import Xid
+from mltop.model.link import LinkTrouble
+from mltop.model.process import TcpPeer
+from mltop.model.snapshot import Source
+from tests.diagnosis import simulated as sim
+from tests.diagnosis.simulated import (
+    BUSY,
+    GIB,
+    SPINNING,
+    Program,
+    alarms,
+    between,
+    only,
+    sole,
+    step,
+    was_assessed,
+)
+from tests.outputs.made import NOW
+
+MIB = 2**20
+
+
+def test_only_new_ecc_errors_are_an_alarm():
+    assert alarms(Program(step(), BUSY | {"ecc_uncorrected_errors": 2})) == []
+    growing = between(0, 5, BUSY | {"ecc_uncorrected_errors": 2}, BUSY | {"ecc_uncorrected_errors": 3})
+    found = sole(Program(step(), BUSY), Program(step(), growing))
+    assert (found.kind, found.severity, found.ranks, found.gpus) == ("gpu_fault", "critical", (1,), (1,))
+
+
+def test_a_fatal_xid_explains_the_stall_that_follows():
+    xid = Xid(code=79, time=NOW + timedelta(seconds=1), severity="critical", meaning="It fell off the bus.")
+    found = sole(Program(only(sim.ITEM), SPINNING), Program(only(sim.ITEM), SPINNING | {"xids": (xid,)}))
+    assert (found.kind, found.ranks, found.since) == ("gpu_fault", (1,), xid.time)
+    assert "stuck" in found.symptoms[0]
+
+
+def test_a_gpu_that_was_lost_before_mltop_started_names_the_rank_without_one():
+    last = sim.why(Program(step(), BUSY), Program(step()))
+    lost = sim.made.gpu(1, state="lost")
+    judged = sim.Diagnosis().attach(sim.replace(last, gpus=(*last.gpus, lost)))
+    assert [(each.kind, each.ranks) for each in judged.findings] == [("gpu_fault", (1,))]
+
+
+def test_a_hung_driver_does_not_make_a_gpu_job_look_like_a_cpu_job():
+    last = sim.why(Program(step((sim.DATA, 0.1))), sources=(Source(name="nvml", state="stalled", detail="Hung."),))
+    assert (last.findings, was_assessed(last)) == ((), False)
+
+
+def test_in_a_container_the_gpus_of_unseen_pids_are_taken_into_account():
+    diagnosis, unseen = sim.Diagnosis(steady=False), sim.made.gpu(0, pids=(), unresolved_pids=(7,), **BUSY)
+    judged = [diagnosis.attach(sim.replace(each, gpus=(unseen,))) for each in sim.play(Program(step((sim.DATA, 0.1))))]
+    assert judged[-1].findings == ()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind"), [("down", "link_down"), ("signal", "link_errors"), ("slow", "link_degraded")]
+)
+def test_a_links_trouble_is_a_finding_unless_it_is_only_worth_knowing(trouble, kind):
+    def port(severity):
+        return sim.port(troubles=(LinkTrouble(kind=trouble, severity=severity, summary="It ails. Mend it."),))
+
+    found = sole(Program(step()), links=(port("warning"),))
+    assert (found.kind, found.links, found.summary, found.advice) == (kind, ("mlx5_0:1",), "mlx5_0:1 ails.", "Mend it.")
+    assert sim.why(Program(step()), links=(port("info"),)).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("sent", "received", "ports", "kinds"),
+    [
+        (50e6, 50e6, (sim.port(0),), ["tcp_fallback"]),
+        (1e5, 90e6, (sim.port(0),), []),
+        (50e6, 50e6, (sim.port(9e9),), []),
+        (50e6, 50e6, (sim.port(None),), []),
+        (50e6, 50e6, (), []),
+    ],
+    ids=["fallback", "streamed dataset", "rdma in use", "rdma unknown", "no rdma"],
+)
+def test_tcp_fallback_needs_two_way_traffic_beside_ports_known_to_be_idle(sent, received, ports, kinds):
+    peer = TcpPeer(address="192.0.2.8", local=False, connections=2, tx_bytes_per_s=sent, rx_bytes_per_s=received)
+    assert [each.kind for each in alarms(Program(step(), tcp_peers=(peer,)), world_size=2, links=ports)] == kinds
+
+
+def test_a_leak_says_when_memory_runs_out():
+    leaking = Program(None, BUSY, gpu_memory=lambda time: 60 * GIB + 10 * MIB * time + 2 * GIB * (time % 3 == 1))
+    found = sole(leaking, seconds=120)
+    left_s = next(each.value for each in found.evidence if each.name == "time until it runs out")
+    assert (found.kind, found.severity, found.gpus) == ("memory_growth", "warning", (0,))
+    assert left_s == pytest.approx(20 * 1024 / 10 - 120, rel=0.05)
+
+
+def test_host_memory_runs_out_at_the_cgroups_limit():
+    found = sole(Program(None, anonymous_bytes=lambda time: 4 * MIB * time, memory_left_bytes=GIB), seconds=120)
+    assert (found.kind, found.severity) == ("memory_growth", "critical")
+
+
+def test_a_leak_in_each_epoch_shows_over_a_longer_time():
+    *_, last = sim.play(Program(None, anonymous_bytes=lambda time: 200 * MIB * (time // 70)), seconds=600, steady=True)
+    assert [each.kind for each in last.findings] == ["memory_growth"]
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda time: min(time, 70),
+        lambda time: 100 * (1 - 0.97**time),
+        lambda time: 100 * (time > 60),
+        lambda time: time % 30,
+    ],
+    ids=["fills up", "levels off", "one jump", "saw"],
+)
+def test_memory_that_grows_during_warm_up_is_no_leak(curve):
+    last = sim.why(Program(None, anonymous_bytes=lambda time: round(20 * MIB * curve(time))), seconds=120)
+    assert (last.findings, "memory_growth" in {each.kind for each in last.unchecked}) == ((), False)
+
+
+def test_orphaned_workers_that_hold_a_dead_trainers_memory_are_named():
+    gpu = sim.made.gpu(0, pids=(), unresolved_pids=(7,), memory_unattributed_bytes=60 * GIB, **sim.IDLE)
+    orphaned = sim.made.snapshot(gpus=(gpu,), processes=(sim.made.process(8, ppid=1, role="loader"),))
+    diagnosis = sim.Diagnosis()
+    (found,) = [diagnosis.attach(orphaned) for _ in range(10)][-1].findings
+    assert (found.kind, found.severity, found.pids) == ("idle_allocation", "warning", (8,))
+    assert "kill 8" in found.advice
