@@ -9,7 +9,7 @@ from mltop.model.finding import KINDS
 from tools.reference import generate
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_schema_and_the_field_reference_are_current():
@@ -24,7 +24,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_is_in_the_manual():
-    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
     commands = [top.get_command(None, name) for name in top.list_commands(None)]
     options = [option for command in (top, *commands) for option in command.params if isinstance(option, click.Option)]
     assert [name for option in options for name in option.opts if f"`{name}" not in manual] == []

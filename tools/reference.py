@@ -24,7 +24,11 @@ def build_schema(root: type = Snapshot) -> dict[str, Any]:
 
 
 def build_reference(records: dict[str, Any]) -> str:
-    lines = ["# JSON fields", "", "Generated from the types by `make docs`. The rules are in [json.md](json.md)."]
+    lines = [
+        "# JSON fields",
+        "",
+        "Generated from the types by `make docs`. The rules are in [JSON](reference/json.md).",
+    ]
     for name, record in records.items():
         lines += ["", f"## {name}", "", record["description"], "", "| Field | Type | Meaning |", "|---|---|---|"]
         lines += [

@@ -1,1 +1,1 @@
-"""The format on disk: its writer and its reader. See docs/recordings.md."""
+"""The format on disk: its writer and its reader. See docs/reference/recordings.md."""

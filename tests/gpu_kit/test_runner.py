@@ -41,7 +41,7 @@ def test_only_takes_names_and_globs_and_keeps_the_order():
 
 
 def test_the_manual_names_every_case():
-    manual = (ROOT / "docs/gpu-kit.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/gpu-kit.md").read_text(encoding="utf-8")
     assert [case.name for case in CASES if f"`{case.name}`" not in manual] == []
 
 

@@ -1,1 +1,1 @@
-"""The GPU kit: one file that tests mltop on a real GPU, offline. See docs/gpu-kit.md."""
+"""The GPU kit: one file that tests mltop on a real GPU, offline. See docs/reference/gpu-kit.md."""

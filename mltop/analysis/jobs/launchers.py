@@ -1,4 +1,4 @@
-"""What each launcher's environment says about a process's place in its job. The manual is docs/ranks.md."""
+"""What each launcher's environment says about a process's place in its job. The manual is docs/reference/ranks.md."""
 
 import functools
 import hashlib

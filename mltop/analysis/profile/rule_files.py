@@ -1,4 +1,4 @@
-"""The format of a rules file, and its mistakes in words. The manual is docs/rules.md."""
+"""The format of a rules file, and its mistakes in words. The manual is docs/reference/rules.md."""
 
 import re
 import string

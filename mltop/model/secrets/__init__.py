@@ -1,4 +1,4 @@
-"""Hides what could be a token, key or password in other programs' text. The manual is docs/secrets.md."""
+"""Hides what could be a token, key or password in other programs' text. The manual is docs/reference/secrets.md."""
 
 from mltop.model.secrets.commands import mask_command
 from mltop.model.secrets.named import MASK, is_secret, mask_named
