@@ -11,16 +11,16 @@ from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.tui.courteous_loop import CourteousLoop
 from mltop.tui.playback import Arrival
-from mltop.views.cluster.picture import picture_of
+from mltop.views.cluster.summary import summarize_cluster
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
 _SHOWN_S = 0.1
 
 
 class Inbox:
-    def __init__(self, feed: RoundFeed, *, pictures: bool = False) -> None:
-        """`pictures` are made here, where keys do not wait for them and the feed allows for their cost."""
-        self._pictures = pictures
+    def __init__(self, feed: RoundFeed, *, summarize: bool = False) -> None:
+        """Cluster summaries are made here, where keys do not wait for them and the feed allows for their cost."""
+        self._summarize = summarize
         self.failure: Exception | None = None
         self._feed = feed
         self._waiting: deque[Arrival] = deque()
@@ -41,7 +41,7 @@ class Inbox:
 
     def favour_key(self) -> None:
         """Only a cluster's feed is busy for long enough to delay one."""
-        if self._pictures:
+        if self._summarize:
             self._loop.ask_for_pause()
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Inbox:
             async with contextlib.aclosing(self._feed.rounds()) as rounds:
                 async for snapshots in rounds:
                     self._loop.give_way()
-                    arrival = Arrival(snapshots, picture_of(snapshots) if self._pictures else None)
+                    arrival = Arrival(snapshots, summarize_cluster(snapshots) if self._summarize else None)
                     with self._lock:
                         self._waiting.append(arrival)
                         while len(self._waiting) > max(MOST_SNAPSHOTS // len(snapshots), 2):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from mltop.model.history import History
 from mltop.model.snapshot import Round, Snapshot
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.summary import ClusterSummary
 
 
 class Arrival(NamedTuple):
     snapshots: Round
-    picture: Picture | None = None
+    summary: ClusterSummary | None = None
 
 
 class Lapse(NamedTuple):
@@ -45,7 +45,7 @@ class Playback:
         return self._frozen or self.live
 
     @property
-    def picture(self) -> Picture | None:
+    def summary(self) -> ClusterSummary | None:
         """On the cluster screen, where `snapshot` is of all hosts as one."""
         return None
 

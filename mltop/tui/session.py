@@ -20,7 +20,7 @@ _GRACE_S = 2
 
 
 def run_tui(feed: RoundFeed, settings: Settings) -> None:
-    with contextlib.closing(Inbox(feed, pictures=settings.remote)) as inbox:
+    with contextlib.closing(Inbox(feed, summarize=settings.remote)) as inbox:
         from mltop.tui.app import MltopApp, Quit  # Textual takes a while to load, and the first readings come meanwhile
         from mltop.tui.replay.app import ReplayApp
 

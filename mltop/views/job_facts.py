@@ -59,7 +59,7 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
     nccl = first.nccl or Nccl()
     warnings = dict.fromkeys(text for each in row.members if each.nccl for text in each.nccl.warnings)
     facts = {
-        "RDMA": _ports(row.job) if row.whole else ", ".join(nccl.ports or first.rdma_devices or ()),
+        "RDMA": _ports(row.job) if row.is_job else ", ".join(nccl.ports or first.rdma_devices or ()),
         "TCP": first.tcp_detail,
         "Per step": _per_step(row),
         "NCCL": _library(nccl) if first.nccl else None,
@@ -86,7 +86,7 @@ def _ports(job: Job) -> str | None:
 def _per_step(row: JobRow) -> str | None:
     job, first = row.job, row.members[0]
     sent, received, parts = job.tx_bytes_per_step, job.rx_bytes_per_step, []
-    if row.whole and (sent or received) and sent is not None and received is not None:
+    if row.is_job and (sent or received) and sent is not None and received is not None:
         parts.append(f"About {byte_count(sent)} goes to other hosts, and {byte_count(received)} arrives.")
     if first.tcp_tx_bytes_per_step:
         parts.append(f"PID {first.pid} sends {byte_count(first.tcp_tx_bytes_per_step)} over TCP, to all peers.")

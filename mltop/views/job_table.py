@@ -18,11 +18,11 @@ from mltop.views.process_table import rank_text
 class JobRow(NamedTuple):
     job: Job
     members: tuple[Process, ...]
-    whole: bool  # the job's own row, and not that of one of its ranks
+    is_job: bool  # the job's own row, and not that of one of its ranks
 
     @property
     def key(self) -> Hashable:
-        return self.job.key, None if self.whole else self.members[0].key
+        return self.job.key, None if self.is_job else self.members[0].key
 
 
 def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
@@ -30,8 +30,8 @@ def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
     listed, rows = {process.pid: process for process in snapshot.processes}, []
     for job in snapshot.jobs:
         if members := tuple(listed.pop(pid) for pid in job.pids if pid in listed):
-            rows.append(JobRow(job, members, whole=True))
-            rows += [JobRow(job, (each,), whole=False) for each in members if detailed and job.pids[1:]]
+            rows.append(JobRow(job, members, is_job=True))
+            rows += [JobRow(job, (each,), is_job=False) for each in members if detailed and job.pids[1:]]
     for process in listed.values():
         if process.nccl and process.role != "launcher" and (detailed or process.nccl.transport_source == "log"):
             alone = Job(
@@ -39,25 +39,25 @@ def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
                 remote_tcp_tx_bytes_per_s=process.remote_tcp_tx_bytes_per_s,
                 remote_tcp_rx_bytes_per_s=process.remote_tcp_rx_bytes_per_s,
             )
-            rows.append(JobRow(alone, (process,), whole=True))
+            rows.append(JobRow(alone, (process,), is_job=True))
     return rows
 
 
 def job_title(row: JobRow) -> str:
     first = row.members[0]
-    if row.whole and row.job.pids[1:]:
+    if row.is_job and row.job.pids[1:]:
         shown = f", {len(row.members)} shown" if len(row.members) < len(row.job.pids) else ""
         return plural(len(row.job.pids), "process" if first.rank is None else "rank") + shown
     return str(first.pid) if first.rank is None else f"{first.pid} rank {rank_text(first)}"
 
 
 def _name(row: JobRow, _: int) -> Line:
-    return [("" if row.whole else "  ", ""), (job_title(row), "bold" if row.whole else "")]
+    return [("" if row.is_job else "  ", ""), (job_title(row), "bold" if row.is_job else "")]
 
 
 def _rdma(field: str) -> Callable[[JobRow, int], Line]:
     def cell(row: JobRow, _: int) -> Line:
-        if not row.whole:
+        if not row.is_job:
             return []
         return dim("see ports") if row.job.ports and row.job.rdma_detail else show(getattr(row.job, field), byte_rate)
 
@@ -65,18 +65,18 @@ def _rdma(field: str) -> Callable[[JobRow, int], Line]:
 
 
 def _remote(field: str) -> Callable[[JobRow, int], Line]:
-    return lambda row, _: show(getattr(row.job if row.whole else row.members[0], field), byte_rate)
+    return lambda row, _: show(getattr(row.job if row.is_job else row.members[0], field), byte_rate)
 
 
 def _local(row: JobRow) -> float | None:
-    if row.whole and len(row.members) < len(row.job.pids):
+    if row.is_job and len(row.members) < len(row.job.pids):
         return None
     sent = total(each.tcp_tx_bytes_per_s for each in row.members)
     return sent and max(sent - (total(each.remote_tcp_tx_bytes_per_s for each in row.members) or 0), 0)
 
 
 def _per_step(row: JobRow, _: int) -> Line:
-    return show(row.job.tx_bytes_per_step, lambda count: f"~{byte_count(count)}") if row.whole else []
+    return show(row.job.tx_bytes_per_step, lambda count: f"~{byte_count(count)}") if row.is_job else []
 
 
 def _collectives(row: JobRow, _: int) -> Line:
@@ -136,6 +136,6 @@ JOB_COLUMNS: list[Column[JobRow]] = [
         relevant=lambda row: row.members[0].nccl,
     ),
     Column(
-        "COMMAND", "", lambda row, _: plain(short_command(row.members[0]) * row.whole), 12, 8, False, grow_to=10_000
+        "COMMAND", "", lambda row, _: plain(short_command(row.members[0]) * row.is_job), 12, 8, False, grow_to=10_000
     ),
 ]

@@ -28,11 +28,11 @@ class Notice(NamedTuple):
     text: str
 
     @property
-    def whole(self) -> str:
+    def message(self) -> str:
         return f"{self.about}: {self.text}"
 
     def lines(self, width: int) -> list[Line]:
-        return hanging(self.whole, width, self.role)
+        return hanging(self.message, width, self.role)
 
 
 def find_notices(snapshot: Snapshot) -> list[Notice]:

@@ -31,7 +31,7 @@ def test_hosts_that_are_down(hosts, start):
 
 def test_gpus_links_and_processes_that_share_a_sentence():
     hot = made.snapshot(gpus=tuple(made.gpu(index, throttle=("hw_thermal",)) for index in (0, 1)))
-    assert find_notices(hot)[0].whole.startswith("GPUs 0-1: Each is too hot")
+    assert find_notices(hot)[0].message.startswith("GPUs 0-1: Each is too hot")
     links = [Link(name=name, kind="roce", detail="Its counters cannot be read.") for name in "ab"]
     assert find_gaps(links) == ["a, b: Each one's counters cannot be read."]
     assert "PIDs 7,9, which have exited" in describe_unattributed(made.gpu(0, unresolved_pids=(7, 9)))

@@ -125,7 +125,7 @@ class Operator(User):
 @contextlib.asynccontextmanager
 async def operating(snapshots, width=80, height=24, **settings):
     feed = ScriptedCluster()
-    with contextlib.closing(Inbox(feed, pictures=True)) as inbox:
+    with contextlib.closing(Inbox(feed, summarize=True)) as inbox:
         async with MltopApp(feed, inbox, Settings(remote=True, **settings)).run_test(size=(width, height)) as pilot:
             user = Operator(pilot, feed)
             await user.deliver("2 Hosts", snapshots)

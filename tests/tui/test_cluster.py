@@ -25,8 +25,8 @@ from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.context import Context
 from mltop.tui.playback import Arrival
 from mltop.tui.settings import Settings
-from mltop.views.cluster.cells import GPU_FIGURES, RANK_FIGURES
-from mltop.views.cluster.picture import picture_of
+from mltop.views.cluster.heat_cells import GPU_METRICS, RANK_METRICS
+from mltop.views.cluster.summary import summarize_cluster
 from mltop.views.lines import text_of
 from mltop.views.palette import Palette
 from tests.outputs import captures, made
@@ -127,7 +127,7 @@ def test_on_cpus_the_map_counts_sleep_in_backward_as_waiting():
         return made.process(100 + number, job="j", rank=number, world_size=2, cpu_pct=cpu_pct, profile=profile)
 
     host = made.snapshot(remote=Remote(round=1, host_count=1), processes=(rank(0, 30), rank(1, 100)))
-    assert [cell.values[0] for cell in picture_of((host,)).ranks[0].blocks[0]] == [70, 0]
+    assert [cell.values[0] for cell in summarize_cluster((host,)).ranks[0].blocks[0]] == [70, 0]
 
 
 async def test_a_hosts_overview_starts_on_the_cause_even_where_no_rank_looks_odd():
@@ -221,7 +221,7 @@ async def test_a_host_that_drops_out_keeps_its_figures_and_says_why():
         assert "NO ANSWER" not in user.text
 
 
-async def test_the_last_picture_of_a_job_stays_when_it_ends():
+async def test_the_last_summarize_cluster_a_job_stays_when_it_ends():
     dying = tuple(replace(each, processes=each.processes[:2], findings=()) for each in later(cluster(), 1))
     exited = tuple(replace(each, processes=()) for each in later(dying, 1))
     async with operating(cluster()) as user:
@@ -232,7 +232,7 @@ async def test_the_last_picture_of_a_job_stays_when_it_ends():
         assert "ENDED" in user.lines[0] and str(SLOW_RANK) in user.text
 
 
-async def test_a_pause_holds_the_picture_and_steps_back():
+async def test_a_pause_holds_the_summary_and_steps_back():
     async with operating(cluster(slow=0)) as user:
         await user.deliver("Rank 11 ", later(cluster(slow=1), 1))
         await user.press("space")
@@ -285,13 +285,13 @@ def test_no_panel_fails_on_values_that_mltop_never_writes(seed):
         check_snapshot(snapshot := msgspec.json.decode(text, type=Snapshot))
         snapshots.append(replace(snapshot, host=replace(snapshot.host, name=each.host.name), remote=each.remote))
     playback = ClusterPlayback()
-    playback.receive([Arrival(tuple(snapshots), picture_of(tuple(snapshots)))])
+    playback.receive([Arrival(tuple(snapshots), summarize_cluster(tuple(snapshots)))])
     screen = ClusterScreen(Context(ScriptedCluster(), Settings(remote=True), playback, Palette("256"), Captures()))
     for panel in (None, *screen.panels):
         screen.zoomed = panel
         draw_exactly(screen, 200, 50)
     screen.zoomed = screen.active = heat_map = screen.panels[0]
-    for _ in range(len(GPU_FIGURES) + len(RANK_FIGURES)):
+    for _ in range(len(GPU_METRICS) + len(RANK_METRICS)):
         heat_map.next_figure(1)
         draw_exactly(screen, 120, 12)
 

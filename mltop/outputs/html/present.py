@@ -91,7 +91,7 @@ def _processes(processes: list[Process]) -> Content:
 def _notices(snapshot: Snapshot) -> Content:
     on_cpus = snapshot.processes and not any(each.on_gpu for each in snapshot.processes)
     texts = [] if snapshot.gpus or on_cpus else [explain_no_gpu(snapshot)]
-    texts += (each.whole for each in find_notices(snapshot))
+    texts += (each.message for each in find_notices(snapshot))
     return tag("div", map(note, texts[:_MOST_NOTICES]), id="now-notices")
 
 

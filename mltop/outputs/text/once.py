@@ -105,7 +105,7 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         return (
             wrap(f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}", width, "dim") if hidden else []
         )
-    facts = (job_lines(row, width) for row in rows if row.whole and (attached or row.job.ras))
+    facts = (job_lines(row, width) for row in rows if row.is_job and (attached or row.job.ras))
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mltop.views.cluster.cells import Cell, Section
+from mltop.views.cluster.heat_cells import Cell, CellGroup
 from mltop.views.lines import plain, width_of
 
 _LONGEST_LABEL = 16
@@ -28,7 +28,7 @@ class GridLine(NamedTuple):
 
 
 class Grid:
-    def __init__(self, sections: Sequence[Section], width: int, figure_width: int) -> None:
+    def __init__(self, sections: Sequence[CellGroup], width: int, figure_width: int) -> None:
         self._sections, self._width, self._figure_width = sections, width, figure_width
         self._widest = [max(map(len, each.blocks)) for each in sections]
         self._label_width = _room_for([each.label for each in sections]) if sections[1:] else 0
@@ -88,7 +88,7 @@ def _room_for(texts: Sequence[str]) -> int:
     return min(width_of(plain(max(texts, key=len))), _LONGEST_LABEL) + 1
 
 
-def _fold(section: Section, widest: int, per_place: int) -> list[list[Sequence[Cell]]]:
+def _fold(section: CellGroup, widest: int, per_place: int) -> list[list[Sequence[Cell]]]:
     """Blocks of places. A place has a part of one host, or whole hosts."""
     blocks, hosts = section.blocks, per_place // widest
     if hosts > 1:

@@ -8,18 +8,18 @@ from mltop.tui.cluster.grid import Form, GridLine
 from mltop.tui.cluster.reading import Reading, is_known, sections_of
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
-from mltop.views.cluster.cells import GPU_FIGURES, RANK_FIGURES, Cell, Figure
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.heat_cells import GPU_METRICS, RANK_METRICS, Cell, HeatMetric
+from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
 
-_FIGURES = [*GPU_FIGURES, *RANK_FIGURES]
+_FIGURES = [*GPU_METRICS, *RANK_METRICS]
 
 
 class HeatMap(Pager):
     def __init__(self) -> None:
         super().__init__()
-        self._picture: Picture | None = None
-        self._chosen: Figure | None = None
+        self._summary: ClusterSummary | None = None
+        self._chosen: HeatMetric | None = None
         self._reading: Reading | None = None
         self._form: Form | None = None
         self._width = 0
@@ -35,9 +35,9 @@ class HeatMap(Pager):
         line, place = self._position()
         return self._reading.oddest(self._lines[line].places[place].cells, self._lines[line].section)
 
-    def update(self, picture: Picture) -> None:
-        if picture is not self._picture:
-            self._picture = picture
+    def update(self, summary: ClusterSummary) -> None:
+        if summary is not self._summary:
+            self._summary = summary
             self._choose(self._chosen)
 
     def height(self, width: int, most_lines: int) -> int:
@@ -51,7 +51,7 @@ class HeatMap(Pager):
 
     def switch(self) -> bool:
         """Between GPUs and ranks. False where the others have no figure."""
-        others = self._known([*(RANK_FIGURES if self._reading and self._reading.of_gpus else GPU_FIGURES)])
+        others = self._known([*(RANK_METRICS if self._reading and self._reading.of_gpus else GPU_METRICS)])
         if others:
             self._choose(others[0])
         return bool(others)
@@ -104,18 +104,18 @@ class HeatMap(Pager):
         )
         self.show(sheet, region, border, lines)
 
-    def _known(self, figures: Sequence[Figure]) -> list[Figure]:
-        return [each for each in figures if self._picture and is_known(self._picture, each)]
+    def _known(self, figures: Sequence[HeatMetric]) -> list[HeatMetric]:
+        return [each for each in figures if self._summary and is_known(self._summary, each)]
 
-    def _choose(self, figure: Figure | None) -> None:
+    def _choose(self, figure: HeatMetric | None) -> None:
         """One that the user chose stays while there is anything to draw it for."""
-        picture, before, self._form = self._picture, self._reading, None
-        assert picture
+        summary, before, self._form = self._summary, self._reading, None
+        assert summary
         self._chosen = figure
-        if figure is None or not sections_of(picture, figure):
-            possible = [each for each in _FIGURES if sections_of(picture, each)]
-            figure = next((each for each in possible if is_known(picture, each)), next(iter(possible), None))
-        self._reading = Reading(picture, figure) if figure else None
+        if figure is None or not sections_of(summary, figure):
+            possible = [each for each in _FIGURES if sections_of(summary, each)]
+            figure = next((each for each in possible if is_known(summary, each)), next(iter(possible), None))
+        self._reading = Reading(summary, figure) if figure else None
         if not (before and self._reading and before.of_gpus == self._reading.of_gpus):
             self._cursor, self._lines = None, []
 

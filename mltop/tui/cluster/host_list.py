@@ -6,7 +6,7 @@ from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import SortedTable
 from mltop.views.bars import legend
 from mltop.views.cluster.hosts import HOST_COLUMNS, HostLayout, HostRow
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.lines import dim, join, plain, width_of
 
 _ORDERS = {column.title: column.order for column in HOST_COLUMNS}
@@ -28,12 +28,12 @@ class HostList(SortedTable[HostRow]):
         self._moved = True
         return super().click(x, y)
 
-    def show_hosts(self, sheet: Sheet, region: Region, picture: Picture, number: int, *, focused: bool) -> None:
+    def show_hosts(self, sheet: Sheet, region: Region, summary: ClusterSummary, number: int, *, focused: bool) -> None:
         room, heading = inside(region), join([title("Hosts", number), *self.modes()])
         self.region = region
-        if (wanted := (picture.hosts, room.width, self.filter, self.sorted_by, self.reverse)) != self._built_from:
+        if (wanted := (summary.hosts, room.width, self.filter, self.sorted_by, self.reverse)) != self._built_from:
             self._built_from = wanted
-            self.update(self._build_rows(picture), region, HOST_COLUMNS, kept=True)
+            self.update(self._build_rows(summary), region, HOST_COLUMNS, kept=True)
             self.layout = HostLayout(self.layout.columns, self.layout.gap, room.width)
             self._index *= self._moved
         if (selected := self.selected) is None:
@@ -43,8 +43,8 @@ class HostList(SortedTable[HostRow]):
         remark = dim(selected.remark) if selected.host else []
         self.draw(sheet, Border(heading, key, remark, focused=focused), self.sorted_by)
 
-    def _build_rows(self, picture: Picture) -> list[HostRow]:
-        rows = [row for row in picture.hosts if self.matches(row.name, row.state, row.remark, row.ranks, row.commands)]
+    def _build_rows(self, summary: ClusterSummary) -> list[HostRow]:
+        rows = [row for row in summary.hosts if self.matches(row.name, row.state, row.remark, row.ranks, row.commands)]
         if order := _ORDERS.get(self.sorted_by or ""):
             rows.sort(key=order)
         return rows[::-1] if self.reverse else rows

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.tui.playback import Arrival, Lapse, Playback
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.summary import ClusterSummary
 
-_MOST_CELLS = 40_000  # in all the pictures that can be stepped to
+_MOST_CELLS = 40_000  # in all the summaries that can be stepped to
 _TEARDOWN_S = 45  # a launcher gives its ranks 30 s to end
 _MOST_OF_HOST = 120  # decoded snapshots share no strings, and take half a megabyte for 8 ranks
 
@@ -21,37 +21,37 @@ class ClusterPlayback(Playback):
     def __init__(self) -> None:
         super().__init__()
         self._round: Round = ()
-        self._pictures: deque[Picture] = deque(maxlen=MOST_SNAPSHOTS)
-        self._held: Sequence[Picture] = ()  # while paused
-        self._intact: tuple[Round, Picture] | None = None
+        self._summaries: deque[ClusterSummary] = deque(maxlen=MOST_SNAPSHOTS)
+        self._held: Sequence[ClusterSummary] = ()  # while paused
+        self._intact: tuple[Round, ClusterSummary] | None = None
 
     @property
-    def picture(self) -> Picture | None:
+    def summary(self) -> ClusterSummary | None:
         if self.paused:
             return self._held[len(self.history.snapshots) - len(self.whole.snapshots) - 1]
-        return self._pictures[-1] if self._pictures else None
+        return self._summaries[-1] if self._summaries else None
 
     def receive(self, arrivals: Sequence[Arrival]) -> None:
-        for snapshots, picture in arrivals:
-            assert picture
-            if picture.groups and picture.traffic and not (self._intact and _falls_apart(picture, self._intact[1])):
-                self._intact = snapshots, picture
-            self._add(snapshots, picture)
+        for snapshots, summary in arrivals:
+            assert summary
+            if summary.groups and summary.traffic and not (self._intact and _falls_apart(summary, self._intact[1])):
+                self._intact = snapshots, summary
+            self._add(snapshots, summary)
 
     def end(self) -> None:
         """A job's ranks exit and its hosts drop out before its end is known, so the last rounds show nothing."""
         if self._intact and not self.lapse:
-            snapshots, picture = self._intact
-            while self._pictures and self._pictures.pop() is not picture:
+            snapshots, summary = self._intact
+            while self._summaries and self._summaries.pop() is not summary:
                 pass
-            while self.live.snapshots and self.live.snapshots.pop() is not picture.whole:
+            while self.live.snapshots and self.live.snapshots.pop() is not summary.merged:
                 pass
-            self._add(snapshots, picture)
+            self._add(snapshots, summary)
         super().end()
 
     def toggle_pause(self) -> None:
         super().toggle_pause()
-        self._held = tuple(self._pictures) if self.paused else ()
+        self._held = tuple(self._summaries) if self.paused else ()
 
     def step(self, count: int) -> None:
         earliest = len(self.whole.snapshots) - len(self._held) + 1
@@ -64,12 +64,12 @@ class ClusterPlayback(Playback):
             playback.end()
         return playback
 
-    def _add(self, snapshots: Round, picture: Picture) -> None:
+    def _add(self, snapshots: Round, summary: ClusterSummary) -> None:
         self._round = snapshots
-        self.live.add(picture.whole)
-        self._pictures.append(picture)
-        while len(self._pictures) > max(_MOST_CELLS // picture.cell_count, 2):
-            self._pictures.popleft()
+        self.live.add(summary.merged)
+        self._summaries.append(summary)
+        while len(self._summaries) > max(_MOST_CELLS // summary.cell_count, 2):
+            self._summaries.popleft()
 
 
 class HostPlayback(Playback):
@@ -92,10 +92,10 @@ class HostPlayback(Playback):
         return self._cluster.of_host(host)
 
 
-def _falls_apart(picture: Picture, intact: Picture) -> bool:
+def _falls_apart(summary: ClusterSummary, intact: ClusterSummary) -> bool:
     """Ranks or hosts have only just gone."""
-    fewer = picture.cell_count < intact.cell_count or len(picture.traffic) < len(intact.traffic)
-    return fewer and (picture.whole.time - intact.whole.time).total_seconds() < _TEARDOWN_S
+    fewer = summary.cell_count < intact.cell_count or len(summary.traffic) < len(intact.traffic)
+    return fewer and (summary.merged.time - intact.merged.time).total_seconds() < _TEARDOWN_S
 
 
 def silence_of(snapshot: Snapshot) -> Lapse | None:

@@ -7,8 +7,8 @@ from statistics import median
 
 from mltop.tui.cluster.grid import Grid
 from mltop.tui.widgets.graph import doubled
-from mltop.views.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, Cell, Figure, Section
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, Cell, CellGroup, HeatMetric
+from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.figures import show
 from mltop.views.lines import Line, Piece, dim, join, plain
 from mltop.views.palette import HEAT_LEVELS
@@ -16,24 +16,24 @@ from mltop.views.palette import HEAT_LEVELS
 _LEVELS = [(str(level), f"heat.{level}") for level in range(HEAT_LEVELS)]
 
 
-def sections_of(picture: Picture, figure: Figure) -> Sequence[Section]:
-    return picture.gpus if figure in GPU_FIGURES else picture.ranks
+def sections_of(summary: ClusterSummary, figure: HeatMetric) -> Sequence[CellGroup]:
+    return summary.gpus if figure in GPU_METRICS else summary.ranks
 
 
-def is_known(picture: Picture, figure: Figure) -> bool:
+def is_known(summary: ClusterSummary, figure: HeatMetric) -> bool:
     at = _position_of(figure)
-    blocks = (block for section in sections_of(picture, figure) for block in section.blocks)
+    blocks = (block for section in sections_of(summary, figure) for block in section.blocks)
     return any(cell.values[at] is not None for block in blocks for cell in block)
 
 
-def _position_of(figure: Figure) -> int:
-    return [*(GPU_FIGURES if figure in GPU_FIGURES else RANK_FIGURES)].index(figure)
+def _position_of(figure: HeatMetric) -> int:
+    return [*(GPU_METRICS if figure in GPU_METRICS else RANK_METRICS)].index(figure)
 
 
 class Reading:
-    def __init__(self, picture: Picture, figure: Figure) -> None:
-        self.figure, self.of_gpus = figure, figure in GPU_FIGURES
-        self._sections, self._at = sections_of(picture, figure), _position_of(figure)
+    def __init__(self, summary: ClusterSummary, figure: HeatMetric) -> None:
+        self.figure, self.of_gpus = figure, figure in GPU_METRICS
+        self._sections, self._at = sections_of(summary, figure), _position_of(figure)
         self._cells = [[cell for block in section.blocks for cell in block] for section in self._sections]
         known = [[value for cell in cells if (value := cell.values[self._at]) is not None] for cells in self._cells]
         self._medians = [median(values) if values else 0 for values in known]

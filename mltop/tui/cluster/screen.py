@@ -27,7 +27,7 @@ from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 from mltop.views.cluster.groups import GROUP_COLUMNS, GroupRow
-from mltop.views.cluster.picture import Picture
+from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.cluster.traffic import NO_RDMA_PEERS, TRAFFIC_COLUMNS, TrafficRow, describe_traffic
 from mltop.views.columns import Column
 from mltop.views.lines import Line, dim, join, join_fitting, plain
@@ -65,26 +65,26 @@ class ClusterScreen(ListView):
         self._widths: dict[Pager, int] = {}
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
-        picture = self.context.playback.picture
-        return join_fitting(picture.heading, width) if picture else []
+        summary = self.context.playback.summary
+        return join_fitting(summary.heading, width) if summary else []
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
         return () if self.zoomed in (None, self._findings) else snapshot.findings
 
     def offers(self, key: str) -> bool:
-        picture = self.context.playback.picture
-        return super().offers(key) and (key != "r" or bool(picture and picture.gpus and picture.ranks))
+        summary = self.context.playback.summary
+        return super().offers(key) and (key != "r" or bool(summary and summary.gpus and summary.ranks))
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
-        picture, history, width = self.context.playback.picture, self.context.playback.history, inside(region).width
-        assert picture
-        self._map.update(picture)
+        summary, history, width = self.context.playback.summary, self.context.playback.history, inside(region).width
+        assert summary
+        self._map.update(summary)
         self._findings.update(history, follow=self.active is self._findings)
         wanted = self._findings.wanted(region.width)
         if self.zoomed:
             heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
         else:
-            rows = len(picture.hosts), len(picture.groups), len(picture.traffic)
+            rows = len(summary.hosts), len(summary.groups), len(summary.traffic)
             heights = share_height(region.height, lambda most: self._map.height(width, most), rows, wanted)
             if heights[1 + self.panels.index(self.active or self._hosts)] < 3:
                 self.active = self._hosts
@@ -93,10 +93,10 @@ class ClusterScreen(ListView):
         if map_area:
             self._map.draw(sheet, map_area, 1, focused=self.active is self._map)
         if host_area:
-            self._hosts.show_hosts(sheet, host_area, picture, 2, focused=self.active is self._hosts)
+            self._hosts.show_hosts(sheet, host_area, summary, 2, focused=self.active is self._hosts)
         border = Border(title("Where the ranks are", 3))
-        self._draw_table(sheet, group_area, self._groups, border, picture.groups, GROUP_COLUMNS)
-        self._draw_traffic(sheet, traffic_area, picture)
+        self._draw_table(sheet, group_area, self._groups, border, summary.groups, GROUP_COLUMNS)
+        self._draw_traffic(sheet, traffic_area, summary)
         border = Border(title("Findings", 5), focused=self.active is self._findings)
         self._findings.draw_fitting(sheet, finding_area, border, wanted, zoomed=bool(self.zoomed))
 
@@ -180,11 +180,11 @@ class ClusterScreen(ListView):
         else:
             sheet.box(region, border, [dim("No host has sent any.")])
 
-    def _draw_traffic(self, sheet: Sheet, region: Region, picture: Picture) -> None:
-        heading, host = title("Traffic", 4), picture.whole.host
+    def _draw_traffic(self, sheet: Sheet, region: Region, summary: ClusterSummary) -> None:
+        heading, host = title("Traffic", 4), summary.merged.host
         if region.height == 1:
             sheet.write(region, [join([plain(" ") + heading, describe_traffic(host, region.width - 13)])])
             return
         note = dim(NO_RDMA_PEERS) if host.rdma_tx_bytes_per_s is not None else []
         border = Border(heading, describe_traffic(host, region.width - 20), note)
-        self._draw_table(sheet, region, self._traffic, border, picture.traffic, TRAFFIC_COLUMNS)
+        self._draw_table(sheet, region, self._traffic, border, summary.traffic, TRAFFIC_COLUMNS)

@@ -8,7 +8,7 @@ from mltop.model.history import History
 from mltop.tui.cluster.playback import silence_of, with_findings_elsewhere
 from mltop.tui.playback import Arrival, Playback
 from mltop.tui.replay.strip import Strip
-from mltop.views.cluster.picture import Picture, picture_of
+from mltop.views.cluster.summary import ClusterSummary, summarize_cluster
 from mltop.views.lines import Line, dim
 
 
@@ -17,7 +17,7 @@ class Replay(Playback):
         """Without a `host`, it is of all that were recorded."""
         super().__init__()
         self._host = host
-        self._picture: Picture | None = None
+        self._summary: ClusterSummary | None = None
         self.player, self.showing, self.strip = player, player.showing, Strip()
         self.receive(())
 
@@ -42,8 +42,8 @@ class Replay(Playback):
         return [(" REPLAY ", "selected"), (" ", ""), *state]
 
     @property
-    def picture(self) -> Picture | None:
-        return self._picture
+    def summary(self) -> ClusterSummary | None:
+        return self._summary
 
     def receive(self, arrivals: Sequence[Arrival]) -> None:
         before = self.showing
@@ -54,11 +54,11 @@ class Replay(Playback):
             self.lapse = silence_of(now)
         elif showing.snapshots[0].remote is None:
             self.history = showing.history
-        elif self._picture is None or showing.snapshots is not before.snapshots:
+        elif self._summary is None or showing.snapshots is not before.snapshots:
             # Reading every host's past would make a seek slow, so the history is what has been played.
-            self._picture = picture_of(showing.snapshots)
+            self._summary = summarize_cluster(showing.snapshots)
             self.history = self.history if showing.position == before.position + 1 else History()
-            self.history.add(self._picture.whole)
+            self.history.add(self._summary.merged)
         self.live = self.history
 
     def of_host(self, host: str) -> Playback:

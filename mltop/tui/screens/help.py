@@ -12,8 +12,8 @@ from mltop.tui.screens.base import View
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
 from mltop.views.bars import phase_bar, phase_name
-from mltop.views.cluster.cells import FAULT, GPU_FIGURES, RANK_FIGURES, SILENT
 from mltop.views.cluster.groups import GROUP_COLUMNS
+from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, SILENT
 from mltop.views.cluster.hosts import HOST_COLUMNS
 from mltop.views.cluster.traffic import TRAFFIC_COLUMNS
 from mltop.views.columns import Column
@@ -78,8 +78,8 @@ _MAP: list[tuple[Line, str]] = [
         "Unknown; no answer; lost or stopped",
     ),
     ([("oddest of each", "dim")], "A cell stands for several, and shows the one furthest from the median of its role"),
-    *(([(each.title, "bold")], f"GPU: {each.help}") for each in GPU_FIGURES),
-    *(([(each.title, "bold")], f"Rank: {each.help}") for each in RANK_FIGURES),
+    *(([(each.title, "bold")], f"GPU: {each.help}") for each in GPU_METRICS),
+    *(([(each.title, "bold")], f"Rank: {each.help}") for each in RANK_METRICS),
 ]
 _LIVE_KEYS = ("e", "k F9", "w", "n", "c", "C", "Space", "← →")
 _STRIP: list[tuple[Line, str]] = [
@@ -134,7 +134,7 @@ class HelpScreen(View):
         lines = [
             *(section("Losses", (([("! LOST", "warning")], loss) for loss in losses)) if losses else ()),
             *(section("Replay", [*keys(_REPLAY_KEYS), *_STRIP]) if replay else ()),
-            *(line for each in cluster.items() if self.context.playback.picture for line in section(*each)),
+            *(line for each in cluster.items() if self.context.playback.summary for line in section(*each)),
             *section("Keys", keys({key: does for key, does in _KEYS.items() if not (replay and key in _LIVE_KEYS)})),
             *section("Findings", _SEVERITIES),
             *section("GPUs", explained(gpu_columns(snapshot.gpus))),

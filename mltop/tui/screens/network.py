@@ -136,7 +136,7 @@ class NetworkScreen(ProcessView):
 
 
 def _name(row: JobRow) -> str:
-    return f"{'Job of' if row.whole and row.job.pids[1:] else 'PID'} {job_title(row)}"
+    return f"{'Job of' if row.is_job and row.job.pids[1:] else 'PID'} {job_title(row)}"
 
 
 def _most_troubled(links: Sequence[Link]) -> str | None:

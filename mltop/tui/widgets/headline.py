@@ -15,7 +15,7 @@ def headline(findings: Sequence[Finding], notices: Sequence[Notice], width: int,
     """Up to `height` lines. The count has the colour of the worst that it stands for."""
     # Beside a finding, a notice that is only a remark is not worth counting.
     said = [(finding_role(each), each.summary) for each in findings]
-    said += [(each.role, each.whole) for each in notices if each.role != "dim" or not findings]
+    said += [(each.role, each.message) for each in notices if each.role != "dim" or not findings]
     if not said:
         return []
     (role, text), others = said[0], [role for role, _ in said[1:]]

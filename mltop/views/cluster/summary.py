@@ -5,28 +5,28 @@ from typing import NamedTuple
 
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import plural
-from mltop.views.cluster.cells import Section, gpu_sections, rank_sections
 from mltop.views.cluster.groups import GroupRow, group_rows
+from mltop.views.cluster.heat_cells import CellGroup, gpu_sections, rank_sections
 from mltop.views.cluster.hosts import HostRow, host_rows
+from mltop.views.cluster.merged import merge_hosts
 from mltop.views.cluster.teams import find_teams
 from mltop.views.cluster.traffic import TrafficRow, traffic_rows
-from mltop.views.cluster.whole import as_one
 from mltop.views.lines import Line, join, plain
 
 
-class Picture(NamedTuple):
-    whole: Snapshot
+class ClusterSummary(NamedTuple):
+    merged: Snapshot
     heading: list[Line]  # in order of importance, for `join_fitting`
     hosts: list[HostRow]
     groups: list[GroupRow]
     traffic: list[TrafficRow]
-    gpus: tuple[Section, ...]
-    ranks: tuple[Section, ...]
+    gpus: tuple[CellGroup, ...]
+    ranks: tuple[CellGroup, ...]
     cell_count: int
 
 
-def picture_of(snapshots: Round) -> Picture:
-    whole, hosts, teams = as_one(snapshots), host_rows(snapshots), find_teams(snapshots)
+def summarize_cluster(snapshots: Round) -> ClusterSummary:
+    merged, hosts, teams = merge_hosts(snapshots), host_rows(snapshots), find_teams(snapshots)
     gpu_count, rank_count = sum(len(each.gpus) for each in snapshots), sum(len(each.members) for each in teams)
     in_jobs = sum(len(each.members) for each in teams if each.job)
     absent = Counter((row.state, row.role) for row in hosts if not row.host)
@@ -35,8 +35,8 @@ def picture_of(snapshots: Round) -> Picture:
         join([[(plural(len(hosts), "host"), "bold")], *states], ", "),
         plain(plural(gpu_count, "GPU")) if gpu_count else [],
         plain(plural(in_jobs, "rank")) if in_jobs else [],
-        plain(whole.host.name),
+        plain(merged.host.name),
     ]
     sections = gpu_sections(snapshots), rank_sections(teams)
     cell_count = len(hosts) + gpu_count + rank_count
-    return Picture(whole, heading, hosts, group_rows(teams), traffic_rows(snapshots), *sections, cell_count)
+    return ClusterSummary(merged, heading, hosts, group_rows(teams), traffic_rows(snapshots), *sections, cell_count)

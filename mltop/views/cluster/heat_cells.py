@@ -14,7 +14,7 @@ from mltop.views.cluster.teams import Member, Team
 from mltop.views.process_rows import short_command
 
 
-class Figure(NamedTuple):
+class HeatMetric(NamedTuple):
     title: str
     help: str
     form: Callable[[float], str] = percent
@@ -45,21 +45,21 @@ def _step_s(process: Process) -> float | None:
     return process.profile.step_s if process.profile else None
 
 
-GPU_FIGURES: dict[Figure, Callable[[Gpu], float | None]] = {
-    Figure("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
-    Figure("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
-    Figure("memory", "In use, of the total"): lambda gpu: _part(gpu.memory_used_bytes, gpu.memory_total_bytes),
-    Figure("power", "Draw, of the limit"): lambda gpu: _part(gpu.power_w, gpu.power_limit_w),
-    Figure("temperature", "Of the chip", "{:.0f}°C".format, width=5): lambda gpu: gpu.temperature_c,
-    Figure("clock", "SM clock, of its highest"): lambda gpu: _part(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
+GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
+    HeatMetric("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
+    HeatMetric("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
+    HeatMetric("memory", "In use, of the total"): lambda gpu: _part(gpu.memory_used_bytes, gpu.memory_total_bytes),
+    HeatMetric("power", "Draw, of the limit"): lambda gpu: _part(gpu.power_w, gpu.power_limit_w),
+    HeatMetric("temperature", "Of the chip", "{:.0f}°C".format, width=5): lambda gpu: gpu.temperature_c,
+    HeatMetric("clock", "SM clock, of its highest"): lambda gpu: _part(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
 }
-RANK_FIGURES: dict[Figure, Callable[[Process], float | None]] = {
-    Figure("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
-    Figure("data", "Host time in data loading"): _share("data"),
-    Figure("step", "Estimated step time", estimate, 1 / 128, True, 7): _step_s,
-    Figure("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
-    Figure("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
-    Figure("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,
+RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
+    HeatMetric("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
+    HeatMetric("data", "Host time in data loading"): _share("data"),
+    HeatMetric("step", "Estimated step time", estimate, 1 / 128, True, 7): _step_s,
+    HeatMetric("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
+    HeatMetric("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
+    HeatMetric("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,
 }
 FAULT, SILENT = "!", "?"
 
@@ -73,18 +73,18 @@ class Cell(NamedTuple):
     trouble: str = ""
 
 
-class Section(NamedTuple):
+class CellGroup(NamedTuple):
     """Cells that can be compared with one another, in a block for each host."""
 
     label: str
     blocks: tuple[tuple[Cell, ...], ...]
 
 
-_NO_GPU_VALUES, _NO_RANK_VALUES = (None,) * len(GPU_FIGURES), (None,) * len(RANK_FIGURES)
+_NO_GPU_VALUES, _NO_RANK_VALUES = (None,) * len(GPU_METRICS), (None,) * len(RANK_METRICS)
 _NO_ANSWER = "no answer"
 
 
-def gpu_sections(snapshots: Round) -> tuple[Section, ...]:
+def gpu_sections(snapshots: Round) -> tuple[CellGroup, ...]:
     if not any(each.gpus for each in snapshots):
         return ()
     blocks = []
@@ -94,13 +94,13 @@ def gpu_sections(snapshots: Round) -> tuple[Section, ...]:
             blocks.append(tuple([_gpu_cell(host, gpu, reached=reached) for gpu in snapshot.gpus]))
         elif not reached:
             blocks.append((Cell(host, "", None, _NO_GPU_VALUES, SILENT, _NO_ANSWER),))
-    return (Section("", tuple(blocks)),)
+    return (CellGroup("", tuple(blocks)),)
 
 
-def rank_sections(teams: list[Team]) -> tuple[Section, ...]:
+def rank_sections(teams: list[Team]) -> tuple[CellGroup, ...]:
     several_jobs = len({team.job for team in teams if team.job}) > 1
     return tuple(
-        Section(
+        CellGroup(
             _label(team, several_jobs=several_jobs),
             tuple(tuple(map(_rank_cell, members)) for _, members in groupby(team.members, lambda each: each.host)),
         )
@@ -123,7 +123,7 @@ def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
         return Cell(host, name, gpu.key, _NO_GPU_VALUES, SILENT, _NO_ANSWER)
     if gpu.state not in ("ok", "denied"):
         return Cell(host, name, gpu.key, _NO_GPU_VALUES, FAULT, gpu.state)
-    return Cell(host, name, gpu.key, tuple([read(gpu) for read in GPU_FIGURES.values()]))
+    return Cell(host, name, gpu.key, tuple([read(gpu) for read in GPU_METRICS.values()]))
 
 
 def _rank_cell(member: Member) -> Cell:
@@ -135,4 +135,4 @@ def _rank_cell(member: Member) -> Cell:
         return Cell(host, name, process.key, _NO_RANK_VALUES, SILENT, _NO_ANSWER)
     if process.state == "stopped":
         return Cell(host, name, process.key, _NO_RANK_VALUES, FAULT, "stopped")
-    return Cell(host, name, process.key, tuple([read(process) for read in RANK_FIGURES.values()]))
+    return Cell(host, name, process.key, tuple([read(process) for read in RANK_METRICS.values()]))

@@ -15,7 +15,7 @@ from mltop.views.severity import ROLES
 _MOST_NOTICES = 30
 
 
-def as_one(snapshots: Round) -> Snapshot:
+def merge_hosts(snapshots: Round) -> Snapshot:
     """Its one GPU is the mean of all. Hosts that do not answer count only as a source that fails."""
     reached = tuple(each for each in snapshots if each.reached)
     hosts, gpus = [each.host for each in reached], [gpu for each in reached for gpu in each.gpus if gpu.state == "ok"]
@@ -62,7 +62,7 @@ def _notices(snapshots: Round) -> list[Source]:
                 hosts[notice].append(snapshot.host.name)
     notices = sorted(hosts, key=lambda each: ROLES.index(each.role))
     sources = [
-        Source(name=host_ranges(hosts[each]), state="ok" if each.role == "dim" else "failed", detail=each.whole)
+        Source(name=host_ranges(hosts[each]), state="ok" if each.role == "dim" else "failed", detail=each.message)
         for each in notices[:_MOST_NOTICES]
     ]
     if rest := notices[_MOST_NOTICES:]:
