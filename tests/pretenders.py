@@ -6,9 +6,9 @@ from datetime import datetime, timezone
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.identity import GROUP_THREADS, VARIABLES
 from mltop.analysis.jobs.launchers import RANK_NAMES
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.jobs.memberships import GROUP_THREADS, VARIABLES
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.model.readings import Readings
 from tests.running import JOBS
@@ -23,7 +23,7 @@ class Pretenders:
         self._library.write_text("a framework")
         libraries = {str(self._library).lstrip("/"): "pytorch"}
         self.collector = ProcessCollector(libraries, VARIABLES, GROUP_THREADS, RANK_NAMES, folder)
-        self._assembler = Assembler(load_rulebook(), Attachment(()))
+        self._assembler = Assembler(load_ruleset(), Attachment(()))
 
     def start(self, *arguments, **variables):
         environment = {name: str(value) for name, value in variables.items()}

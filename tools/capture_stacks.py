@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.pyspy import PySpyRun, find_pyspy
@@ -47,10 +47,10 @@ def read_stack(rows: list[str]) -> tuple[tuple[Frame, ...], SourceLines]:
 
 
 def main(pid: int, seconds: float, origin: str) -> None:
-    rulebook = load_rulebook()
-    attributor = Attributor(rulebook)
+    ruleset = load_ruleset()
+    attributor = Attributor(ruleset)
     process = next(
-        each.process for each in ProcessCollector(rulebook.libraries, ()).read([pid], ()) if each.process.pid == pid
+        each.process for each in ProcessCollector(ruleset.libraries, ()).read([pid], ()) if each.process.pid == pid
     )
     run = PySpyRun(find_pyspy(), process.key, _RATE_HZ, seconds)
     if run.wait_until_sampling():
@@ -60,7 +60,7 @@ def main(pid: int, seconds: float, origin: str) -> None:
 
     seen = Counter(attributor.trim(span.stack) for thread in window.threads for span in thread.spans if span.stack)
     wanted = {frame for stack in seen for frame in attributor.wanted_lines(stack)}
-    lines = SourceLineCollector(rulebook.is_generated).read({process.key: wanted})[process.key]
+    lines = SourceLineCollector(ruleset.is_generated).read({process.key: wanted})[process.key]
     phases = {attributor.attribute(stack, lines, process.loaded_frameworks).phase for stack in seen}
     loaded = (*process.loaded_frameworks, *sorted(phases & {"backward", "compute"}))
     # The stack that was seen most often is the least likely to be torn.

@@ -10,7 +10,7 @@ from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.diagnosis.diagnosis import Diagnosis
 from mltop.feeds.demo.programs import SOURCE_LINES
 from mltop.model.history import History
@@ -26,8 +26,8 @@ _RECORDING_BYTES = 5 * 10**6
 
 def soak_week(folder: Path, ticks: int) -> tuple[list[Gauge], Counter[str]]:
     """With how many things came and went. Ctrl-C ends it early."""
-    rulebook, node = load_rulebook(), SimulatedNode()
-    assembler, profiles = Assembler(rulebook, Attachment(())), Profiles(rulebook, timeline=True)
+    ruleset, node = load_ruleset(), SimulatedNode()
+    assembler, profiles = Assembler(ruleset, Attachment(())), Profiles(ruleset, timeline=True)
     traffic, diagnosis, history, site = StepTraffic(), Diagnosis(), History(), Site(1)
     gauges, standing = [], set[str]()
     writer = Writer(folder / "recording", _RECORDING_BYTES)

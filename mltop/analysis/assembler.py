@@ -1,26 +1,20 @@
 """One tick's readings as a Snapshot, without profiles."""
 
-from collections.abc import Mapping
-from datetime import datetime
-
 from msgspec.structs import replace
 
 from mltop.analysis.gpus.joining import join_gpus
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.grouping import arrange
-from mltop.analysis.jobs.identity import find_places
-from mltop.analysis.jobs.launch_commands import LaunchCommands
-from mltop.analysis.jobs.launchers import Master, number
-from mltop.analysis.jobs.missing_ranks import Roster
+from mltop.analysis.jobs.launchers import Master
+from mltop.analysis.jobs.tracker import JobTracker
 from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, OwnRates, host_rate, own_rates
 from mltop.analysis.network.traffic import find_jobs
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.rates import Count, Rates, RowRates
 from mltop.analysis.selection import SlurmScope
 from mltop.model.arithmetic import rounded
 from mltop.model.link import Link
-from mltop.model.process import GpuUse, OsThread, Process, ProcessKey
+from mltop.model.process import OsThread, Process, ProcessKey
 from mltop.model.readings import ProcessReading, Readings, ThreadReading
 from mltop.model.snapshot import Host, Snapshot
 
@@ -28,20 +22,18 @@ from mltop.model.snapshot import Host, Snapshot
 class Assembler:
     """Remembers earlier counters and ranks, and nothing else."""
 
-    def __init__(self, rulebook: Rulebook, attachment: Attachment, slurm: SlurmScope | None = None) -> None:
-        self._slurm = slurm
-        self._rulebook = rulebook
-        self._attachment = attachment
+    def __init__(self, ruleset: RuleSet, attachment: Attachment, slurm: SlurmScope | None = None) -> None:
+        self._jobs = JobTracker(ruleset.loader_names, attachment, slurm)
         self._links = Links()
         self._connections = Connections()
         self._process_rates: RowRates[tuple[ProcessKey, int | None]] = RowRates()  # a thread's are under its id
         self._period_rates: Rates[tuple[str, str]] = Rates()
-        self._roster = Roster()
-        self._launchers: list[Process] = []
-        self._launch_commands = LaunchCommands()
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
-        self.masters: dict[str, Master] = {}  # of the last snapshot's jobs
+
+    @property
+    def masters(self) -> dict[str, Master]:
+        return self._jobs.masters
 
     def assemble(self, readings: Readings) -> Snapshot:
         self._connections.update(readings.connections)
@@ -50,11 +42,7 @@ class Assembler:
         gpus, uses = join_gpus(readings, processes)
         links = self._links.update(readings, gpus)
         own = own_rates(links)
-        listed, missing = (
-            ((), {})
-            if readings.processes is None
-            else self._processes(processes, uses, readings.hostname, readings.time)
-        )
+        listed, missing = self._jobs.update(readings, processes, uses)
         jobs = find_jobs(listed, links, own)
         interval_s = 0 if self._previous_now is None else readings.now - self._previous_now
         self._previous_now = readings.now
@@ -113,32 +101,6 @@ class Assembler:
             for group in groups
             if (elapsed := rates[group, "elapsed"]) is not None and (throttled := rates[group, "throttled"]) is not None
         }
-
-    def _processes(
-        self, readings: Mapping[int, ProcessReading], uses: Mapping[int, list[GpuUse]], hostname: str, now: datetime
-    ) -> tuple[tuple[Process, ...], dict[str, tuple[int, ...]]]:
-        """With each job's missing ranks."""
-        ml_pids = {pid for pid, reading in readings.items() if reading.process.framework or pid in uses}
-        if self._slurm:
-            ml_pids = {pid for pid in ml_pids if self._slurm.includes(readings[pid])}
-        self._attachment.update(readings, ml_pids)
-        listed = {
-            pid: replace(readings[pid].process, gpus=tuple(uses.get(pid, ())))
-            for pid in ml_pids | self._attachment.members
-        }
-        loader_names = self._rulebook.loader_names
-        places = self._roster.keep_guesses(readings, find_places(readings, listed, loader_names, hostname))
-        arranged = arrange(readings, listed, places, self._attachment.asked, loader_names, self._launchers)
-        self._launchers = [each for each in arranged if each.role == "launcher"]
-        arranged = self._launch_commands.mark(arranged, now)
-        self.masters = {place.job: place.master for pid in listed if (place := places[pid]) and place.master}
-        visited = {each.job for each in arranged if each.job and self._is_visited(readings[each.pid])}
-        return arranged, self._roster.find_missing(readings, places, arranged, visited)
-
-    def _is_visited(self, reading: ProcessReading) -> bool:
-        """Returns whether another host has connected to this process at its MASTER_PORT."""
-        port = number(reading.environment.get("MASTER_PORT"))
-        return any(each.own_port == port and not each.local for each in self._connections.sockets(reading.process))
 
     def _host(self, readings: Readings, links: tuple[Link, ...], own: OwnRates) -> Host:
         host = Host(

@@ -54,7 +54,7 @@ def capture(
     In a job that `mltop run` started, it runs the framework's own profiler for 2 s, in all ranks at once.
     The job is slower for that time, and then stands still while it writes the trace.
     """
-    from mltop.analysis.capture.summary import join
+    from mltop.analysis.capture.summary import merge_captures
     from mltop.cli.capturing import capture_job, check_writable
     from mltop.feeds.live.capture import read_file
 
@@ -83,7 +83,7 @@ def capture(
         )
     else:
         processes, problems = capture_job(target, duration_s or CAPTURE_DEFAULT_S, output)
-    result = join(processes, peak_tflops)
+    result = merge_captures(processes, peak_tflops)
     succeeded = any(each.state == "ok" for each in processes)
     _print(result, succeeded=succeeded, remote=is_remote(target), as_json=as_json, ascii_only=ascii_only)
     if succeeded and (failed := [each for each in processes if each.state != "ok"]):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mltop.analysis.profile.rule_files import RulesError
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.dcgm import normalize_url
 from mltop.feeds.cluster.host_list import read_hosts
 from mltop.model.text import printable
@@ -99,7 +99,7 @@ def dcgm_url(ctx: click.Context, param: click.Parameter, value: str | None) -> s
 def rule_files(ctx: click.Context, param: click.Parameter, files: tuple[Path, ...]) -> tuple[Path, ...]:
     try:
         if files:
-            load_rulebook(files)
+            load_ruleset(files)
     except RulesError as error:
         raise click.BadParameter(printable(str(error))) from None
     return files
@@ -116,7 +116,7 @@ def complete_pid(ctx: click.Context, param: click.Parameter, typed: str) -> list
 
     from mltop.collectors.processes.collector import ProcessCollector
 
-    found = (reading.process for reading in ProcessCollector(load_rulebook().libraries, ()).read((), ()))
+    found = (reading.process for reading in ProcessCollector(load_ruleset().libraries, ()).read((), ()))
     return [
         CompletionItem(str(process.pid), help=printable(" ".join(process.command))[:80])
         for process in found

@@ -9,7 +9,7 @@ import sys
 import threading
 from types import FrameType
 
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.feeds.feed import RoundFeed
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox
@@ -49,7 +49,7 @@ def run_tui(feed: RoundFeed, settings: Settings) -> None:
             signal.signal(number, leave)
         threading.Thread(target=await_hangup, name="hangup", daemon=True).start()
         if settings.remote:
-            load_rulebook()  # or the first host would be slow to open
+            load_ruleset()  # or the first host would be slow to open
         _favour_keys()
         app.run()
     if inbox.failure:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from statistics import median
 
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Process
 from mltop.model.units import duration, estimate, percent, plural, ranges, size
 from mltop.views.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
@@ -28,7 +28,7 @@ def describe_owner(process: Process) -> str:
 
 
 def framework_title(process: Process) -> str:
-    return load_rulebook().title(process.framework) if process.framework else ""
+    return load_ruleset().title(process.framework) if process.framework else ""
 
 
 def rank_text(process: Process) -> str:

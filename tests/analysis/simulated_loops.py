@@ -6,7 +6,7 @@ import random
 import statistics
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Process
 from mltop.model.readings import CounterDump, Frame, LocalCounter, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot
@@ -109,7 +109,7 @@ def aperiodic(layout, step_s):
 
 def watch(job, seconds, rate_hz, *, window_s=10, every_s=None, counters=None, frame=MAIN, live=False):
     """The last profile, or with `live` one for each window. With `every_s`, a turn of 4 s comes that often."""
-    profiles, found = Profiles(load_rulebook(), window_s), []
+    profiles, found = Profiles(load_ruleset(), window_s), []
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(Process(pid=1, start_time=None),))
     length_s = 1 if rate_hz > 20 and not every_s else min(4, seconds)
     starts = range(0, seconds - length_s + 1, every_s or length_s)

@@ -2,7 +2,7 @@ import pytest
 
 from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.calls import name_op
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.readings import Frame
 
 PACKAGES = "/venv/lib/python3.11/site-packages"
@@ -26,7 +26,7 @@ SAVE = torch("serialization.py", "save")
 
 
 def attribute(*stack, line=""):
-    return Attributor(load_rulebook()).attribute(stack, {stack[-1]: line}, ["pytorch"])
+    return Attributor(load_ruleset()).attribute(stack, {stack[-1]: line}, ["pytorch"])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ FUNCTION = (
     ("outside", "phase"), [((MAIN, CALL), "forward"), ((MAIN, STEP), "optimizer"), (FUNCTION, "backward")]
 )
 def test_a_gpu_kernel_is_named_although_its_launch_has_frames(outside, phase):
-    stack, attributor = (*outside, KERNELS, *LAUNCH), Attributor(load_rulebook())
+    stack, attributor = (*outside, KERNELS, *LAUNCH), Attributor(load_ruleset())
     assert KERNELS in attributor.wanted_lines(stack)
     found = attributor.attribute(stack, {KERNELS: TRITON}, ["pytorch"])
     assert (found.phase, found.op) == (phase, "triton_poi_fused_gelu_0")
@@ -170,7 +170,7 @@ def test_a_checkpoint_after_lightnings_validation_is_not_evaluation():
 @pytest.mark.parametrize(("line", "phase"), [("x, y = ready.get()", "data"), ("request = inbox.get()", "idle")])
 def test_a_queue_holds_batches_or_requests(line, phase):
     stack = MAIN, Frame("Queue.get", "/usr/lib/python3.11/queue.py", 171)
-    assert Attributor(load_rulebook()).attribute(stack, {MAIN: line}, ["pytorch"]).phase == phase
+    assert Attributor(load_ruleset()).attribute(stack, {MAIN: line}, ["pytorch"]).phase == phase
 
 
 def test_an_op_has_the_frameworks_name_and_the_users_line():
@@ -214,4 +214,4 @@ def test_other_time_is_named_after_the_library_call():
     ],
 )
 def test_the_likeliest_call_on_a_line(line, op):
-    assert name_op(line, load_rulebook(), tensors=True) == op
+    assert name_op(line, load_ruleset(), tensors=True) == op

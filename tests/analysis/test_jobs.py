@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.grouping import arrange
-from mltop.analysis.jobs.identity import VARIABLES, find_places
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.jobs.grouping import assign_roles
+from mltop.analysis.jobs.memberships import VARIABLES, find_memberships
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse, Process
 from mltop.model.readings import GpuClient, GpuReading, ProcessReading, Readings
@@ -50,7 +50,7 @@ def process(
 def assemble(*processes, on_gpu=(), host="node1", attachment=None):
     gpu = GpuReading(gpu=Gpu(index=0, vendor="nvidia"), read_at=0, clients=tuple(GpuClient(pid=pid) for pid in on_gpu))
     readings = Readings(time=NOW, now=0, hostname=host, processes=processes, gpus=(gpu,))
-    found = Assembler(load_rulebook(), attachment or Attachment(())).assemble(readings).processes
+    found = Assembler(load_ruleset(), attachment or Attachment(())).assemble(readings).processes
     return {each.pid: each for each in found}
 
 
@@ -248,7 +248,7 @@ def test_a_launcher_whose_ranks_have_ended_is_no_rank_unless_it_works(cpu_pct, r
     readings = {10: process(10, **slurm)}
     earlier = [replace(readings[10].process, role="launcher", job="job")]
     listed = {10: replace(readings[10].process, cpu_pct=cpu_pct)}
-    (found,) = arrange(readings, listed, find_places(readings, listed, (), "node1"), (), (), earlier)
+    (found,) = assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), (), earlier)
     assert found.role == role
 
 
@@ -268,7 +268,7 @@ def test_a_child_on_each_gpu_is_a_rank_only_with_a_port_to_meet_at(variables, ra
     readings = {10: process(10)} | {pid: process(pid, 10, command=SPAWNED, **variables) for pid in (11, 12)}
     listed = {pid: replace(readings[pid].process, gpus=(GpuUse(index=pid - 11),)) for pid in (11, 12)}
     listed[10] = readings[10].process
-    found = arrange(readings, listed, find_places(readings, listed, (), "node1"), (), ())
+    found = assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), ())
     assert [each.rank for each in found] == ranks
 
 
@@ -298,7 +298,7 @@ def test_work_grows_with_the_number_of_processes_and_no_faster():
             readings |= {pid: process(pid), **{pid + n: process(pid + n, pid, **GROUP) for n in (1, 2)}}
         listed = {pid: each.process for pid, each in readings.items()}
         started = time.process_time()
-        arrange(readings, listed, find_places(readings, listed, (), "node1"), (), ())
+        assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), ())
         return time.process_time() - started
 
     assert min(cost_s(3000) for _ in range(2)) < 40 * cost_s(300)
@@ -328,7 +328,7 @@ def test_a_launcher_is_no_job_before_it_has_ranks(command, role):
 
 
 def test_a_launcher_is_no_job_after_its_ranks_but_is_one_if_none_ever_come():
-    assembler, launcher = Assembler(load_rulebook(), Attachment(())), process(10, command="python torchrun train.py")
+    assembler, launcher = Assembler(load_ruleset(), Attachment(())), process(10, command="python torchrun train.py")
 
     def role_with(*ranks):
         readings = Readings(time=NOW.replace(hour=1), now=0, hostname="node1", processes=(launcher, *ranks))

@@ -11,7 +11,7 @@ import pytest
 from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.native.profile import native_profile
 from mltop.analysis.profile.native.symbols import is_native, without_overload
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.stacks.native_output import parse_recording
 from mltop.model.readings import Frame
 
@@ -68,7 +68,7 @@ def profile_of(main, *others, skip=0):
     ]
     data = json.dumps({"profiles": profiles, "shared": {"frames": [frame._asdict() for frame in indices]}})
     window = parse_recording(data.encode(), b"Samples: 9 Errors: 0", KEY, 100, 120, skip)
-    return native_profile(window, Attributor(load_rulebook()), LINES, ["pytorch"])
+    return native_profile(window, Attributor(load_ruleset()), LINES, ["pytorch"])
 
 
 def shares(profile):

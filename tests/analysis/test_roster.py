@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Owner
 from mltop.model.readings import Readings
 from tests.analysis.test_jobs import GROUP, NOW, SPAWNED, process, tf
@@ -25,7 +25,7 @@ def missing(snapshot):
 
 
 def watch():
-    assembler = Assembler(load_rulebook(), Attachment(()))
+    assembler = Assembler(load_ruleset(), Attachment(()))
     return lambda *found: assembler.assemble(Readings(time=NOW, now=0, hostname="node1", processes=found or None))
 
 

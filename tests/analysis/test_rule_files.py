@@ -5,7 +5,7 @@ import pytest
 
 from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, RulesError, read_rules
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.readings import Frame
 
 CLEAN = '[[rules]]\nid = "shards"\nfile = "pipeline/*.py"\nfunction = "read_*"\nphase = "data"\nop = "{function}"\n'
@@ -30,14 +30,14 @@ def write(folder, content):
     ids=["clean", "Notepad", "CR", "blank lines", "letter case", "backslashes"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
-    found = Attributor(load_rulebook((write(tmp_path, content),))).attribute(STACK, {}, ())
+    found = Attributor(load_ruleset((write(tmp_path, content),))).attribute(STACK, {}, ())
     assert (found.phase, found.op, found.rule) == ("data", "read_shard", "mine/shards")
 
 
 def test_ones_own_rule_comes_before_a_built_in_one(tmp_path):
     own = write(tmp_path, '[[rules]]\nfile = "torch/_tensor.py"\nphase = "compute"')
     stack = (Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1),)
-    assert Attributor(load_rulebook((own,))).attribute(stack, {}, ["pytorch"]).rule == "mine/1"
+    assert Attributor(load_ruleset((own,))).attribute(stack, {}, ["pytorch"]).rule == "mine/1"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_mistake_is_reported_with_its_file_and_rule(tmp_path, content, message
 
 def test_a_rule_cannot_refer_to_what_does_not_exist(tmp_path):
     with pytest.raises(RulesError, match=r"mine.toml: rule 1 \(shards\): `forwrd` is neither"):
-        load_rulebook((write(tmp_path, CLEAN + "only_in = ['Forward', 'dataset-fetch', 'forwrd']"),))
+        load_ruleset((write(tmp_path, CLEAN + "only_in = ['Forward', 'dataset-fetch', 'forwrd']"),))
 
 
 def test_the_manuals_example_is_valid(tmp_path):
@@ -83,13 +83,13 @@ def test_the_manuals_example_is_valid(tmp_path):
 def test_a_pattern_that_backtracks_costs_only_its_own_rule(tmp_path):
     patterns = {"slow": r"(\w+ ?)+!", "slower": r"(\w*)*=!", "braces": r"step {i}.*\.(?P<call>é\w+)\("}
     rules = (f"[[rules]]\nid = '{name}'\nline = '{line}'\nphase = 'data'\n" for name, line in patterns.items())
-    rulebook = load_rulebook((write(tmp_path, "".join(rules) + "op = '{call}'"),))
+    ruleset = load_ruleset((write(tmp_path, "".join(rules) + "op = '{call}'"),))
     frame = Frame("main", "/job/train.py", 1)
-    assert Attributor(rulebook).attribute((frame,), {frame: "go!"}, []).rule == "mine/slow"
-    assert rulebook.failures() == ()
+    assert Attributor(ruleset).attribute((frame,), {frame: "go!"}, []).rule == "mine/slow"
+    assert ruleset.failures() == ()
 
-    found = Attributor(rulebook).attribute((frame,), {frame: f"{'a' * 80}(f'step {{i}}').écrire()"}, [])
+    found = Attributor(ruleset).attribute((frame,), {frame: f"{'a' * 80}(f'step {{i}}').écrire()"}, [])
     assert (found.rule, found.op) == ("mine/braces", "écrire")
-    (source,) = rulebook.failures()
+    (source,) = ruleset.failures()
     assert (source.name, source.state) == ("rules", "failed")
     assert re.fullmatch("Rule mine/slow is turned off: its `line` takes too long.* 2 rules are off.", source.detail)

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from tools.capture_stacks import STACKS, read_stack
 
 CASES = {
     f"{path.stem}/{rule}": case for path in STACKS.glob("*.json") for rule, case in json.loads(path.read_text()).items()
 }
-RULES = [rule.name for rule in load_rulebook().rules]
-ATTRIBUTOR = Attributor(load_rulebook())
+RULES = [rule.name for rule in load_ruleset().rules]
+ATTRIBUTOR = Attributor(load_ruleset())
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -28,6 +28,6 @@ def test_rules_and_stacks_pair_off():
 
 
 def test_rules_refer_only_to_ids_and_phases_that_exist():
-    rules = load_rulebook().rules
+    rules = load_ruleset().rules
     known = {name for rule in rules for name in (rule.entry.id, rule.entry.phase)}
     assert [name for rule in rules for name in (*rule.only_in, *rule.unless_in) if name not in known] == []

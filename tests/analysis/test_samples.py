@@ -1,7 +1,7 @@
 import pytest
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Process
 from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot
@@ -32,7 +32,7 @@ def window(*threads, samples=100, errors=0):
 
 
 def profile(*windows, window_s=10):
-    profiles = Profiles(load_rulebook(), window_s)
+    profiles = Profiles(load_ruleset(), window_s)
     profiles.add(StackReading(windows, {}))
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(Process(pid=1, start_time=None),))
     return profiles.attach(snapshot, {}, 0).processes[0].profile
@@ -136,7 +136,7 @@ def test_other_threads_are_not_taken_for_autograds(main, other):
 @pytest.mark.parametrize(("busy", "framework", "phase"), [(FORWARD, "pytorch", "other"), ((ROOT,), "jax", "compute")])
 def test_of_several_loaded_frameworks_the_one_that_runs_the_model_counts(busy, framework, phase):
     call = (ROOT._replace(line=20),)
-    profiles = Profiles(load_rulebook())
+    profiles = Profiles(load_ruleset())
     profiles.add(StackReading((window([(0, 0.5, busy), (0.5, 1, call)]),), {}))
     process = Process(pid=1, start_time=None, loaded_frameworks=("jax", "pytorch", "tensorflow"))
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(process,))
@@ -160,7 +160,7 @@ def test_a_loop_that_is_starved_of_input_stays_the_working_thread():
 
 
 def test_a_trace_of_the_model_names_a_starved_loops_framework():
-    profiles = Profiles(load_rulebook())
+    profiles = Profiles(load_ruleset())
     profiles.add(StackReading((window([(0, 0.99, (ROOT,)), (0.99, 1, BACKWARD)]),), {}))
     process = Process(pid=1, start_time=None, loaded_frameworks=("jax", "pytorch"))
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(process,))

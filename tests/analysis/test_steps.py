@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.profile.steps.counters import CounterNames
 from mltop.analysis.profile.steps.source import runs_once
 from mltop.analysis.profile.steps.trail import MOST_VISITS, Trail
@@ -198,7 +198,7 @@ class TestCounters:
             }
             for file in (FILE, "/v/site-packages/other/loop.py")
         ]
-        names = CounterNames(load_rulebook()).in_frame
+        names = CounterNames(load_ruleset()).in_frame
         assert parse_counters(json.dumps([{"frames": frames}]).encode(), names) == (
             LocalCounter(FILE, "main", "step", 7),
         )

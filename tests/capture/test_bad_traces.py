@@ -10,7 +10,7 @@ import random
 import msgspec
 import pytest
 
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.feeds.live.capture import read_file
 from mltop.model.spans import TraceError
 from tests.capture.synthetic import SyntheticTrace, summary_of, training_trace
@@ -37,7 +37,7 @@ def refusal(content):
 def read_or_refuse(content):
     with contextlib.suppress(TraceError):
         summary = summary_of(content)
-        msgspec.json.encode(join([summary, summary]))
+        msgspec.json.encode(merge_captures([summary, summary]))
         for device in summary.devices:
             assert min(device.compute_s, device.nccl_s, device.copy_s, device.idle_s) >= 0
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.feeds.live.capture import read_file
 from tests import needs
 from tests.capture.synthetic import ALL_REDUCE, AUTOGRAD, H100, SyntheticTrace, summary_of, training_trace
@@ -180,7 +180,7 @@ def test_ids_with_a_decimal_point_and_figures_that_are_not_finite_are_read():
 
 
 def test_ranks_add_up_in_the_order_of_their_numbers():
-    capture = join(training_trace(rank, steps=1, layers=1).summary() for rank in (1, 0))
+    capture = merge_captures(training_trace(rank, steps=1, layers=1).summary() for rank in (1, 0))
     assert [each.rank for each in capture.processes] == [0, 1]
     (kernel,) = by_name(capture)["nccl:all_reduce"].kernels
     assert (kernel.name, kernel.calls, kernel.device_s) == (ALL_REDUCE, 2, 2 * 7400e-6)

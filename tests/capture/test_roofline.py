@@ -7,7 +7,7 @@ import re
 import pytest
 
 from mltop.analysis.capture.peaks import peak_of
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.outputs.html.capture import capture_report
 from mltop.outputs.text.capture import draw_capture
 from mltop.views.lines import text_of
@@ -62,7 +62,7 @@ def test_mfu_is_a_lower_bound_wherever_it_is_shown_if_most_kernels_were_not_coun
     ranks = [one_product(rank) for rank in range(2)]
     for trace in ranks:
         trace.kernel("triton_tem_fused_mm", 30, other_us)
-    capture = join(each.summary() for each in ranks)
+    capture = merge_captures(each.summary() for each in ranks)
     text = "\n".join(map(text_of, draw_capture(capture, 200)))
     page = html.unescape(re.sub("<[^>]*>", " ", capture_report(capture)))
     assert re.findall(r"\S*2\.0%", text) == [mfu] * 4  # the headline, both ranks and the roofline
@@ -85,14 +85,20 @@ def test_the_rate_is_for_one_device_and_an_idle_rank_lowers_it():
     multiply(trace, 0, 20, 10)
     multiply(trace, 20, 40, 10, device=1)
     assert trace.summary().roofline.flops_per_s == 2e13
-    assert join([trace.summary(), SyntheticTrace(200, rank=1).summary()]).roofline.flops_per_s == 1e13
+    assert merge_captures([trace.summary(), SyntheticTrace(200, rank=1).summary()]).roofline.flops_per_s == 1e13
 
 
 def test_different_or_unknown_devices_have_no_mfu_unless_a_peak_is_given():
     for ranks in ([one_product(0), one_product(1, "NVIDIA L4")], [one_product(device="New GPU")]):
         summaries = [each.summary() for each in ranks]
-        assert (join(summaries).roofline.mfu_pct, join(summaries).roofline.peak_bytes_per_s) == (None, None)
-        assert (join(summaries, 80).roofline.mfu_pct, join(summaries, 80).roofline.peak_source) == (25, "option")
+        assert (merge_captures(summaries).roofline.mfu_pct, merge_captures(summaries).roofline.peak_bytes_per_s) == (
+            None,
+            None,
+        )
+        assert (merge_captures(summaries, 80).roofline.mfu_pct, merge_captures(summaries, 80).roofline.peak_source) == (
+            25,
+            "option",
+        )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +157,7 @@ def test_a_traces_device_is_known_by_its_name_and_its_units(name, units, tflops)
     document = one_product(device=name).document()
     document["deviceProperties"][0]["numSms"] = units
     summary = summary_of(json.dumps(document).encode())
-    assert join([summary, summary]).roofline.peak_flops_per_s == (tflops and pytest.approx(tflops * 1e12))
+    assert merge_captures([summary, summary]).roofline.peak_flops_per_s == (tflops and pytest.approx(tflops * 1e12))
 
 
 def test_a_type_that_a_gpu_lacks_has_no_peak():

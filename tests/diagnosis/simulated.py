@@ -6,7 +6,7 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.diagnosis.diagnosis import Diagnosis
 from mltop.diagnosis.verdict import judge
 from mltop.model.job import Job
@@ -103,7 +103,7 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
     """A snapshot for each second. Several programs are the ranks of one job."""
     timeline = fields.pop("timeline", False)
     world_size = world_size or len(programs) + len(missing)
-    profiles, chance = Profiles(load_rulebook(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
+    profiles, chance = Profiles(load_ruleset(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
     diagnosis = fields.pop("diagnosis", None) or Diagnosis(10 if steady else seconds, steady=steady)
     for time in range(seconds + 1):
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]

@@ -1,7 +1,7 @@
 import pytest
 
 from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.readings import Frame
 from tests import needs
 from tests.jobs.timers import read_steps
@@ -32,7 +32,7 @@ def test_a_jitted_loop_agrees_with_its_own_timers(programs, tmp_path, dispatch, 
 
 def attribute(line):
     frame = Frame("main", "/job/train.py", 1)
-    return Attributor(load_rulebook()).attribute((frame,), {frame: line}, ["jax", "pytorch", "tensorflow"])
+    return Attributor(load_ruleset()).attribute((frame,), {frame: line}, ["jax", "pytorch", "tensorflow"])
 
 
 @pytest.mark.parametrize(

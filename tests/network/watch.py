@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.netdev import NetdevCollector
 from mltop.collectors.rdma.collector import RdmaCollector
 from mltop.model.readings import Readings
@@ -17,7 +17,7 @@ class Watch:
     def __init__(self, sysfs):
         kinds = {"infiniband": RdmaCollector, "net": NetdevCollector}
         self._collectors = [make(sysfs) for name, make in kinds.items() if (sysfs / "class" / name).exists()]
-        self._assembler = Assembler(load_rulebook(), Attachment(()))
+        self._assembler = Assembler(load_ruleset(), Attachment(()))
         self._now = 0
 
     def tick(self, seconds=1, **others):

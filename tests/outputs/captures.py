@@ -2,7 +2,7 @@
 
 import functools
 
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.model.capture import Capture, CapturedProcess, DeviceTime, Kernel, Roofline, RooflinePoint, TimedOp
 from tests.capture.synthetic import training_trace
 
@@ -16,12 +16,12 @@ def rank(number=0, slowness=1.0):
 
 
 def one_rank():
-    return join([rank()])
+    return merge_captures([rank()])
 
 
 def four_ranks():
     """The third is slow, and the fourth hangs."""
-    return join([rank(0), rank(1), rank(2, 1.3), HUNG])
+    return merge_captures([rank(0), rank(1), rank(2, 1.3), HUNG])
 
 
 def point(op="aten::mm", flops=10**12, moved_bytes=10**9, time_s=0.01, dtype="bfloat16", shapes="8×8 @ 8×8"):

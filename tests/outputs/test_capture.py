@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from rich.cells import cell_len
 
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.outputs.text.capture import draw_capture
 from mltop.views.capture.figures import exact_time
 from mltop.views.capture.names import short_kernel
@@ -107,7 +107,7 @@ def test_a_kernel_loses_its_parameters_and_a_copy_keeps_its_direction():
 def test_of_many_ranks_the_odd_one_is_shown():
     ranks = [replace(captures.rank(0, 1.3 if number == 57 else 1.0), rank=number) for number in range(64)]
     for title in ("Processes", "Device time"):
-        rows = section(join(ranks), title)
+        rows = section(merge_captures(ranks), title)
         assert "57" in [row.split()[0] for row in rows]
         assert rows[-1].startswith("and 48 more typical")
 
@@ -115,7 +115,7 @@ def test_of_many_ranks_the_odd_one_is_shown():
 def test_traces_without_ranks_are_told_apart_by_their_files():
     files = [replace(captures.rank(), rank=None, pid=None, trace=f"/{'long/' * 20}run-{n}.json") for n in (1, 2)]
     for title in ("Processes", "Device time"):
-        _, first, second, *_ = section(join(files), title, 60)
+        _, first, second, *_ = section(merge_captures(files), title, 60)
         assert "1.json" in first and "2.json" in second
 
 
@@ -142,6 +142,6 @@ def test_names_cannot_steer_the_terminal():
 
 
 def test_a_remedy_names_its_host_where_that_is_not_this_machine():
-    capture = join([replace(captures.HUNG, host="node7", pid=41, rank=None)])
+    capture = merge_captures([replace(captures.HUNG, host="node7", pid=41, rank=None)])
     assert text_of(draw_capture(capture, 100, remote=True)[0]).startswith("! node7 PID 41: ")
     assert text_of(draw_capture(capture, 100)[0]).startswith("! PID 41: ")

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.jobs.launchers import NAMES, declared_place
+from mltop.analysis.jobs.launchers import NAMES, declared_membership
 from tests.properties.generators import altered
 
 LAUNCHERS = [
@@ -27,7 +27,7 @@ def test_ranks_are_read_and_share_a_job_across_hosts_but_not_across_launches(lau
     rank_name, size_name, job_name, rest = launcher
 
     def place(rank, job, host):
-        return declared_place({rank_name: str(rank), size_name: str(size), job_name: job} | rest, host)
+        return declared_membership({rank_name: str(rank), size_name: str(size), job_name: job} | rest, host)
 
     size = rank + more
     own = place(rank, "first", "n1")
@@ -40,7 +40,9 @@ def test_the_chief_and_workers_of_tensorflow_are_numbered_without_a_gap(chiefs, 
     counts = {"chief": chiefs, "worker": workers, "ps": servers}
     cluster = {kind: [f"{kind}{index}:1" for index in range(count)] for kind, count in counts.items()}
     tasks = [{"type": kind, "index": index} for kind in ("chief", "worker") for index in range(counts[kind])]
-    places = [declared_place({"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}, "n1") for task in tasks]
+    places = [
+        declared_membership({"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}, "n1") for task in tasks
+    ]
     assert [each.rank for each in places] == list(range(len(tasks)))
     assert {(each.job, each.world_size) for each in places} == {(places[0].job, len(tasks))}
 
@@ -50,6 +52,6 @@ def test_the_chief_and_workers_of_tensorflow_are_numbered_without_a_gap(chiefs, 
     | altered(TF_CONFIG).map(lambda config: {"TF_CONFIG": json.dumps(config)})
 )
 def test_no_environment_gives_an_impossible_place(variables):
-    if (place := declared_place(variables, "n1")) and place.rank is not None:
+    if (place := declared_membership(variables, "n1")) and place.rank is not None:
         assert 0 <= place.rank < (place.world_size or 2**63)
         assert not (place.block and place.block.certain) or place.rank in place.block.ranks

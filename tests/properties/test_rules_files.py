@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, MOST_RULES, RuleEntry, RulesError, read_rules
-from mltop.analysis.profile.rulebook import Rulebook, file_pattern
+from mltop.analysis.profile.ruleset import RuleSet, file_pattern
 from mltop.model.profile import PHASES
 from mltop.model.readings import Frame
 from tests.properties.generators import any_case, byte_order_marks, costly, damaged, line_ends, pieces
@@ -52,7 +52,7 @@ def test_a_rule_is_refused_or_can_be_applied(folder, changes):
     text = "[[rules]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in entry.items())
     with contextlib.suppress(RulesError):
         stack = (Frame("main", "/a", 1), Frame("load", "/a", 2))
-        attributor = Attributor(Rulebook([], [read(folder, text.encode())]))
+        attributor = Attributor(RuleSet([], [read(folder, text.encode())]))
         assert attributor.attribute(stack, dict.fromkeys(stack, "a.a(x)"), ()).phase in ("data", "other")
 
 

@@ -14,7 +14,7 @@ from mltop.analysis.profile.attribution import Attribution
 from mltop.analysis.profile.breakdown import build_profile
 from mltop.analysis.profile.native.symbols import interpret
 from mltop.analysis.profile.origins import Origins
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.profile.samples import Thread, TrailingSamples
 from mltop.collectors.stacks.chrometrace import parse_window
 from mltop.collectors.stacks.counters import parse_counters
@@ -130,7 +130,7 @@ def test_phases_sum_to_100_and_each_is_its_share_of_the_time(stays):
     def attribute(stack):
         return Attribution(stack[-1].name, "op", "frame")
 
-    phases = build_profile(samples, Thread(0, True), attribute, {}, Origins(Rulebook([])), None, 0).phases
+    phases = build_profile(samples, Thread(0, True), attribute, {}, Origins(RuleSet([])), None, 0).phases
     assert sum(phases.values()) == pytest.approx(100)
     for phase, pct in phases.items():
         assert pct == pytest.approx(sum(us for each, us in stays if each == phase) / ends[-1] / 1e4, abs=0.7)

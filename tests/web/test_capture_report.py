@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from mltop.analysis.capture.summary import join
+from mltop.analysis.capture.summary import merge_captures
 from mltop.model.text import printable
 from mltop.outputs.html.capture import capture_report
 from tests.capture import synthetic
@@ -101,7 +101,7 @@ def test_names_stay_text(show):
     hostile_point = replace(point(text, shapes=text, dtype=text), kind=text)
     ops = replace(op(text, [long]), kind=text)
     (process,) = of(ops, roofline=roofline(hostile_point), device=text, host=text, trace=text, detail=text).processes
-    page = show(join([process, replace(process, host="other"), replace(captures.HUNG, state=text)]))
+    page = show(merge_captures([process, replace(process, host="other"), replace(captures.HUNG, state=text)]))
     assert not page.all("#evil, img") and len(page.all("script")) == 1
     assert page.texts("#kernels pre") == [printable(long)]
 

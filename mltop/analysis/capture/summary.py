@@ -57,7 +57,7 @@ def summarize(trace: Trace, known: CapturedProcess) -> CapturedProcess:
     )
 
 
-def join(processes: Iterable[CapturedProcess], peak_tflops: float | None = None) -> Capture:
+def merge_captures(processes: Iterable[CapturedProcess], peak_tflops: float | None = None) -> Capture:
     """`peak_tflops` takes the place of the table's figure."""
 
     def rated(roofline: Roofline | None) -> Roofline | None:

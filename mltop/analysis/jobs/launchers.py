@@ -25,7 +25,7 @@ class Master(NamedTuple):
     port: str  # a hash of it, and of whatever else names the job
 
 
-class Place(NamedTuple):
+class Membership(NamedTuple):
     job: str
     rank: int | None = None
     world_size: int | None = None
@@ -135,19 +135,19 @@ _OWN_ROLE = re.compile(r"(?!(default|launcher|loader|subprocess)$)[\w-]{1,32}", 
 _TF_ROLES = {"chief": "chief", "master": "chief", "worker": "worker", "ps": "ps", "evaluator": "evaluator"}
 
 
-def declared_place(variables: Mapping[str, str], host: str) -> Place | None:
+def declared_membership(variables: Mapping[str, str], host: str) -> Membership | None:
     """`host` tells apart jobs that meet at a loopback address."""
     for convention in _CONVENTIONS if variables else ():
         if convention is _TF_CONFIG:
-            place = _tensorflow(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
+            membership = _tensorflow(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
         else:
-            place = _follow(convention, variables, host)
-        if place:
-            return place
+            membership = _follow(convention, variables, host)
+        if membership:
+            return membership
     return None
 
 
-def rendezvous(variables: Mapping[str, str], host: str) -> Place:
+def rendezvous(variables: Mapping[str, str], host: str) -> Membership:
     """The job that meets at MASTER_ADDR, without a rank."""
     return _job((_MASTER,), variables, host)
 
@@ -160,7 +160,7 @@ def number(text: str | None) -> int | None:
     return int(text) if text and len(text) < 10 and text.isdecimal() else None
 
 
-def _follow(convention: _Convention, variables: Mapping[str, str], host: str) -> Place | None:
+def _follow(convention: _Convention, variables: Mapping[str, str], host: str) -> Membership | None:
     if convention.when and not re.fullmatch(convention.when[1], variables.get(convention.when[0], "")):
         return None
     rank = _first_number(convention.rank, variables)
@@ -173,13 +173,13 @@ def _follow(convention: _Convention, variables: Mapping[str, str], host: str) ->
     if rank is not None and local_rank is not None and local_size:
         rank, size = rank * local_size + local_rank, size and size * local_size
     own_role = variables.get("ROLE_NAME", "") if "TORCHELASTIC_RUN_ID" in variables else ""
-    place = _job(convention.jobs, variables, host)
-    return place._replace(
+    membership = _job(convention.jobs, variables, host)
+    return membership._replace(
         rank=rank,
         world_size=size if size and size > (rank or 0) else None,
         role=convention.role or (own_role if _OWN_ROLE.fullmatch(own_role) else None),
         local_rank=variables.get("LOCAL_RANK"),
-        named=place.named or not convention.needs_peers,
+        named=membership.named or not convention.needs_peers,
         block=None if rank is None else _block(convention, variables, rank, size),
     )
 
@@ -203,13 +203,13 @@ def _first_number(names: Sequence[str], variables: Mapping[str, str]) -> int | N
     return next((found for found in map(number, texts) if found is not None), None)
 
 
-def _job(keys: Sequence[tuple[str, ...]], variables: Mapping[str, str], host: str) -> Place:
+def _job(keys: Sequence[tuple[str, ...]], variables: Mapping[str, str], host: str) -> Membership:
     key = next((names for names in keys if any(map(variables.get, names))), ())
     parts = [_AS_JOB.get(name, str)(variables.get(name, "")) for name in key]
     one_host = bool(parts and _THIS_HOST.fullmatch(parts[0]))
     shared = parts and parts[0] and not one_host
     master = _master(*parts) if key in _WITH_ADDRESS and parts[0] else None
-    return Place(job_name(*parts, "" if shared else host), one_host=one_host, named=bool(key), master=master)
+    return Membership(job_name(*parts, "" if shared else host), one_host=one_host, named=bool(key), master=master)
 
 
 def _master(address: str, *rest: object) -> Master:
@@ -234,7 +234,7 @@ class _TfConfig(msgspec.Struct):
 
 
 @functools.lru_cache(maxsize=256)
-def _tensorflow(text: str, host: str) -> Place | None:
+def _tensorflow(text: str, host: str) -> Membership | None:
     try:
         config = msgspec.json.decode(text, type=_TfConfig, strict=False)
     except (ValueError, msgspec.DecodeError, RecursionError):
@@ -259,4 +259,4 @@ def _tensorflow(text: str, host: str) -> Place | None:
     # In a sparse cluster, each worker lists only itself and the servers.
     shared = {name: each for name, each in cluster.items() if isinstance(each, list)} or cluster
     job = job_name(msgspec.json.encode(shared, order="sorted"), host if one_host else "")
-    return Place(job, index, size if size > index and not sparse else None, role, one_host=one_host, master=master)
+    return Membership(job, index, size if size > index and not sparse else None, role, one_host=one_host, master=master)

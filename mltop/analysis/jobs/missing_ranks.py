@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from mltop.analysis.jobs.launchers import Place
+from mltop.analysis.jobs.launchers import Membership
 from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.readings import ProcessReading
 
@@ -15,14 +15,14 @@ MOST_MISSING = 64
 class _Seat(NamedTuple):
     """A rank, and the process that held it last."""
 
-    place: Place
+    membership: Membership
     holder: ProcessKey
     container: str | None
     # Its wrappers and helpers have its variables, and can outlive it without being a replacement.
     company: frozenset[ProcessKey]
 
 
-class Roster:
+class RankHistory:
     """Remembers the ranks of each job for as long as one of them runs."""
 
     def __init__(self) -> None:
@@ -30,36 +30,39 @@ class Roster:
         self._visited: set[str] = set()
 
     def keep_guesses(
-        self, readings: Mapping[int, ProcessReading], places: Mapping[int, Place | None]
-    ) -> dict[int, Place | None]:
+        self, readings: Mapping[int, ProcessReading], memberships: Mapping[int, Membership | None]
+    ) -> dict[int, Membership | None]:
         """Ranks that are counted by their start would move down when one ends. They keep their numbers instead."""
         kept = {
-            seat.holder[0]: seat.place
+            seat.holder[0]: seat.membership
             for seats in self._jobs.values()
-            if any(seat.place.inferred for seat in seats.values())
+            if any(seat.membership.inferred for seat in seats.values())
             and not all(_runs(seat, readings) for seat in seats.values())
             for seat in seats.values()
             if _runs(seat, readings)
         }
-        changed: dict[int, Place] = {}
+        changed: dict[int, Membership] = {}
         renewed = set()
-        for pid, place in places.items() if kept else ():
+        for pid, membership in memberships.items() if kept else ():
             holder = next((each for each in (pid, *readings[pid].ancestors) if each in kept), None)
-            if holder is not None and place == places[holder]:
+            if holder is not None and membership == memberships[holder]:
                 changed[pid] = kept[holder]
-            elif place and place.inferred:
-                renewed.add(place.job)  # with a newcomer, the count starts afresh
-        return {**places, **{pid: place for pid, place in changed.items() if place.job not in renewed}}
+            elif membership and membership.inferred:
+                renewed.add(membership.job)  # with a newcomer, the count starts afresh
+        return {
+            **memberships,
+            **{pid: membership for pid, membership in changed.items() if membership.job not in renewed},
+        }
 
     def find_missing(
         self,
         readings: Mapping[int, ProcessReading],
-        places: Mapping[int, Place | None],
+        memberships: Mapping[int, Membership | None],
         processes: Iterable[Process],
         visited: Iterable[str],
     ) -> dict[str, tuple[int, ...]]:
         """By job. `processes` are the arranged ones, and `visited` the jobs whose master other hosts connect to."""
-        self._jobs, claimed = self._take_seats(readings, places, processes)
+        self._jobs, claimed = self._take_seats(readings, memberships, processes)
         self._visited = self._visited.union(visited).intersection(self._jobs)
         running = {
             job: {rank: seat for rank, seat in seats.items() if _runs(seat, readings)}
@@ -68,7 +71,7 @@ class Roster:
         missing = {}
         for job, seats in self._jobs.items():
             here = running[job]
-            blocks = _blocks([seat.place for seat in here.values()])
+            blocks = _blocks([seat.membership for seat in here.values()])
             gone = (rank for rank in seats if rank not in here and rank not in claimed[job])
             if blocks is None:
                 blocks = [] if job in self._visited else _whole_job(here, readings)
@@ -79,27 +82,40 @@ class Roster:
         return missing
 
     def _take_seats(
-        self, readings: Mapping[int, ProcessReading], places: Mapping[int, Place | None], processes: Iterable[Process]
+        self,
+        readings: Mapping[int, ProcessReading],
+        memberships: Mapping[int, Membership | None],
+        processes: Iterable[Process],
     ) -> tuple[dict[str, dict[int, _Seat]], defaultdict[str, set[int]]]:
         """Also the ranks that some process has the variables of, though it may not have loaded its framework yet."""
         claimants: defaultdict[tuple[str, int], set[ProcessKey]] = defaultdict(set)
-        for pid, place in places.items():
-            if place and place.rank is not None and place.role not in SERVERS:
-                claimants[place.job, place.rank].add(readings[pid].process.key)
+        for pid, membership in memberships.items():
+            if membership and membership.rank is not None and membership.role not in SERVERS:
+                claimants[membership.job, membership.rank].add(readings[pid].process.key)
 
         # A running process takes its seat anew, unless it has lost its variables, as to `setproctitle`.
         jobs = {
-            job: {rank: seat for rank, seat in seats.items() if not (_runs(seat, readings) and places[seat.holder[0]])}
+            job: {
+                rank: seat
+                for rank, seat in seats.items()
+                if not (_runs(seat, readings) and memberships[seat.holder[0]])
+            }
             for job, seats in self._jobs.items()
             if any(_runs(seat, readings) for seat in seats.values())
         }
         working = {each.key: each for each in processes if each.role not in ("launcher", "loader")}
         for key, process in working.items():
-            if (place := places[process.pid]) and place.rank is not None and place.role not in SERVERS:
-                seats = jobs.setdefault(place.job, {})
-                if place.rank not in seats or key not in seats[place.rank].company:
-                    company = frozenset(each for each in claimants[place.job, place.rank] if each not in working)
-                    seats[place.rank] = _Seat(place, key, process.owner.container, company)
+            if (
+                (membership := memberships[process.pid])
+                and membership.rank is not None
+                and membership.role not in SERVERS
+            ):
+                seats = jobs.setdefault(membership.job, {})
+                if membership.rank not in seats or key not in seats[membership.rank].company:
+                    company = frozenset(
+                        each for each in claimants[membership.job, membership.rank] if each not in working
+                    )
+                    seats[membership.rank] = _Seat(membership, key, process.owner.container, company)
 
         claimed: defaultdict[str, set[int]] = defaultdict(set)
         for (job, rank), keys in claimants.items():
@@ -116,13 +132,15 @@ def _runs(seat: _Seat, readings: Mapping[int, ProcessReading]) -> bool:
 
 def _still_meant(seats: dict[int, _Seat], readings: Mapping[int, ProcessReading]) -> dict[int, _Seat]:
     """Without the ranks of an earlier shape of the job, as before an elastic restart or a new count."""
-    sizes = {seat.place.world_size for seat in seats.values() if _runs(seat, readings)}
-    return {rank: seat for rank, seat in seats.items() if seat.place.world_size in sizes}
+    sizes = {seat.membership.world_size for seat in seats.values() if _runs(seat, readings)}
+    return {rank: seat for rank, seat in seats.items() if seat.membership.world_size in sizes}
 
 
-def _blocks(places: Sequence[Place]) -> list[range] | None:
+def _blocks(memberships: Sequence[Membership]) -> list[range] | None:
     """The ranks that the launcher put on this host. None where it does not say how many those are."""
-    told = [(place, place.block) for place in places if place.block and not place.inferred]
+    told = [
+        (membership, membership.block) for membership in memberships if membership.block and not membership.inferred
+    ]
     if not told:
         return None
     blocks = sorted({block.ranks for _, block in told}, key=lambda ranks: ranks.start)
@@ -133,9 +151,9 @@ def _blocks(places: Sequence[Place]) -> list[range] | None:
 
 
 def _whole_job(here: Mapping[int, _Seat], readings: Mapping[int, ProcessReading]) -> list[range]:
-    declared = [seat for seat in here.values() if not seat.place.inferred]
-    sizes = {seat.place.world_size for seat in declared}
-    if len(sizes) != 1 or not all(seat.place.one_host for seat in declared):
+    declared = [seat for seat in here.values() if not seat.membership.inferred]
+    sizes = {seat.membership.world_size for seat in declared}
+    if len(sizes) != 1 or not all(seat.membership.one_host for seat in declared):
         return []
     # Kubeflow can give a job's first pod `localhost` as the master's address, while the others run elsewhere.
     if readings[declared[0].holder[0]].environment.get("HOSTNAME", "").endswith("-master-0"):
@@ -151,5 +169,7 @@ def _in_other_containers(here: Mapping[int, _Seat], jobs: Collection[Mapping[int
         for seats in jobs
         if seats.keys().isdisjoint(here)
         for rank, seat in seats.items()
-        if seat.container != own.container and seat.place.one_host and seat.place.world_size == own.place.world_size
+        if seat.container != own.container
+        and seat.membership.one_host
+        and seat.membership.world_size == own.membership.world_size
     }

@@ -1,7 +1,7 @@
 """Each process's TCP traffic, by peer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -20,10 +20,6 @@ class Connections:
     def update(self, readings: Mapping[ProcessKey, ConnectionReading]) -> None:
         if readings is not self._latest:  # a source that was not read again keeps its rates
             self._before, self._latest = self._latest, readings
-
-    def sockets(self, process: Process) -> Iterable[TcpSocket]:
-        reading = self._latest.get(process.key)
-        return reading.sockets.values() if reading and reading.sockets else ()
 
     def attach(self, process: Process, missing: str | None) -> Process:
         """`missing` is the reason for a process that has no reading."""

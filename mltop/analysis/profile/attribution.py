@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mltop.analysis.profile.calls import name_op, without_comment
 from mltop.analysis.profile.origins import Origins
-from mltop.analysis.profile.rulebook import Rule, Rulebook, names_function
+from mltop.analysis.profile.ruleset import Rule, RuleSet, names_function
 from mltop.model.profile import NO_FRAMES, PHASES
 from mltop.model.readings import Frame, SourceLines, shown
 from mltop.model.secrets import MASK, mask_source
@@ -43,13 +43,13 @@ class _Decision(NamedTuple):
 
 
 class Attributor:
-    def __init__(self, rulebook: Rulebook) -> None:
-        self.rulebook = rulebook
-        self.origins = Origins(rulebook)
+    def __init__(self, ruleset: RuleSet) -> None:
+        self.ruleset = ruleset
+        self.origins = Origins(ruleset)
         self._attribute_cached = functools.lru_cache(maxsize=8192)(self._attribute)
         self._frame_rules = functools.lru_cache(maxsize=8192)(self._find_frame_rules)
         self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
-        self._is_generated = functools.lru_cache(maxsize=4096)(rulebook.is_generated)
+        self._is_generated = functools.lru_cache(maxsize=4096)(ruleset.is_generated)
 
     def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
         """`loaded` names the frameworks that the process has loaded, and the phases that the thread has been in."""
@@ -82,7 +82,7 @@ class Attributor:
         if not op:
             # Elsewhere, the library function that the user called says more than a line deep inside it.
             at_leaf = tensors or own in (None, len(stack) - 1)
-            named = name_op(texts[-1], self.rulebook, tensors=tensors) if at_leaf else None
+            named = name_op(texts[-1], self.ruleset, tensors=tensors) if at_leaf else None
             op, source = (named, "line") if named else (stack[-1 if at_leaf else (own or 0) + 1].name, "frame")
         return Attribution(
             phase=phase_rule.entry.phase if phase_rule else "other",
@@ -143,14 +143,14 @@ class Attributor:
     def _find_file_rules(self, file: str) -> list[Rule]:
         library = self.origins.is_library(file)
         rules = (
-            rule for rule in self.rulebook.rules if rule.matches_file(file) and not (library and rule.entry.own_code)
+            rule for rule in self.ruleset.rules if rule.matches_file(file) and not (library and rule.entry.own_code)
         )
         return sorted(rules, key=lambda rule: (rule.entry.fallback, rule.line is None))
 
     def _module(self, stack: tuple[Frame, ...]) -> str | None:
         for frame in reversed(stack):
             *_, owner, method = ["<none>", *frame.name.split(".")]
-            if method in self.rulebook.module_methods and owner[:1] != "<" and not self._is_generated(frame.file):
+            if method in self.ruleset.module_methods and owner[:1] != "<" and not self._is_generated(frame.file):
                 return owner
         return None
 

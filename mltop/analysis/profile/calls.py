@@ -4,7 +4,7 @@ import builtins
 import keyword
 import re
 
-from mltop.analysis.profile.rulebook import Rulebook, matches
+from mltop.analysis.profile.ruleset import RuleSet, matches
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|#.*""")
 _CALL = re.compile(r"(?<!\w)(?P<owner>\bself\.|\.)?(?P<name>[^\W\d]\w*)\(|\.(?P<method>[^\W\d]\w*)\(")
@@ -18,7 +18,7 @@ def without_comment(line: str) -> str:
     return _STRING_OR_COMMENT.sub(lambda found: found[1] or "", line)
 
 
-def name_op(line: str, rulebook: Rulebook, *, tensors: bool) -> str | None:
+def name_op(line: str, ruleset: RuleSet, *, tensors: bool) -> str | None:
     """The likeliest of the calls on the line. Operators count only where the operands are taken to be `tensors`."""
     code = _STRING_OR_COMMENT.sub("''", line)
     if code.startswith(("def ", "async def ", "class ")):
@@ -33,7 +33,7 @@ def name_op(line: str, rulebook: Rulebook, *, tensors: bool) -> str | None:
 
     def likelihood(name: str) -> int:
         heavy, free = (
-            any(matches(each, name) for each in calls) for calls in (rulebook.heavy_calls, rulebook.free_calls)
+            any(matches(each, name) for each in calls) for calls in (ruleset.heavy_calls, ruleset.free_calls)
         )
         return 2 if heavy else 0 if free else 1
 

@@ -15,7 +15,7 @@ def framework_shares(times: StackTimes, attribute: Attribute, attributor: Attrib
 
     One with libraries of its own counts only while it runs the model: JAX programs use PyTorch's loader.
     """
-    has_libraries = set(attributor.rulebook.libraries.values())
+    has_libraries = set(attributor.ruleset.libraries.values())
     spent: Counter[str] = Counter()
     for stack, time in times.items():
         names = filter(None, {attributor.origins.framework_of(frame.file) for frame in stack})
@@ -42,4 +42,4 @@ def most_specific(
     """Where none of the `loaded` is in use, as in a starved loop, a trace decides, or else their precedence."""
     loaded = sorted(loaded, key=lambda name: -shares.get(name, 0))
     candidates = {*seen, *(() if any(name in seen for name in loaded) else loaded[:1])}
-    return next((each.name for each in attributor.rulebook.frameworks if each.name in candidates), None)
+    return next((each.name for each in attributor.ruleset.frameworks if each.name in candidates), None)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from mltop.analysis.profile.rule_files import listed
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.model.readings import Frame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
@@ -16,9 +16,9 @@ _RUNTIME = re.compile(
 
 
 class Origins:
-    def __init__(self, rulebook: Rulebook) -> None:
-        self._rulebook = rulebook
-        self._packages = {name: each.name for each in rulebook.frameworks[::-1] for name in listed(each.packages)}
+    def __init__(self, ruleset: RuleSet) -> None:
+        self._ruleset = ruleset
+        self._packages = {name: each.name for each in ruleset.frameworks[::-1] for name in listed(each.packages)}
         self.is_library = functools.lru_cache(maxsize=4096)(self._is_library)
         self.framework_of = functools.lru_cache(maxsize=4096)(self._framework_of)
 
@@ -36,7 +36,7 @@ class Origins:
 
     def _is_library(self, file: str) -> bool:
         return bool(_INSTALLED.search(file) or _RUNTIME.search(file) or self.framework_of(file)) or (
-            self._rulebook.is_generated(file)
+            self._ruleset.is_generated(file)
         )
 
     def _framework_of(self, file: str) -> str | None:
@@ -51,7 +51,7 @@ class Origins:
 
     def _is_checkout(self, parts: tuple[str, str, str], framework: str) -> bool:
         folder = f"{parts[1][1:]}{parts[2].partition('/')[0]}"
-        entries = (rule.entry for rule in self._rulebook.rules if rule.name.startswith(f"{framework}/"))
+        entries = (rule.entry for rule in self._ruleset.rules if rule.name.startswith(f"{framework}/"))
         return any(f"{pattern}/".startswith(f"{folder}/") for entry in entries for pattern in listed(entry.file))
 
 

@@ -13,7 +13,7 @@ from mltop.analysis.profile.autograd import join_autograd_threads
 from mltop.analysis.profile.breakdown import Attribute, build_profile, describe_op, find_working_thread
 from mltop.analysis.profile.frameworks import driving, framework_shares, in_use, most_specific
 from mltop.analysis.profile.recurrence import Recurrences
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.profile.stack_age import Stays
 from mltop.analysis.profile.steps import tracker
@@ -48,9 +48,9 @@ class _Sampled:
 
 
 class Profiles:
-    def __init__(self, rulebook: Rulebook, window_s: float = LIVE_WINDOW_S, *, timeline: bool = False) -> None:
-        self._attributor = Attributor(rulebook)
-        self.counter_names = CounterNames(rulebook)
+    def __init__(self, ruleset: RuleSet, window_s: float = LIVE_WINDOW_S, *, timeline: bool = False) -> None:
+        self._attributor = Attributor(ruleset)
+        self.counter_names = CounterNames(ruleset)
         self._window_s = window_s
         self._timeline = timeline
         self._sampled: dict[ProcessKey, _Sampled] = {}

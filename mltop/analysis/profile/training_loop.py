@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mltop.analysis.profile.attribution import Attribution, Attributor
 from mltop.analysis.profile.calls import without_comment
-from mltop.analysis.profile.rulebook import names_function
+from mltop.analysis.profile.ruleset import names_function
 from mltop.model.readings import Frame, SourceLines, Span, loop_around
 
 # A line that polls, and the one that it sleeps on.
@@ -26,7 +26,7 @@ def is_in_training(stack: Sequence[Frame], found: Attribution, lines: SourceLine
         for line in (frame.name, lines.get(frame, ""), *lines.get(loop_around(frame), "").splitlines())
     )
     words = {word for text in texts for word in re.findall(r"\w+", text)}
-    return any(names_function(attributor.rulebook.training_words, word) for word in words)
+    return any(names_function(attributor.ruleset.training_words, word) for word in words)
 
 
 def _own(stack: Sequence[Frame], attributor: Attributor) -> Iterator[Frame]:

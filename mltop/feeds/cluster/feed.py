@@ -185,7 +185,7 @@ class ClusterFeed:
         return self._loop
 
     def _capture_one(self, host: str, process: ProcessKey) -> "Capture":
-        from mltop.analysis.capture.summary import join
+        from mltop.analysis.capture.summary import merge_captures
         from mltop.feeds.cluster.capture import ClusterCapture
         from mltop.model.capture import CAPTURE_DEFAULT_S
 
@@ -200,7 +200,7 @@ class ClusterFeed:
         captured, _ = next(running.result()[0].results())
         if captured.pid is None:
             raise FeedError(f"{host}: {captured.detail}")
-        return join([captured])
+        return merge_captures([captured])
 
     def _call(self, host: str, action: str, process: ProcessKey, signal: int) -> Answer:
         loop = self._loop_to(host)

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.averages import Averages
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.network.nccl.joining import NcclJoin
+from mltop.analysis.network.nccl.tracker import NcclTracker
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.selection import select, with_peers
 from mltop.diagnosis.cluster.facts import Facts
 from mltop.diagnosis.diagnosis import Diagnosis
@@ -42,9 +42,9 @@ class DemoFeed:
         if missing := [pid for pid in options.pids if pid not in known]:
             raise FeedError(f"the simulated node has no process with PID {missing[0]}")
         self._attachment = Attachment(options.pids)
-        self._assembler = Assembler(load_rulebook(options.rule_files), self._attachment)
-        self._profiles = Profiles(load_rulebook(options.rule_files), timeline=options.timeline)
-        self._step_traffic, self._nccl = StepTraffic(), NcclJoin()
+        self._assembler = Assembler(load_ruleset(options.rule_files), self._attachment)
+        self._profiles = Profiles(load_ruleset(options.rule_files), timeline=options.timeline)
+        self._step_traffic, self._nccl = StepTraffic(), NcclTracker()
         self._diagnosis = Diagnosis(attached=options.only_attached, joined=options.joined)
         self._window_s: float = LIVE_WINDOW_S
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import psutil
 from msgspec.structs import replace
 
-from mltop.analysis.capture.summary import join, summarize
+from mltop.analysis.capture.summary import merge_captures, summarize
 from mltop.collectors.capture.request import Request
 from mltop.collectors.processes.known import KnownProcess
 from mltop.collectors.traces.opening import read_trace
@@ -126,7 +126,7 @@ def capture_one(process: ProcessKey, cancelled: threading.Event) -> Capture:
     with Captures(None, [(process, None)], CAPTURE_DEFAULT_S, cancelled) as captures:
         captures.arm()
         captures.record()
-        return join(each for each, _ in captures.results())
+        return merge_captures(each for each, _ in captures.results())
 
 
 def read_file(path: Path) -> CapturedProcess:

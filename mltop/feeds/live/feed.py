@@ -14,7 +14,7 @@ from mltop.analysis.assembler import Assembler
 from mltop.analysis.averages import Averages
 from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.network.per_step import StepTraffic
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.selection import select, with_peers
 from mltop.diagnosis.cluster.facts import Facts
 from mltop.diagnosis.diagnosis import WINDOW_S, Diagnosis
@@ -51,17 +51,17 @@ class LiveFeed:
         check_named(options.pids, options.selection.users)
         self._options = options
         self._sample_cores = machine.sample_cores
-        self._rulebook = load_rulebook(options.rule_files)
+        self._ruleset = load_ruleset(options.rule_files)
         self._attachment = Attachment(options.pids)
-        self._assembler = Assembler(self._rulebook, self._attachment, options.slurm)
-        self._machine = Machine(self._rulebook, machine)
+        self._assembler = Assembler(self._ruleset, self._attachment, options.slurm)
+        self._machine = Machine(self._ruleset, machine)
         self._step_traffic = StepTraffic()
         self._nccl = NcclWatch(ras=options.nccl_ras)
         self._diagnosis = Diagnosis()
         self._of_slurm_job: Collection[int] = ()
         self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
-        self._native = NativeCaptures(self._rulebook, self._machine.processes.find)
+        self._native = NativeCaptures(self._ruleset, self._machine.processes.find)
         self._pace = Pace(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
         self._stopping = threading.Event()
         self._announce_native = options.announce_native  # None once that capture has started
@@ -191,8 +191,8 @@ class LiveFeed:
                 from mltop.analysis.profile.profiles import Profiles
                 from mltop.feeds.live.sampling import Sampling
 
-                self._profiles = Profiles(self._rulebook, timeline=self._options.timeline)
-                self._sampling = Sampling(self._profiles, self._rulebook, self._sample_cores)
+                self._profiles = Profiles(self._ruleset, timeline=self._options.timeline)
+                self._sampling = Sampling(self._profiles, self._ruleset, self._sample_cores)
                 cleanup.callback(self._sampling.close)
             yield
 

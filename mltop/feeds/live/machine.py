@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mltop.analysis.gpus.joining import number_gpus
-from mltop.analysis.jobs.identity import GROUP_THREADS, VARIABLES
 from mltop.analysis.jobs.launchers import RANK_NAMES
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.jobs.memberships import GROUP_THREADS, VARIABLES
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.amdgpu.collector import AmdgpuCollector
 from mltop.collectors.dcgm import DcgmCollector
 from mltop.collectors.host import read_host
@@ -42,8 +42,8 @@ class MachineOptions(NamedTuple):
 
 
 class Machine:
-    def __init__(self, rulebook: Rulebook, options: MachineOptions) -> None:
-        self.processes = ProcessCollector(rulebook.libraries, VARIABLES, GROUP_THREADS, RANK_NAMES, options.sysfs)
+    def __init__(self, ruleset: RuleSet, options: MachineOptions) -> None:
+        self.processes = ProcessCollector(ruleset.libraries, VARIABLES, GROUP_THREADS, RANK_NAMES, options.sysfs)
         self._nvml = options.nvml or NvmlCollector()
         self._amdgpu = AmdgpuCollector(options.sysfs)
         self._dcgm = DcgmCollector(options.dcgm_url) if options.dcgm_url else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 from msgspec.structs import replace
 
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.feeds.feed import FeedError
 from mltop.model.native import NativeCapture
 from mltop.model.process import Process, ProcessKey
@@ -34,8 +34,8 @@ def first_rank(processes: Iterable[Process]) -> Process | None:
 
 
 class NativeCaptures:
-    def __init__(self, rulebook: Rulebook, find: Callable[[ProcessKey], psutil.Process]) -> None:
-        self._rulebook = rulebook
+    def __init__(self, ruleset: RuleSet, find: Callable[[ProcessKey], psutil.Process]) -> None:
+        self._ruleset = ruleset
         self._find = find
         self._lock = threading.Lock()
         self._run: NativeRun | None = None
@@ -99,8 +99,8 @@ class NativeCaptures:
 
         self._find(process)  # its PID may be another process's by now
         window, paused_s, note = run.record()
-        attributor = Attributor(self._rulebook)
-        source = SourceLineCollector(self._rulebook.is_generated)
+        attributor = Attributor(self._ruleset)
+        source = SourceLineCollector(self._ruleset.is_generated)
         lines = source.read({process: wanted_lines(window, attributor)}, {process: python_stacks(window)})[process]
         profile = native_profile(window, attributor, lines, self._loaded.get(process, ()))
         if profile is None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from mltop.analysis.network.nccl.joining import NcclJoin
 from mltop.analysis.network.nccl.ras import RasHistory
+from mltop.analysis.network.nccl.tracker import NcclTracker
 from mltop.collectors.nccl.collector import NcclCollector, NcclReadings
 from mltop.collectors.nccl.ras import RasClient, RasTarget, check_askable
 from mltop.feeds.live.poller import Poller
@@ -26,7 +26,7 @@ class NcclWatch:
         self._collector = NcclCollector()
         self._poller: Poller[NcclReadings] = Poller("nccl")
         self._readings = NcclReadings({})
-        self._join = NcclJoin()
+        self._join = NcclTracker()
         self._askers: dict[str, _Asker] = {}
 
     async def collect(self, snapshot: Snapshot, timeout_s: float, *, last: bool = False) -> None:

@@ -8,7 +8,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.counters import CounterReader
 from mltop.collectors.stacks.sampler import StackSampler, Target
@@ -29,13 +29,13 @@ def attached_cores() -> float:
 
 
 class Sampling:
-    def __init__(self, profiles: Profiles, rulebook: Rulebook, cores: float | None) -> None:
+    def __init__(self, profiles: Profiles, ruleset: RuleSet, cores: float | None) -> None:
         """`cores` overrides both budgets."""
-        self._profiles, self._rulebook = profiles, rulebook
+        self._profiles, self._ruleset = profiles, ruleset
         self._cores = cores
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
         self._counters = CounterReader(profiles.counter_names.in_frame, self._sampler.charge)
-        self._source = SourceLineCollector(rulebook.is_generated)
+        self._source = SourceLineCollector(ruleset.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
         self._read: Callable[[], StackReading] | None = None
@@ -91,7 +91,7 @@ class Sampling:
             processes = tuple(
                 replace(each, profile_state=status.state, profile_detail=status.detail) for each in processes
             )
-        sources = (*snapshot.sources, status, self._line_poller.status(), *self._rulebook.failures())
+        sources = (*snapshot.sources, status, self._line_poller.status(), *self._ruleset.failures())
         return replace(snapshot, processes=processes, sources=sources)
 
     def close(self) -> None:

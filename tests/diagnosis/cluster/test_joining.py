@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.jobs.job_ids import JobJoiner
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.diagnosis.cluster.facts import Facts
 from mltop.model.readings import ConnectionReading, Readings, TcpSocket
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from tests.analysis.test_jobs import NOW, process
 
-RULEBOOK = load_rulebook()
+RULEBOOK = load_ruleset()
 
 
 def rank(number, address, *, size=3, port=29500, **more):

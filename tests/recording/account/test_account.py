@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.readings import Span, StackReading, StackWindow, ThreadTrace
 from mltop.recording.account.account import Account
 from mltop.recording.account.buckets import Buckets
@@ -109,7 +109,7 @@ def test_a_standstill_is_no_productive_time_whatever_its_cause(scene):
 
 
 def test_other_threads_have_timelines_that_do_not_count_as_the_jobs_time():
-    profiles, process = Profiles(load_rulebook(), timeline=True), sim.made.process(1)
+    profiles, process = Profiles(load_ruleset(), timeline=True), sim.made.process(1)
     root = sim.Frame("_bootstrap", "/usr/lib/python3.12/threading.py", 1)
     stacks = [
         ("MainThread", sim.BACKWARD),

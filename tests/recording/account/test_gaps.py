@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.cli.reading import read_account
 from mltop.model.codec import encode
 from mltop.model.readings import Span, StackReading, StackWindow, ThreadTrace
@@ -99,7 +99,7 @@ def test_a_finding_does_not_last_through_a_gap():
 
 class Sampled:
     def __init__(self):
-        self.profiles, self._process = Profiles(load_rulebook()), sim.made.process(1)
+        self.profiles, self._process = Profiles(load_ruleset()), sim.made.process(1)
 
     def add(self, start, end, stack=sim.LOCK):
         thread = ThreadTrace(id=0, name="MainThread", main=True, spans=(Span(start, end, stack),))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.rule_files import CounterEntry, listed
-from mltop.analysis.profile.rulebook import Rulebook, file_pattern, names_function
+from mltop.analysis.profile.ruleset import RuleSet, file_pattern, names_function
 
 
 class CounterNames:
-    def __init__(self, rulebook: Rulebook) -> None:
+    def __init__(self, ruleset: RuleSet) -> None:
         # A counter that is known by its file comes before one that is known only by its name.
-        self._entries = sorted(rulebook.counters, key=lambda entry: entry.own_code and entry.file == "*")
-        self._origins = Origins(rulebook)
+        self._entries = sorted(ruleset.counters, key=lambda entry: entry.own_code and entry.file == "*")
+        self._origins = Origins(ruleset)
         self.in_frame = functools.lru_cache(maxsize=4096)(self._in_frame)
 
     def _in_frame(self, file: str, function: str) -> dict[str, tuple[int, CounterEntry]]:

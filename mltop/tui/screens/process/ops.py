@@ -2,7 +2,7 @@
 
 from textual.geometry import Region
 
-from mltop.analysis.profile.rulebook import Rulebook
+from mltop.analysis.profile.ruleset import RuleSet
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked
@@ -15,9 +15,9 @@ _ROOM_FOR_DETAIL = 14
 
 
 class OpList(Table[Op]):
-    def __init__(self, rulebook: Rulebook) -> None:
+    def __init__(self, ruleset: RuleSet) -> None:
         super().__init__(key=lambda op: (op.phase, op.name, op.site, op.module))
-        self._rulebook = rulebook
+        self._ruleset = ruleset
 
     def select_site(self, profile: Profile, site: str) -> None:
         self.rows = profile.ops
@@ -30,7 +30,7 @@ class OpList(Table[Op]):
         if (op := self.selected) is None:
             self.draw(sheet, border)
             return
-        hint = (self._rulebook.hint(op.rule) if op.rule else None) or ""
+        hint = (self._ruleset.hint(op.rule) if op.rule else None) or ""
         loaders = describe_loaders(process) if op.phase == "data" else None
         lead: Line = [(loaders, "phase.data")] if loaders else []
         unread: Line = [(describe_unread(profile), "warning")] if profile.unread_files else []

@@ -6,7 +6,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
-from mltop.analysis.profile.rulebook import load_rulebook
+from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.finding import Finding
 from mltop.model.process import Process
@@ -84,7 +84,7 @@ class ProcessScreen(ProcessView):
         self._native = NativeControl(self, offer=process is None and context.settings.native)
         self._phases, self._threads = Pager(), Pager()
         self._family: Table[Process] = Table(key=lambda each: each.key)
-        self._ops = OpList(load_rulebook(context.settings.rule_files))
+        self._ops = OpList(load_ruleset(context.settings.rule_files))
         if site and process and process.profile:
             self._ops.select_site(process.profile, site)
         self._tree, self._flame = StackTree(), Flame()

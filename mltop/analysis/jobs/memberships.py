@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from mltop.analysis.jobs import launchers
-from mltop.analysis.jobs.launchers import Place, declared_place, job_name, number, rendezvous
+from mltop.analysis.jobs.launchers import Membership, declared_membership, job_name, number, rendezvous
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
@@ -22,7 +22,7 @@ class _Member(NamedTuple):
     process: Process
     variables: Mapping[str, str]
     host: str
-    declared: Place | None
+    declared: Membership | None
     in_group: bool
 
 
@@ -30,15 +30,15 @@ def start_order(process: Process) -> tuple[datetime, int]:
     return process.start_time, process.pid
 
 
-def find_places(
+def find_memberships(
     readings: Mapping[int, ProcessReading], listed: Mapping[int, Process], loader_names: Collection[str], hostname: str
-) -> dict[int, Place | None]:
+) -> dict[int, Membership | None]:
     members: dict[int, _Member] = {}
     children: defaultdict[int, list[_Member]] = defaultdict(list)
     for pid in sorted(readings, key=lambda pid: len(readings[pid].ancestors)):
         process, variables = listed.get(pid, readings[pid].process), readings[pid].environment
         host = f"{hostname}/{process.owner.container or ''}"
-        declared = _with_origin(declared_place(variables, host), process, members.get(process.ppid))
+        declared = _with_origin(declared_membership(variables, host), process, members.get(process.ppid))
         members[pid] = _Member(process, variables, host, declared, readings[pid].has_group_thread)
         if pid in listed and process.name not in loader_names:
             children[process.ppid].append(members[pid])
@@ -56,32 +56,32 @@ def find_places(
     return {pid: guessed.get(pid, member.declared) for pid, member in members.items()}
 
 
-def _with_origin(place: Place | None, process: Process, parent: _Member | None) -> Place | None:
+def _with_origin(membership: Membership | None, process: Process, parent: _Member | None) -> Membership | None:
     """Where nothing names a job, the process that started its ranks does."""
-    if place is None or place.named:
-        return place
-    if parent and parent.declared and parent.declared._replace(job=place.job) == place:
+    if membership is None or membership.named:
+        return membership
+    if parent and parent.declared and parent.declared._replace(job=membership.job) == membership:
         return parent.declared
-    return place._replace(job=job_name(place.job, process.ppid))
+    return membership._replace(job=job_name(membership.job, process.ppid))
 
 
-def _ray_train(members: Iterable[_Member]) -> dict[int, Place]:
+def _ray_train(members: Iterable[_Member]) -> dict[int, Membership]:
     jobs: defaultdict[str, list[Process]] = defaultdict(list)
     for process, variables, host, *_ in members:
         if process.command and process.command[0].startswith(_RAY_TITLES) and "RANK" not in variables:
             ray_job = variables.get("RAY_JOB_ID", "")
             jobs[job_name(host, process.ppid) if ray_job in _RAY_NO_JOB else job_name("ray", ray_job)].append(process)
-    places: dict[int, Place] = {}
+    memberships: dict[int, Membership] = {}
     for job, processes in jobs.items():
         pids = {each.pid for each in processes}
         ranks = [each for each in processes if each.ppid not in pids]  # a fork keeps the title
         # Ray numbers a node's workers in the order of their GPUs.
         ranks.sort(key=lambda each: ([use.index for use in each.gpus], start_order(each)))
-        places |= {each.pid: Place(job, rank, inferred=True) for rank, each in enumerate(ranks)}
-    return places
+        memberships |= {each.pid: Membership(job, rank, inferred=True) for rank, each in enumerate(ranks)}
+    return memberships
 
 
-def _led_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Place]:
+def _led_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
     """As in Lightning: the script runs itself again for local ranks 1 and up, and goes on as local rank 0."""
     if not parent.process.framework or "LOCAL_RANK" in parent.variables:
         return {}
@@ -106,13 +106,13 @@ def _led_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Pl
         base = rendezvous(first.variables, first.host)._replace(world_size=number(first.variables.get("WORLD_SIZE")))
         node = number(first.variables.get("NODE_RANK")) or 0
         offset, sure = node * (max(by_rank) + 1), node == 0
-    places = {
+    memberships = {
         each.process.pid: base._replace(rank=offset + local, inferred=not sure) for local, each in by_rank.items()
     }
-    return places | {parent.process.pid: base._replace(rank=offset, inferred=True)}
+    return memberships | {parent.process.pid: base._replace(rank=offset, inferred=True)}
 
 
-def _spawned(parent: _Member, children: Sequence[_Member]) -> dict[int, Place]:
+def _spawned(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
     """As with `mp.spawn`, which starts its ranks in order."""
     offspring = [each for each in children if each.declared == parent.declared and _is_offspring(each, parent)]
     ranks = [each for each in offspring if each.in_group] or _one_per_gpu(offspring)
@@ -148,16 +148,16 @@ def _one_per_gpu(offspring: Sequence[_Member]) -> list[_Member]:
     return ranks if len(devices) == len(ranks) > 1 else []
 
 
-def _set_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Place]:
+def _set_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
     """A script that sets its own variables shows them only in the helpers that it starts afterwards."""
     helpers = [each for each in children if each.declared]
-    places = {each.declared for each in helpers if each.declared}
-    if parent.declared or not parent.process.framework or len(places) != 1:
+    memberships = {each.declared for each in helpers if each.declared}
+    if parent.declared or not parent.process.framework or len(memberships) != 1:
         return {}
     if any(each.in_group or each.process.on_gpu for each in helpers):
         return {}
     if parent.in_group or all(_is_offspring(each, parent) for each in helpers):
-        return {parent.process.pid: places.pop()._replace(inferred=True)}
+        return {parent.process.pid: memberships.pop()._replace(inferred=True)}
     return {}
 
 

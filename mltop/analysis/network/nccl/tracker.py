@@ -12,7 +12,7 @@ from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 
 
-class NcclJoin:
+class NcclTracker:
     def __init__(self) -> None:
         self.readings: Mapping[ProcessKey, NcclReading] = {}
         self._windows: dict[ProcessKey, CallWindow] = {}

@@ -47,7 +47,7 @@ class Rule:
         return found.groupdict("") if (found := self.line.search(text)) else None
 
 
-class Rulebook:
+class RuleSet:
     def __init__(self, built_in: Sequence[Path], own: Sequence[Framework] = ()) -> None:
         """In order of precedence, which the user's `own` have over all others."""
         self._own, self._matcher = own, LineMatcher()
@@ -100,11 +100,11 @@ class Rulebook:
 
 
 @functools.cache
-def load_rulebook(own_files: tuple[Path, ...] = ()) -> Rulebook:
+def load_ruleset(own_files: tuple[Path, ...] = ()) -> RuleSet:
     """Raises RulesError."""
     own = [read_rules(file) for file in own_files]
-    rulebook = Rulebook(sorted(Path(__file__).with_name("rules").glob("*.toml")), own)
-    known = {*PHASES, *(rule.entry.id for rule in rulebook.rules)} if own else set()
+    ruleset = RuleSet(sorted(Path(__file__).with_name("rules").glob("*.toml")), own)
+    known = {*PHASES, *(rule.entry.id for rule in ruleset.rules)} if own else set()
     for file, framework in zip(own_files, own, strict=True):
         for number, rule in enumerate(framework.rules, start=1):
             if unknown := [
@@ -113,7 +113,7 @@ def load_rulebook(own_files: tuple[Path, ...] = ()) -> Rulebook:
                 raise RulesError(
                     f"{file}: rule {number} ({rule.id}): `{unknown[0]}` is neither a phase nor a rule's id"
                 )
-    return rulebook
+    return ruleset
 
 
 _read = functools.cache(read_rules)
