@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 
 from mltop.analysis.capture.summary import summarize
-from mltop.collectors.traces.opening import read_trace
+from mltop.collectors.traces.reader import read_trace
 from mltop.hook.mltop_capture.protocol import EDGE
 from mltop.model.capture import CapturedProcess
 

@@ -160,7 +160,7 @@ def test_an_endless_event():
 @pytest.mark.parametrize(
     ("limit", "value", "message"),
     [
-        ("collectors.traces.opening.LARGEST_BYTES", 1000, "holds more than"),
+        ("collectors.traces.reader.LARGEST_BYTES", 1000, "holds more than"),
         ("analysis.capture.timeline.MOST_SPANS", 4, "has more than 4 events"),
         ("analysis.capture.timeline.MOST_NAMES", 3, "has more than 3 different names"),
     ],

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from mltop.collectors.capture import request
-from mltop.collectors.traces.opening import read_trace
+from mltop.collectors.traces.reader import read_trace
 from mltop.hook.mltop_capture.protocol import EDGE
 from mltop.model.readings import SourceError
 from tests import needs

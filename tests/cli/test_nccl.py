@@ -13,7 +13,8 @@ from tests.standin.nccl_node import Node
 
 # mltop as it runs once the job is a minute old, with its records of queries in a folder of the test.
 LATER = (
-    "import sys; from mltop.collectors.nccl import ras, turns; ras.STARTUP_S = 0; turns.FOLDER = sys.argv.pop(1); "
+    "import sys; from mltop.collectors.nccl import ras, ras_rate_limit; "
+    "ras.STARTUP_S = 0; ras_rate_limit.FOLDER = sys.argv.pop(1); "
     "from mltop.cli.main import main; main()"
 )
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mltop.collectors import netlink
 from mltop.collectors.amdgpu import gpu_metrics
 from mltop.collectors.amdgpu.fdinfo import DrmClients
-from mltop.collectors.limits import CgroupLimits
+from mltop.collectors.cgroup_limits import CgroupLimits
 from mltop.collectors.netdev import NetdevCollector
 from mltop.collectors.processes.cgroups import parse_owner
 from mltop.collectors.rdma.identity import identify

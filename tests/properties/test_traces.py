@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mltop.analysis.capture.flops import count
 from mltop.analysis.capture.summary import summarize
 from mltop.collectors.traces.kineto import read_kineto
-from mltop.collectors.traces.opening import LARGEST_BYTES, read_trace
+from mltop.collectors.traces.reader import LARGEST_BYTES, read_trace
 from mltop.model.capture import CapturedProcess
 from mltop.model.codec import encode
 from mltop.model.spans import DeviceSpan, Inputs, TraceError

@@ -12,8 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 import psutil
 
-from mltop.collectors.capture.consent import check_consent
-from mltop.collectors.capture.room import Room
+from mltop.collectors.capture.free_memory import FreeMemoryWatch
+from mltop.collectors.capture.preconditions import check_capturable
 from mltop.collectors.job_files import JobFiles
 from mltop.hook.mltop_capture.protocol import FOLDERS, LONGEST_MESSAGE, peer_of, socket_name
 from mltop.model.readings import SourceError
@@ -43,7 +43,7 @@ class Request:
     def arm(self) -> str:
         """Returns the framework, once its profiler can start at a word."""
         with self._explained():
-            check_consent(self._process)
+            check_capturable(self._process)
             if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 raise SourceError("stalled", f"It is stopped. To let it go on, run: kill -CONT {self._process.pid}")
             self._connection = self._cleanup.enter_context(self._call())
@@ -52,7 +52,7 @@ class Request:
 
     def start(self) -> None:
         with self._explained():
-            self._room = Room(self._process.pid)
+            self._free_memory = FreeMemoryWatch(self._process.pid)
             self._connection.send(b"go")
             self._expect("recording", self._answer_s, self._hung(self._answer_s, "Nothing was recorded."))
 
@@ -71,7 +71,7 @@ class Request:
         self._cleanup.close()
 
     def _protect(self) -> None:
-        if not self._cut_short and (reason := self._room.shortage()):
+        if not self._cut_short and (reason := self._free_memory.shortage()):
             self._cut_short = reason
             with contextlib.suppress(ConnectionError):  # it may have sent its trace and exited
                 self._connection.send(b"stop")
@@ -81,7 +81,7 @@ class Request:
         with _listening(self._process.pid) as listener:
             while (now := time.monotonic()) < until and not self._cancelled.is_set():
                 if now > signalled + _SIGNAL_S:  # one that arrives while the hook is ending a capture is lost
-                    check_consent(self._process)
+                    check_capturable(self._process)
                     self._process.send_signal(signal.SIGURG)
                     signalled = now
                 with contextlib.suppress(TimeoutError):

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mltop.collectors.nccl.known import KnownNccl
 from mltop.collectors.nccl.library import Versions
+from mltop.collectors.nccl.process import NcclProcess
 from mltop.model.nccl import NcclReading
 from mltop.model.process import ProcessKey
 
@@ -22,11 +22,11 @@ class NcclReadings(NamedTuple):
 class NcclCollector:
     def __init__(self) -> None:
         self._versions = Versions()
-        self._known: dict[ProcessKey, KnownNccl] = {}
+        self._known: dict[ProcessKey, NcclProcess] = {}
 
     def read(self, gpu_uuids: Mapping[ProcessKey, Sequence[str]]) -> NcclReadings:
         """Looks at the processes that are due, for a bounded time. The rest come first in the next read."""
-        known = self._known = {key: self._known.get(key) or KnownNccl(key, self._versions) for key in gpu_uuids}
+        known = self._known = {key: self._known.get(key) or NcclProcess(key, self._versions) for key in gpu_uuids}
         began = time.monotonic()
         for each in known.values():
             each.forget_calls()

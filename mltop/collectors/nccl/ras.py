@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from mltop.collectors.nccl.library import as_numbers
+from mltop.collectors.nccl.ras_rate_limit import RateLimit
 from mltop.collectors.nccl.ras_report import RasReport, parse_report
 from mltop.collectors.nccl.settings import as_integer
 from mltop.collectors.nccl.sockets import Listener, accepted_by, listeners
-from mltop.collectors.nccl.turns import Turns
 from mltop.model.nccl import NcclReading
 from mltop.model.process import Process
 from mltop.model.readings import SourceError
@@ -87,11 +87,11 @@ class RasClient:
         check_askable(target)
         port = f"{os.stat('/proc/self/ns/net').st_ino}:{target.port}"
         # Ranks that are not recognized as one job still share a port.
-        turns = Turns([target.id, port], APART_S)
-        turns.check()
+        rate_limit = RateLimit([target.id, port], APART_S)
+        rate_limit.check()
         try:
             server = self._find_calm_server(target)
-            with turns.take():
+            with rate_limit.take():
                 self._pause(BACK_OFF_S)
                 with _connect(target.pids, server) as connection:
                     report = parse_report(self._query(connection))

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from mltop.collectors.limits import CgroupLimits
+from mltop.collectors.cgroup_limits import CgroupLimits
 from mltop.collectors.processes.descendants import Descendants
 from mltop.collectors.processes.gpu_access import GpuPidCheck
-from mltop.collectors.processes.known import KnownProcess
 from mltop.collectors.processes.stat import Stat, read_cpu_wait_s, read_io, read_memory
 from mltop.collectors.processes.threads import read_threads
+from mltop.collectors.processes.tracked import TrackedProcess
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
 from mltop.model.units import ranges
@@ -44,7 +44,7 @@ class ProcessCollector:
         self._rank_variables = rank_variables
         self._limits = CgroupLimits(sysfs)
         self._descendants = Descendants()
-        self._known: dict[int, KnownProcess] = {}
+        self._known: dict[int, TrackedProcess] = {}
         self._gpu_check = GpuPidCheck()
         self._lineages: dict[int, tuple[int, ...]] = {}
         self.detailed_pids: Collection[int] = ()  # whose threads are read
@@ -83,12 +83,12 @@ class ProcessCollector:
         found, now = {}, time.monotonic()
         for pid in psutil.pids():
             try:
-                known = self._known.get(pid) or KnownProcess(pid)
+                known = self._known.get(pid) or TrackedProcess(pid)
                 if known.examine_at <= now:
                     try:
                         known.examine(self._libraries)
                     except ProcessLookupError:
-                        (known := KnownProcess(pid)).examine(self._libraries)
+                        (known := TrackedProcess(pid)).examine(self._libraries)
                 found[pid] = known
             except OSError:
                 continue  # it has just ended, or /proc hides it

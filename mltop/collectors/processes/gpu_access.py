@@ -6,7 +6,7 @@ Many drivers list the host's PIDs, which inside a container can belong to an unr
 import os
 
 from mltop.collectors.descriptors import held_by
-from mltop.collectors.processes.known import KnownProcess
+from mltop.collectors.processes.tracked import TrackedProcess
 
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost")
 _CONTROL_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -24,7 +24,7 @@ class GpuPidCheck:
     def begin_tick(self) -> None:
         self._has_devices = any(map(os.path.exists, _CONTROL_NODES))
 
-    def accepts(self, known: KnownProcess) -> bool:
+    def accepts(self, known: TrackedProcess) -> bool:
         if known.holds_gpu:
             return True
         if not self._has_devices:
@@ -32,7 +32,7 @@ class GpuPidCheck:
         holds = self._look(known)
         return self._on_host if holds is None else holds
 
-    def _look(self, known: KnownProcess) -> bool | None:
+    def _look(self, known: TrackedProcess) -> bool | None:
         """Whether it has a GPU device open. None for another user's process."""
         try:
             known.holds_gpu = any(target.startswith(_DEVICES) for _, target in held_by(known.pid))

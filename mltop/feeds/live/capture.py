@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from mltop.analysis.capture.summary import merge_captures, summarize
 from mltop.collectors.capture.request import Request
-from mltop.collectors.processes.known import KnownProcess
-from mltop.collectors.traces.opening import read_trace
+from mltop.collectors.processes.tracked import TrackedProcess
+from mltop.collectors.traces.reader import read_trace
 from mltop.model.capture import CAPTURE_DEFAULT_S, Capture, CapturedProcess
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import SourceError
@@ -40,7 +40,7 @@ class _Part:
     def arm(self) -> None:
         pid, start_time = self._key
         try:
-            known = KnownProcess(pid)
+            known = TrackedProcess(pid)
             process = known.handle if known.start_time == start_time else None
         except (OSError, psutil.NoSuchProcess):
             process = None

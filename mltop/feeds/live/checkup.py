@@ -15,7 +15,7 @@ from mltop.analysis.gpus.cross_check import cross_check
 from mltop.collectors.dcgm import DcgmCollector
 from mltop.collectors.nvidia_smi import TIMEOUT_S, Figures, read_nvidia_smi
 from mltop.collectors.stacks.ptrace import find_obstacle, read_rights, sudo_command
-from mltop.collectors.stacks.trial import try_sampling
+from mltop.collectors.stacks.self_test import try_sampling
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.live.feed import LiveFeed
 from mltop.feeds.live.machine import MachineOptions

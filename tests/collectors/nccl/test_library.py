@@ -3,7 +3,7 @@ import pwd
 
 import pytest
 
-from mltop.collectors.nccl import known
+from mltop.collectors.nccl import process as nccl_process
 from mltop.collectors.nccl.settings import parse_conf
 from tests import needs
 from tests.standin import nccl
@@ -54,9 +54,9 @@ async def test_a_library_that_is_loaded_later_is_found(node, tmp_path):
 
 
 async def test_the_maps_are_read_again_only_when_code_was_loaded(node, monkeypatch):
-    reads, read = [], known.read_mappings
-    monkeypatch.setattr(known, "read_mappings", lambda pid: reads.append(pid) or read(pid))
-    monkeypatch.setattr(known, "_LONGEST_PAUSE_S", 0)
+    reads, read = [], nccl_process.read_mappings
+    monkeypatch.setattr(nccl_process, "read_mappings", lambda pid: reads.append(pid) or read(pid))
+    monkeypatch.setattr(nccl_process, "_LONGEST_PAUSE_S", 0)
     rank = node.start()
     watch = node.watch(rank)
     for _ in range(3):

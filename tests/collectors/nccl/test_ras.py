@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from mltop.collectors.nccl import ras, turns
+from mltop.collectors.nccl import ras, ras_rate_limit
 from tests import needs
 from tests.running import free_port
 from tests.standin.nccl import RDMA_START, communicator, info, library, report
@@ -16,7 +16,7 @@ QUERY = ["CLIENT PROTOCOL 2", "SET FORMAT json", "STATUS"]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    monkeypatch.setattr(turns, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(ras_rate_limit, "FOLDER", str(tmp_path))
     monkeypatch.setattr(ras, "CALM_S", 0)
 
 

@@ -16,7 +16,7 @@ _PREFIX = "mltop-ras-"
 _KEEP_S = 600
 
 
-class Turns:
+class RateLimit:
     """Each subject, a job or a port, has an empty file for each user. Its time is that of the last query."""
 
     def __init__(self, subjects: Sequence[str], apart_s: float) -> None:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import psutil
 
-from mltop.collectors.limits import CgroupLimits
+from mltop.collectors.cgroup_limits import CgroupLimits
 from mltop.collectors.sysfs import read_text
 
 _LEAST_SHARE = 0.9  # to stop, PyTorch's profiler takes eight times what it holds
 
 
-class Room:
+class FreeMemoryWatch:
     """It is shared with the other ranks, and so their profilers count too."""
 
     def __init__(self, pid: int) -> None:

@@ -18,7 +18,7 @@ _MARK = re.compile(rb"^\S+ ([-r])--p .*/mltop/hook/sitecustomize\.py(?: \(delete
 _FRAMEWORK = re.compile(rb"/libtorch|/jaxlib/|/libtensorflow|_pywrap_tensorflow")
 
 
-def check_consent(process: psutil.Process) -> None:
+def check_capturable(process: psutil.Process) -> None:
     """Raises SourceError unless it is ours, and the hook is what would get the signal."""
     if process.uids().effective != os.geteuid():
         user = process.username()

@@ -25,7 +25,7 @@ _LONGEST_PAUSE_S = 10
 _STARTUP_S = 60
 
 
-class KnownProcess:
+class TrackedProcess:
     """Raises OSError or psutil.Error once the process has ended, even where another has its PID."""
 
     def __init__(self, pid: int) -> None:

@@ -24,7 +24,7 @@ _TORCH_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
 _MOST_THREADS = 1024
 
 
-class KnownNccl:
+class NcclProcess:
     def __init__(self, key: ProcessKey, versions: Versions) -> None:
         self._pid, self._started = key[0], key[1].timestamp()
         self._born_at = time.monotonic() - max(time.time() - self._started, 0)  # the wall clock can be set back

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mltop.collectors import limits
-from mltop.collectors.limits import CgroupLimits
+from mltop.collectors import cgroup_limits
+from mltop.collectors.cgroup_limits import CgroupLimits
 from tests.pretenders import Pretenders
 from tests.running import process, snapshot
 
@@ -103,7 +103,7 @@ def test_files_that_make_no_sense_leave_their_figure_unknown(tree):
 
 @pytest.mark.parametrize(("refresh_s", "limit"), [(3600, 4 * GIB), (0, 8 * GIB)])
 def test_usage_is_read_on_every_tick_and_limits_now_and_then(tree, monkeypatch, refresh_s, limit):
-    monkeypatch.setattr(limits, "_REFRESH_S", refresh_s)
+    monkeypatch.setattr(cgroup_limits, "_REFRESH_S", refresh_s)
     tree.memory("/job", 4 * GIB)
     tree.read("/job")
     tree.memory("/job", 8 * GIB, used=GIB)
