@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from mltop.analysis.gpus.joining import join_gpus
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.launchers import Master
 from mltop.analysis.jobs.tracker import JobTracker
 from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, OwnRates, host_rate, own_rates
@@ -13,6 +12,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.rates import Count, Rates, RowRates
 from mltop.analysis.selection import SlurmScope
 from mltop.model.arithmetic import rounded
+from mltop.model.job import Master
 from mltop.model.link import Link
 from mltop.model.process import OsThread, Process, ProcessKey
 from mltop.model.readings import ProcessReading, Readings, ThreadReading

@@ -17,7 +17,7 @@ import click
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports
+from mltop.diagnosis.gathering import gather_findings, gather_transports
 from mltop.feeds.feed import FeedError, RoundFeed
 from mltop.model.snapshot import Round
 from mltop.model.text import printable

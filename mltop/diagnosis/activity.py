@@ -3,13 +3,12 @@
 import re
 from operator import attrgetter
 
-from mltop.analysis.profile.calls import without_comment
-from mltop.analysis.profile.stack_age import POLLING_LINE
 from mltop.diagnosis.device import IDLE_PCT
-from mltop.diagnosis.shares import MODEL, is_hook, share
 from mltop.diagnosis.team import Scene, Team
 from mltop.model.process import Process
 from mltop.model.profile import Op
+from mltop.model.shares import MODEL, is_hook, share
+from mltop.model.source_code import POLLING_LINE, without_comment
 
 # Where a rank waits for its peers. DDP does so in backward, and a GPU job wherever it waits for its device.
 PEER_WAITS = ("communication", "sync", "transfer", "backward")

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from mltop.diagnosis.device import figure, together
 from mltop.diagnosis.peers import blocked_in_backward
-from mltop.diagnosis.shares import DEVICE_WAITS, MODEL, at_least, share, steady, top_op
 from mltop.diagnosis.team import Suspect, Team
 from mltop.diagnosis.words import at, name, subject, their
 from mltop.model.arithmetic import mean, total
 from mltop.model.finding import Evidence
 from mltop.model.profile import PAUSES, Op
+from mltop.model.shares import DEVICE_WAITS, MODEL, lower_bound, recurring_share, share, top_op
 from mltop.model.units import plural
 
 _LEAST_PCT, _LEAST_HIDDEN_PCT = 40, 50
@@ -67,11 +67,13 @@ def _hosts_wait(team: Team) -> _Waiting | None:
         if hidden > seen:
             moving_data = (team.mean(process, "gloo_cpu_pct") or 0) >= _BUSY_GLOO_PCT
             least = _LEAST_MOVING_PCT if moving_data else _LEAST_HIDDEN_PCT
-            enough = _reaches(team, at_least(profile, seen + hidden), least)
+            enough = _reaches(team, lower_bound(profile, seen + hidden), least)
             enough = enough and profile.longest_stay_s < profile.window_s / 2
         else:
             enough = _reaches(
-                team, min(at_least(profile, seen + hidden), 2 * steady(profile, "communication")), _LEAST_PCT
+                team,
+                min(lower_bound(profile, seen + hidden), 2 * recurring_share(profile, "communication")),
+                _LEAST_PCT,
             )
         if not enough:
             return None

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from mltop.diagnosis.cores import fills_its_cores, spare_cores
 from mltop.diagnosis.device import figure
-from mltop.diagnosis.shares import by_site, merged, share, top_op
 from mltop.diagnosis.team import Team
 from mltop.model.arithmetic import mean
 from mltop.model.finding import Evidence
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
+from mltop.model.shares import by_site, merge_by_site, share, top_op
 
 _BUSY_PCT, _COMPUTING_PCT = 50, 60
 _SPARE_CORES = 0.5
@@ -73,10 +73,10 @@ def _in_threads(process: Process, profile: Profile, waiting: Op | None) -> Op | 
         return None
     tops = (each.top_op for each in profile.threads[1:])
     ops = [op for op in tops if op.site and op.site != waiting.site and op.pct >= _BUSY_PCT / 2]
-    if found := merged((op for op in ops if op.phase == "data"), 1):
+    if found := merge_by_site((op for op in ops if op.phase == "data"), 1):
         return found[0]
     # No rule knows a thread of the user's own making. If there is only one that could fill the queue, it does.
-    found = merged((op for op in ops if op.phase == "other"), 1)
+    found = merge_by_site((op for op in ops if op.phase == "other"), 1)
     return found[0] if len(found) == 1 and waiting.name.endswith(_HANDOVERS) and not process.workers else None
 
 

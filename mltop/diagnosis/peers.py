@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from mltop.diagnosis.device import Device
 from mltop.diagnosis.loading import Loading, explain_loading
-from mltop.diagnosis.shares import share
 from mltop.diagnosis.team import Team
 from mltop.model.finding import Evidence
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
+from mltop.model.shares import asleep_in_backward, share
 
 NOTABLE_POINTS = 5
 # Whether a figure reaches a threshold, which is lower for a finding that stands.
@@ -81,9 +81,3 @@ def main_ready_pct(team: Team, process: Process) -> float | None:
     running = team.mean(process, "main_cpu_pct")
     running = team.mean(process, "cpu_pct") if running is None else running
     return None if running is None else running + (team.mean(process, "main_wait_pct") or 0)
-
-
-def asleep_in_backward(profile: Profile, ready_pct: float) -> float:
-    """`ready_pct` is the time for which the thread runs, or waits for a core."""
-    waiting = sum(op.pct for op in profile.ops if op.phase == "backward" and op.source == "rule")
-    return max(waiting - max(ready_pct - share(profile, "forward", "optimizer"), 0), 0)

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.analysis.jobs.grouping import rank_order
 from mltop.diagnosis.activity import works
 from mltop.diagnosis.device import Device, figure
 from mltop.diagnosis.loading import explain_loading
-from mltop.diagnosis.shares import DEVICE_WAITS, MODEL, at_least, share, top_op
 from mltop.diagnosis.team import Suspect, Team
 from mltop.diagnosis.words import at, subject, their
 from mltop.model.finding import Evidence
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile, Recurrence
+from mltop.model.rank_groups import rank_order
+from mltop.model.shares import DEVICE_WAITS, MODEL, lower_bound, share, top_op
 from mltop.model.units import duration, plural
 
 _LEAST_PCT = {"data": 25, "checkpoint": 15, "logging": 20, "compile": 10}
@@ -147,7 +147,7 @@ def _find_bound(team: Team, kind: str, phase: str) -> list[_Bound]:
             continue
         device = team.device(process, again.window_s)
         again = replace(again, pct=again.pct + _own_copies(profile, phase, device))
-        if not team.reaches(kind, min(at_least(profile, again.pct), 2 * again.steady_pct), least):
+        if not team.reaches(kind, min(lower_bound(profile, again.pct), 2 * again.steady_pct), least):
             continue
         if device is None:
             exposed = phase == "compile" or not _hidden_on_cpu(team, process, profile)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from mltop.diagnosis.activity import PEER_WAITS
 from mltop.diagnosis.device import BUSY_PCT, IDLE_PCT
-from mltop.diagnosis.shares import MODEL, is_hook
 from mltop.model.finding import Standstill
 from mltop.model.process import Process
 from mltop.model.profile import Op
+from mltop.model.shares import MODEL, is_hook
 
 AFTER_EXIT = (
     "The job cannot go on, and holds its resources until a timeout. Find the cause in that rank's output, or with "

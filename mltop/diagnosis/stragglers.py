@@ -7,11 +7,11 @@ from statistics import median_high
 
 from mltop.diagnosis.device import Device, figure, together
 from mltop.diagnosis.peers import NOTABLE_POINTS, Rank, Reaches, Verdict, is_peer_wait, one_wait, ranks_of
-from mltop.diagnosis.shares import MODEL, by_site, margin, share, steady, top_hook
 from mltop.diagnosis.slower_gpu import find_slower_gpu
 from mltop.diagnosis.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.diagnosis.words import PHASE_WORDS, WITH_STACKS, at, others_wait, subject, their
 from mltop.model.profile import PAUSES, Op, Profile
+from mltop.model.shares import MODEL, by_site, margin, recurring_share, share, top_hook
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS = 17, 20, 10
 _UNSEEN_GAP_POINTS = 30  # where it is unknown whether the GPU runs dry
@@ -152,7 +152,7 @@ def _judge_host(ranks: Sequence[Rank], gaps: dict[int, float], window_s: float) 
         pct, what = share(worst.profile, op.phase), PHASE_WORDS.get(op.phase, op.phase)
         if op.phase == "logging" and worst.process.rank == 0:
             return None  # rank 0 logs by design, and `logging_bound` says when that is too much
-        if op.phase in _HOST_PHASES and steady(worst.profile, op.phase) < _GAP_POINTS / 2:
+        if op.phase in _HOST_PHASES and recurring_share(worst.profile, op.phase) < _GAP_POINTS / 2:
             # No step has come since, or it was one pause. Rank 0 often prepares data while the others wait.
             waited_s = min((each.unchanged_s for each in theirs), default=0)
             if waited_s < 0.75 * window_s:

@@ -8,7 +8,6 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
-from mltop.analysis.jobs.grouping import rank_order
 from mltop.diagnosis.device import Device, measure
 from mltop.diagnosis.past import Lifelong, Past
 from mltop.diagnosis.pipelines import are_stages
@@ -19,6 +18,7 @@ from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
+from mltop.model.rank_groups import rank_order
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import said_of
 

@@ -8,13 +8,13 @@ from mltop.diagnosis.activity import is_idle
 from mltop.diagnosis.device import BUSY_PCT
 from mltop.diagnosis.memory import GROWTH_WATCH_S
 from mltop.diagnosis.past import MEMORY_STEP_S
-from mltop.diagnosis.shares import by_site, share
 from mltop.diagnosis.stalls import SHORTEST_S, serves, standstill_s
 from mltop.diagnosis.team import Scene, Suspect, Team
 from mltop.diagnosis.words import OTHER_NODES, capital, inside, name
 from mltop.model.finding import KINDS, Unchecked
 from mltop.model.process import Process
 from mltop.model.profile import NO_FRAMES, Op, Profile
+from mltop.model.shares import by_site, share
 from mltop.model.units import duration, numbered, plural, said_of, short_site
 
 _Gap = tuple[Sequence[str], str]

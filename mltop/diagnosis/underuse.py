@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from mltop.diagnosis.activity import is_idle
 from mltop.diagnosis.device import BUSY_PCT, IDLE_PCT, Device, figure, together
-from mltop.diagnosis.shares import DEVICE_WAITS, MODEL, margin, share, steady, top_hook, top_op
 from mltop.diagnosis.team import SHORTEST_WINDOW_S, Suspect, Team
 from mltop.diagnosis.words import at, name, subject
 from mltop.model.process import Process
 from mltop.model.profile import PAUSES, Profile
+from mltop.model.shares import DEVICE_WAITS, MODEL, margin, recurring_share, share, top_hook, top_op
 
 _LEAST_IDLE_PCT = 30
 _FEW_SMS_PCT = 30
@@ -93,7 +93,7 @@ def _unexplained_idle(profile: Profile, device: Device) -> float:
     if device.idle_pct is None or not share(profile, *MODEL, *DEVICE_WAITS):
         return 0
     idle_pct = device.idle_pct if device.usual_util_pct is None else min(device.idle_pct, 100 - device.usual_util_pct)
-    once = max(share(profile, "other") - 1.5 * steady(profile, "other"), 0)
+    once = max(share(profile, "other") - 1.5 * recurring_share(profile, "other"), 0)
     explained = share(profile, *PAUSES, "data", "logging", "communication", "idle") + once
     launches = (device.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= 50
     if profile.longest_stay_s > profile.window_s / 2 and not launches:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_unchecked
+from mltop.diagnosis.gathering import gather_findings, gather_unchecked
 from mltop.diagnosis.unchecked import NO_JOB
 from mltop.diagnosis.words import capital, job_name, name
 from mltop.model.arithmetic import mean

@@ -1,7 +1,14 @@
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from mltop.model.nccl import Ras
 from mltop.model.record import Record, doc
+
+
+class Master(NamedTuple):
+    """Where a job's ranks meet, as this host was told. Other hosts may know the address under another name."""
+
+    address: str | None  # None for loopback
+    port: str  # a hash of it, and of whatever else names the job
 
 
 class Job(Record, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from mltop.diagnosis.cluster.gathering import gather_transports, gather_unchecked
+from mltop.diagnosis.gathering import gather_transports, gather_unchecked
 from mltop.model.link import Link
 from mltop.model.process import TcpPeer
 from mltop.model.snapshot import Source

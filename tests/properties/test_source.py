@@ -5,8 +5,9 @@ import ast
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.profile.calls import name_op, without_comment
+from mltop.analysis.profile.calls import name_op
 from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.model.source_code import without_comment
 from tests.properties.generators import foreign_text, pieces
 
 strings = pieces("a", "#", "fake(", " ", "'", '"', "\\", most=4).map(repr)

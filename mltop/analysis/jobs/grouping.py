@@ -59,10 +59,6 @@ def assign_roles(
     return tuple(arranged[pid] for pid in sorted(arranged))
 
 
-def rank_order(process: Process) -> tuple[int, int]:
-    return process.rank or 0, process.pid
-
-
 def _bereft(
     earlier: Collection[Process],
     readings: Mapping[int, ProcessReading],

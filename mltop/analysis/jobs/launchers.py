@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from mltop.model.job import Master
 from mltop.model.text import valid
 
 
@@ -16,13 +17,6 @@ class Block(NamedTuple):
 
     ranks: range
     certain: bool  # that they are
-
-
-class Master(NamedTuple):
-    """Where a job's ranks meet, as this host was told. Other hosts may know the address under another name."""
-
-    address: str | None  # None for loopback
-    port: str  # a hash of it, and of whatever else names the job
 
 
 class Membership(NamedTuple):

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
 
-from mltop.analysis.jobs.grouping import rank_order
 from mltop.analysis.network.links import OwnRates
 from mltop.model.arithmetic import whole
 from mltop.model.job import Job
 from mltop.model.link import Link, LinkUser
 from mltop.model.process import Process
+from mltop.model.rank_groups import rank_order
 
 
 def find_jobs(processes: Sequence[Process], links: Sequence[Link], own: OwnRates) -> tuple[Job, ...]:

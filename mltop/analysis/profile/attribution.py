@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mltop.analysis.profile.calls import name_op, without_comment
+from mltop.analysis.profile.calls import name_op
 from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.ruleset import Rule, RuleSet, names_function
 from mltop.model.profile import NO_FRAMES, PHASES
 from mltop.model.readings import Frame, SourceLines, shown
 from mltop.model.secrets import MASK, mask_source
+from mltop.model.source_code import without_comment
 
 # The innermost rule wins, except that these phases keep what is nested in them.
 _ALL = frozenset(PHASES)

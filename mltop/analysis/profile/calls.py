@@ -5,8 +5,8 @@ import keyword
 import re
 
 from mltop.analysis.profile.ruleset import RuleSet, matches
+from mltop.model.source_code import STRING_OR_COMMENT
 
-_STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|#.*""")
 _CALL = re.compile(r"(?<!\w)(?P<owner>\bself\.|\.)?(?P<name>[^\W\d]\w*)\(|\.(?P<method>[^\W\d]\w*)\(")
 # Only between two operands, which leaves out `*args`, `-1` and decorators.
 _OPERATOR = re.compile(r"(?<=[\w)\]]) ?(\*\*|[-+*/@])=? ?(?=[\w(])")
@@ -14,13 +14,9 @@ _OPERATORS = {"@": "matmul", "+": "add", "-": "sub", "*": "mul", "/": "div", "**
 _NOT_OPS = {*keyword.kwlist, *dir(builtins)} - {"print", "open", "sum", "sorted"}
 
 
-def without_comment(line: str) -> str:
-    return _STRING_OR_COMMENT.sub(lambda found: found[1] or "", line)
-
-
 def name_op(line: str, ruleset: RuleSet, *, tensors: bool) -> str | None:
     """The likeliest of the calls on the line. Operators count only where the operands are taken to be `tensors`."""
-    code = _STRING_OR_COMMENT.sub("''", line)
+    code = STRING_OR_COMMENT.sub("''", line)
     if code.startswith(("def ", "async def ", "class ")):
         return None
     # `self.layer(x)` would have a frame of its own if it were the call that is running.

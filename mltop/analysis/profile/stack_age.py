@@ -1,16 +1,13 @@
 """For how long a thread's stack has not changed."""
 
 import math
-import re
 from collections import deque
 from collections.abc import Iterable
 
 from mltop.analysis.profile.attribution import Attribution
-from mltop.analysis.profile.calls import without_comment
 from mltop.model.readings import Frame, SourceLines, Span
+from mltop.model.source_code import POLLING_LINE, without_comment
 
-# The lines of a loop that only polls.
-POLLING_LINE = re.compile(r"(while\b.*:\s*)?(pass|continue|[\w.]*sleep\(.*)\s*$|while\b.*:\s*$")
 # A library that waits wakes up now and then, to look at its timeout.
 _WAKING_SHARE = 0.05
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mltop.analysis.profile.attribution import Attribution, Attributor
-from mltop.analysis.profile.calls import without_comment
 from mltop.analysis.profile.ruleset import names_function
 from mltop.model.readings import Frame, SourceLines, Span, loop_around
+from mltop.model.source_code import without_comment
 
 # A line that polls, and the one that it sleeps on.
 _MOST_STACKS = 3

@@ -5,12 +5,12 @@ These types travel between hosts, so a change to them, `Device`, `Loading` or `M
 
 from collections.abc import Iterable, Iterator
 
-from mltop.analysis.jobs.launchers import Master
 from mltop.diagnosis import stalls
 from mltop.diagnosis.device import Device
 from mltop.diagnosis.loading import Loading
 from mltop.diagnosis.peers import main_ready_pct, ranks_of
 from mltop.diagnosis.team import Scene, Suspect, Team
+from mltop.model.job import Master
 from mltop.model.process import Process
 from mltop.model.profile import Op
 from mltop.model.record import Record

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from mltop.diagnosis.cluster.crew import Crew
-from mltop.diagnosis.cluster.gathering import place_of
 from mltop.diagnosis.cluster.stalls import reconsider
+from mltop.diagnosis.gathering import place_of
 from mltop.diagnosis.ranking import absorb, explains
 from mltop.diagnosis.stragglers import UP_THE_JOB
 from mltop.diagnosis.team import Suspect

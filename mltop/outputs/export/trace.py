@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from mltop import __version__
-from mltop.diagnosis.cluster.gathering import gather_findings
+from mltop.diagnosis.gathering import gather_findings
 from mltop.model.codec import encode
 from mltop.model.finding import Finding
 from mltop.model.profile import Profile, StackFrame, TimedStack

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports
+from mltop.diagnosis.gathering import gather_findings, gather_transports
 from mltop.model.arithmetic import total
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu

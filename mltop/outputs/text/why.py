@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports, gather_unchecked, place_of
 from mltop.diagnosis.device import BUSY_PCT
-from mltop.diagnosis.shares import by_site
+from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked, place_of
 from mltop.diagnosis.verdict import Job, find_jobs, judge
 from mltop.diagnosis.words import capital, name
 from mltop.model.arithmetic import mean
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process
 from mltop.model.profile import PHASES
+from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.units import duration, estimate, numbered, percent, plural
 from mltop.views.findings import finding_lines, unchecked_lines

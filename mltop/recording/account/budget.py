@@ -11,13 +11,13 @@ from statistics import median_low
 from typing import NamedTuple
 
 from mltop.diagnosis.device import BUSY_PCT, Device
-from mltop.diagnosis.peers import asleep_in_backward
 from mltop.model.arithmetic import mean
 from mltop.model.exits import EXITED
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.profile import Op
 from mltop.model.run import BUDGET
+from mltop.model.shares import asleep_in_backward
 
 # Long enough for the most delayed rank not to be chosen by chance, and short enough for that rank to change.
 _BLOCK_S, _LONGEST_BLOCK_S = 60, 600

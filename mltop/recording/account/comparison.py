@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.shares import DEVICE_WAITS, MODEL
 from mltop.model.arithmetic import to_digits
 from mltop.model.comparison import Change, Comparison
 from mltop.model.profile import LIVE_WINDOW_S, PAUSES, PHASES
 from mltop.model.run import Run
+from mltop.model.shares import DEVICE_WAITS, MODEL
 from mltop.model.units import plural
 from mltop.recording.account.buckets import Bucket
 from mltop.recording.account.change_summary import number, summarize

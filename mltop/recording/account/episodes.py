@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.cluster.gathering import merge_findings
+from mltop.diagnosis.gathering import merge_findings
 from mltop.model.finding import Finding
 from mltop.model.run import JobRun, Member, Run
 from mltop.model.snapshot import Round

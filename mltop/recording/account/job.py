@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.shares import MODEL
 from mltop.model.arithmetic import mean, to_digits, total
 from mltop.model.exits import EXITED
 from mltop.model.finding import Finding
@@ -17,6 +16,7 @@ from mltop.model.process import Process
 from mltop.model.profile import PAUSES, PHASES, Profile
 from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.run import JobRun, Member
+from mltop.model.shares import MODEL
 from mltop.recording.account.buckets import Bucket, Buckets
 from mltop.recording.account.budget import Budget, Contribution
 from mltop.recording.account.gaps import gap_of, without_samples_in

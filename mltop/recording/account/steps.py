@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mltop.diagnosis.shares import share
 from mltop.model.process import Process
 from mltop.model.profile import PAUSES, Profile
+from mltop.model.shares import share
 from mltop.recording.account.buckets import Bucket
 from mltop.recording.account.members import STANDING_S
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.cluster.gathering import gather_unchecked
+from mltop.diagnosis.gathering import gather_unchecked
 from mltop.diagnosis.stalls import SHORTEST_S
 from mltop.model.exits import EXITED
 from mltop.model.finding import KINDS, Unchecked

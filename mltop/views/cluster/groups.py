@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from mltop.diagnosis.shares import margin
 from mltop.model.arithmetic import mean
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.profile import Op
+from mltop.model.shares import margin
 from mltop.model.units import duration, estimate, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.cluster.teams import Member, Team, mean_phases

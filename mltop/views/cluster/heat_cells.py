@@ -4,10 +4,9 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
-from mltop.diagnosis.peers import asleep_in_backward
-from mltop.diagnosis.shares import DEVICE_WAITS, share
 from mltop.model.gpu import Gpu
 from mltop.model.process import SERVERS, Process, ProcessKey
+from mltop.model.shares import DEVICE_WAITS, asleep_in_backward, share
 from mltop.model.snapshot import Round
 from mltop.model.units import byte_rate, estimate, percent, size
 from mltop.views.cluster.teams import Member, Team

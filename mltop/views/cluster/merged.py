@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
 from mltop.model.arithmetic import mean, total
 from mltop.model.gpu import Gpu
 from mltop.model.hosts import host_ranges

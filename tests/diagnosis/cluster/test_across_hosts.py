@@ -1,7 +1,7 @@
 import pytest
 
-from mltop.analysis.jobs.launchers import Master
-from mltop.diagnosis.cluster.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.model.job import Master
 from mltop.model.process import OsThread
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.cluster.simulated import findings, play, sole, why
