@@ -9,7 +9,7 @@ from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, OwnRates, host_rate, own_rates
 from mltop.analysis.network.traffic import find_jobs
 from mltop.analysis.profile.ruleset import RuleSet
-from mltop.analysis.rates import Count, Rates, RowRates
+from mltop.analysis.rates import Rates
 from mltop.analysis.selection import SlurmScope
 from mltop.model.arithmetic import rounded
 from mltop.model.job import Master
@@ -26,8 +26,8 @@ class Assembler:
         self._jobs = JobTracker(ruleset.loader_names, attachment, slurm)
         self._links = Links()
         self._connections = Connections()
-        self._process_rates: RowRates[tuple[ProcessKey, int | None]] = RowRates()  # a thread's are under its id
-        self._period_rates: Rates[tuple[str, str]] = Rates()
+        self._process_rates: Rates[tuple[ProcessKey, int | None]] = Rates()  # a thread's are under its id
+        self._period_rates: Rates[str] = Rates()
         self._host_cpu: Rates[str] = Rates()
         self._previous_now: float | None = None
 
@@ -64,12 +64,12 @@ class Assembler:
 
         def thread_with_rates(reading: ProcessReading, thread: ThreadReading) -> OsThread:
             key = reading.process.key, thread.thread.tid
-            cpu, wait = self._process_rates.follow(key, reading.read_at, (thread.cpu_s, thread.cpu_wait_s))
+            cpu, wait = self._process_rates.update(key, reading.read_at, (thread.cpu_s, thread.cpu_wait_s))
             return replace(thread.thread, cpu_pct=rounded(cpu, 100), cpu_wait_pct=_share_pct(wait))
 
         def with_rates(each: ProcessReading) -> Process:
             times = each.cpu_s, each.children_cpu_s, each.cpu_wait_s
-            cpu, children, wait, disk, read, write = self._process_rates.follow(
+            cpu, children, wait, disk, read, write = self._process_rates.update(
                 (each.process.key, None),
                 each.read_at,
                 (*times, each.disk_read_bytes, each.read_bytes, each.write_bytes),
@@ -92,15 +92,13 @@ class Assembler:
     def _throttled(self, readings: tuple[ProcessReading, ...]) -> dict[str, float]:
         """The share of each cgroup's periods in which its quota ran out, where that is known."""
         groups = {each.group: each for reading in readings for each in reading.quota_periods}
-        rates = self._period_rates.update(
-            {(group, "elapsed"): Count(each.elapsed, each.read_at) for group, each in groups.items()}
-            | {(group, "throttled"): Count(each.throttled, each.read_at) for group, each in groups.items()}
-        )
-        return {
-            group: elapsed and throttled / elapsed
-            for group in groups
-            if (elapsed := rates[group, "elapsed"]) is not None and (throttled := rates[group, "throttled"]) is not None
-        }
+        self._period_rates.begin_tick()
+        shares = {}
+        for group, periods in groups.items():
+            elapsed, throttled = self._period_rates.update(group, periods.read_at, (periods.elapsed, periods.throttled))
+            if elapsed is not None and throttled is not None:
+                shares[group] = elapsed and throttled / elapsed
+        return shares
 
     def _host(self, readings: Readings, links: tuple[Link, ...], own: OwnRates) -> Host:
         host = Host(
@@ -112,7 +110,8 @@ class Assembler:
         )
         if (reading := readings.host) is None:
             return host
-        busy = self._host_cpu.update({"busy": Count(reading.cpu_busy_s, reading.cpu_total_s)})["busy"]
+        self._host_cpu.begin_tick()
+        (busy,) = self._host_cpu.update("busy", reading.cpu_total_s, (reading.cpu_busy_s,))
         return replace(
             host,
             cpu_pct=_share_pct(busy),

@@ -1,57 +1,29 @@
-"""Rates from counters."""
+"""Turns counters that only grow into rates."""
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
-
-
-class Count(NamedTuple):
-    total: float | None
-    read_at: float
-
-
-def rate(before: Count, after: Count) -> float | None:
-    """Unknown when the counter went backwards: it was reset or it wrapped, and nothing tells which."""
-    if before.total is None or after.total is None or after.total < before.total or after.read_at <= before.read_at:
-        return None
-    return (after.total - before.total) / (after.read_at - before.read_at)
-
-
-class Rates(Generic[Key]):
-    """Follows a set of counters from tick to tick. One that was not read again keeps its rate."""
-
-    def __init__(self) -> None:
-        self._counts: Mapping[Key, Count] = {}
-        self._rates: dict[Key, float | None] = {}
-
-    def update(self, counts: Mapping[Key, Count]) -> dict[Key, float | None]:
-        self._rates = {key: self._rate(key, count) for key, count in counts.items()}
-        self._counts = counts
-        return self._rates
-
-    def _rate(self, key: Key, count: Count) -> float | None:
-        before = self._counts.get(key)
-        if before is None:
-            return None
-        return self._rates[key] if before == count else rate(before, count)
-
-
 Row = tuple[float | None, ...]
 
 
-class RowRates(Generic[Key]):
-    """As `Rates`, for counters that are read together. With thousands of them, that takes a third of the time."""
+class Rates(Generic[Key]):
+    """Remembers the previous tick's counters. Each key has a row of counters that are read together."""
 
     def __init__(self) -> None:
-        self._before: dict[Key, tuple[float, Row, Row]] = {}
+        self._before: dict[Key, tuple[float, Row, Row]] = {}  # read time, totals and rates
         self._now: dict[Key, tuple[float, Row, Row]] = {}
 
     def begin_tick(self) -> None:
+        """Forget the keys that were not updated in the last tick."""
         self._before, self._now = self._now, {}
 
-    def follow(self, key: Key, read_at: float, totals: Row) -> Row:
+    def update(self, key: Key, read_at: float, totals: Row) -> Row:
+        """Return each counter's growth per second. A row that was not read again keeps its rates.
+
+        A counter that went backwards has no rate: it was reset or it wrapped, and nothing tells which.
+        """
         then, earlier, rates = self._before.get(key) or (math.inf, totals, ())
         if read_at != then:
             spent_s = read_at - then

@@ -1,33 +1,34 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.rates import Count, Rates, RowRates
+from mltop.analysis.rates import Rates
 from mltop.model.arithmetic import mean, total
+
+
+def tick(rates, **counters):
+    """Return the rates of counters that are each given as a total and its read time."""
+    rates.begin_tick()
+    return {key: rates.update(key, read_at, (count,))[0] for key, (count, read_at) in counters.items()}
 
 
 def test_a_rate_uses_the_sources_own_read_times():
     rates = Rates()
-    assert rates.update({"a": Count(100, 1.0)}) == {"a": None}
-    assert rates.update({"a": Count(150, 1.25)}) == {"a": 200}
-    assert rates.update({"a": Count(150, 1.25), "b": Count(9, 2)}) == {"a": 200, "b": None}, "a was not read again"
+    assert tick(rates, a=(100, 1.0)) == {"a": None}
+    assert tick(rates, a=(150, 1.25)) == {"a": 200}
+    assert tick(rates, a=(150, 1.25), b=(9, 2)) == {"a": 200, "b": None}, "a was not read again"
 
 
 @given(st.lists(st.tuples(st.none() | st.integers(0, 2**64), st.floats(0, 1e6))))
 def test_no_sequence_of_counts_gives_a_negative_rate(counts):
     rates = Rates()
-    assert all((rates.update({"a": Count(*count)})["a"] or 0) >= 0 for count in counts)
+    assert all((tick(rates, a=count)["a"] or 0) >= 0 for count in counts)
 
 
-@given(st.lists(st.tuples(st.none() | st.integers(0, 1000), st.integers(0, 5)), max_size=20))
-def test_counters_in_a_row_have_the_rates_that_each_has_alone(counts):
-    alone, together, totals = Rates(), RowRates(), {}
-    for counted, read_at in counts:
-        counted = totals.setdefault(read_at, counted)  # one read has one result
-        together.begin_tick()
-        assert together.follow("a", read_at, (counted, None)) == (
-            alone.update({"a": Count(counted, read_at)})["a"],
-            None,
-        )
+def test_a_counter_that_is_unknown_or_reset_costs_its_row_no_other_rate():
+    rates = Rates()
+    rates.update("a", 1, (10, None, 10))
+    rates.begin_tick()
+    assert rates.update("a", 3, (20, 20, 0)) == (5, None, None)
 
 
 def test_unknown_is_not_zero():

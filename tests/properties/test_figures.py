@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.rates import Count, Rates
+from mltop.analysis.rates import Rates
 from mltop.model import units
 from mltop.model.arithmetic import mean, total, whole
+from tests.analysis.test_rates import tick
 
 SCALES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "us": 1e-6, "ms": 1e-3, "s": 1}
 SCALES |= {f"{prefix}B/s": 1000**power for power, prefix in enumerate(["", *"kMGT"])}
@@ -20,11 +21,11 @@ steps = st.tuples(st.integers(0, 2**40), st.integers(1, 10**4))
 @given(st.integers(0, 2**64), st.lists(steps, min_size=1, max_size=6))
 def test_a_rate_is_growth_over_time_even_for_a_counter_near_its_end(count, growths):
     rates, time = Rates(), 0
-    assert rates.update({"tx": Count(count, time)}) == {"tx": None}
+    assert tick(rates, tx=(count, time)) == {"tx": None}
     for grown, eighths in growths:
         count, time = count + grown, time + eighths / 8
         expected = {"tx": pytest.approx(float(Fraction(8 * grown, eighths)))}
-        assert rates.update({"tx": Count(count, time)}) == expected == rates.update({"tx": Count(count, time)})
+        assert tick(rates, tx=(count, time)) == expected == tick(rates, tx=(count, time))
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("ab"), st.none() | st.integers(0, 5)), max_size=8))
@@ -32,7 +33,7 @@ def test_a_rate_is_unknown_exactly_after_a_gap_or_a_reset(ticks):
     rates = Rates()
     for time, (before, now) in enumerate(pairwise([{}, *ticks])):
         known = {key for key in now if None not in (before.get(key), now[key]) and now[key] >= before[key]}
-        found = rates.update({key: Count(count, time) for key, count in now.items()})
+        found = tick(rates, **{key: (count, time) for key, count in now.items()})
         assert found == {key: now[key] - before[key] if key in known else None for key in now}
 
 

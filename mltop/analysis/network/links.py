@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from mltop.analysis.network.health import WINDOW_S, HealthHistory
 from mltop.analysis.network.troubles import has_carried_traffic
-from mltop.analysis.rates import Count, Rates
+from mltop.analysis.rates import Rates
 from mltop.model.arithmetic import rounded, total, whole
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
 from mltop.model.readings import GpuPath, LinkReading, Readings
 
 Way = Literal["tx", "rx"]
+WAYS: tuple[Way, ...] = ("tx", "rx")
 OwnRates = Mapping[Way, Mapping[str, float | None]]
 
 # Bonds and EFA carry several times the speed that they state. Beyond that, the counter has jumped.
@@ -26,25 +27,24 @@ _JUMPED = "A byte counter was reset, wrapped or jumped, so this interval has no 
 
 class Links:
     def __init__(self) -> None:
-        self._rates: Rates[tuple[str, Way]] = Rates()
+        self._rates: Rates[str] = Rates()
         self._first_read_at: dict[tuple[str, Way], float] = {}
         self._health = HealthHistory()
         self._used_ports: dict[str, tuple[Link, float]] = {}
 
     def update(self, readings: Readings, gpus: Sequence[Gpu]) -> tuple[Link, ...]:
         readings = replace(readings, links=self._vanished(readings) + _read_together(readings.links))
-        counts: dict[tuple[str, Way], Count] = {}
-        for each in readings.links:
-            counts[each.link.name, "tx"] = Count(each.link.tx_bytes, each.read_at)
-            counts[each.link.name, "rx"] = Count(each.link.rx_bytes, each.read_at)
-        rates = self._rates.update(counts)
+        self._rates.begin_tick()
         self._first_read_at = {
-            key: self._first_read_at.get(key, count.read_at) for key, count in counts.items() if count.total is not None
+            (each.link.name, way): self._first_read_at.get((each.link.name, way), each.read_at)
+            for each in readings.links
+            for way in WAYS
+            if _has_counter(each.link, way)
         }
         names = {each.link.name for each in readings.links}
         links = []
         for each in readings.links:
-            link = self._with_rates(each, rates[each.link.name, "tx"], rates[each.link.name, "rx"])
+            link = self._with_rates(each)
             link = replace(link, parents=tuple(name for name in link.parents if name in names))
             if link.rdma and (holders := readings.rdma_holders.get(link.device)):
                 link = replace(link, users=holders.users, users_complete=holders.complete)
@@ -71,8 +71,9 @@ class Links:
         )
         return tuple(LinkReading(link=link, read_at=readings.now) for link in unknown)
 
-    def _with_rates(self, reading: LinkReading, tx: float | None, rx: float | None) -> Link:
+    def _with_rates(self, reading: LinkReading) -> Link:
         link = reading.link
+        tx, rx = self._rates.update(link.name, reading.read_at, (link.tx_bytes, link.rx_bytes))
         rates: dict[Way, float | None] = {"tx": _plausible(tx, link), "rx": _plausible(rx, link)}
         jumped = any(
             rate is None and self._first_read_at.get((link.name, way), reading.read_at) < reading.read_at
@@ -87,7 +88,7 @@ def own_rates(links: Sequence[Link]) -> OwnRates:
 
     IPoIB passes through an InfiniBand port's counters, and Soft-RoCE through an interface's.
     """
-    return {"tx": _own_rates(links, "tx"), "rx": _own_rates(links, "rx")}
+    return {way: _own_rates(links, way) for way in WAYS}
 
 
 def host_rate(links: Sequence[Link], own: OwnRates, way: Way, *, rdma: bool) -> float | None:
