@@ -66,6 +66,16 @@ def test_a_long_trace_that_is_truncated_or_damaged_far_from_its_start():
         assert refusal(content + more) == "is damaged: something follows its end."
 
 
+@pytest.mark.parametrize("ending", [b'"a\\"b', b'"a\\\\', b'"\\u00', b'"\\ud83d', b"tru", b"-", b"1.5e+", b"[1,\n "])
+def test_a_trace_that_ends_within_a_value_is_truncated(ending):
+    assert refusal(OPENING + b'{"name": ' + ending).startswith("is truncated")
+
+
+@pytest.mark.parametrize("ending", [b'1 "a\\\\"', b'"\\ud83d"}]}', b"tru}]}", b"1},]}"])
+def test_a_fault_near_the_end_is_damage(ending):
+    assert refusal(OPENING + b'{"name": ' + ending) == "is damaged: part of it is not valid JSON."
+
+
 def test_a_gzip_file_with_a_wrong_checksum():
     assert refusal(gzip.compress(small_trace().encode())[:-8] + bytes(8)) == "is damaged: it cannot be unpacked."
 

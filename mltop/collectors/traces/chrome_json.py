@@ -1,6 +1,7 @@
 """The JSON of a Chrome trace, decoded a batch of events at a time, with only the fields that Kineto's reader needs."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -16,6 +17,9 @@ _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _NAME = re.compile(r'("cat": "\w+",\s*"name": )"((?:(?!"cat": ).){,65536}?)"(?=,\s*"pid": )', re.DOTALL)
 _NO_NUMBER = re.compile(r'(?<=": )-?(inf|nan|Infinity|NaN)(?=\s*[,}])')
+# What a truncated file can end in: an open string, or part of an escape, a number or a keyword.
+_PARTIAL_TOKEN = re.compile(r'"[^"]*|\\?[\w.+-]*')
+_DECODE_ERRORS = (msgspec.DecodeError, ArithmeticError, RecursionError, UnicodeError)
 _ABSENT = msgspec.Raw()
 
 T = TypeVar("T")
@@ -57,14 +61,6 @@ class Malformed(Exception):
     """What is wrong. The caller knows whether that makes it a damaged trace, or no trace."""
 
 
-class _Unfinished(Exception):
-    pass
-
-
-class _Overlong(Exception):
-    pass
-
-
 # A float cannot hold the nanoseconds of a time since 1970.
 _PART, _BATCH = msgspec.json.Decoder(Part, float_hook=Decimal), msgspec.json.Decoder(list[Event], float_hook=Decimal)
 
@@ -74,18 +70,18 @@ def read_parts(chunks: Iterator[bytes]) -> Iterator[Part]:
     head, rest = _find_events(chunks)
     try:
         yield _decode(_PART, head + b"]}")
-    except (_Unfinished, _Overlong):
-        raise Malformed("its events are not at the top level") from None
+    except _DECODE_ERRORS:
+        raise Malformed("its header is not as PyTorch writes it") from None
     tried_bytes = 0
     for chunk in chunks:
         # Trying a huge event again after each chunk would take quadratic time.
         due = len(rest) >= 2 * tried_bytes or len(rest) + len(chunk) > LARGEST_EVENT_BYTES
-        # That place may lie within an event or after the last, and then what is before it does not decode.
+        # A cut within an event, or after the last, does not decode. Nor does damage, which `_last_part` reports.
         if due and (cut := _BETWEEN.search(chunk)):
             try:
                 yield Part(_decode(_BATCH, b"[%b%b}]" % (rest, chunk[: cut.start()])))
                 rest, chunk, tried_bytes = b"", chunk[cut.end() :], 0
-            except (_Unfinished, _Overlong):
+            except _DECODE_ERRORS:
                 tried_bytes = len(rest)
         if len(rest := rest + chunk) > LARGEST_EVENT_BYTES:
             with contextlib.suppress(TraceError):  # it may be something else, such as a second trace
@@ -113,27 +109,31 @@ def _find_events(chunks: Iterator[bytes]) -> tuple[bytes, bytes]:
 def _last_part(text: bytes) -> Part:
     try:
         return _decode(_PART, text)
-    except _Overlong:
-        raise Malformed("something follows its end") from None
-    except _Unfinished:
-        raise TraceError.truncated() from None
+    except _DECODE_ERRORS as error:
+        if type(error) is msgspec.DecodeError:  # its subclass is for valid JSON of the wrong type
+            raise _syntax_error(_repaired(text).decode()) from None
+        raise Malformed("it has an event that is not as PyTorch writes it") from None
 
 
-def _decode(decoder: "msgspec.json.Decoder[T]", text: bytes, *, may_repair: bool = True) -> T:
-    """msgspec tells its errors apart only by their words."""
+def _syntax_error(text: str) -> Exception:
+    """Return the error for text that is not one JSON document. Unlike msgspec, `json` gives the fault's position."""
+    try:
+        _, end = json.JSONDecoder(object_pairs_hook=len, parse_int=len).raw_decode(text := text.strip())
+        if end < len(text):
+            return Malformed("something follows its end")
+    except json.JSONDecodeError as error:
+        if _PARTIAL_TOKEN.fullmatch(re.sub(r'\\["\\]', "", text[error.pos :])):  # an escaped quote ends no string
+            return TraceError.truncated()
+    except RecursionError:
+        pass
+    return Malformed("part of it is not valid JSON")
+
+
+def _decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
     try:
         return decoder.decode(text)
-    except (msgspec.DecodeError, ArithmeticError, RecursionError, UnicodeError) as error:
-        if "trailing characters" in str(error):
-            raise _Overlong from None
-        # The second is for a text that ends within a number.
-        if "was truncated" in str(error) or f"invalid number (byte {len(text)})" in str(error):
-            raise _Unfinished from None
-        if not may_repair:
-            if type(error) is msgspec.DecodeError:
-                raise Malformed("part of it is not valid JSON") from None
-            raise Malformed("it has an event that is not as PyTorch writes it") from None
-    return _decode(decoder, _repaired(text), may_repair=False)
+    except _DECODE_ERRORS:
+        return decoder.decode(_repaired(text))
 
 
 def _repaired(text: bytes) -> bytes:
