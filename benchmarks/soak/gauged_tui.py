@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.soak.gauges import read_gauge
 from mltop.analysis.selection import Selection
-from mltop.feeds.feed import Feed, FeedOptions, OneHost
+from mltop.feeds.feed import Feed, FeedOptions
 from mltop.feeds.opening import open_feed
 from mltop.model.snapshot import Round
 from mltop.tui.session import run_tui
@@ -20,14 +20,14 @@ _INTERVAL_S = 0.02
 _TICKS_A_GAUGE = 50
 
 
-class _Gauged(OneHost):
+class _Gauged:
     def __init__(self, feed: Feed, log: Path) -> None:
-        super().__init__(feed)
-        self._log = log
+        self._feed, self._log = feed, log
+        self.commands, self.look_at = feed.commands, feed.look_at
 
     async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
         tick, sampled = 0, set[int]()
-        async with contextlib.aclosing(super().rounds(duration_s)) as rounds:
+        async with contextlib.aclosing(self._feed.rounds(duration_s)) as rounds:
             async for snapshots in rounds:
                 sampled |= {each.pid for each in snapshots[0].processes if each.profile}
                 if (tick := tick + 1) % _TICKS_A_GAUGE == 0:

@@ -7,7 +7,7 @@ import click
 
 from mltop.analysis.selection import Selection
 from mltop.feeds.demo.scenes import CLUSTER, SCENES
-from mltop.feeds.feed import FeedError, FeedOptions, OneHost, RoundFeed
+from mltop.feeds.feed import Feed, FeedError, FeedOptions
 from mltop.feeds.opening import NoSysfsError, check_sysfs, open_feed
 from mltop.model.text import printable, valid
 
@@ -49,17 +49,17 @@ def is_remote(target: Target) -> bool:
     return bool(target["hosts"] or target["slurm_job"] or target["demo"] == CLUSTER)
 
 
-def open_rounds(wanted: FeedOptions, target: Target, budget_pct: float | None, *, summaries: bool = False) -> RoundFeed:
-    """A OneHost, unless the target is remote. With `summaries`, only the host that is looked at sends details."""
+def open_rounds(wanted: FeedOptions, target: Target, budget_pct: float | None, *, summaries: bool = False) -> Feed:
+    """Return the feed of the target. With `summaries`, only the host that is looked at sends details."""
     if (target["via"] or target["remote_command"]) and not (target["hosts"] or target["slurm_job"]):
         raise click.UsageError("--via and --remote-command go with --hosts or --slurm.")
     if wanted.nccl_ras and target["demo"]:
         raise click.UsageError("--nccl-ras does not go with --demo.")
     if is_remote(target):
-        feed: RoundFeed = open_cluster(wanted, target, budget_pct, summaries=summaries)
+        feed: Feed = open_cluster(wanted, target, budget_pct, summaries=summaries)
     else:
         require_sysfs(target["sysfs"])
-        feed = OneHost(open_feed(wanted, target["demo"], target["sysfs"], target["dcgm_url"], budget_pct))
+        feed = open_feed(wanted, target["demo"], target["sysfs"], target["dcgm_url"], budget_pct)
     if wanted.nccl_ras and not wanted.interactive:
         click.echo(f"mltop: {_RAS_WARNING}", err=True)
     return feed
@@ -73,13 +73,13 @@ def require_sysfs(sysfs: Path) -> None:
         raise click.UsageError(f"{printable(str(error))}.") from None
 
 
-def require_answer(feed: RoundFeed) -> None:
+def require_answer(feed: Feed) -> None:
     """Raises FeedError if no host has answered. Call it after the output, which gives each host's reason."""
     if not feed.answered:
         raise FeedError("no host answered")
 
 
-def open_headless_feed(watching: Watching, *, farewells: bool = False, summaries: bool = False) -> RoundFeed:
+def open_headless_feed(watching: Watching, *, farewells: bool = False, summaries: bool = False) -> Feed:
     """With timelines, for a command that adds its snapshots up."""
     wanted = FeedOptions(
         pids=watching["pids"],

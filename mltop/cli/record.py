@@ -18,7 +18,7 @@ from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
 from mltop.diagnosis.gathering import gather_findings, gather_transports
-from mltop.feeds.feed import FeedError, RoundFeed
+from mltop.feeds.feed import Feed, FeedError
 from mltop.model.snapshot import Round
 from mltop.model.text import printable
 from mltop.model.units import byte_count, duration, plural
@@ -96,9 +96,7 @@ def record(
         )
 
 
-async def _record(
-    feed: RoundFeed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float
-) -> None:
+async def _record(feed: Feed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float) -> None:
     """It begins with the first round in which a host is reached."""
     began, told = time.monotonic(), set[str]()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:

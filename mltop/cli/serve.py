@@ -14,7 +14,7 @@ import click
 from mltop.cli import options
 from mltop.cli.feeding import Watching, open_headless_feed, require_answer
 from mltop.cli.running import run_until_signalled
-from mltop.feeds.feed import RoundFeed
+from mltop.feeds.feed import Feed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -97,7 +97,7 @@ def serve(
     require_answer(feed)
 
 
-async def _follow(feed: RoundFeed, site: "Site", url: str, duration_s: float) -> None:
+async def _follow(feed: Feed, site: "Site", url: str, duration_s: float) -> None:
     click.echo(f"mltop: Serving on {url}", err=True)
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
         async for snapshots in rounds:

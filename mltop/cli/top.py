@@ -15,7 +15,7 @@ from mltop.analysis.selection import Selection
 from mltop.cli import options
 from mltop.cli.feeding import LONGEST_WINDOW_S, Target, is_remote, open_rounds, require_answer
 from mltop.cli.running import run_until_signalled, writing_stdout
-from mltop.feeds.feed import FeedOptions, RoundFeed
+from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
 from mltop.model.process import Process
@@ -168,9 +168,7 @@ def _report_native(snapshot: Snapshot) -> None:
         click.echo(f"mltop: {outcome}: {printable(detail)}", err=True)
 
 
-async def _stream(
-    feed: RoundFeed, json_format: str, count: int | None, duration_s: float | None, interval_s: float
-) -> None:
+async def _stream(feed: Feed, json_format: str, count: int | None, duration_s: float | None, interval_s: float) -> None:
     remaining = min(count or math.inf, max(math.floor(duration_s / interval_s + 1e-6), 1) if duration_s else math.inf)
     async with contextlib.aclosing(feed.rounds()) as rounds:
         async for snapshots in rounds:

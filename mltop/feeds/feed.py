@@ -1,8 +1,7 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
-import contextlib
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -12,7 +11,6 @@ from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Round, Snapshot
 
 if TYPE_CHECKING:
-    from mltop.diagnosis.cluster.facts import Facts
     from mltop.model.capture import Capture
 
 
@@ -77,29 +75,8 @@ class Commands(Protocol):
         """With secrets masked. Blocks, and raises FeedError."""
 
 
-class Feed(Commands, Protocol):
-    """Of one host."""
-
-    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
-        """One for each interval. The last of a `duration_s` has all samples up to its time."""
-
-    async def measure(self, duration_s: float) -> Snapshot:
-        """One that covers the next `duration_s`."""
-
-
-class NodeFeed(Feed, Protocol):
-    """One that a hub can join with others."""
-
-    @property
-    def facts(self) -> "Facts":
-        """Those that go with the latest snapshot."""
-
-    def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
-        """One whenever `next_tick` returns, which says whether it is the last."""
-
-
-class RoundFeed(Protocol):
-    """Of any number of hosts."""
+class Feed(Protocol):
+    """A supplier of rounds. A round has a snapshot of each host, and a local feed has one host."""
 
     answered: bool  # whether any host has, in any round so far
 
@@ -113,29 +90,6 @@ class RoundFeed(Protocol):
 
     def look_at(self, host: str | None) -> None:
         """From now on, that host's snapshots are no summaries. May be called from any thread."""
-
-
-class OneHost:
-    """A feed as rounds of one."""
-
-    answered = True
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-
-    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
-        async with contextlib.aclosing(self.feed.snapshots(duration_s)) as snapshots:
-            async for snapshot in snapshots:
-                yield (snapshot,)
-
-    async def measure(self, duration_s: float) -> Round:
-        return (await self.feed.measure(duration_s),)
-
-    def commands(self, host: str) -> Commands:
-        return self.feed
-
-    def look_at(self, host: str | None) -> None:
-        """It always has every detail."""
 
 
 def check_gpus(snapshot: Snapshot, options: FeedOptions) -> None:

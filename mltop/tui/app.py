@@ -8,7 +8,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
-from mltop.feeds.feed import RoundFeed
+from mltop.feeds.feed import Feed
 from mltop.tui.captures import Captures
 from mltop.tui.cluster.playback import ClusterPlayback
 from mltop.tui.cluster.screen import ClusterScreen
@@ -49,7 +49,7 @@ class MltopApp(App[None]):
         Binding("C", "latest_capture"),
     ]
 
-    def __init__(self, feed: RoundFeed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
+    def __init__(self, feed: Feed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
         super().__init__(ansi_color=True)
         self._inbox = inbox
         self._playbacks: set[Playback] = set()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mltop.feeds.feed import Commands, RoundFeed
+from mltop.feeds.feed import Commands, Feed
 from mltop.tui.captures import Captures
 from mltop.tui.playback import Playback
 from mltop.tui.replay.playback import Replay
@@ -11,7 +11,7 @@ from mltop.views.palette import Palette
 
 
 class Context(NamedTuple):
-    feed: RoundFeed
+    feed: Feed
     settings: Settings
     playback: Playback
     palette: Palette

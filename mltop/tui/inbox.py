@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from mltop.feeds.feed import RoundFeed
+from mltop.feeds.feed import Feed
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.tui.courteous_loop import CourteousLoop
@@ -18,7 +18,7 @@ _SHOWN_S = 0.1
 
 
 class Inbox:
-    def __init__(self, feed: RoundFeed, *, summarize: bool = False) -> None:
+    def __init__(self, feed: Feed, *, summarize: bool = False) -> None:
         """Cluster summaries are made here, where keys do not wait for them and the feed allows for their cost."""
         self._summarize = summarize
         self.failure: Exception | None = None

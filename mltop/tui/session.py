@@ -10,7 +10,7 @@ import threading
 from types import FrameType
 
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.feeds.feed import RoundFeed
+from mltop.feeds.feed import Feed
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.tui.inbox import Inbox
 from mltop.tui.settings import Settings
@@ -19,7 +19,7 @@ from mltop.tui.settings import Settings
 _GRACE_S = 2
 
 
-def run_tui(feed: RoundFeed, settings: Settings) -> None:
+def run_tui(feed: Feed, settings: Settings) -> None:
     with contextlib.closing(Inbox(feed, summarize=settings.remote)) as inbox:
         from mltop.tui.app import MltopApp, Quit  # Textual takes a while to load, and the first readings come meanwhile
         from mltop.tui.replay.app import ReplayApp

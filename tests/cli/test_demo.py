@@ -38,5 +38,5 @@ def test_the_healthy_scene_never_draws_a_warning():
 
 
 async def test_a_measurement_finds_it_too():
-    snapshot = await DemoFeed(FeedOptions()).measure(10)
+    (snapshot,) = await DemoFeed(FeedOptions()).measure(10)
     assert [(each.kind, each.ranks) for each in snapshot.findings] == [("straggler", (3,))]

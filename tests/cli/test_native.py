@@ -203,10 +203,10 @@ def test_a_target_that_is_not_python_says_so(programs):
 async def test_a_feed_runs_one_capture_at_a_time_and_keeps_the_result(programs):
     options = FeedOptions(pids=(programs.sleeper().pid,), interval_s=0.1, native_s=1.5)
     feed = LiveFeed(options, MachineOptions(Path("/sys"), None, None))
-    async with contextlib.aclosing(feed.snapshots()) as snapshots:
+    async with contextlib.aclosing(feed.rounds()) as rounds:
 
         async def latest():
-            return (await anext(snapshots)).processes[0]
+            return (await anext(rounds))[0].processes[0]
 
         key = (await latest()).key
         await asyncio.to_thread(feed.capture_native, key)

@@ -10,7 +10,7 @@ from mltop.model.text import printable
 
 
 async def test_a_snapshot_survives_json_with_fields_and_values_from_the_future():
-    snapshot = await DemoFeed(FeedOptions(timeline=True)).measure(1)
+    (snapshot,) = await DemoFeed(FeedOptions(timeline=True)).measure(1)
     assert decode(encode(snapshot)) == snapshot
 
     later = json.loads(encode(snapshot)) | {"weather": 1}

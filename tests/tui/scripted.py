@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 from msgspec.structs import replace
 
 from mltop.feeds.demo.feed import DemoFeed
-from mltop.feeds.feed import FeedOptions, OneHost
+from mltop.feeds.feed import FeedOptions
 from mltop.tui.app import MltopApp
 from mltop.tui.inbox import Inbox
 from mltop.tui.settings import Settings
@@ -35,11 +35,17 @@ class ScriptedFeed:
         self.op_captures = []
         self.outcomes = queue.SimpleQueue()
 
-    async def snapshots(self, duration_s):
+    async def rounds(self):
         while True:
             while not self.waiting.empty():
-                yield self.waiting.get()
+                yield (self.waiting.get(),)
             await asyncio.sleep(0.01)
+
+    def commands(self, host):
+        return self
+
+    def look_at(self, host):
+        pass
 
     def focus(self, processes):
         self.focused = {pid for pid, _ in processes}
@@ -122,8 +128,8 @@ class User:
 @contextlib.asynccontextmanager
 async def using(width=80, height=24, snapshots=None, **settings):
     feed = ScriptedFeed(settings.get("pids", ()))
-    with contextlib.closing(Inbox(OneHost(feed))) as inbox:
-        async with MltopApp(OneHost(feed), inbox, Settings(**settings)).run_test(size=(width, height)) as pilot:
+    with contextlib.closing(Inbox(feed)) as inbox:
+        async with MltopApp(feed, inbox, Settings(**settings)).run_test(size=(width, height)) as pilot:
             user = User(pilot, feed)
             await user.receive(*(snapshots or demo()))
             yield user

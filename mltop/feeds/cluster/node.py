@@ -23,7 +23,8 @@ from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pon
 from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import Seat
-from mltop.feeds.feed import FeedError, FeedOptions, NodeFeed
+from mltop.feeds.feed import FeedError, FeedOptions
+from mltop.feeds.host import HostFeed
 from mltop.feeds.opening import open_feed
 from mltop.model.text import valid
 
@@ -43,7 +44,7 @@ class Node:
         self._writing = threading.Lock()
         self._orders: asyncio.Queue[Start | Measure | Tick] = asyncio.Queue()
         self._name = os.environ.get("SLURMD_NODENAME")
-        self._feed: NodeFeed | None = None
+        self._feed: HostFeed | None = None
         self._ready = Ready()
         self._tick: Tick | None = None
         self._start = Start()
@@ -72,20 +73,21 @@ class Node:
         while True:
             await self._orders.get()
 
-    async def _measure(self, feed: NodeFeed) -> None:
+    async def _measure(self, feed: HostFeed) -> None:
         self._send(self._ready)
         while not isinstance(order := await self._orders.get(), Measure):
             pass
-        self._send(Report(1, await feed.measure(order.duration_s), feed.facts))
+        (snapshot,) = await feed.measure(order.duration_s)
+        self._send(Report(1, snapshot, feed.facts))
 
-    async def _stream(self, feed: NodeFeed) -> None:
-        async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as snapshots:
-            async for snapshot in snapshots:
+    async def _stream(self, feed: HostFeed) -> None:
+        async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as rounds:
+            async for (snapshot,) in rounds:
                 assert self._tick
                 brief = self._tick.summaries and self._tick.looked_at != self._name
                 self._send(Report(self._tick.number, summarize(snapshot) if brief else snapshot, feed.facts, brief))
 
-    async def _await_tick(self, feed: NodeFeed) -> bool:
+    async def _await_tick(self, feed: HostFeed) -> bool:
         """Of several that are waiting, only the newest counts."""
         if self._tick is None:
             await asyncio.sleep(_RATES_S)
@@ -146,9 +148,8 @@ class Node:
                 raise FeedError("Its processes are simulated, and have no profiler.")
             if order.process:
                 return [(order.process, None)]
-            return find_ranks(
-                asyncio.run_coroutine_threadsafe(self._feed.measure(_RATES_S), loop).result(), self._start
-            )
+            (snapshot,) = asyncio.run_coroutine_threadsafe(self._feed.measure(_RATES_S), loop).result()
+            return find_ranks(snapshot, self._start)
 
         self._captures[order.number].run(find)
         del self._captures[order.number]
@@ -183,7 +184,7 @@ class Node:
                 self._writing.release()
 
 
-def _open(start: Start, name: str | None) -> NodeFeed:
+def _open(start: Start, name: str | None) -> HostFeed:
     with contextlib.ExitStack() as cleanup:
         files = []
         for file_name, content in start.rules:

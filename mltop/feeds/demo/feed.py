@@ -23,15 +23,16 @@ from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
 from mltop.feeds.demo.script import SCRIPT, WARM_UP_S, Seat
 from mltop.feeds.feed import FeedError, FeedOptions, check_gpus
+from mltop.feeds.host import HostFeed
 from mltop.model.process import ProcessKey
 from mltop.model.profile import LIVE_WINDOW_S
-from mltop.model.snapshot import Snapshot
+from mltop.model.snapshot import Round, Snapshot
 
 _RATE_HZ = 25
 _SHORTEST_S = 0.05
 
 
-class DemoFeed:
+class DemoFeed(HostFeed):
     def __init__(
         self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler", seat: Seat | None = None
     ) -> None:
@@ -48,25 +49,25 @@ class DemoFeed:
         self._diagnosis = Diagnosis(attached=options.only_attached, joined=options.joined)
         self._window_s: float = LIVE_WINDOW_S
 
-    async def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
         for snapshot in self.warm_up():
             if self._options.interactive:
-                yield snapshot
+                yield (snapshot,)
         interval_s = self._options.interval_s
         for count in itertools.count(1):
             await asyncio.sleep(interval_s)
-            yield self.play(interval_s)
+            yield (self.play(interval_s),)
             if (count + 0.99) * interval_s > duration_s:
                 return
 
-    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
+    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Round, None]:
         self.warm_up()
         last = False
         while not last:
             last = await next_tick()
-            yield self.play(max((datetime.now(timezone.utc) - self._node.time).total_seconds(), _SHORTEST_S))
+            yield (self.play(max((datetime.now(timezone.utc) - self._node.time).total_seconds(), _SHORTEST_S)),)
 
-    async def measure(self, duration_s: float) -> Snapshot:
+    async def measure(self, duration_s: float) -> Round:
         """At once: simulated time needs no waiting for. The findings of a short time draw on the past as well."""
         past = self._play_past()
         self._window_s = max(duration_s, LIVE_WINDOW_S)
@@ -78,7 +79,7 @@ class DemoFeed:
         averages, ticks = Averages(), math.ceil(duration_s)
         for _ in range(ticks):
             snapshot = averages.add(diagnosis.attach(self._advance(duration_s / ticks)))
-        return snapshot
+        return (snapshot,)
 
     def warm_up(self) -> list[Snapshot]:
         """The past, so that graphs, profiles and findings are there from the start."""

@@ -45,7 +45,7 @@ _FIGURES = {
 async def check_up(machine: MachineOptions, duration_s: float | None) -> tuple[Checkup, Snapshot]:
     trial: Poller[Gap | None] = Poller("stacks")
     feed = LiveFeed(FeedOptions(stacks=False), machine)
-    snapshot, _ = await asyncio.gather(feed.measure(duration_s or _MEASURE_S), trial.poll(try_sampling, _TRIAL_S))
+    (snapshot,), _ = await asyncio.gather(feed.measure(duration_s or _MEASURE_S), trial.poll(try_sampling, _TRIAL_S))
     sampling = trial.status() if trial.latest is None else trial.latest
     stacks = Check("stacks", sampling.state, sampling.detail or "py-spy sampled a test process.")
     sources = [Check(each.name, each.state, each.detail or "") for each in snapshot.sources if each.name != "stacks"]

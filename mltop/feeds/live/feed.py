@@ -19,6 +19,7 @@ from mltop.analysis.selection import select, with_peers
 from mltop.diagnosis.cluster.facts import Facts
 from mltop.diagnosis.diagnosis import WINDOW_S, Diagnosis
 from mltop.feeds.feed import FeedOptions, check_gpus
+from mltop.feeds.host import HostFeed
 from mltop.feeds.live.machine import Machine, MachineOptions
 from mltop.feeds.live.native import NativeCaptures, first_rank
 from mltop.feeds.live.nccl import NcclWatch
@@ -29,7 +30,7 @@ from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import LIVE_WINDOW_S
 from mltop.model.rounds import LEAST_GAP_S, Pace
 from mltop.model.secrets import mask_variable
-from mltop.model.snapshot import Snapshot, Source
+from mltop.model.snapshot import Round, Snapshot, Source
 from mltop.model.text import valid
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ _MOST_DETAILED = 32  # the processes whose threads a thorough look reads
 _STACKS_OFF = "No stacks were taken: --no-stacks is set, or this is one-shot output without --pid or --duration."
 
 
-class LiveFeed:
+class LiveFeed(HostFeed):
     def __init__(self, options: FeedOptions, machine: MachineOptions) -> None:
         check_named(options.pids, options.selection.users)
         self._options = options
@@ -67,17 +68,18 @@ class LiveFeed:
         self._announce_native = options.announce_native  # None once that capture has started
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
 
-    def snapshots(self, duration_s: float = math.inf) -> AsyncGenerator[Snapshot, None]:
+    def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
         return self.paced(metronome(self._options.interval_s, duration_s))
 
-    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Snapshot, None]:
+    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Round, None]:
         interval_s = self._options.interval_s
         diagnosis = self._diagnose(max(WINDOW_S, 3 * interval_s), steady=True)
         with self._running():
             if self._options.interactive:
                 # Quick ticks at first, until there are rates and the first stacks.
                 for tick in range(_QUICK_TICKS):
-                    yield (snapshot := diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S))))
+                    snapshot = diagnosis.attach(self._complete(*await self._tick(TICK_DEADLINE_S)))
+                    yield (snapshot,)
                     if tick and all(each.profile_state != "pending" for each in snapshot.processes):
                         break
                     await asyncio.sleep(min(interval_s, _QUICK_TICK_S))
@@ -92,11 +94,11 @@ class LiveFeed:
                 if exited and self._sampling:
                     await self._sampling.collect_remains(TICK_DEADLINE_S / 2)
                 before = snapshot.processes
-                yield _judge(diagnosis, self._complete(replace(snapshot, processes=before + exited), now))
+                yield (_judge(diagnosis, self._complete(replace(snapshot, processes=before + exited), now)),)
 
-    async def measure(self, duration_s: float) -> Snapshot:
+    async def measure(self, duration_s: float) -> Round:
         if self._announce_native:
-            return await self._measure_native(duration_s)
+            return (await self._measure_native(duration_s),)
         averages, ticks = Averages(), math.ceil(duration_s)
         diagnosis = self._diagnose(duration_s, steady=False)
         self._window_s, self._pace = duration_s, Pace(duration_s / ticks, fixed=True)
@@ -119,7 +121,7 @@ class LiveFeed:
                     break
                 if again:
                     averages, start, tick, tries = Averages(), now, 0, tries - 1
-            return diagnosis.judge(self._complete(snapshot, now))
+            return (diagnosis.judge(self._complete(snapshot, now)),)
 
     @property
     def attached(self) -> Collection[int]:
