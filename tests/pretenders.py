@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.launchers import RANK_NAMES
+from mltop.analysis.jobs.environment import RANK_NAMES
 from mltop.analysis.jobs.memberships import GROUP_THREADS, VARIABLES
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.processes.collector import ProcessCollector

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.analysis.jobs.launchers import number
+from mltop.analysis.jobs.environment import number
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.jobs.launchers import NAMES, declared_membership
+from mltop.analysis.jobs.environment import NAMES, declared_membership
 from tests.properties.generators import altered
 
 LAUNCHERS = [

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from mltop.analysis.jobs.launchers import Membership
+from mltop.analysis.jobs.environment import Membership
 from mltop.analysis.jobs.memberships import start_order
 from mltop.model.process import SERVERS, Process
 from mltop.model.readings import ProcessReading

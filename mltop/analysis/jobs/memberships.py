@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from mltop.analysis.jobs import launchers
-from mltop.analysis.jobs.launchers import Membership, declared_membership, job_name, number, rendezvous
+from mltop.analysis.jobs import environment as launchers
+from mltop.analysis.jobs.environment import Membership, declared_membership, job_name, number, rendezvous
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 

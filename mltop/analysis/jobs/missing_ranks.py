@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from mltop.analysis.jobs.launchers import Membership
+from mltop.analysis.jobs.environment import Membership
 from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.readings import ProcessReading
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mltop.analysis.gpus.joining import number_gpus
-from mltop.analysis.jobs.launchers import RANK_NAMES
+from mltop.analysis.jobs.environment import RANK_NAMES
 from mltop.analysis.jobs.memberships import GROUP_THREADS, VARIABLES
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.amdgpu.collector import AmdgpuCollector
