@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.analysis.jobs.environment import number
+from mltop.analysis.jobs.environment import parse_number
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
@@ -27,7 +27,7 @@ class SlurmScope(NamedTuple):
         if self.job not in (variables.get("SLURM_JOB_ID"), process.owner.slurm_job):
             return False
         # One machine can be several nodes. A launcher that copies its variables to other machines names no task there.
-        task = number(variables.get("SLURM_TASK_PID"))
+        task = parse_number(variables.get("SLURM_TASK_PID"))
         return variables.get("SLURMD_NODENAME", self.node) == self.node or task not in (process.pid, *reading.ancestors)
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.grouping import assign_roles
-from mltop.analysis.jobs.memberships import VARIABLES, find_memberships
+from mltop.analysis.jobs.memberships import VARIABLES
+from mltop.analysis.jobs.tracker import JobTracker
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse, Process
@@ -45,6 +45,11 @@ def process(
         has_group_thread=group,
         python=name != "sh",
     )
+
+
+def group(processes, uses=(), tracker=None):
+    readings = Readings(time=NOW, now=0, hostname="node1", processes=tuple(processes.values()))
+    return (tracker or JobTracker((), Attachment(()), None)).update(readings, processes, dict(uses))[0]
 
 
 def assemble(*processes, on_gpu=(), host="node1", attachment=None):
@@ -116,7 +121,7 @@ def test_ranks_stay_attached_when_their_launcher_dies_but_a_reused_pid_does_not(
     assert attachment.ended
 
 
-def places(found):
+def memberships(found):
     return {pid: (each.role, each.rank, each.world_size, each.rank_inferred) for pid, each in found.items()}
 
 
@@ -160,7 +165,7 @@ def test_both_of_deepspeeds_launchers_are_launchers():
         process(11, 10, 9, RANK=0, LOCAL_RANK=0, WORLD_SIZE=2),
         process(12, 10, 9, RANK=1, LOCAL_RANK=1, WORLD_SIZE=2),
     )
-    assert places(found) == {9: LAUNCHER, 10: LAUNCHER, 11: (None, 0, 2, False), 12: (None, 1, 2, False)}
+    assert memberships(found) == {9: LAUNCHER, 10: LAUNCHER, 11: (None, 0, 2, False), 12: (None, 1, 2, False)}
 
 
 def tf(kind, index=0, **cluster):
@@ -177,7 +182,7 @@ def test_a_chief_that_starts_the_other_tasks_is_no_launcher():
     cluster = {"master": ["localhost:1"], "worker": ["localhost:2"]}
     chief, worker = tf("master", **cluster), tf("worker", "0", **cluster)
     found = assemble(process(10, TF_CONFIG=chief), process(11, 10, TF_CONFIG=worker))
-    assert places(found) == {10: ("chief", 0, 2, False), 11: ("worker", 1, 2, False)}
+    assert memberships(found) == {10: ("chief", 0, 2, False), 11: ("worker", 1, 2, False)}
 
 
 @pytest.mark.parametrize(
@@ -191,7 +196,7 @@ def test_a_tf_config_that_makes_no_sense_leaves_the_rank_to_the_next_launcher(te
 def test_members_without_a_number_get_one_only_where_all_are_here():
     def ranks(size):
         shared = {"DMLC_ROLE": "worker", "DMLC_PS_ROOT_URI": "node0", "DMLC_NUM_WORKER": size}
-        return list(places(assemble(process(11, **shared), process(12, **shared))).values())
+        return list(memberships(assemble(process(11, **shared), process(12, **shared))).values())
 
     assert ranks(2) == [("worker", 0, 2, True), ("worker", 1, 2, True)]
     assert ranks(3) == [("worker", None, 3, False)] * 2
@@ -239,16 +244,15 @@ def test_spawned_ranks_count_by_their_start_and_keep_their_helpers():
 def test_ranks_spawned_by_one_slurm_task_a_node_count_across_nodes():
     slurm = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 3, "SLURM_JOB_ID": 9, "SLURM_STEP_ID": 0}
     found = assemble(process(10, **slurm), *(process(pid, 10, command=SPAWNED, **slurm, **GROUP) for pid in (11, 12)))
-    assert places(found) == {10: LAUNCHER, 11: (None, 2, 6, True), 12: (None, 3, 6, True)}
+    assert memberships(found) == {10: LAUNCHER, 11: (None, 2, 6, True), 12: (None, 3, 6, True)}
 
 
 @pytest.mark.parametrize(("cpu_pct", "role"), [(1, "launcher"), (100, None)])
 def test_a_launcher_whose_ranks_have_ended_is_no_rank_unless_it_works(cpu_pct, role):
     slurm = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_JOB_ID": 9, "SLURM_STEP_ID": 0}
-    readings = {10: process(10, **slurm)}
-    earlier = [replace(readings[10].process, role="launcher", job="job")]
-    listed = {10: replace(readings[10].process, cpu_pct=cpu_pct)}
-    (found,) = assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), (), earlier)
+    tracker, launcher = JobTracker((), Attachment(()), None), process(10, **slurm)
+    assert group({10: launcher, 11: process(11, 10, RANK=0, **slurm)}, tracker=tracker)[0].role == "launcher"
+    (found,) = group({10: replace(launcher, process=replace(launcher.process, cpu_pct=cpu_pct))}, tracker=tracker)
     assert found.role == role
 
 
@@ -260,21 +264,19 @@ def test_a_ranks_helper_with_a_group_of_its_own_is_no_rank():
 def test_pools_and_unrelated_programs_are_no_ranks():
     pool = [process(pid, 10, command=SPAWNED, MASTER_PORT=1) for pid in (11, 12)]
     programs = [process(pid, 10, command=f"python job{pid}.py", **GROUP) for pid in (13, 14)]
-    assert set(places(assemble(process(10), *pool, *programs)).values()) == {NOTHING}
+    assert set(memberships(assemble(process(10), *pool, *programs)).values()) == {NOTHING}
 
 
 @pytest.mark.parametrize(("variables", "ranks"), [({"MASTER_PORT": 1}, [None, 0, 1]), ({}, [None] * 3)])
 def test_a_child_on_each_gpu_is_a_rank_only_with_a_port_to_meet_at(variables, ranks):
     readings = {10: process(10)} | {pid: process(pid, 10, command=SPAWNED, **variables) for pid in (11, 12)}
-    listed = {pid: replace(readings[pid].process, gpus=(GpuUse(index=pid - 11),)) for pid in (11, 12)}
-    listed[10] = readings[10].process
-    found = assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), ())
+    found = group(readings, uses={pid: [GpuUse(index=pid - 11)] for pid in (11, 12)})
     assert [each.rank for each in found] == ranks
 
 
 def test_a_script_that_sets_its_own_rank_is_not_the_launcher_of_its_helpers():
     found = assemble(process(10, **GROUP), process(11, 10, command="python compile_worker", RANK=2, WORLD_SIZE=4))
-    assert (roles(found), places(found)) == ({10: (None, 2, [11])}, {10: (None, 2, 4, True)})
+    assert (roles(found), memberships(found)) == ({10: (None, 2, [11])}, {10: (None, 2, 4, True)})
 
 
 VALUES = st.sampled_from(["0", "1", "2", "-1", "", "9" * 5000, "²", "worker", "localhost", tf("worker")])
@@ -296,9 +298,8 @@ def test_work_grows_with_the_number_of_processes_and_no_faster():
         readings = {}
         for pid in range(10, 10 + 3 * jobs, 3):
             readings |= {pid: process(pid), **{pid + n: process(pid + n, pid, **GROUP) for n in (1, 2)}}
-        listed = {pid: each.process for pid, each in readings.items()}
         started = time.process_time()
-        assign_roles(readings, listed, find_memberships(readings, listed, (), "node1"), (), ())
+        group(readings)
         return time.process_time() - started
 
     assert min(cost_s(3000) for _ in range(2)) < 40 * cost_s(300)

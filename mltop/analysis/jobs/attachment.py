@@ -1,4 +1,4 @@
-"""The processes that `--pid` stands for."""
+"""Expands `--pid` into the processes to attach to."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -16,6 +16,7 @@ class Attachment:
 
     @property
     def anchors(self) -> Collection[int]:
+        """The PIDs whose descendants must be read: those that were asked for, and the ML processes found below them."""
         return frozenset(self._anchors)
 
     @property

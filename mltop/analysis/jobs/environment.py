@@ -1,4 +1,4 @@
-"""What each launcher's environment says about a process's place in its job. The manual is docs/reference/ranks.md."""
+"""Reads a process's job, rank and role from its launcher's environment variables. See docs/reference/ranks.md."""
 
 import functools
 import hashlib
@@ -12,33 +12,38 @@ from mltop.model.job import Master
 from mltop.model.text import valid
 
 
-class Block(NamedTuple):
-    """The ranks on one host, provided that they are numbered in a row."""
+class LocalRanks(NamedTuple):
+    """The ranks on one host, provided that they are numbered consecutively."""
 
     ranks: range
-    certain: bool  # that they are
+    certain: bool  # False if the launcher may have dealt ranks to the hosts in turn
 
 
 class Membership(NamedTuple):
+    """A process's job, and its rank and role in that job."""
+
     job: str
     rank: int | None = None
     world_size: int | None = None
     role: str | None = None
     local_rank: str | None = None  # tells rank 0 from a torchrun that was itself given RANK=0
-    one_host: bool = False
-    named: bool = True  # False where nothing in the environment tells this job from the next
-    inferred: bool = False
-    block: Block | None = None
+    one_host: bool = False  # its ranks meet at a loopback address
+    named: bool = True  # False if nothing in the environment tells this job from another
+    inferred: bool = False  # guessed from the process tree
+    local_ranks: LocalRanks | None = None
     master: Master | None = None
 
 
+Memberships = Mapping[int, Membership | None]  # by PID
+
+
 class _Convention(NamedTuple):
-    """Of several names for a rank or a size, and of several `jobs` keys, the first that is set counts."""
+    """One launcher's variables. In `rank`, `size` and `job_keys`, the first entry that is set counts."""
 
     rank: tuple[str, ...]
     size: tuple[str, ...]
-    jobs: tuple[tuple[str, ...], ...]
-    when: tuple[str, str] | None = None  # a variable and a pattern that it must match
+    job_keys: tuple[tuple[str, ...], ...]
+    condition: tuple[str, str] | None = None  # a variable and a pattern that it must match
     role: str | None = None
     per_host: tuple[str, str] | None = None  # local rank and size, where `rank` and `size` count hosts
     local: tuple[tuple[str, str], ...] = ()  # local rank and size, where `rank` and `size` count processes
@@ -52,7 +57,7 @@ _COORDINATOR = ("JAX_COORDINATOR_ADDRESS",)
 _SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
 _PMI = (("PMI_KVSNAME",), _SLURM_STEP, ("PMI_JOBID",), ("PBS_JOBID",), ("LSB_JOBID",), _MASTER, _COORDINATOR)
 _DMLC = (("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"), ("DMLC_TRACKER_URI", "DMLC_TRACKER_PORT"))
-_WITH_ADDRESS = (_MASTER, _COORDINATOR, *_DMLC)  # as their first variable
+_WITH_ADDRESS = (_MASTER, _COORDINATOR, *_DMLC)  # job keys whose first variable is an address
 _TF_CONFIG = _Convention(("TF_CONFIG",), (), ())
 
 # In order of precedence, the innermost launcher first: the ranks of `srun torchrun` inherit Slurm's variables.
@@ -64,12 +69,12 @@ _CONVENTIONS = (
         local=(("LOCAL_RANK", "LOCAL_WORLD_SIZE"), ("LOCAL_RANK", "LOCAL_SIZE")),
     ),
     _TF_CONFIG,
-    _Convention((), (), _DMLC, when=("DMLC_ROLE", "scheduler"), role="scheduler", rank_optional=True),
+    _Convention((), (), _DMLC, condition=("DMLC_ROLE", "scheduler"), role="scheduler", rank_optional=True),
     _Convention(
         ("DMLC_SERVER_ID",),
         ("DMLC_NUM_SERVER",),
         _DMLC,
-        when=("DMLC_ROLE", "server"),
+        condition=("DMLC_ROLE", "server"),
         role="server",
         rank_optional=True,
     ),
@@ -77,12 +82,14 @@ _CONVENTIONS = (
         ("DMLC_WORKER_ID", "DMLC_TASK_ID"),
         ("DMLC_NUM_WORKER",),
         _DMLC,
-        when=("DMLC_ROLE", "worker|joint"),
+        condition=("DMLC_ROLE", "worker|joint"),
         role="worker",
         per_host=("BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"),
         rank_optional=True,
     ),
-    _Convention(("DMLC_TASK_ID",), ("DMLC_NUM_WORKER",), _DMLC, when=("DMLC_TRACKER_URI", ".+"), rank_optional=True),
+    _Convention(
+        ("DMLC_TASK_ID",), ("DMLC_NUM_WORKER",), _DMLC, condition=("DMLC_TRACKER_URI", ".+"), rank_optional=True
+    ),
     _Convention(
         ("OMPI_COMM_WORLD_RANK",),
         ("OMPI_COMM_WORLD_SIZE",),
@@ -102,14 +109,14 @@ _CONVENTIONS = (
         ("SLURM_PROCID",),
         ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
         (_SLURM_STEP,),
-        when=("SLURM_STEP_ID", r"\d{1,9}"),
+        condition=("SLURM_STEP_ID", r"\d{1,9}"),
         needs_peers=True,
     ),
     _Convention(("TPU_WORKER_ID",), ("TPU_WORKER_HOSTNAMES",), (("TPU_WORKER_HOSTNAMES",),), needs_peers=True),
     _Convention(("JOB_COMPLETION_INDEX",), ("WORLD_SIZE", "PET_NNODES"), (_MASTER, _COORDINATOR, ("HOSTNAME",))),
-    _Convention((), (), (_COORDINATOR,), when=("JAX_COORDINATOR_ADDRESS", ".+"), rank_optional=True),
+    _Convention((), (), (_COORDINATOR,), condition=("JAX_COORDINATOR_ADDRESS", ".+"), rank_optional=True),
 )
-# Variables that hold more than the number or the job's name that is wanted of them.
+# These functions extract a number, or a job's name, from variables that hold more than that.
 _AS_NUMBER: dict[str, Callable[[str], str]] = {"TPU_WORKER_HOSTNAMES": lambda hosts: str(hosts.count(",") + 1)}
 _AS_JOB: dict[str, Callable[[str], str]] = {
     "HOSTNAME": lambda pod: re.sub(r"-\d{1,9}(-[a-z0-9]{5})?$", "", pod),  # an indexed pod is JOB-INDEX
@@ -117,45 +124,51 @@ _AS_JOB: dict[str, Callable[[str], str]] = {
 
 NAMES = frozenset({"LOCAL_RANK", "ROLE_NAME"}).union(
     *(
-        (*each.rank, *each.size, *(each.when or ())[:1], *(each.per_host or ()), *sum(each.jobs + each.local, ()))
+        (
+            *each.rank,
+            *each.size,
+            *(each.condition or ())[:1],
+            *(each.per_host or ()),
+            *sum(each.job_keys + each.local, ()),
+        )
         for each in _CONVENTIONS
     )
 )
 RANK_NAMES = frozenset({"LOCAL_RANK"}).union(*(each.rank for each in _CONVENTIONS))
-_THIS_HOST = re.compile(r"((ip6-)?localhost(\.localdomain)?|127(\.\d+){3}|\[?::1?\]?|0\.0\.0\.0)(:\d+)?", re.IGNORECASE)
+_LOOPBACK = re.compile(r"((ip6-)?localhost(\.localdomain)?|127(\.\d+){3}|\[?::1?\]?|0\.0\.0\.0)(:\d+)?", re.IGNORECASE)
 _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d+)")
 # torchrun's --role is free text, and must not pass for one of the roles that decide what is sampled.
-_OWN_ROLE = re.compile(r"(?!(default|launcher|loader|subprocess)$)[\w-]{1,32}", re.ASCII)
+_CUSTOM_ROLE = re.compile(r"(?!(default|launcher|loader|subprocess)$)[\w-]{1,32}", re.ASCII)
 _TF_ROLES = {"chief": "chief", "master": "chief", "worker": "worker", "ps": "ps", "evaluator": "evaluator"}
 
 
 def declared_membership(variables: Mapping[str, str], host: str) -> Membership | None:
-    """`host` tells apart jobs that meet at a loopback address."""
+    """Return the membership that the variables declare. `host` tells apart jobs that meet on loopback."""
     for convention in _CONVENTIONS if variables else ():
         if convention is _TF_CONFIG:
-            membership = _tensorflow(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
+            membership = _read_tf_config(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
         else:
-            membership = _follow(convention, variables, host)
+            membership = _read_convention(convention, variables, host)
         if membership:
             return membership
     return None
 
 
-def rendezvous(variables: Mapping[str, str], host: str) -> Membership:
-    """The job that meets at MASTER_ADDR, without a rank."""
-    return _job((_MASTER,), variables, host)
+def rendezvous_membership(variables: Mapping[str, str], host: str) -> Membership:
+    """Return a membership without a rank, in the job that meets at MASTER_ADDR."""
+    return _job_membership((_MASTER,), variables, host)
 
 
-def job_name(*parts: object) -> str:
+def job_id(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:12]
 
 
-def number(text: str | None) -> int | None:
+def parse_number(text: str | None) -> int | None:
     return int(text) if text and len(text) < 10 and text.isdecimal() else None
 
 
-def _follow(convention: _Convention, variables: Mapping[str, str], host: str) -> Membership | None:
-    if convention.when and not re.fullmatch(convention.when[1], variables.get(convention.when[0], "")):
+def _read_convention(convention: _Convention, variables: Mapping[str, str], host: str) -> Membership | None:
+    if convention.condition and not re.fullmatch(convention.condition[1], variables.get(convention.condition[0], "")):
         return None
     rank = _first_number(convention.rank, variables)
     if rank is None and not convention.rank_optional:
@@ -163,53 +176,57 @@ def _follow(convention: _Convention, variables: Mapping[str, str], host: str) ->
     size = _first_number(convention.size, variables)
     if convention.needs_peers and (size or 1) == 1:
         return None
-    local_rank, local_size = (number(variables.get(name)) for name in convention.per_host or ("", ""))
+    local_rank, local_size = (parse_number(variables.get(name)) for name in convention.per_host or ("", ""))
     if rank is not None and local_rank is not None and local_size:
         rank, size = rank * local_size + local_rank, size and size * local_size
-    own_role = variables.get("ROLE_NAME", "") if "TORCHELASTIC_RUN_ID" in variables else ""
-    membership = _job(convention.jobs, variables, host)
+    custom_role = variables.get("ROLE_NAME", "") if "TORCHELASTIC_RUN_ID" in variables else ""
+    membership = _job_membership(convention.job_keys, variables, host)
     return membership._replace(
         rank=rank,
         world_size=size if size and size > (rank or 0) else None,
-        role=convention.role or (own_role if _OWN_ROLE.fullmatch(own_role) else None),
+        role=convention.role or (custom_role if _CUSTOM_ROLE.fullmatch(custom_role) else None),
         local_rank=variables.get("LOCAL_RANK"),
         named=membership.named or not convention.needs_peers,
-        block=None if rank is None else _block(convention, variables, rank, size),
+        local_ranks=None if rank is None else _local_ranks(convention, variables, rank, size),
     )
 
 
-def _block(convention: _Convention, variables: Mapping[str, str], rank: int, size: int | None) -> Block | None:
+def _local_ranks(
+    convention: _Convention, variables: Mapping[str, str], rank: int, size: int | None
+) -> LocalRanks | None:
     for rank_name, size_name in convention.local:
-        local_rank, local_size = number(variables.get(rank_name)), number(variables.get(size_name))
+        local_rank, local_size = parse_number(variables.get(rank_name)), parse_number(variables.get(size_name))
         if local_rank is None or not local_size:
             continue
         first = rank - local_rank
         if first < 0 or local_rank >= local_size or (size and first + local_size > size):
-            return Block(range(0), certain=False)
-        # torchrun numbers them in a row, even on hosts of unequal size. Its imitators are believed where it adds up.
-        in_a_row = size_name == "LOCAL_WORLD_SIZE" and ("TORCHELASTIC_RUN_ID" in variables or first % local_size == 0)
-        return Block(range(first, first + local_size), certain=in_a_row or local_size == size)
+            return LocalRanks(range(0), certain=False)
+        # torchrun numbers a host's ranks consecutively, even on unequal hosts. Trust its imitators if it adds up.
+        consecutive = size_name == "LOCAL_WORLD_SIZE" and (
+            "TORCHELASTIC_RUN_ID" in variables or first % local_size == 0
+        )
+        return LocalRanks(range(first, first + local_size), certain=consecutive or local_size == size)
     return None
 
 
 def _first_number(names: Sequence[str], variables: Mapping[str, str]) -> int | None:
     texts = (_AS_NUMBER.get(name, str)(variables[name]) for name in names if name in variables)
-    return next((found for found in map(number, texts) if found is not None), None)
+    return next((found for found in map(parse_number, texts) if found is not None), None)
 
 
-def _job(keys: Sequence[tuple[str, ...]], variables: Mapping[str, str], host: str) -> Membership:
+def _job_membership(keys: Sequence[tuple[str, ...]], variables: Mapping[str, str], host: str) -> Membership:
     key = next((names for names in keys if any(map(variables.get, names))), ())
     parts = [_AS_JOB.get(name, str)(variables.get(name, "")) for name in key]
-    one_host = bool(parts and _THIS_HOST.fullmatch(parts[0]))
+    one_host = bool(parts and _LOOPBACK.fullmatch(parts[0]))
     shared = parts and parts[0] and not one_host
     master = _master(*parts) if key in _WITH_ADDRESS and parts[0] else None
-    return Membership(job_name(*parts, "" if shared else host), one_host=one_host, named=bool(key), master=master)
+    return Membership(job_id(*parts, "" if shared else host), one_host=one_host, named=bool(key), master=master)
 
 
 def _master(address: str, *rest: object) -> Master:
     name, port = _split_port(address)
-    known_as = None if _THIS_HOST.fullmatch(address) else valid(name.strip("[].").lower()[:255])
-    return Master(known_as, job_name(port, *rest))
+    known_as = None if _LOOPBACK.fullmatch(address) else valid(name.strip("[].").lower()[:255])
+    return Master(known_as, job_id(port, *rest))
 
 
 def _split_port(address: str) -> tuple[str, str]:
@@ -228,7 +245,7 @@ class _TfConfig(msgspec.Struct):
 
 
 @functools.lru_cache(maxsize=256)
-def _tensorflow(text: str, host: str) -> Membership | None:
+def _read_tf_config(text: str, host: str) -> Membership | None:
     try:
         config = msgspec.json.decode(text, type=_TfConfig, strict=False)
     except (ValueError, msgspec.DecodeError, RecursionError):
@@ -248,9 +265,9 @@ def _tensorflow(text: str, host: str) -> Membership | None:
         index, size = index + (chiefs if role == "worker" else 0), chiefs + len(cluster.get("worker", ()))
     by_role = (each.values() if isinstance(each, dict) else each for _, each in sorted(cluster.items()))
     addresses = [address for each in by_role for address in each]
-    one_host = all(map(_THIS_HOST.fullmatch, addresses))
+    one_host = all(map(_LOOPBACK.fullmatch, addresses))
     master = None if sparse else _master(addresses[0], *(_split_port(each)[1] for each in addresses))
     # In a sparse cluster, each worker lists only itself and the servers.
     shared = {name: each for name, each in cluster.items() if isinstance(each, list)} or cluster
-    job = job_name(msgspec.json.encode(shared, order="sorted"), host if one_host else "")
+    job = job_id(msgspec.json.encode(shared, order="sorted"), host if one_host else "")
     return Membership(job, index, size if size > index and not sparse else None, role, one_host=one_host, master=master)

@@ -1,29 +1,29 @@
-"""Each process's place in its job. /proc shows an environment as it was at exec, so some follow only from the tree."""
+"""Finds each process's job and rank. /proc shows an environment as of exec, so some follow only from the tree."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from mltop.analysis.jobs import environment as launchers
-from mltop.analysis.jobs.environment import Membership, declared_membership, job_name, number, rendezvous
+from mltop.analysis.jobs import environment
+from mltop.analysis.jobs.environment import Membership, declared_membership, job_id, parse_number, rendezvous_membership
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
 
 # A process group's threads. A fork does not copy threads, so they tell a rank from a pool's or a loader's worker.
 GROUP_THREADS = ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchdg", "pt_nccl_heartbt")
-# The only part of any environment that is kept.
-VARIABLES = launchers.NAMES | {"NODE_RANK", "RAY_JOB_ID", "SLURMD_NODENAME", "SLURM_TASK_PID"}
+# mltop keeps only these variables of any environment.
+VARIABLES = environment.NAMES | {"NODE_RANK", "RAY_JOB_ID", "SLURMD_NODENAME", "SLURM_TASK_PID"}
 _RAY_TITLES = ("ray::RayTrainWorker", "ray::_RayTrainWorker")
 _RAY_NO_JOB = ("", "ffffffff")  # a worker that was started ahead of its job
 
 
-class _Member(NamedTuple):
+class _Candidate(NamedTuple):
     process: Process
     variables: Mapping[str, str]
     host: str
     declared: Membership | None
-    in_group: bool
+    in_group: bool  # it has the threads of a process group
 
 
 def start_order(process: Process) -> tuple[datetime, int]:
@@ -33,44 +33,50 @@ def start_order(process: Process) -> tuple[datetime, int]:
 def find_memberships(
     readings: Mapping[int, ProcessReading], listed: Mapping[int, Process], loader_names: Collection[str], hostname: str
 ) -> dict[int, Membership | None]:
-    members: dict[int, _Member] = {}
-    children: defaultdict[int, list[_Member]] = defaultdict(list)
+    """Return each process's membership by PID: inferred from the process tree, or else as its environment says."""
+    candidates: dict[int, _Candidate] = {}
+    children: defaultdict[int, list[_Candidate]] = defaultdict(list)
     for pid in sorted(readings, key=lambda pid: len(readings[pid].ancestors)):
         process, variables = listed.get(pid, readings[pid].process), readings[pid].environment
         host = f"{hostname}/{process.owner.container or ''}"
-        declared = _with_origin(declared_membership(variables, host), process, members.get(process.ppid))
-        members[pid] = _Member(process, variables, host, declared, readings[pid].has_group_thread)
+        declared = _name_after_parent(declared_membership(variables, host), process, candidates.get(process.ppid))
+        candidates[pid] = _Candidate(process, variables, host, declared, readings[pid].has_group_thread)
         if pid in listed and process.name not in loader_names:
-            children[process.ppid].append(members[pid])
+            children[process.ppid].append(candidates[pid])
 
-    guessed = _ray_train(members[pid] for pid in listed)
-    for pid, member in members.items():
-        if pid in guessed:
+    inferred = _infer_ray_train(candidates[pid] for pid in listed)
+    for pid, candidate in candidates.items():
+        if pid in inferred:
             continue
-        # What a rank starts inherits the variables that the rank gave itself, and is no rank for that.
-        if above := next((guessed[each] for each in readings[pid].ancestors if each in guessed), None):
-            guessed[pid] = above
-        elif readings[pid].python and (family := children.get(pid)):
-            family.sort(key=lambda each: start_order(each.process))
-            guessed |= _led_by_parent(member, family) or _spawned(member, family) or _set_by_parent(member, family)
-    return {pid: guessed.get(pid, member.declared) for pid, member in members.items()}
+        # A rank's children inherit the variables that it set for itself. That does not make them ranks.
+        if above := next((inferred[each] for each in readings[pid].ancestors if each in inferred), None):
+            inferred[pid] = above
+        elif readings[pid].python and (own_children := children.get(pid)):
+            own_children.sort(key=lambda each: start_order(each.process))
+            inferred |= (
+                _infer_relaunched(candidate, own_children)
+                or _infer_spawned(candidate, own_children)
+                or _infer_from_helpers(candidate, own_children)
+            )
+    return {pid: inferred.get(pid, candidate.declared) for pid, candidate in candidates.items()}
 
 
-def _with_origin(membership: Membership | None, process: Process, parent: _Member | None) -> Membership | None:
-    """Where nothing names a job, the process that started its ranks does."""
+def _name_after_parent(membership: Membership | None, process: Process, parent: _Candidate | None) -> Membership | None:
+    """Return the membership, with a job id made from the parent process if the environment names no job."""
     if membership is None or membership.named:
         return membership
     if parent and parent.declared and parent.declared._replace(job=membership.job) == membership:
         return parent.declared
-    return membership._replace(job=job_name(membership.job, process.ppid))
+    return membership._replace(job=job_id(membership.job, process.ppid))
 
 
-def _ray_train(members: Iterable[_Member]) -> dict[int, Membership]:
+def _infer_ray_train(candidates: Iterable[_Candidate]) -> dict[int, Membership]:
+    """Return the ranks of Ray Train's workers, which are known by their process titles."""
     jobs: defaultdict[str, list[Process]] = defaultdict(list)
-    for process, variables, host, *_ in members:
+    for process, variables, host, *_ in candidates:
         if process.command and process.command[0].startswith(_RAY_TITLES) and "RANK" not in variables:
             ray_job = variables.get("RAY_JOB_ID", "")
-            jobs[job_name(host, process.ppid) if ray_job in _RAY_NO_JOB else job_name("ray", ray_job)].append(process)
+            jobs[job_id(host, process.ppid) if ray_job in _RAY_NO_JOB else job_id("ray", ray_job)].append(process)
     memberships: dict[int, Membership] = {}
     for job, processes in jobs.items():
         pids = {each.pid for each in processes}
@@ -81,13 +87,13 @@ def _ray_train(members: Iterable[_Member]) -> dict[int, Membership]:
     return memberships
 
 
-def _led_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
-    """As in Lightning: the script runs itself again for local ranks 1 and up, and goes on as local rank 0."""
+def _infer_relaunched(parent: _Candidate, children: Sequence[_Candidate]) -> dict[int, Membership]:
+    """Return the ranks of a script that, as in Lightning, is local rank 0 and runs itself again for the others."""
     if not parent.process.framework or "LOCAL_RANK" in parent.variables:
         return {}
-    by_rank: dict[int, _Member] = {}
+    by_rank: dict[int, _Candidate] = {}
     for child in children:
-        local = number(child.variables.get("LOCAL_RANK"))
+        local = parse_number(child.variables.get("LOCAL_RANK"))
         own_rank = child.variables.get("RANK") != parent.variables.get("RANK")
         if local and (parent.in_group if own_rank else "NODE_RANK" in child.variables):
             by_rank.setdefault(local, child)
@@ -101,21 +107,23 @@ def _led_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Me
         return {}
 
     if first.declared and first.variables.get("RANK") != parent.variables.get("RANK"):
-        base, offset, sure = first.declared, max((first.declared.rank or 0) - min(by_rank), 0), True
+        base, offset, certain = first.declared, max((first.declared.rank or 0) - min(by_rank), 0), True
     else:
-        base = rendezvous(first.variables, first.host)._replace(world_size=number(first.variables.get("WORLD_SIZE")))
-        node = number(first.variables.get("NODE_RANK")) or 0
-        offset, sure = node * (max(by_rank) + 1), node == 0
+        base = rendezvous_membership(first.variables, first.host)._replace(
+            world_size=parse_number(first.variables.get("WORLD_SIZE"))
+        )
+        node = parse_number(first.variables.get("NODE_RANK")) or 0
+        offset, certain = node * (max(by_rank) + 1), node == 0
     memberships = {
-        each.process.pid: base._replace(rank=offset + local, inferred=not sure) for local, each in by_rank.items()
+        each.process.pid: base._replace(rank=offset + local, inferred=not certain) for local, each in by_rank.items()
     }
     return memberships | {parent.process.pid: base._replace(rank=offset, inferred=True)}
 
 
-def _spawned(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
-    """As with `mp.spawn`, which starts its ranks in order."""
-    offspring = [each for each in children if each.declared == parent.declared and _is_offspring(each, parent)]
-    ranks = [each for each in offspring if each.in_group] or _one_per_gpu(offspring)
+def _infer_spawned(parent: _Candidate, children: Sequence[_Candidate]) -> dict[int, Membership]:
+    """Return the ranks of children that were started in rank order, as `mp.spawn` does."""
+    spawned = [each for each in children if each.declared == parent.declared and _is_fork_or_spawn(each, parent)]
+    ranks = [each for each in spawned if each.in_group] or _one_per_gpu(spawned)
     if parent.in_group and ranks:
         if parent.declared:
             return {}  # a rank's helper can have a group of its own, as for saving checkpoints
@@ -129,40 +137,43 @@ def _spawned(parent: _Member, children: Sequence[_Member]) -> dict[int, Membersh
         base, node = parent.declared, parent.declared.rank or 0
         size = base.world_size and base.world_size * count
     else:
-        base, node = rendezvous(variables, parent.host), number(variables.get("NODE_RANK")) or 0
-        elsewhere = "MASTER_ADDR" in variables and not base.one_host
-        size = max(number(variables.get("WORLD_SIZE")) or 0, 0 if elsewhere or node else count)
+        base, node = rendezvous_membership(variables, parent.host), parse_number(variables.get("NODE_RANK")) or 0
+        remote_master = "MASTER_ADDR" in variables and not base.one_host
+        size = max(parse_number(variables.get("WORLD_SIZE")) or 0, 0 if remote_master or node else count)
         size = size if size >= (node + 1) * count else None
-        if not elsewhere:
-            base = base._replace(job=job_name(parent.host, *parent.process.key))
+        if not remote_master:
+            base = base._replace(job=job_id(parent.host, *parent.process.key))
     return {
         each.process.pid: base._replace(rank=node * count + local, world_size=size, inferred=True)
         for local, each in enumerate(ranks)
     }
 
 
-def _one_per_gpu(offspring: Sequence[_Member]) -> list[_Member]:
-    """For groups whose threads have no names. A sweep has a process on each GPU too, but no port to meet at."""
-    ranks = [each for each in offspring if each.process.gpus and "MASTER_PORT" in each.variables]
+def _one_per_gpu(spawned: Sequence[_Candidate]) -> list[_Candidate]:
+    """Return the children if each has its own GPU and a MASTER_PORT, which a sweep's processes lack.
+
+    This finds process groups whose threads have no names.
+    """
+    ranks = [each for each in spawned if each.process.gpus and "MASTER_PORT" in each.variables]
     devices = {tuple((use.index, use.instance) for use in each.process.gpus) for each in ranks}
     return ranks if len(devices) == len(ranks) > 1 else []
 
 
-def _set_by_parent(parent: _Member, children: Sequence[_Member]) -> dict[int, Membership]:
-    """A script that sets its own variables shows them only in the helpers that it starts afterwards."""
+def _infer_from_helpers(parent: _Candidate, children: Sequence[_Candidate]) -> dict[int, Membership]:
+    """Return the rank of a script that sets its own variables. They show only in helpers that it starts afterwards."""
     helpers = [each for each in children if each.declared]
     memberships = {each.declared for each in helpers if each.declared}
     if parent.declared or not parent.process.framework or len(memberships) != 1:
         return {}
     if any(each.in_group or each.process.on_gpu for each in helpers):
         return {}
-    if parent.in_group or all(_is_offspring(each, parent) for each in helpers):
+    if parent.in_group or all(_is_fork_or_spawn(each, parent) for each in helpers):
         return {parent.process.pid: memberships.pop()._replace(inferred=True)}
     return {}
 
 
-def _is_offspring(child: _Member, parent: _Member) -> bool:
-    """Forked or started by `multiprocessing`. Inference servers retitle theirs, as in `sglang::scheduler`."""
+def _is_fork_or_spawn(child: _Candidate, parent: _Candidate) -> bool:
+    """Return True for a fork or a `multiprocessing` child. Inference servers retitle theirs: `sglang::scheduler`."""
     command = child.process.command
     spawned = "--multiprocessing-fork" in command
     return spawned or command == parent.process.command or (bool(command) and "::" in command[0])
