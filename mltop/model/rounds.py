@@ -24,7 +24,7 @@ def unseen_of(snapshots: Round) -> float:
     return median_low([each.unseen_s for each in snapshots if each.interval_s and each.reached] or [0])
 
 
-class Pace:
+class GapDetector:
     """The usual time between two snapshots, by which a gap is told from a long interval."""
 
     def __init__(self, usual_s: float, *, fixed: bool) -> None:

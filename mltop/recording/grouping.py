@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from mltop.recording.glance import Glance, glance_at
+from mltop.recording.header import LineHeader, read_header
 
 T = TypeVar("T")
-Group = dict[str, tuple[Glance, T]]  # by seat
+Group = dict[str, tuple[LineHeader, T]]  # by seat
 
 
 class Grouper(Generic[T]):
@@ -16,12 +16,12 @@ class Grouper(Generic[T]):
         self.pending: Group[T] = {}
         self._number: int | None = None
 
-    def add(self, glance: Glance, item: T) -> Iterator[Group[T]]:
-        number = glance.remote.round if glance.remote else None
-        if self.pending and (number != self._number or glance.seat in self.pending):
+    def add(self, header: LineHeader, item: T) -> Iterator[Group[T]]:
+        number = header.remote.round if header.remote else None
+        if self.pending and (number != self._number or header.seat in self.pending):
             yield self._take()
-        self.pending[glance.seat], self._number = (glance, item), number
-        if len(self.pending) >= (glance.remote.host_count if glance.remote else 1):
+        self.pending[header.seat], self._number = (header, item), number
+        if len(self.pending) >= (header.remote.host_count if header.remote else 1):
             yield self._take()
 
     def _take(self) -> Group[T]:
@@ -32,9 +32,9 @@ class Grouper(Generic[T]):
 def group_lines(lines: Iterable[bytes]) -> Iterator[Group[bytes]]:
     grouper = Grouper[bytes]()
     for line in lines:
-        if glance := glance_at(line):
-            yield from grouper.add(glance, line)
+        if header := read_header(line):
+            yield from grouper.add(header, line)
 
 
-def glances_in(group: Group[T]) -> list[Glance]:
-    return [glance for glance, _ in group.values()]
+def headers_in(group: Group[T]) -> list[LineHeader]:
+    return [header for header, _ in group.values()]

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mltop.model.rounds import Pace, interval_of, time_of, unseen_of
+from mltop.model.rounds import GapDetector, interval_of, time_of, unseen_of
 from mltop.model.run import GAP_OPENING
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import duration, plural
-from mltop.recording.grouping import Group, glances_in, group_lines
+from mltop.recording.grouping import Group, group_lines, headers_in
 from mltop.recording.limits import RecordingError
 from mltop.recording.seating import seat
 from mltop.recording.segment import MAGIC, Segment, open_regular
@@ -60,7 +60,7 @@ class Recording:
             lines = chain.from_iterable(part.lines() for part, _ in self._parts)
             first = max(islice(group_lines(lines), 2), key=len, default={})
         self.is_remote = any(first)
-        self.hosts = tuple(each.host.name for each in glances_in(first))
+        self.hosts = tuple(each.host.name for each in headers_in(first))
 
     def __len__(self) -> int:
         return sum(len(summary.levels) for _, summary in self._parts)
@@ -136,8 +136,8 @@ class Recording:
                 if summary.start >= time:
                     return position
                 with self._explained(), contextlib.suppress(FileNotFoundError):
-                    rounds = map(glances_in, islice(group_lines(part.lines()), len(summary.levels)))
-                    late = (at for at, glances in enumerate(rounds) if any(each.time >= time for each in glances))
+                    rounds = map(headers_in, islice(group_lines(part.lines()), len(summary.levels)))
+                    late = (at for at, headers in enumerate(rounds) if any(each.time >= time for each in headers))
                     return position + next(late, len(summary.levels))
             position += len(summary.levels)
         return position
@@ -176,15 +176,15 @@ class Recording:
         self, part: Segment | Page, summary: Summary, first: int, count: int, seats: Sequence[str]
     ) -> Iterator[tuple[int, Round]]:
         unpackers, offset = defaultdict[str, Unpacker](Unpacker), -1
-        paces = defaultdict[str, Pace](lambda: Pace(summary.mean_interval_s, fixed=False))
+        gap_detectors = defaultdict[str, GapDetector](lambda: GapDetector(summary.mean_interval_s, fixed=False))
         try:
             for offset, group in enumerate(islice(group_lines(part.lines()), count)):
                 self._note_strays(part, group)
                 found: dict[str, Snapshot] = {}
                 for name in filter(group.__contains__, seats):
-                    glance, line = group[name]
+                    header, line = group[name]
                     # Where a line does not say what was unseen, its interval does.
-                    unseen_s = paces[name].unseen_in(glance.interval_s) if glance.unseen_s is None else 0
+                    unseen_s = gap_detectors[name].unseen_in(header.interval_s) if header.unseen_s is None else 0
                     try:
                         if offset < first:
                             unpackers[name].pass_over(line)

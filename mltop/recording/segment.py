@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mltop.recording.checksums import passes_checksum
-from mltop.recording.glance import glance_at
-from mltop.recording.grouping import Grouper, glances_in
+from mltop.recording.grouping import Grouper, headers_in
+from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
 from mltop.recording.summary import Summarizer, Summary
 from mltop.recording.trailer import read_trailer, summary_in
@@ -108,9 +108,9 @@ class Segment:
             return
         inflater, grouper, summarizer = self._scan = self._scan or (_Inflater(self.path), Grouper(), Summarizer())
         for line in self._sound_lines(inflater):
-            if glance := glance_at(line):
-                for group in grouper.add(glance, None):
-                    summarizer.add(glances_in(group))
+            if header := read_header(line):
+                for group in grouper.add(header, None):
+                    summarizer.add(headers_in(group))
             else:
                 self.damaged = True
         self.summary, self.torn = summarizer.summary, bool(grouper.pending)

@@ -10,7 +10,7 @@ import msgspec
 from mltop.model.finding import SEVERITIES
 from mltop.model.snapshot import SCHEMA
 from mltop.recording.checks import check_time
-from mltop.recording.glance import Glance, check_schema
+from mltop.recording.header import LineHeader, check_schema
 
 LEVELS = 8
 _NEW_S = 20
@@ -46,10 +46,10 @@ class Summarizer:
         self.summary: Summary | None = None
         self._findings: set[str] | None = None
 
-    def add(self, glances: Sequence[Glance]) -> None:
+    def add(self, headers: Sequence[LineHeader]) -> None:
         """Those of one round."""
-        time = max(each.time for each in glances)
-        level, alarm = _level(glances), self._alarm(glances, time)
+        time = max(each.time for each in headers)
+        level, alarm = _level(headers), self._alarm(headers, time)
         if self.summary is None:
             self.summary = Summary(SCHEMA, time, time, level, alarm)
         else:
@@ -57,8 +57,8 @@ class Summarizer:
             self.summary.levels += level
             self.summary.alarms += alarm
 
-    def _alarm(self, glances: Sequence[Glance], time: datetime) -> str:
-        findings = [finding for each in glances for finding in each.findings]
+    def _alarm(self, headers: Sequence[LineHeader], time: datetime) -> str:
+        findings = [finding for each in headers for finding in each.findings]
         before, self._findings = self._findings, {each.id for each in findings}
         if not findings:
             return " "
@@ -71,8 +71,8 @@ class Summarizer:
         return letter.upper() if begins else letter
 
 
-def _level(glances: Sequence[Glance]) -> str:
-    fresh = [each for each in glances if each.interval_s or not each.remote]
+def _level(headers: Sequence[LineHeader]) -> str:
+    fresh = [each for each in headers if each.interval_s or not each.remote]
     on_gpus = (gpu.util_pct if gpu.sm_active_pct is None else gpu.sm_active_pct for each in fresh for gpu in each.gpus)
     on_cpus = (each.host.cpu_pct for each in fresh)
     known = [pct for pct in on_gpus if pct is not None] or [pct for pct in on_cpus if pct is not None]

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mltop.recording.glance import glance_at
-from mltop.recording.grouping import Group, Grouper, glances_in
+from mltop.recording.grouping import Group, Grouper, headers_in
+from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, RecordingError
 from mltop.recording.segment import open_regular
 from mltop.recording.summary import Summarizer, Summary
@@ -49,8 +49,8 @@ class TextFile:
     def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
         self.cut_off, size = False, self._path.stat().st_size
         for end, line in _read(self._path, self._next):
-            if glance := glance_at(line):
-                for group in self._grouper.add(glance, (self._next, len(line))):
+            if header := read_header(line):
+                for group in self._grouper.add(header, (self._next, len(line))):
                     self._add(group)
             elif not line.endswith(b"\n"):  # the rest may still come
                 self.cut_off = bool(line.strip())
@@ -63,10 +63,10 @@ class TextFile:
             progress(end % 2**64 / max(size, 1))  # the decoder's state is above those bits
 
     def _add(self, group: Group[tuple[int, int]]) -> None:
-        glances, lines = glances_in(group), [line for _, line in group.values()]
-        if not self.pages or (self.pages[-1].is_full and all(each.stands_alone for each in glances)):
+        headers, lines = headers_in(group), [line for _, line in group.values()]
+        if not self.pages or (self.pages[-1].is_full and all(each.stands_alone for each in headers)):
             self.pages.append(Page(self._path, lines[0][0]))
-        self.pages[-1].summarizer.add(glances)
+        self.pages[-1].summarizer.add(headers)
         self.pages[-1].size += sum(size for _, size in lines)
 
 

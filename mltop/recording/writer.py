@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mltop.model.rounds import time_of
 from mltop.model.snapshot import Round
-from mltop.recording.glance import glance_at
+from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
 from mltop.recording.packing import Packer
 from mltop.recording.summary import Summarizer
@@ -57,8 +57,8 @@ class _Segment:
         self._write(self._compressor.compress(lines[-1], zstd.ZstdCompressor.FLUSH_BLOCK))
         self.rounds, self.lines, self.raw_bytes = self.rounds + 1, self.lines + len(lines), self.raw_bytes + size
         self.first_bytes = self.first_bytes or self.stored_bytes
-        if glances := [*filter(None, map(glance_at, lines))]:
-            self.summarizer.add(glances)
+        if headers := [*filter(None, map(read_header, lines))]:
+            self.summarizer.add(headers)
 
     def finish(self) -> None:
         with self.file:

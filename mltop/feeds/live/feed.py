@@ -28,7 +28,7 @@ from mltop.feeds.metronome import metronome
 from mltop.model.exits import EXITED, find_exited
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import LIVE_WINDOW_S
-from mltop.model.rounds import LEAST_GAP_S, Pace
+from mltop.model.rounds import LEAST_GAP_S, GapDetector
 from mltop.model.secrets import mask_variable
 from mltop.model.snapshot import Round, Snapshot, Source
 from mltop.model.text import valid
@@ -63,7 +63,9 @@ class LiveFeed(HostFeed):
         self._window_s: float = LIVE_WINDOW_S
         self._sampling: Sampling | None = None
         self._native = NativeCaptures(self._ruleset, self._machine.processes.find)
-        self._pace = Pace(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
+        self._gap_detector = GapDetector(
+            options.interval_s, fixed=not options.joined
+        )  # a hub lengthens its rounds as it needs
         self._stopping = threading.Event()
         self._announce_native = options.announce_native  # None once that capture has started
         self._focus: Collection[ProcessKey] | None = None  # until told otherwise, the focus is on `pids`
@@ -101,7 +103,7 @@ class LiveFeed(HostFeed):
             return (await self._measure_native(duration_s),)
         averages, ticks = Averages(), math.ceil(duration_s)
         diagnosis = self._diagnose(duration_s, steady=False)
-        self._window_s, self._pace = duration_s, Pace(duration_s / ticks, fixed=True)
+        self._window_s, self._gap_detector = duration_s, GapDetector(duration_s / ticks, fixed=True)
         with self._running():
             snapshot, now = await self._tick(STARTUP_DEADLINE_S)
             start, tick, tries = now, 0, _MEASURING_TRIES
@@ -205,7 +207,7 @@ class LiveFeed(HostFeed):
         )
         readings = await self._machine.read(self._attachment.anchors, timeout_s, last=last)
         snapshot = self._assembler.assemble(readings)
-        if unseen_s := self._pace.unseen_in(snapshot.interval_s):
+        if unseen_s := self._gap_detector.unseen_in(snapshot.interval_s):
             snapshot = replace(snapshot, unseen_s=unseen_s)
             if self._sampling:
                 self._profiles.resume(readings.now, unseen_s)

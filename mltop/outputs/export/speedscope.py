@@ -13,7 +13,7 @@ from mltop.model.profile import Profile, StackFrame
 from mltop.model.snapshot import Round
 from mltop.outputs.export.spool import Spool
 from mltop.outputs.export.tracks import WHOLE, Group, Track, Tracks, Window, frame_name, label
-from mltop.recording.account.spent import time_spent
+from mltop.recording.account.stack_times import time_spent
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 _MOST_KNOWN_FRAMES = 100_000

@@ -14,9 +14,9 @@ from mltop.model.profile import Profile, StackFrame, TimedStack
 from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.export.tracks import WHOLE, Group, Span, Track, Tracks, Window, frame_name, host_name, label
+from mltop.recording.account.finding_versions import FindingVersions
 from mltop.recording.account.gaps import gap_of
 from mltop.recording.account.hosts import HOST_FIGURES
-from mltop.recording.account.versions import Versions
 
 Write = Callable[[bytes], object]
 
@@ -186,7 +186,7 @@ class _Findings:
     def __init__(self, write: Write, tracks: Tracks, ids: _Ids) -> None:
         self._write, self._tracks, self._ids = write, tracks, ids
         self._open: dict[str, dict[str, Any]] = {}
-        self._versions: dict[str, Versions] = {}
+        self._versions: dict[str, FindingVersions] = {}
         self._free: dict[str, list[tuple[int, int]]] = {}  # by kind: a thread, and since when
         self._resumed_us = 0  # the end of the last gap
 
@@ -207,7 +207,7 @@ class _Findings:
                 tid, free_us = self._thread_for(kind := label(finding.kind))
                 start_us = max(min(self._tracks.time_us(finding.since), now_us - 1), free_us, self._resumed_us)
                 self._open[key] = {"ph": "X", "name": kind, "cat": "finding", "pid": _HOST_PID, "tid": tid}
-                self._open[key]["ts"], self._versions[key] = start_us, Versions()
+                self._open[key]["ts"], self._versions[key] = start_us, FindingVersions()
             event = self._open[key]
             event["dur"] = max(now_us - event["ts"], 1)
             event["args"] = _describe(self._versions[key].add(finding, time_of(snapshots)))

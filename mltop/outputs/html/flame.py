@@ -9,7 +9,7 @@ from mltop.model.profile import PHASES, StackFrame
 from mltop.model.units import duration
 from mltop.outputs.html.markup import Content, clip, tag
 from mltop.outputs.html.parts import colour_of, for_script, known, note
-from mltop.recording.account.spent import Place
+from mltop.recording.account.stack_times import CallStack
 
 _MOST_NODES, _OUTER, _INNER = 1500, 30, 50
 _LEAST_SHARE = 1e-4
@@ -26,7 +26,7 @@ class _Node:
     children: dict[_Key, "_Node"] = field(default_factory=dict)
 
 
-def flame_graph(places: Mapping[Place, float], loader_places: Mapping[Place, float]) -> Content:
+def flame_graph(places: Mapping[CallStack, float], loader_places: Mapping[CallStack, float]) -> Content:
     """Return the graph of the seconds in each place. The loader workers' work is a branch after the phases."""
     root = _Node("p-unknown")
     _add_stacks(root, places)
@@ -43,7 +43,7 @@ def flame_graph(places: Mapping[Place, float], loader_places: Mapping[Place, flo
     )
 
 
-def _add_stacks(root: _Node, places: Mapping[Place, float], branch: str | None = None) -> bool:
+def _add_stacks(root: _Node, places: Mapping[CallStack, float], branch: str | None = None) -> bool:
     """Add the places as shares of their sum, and return whether any was added. A `branch` leaves out idle time."""
     timed = {place: seconds for place, seconds in places.items() if known(seconds)}
     whole_s, added = sum(timed.values()), False
@@ -58,7 +58,7 @@ def _add_stacks(root: _Node, places: Mapping[Place, float], branch: str | None =
     return added
 
 
-def _path(branch: str, place: Place) -> list[_Key]:
+def _path(branch: str, place: CallStack) -> list[_Key]:
     frames = place.frames
     if len(frames) > _OUTER + _INNER + 1:
         keys = [*map(_key, frames[:_OUTER]), ("(more frames)", "", "library"), *map(_key, frames[-_INNER:])]

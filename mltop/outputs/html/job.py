@@ -27,7 +27,7 @@ from mltop.outputs.html.parts import (
     swatch,
 )
 from mltop.outputs.text.run import HIDDEN_COLLECTIVES, ending
-from mltop.recording.account.episodes import names, names_job
+from mltop.recording.account.episodes import names_job, names_member
 from mltop.recording.account.job import JobAccount
 from mltop.recording.account.steps import mean_step_s
 from mltop.views.op_table import share
@@ -54,7 +54,7 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
             f"{step_name(job)} time, estimated", [Series("", "s0", mean_step_s)], lambda s: estimate(s).lstrip("~")
         ),
     ]
-    flame = flame_graph(account.places, account.loader_places)
+    flame = flame_graph(account.stack_seconds, account.loader_stack_seconds)
     on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None
     parts: dict[str, Content] = {
         "Time budget": _budget(job),
@@ -112,7 +112,7 @@ def _budget(job: JobRun) -> Content:
 
 def _members(job: JobRun, run: Run) -> Content:
     serious = [each for each in run.findings if each.severity != "info"]
-    blamed = {id(member) for member in job.members if any(names(each, member) for each in serious)}
+    blamed = {id(member) for member in job.members if any(names_member(each, member) for each in serious)}
     odd = blamed if len(blamed) < len(job.members) else set()
 
     def rank(member: Member) -> Content:

@@ -16,8 +16,8 @@ from mltop.recording.account.episodes import Episodes
 from mltop.recording.account.gaps import without_gap
 from mltop.recording.account.hosts import GPU_FIGURES, HOST_FIGURES, HostAccounts, figures_of
 from mltop.recording.account.job import JobAccount, role_of
-from mltop.recording.account.members import Placed
 from mltop.recording.account.unchecked import UncheckedKinds
+from mltop.recording.account.waits import Placed
 
 MOST_HOSTS_APART = 8
 SPREAD = ("highest", "mean", "lowest")

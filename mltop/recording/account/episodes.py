@@ -10,7 +10,7 @@ from mltop.diagnosis.gathering import merge_findings
 from mltop.model.finding import Finding
 from mltop.model.run import JobRun, Member, Run
 from mltop.model.snapshot import Round
-from mltop.recording.account.versions import Versions
+from mltop.recording.account.finding_versions import FindingVersions
 
 _MOST, _MORE_FOR_A_HOST = 200, 2
 
@@ -18,7 +18,7 @@ _MOST, _MORE_FOR_A_HOST = 200, 2
 class Episodes:
     def __init__(self) -> None:
         self._open: dict[str, Finding] = {}
-        self._versions: dict[str, Versions] = {}
+        self._versions: dict[str, FindingVersions] = {}
         self._seen_since: dict[str, datetime] = {}  # by host: the account's start, or the end of the last gap
         self._ended: list[Finding] = []
         self._most = _MOST
@@ -39,7 +39,7 @@ class Episodes:
             for finding in snapshot.findings[:_MOST]:
                 known = before.get(finding.id)
                 since = known.since if known else max(finding.since, self._seen_since[snapshot.host.name])
-                chosen = self._versions.setdefault(finding.id, Versions()).add(finding, snapshot.time)
+                chosen = self._versions.setdefault(finding.id, FindingVersions()).add(finding, snapshot.time)
                 self._open[finding.id] = replace(chosen, since=since, until=snapshot.time)
         # A finding across hosts takes a few rounds to be sure, and then replaces what each host said by itself.
         begun = {each.kind: key for key, each in self._open.items() if each.hosts and key not in before}
@@ -56,7 +56,7 @@ class Episodes:
         return tuple(_by_importance([*self._ended, *self._open.values()])[: self._most])
 
 
-def names(finding: Finding, member: Member) -> bool:
+def names_member(finding: Finding, member: Member) -> bool:
     """Whether it has that process among its causes. Of other hosts than its own, it knows only the ranks."""
     if member.host in (None, finding.host):
         return member.pid in finding.pids
@@ -64,7 +64,7 @@ def names(finding: Finding, member: Member) -> bool:
 
 
 def names_job(finding: Finding, job: JobRun) -> bool:
-    return any(names(finding, each) for each in job.members)
+    return any(names_member(finding, each) for each in job.members)
 
 
 def gather_episodes(run: Run) -> tuple[Finding, ...]:

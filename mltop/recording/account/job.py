@@ -20,10 +20,10 @@ from mltop.model.shares import MODEL
 from mltop.recording.account.buckets import Bucket, Buckets
 from mltop.recording.account.budget import Budget, Contribution
 from mltop.recording.account.gaps import gap_of, without_samples_in
-from mltop.recording.account.last_place import LastPlace
-from mltop.recording.account.members import Placed, held_up_s, is_called_stuck, stalled_s, stopped_s
-from mltop.recording.account.spent import coarsened, largest_ops, ops_between, time_spent
+from mltop.recording.account.last_op import LastOp
+from mltop.recording.account.stack_times import coarsened, largest_ops, ops_between, time_spent
 from mltop.recording.account.steps import StepCounter, is_paused, mean_step_s
+from mltop.recording.account.waits import Placed, held_up_s, is_called_stuck, stalled_s, stopped_s
 
 _MOST_CODES, _MOST_MEMBERS, _BUCKETS = 4000, 1024, 240
 _MEMBERS_FOR_A_HOST = 16
@@ -38,21 +38,21 @@ class JobAccount:
         self.role = role_of(first)
         self.buckets = Buckets(_BUCKETS)
         self.has_stacks = False  # a remote host's summaries have only ops
-        self.places: Counter[Any] = Counter()  # seconds by Place
-        self.loader_places: Counter[Any] = Counter()  # likewise, of its loader workers
+        self.stack_seconds: Counter[Any] = Counter()  # seconds by CallStack
+        self.loader_stack_seconds: Counter[Any] = Counter()  # likewise, of its loader workers
         self.wall_s = self.worked_s = self._gpu_s = self._lead_s = self._unseen_s = 0.0
         self._energy_j: float | None = None
         self._budget, self._step_units = Budget(), Counter[str]()
         self._members: dict[Hashable, tuple[Member, Bucket, StepCounter]] = {}
         self._hosts: set[str | None] = set()
         self._codes: dict[str, str] = {}
-        self._last, self._steps = LastPlace(), StepCounter()
+        self._last, self._steps = LastOp(), StepCounter()
         self._gaps: dict[str | None, tuple[datetime, datetime]] = {}  # the last, by host
         self._exited = False
 
     @property
     def runs_model(self) -> bool:
-        return bool(self._gpu_s) or any(place.phase in MODEL for place in self.places)
+        return bool(self._gpu_s) or any(place.phase in MODEL for place in self.stack_seconds)
 
     def add(self, members: Sequence[Placed], findings: Sequence[Finding], silent: Collection[str]) -> None:
         """`findings` are those of all hosts, and the `silent` ones were not reached."""
@@ -93,7 +93,10 @@ class JobAccount:
         drawn = (gpu.power_w * used[key] for key, gpu in gpus.items() if gpu.power_w is not None)
         if (energy_j := total(drawn)) is not None:
             self._energy_j = (self._energy_j or 0) + energy_j
-        self.places, self.loader_places = coarsened(self.places), coarsened(self.loader_places)
+        self.stack_seconds, self.loader_stack_seconds = (
+            coarsened(self.stack_seconds),
+            coarsened(self.loader_stack_seconds),
+        )
 
     def result(self) -> JobRun:
         whole, timed = self.buckets.total(), self._is_timed()
@@ -116,8 +119,8 @@ class JobAccount:
             step_s=to_digits(mean_step_s(whole)) if timed else None,
             step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
             phases=_phases(whole),
-            ops=largest_ops(self.places, self._codes),
-            loader_ops=largest_ops(self.loader_places, self._codes),
+            ops=largest_ops(self.stack_seconds, self._codes),
+            loader_ops=largest_ops(self.loader_stack_seconds, self._codes),
             members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
         )
 
@@ -125,12 +128,12 @@ class JobAccount:
         snapshot, process = member
         if gap := self._gaps.get(member.host):
             process = without_samples_in(gap, process, snapshot.time)
-        if self.places and stopped_s([process], snapshot.seen_s) == snapshot.seen_s:
+        if self.stack_seconds and stopped_s([process], snapshot.seen_s) == snapshot.seen_s:
             process = replace(process, profile=None)  # the op that the signal happened to hit did not take this time
         phases: defaultdict[str, float] = defaultdict(float)
         ops: defaultdict[tuple[str, str], float] = defaultdict(float)
         for place, seconds in time_spent(process, snapshot.seen_s):
-            self.places[place] += seconds  # type: ignore[assignment]
+            self.stack_seconds[place] += seconds  # type: ignore[assignment]
             phases[place.phase] += seconds
             ops[place.phase, place.op] += seconds
         sampled_s = sum(phases.values())
@@ -147,7 +150,7 @@ class JobAccount:
                 self._step_units[profile.step_unit] += 1
         loaders = [each for each in process.workers if each.role == "loader"]
         for loader in loaders:
-            self.loader_places.update(dict(time_spent(loader, snapshot.seen_s)))
+            self.loader_stack_seconds.update(dict(time_spent(loader, snapshot.seen_s)))
         if not snapshot.details_age_s and len(self._codes) < _MOST_CODES:
             detailed = (op for each in (process, *loaders) if each.profile for op in each.profile.ops)
             self._codes |= {op.site: op.code for op in detailed if op.site and op.code}

@@ -8,7 +8,7 @@ from mltop.model.process import Process
 from mltop.model.profile import PAUSES, Profile
 from mltop.model.shares import share
 from mltop.recording.account.buckets import Bucket
-from mltop.recording.account.members import STANDING_S
+from mltop.recording.account.waits import STANDING_S
 
 _RATE = "steps_per_s"
 _LEAST_CHANGE = 1.1  # the delay of a smaller one makes no difference

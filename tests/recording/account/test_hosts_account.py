@@ -6,7 +6,7 @@ from mltop.feeds.cluster.summary import summarize
 from mltop.model.profile import Op
 from mltop.outputs.text.run import draw_run
 from mltop.recording.account.comparison import compare
-from mltop.recording.account.episodes import gather_episodes, names
+from mltop.recording.account.episodes import gather_episodes, names_member
 from mltop.views.lines import text_of
 from tests.diagnosis.simulated import was_assessed
 from tests.made_rounds import DOWN, HOSTS, account, at, down, during, late, node, rounds, with_finding
@@ -108,7 +108,7 @@ def test_a_finding_across_hosts_takes_over_from_their_own_and_names_ranks_not_pi
 
     run = account(rounds(5, n1=during([0, 1], with_finding), n2=slow)).result()
     (found,) = run.findings
-    assert (found.since, [names(found, each) for each in run.jobs[0].members]) == (at(0), [False, True, True])
+    assert (found.since, [names_member(found, each) for each in run.jobs[0].members]) == (at(0), [False, True, True])
 
 
 def test_a_job_stands_still_while_a_lost_host_keeps_it_waiting():

@@ -14,7 +14,7 @@ _PROGRESSING_UNITS = ("s", "count", "bytes", "bytes_per_s")
 _MOST_CAUSES, _MOST_FIGURES = 8, 200
 
 
-class Versions:
+class FindingVersions:
     """What the snapshots have said of one finding. Its summary, evidence and advice belong together, so one is chosen.
 
     That is one at its worst severity, and of the cause that it named for longest: the one whose leading figure is

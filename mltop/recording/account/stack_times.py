@@ -10,7 +10,7 @@ from mltop.model.profile import PHASES, Op, StackFrame, TimedStack
 _MOST_PLACES, _MOST_OPS = 4000, 100
 
 
-class Place(NamedTuple):
+class CallStack(NamedTuple):
     phase: str
     op: str
     frames: tuple[StackFrame, ...]
@@ -21,12 +21,12 @@ class Place(NamedTuple):
         return f"{own.file}:{own.line}" if own else None
 
 
-def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]:
+def time_spent(process: Process, interval_s: float) -> list[tuple[CallStack, float]]:
     """In seconds, with nothing counted twice. Without a timeline, the trailing window stands for the interval."""
     if (profile := process.profile) is None:
         return []
     seconds: defaultdict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
-    summarized: list[tuple[Place, float]] = []
+    summarized: list[tuple[CallStack, float]] = []
     for span in profile.working_timeline:
         seconds[span.phase, span.op, span.frames] += span.duration_s
     if profile.timeline is None and process.profile_state == "ok":
@@ -35,13 +35,13 @@ def time_spent(process: Process, interval_s: float) -> list[tuple[Place, float]]
             seconds[stack.phase, stack.op, stack.frames] += interval_s * stack.pct / 100
             left[stack.phase] = left.get(stack.phase, 0) - stack.pct
         for op in () if profile.stacks else profile.ops:  # a remote host's summary
-            summarized.append((Place(op.phase, op.name, _frames_at(op.site)), interval_s * op.pct / 100))
+            summarized.append((CallStack(op.phase, op.name, _frames_at(op.site)), interval_s * op.pct / 100))
             left[op.phase] = left.get(op.phase, 0) - op.pct
         for phase, pct in left.items():  # `stacks` has only the largest
             if pct > 0.2:
                 seconds[phase, "(other stacks)", ()] += interval_s * pct / 100
     frame = profile.frames.__getitem__
-    sampled = [(Place(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items()]
+    sampled = [(CallStack(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items()]
     return [(place, time) for place, time in (*sampled, *summarized) if time]
 
 
@@ -55,17 +55,17 @@ def ops_between(timeline: Iterable[TimedStack], start_s: float, end_s: float) ->
 
 
 def coarsened(places: Counter[Any]) -> Counter[Any]:
-    """Return the seconds by Place in bounded room: of too many stacks, the small ones keep only their phase."""
+    """Return the seconds by CallStack in bounded room: of too many stacks, the small ones keep only their phase."""
     if len(places) <= 2 * _MOST_PLACES:
         return places
     kept: Counter[Any] = Counter(dict(places.most_common(_MOST_PLACES)))
     for place, seconds in places.most_common()[_MOST_PLACES:]:
-        kept[Place(place.phase if place.phase in PHASES else "other", "(other stacks)", ())] += seconds
+        kept[CallStack(place.phase if place.phase in PHASES else "other", "(other stacks)", ())] += seconds
     return kept
 
 
 def largest_ops(places: Counter[Any], codes: Mapping[str, str]) -> tuple[Op, ...]:
-    """Return the largest ops in the seconds by Place. `codes` has the text of each site."""
+    """Return the largest ops in the seconds by CallStack. `codes` has the text of each site."""
     seconds: Counter[tuple[str, str, str | None]] = Counter()
     for place, time in places.items():
         seconds[place.phase, place.op, place.site] += time

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from mltop.model.exits import EXITED
 from mltop.model.process import Process
 from mltop.model.profile import NO_FRAMES, Op, Profile
-from mltop.recording.account.spent import Place
+from mltop.recording.account.stack_times import CallStack
 
 
-class LastPlace:
+class LastOp:
     """The first rank to exit tells why the others did. One that has been replaced since does not."""
 
     def __init__(self) -> None:
@@ -39,6 +39,6 @@ class LastPlace:
 def _last_op_in_own_code(profile: Profile) -> Op | None:
     """Return the timeline's last op that has a line of the user's, so not a library's exit handler."""
     for span in reversed(profile.working_timeline):
-        if site := Place(span.phase, span.op, tuple(profile.frames[each] for each in span.frames)).site:
+        if site := CallStack(span.phase, span.op, tuple(profile.frames[each] for each in span.frames)).site:
             return Op(name=span.op, phase=span.phase, pct=100, site=site, source="run")
     return None

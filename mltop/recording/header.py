@@ -39,7 +39,7 @@ class _Tables(msgspec.Struct):
     known: tuple[int, int]
 
 
-class Glance(msgspec.Struct):
+class LineHeader(msgspec.Struct):
     schema: int
     time: datetime
     host: _Host
@@ -60,13 +60,13 @@ class Glance(msgspec.Struct):
         return self.packed is None or self.packed.known == (0, 0)
 
 
-_GLANCE = msgspec.json.Decoder(Glance)
+_HEADER = msgspec.json.Decoder(LineHeader)
 
 
-def glance_at(line: bytes) -> Glance | None:
+def read_header(line: bytes) -> LineHeader | None:
     """None if the line is no snapshot."""
     try:
-        found = _GLANCE.decode(line)
+        found = _HEADER.decode(line)
         check_schema(found.schema)
         for time in (found.time, *(each.since for each in found.findings)):
             check_time(time)
