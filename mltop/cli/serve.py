@@ -37,7 +37,7 @@ def _address(ctx: click.Context, param: click.Parameter, value: str) -> IPv4Addr
 
 
 def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    # Not click's `envvar`, which takes an empty variable for none. The samplers need not inherit it.
+    # click's `envvar` would treat an empty variable as unset. It is removed so that the samplers do not inherit it.
     inherited = os.environ.pop(_TOKEN_VARIABLE, None)
     token, hint = (inherited, _TOKEN_VARIABLE) if value is None else (value, None)
     if token is not None and not re.fullmatch(r"[!-~]+", token):

@@ -29,15 +29,15 @@ def _gpu(gpu: Gpu, processes: Mapping[int, Process]) -> dict[str, Any]:
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": gpu.name,
-        "temperature.gpu": _whole(gpu.temperature_c),
-        "fan.speed": _whole(gpu.fan_pct),
-        "utilization.gpu": _nearest(gpu.util_pct),
-        "utilization.enc": _nearest(gpu.encoder_util_pct),
-        "utilization.dec": _nearest(gpu.decoder_util_pct),
-        "power.draw": _whole(gpu.power_w),
-        "enforced.power.limit": _whole(gpu.power_limit_w),
-        "memory.used": None if gpu.memory_unified else _whole(gpu.memory_used_bytes, _MIB),
-        "memory.total": None if gpu.memory_unified else _whole(gpu.memory_total_bytes, _MIB),
+        "temperature.gpu": _floor(gpu.temperature_c),
+        "fan.speed": _floor(gpu.fan_pct),
+        "utilization.gpu": _round(gpu.util_pct),
+        "utilization.enc": _round(gpu.encoder_util_pct),
+        "utilization.dec": _round(gpu.decoder_util_pct),
+        "power.draw": _floor(gpu.power_w),
+        "enforced.power.limit": _floor(gpu.power_limit_w),
+        "memory.used": None if gpu.memory_unified else _floor(gpu.memory_used_bytes, _MIB),
+        "memory.total": None if gpu.memory_unified else _floor(gpu.memory_total_bytes, _MIB),
         "processes": None if gpu.pids is None else list(listed),
     }
 
@@ -48,16 +48,16 @@ def _process(process: Process, gpu: Gpu) -> dict[str, Any]:
         "username": process.user,
         "command": os.path.basename(process.command[0]) if process.command else "?",
         "full_command": process.command or ["?"],
-        "gpu_memory_usage": _whole(held or None, _MIB),
+        "gpu_memory_usage": _floor(held or None, _MIB),
         "cpu_percent": process.cpu_pct or 0.0,  # gpustat has no null here
         "cpu_memory_usage": process.rss_bytes,
         "pid": process.pid,
     }
 
 
-def _whole(value: float | None, unit: int = 1) -> int | None:
+def _floor(value: float | None, unit: int = 1) -> int | None:
     return None if value is None else int(value // unit)
 
 
-def _nearest(value: float | None) -> int | None:
+def _round(value: float | None) -> int | None:
     return None if value is None else round(value)

@@ -1,4 +1,4 @@
-"""The metrics of each kind of thing. Their names and labels are promised for good."""
+"""The Prometheus metrics of hosts, GPUs, processes, links and sources. Released names and labels never change."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ from mltop.model.snapshot import Host, Source
 from mltop.views.outliers import gpu_util
 
 T = TypeVar("T")
-# By the end of a field's name.
+# The factor to Prometheus's base unit, by the suffix of a field's name.
 _TO_BASE_UNIT = {"_pct": 0.01, "_mhz": 1e6, "_bits_per_s": 1 / 8}
 _SOURCE_STATES = ("ok", "unavailable", "denied", "stalled", "failed")
 
 
 @dataclass(frozen=True)
 class Metric(Generic[T]):
-    """`read` is a field, or a function that gives base units. With a `by` label, it gives a figure for each value."""
+    """One metric, read from the field that `read` names, or by a function that returns base units."""
 
     name: str
     help: str
     read: str | Callable[[T], float | Mapping[Any, float | None] | None]
-    by: str = ""
+    by: str = ""  # a label; `read` then returns a figure for each of its values
 
     def figures(self, thing: T) -> Mapping[Any, float | None]:
         if not isinstance(self.read, str):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Labels = Mapping[str, object]
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_MOST_THINGS, _MOST_VALUES, _LONGEST_LABEL, _LONGEST_HOST = 256, 64, 96, 255
+_MAX_ITEMS, _MAX_LABEL_VALUES, _LONGEST_LABEL, _LONGEST_HOST = 256, 64, 96, 255
 
 
 class _Families(Collector):
@@ -31,14 +31,14 @@ class _Families(Collector):
         self._host: dict[str, str] = {}
 
     def begin_host(self, name: str) -> None:
-        """It labels all series from here on. Names are kept whole, since two may differ only at the end."""
+        """Label all later series with this host. Its name is not cut, since two may differ only at the end."""
         self._host, self._seen = {"host": printable(name[:_LONGEST_HOST])}, set()
 
     def collect(self) -> Iterator[Family]:
         return iter(self._families.values())
 
     def add(self, name: str, help: str, labels: Labels, value: float | None = 1) -> None:
-        """Of two series that are alike, the first counts."""
+        """Add a series, unless its value is unknown or it has been added already."""
         texts = {key: _label(each) for key, each in labels.items() if each not in (None, "")} | self._host
         name = f"mltop_{name}"
         series = (name, *sorted(texts.items()))
@@ -52,7 +52,7 @@ class _Families(Collector):
 
     def add_all(self, prefix: str, metrics: Iterable[table.Metric[T]], thing: T, labels: Labels) -> None:
         for metric in metrics:
-            for key, value in islice(metric.figures(thing).items(), _MOST_VALUES):
+            for key, value in islice(metric.figures(thing).items(), _MAX_LABEL_VALUES):
                 self.add(f"{prefix}_{metric.name}", metric.help, {**labels, metric.by: key}, value)
 
 
@@ -67,9 +67,7 @@ def render_metrics(snapshots: Round) -> bytes:
             families.begin_host(snapshot.host.name)
             families.add("host_up", "Whether the remote host gave figures for this round.", {}, snapshot.reached)
         _add_host(families, snapshot)
-    registry = CollectorRegistry()
-    registry.register(families)
-    return generate_latest(registry)
+    return generate_latest(families)
 
 
 def _add_host(families: _Families, snapshot: Snapshot) -> None:
@@ -79,27 +77,27 @@ def _add_host(families: _Families, snapshot: Snapshot) -> None:
         families.add_all("host", table.HOST, snapshot.host, {})
         for add in (_add_gpus, _add_processes, _add_links):
             add(families, snapshot)
-    _add_findings(families, snapshot)  # the others can tell that a silent host's ranks are lost
-    for source in snapshot.sources[:_MOST_THINGS]:
+    _add_findings(families, snapshot)  # other hosts can report an unreachable host's ranks as lost
+    for source in snapshot.sources[:_MAX_ITEMS]:
         if snapshot.reached or source.name == "transport":
             families.add_all("source", table.SOURCE, source, {"source": source.name})
 
 
 def _add_gpus(families: _Families, snapshot: Snapshot) -> None:
-    for gpu in snapshot.gpus[:_MOST_THINGS]:
+    for gpu in snapshot.gpus[:_MAX_ITEMS]:
         labels = {"gpu": gpu.index}
         facts = {"uuid": gpu.uuid, "name": gpu.name, "vendor": gpu.vendor, "driver": gpu.driver_version}
         families.add("gpu_info", "What the GPU is.", {**labels, **facts})
         families.add_all("gpu", table.GPU_STATE, gpu, labels)
-        if gpu.state == "ok":  # else its figures are the last known
+        if gpu.state == "ok":  # otherwise its figures are stale
             families.add_all("gpu", table.GPU, gpu, labels)
             families.add_all("gpu", table.GPU_PART, gpu, labels)
-            for instance in gpu.instances[:_MOST_VALUES]:
+            for instance in gpu.instances[:_MAX_LABEL_VALUES]:
                 families.add_all("mig", table.GPU_PART, instance, labels | {"mig": instance.id})
 
 
 def _add_processes(families: _Families, snapshot: Snapshot) -> None:
-    for process in sorted(snapshot.processes, key=lambda each: not each.on_gpu)[:_MOST_THINGS]:
+    for process in sorted(snapshot.processes, key=lambda each: not each.on_gpu)[:_MAX_ITEMS]:
         # Prometheus keeps `job` and `instance` for itself.
         labels = {"pid": process.pid, "job_id": process.job, "rank": process.rank}
         facts = {"user": process.user, "framework": process.framework, "role": process.role}
@@ -111,15 +109,15 @@ def _add_processes(families: _Families, snapshot: Snapshot) -> None:
 
 def _add_links(families: _Families, snapshot: Snapshot) -> None:
     # Each container brings a veth with a new name.
-    lasting = [link for link in snapshot.links if link.counted or link.virtual != "veth"]
-    for link in lasting[:_MOST_THINGS]:
+    stable = [link for link in snapshot.links if link.counted or link.virtual != "veth"]
+    for link in stable[:_MAX_ITEMS]:
         labels = {"link": link.name}
         families.add("link_info", "What the link is.", {**labels, "kind": link.kind, "virtual": link.virtual})
         families.add_all("link", table.LINK, link, labels)
 
 
 def _add_findings(families: _Families, snapshot: Snapshot) -> None:
-    findings = snapshot.findings[:_MOST_THINGS]
+    findings = snapshot.findings[:_MAX_ITEMS]
     unchecked = {each.kind for each in snapshot.unchecked} if snapshot.reached else set(KINDS)
     counts = Counter({(kind, severity): 0 for kind in KINDS if kind not in unchecked for severity in SEVERITIES})
     counts.update((each.kind, SEVERITIES[each.seriousness]) for each in findings)

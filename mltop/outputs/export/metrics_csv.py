@@ -40,19 +40,19 @@ _PROFILE = _names("window_s samples margin_pct step_s steps_per_s step_unit")
 _PHASES = {f"phases.{phase}": phase for phase in PHASES}
 _LINK = _names("name state kind counted speed_bits_per_s tx_bytes rx_bytes tx_bytes_per_s rx_bytes_per_s")
 _COMMON = _names("time elapsed_s interval_s simulated host record")
-_LATER = _names("round unseen_s")  # common too, but the columns before them keep their places
+_LATER = _names("round unseen_s")  # in every row too, but last, so that released columns keep their positions
 COLUMNS = tuple(
     dict.fromkeys((*_COMMON, *_HOST, *_GPU, *_GPU_FIGURES, *_PROCESS, *_GPU_USE, *_PROFILE, *_PHASES, *_LINK, *_LATER))
 )
-_PLACES = {name: place for place, name in enumerate(COLUMNS)}
+_COLUMN_INDEX = {name: index for index, name in enumerate(COLUMNS)}
 
-# Also after a semicolon, where spreadsheets in many countries divide cells.
+# A formula can also begin after a semicolon, where spreadsheets in many countries divide cells.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@＝＋－＠])')
 _SPREADSHEET_ROWS = 2**20
 
 
 def write_csv(rounds: Iterable[Round], write: Callable[[bytes], object]) -> list[str]:
-    """Returns notes for the user."""
+    """Write the rounds as CSV, and return notes for the user."""
     write(_encode([COLUMNS]))
     first, count = None, 1
     for snapshot in itertools.chain.from_iterable(rounds):
@@ -60,12 +60,12 @@ def write_csv(rounds: Iterable[Round], write: Callable[[bytes], object]) -> list
         elapsed_s = round((snapshot.time - first).total_seconds(), 3)
         common = [*map(_cell, (snapshot.time, elapsed_s, snapshot.interval_s, snapshot.simulated, snapshot.host.name))]
         blank, rows = common + [""] * (len(COLUMNS) - len(common)), []
-        blank[_PLACES["round"]] = snapshot.remote.round if snapshot.remote else ""
-        blank[_PLACES["unseen_s"]] = snapshot.unseen_s
+        blank[_COLUMN_INDEX["round"]] = snapshot.remote.round if snapshot.remote else ""
+        blank[_COLUMN_INDEX["unseen_s"]] = snapshot.unseen_s
         for row in _rows(snapshot):
             rows.append(cells := blank.copy())
             for name, value in row.items():
-                cells[_PLACES[name]] = value if type(value) in (int, float) else _cell(value)
+                cells[_COLUMN_INDEX[name]] = value if type(value) in (int, float) else _cell(value)
         write(_encode(rows))
         count += len(rows)
     many = f"Its {count:,} rows are more than a spreadsheet opens. Use pandas, or --since, --until, --hosts and --pid."
@@ -82,7 +82,7 @@ def _rows(snapshot: Snapshot) -> Iterator[Row]:
     for gpu in snapshot.gpus:
         yield {"record": "gpu"} | _fields(gpu, _GPU + _GPU_FIGURES if gpu.state == "ok" else _GPU)
     for process in snapshot.processes:
-        # Between its details, a recording only repeats the workers' earlier figures.
+        # A recording stores workers only with its details, and repeats their old figures in between.
         yield from map(_process_row, (process, *(() if snapshot.details_age_s else process.workers)))
     for link in snapshot.links:
         yield {"record": "link"} | _fields(link, _LINK)
@@ -116,11 +116,11 @@ def _cell(value: object) -> object:
 
 
 def _text(text: str) -> str:
-    return _defused(text[:1000])
+    return _escape_formulas(text[:1000])
 
 
 @functools.lru_cache(2**12)
-def _defused(text: str) -> str:
+def _escape_formulas(text: str) -> str:
     return _FORMULA.sub(r"\1'", printable(text))
 
 

@@ -12,7 +12,7 @@ from mltop.model.process import Process
 from mltop.model.profile import Profile, StackFrame
 from mltop.model.snapshot import Round
 from mltop.outputs.export.spool import Spool
-from mltop.outputs.export.tracks import WHOLE, Group, Track, Tracks, Window, frame_name, label
+from mltop.outputs.export.tracks import WHOLE, ProcessTracks, Track, Tracks, Window, frame_name, label
 from mltop.recording.account.stack_times import time_spent
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
@@ -23,7 +23,7 @@ _GAP = b""  # speedscope leaves an empty stack blank, and out of its shares
 def write_speedscope(
     rounds: Iterable[Round], write: Callable[[bytes], object], scratch: IO[bytes], window: Window = WHOLE
 ) -> list[str]:
-    """Returns notes for the user."""
+    """Write the rounds in speedscope's format, and return notes for the user."""
     tracks, spool = Tracks(window), Spool(scratch)
     frames, totals_us = _Frames(spool), Counter[Track]()
     for snapshot in itertools.chain.from_iterable(map(tracks.advance, rounds)):
@@ -47,19 +47,19 @@ def write_speedscope(
     for number, track in enumerate(filled):
         name = f"{track.group.name}, PID {track.group.pid}, {track.name} ({how})"
         head = {"type": "sampled", "name": name, "unit": "microseconds", "startValue": 0, "endValue": totals_us[track]}
-        copy(b"," * bool(number) + b"\n" + encode(head)[:-1] + b',"samples":[', (track, "samples"))
+        copy((b",\n" if number else b"\n") + encode(head)[:-1] + b',"samples":[', (track, "samples"))
         copy(b'],"weights":[', (track, "weights"))
         write(b"]}")
     write(b"]}\n")
-    lack = (
+    no_timelines = (
         "Without timelines, each snapshot's trailing window stands for its interval: the shares hold, but not the "
         "order. Use Left Heavy or Sandwich, or save the lines with --timeline."
     )
-    return tracks.notes + [lack] * tracks.lacked_timelines + ["It holds no stacks to show."] * (not filled)
+    return tracks.notes(no_timelines) + ([] if filled else ["It holds no stacks to show."])
 
 
 class _Frames:
-    """Numbers frames, and spools their table."""
+    """The table of frames: it numbers each one, and writes it to the spool."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._count = spool, 0
@@ -76,12 +76,14 @@ class _Frames:
         entry: dict[str, object] = {"name": label(frame) if isinstance(frame, str) else frame_name(frame)}
         if isinstance(frame, StackFrame):
             entry |= {"file": label(frame.file), "line": frame.line}
-        self._spool.add(self, b"," * bool(self._count) + encode(entry))
+        self._spool.add(self, (b"," if self._count else b"") + encode(entry))
         self._count += 1
         return b"%d" % (self._count - 1)
 
 
-def _samples(tracks: Tracks, group: Group, process: Process, frames: _Frames) -> Iterator[tuple[Track, bytes, int]]:
+def _samples(
+    tracks: Tracks, group: ProcessTracks, process: Process, frames: _Frames
+) -> Iterator[tuple[Track, bytes, int]]:
     if (profile := process.profile) is None:
         return
     if profile.timeline is None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import IO
 
-_HEAD = struct.Struct("QQ")  # of a chunk: where the stream's next one is, and its own length
+_HEAD = struct.Struct("QQ")  # a chunk's header: the offset of the stream's next chunk, and its own length
 _NEXT = struct.Struct("Q")
 
 

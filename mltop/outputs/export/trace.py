@@ -13,26 +13,16 @@ from mltop.model.finding import Finding
 from mltop.model.profile import Profile, StackFrame, TimedStack
 from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.snapshot import Round, Snapshot
-from mltop.outputs.export.tracks import WHOLE, Group, Span, Track, Tracks, Window, frame_name, host_name, label
+from mltop.outputs.export.tracks import WHOLE, ProcessTracks, Span, Track, Tracks, Window, frame_name, host_name, label
 from mltop.recording.account.finding_versions import FindingVersions
 from mltop.recording.account.gaps import gap_of
-from mltop.recording.account.hosts import HOST_FIGURES
+from mltop.recording.account.hosts import GPU_FIGURES, HOST_FIGURES
 
 Write = Callable[[bytes], object]
+Emit = Callable[[dict[str, Any]], None]
 
-_GPU_COUNTERS = (
-    "util_pct",
-    "sm_active_pct",
-    "tensor_active_pct",
-    "dram_active_pct",
-    "memory_used_bytes",
-    "power_w",
-    "pcie_rx_bytes_per_s",
-    "pcie_tx_bytes_per_s",
-    "nvlink_rx_bytes_per_s",
-    "nvlink_tx_bytes_per_s",
-)
 _LINK_COUNTERS = ("rx_bytes_per_s", "tx_bytes_per_s")
+_GPU_COUNTERS = (*GPU_FIGURES, *(f"{bus}_{name}" for bus in ("pcie", "nvlink") for name in _LINK_COUNTERS))
 _HOST_PID = 5_000_000  # Linux's ids end at 2**22, so this one and those after it are free
 _MOST_FRAMES = 200  # Perfetto limits the depth
 _KINDS = (b"phase", b"op", *[b"frame"] * _MOST_FRAMES)
@@ -40,12 +30,16 @@ _MOST_FINDINGS = 200
 
 
 def write_chrome(rounds: Iterable[Round], write: Write, window: Window = WHOLE) -> list[str]:
-    """A track for each thread, with phases, ops and frames nested in that order. Returns notes for the user."""
+    """Write a track for each thread, with phases, ops and frames nested in that order. Return notes for the user."""
+
+    def emit(event: dict[str, Any]) -> None:
+        write(encode(event) + b",\n")
+
     about = {"exporter": f"mltop {__version__}", "spans": "Host time from stack samples, not GPU kernel time."}
     write(b'{"displayTimeUnit":"ms","otherData":%b,"traceEvents":[\n' % encode(about))
-    tracks, ids = Tracks(window), _Ids()
-    findings, hosts = _Findings(write, tracks, ids), _Hosts(write, tracks, ids)
-    nests: dict[Track, _Nest] = {}
+    tracks, ids = Tracks(window), _TraceIds()
+    findings, hosts = _FindingEvents(emit, tracks, ids), _HostEvents(emit, tracks, ids)
+    threads: dict[Track, _OpenEvents] = {}
     for snapshots in rounds:
         present = set()
         for snapshot in tracks.advance(snapshots):
@@ -56,31 +50,31 @@ def write_chrome(rounds: Iterable[Round], write: Write, window: Window = WHOLE) 
                 if process.profile and process.profile.timeline:
                     levels = _levels_in(process.profile)
                     for span in tracks.spans(group, process.profile.timeline):
-                        if span.track not in nests:
-                            nests[span.track] = _Nest(write, *ids.of(span.track))
-                        nests[span.track].add(span, levels(span.stack))
+                        if span.track not in threads:
+                            threads[span.track] = _OpenEvents(write, *ids.of(span.track))
+                        threads[span.track].add(span, levels(span.stack))
         if tracks.covers(time_of(snapshots)):
             findings.add(snapshots)
             hosts.add(snapshots)
-        for track in [track for track in nests if track.group not in present]:
-            nests.pop(track).close(early=True)
-    for nest in nests.values():
-        nest.close()
+        for track in [track for track in threads if track.group not in present]:
+            threads.pop(track).close(early=True)
+    for thread in threads.values():
+        thread.close()
     findings.close()
     for event in (*ids.names(groups := tracks.groups), *hosts.close(len(groups) + 1)):
-        write(encode(event) + b",\n")
-    write(encode(_metadata("process_sort_index", _HOST_PID, sort_index=0)) + b",\n")
+        emit(event)
+    emit(_metadata("process_sort_index", _HOST_PID, sort_index=0))
     write(encode(_metadata("process_name", _HOST_PID, name=tracks.title)) + b"\n]}\n")
-    lack = "Stacks without a timeline are left out. Use --format speedscope, or save the lines with --timeline."
-    return tracks.notes + [lack] * tracks.lacked_timelines
+    no_timelines = "Stacks without a timeline are left out. Use --format speedscope, or save the lines with --timeline."
+    return tracks.notes(no_timelines)
 
 
-class _Ids:
-    """A process keeps its PID, unless an earlier one has had it."""
+class _TraceIds:
+    """The trace's process and thread ids. A process keeps its real PID, unless an earlier one has had it."""
 
     def __init__(self) -> None:
         self.spare = itertools.count(_HOST_PID + 1)
-        self._pids: dict[Group, int] = {}
+        self._pids: dict[ProcessTracks, int] = {}
         self._tids: dict[Track, int] = {}
         self._taken: set[int] = set()
 
@@ -93,27 +87,28 @@ class _Ids:
             self._tids[track] = next(self.spare)
         return self._pids[group], self._tids[track]
 
-    def names(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
-        for place, group in enumerate(filter(self._pids.__contains__, groups), 1):
+    def names(self, groups: list[ProcessTracks]) -> Iterator[dict[str, Any]]:
+        for index, group in enumerate(filter(self._pids.__contains__, groups), 1):
             pid = self._pids[group]
-            yield _metadata("process_name", pid, name=group.name + f", PID {group.pid}" * (pid != group.pid))
-            yield _metadata("process_sort_index", pid, sort_index=place)
+            name = group.name if pid == group.pid else f"{group.name}, PID {group.pid}"
+            yield _metadata("process_name", pid, name=name)
+            yield _metadata("process_sort_index", pid, sort_index=index)
             for track in filter(self._tids.__contains__, group.tracks.values()):
                 yield _metadata("thread_name", pid, name=f"{track.name} (sampled)") | {"tid": self._tids[track]}
 
 
-class _Hosts:
-    """Of several, each has a group for its counters. Spans there mark when it was not reached, or not seen."""
+class _HostEvents:
+    """The spans in which a host was not reached or not seen. Of several hosts, each is a process of the trace."""
 
-    def __init__(self, write: Write, tracks: Tracks, ids: _Ids) -> None:
-        self._write, self._tracks, self._ids = write, tracks, ids
+    def __init__(self, emit: Emit, tracks: Tracks, ids: _TraceIds) -> None:
+        self._emit, self._tracks, self._ids = emit, tracks, ids
         self._pids: dict[str, int] = {}
-        self._absences: dict[str, dict[str, Any]] = {}
+        self._outages: dict[str, dict[str, Any]] = {}
         self._named: set[int] = set()
         self._latest: Round = ()
 
     def pid_of(self, snapshot: Snapshot) -> int:
-        if not self._tracks.latest[1:]:
+        if len(self._tracks.latest) < 2:
             return _HOST_PID
         if snapshot.host.name not in self._pids:
             self._pids[snapshot.host.name] = next(self._ids.spare)
@@ -128,31 +123,31 @@ class _Hosts:
             name, transport = snapshot.host.name, snapshot.source("transport")
             if snapshot.unseen_s:
                 pid, (start_us, end_us) = self.pid_of(snapshot), map(self._tracks.time_us, gap_of(snapshot))
-                start_us = min(max(start_us, began_us), end_us)  # not into a time in which it was not reached
+                start_us = min(max(start_us, began_us), end_us)  # a gap must not overlap an outage
                 gap = {"ph": "X", "name": "not seen", "cat": "gap", "pid": pid, "tid": pid, "ts": start_us}
-                self._write(encode(gap | {"dur": end_us - start_us}) + b",\n")
+                self._emit(gap | {"dur": end_us - start_us})
                 self._named.add(pid)
             if transport and not snapshot.reached:
                 pid = self.pid_of(snapshot)
                 event = {"ph": "X", "name": "not reached", "cat": "transport", "pid": pid, "tid": pid, "ts": began_us}
-                absence = self._absences.setdefault(name, event)
-                absence |= {"dur": max(now_us - absence["ts"], 1), "args": {"detail": transport.detail}}
+                outage = self._outages.setdefault(name, event)
+                outage |= {"dur": max(now_us - outage["ts"], 1), "args": {"detail": transport.detail}}
                 self._named.add(pid)
-            elif name in self._absences:
-                self._write(encode(self._absences.pop(name)) + b",\n")
+            elif name in self._outages:
+                self._emit(self._outages.pop(name))
 
-    def close(self, first_place: int) -> Iterator[dict[str, Any]]:
-        yield from self._absences.values()
-        for place, snapshot in enumerate(self._latest, first_place):
+    def close(self, first_index: int) -> Iterator[dict[str, Any]]:
+        yield from self._outages.values()
+        for index, snapshot in enumerate(self._latest, first_index):
             if (pid := self.pid_of(snapshot)) != _HOST_PID:
                 yield _metadata("process_name", pid, name=host_name(snapshot))
-                yield _metadata("process_sort_index", pid, sort_index=place)
+                yield _metadata("process_sort_index", pid, sort_index=index)
             if pid in self._named:
                 yield _metadata("thread_name", pid, name="connection" if snapshot.remote else "gaps") | {"tid": pid}
 
 
-class _Nest:
-    """Joins neighbouring spans into one event, level by level, for as long as they agree."""
+class _OpenEvents:
+    """A thread's unfinished events, one for each level of its stack. An event lasts while spans share its name."""
 
     def __init__(self, write: Write, pid: int, tid: int) -> None:
         self._write = write
@@ -172,19 +167,19 @@ class _Nest:
         self._names, self._end_us = names, span.end_us
 
     def close(self, kept: int = 0, *, early: bool = False) -> None:
-        """Outermost first, which is how viewers order events with the same times."""
-        # Where one event ends as another of its name begins, speedscope takes them for one, and loses the nesting.
+        """Write the events below the first `kept` levels, outermost first, as viewers order events of equal times."""
+        # Ending 1 µs `early` keeps speedscope from merging two adjacent events of one name, and losing the nesting.
         form, end_us = self._form, self._end_us - early
         levels = zip(self._names[kept:], _KINDS[kept:], self._starts_us[kept:], strict=False)
         self._write(b"".join([form % (name, kind, start_us, end_us - start_us) for name, kind, start_us in levels]))
         del self._starts_us[kept:]
 
 
-class _Findings:
-    """Findings overlap without nesting, so each one that lasts has a thread to itself."""
+class _FindingEvents:
+    """The events of findings. They overlap without nesting, so each active one has a thread to itself."""
 
-    def __init__(self, write: Write, tracks: Tracks, ids: _Ids) -> None:
-        self._write, self._tracks, self._ids = write, tracks, ids
+    def __init__(self, emit: Emit, tracks: Tracks, ids: _TraceIds) -> None:
+        self._emit, self._tracks, self._ids = emit, tracks, ids
         self._open: dict[str, dict[str, Any]] = {}
         self._versions: dict[str, FindingVersions] = {}
         self._free: dict[str, list[tuple[int, int]]] = {}  # by kind: a thread, and since when
@@ -193,7 +188,7 @@ class _Findings:
     def close(self, kept: Container[str] = ()) -> None:
         for key in [key for key in self._open if key not in kept]:
             event, _ = self._open.pop(key), self._versions.pop(key)
-            self._write(encode(event) + b",\n")
+            self._emit(event)
             self._free.setdefault(event["name"], []).append((event["tid"], event["ts"] + event["dur"] + 1))
 
     def add(self, snapshots: Round) -> None:
@@ -216,7 +211,7 @@ class _Findings:
         if self._free.get(kind):
             return self._free[kind].pop()
         tid = next(self._ids.spare)
-        self._write(encode(_metadata("thread_name", _HOST_PID, name=f"finding: {kind}") | {"tid": tid}) + b",\n")
+        self._emit(_metadata("thread_name", _HOST_PID, name=f"finding: {kind}") | {"tid": tid})
         return tid, 0
 
 
@@ -250,7 +245,7 @@ def _metadata(kind: str, pid: int, **args: object) -> dict[str, Any]:
 
 
 def _counters(snapshot: Snapshot, pid: int, start_us: int) -> Iterator[bytes]:
-    """Viewers hold a value until the next, so it stands at the start of the interval that it was measured over."""
+    """Yield a snapshot's counter events, timed at the start of its interval: viewers hold a value until the next."""
     parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, HOST_FIGURES)]
     parts += [(f"GPU {gpu.index} ", gpu, _GPU_COUNTERS) for gpu in snapshot.gpus if gpu.state == "ok"]
     parts += [(f"{link.name} ", link, _LINK_COUNTERS) for link in snapshot.links]

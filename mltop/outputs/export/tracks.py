@@ -27,12 +27,12 @@ WHOLE = Window()
 
 
 @dataclass(eq=False)
-class Group:
-    """A process. Its name and place are the latest known, since a rank can be learned late."""
+class ProcessTracks:
+    """The tracks of one process. Its name and order are the latest known, since a rank can be learned late."""
 
     pid: int
     name: str = ""
-    place: tuple[str, int, int, bool] = ("", 0, 0, False)
+    sort_key: tuple[str, int, int, bool] = ("", 0, 0, False)
     tracks: dict[str, "Track"] = field(default_factory=dict)
 
     def track(self, thread: str) -> "Track":
@@ -43,7 +43,7 @@ class Group:
 
 @dataclass(eq=False)
 class Track:
-    group: Group
+    group: ProcessTracks
     name: str
     end_us: int | None = None
 
@@ -57,13 +57,13 @@ class Span(NamedTuple):
 
 
 class Tracks:
-    """Times are microseconds of Unix time, and run on where the wall clock went back."""
+    """The tracks of a trace. Times are microseconds of Unix time, shifted forward where the wall clock went back."""
 
     def __init__(self, window: Window) -> None:
         self._since_us = max(_microseconds(window.since or _EPOCH), 0)
         self._until_us = _microseconds(window.until) if window.until else 2**63
-        self._groups: dict[tuple[int, ProcessKey], Group] = {}
-        self._shift_us = self._now_us = self._seat = 0
+        self._groups: dict[tuple[int, ProcessKey], ProcessTracks] = {}
+        self._shift_us = self._now_us = self._host_index = 0
         self._ends_us: dict[int, int] = {}  # of each host's latest snapshot
         self.latest: Round = ()
         self.lacked_timelines = False
@@ -75,30 +75,32 @@ class Tracks:
         return names + next(filter(None, map(_simulated, self.latest)), "")
 
     @property
-    def groups(self) -> list[Group]:
-        """By rank, each trainer followed by its workers. Servers come after them."""
-        return sorted(self._groups.values(), key=lambda group: group.place)
+    def groups(self) -> list[ProcessTracks]:
+        """The processes by rank, each trainer followed by its workers, and servers last."""
+        return sorted(self._groups.values(), key=lambda group: group.sort_key)
 
-    @property
-    def notes(self) -> list[str]:
+    def notes(self, no_timelines: str) -> list[str]:
+        """Return the notes for the user, with `no_timelines` among them if any stacks had no timeline."""
         went_back = f"The clock went back by {self._shift_us / 1e6:.1f} s in all. Later times are moved on by that."
-        return [went_back] if self._shift_us else []
+        return ([went_back] if self._shift_us else []) + ([no_timelines] if self.lacked_timelines else [])
 
     def advance(self, snapshots: Round) -> Iterator[Snapshot]:
-        """Gives those that were reached. Each is the current one for the other methods until the next is taken."""
+        """Yield the snapshot of each host that was reached. The other methods refer to the one yielded last."""
         self.latest = snapshots
-        reached = {seat: each for seat, each in enumerate(snapshots) if each.reached}
+        reached = {index: each for index, each in enumerate(snapshots) if each.reached}
         ends_us = self._ends_us
-        behind = [(ends_us[seat] - _microseconds(each.time), each) for seat, each in reached.items() if seat in ends_us]
-        # All hosts are on one clock, so where only some go back, it is the correction of theirs that has changed.
+        behind = [
+            (ends_us[index] - _microseconds(each.time), each) for index, each in reached.items() if index in ends_us
+        ]
+        # All hosts are on the hub's clock. If only some go back, their offset has changed, and the clock has not.
         if behind and all(by_us >= self._shift_us for by_us, _ in behind):
             self._shift_us = max(by_us + round(each.interval_s * 1e6) for by_us, each in behind)
-        for seat, snapshot in reached.items():
-            self._seat, wall_us = seat, _microseconds(snapshot.time)
+        for index, snapshot in reached.items():
+            self._host_index, wall_us = index, _microseconds(snapshot.time)
             now_us = self._now_us = wall_us + self._shift_us
-            began_us = max(ends_us.get(self._seat, -(2**63)), now_us - round(snapshot.seen_s * 1e6))
-            ends_us[self._seat] = max(now_us, began_us)
-            self.interval_us = self._clip(began_us), self._clip(ends_us[self._seat])
+            began_us = max(ends_us.get(self._host_index, -(2**63)), now_us - round(snapshot.seen_s * 1e6))
+            ends_us[self._host_index] = max(now_us, began_us)
+            self.interval_us = self._clip(began_us), self._clip(ends_us[self._host_index])
             yield snapshot
 
     def covers(self, time: datetime) -> bool:
@@ -107,21 +109,21 @@ class Tracks:
     def time_us(self, time: datetime) -> int:
         return self._clip(_microseconds(time) + self._shift_us)
 
-    def sampled(self, snapshot: Snapshot) -> Iterator[tuple[Group, Process]]:
+    def sampled(self, snapshot: Snapshot) -> Iterator[tuple[ProcessTracks, Process]]:
         for trainer in snapshot.processes:
             for process in (trainer, *trainer.workers):
                 if process.profile:
                     self.lacked_timelines |= process.profile.timeline is None and bool(process.profile.stacks)
-                    if (group := self._groups.get((self._seat, process.key))) is None:
-                        group = self._groups[self._seat, process.key] = Group(process.pid)
+                    if (group := self._groups.get((self._host_index, process.key))) is None:
+                        group = self._groups[self._host_index, process.key] = ProcessTracks(process.pid)
                     where = f" on {label(snapshot.host.name)}" if snapshot.remote else ""
                     group.name = _process_name(process, trainer) + where + _simulated(snapshot)
                     rank = _UNRANKED if trainer.rank is None else min(max(trainer.rank, 0), _UNRANKED)
                     role = trainer.role if trainer.role in SERVERS else ""
-                    group.place = role or "", rank, self._seat, process is not trainer
+                    group.sort_key = role or "", rank, self._host_index, process is not trainer
                     yield group, process
 
-    def spans(self, group: Group, timeline: tuple[TimedStack, ...]) -> Iterator[Span]:
+    def spans(self, group: ProcessTracks, timeline: tuple[TimedStack, ...]) -> Iterator[Span]:
         now_us, first_us, last_us = self._now_us, self._since_us + self._shift_us, self._until_us + self._shift_us
         for stack in timeline:
             track, start_us = group.track(stack.thread), now_us + round(stack.start_s * 1e6)

@@ -1,4 +1,4 @@
-"""Who may read."""
+"""The checks that decide which clients are answered."""
 
 import base64
 import hashlib
@@ -15,7 +15,7 @@ _UNMAPPED_UID = 65534  # in a user namespace, every user from outside has it
 
 
 def comes_from_owner(connection: socket.socket) -> bool:
-    """Whether the client is the user that mltop runs as, or the one who started it through sudo.
+    """Return True if the client is the user that mltop runs as, or the one who started it through sudo.
 
     sshd opens a tunnel's connections as the user who logged in. Root is not let in as such: its proxies relay anyone.
     """
@@ -24,7 +24,7 @@ def comes_from_owner(connection: socket.socket) -> bool:
 
 
 def names_loopback(host: str) -> bool:
-    """Of a Host header. Any other name can be made to lead here by a foreign page. A tunnel may change the port."""
+    """Return True if a Host header names loopback, on any port. Refusing other names stops DNS rebinding."""
     if not (found := _HOST.fullmatch(host.strip().lower())):
         return False
     try:
@@ -34,7 +34,7 @@ def names_loopback(host: str) -> bool:
 
 
 def holds_token(authorization: str, token: str) -> bool:
-    """As a bearer token, or as the password that a browser asks for."""
+    """Return True if an Authorization header has the token, as a bearer token or as a Basic password."""
     scheme, _, credentials = authorization.strip().partition(" ")
     offered = credentials.strip().encode()
     if scheme.lower() == "basic":
@@ -44,5 +44,5 @@ def holds_token(authorization: str, token: str) -> bool:
             return False
     elif scheme.lower() != "bearer":
         return False
-    # Digests, so that the time does not tell the token's length either.
+    # Comparing digests also hides the token's length from a timing attack.
     return hmac.compare_digest(hashlib.sha256(offered).digest(), hashlib.sha256(token.encode()).digest())

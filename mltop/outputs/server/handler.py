@@ -1,4 +1,4 @@
-"""One request."""
+"""Checks and answers one HTTP request."""
 
 import io
 import re
@@ -14,7 +14,7 @@ from mltop.outputs.html.document import policy
 from mltop.outputs.server.access import comes_from_owner, holds_token, names_loopback
 from mltop.outputs.server.site import Site, UnknownHostError
 
-_LONGEST_HEAD = 65536
+_MAX_HEAD_BYTES = 65536
 _GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)
 _FOREIGN_HOST = "Without a token, mltop answers only to localhost and loopback addresses."
 _OTHER_USER = (
@@ -24,25 +24,25 @@ _OTHER_USER = (
 _NO_TOKEN = "Send the token as a bearer token, or as the password with any user name."
 
 
-class _Head(io.BufferedReader):
-    """http.server alone would take 6 MB of headers from each client."""
+class _LimitedReader(io.BufferedReader):
+    """A reader that limits a request's line and headers. http.server alone would take 6 MB from each client."""
 
-    _left = _LONGEST_HEAD
+    _bytes_left = _MAX_HEAD_BYTES
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        line = super().readline(self._left + 1)
-        if len(line) > _LONGEST_HEAD == self._left:  # the first line, which http.server answers with 414
+        line = super().readline(self._bytes_left + 1)
+        if len(line) > _MAX_HEAD_BYTES == self._bytes_left:  # the first line, which http.server answers with 414
             return line
-        self._left -= len(line)
-        if self._left < 0:
-            raise LineTooLong("head")  # and this with 431
+        self._bytes_left -= len(line)
+        if self._bytes_left < 0:
+            raise LineTooLong("head")  # http.server answers this with 431
         if not line.endswith(b"\n"):
             raise ConnectionAbortedError("the request was cut off")
         return line
 
 
 class Handler(BaseHTTPRequestHandler):
-    rbufsize = 0
+    rbufsize = 0  # `setup` wraps the raw stream
     default_request_version = "HTTP/1.0"
 
     def __init__(self, request: socket.socket, client: Any, server: BaseServer, site: Site, token: str | None) -> None:
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def setup(self) -> None:
         super().setup()
-        self.rfile = _Head(self.rfile)  # which is raw, with an rbufsize of 0
+        self.rfile = _LimitedReader(self.rfile)
 
     def parse_request(self) -> bool:
         if not super().parse_request():
@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
         if path not in self._site.paths:
             self._refuse(HTTPStatus.NOT_FOUND, f"mltop serves {', '.join(self._site.paths)}.")
             return
-        # Not parse_qs: a name can hold a plus, and never a blank.
+        # parse_qs would turn a plus in a host's name into a space.
         hosts = (unquote(each.removeprefix("host=")) for each in query.split("&") if each.startswith("host="))
         try:
             body = self._site.body(path, next(hosts, None))
@@ -97,13 +97,13 @@ class Handler(BaseHTTPRequestHandler):
         return "mltop"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A log would hold foreign text, and a terminal that stops reading would hold up the answer."""
+        """Log nothing: requests are untrusted text, and a terminal that stops reading would block the answer."""
 
     def _refuse(self, status: HTTPStatus, reason: str, headers: dict[str, str] | None = None) -> None:
         self._answer(status, f"{reason}\n".encode(), {"Content-Type": "text/plain; charset=utf-8", **(headers or {})})
 
     def _answer(self, status: HTTPStatus, body: bytes, headers: dict[str, str]) -> None:
-        always = {
+        standard = {
             "Content-Length": str(len(body)),
             "Cache-Control": "no-store",
             "Content-Security-Policy": f"{policy(live=True)}; frame-ancestors 'none'",
@@ -111,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
             "X-Content-Type-Options": "nosniff",
         }
         self.send_response(status)
-        for name, value in (headers | always).items():
+        for name, value in (headers | standard).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":

@@ -1,6 +1,10 @@
-"""The socket, and a bounded number of threads that no client can keep."""
+"""The listening socket, with limits on the number of clients and on each one's time.
+
+waitress has neither limit: at its connection limit it stops accepting, and every byte restarts its timeout.
+"""
 
 import contextlib
+import functools
 import socket
 import sys
 import threading
@@ -17,7 +21,7 @@ _LONGEST_S, _POLL_S = 30, 0.5
 
 
 class Listener(ThreadingTCPServer):
-    """Not http.server's, whose start waits for a DNS look-up. It serves within `with`."""
+    """A server that runs inside `with`. It is no HTTPServer, because that waits for a DNS look-up when it starts."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 256
@@ -30,13 +34,13 @@ class Listener(ThreadingTCPServer):
         token: str | None,
         longest_s: float = _LONGEST_S,
     ) -> None:
-        """Raises OSError."""
-        self._site, self._token, self._longest_s = site, token, longest_s
+        """Bind the socket, or raise OSError."""
+        self._longest_s = longest_s
         self._slots = threading.Semaphore(MOST_CLIENTS)
         self._lock = threading.Lock()
         self._deadlines: dict[Any, float] = {}  # by connection, the oldest first
         self.address_family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-        super().__init__((str(address), port), Handler)  # type: ignore[arg-type]  # finish_request calls it
+        super().__init__((str(address), port), functools.partial(Handler, site=site, token=token))
         host = socket.gethostname() if address.is_unspecified else address if address.version == 4 else f"[{address}]"
         self.url = f"http://{host}:{self.server_address[1]}/"
 
@@ -46,12 +50,12 @@ class Listener(ThreadingTCPServer):
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # which ends the poll at once
+            self.socket.shutdown(socket.SHUT_RDWR)  # ends the poll at once
         self.shutdown()
         self.server_close()
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """When all are taken, the oldest client makes room. Turning the new one away would let idle ones win."""
+        """Drop the oldest client when all slots are taken. Refusing the new one would let idle clients block all."""
         free = self._slots.acquire(blocking=False)
         while not free:
             with self._lock:
@@ -62,9 +66,6 @@ class Listener(ThreadingTCPServer):
             self._deadlines[request] = time.monotonic() + self._longest_s
         super().process_request(request, client_address)
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        Handler(request, client_address, self, self._site, self._token)
-
     def shutdown_request(self, request: Any) -> None:
         with self._lock:
             self._deadlines.pop(request, None)
@@ -72,13 +73,13 @@ class Listener(ThreadingTCPServer):
         self._slots.release()
 
     def service_actions(self) -> None:
-        """The limit is on the whole exchange, since a client can trickle bytes past any timeout for one read."""
+        """Drop the clients that are past their deadline. A timeout for each read would not stop a slow sender."""
         with self._lock:
             for connection in [each for each, deadline in self._deadlines.items() if deadline < time.monotonic()]:
                 self._hang_up(connection)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exc_info()[1], OSError):  # a client that left
+        if not isinstance(sys.exc_info()[1], OSError):  # an OSError is a client that has left
             super().handle_error(request, client_address)
 
     def _hang_up(self, connection: socket.socket) -> None:

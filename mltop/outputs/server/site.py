@@ -1,4 +1,4 @@
-"""What is served. The feed adds to it and never waits for a reader."""
+"""The routes of `mltop serve` and their bodies. The feed adds rounds, and never waits for a client."""
 
 import gzip
 import threading
@@ -17,7 +17,7 @@ from mltop.outputs.html.live import render_host, render_live
 from mltop.recording.account.account import Account
 
 _FIRST_SNAPSHOT_S = 5
-# However many watch a page, making it takes at most this share of a core.
+# Rendering a page takes at most this share of a core, however many clients poll it.
 _PAGE_CPU, _OLDEST_PAGE_S = 0.05, 5
 _HTML = "text/html; charset=utf-8"
 
@@ -34,78 +34,78 @@ class UnknownHostError(Exception):
 
 class _Route(NamedTuple):
     content_type: str
-    render: Callable[[Round, Snapshot | None], bytes]  # of all hosts, or of the one that was asked for
+    render: Callable[[Round, Snapshot | None], bytes]  # given all hosts, and the one that `?host=` chose
     cpu_share: float | None = None
 
 
-class _Kept:
-    """Makes a body once for each round, and only when asked."""
+class _CachedBody:
+    """One URL's body, rendered on request and at most once a round."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._made: tuple[int, Body] | None = None
+        self._cached: tuple[int, Body] | None = None  # with the number of its round
         self._due = 0.0
 
-    def body(self, route: _Route, number: int, snapshots: Round, chosen: Snapshot | None) -> Body:
+    def get(self, route: _Route, number: int, snapshots: Round, chosen: Snapshot | None) -> Body:
         with self._lock:
-            if self._made is None or (self._made[0] < number and time.monotonic() >= self._due):
+            if self._cached is None or (self._cached[0] < number and time.monotonic() >= self._due):
                 began = time.thread_time()
-                self._made = number, _body(route.content_type, route.render(snapshots, chosen))
+                self._cached = number, _body(route.content_type, route.render(snapshots, chosen))
                 if route.cpu_share:
                     self._due = time.monotonic() + min((time.thread_time() - began) / route.cpu_share, _OLDEST_PAGE_S)
-            return self._made[1]
+            return self._cached[1]
 
 
 class Site:
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
         self._latest: tuple[int, Round] = (0, ())
-        self._begun = threading.Event()
+        self._has_snapshot = threading.Event()
         self._account: Account | None = None
         self._account_lock = threading.Lock()
-        self._unaccounted: deque[Round] = deque()
+        self._pending: deque[Round] = deque()
         self._routes = {
             "/": _Route(_HTML, self._page, _PAGE_CPU),
             "/snapshot.json": _Route("application/json", _json),
             "/metrics": _Route(metrics.CONTENT_TYPE, _metrics),
         }
-        self._kept: dict[tuple[str, str | None], _Kept] = {}
+        self._cache: dict[tuple[str, str | None], _CachedBody] = {}
         self.paths = tuple(self._routes)
 
     def add(self, snapshots: Round) -> None:
-        self._unaccounted.append(snapshots)
+        self._pending.append(snapshots)
         self._latest = self._latest[0] + 1, snapshots
-        self._begun.set()
+        self._has_snapshot.set()
         if self._account_lock.acquire(blocking=False):
             try:
-                self._catch_up()
+                self._update_account()
             finally:
                 self._account_lock.release()
 
     def body(self, path: str, host: str | None = None) -> Body | None:
-        """None, while there is no snapshot. Raises UnknownHostError."""
-        self._begun.wait(_FIRST_SNAPSHOT_S)
+        """Return a route's body, or None while there is no snapshot. Raises UnknownHostError."""
+        self._has_snapshot.wait(_FIRST_SNAPSHOT_S)
         number, snapshots = self._latest
         if not snapshots:
             return _body(_HTML, render_live(None, self._interval_s).encode()) if path == "/" else None
         chosen = next((each for each in snapshots if each.host.name == host), None)
         if host is not None and chosen is None:
             raise UnknownHostError
-        return self._kept.setdefault((path, host), _Kept()).body(self._routes[path], number, snapshots, chosen)
+        return self._cache.setdefault((path, host), _CachedBody()).get(self._routes[path], number, snapshots, chosen)
 
     def _page(self, snapshots: Round, chosen: Snapshot | None) -> bytes:
-        if chosen and snapshots[1:]:
+        if chosen and len(snapshots) > 1:
             return render_host(snapshots, chosen, self._interval_s).encode()
         with self._account_lock:
-            self._catch_up()
+            self._update_account()
             return render_live(self._account, self._interval_s).encode()
 
-    def _catch_up(self) -> None:
-        while self._unaccounted:
+    def _update_account(self) -> None:
+        while self._pending:
             if self._account:
-                self._account.add(self._unaccounted.popleft())
+                self._account.add(self._pending.popleft())
             else:
-                self._account = Account(self._unaccounted.popleft())
+                self._account = Account(self._pending.popleft())
 
 
 def _body(content_type: str, plain: bytes) -> Body:
@@ -117,7 +117,7 @@ def _metrics(snapshots: Round, chosen: Snapshot | None) -> bytes:
 
 
 def _json(snapshots: Round, chosen: Snapshot | None) -> bytes:
-    """The timeline is for the account. A client that polls would get only some pieces of it."""
+    """Return the snapshots as JSON, without timelines: a client that polls would get only parts of them."""
     shown = [
         replace(each, processes=tuple(map(_without_timeline, each.processes)))
         for each in ((chosen,) if chosen else snapshots)
