@@ -15,7 +15,7 @@ from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.context import Context
 from mltop.tui.inbox import Inbox
 from mltop.tui.playback import Playback
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.capture import CaptureScreen, show_capture
 from mltop.tui.screens.findings import FindingsScreen
 from mltop.tui.screens.help import HelpScreen
@@ -57,7 +57,7 @@ class MltopApp(App[None]):
         playback = playback or (ClusterPlayback() if settings.remote else Playback())
         self._shared = Context(feed, settings, playback, Palette(colours, ascii_only=settings.ascii_only), Captures())
 
-    def get_default_screen(self) -> View:
+    def get_default_screen(self) -> BaseScreen:
         return ClusterScreen(self._shared) if self._shared.settings.remote else OverviewScreen(self._shared)
 
     def attached_context(self) -> Context:
@@ -75,10 +75,10 @@ class MltopApp(App[None]):
 
     async def on_event(self, event: events.Event) -> None:
         # Textual would queue keys at the screen first, so that in a burst such as `/q` the `q` overtakes the `/`.
-        if not (isinstance(event, events.Key) and isinstance(screen := self.screen, View)):
+        if not (isinstance(event, events.Key) and isinstance(screen := self.screen, BaseScreen)):
             await super().on_event(event)
             return
-        self._inbox.favour_key()
+        self._inbox.yield_to_key()
         bound = screen.active_bindings.get(event.key)
         taken = not (bound and bound.binding.priority) and screen.take_key(event)
         if bound and not taken:
@@ -86,7 +86,7 @@ class MltopApp(App[None]):
 
     def on_arrived(self) -> None:
         arrivals, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
-        views = (each for each in self.screen_stack if isinstance(each, View))
+        views = (each for each in self.screen_stack if isinstance(each, BaseScreen))
         before, self._playbacks = self._playbacks, {self._shared.playback, *(view.context.playback for view in views)}
         for playback in before - self._playbacks:
             playback.forget()
@@ -96,10 +96,10 @@ class MltopApp(App[None]):
                 playback.end()
         if self._inbox.failure:
             self.exit()
-        if isinstance(self.screen, View):
+        if isinstance(self.screen, BaseScreen):
             self.show_arrivals(self.screen)
 
-    def show_arrivals(self, view: View) -> None:
+    def show_arrivals(self, view: BaseScreen) -> None:
         view.redraw()
 
     def on_quit(self, message: Quit) -> None:
@@ -108,17 +108,17 @@ class MltopApp(App[None]):
     def action_findings(self) -> None:
         if isinstance(self.screen, FindingsScreen):
             self.pop_screen()
-        elif isinstance(self.screen, View):
+        elif isinstance(self.screen, BaseScreen):
             self.screen.open(FindingsScreen(self.screen))
 
     def action_latest_capture(self) -> None:
         if isinstance(self.screen, CaptureScreen):
             self.pop_screen()
-        elif isinstance(self.screen, View):
+        elif isinstance(self.screen, BaseScreen):
             show_capture(self.screen)
 
     def action_help(self) -> None:
         if isinstance(self.screen, HelpScreen):
             self.pop_screen()
-        elif isinstance(self.screen, View):
+        elif isinstance(self.screen, BaseScreen):
             self.screen.open(HelpScreen(self.screen.context))

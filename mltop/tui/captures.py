@@ -10,7 +10,7 @@ from mltop.model.capture import Capture
 from mltop.model.process import ProcessKey
 
 
-class Asked(NamedTuple):
+class CaptureRequest(NamedTuple):
     host: str | None
     process: ProcessKey
     time: datetime
@@ -22,25 +22,25 @@ class Asked(NamedTuple):
 
 class Captures:
     def __init__(self) -> None:
-        self.running: Asked | None = None
-        self.result: tuple[Asked, Capture] | None = None
-        self.failure: tuple[Asked, str] | None = None  # since that result
+        self.running: CaptureRequest | None = None
+        self.result: tuple[CaptureRequest, Capture] | None = None
+        self.failure: tuple[CaptureRequest, str] | None = None  # since that result
 
     def start(
         self, commands: Commands, host: str | None, process: ProcessKey, deliver: Callable[[Capture | str], object]
     ) -> None:
         """`deliver` is called on another thread, with what `finish` takes."""
-        self.running = Asked(host, process, datetime.now(timezone.utc))
+        self.running = CaptureRequest(host, process, datetime.now(timezone.utc))
         threading.Thread(target=lambda: deliver(_attempt(commands, process)), name="capture", daemon=True).start()
 
-    def finish(self, outcome: Capture | str) -> Asked:
+    def finish(self, outcome: Capture | str) -> CaptureRequest:
         assert self.running
-        asked, self.running = self.running, None
+        request, self.running = self.running, None
         if isinstance(outcome, str):
-            self.failure = asked, outcome
+            self.failure = request, outcome
         else:
-            self.result, self.failure = (asked, outcome), None
-        return asked
+            self.result, self.failure = (request, outcome), None
+        return request
 
 
 def _attempt(commands: Commands, process: ProcessKey) -> Capture | str:

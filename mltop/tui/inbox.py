@@ -9,8 +9,8 @@ from collections.abc import Callable
 from mltop.feeds.feed import Feed
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
-from mltop.tui.courteous_loop import CourteousLoop
 from mltop.tui.playback import Arrival
+from mltop.tui.yielding_loop import YieldingLoop
 from mltop.views.cluster.summary import summarize_cluster
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
@@ -27,7 +27,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._ended = False
         self._notify: Callable[[], object] | None = None
-        self._loop = CourteousLoop()
+        self._loop = YieldingLoop()
         self._task = self._loop.create_task(self._receive())
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
         self._thread.start()
@@ -39,7 +39,7 @@ class Inbox:
             self._waiting.clear()
             return arrivals, self._ended
 
-    def favour_key(self) -> None:
+    def yield_to_key(self) -> None:
         """Only a cluster's feed is busy for long enough to delay one."""
         if self._summarize:
             self._loop.ask_for_pause()
@@ -58,7 +58,7 @@ class Inbox:
         try:
             async with contextlib.aclosing(self._feed.rounds()) as rounds:
                 async for snapshots in rounds:
-                    self._loop.give_way()
+                    self._loop.pause_if_asked()
                     arrival = Arrival(snapshots, summarize_cluster(snapshots) if self._summarize else None)
                     with self._lock:
                         self._waiting.append(arrival)

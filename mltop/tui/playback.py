@@ -13,14 +13,14 @@ class Arrival(NamedTuple):
     summary: ClusterSummary | None = None
 
 
-class Lapse(NamedTuple):
+class Outage(NamedTuple):
     """Why nothing new arrives."""
 
     badge: str
     text: str
 
 
-_ENDED = Lapse("ENDED", "The job has ended. This is the last that was seen of it.")
+_ENDED = Outage("ENDED", "The job has ended. This is the last that was seen of it.")
 
 
 class Playback:
@@ -29,7 +29,7 @@ class Playback:
         self._frozen: History | None = None
         self._position = 0
         self.history = self.live  # up to the moment shown
-        self.lapse: Lapse | None = None
+        self.outage: Outage | None = None
 
     @property
     def paused(self) -> bool:
@@ -54,7 +54,7 @@ class Playback:
             self.live.add(snapshots[0])
 
     def end(self) -> None:
-        self.lapse = _ENDED
+        self.outage = _ENDED
 
     def forget(self) -> None:
         """A closed screen lives on until the garbage collector finds it, which can take long."""

@@ -50,14 +50,14 @@ def run_tui(feed: Feed, settings: Settings) -> None:
         threading.Thread(target=await_hangup, name="hangup", daemon=True).start()
         if settings.remote:
             load_ruleset()  # or the first host would be slow to open
-        _favour_keys()
+        _prioritize_keys()
         app.run()
     if inbox.failure:
         raise inbox.failure
     sys.exit(app.return_code)
 
 
-def _favour_keys() -> None:
+def _prioritize_keys() -> None:
     """With many hosts or processes the feed works in long bursts."""
     sys.setswitchinterval(0.0005)  # a key needs the interpreter lock anew after each system call
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Places a heat map's cells in the room that there is. Where they do not fit, several share a place."""
+"""Places a heat map's cells in the room that there is. Where they do not fit, several share a slot."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,13 @@ from mltop.views.lines import plain, width_of
 _LONGEST_LABEL = 16
 
 
-class Form(NamedTuple):
-    per_place: int  # cells
-    place_width: int
+class Density(NamedTuple):
+    per_slot: int  # cells
+    slot_width: int
     names: str  # hosts are named at each `block`, at each `line`, or `never`
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     x: int
     cells: Sequence[Cell]
 
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 class GridLine(NamedTuple):
     section: int
     labels: list[tuple[int, int, str]]  # x, width, text
-    places: list[Place]
+    slots: list[Slot]
 
 
 class Grid:
@@ -34,53 +34,53 @@ class Grid:
         self._label_width = _room_for([each.label for each in sections]) if sections[1:] else 0
         self._name_width = _room_for([block[0].host for each in sections for block in each.blocks])
 
-    def best(self, most_lines: int) -> tuple[Form, int]:
-        """The most detailed form that fits, and its height. Failing that, the first of the lowest."""
+    def best(self, most_lines: int) -> tuple[Density, int]:
+        """The most detailed density that fits, and its height. Failing that, the first of the lowest."""
         heights = {}
-        for form in self._forms():
-            if height := self._height(form):
-                heights[form] = height
+        for density in self._densities():
+            if height := self._height(density):
+                heights[density] = height
                 if height <= most_lines:
                     break
-        return min(heights.items(), key=lambda each: each[1], default=(Form(1, 1, "never"), 0))
+        return min(heights.items(), key=lambda each: each[1], default=(Density(1, 1, "never"), 0))
 
-    def lines(self, form: Form) -> list[GridLine]:
+    def lines(self, density: Density) -> list[GridLine]:
         lines = []
         for number, (section, widest) in enumerate(zip(self._sections, self._widest, strict=True)):
-            blocks, (left, pitch, per_line) = _fold(section, widest, form.per_place), self._measure(form, widest)
+            blocks, (left, pitch, per_line) = _fold(section, widest, density.per_slot), self._measure(density, widest)
             for start in range(0, len(blocks), per_line):
                 line = GridLine(number, [(0, self._label_width, section.label)] if not start else [], [])
-                if form.names == "line":
+                if density.names == "line":
                     line.labels.append((self._label_width, self._name_width, blocks[start][0][0].host))
                 for column, block in enumerate(blocks[start : start + per_line]):
                     x = left + column * pitch
-                    if form.names == "block":
+                    if density.names == "block":
                         line.labels.append((x, self._name_width, block[0][0].host))
                         x += self._name_width
-                    line.places.extend(Place(x + at * form.place_width, cells) for at, cells in enumerate(block))
+                    line.slots.extend(Slot(x + at * density.slot_width, cells) for at, cells in enumerate(block))
                 lines.append(line)
         return lines
 
-    def _forms(self) -> Iterator[Form]:
-        yield from (Form(1, self._figure_width, "block"), Form(1, 1, "block"))
+    def _densities(self) -> Iterator[Density]:
+        yield from (Density(1, self._figure_width, "block"), Density(1, 1, "block"))
         most = max(len(each.blocks) * widest for each, widest in zip(self._sections, self._widest, strict=True))
         for power in range(math.ceil(math.log2(most)) + 1):
-            yield from (Form(2**power, 1, "line"), Form(2**power, 1, "never"))
+            yield from (Density(2**power, 1, "line"), Density(2**power, 1, "never"))
 
-    def _height(self, form: Form) -> int:
+    def _height(self, density: Density) -> int:
         """0 where a host's block is too wide."""
         height = 0
         for section, widest in zip(self._sections, self._widest, strict=True):
-            if (per_line := self._measure(form, widest)[2]) < 1:
+            if (per_line := self._measure(density, widest)[2]) < 1:
                 return 0
-            height += math.ceil(math.ceil(len(section.blocks) / max(form.per_place // widest, 1)) / per_line)
+            height += math.ceil(math.ceil(len(section.blocks) / max(density.per_slot // widest, 1)) / per_line)
         return height
 
-    def _measure(self, form: Form, widest: int) -> tuple[int, int, int]:
+    def _measure(self, density: Density, widest: int) -> tuple[int, int, int]:
         """Where the first block begins, the distance to the next, and how many a line holds."""
-        places, named = math.ceil(widest / form.per_place), form.names == "block"
-        left, gap = self._label_width + self._name_width * (form.names == "line"), 2 if named else int(places > 1)
-        pitch = self._name_width * named + places * form.place_width + gap
+        slots, named = math.ceil(widest / density.per_slot), density.names == "block"
+        left, gap = self._label_width + self._name_width * (density.names == "line"), 2 if named else int(slots > 1)
+        pitch = self._name_width * named + slots * density.slot_width + gap
         return left, pitch, (self._width - left + gap) // pitch
 
 
@@ -88,9 +88,9 @@ def _room_for(texts: Sequence[str]) -> int:
     return min(width_of(plain(max(texts, key=len))), _LONGEST_LABEL) + 1
 
 
-def _fold(section: CellGroup, widest: int, per_place: int) -> list[list[Sequence[Cell]]]:
-    """Blocks of places. A place has a part of one host, or whole hosts."""
-    blocks, hosts = section.blocks, per_place // widest
+def _fold(section: CellGroup, widest: int, per_slot: int) -> list[list[Sequence[Cell]]]:
+    """Blocks of slots. A slot has a part of one host, or whole hosts."""
+    blocks, hosts = section.blocks, per_slot // widest
     if hosts > 1:
         return [[[cell for block in blocks[at : at + hosts] for cell in block]] for at in range(0, len(blocks), hosts)]
-    return [[block[at : at + per_place] for at in range(0, len(block), per_place)] for block in blocks]
+    return [[block[at : at + per_slot] for at in range(0, len(block), per_slot)] for block in blocks]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from textual.geometry import Region
 
-from mltop.tui.cluster.grid import Form, GridLine
-from mltop.tui.cluster.reading import Reading, is_known, sections_of
+from mltop.tui.cluster.grid import Density, GridLine
+from mltop.tui.cluster.heat_scale import HeatScale, is_known, sections_of
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
 from mltop.views.cluster.heat_cells import GPU_METRICS, RANK_METRICS, Cell, HeatMetric
@@ -20,20 +20,20 @@ class HeatMap(Pager):
         super().__init__()
         self._summary: ClusterSummary | None = None
         self._chosen: HeatMetric | None = None
-        self._reading: Reading | None = None
-        self._form: Form | None = None
+        self._scale: HeatScale | None = None
+        self._density: Density | None = None
         self._width = 0
         self._lines: list[GridLine] = []
         self._drawn: list[Line] = []
-        self._cursor: tuple[int, int] | None = None  # a line, and a place in it
+        self._cursor: tuple[int, int] | None = None  # a line, and a slot in it
 
     @property
     def selected(self) -> Cell | None:
         """Until the cursor is moved, the one that differs most."""
-        if not (self._reading and self._lines):
+        if not (self._scale and self._lines):
             return None
-        line, place = self._position()
-        return self._reading.oddest(self._lines[line].places[place].cells, self._lines[line].section)
+        line, slot = self._position()
+        return self._scale.outlier(self._lines[line].slots[slot].cells, self._lines[line].section)
 
     def update(self, summary: ClusterSummary) -> None:
         if summary is not self._summary:
@@ -42,16 +42,16 @@ class HeatMap(Pager):
 
     def height(self, width: int, most_lines: int) -> int:
         """The lines that it would take, and 0 with nothing to show."""
-        return min(self._reading.grid(width).best(most_lines)[1], most_lines) if self._reading else 0
+        return min(self._scale.grid(width).best(most_lines)[1], most_lines) if self._scale else 0
 
     def next_figure(self, count: int) -> None:
-        if self._reading and (known := self._known(_FIGURES)):
-            at = known.index(self._reading.figure) + count if self._reading.figure in known else 0
+        if self._scale and (known := self._known(_FIGURES)):
+            at = known.index(self._scale.figure) + count if self._scale.figure in known else 0
             self._choose(known[at % len(known)])
 
     def switch(self) -> bool:
         """Between GPUs and ranks. False where the others have no figure."""
-        others = self._known([*(RANK_METRICS if self._reading and self._reading.of_gpus else GPU_METRICS)])
+        others = self._known([*(RANK_METRICS if self._scale and self._scale.of_gpus else GPU_METRICS)])
         if others:
             self._choose(others[0])
         return bool(others)
@@ -59,49 +59,47 @@ class HeatMap(Pager):
     def move(self, count: int) -> bool:
         if not self._lines:
             return False
-        line, place = self._position()
+        line, slot = self._position()
         there = max(min(line + count, len(self._lines) - 1), 0)
-        self._cursor = there, self._nearest(there, self._lines[line].places[place].x)
+        self._cursor = there, self._nearest(there, self._lines[line].slots[slot].x)
         return there != line
 
     def move_sideways(self, count: int) -> None:
         """It runs on into the next line."""
         if self._lines:
-            line, place = self._position()
-            if 0 <= place + count < len(self._lines[line].places):
-                self._cursor = line, place + count
+            line, slot = self._position()
+            if 0 <= slot + count < len(self._lines[line].slots):
+                self._cursor = line, slot + count
             elif 0 <= line + count < len(self._lines):
-                self._cursor = line + count, 0 if count > 0 else len(self._lines[line + count].places) - 1
+                self._cursor = line + count, 0 if count > 0 else len(self._lines[line + count].slots) - 1
 
     def click(self, x: int, y: int) -> bool:
         room = inside(self.region)
-        if not (room.contains(x, y) and self._form and (line := self._top + y - room.y) < len(self._lines)):
+        if not (room.contains(x, y) and self._density and (line := self._top + y - room.y) < len(self._lines)):
             return False
-        before, self._cursor = self._position(), (line, self._nearest(line, x - room.x - self._form.place_width // 2))
+        before, self._cursor = self._position(), (line, self._nearest(line, x - room.x - self._density.slot_width // 2))
         return self._cursor == before
 
     def draw(self, sheet: Sheet, region: Region, number: int, *, focused: bool) -> None:
-        room, reading = inside(region), self._reading
-        form, height = reading.grid(room.width).best(room.height) if reading else (None, 0)
-        if not (reading and form and height):
-            self._lines, self._form = [], None
+        room, scale = inside(region), self._scale
+        density, height = scale.grid(room.width).best(room.height) if scale else (None, 0)
+        if not (scale and density and height):
+            self._lines, self._density = [], None
             text = dim("No host shows a GPU or an ML process.")
             self.show(sheet, region, Border(title("Map", number), focused=focused), [text])
             return
-        if (form, room.width) != (self._form, self._width):
-            self._form, self._width, self._lines = form, room.width, reading.grid(room.width).lines(form)
-            self._drawn = [_draw_line(line, reading, form) for line in self._lines]
+        if (density, room.width) != (self._density, self._width):
+            self._density, self._width, self._lines = density, room.width, scale.grid(room.width).lines(density)
+            self._drawn = [_draw_line(line, scale, density) for line in self._lines]
         lines = list(self._drawn)
         if focused:
-            line, place = self._position()
-            lines[line] = _draw_line(self._lines[line], reading, form, place)
+            line, slot = self._position()
+            lines[line] = _draw_line(self._lines[line], scale, density, slot)
             self._top = min(max(self._top, line - room.height + 1), line)
-        heading = title(f"{'GPUs' if reading.of_gpus else 'Ranks'} by {reading.figure.title}", number)
-        folded = dim(f"the oddest of each {form.per_place}") if form.per_place > 1 else []
-        about = [reading.describe(self.selected)] if focused and self.selected else reading.spread
-        border = Border(
-            join([heading, folded]), reading.legend(), join_fitting(about, region.width - 6), focused=focused
-        )
+        heading = title(f"{'GPUs' if scale.of_gpus else 'Ranks'} by {scale.figure.title}", number)
+        folded = dim(f"the oddest of each {density.per_slot}") if density.per_slot > 1 else []
+        about = [scale.describe(self.selected)] if focused and self.selected else scale.spread
+        border = Border(join([heading, folded]), scale.legend(), join_fitting(about, region.width - 6), focused=focused)
         self.show(sheet, region, border, lines)
 
     def _known(self, figures: Sequence[HeatMetric]) -> list[HeatMetric]:
@@ -109,36 +107,36 @@ class HeatMap(Pager):
 
     def _choose(self, figure: HeatMetric | None) -> None:
         """One that the user chose stays while there is anything to draw it for."""
-        summary, before, self._form = self._summary, self._reading, None
+        summary, before, self._density = self._summary, self._scale, None
         assert summary
         self._chosen = figure
         if figure is None or not sections_of(summary, figure):
             possible = [each for each in _FIGURES if sections_of(summary, each)]
             figure = next((each for each in possible if is_known(summary, each)), next(iter(possible), None))
-        self._reading = Reading(summary, figure) if figure else None
-        if not (before and self._reading and before.of_gpus == self._reading.of_gpus):
+        self._scale = HeatScale(summary, figure) if figure else None
+        if not (before and self._scale and before.of_gpus == self._scale.of_gpus):
             self._cursor, self._lines = None, []
 
     def _position(self) -> tuple[int, int]:
         if self._cursor:
             line = min(self._cursor[0], len(self._lines) - 1)
-            return line, min(self._cursor[1], len(self._lines[line].places) - 1)
-        odd = self._reading and self._reading.oddest_of_all
+            return line, min(self._cursor[1], len(self._lines[line].slots) - 1)
+        odd = self._scale and self._scale.worst_outlier
         found = (
-            (y, at) for y, line in enumerate(self._lines) for at, place in enumerate(line.places) if odd in place.cells
+            (y, at) for y, line in enumerate(self._lines) for at, slot in enumerate(line.slots) if odd in slot.cells
         )
         return next(found, (0, 0))
 
     def _nearest(self, line: int, x: int) -> int:
-        places = self._lines[line].places
-        return min(range(len(places)), key=lambda at: abs(places[at].x - x))
+        slots = self._lines[line].slots
+        return min(range(len(slots)), key=lambda at: abs(slots[at].x - x))
 
 
-def _draw_line(line: GridLine, reading: Reading, form: Form, cursor: int | None = None) -> Line:
+def _draw_line(line: GridLine, scale: HeatScale, density: Density, cursor: int | None = None) -> Line:
     parts = [(x, width, fit(dim(text), width - 1) + plain(" ")) for x, width, text in line.labels if width]
-    for at, (x, cells) in enumerate(line.places):
-        text, role = reading.piece(reading.oddest(cells, line.section), form.place_width)
-        parts.append((x, form.place_width, [(text, "badge" if at == cursor else role)]))
+    for at, (x, cells) in enumerate(line.slots):
+        text, role = scale.piece(scale.outlier(cells, line.section), density.slot_width)
+        parts.append((x, density.slot_width, [(text, "badge" if at == cursor else role)]))
     drawn: Line = []
     reached = 0
     for x, width, pieces in sorted(parts, key=lambda part: part[0]):

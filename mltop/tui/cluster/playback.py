@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
-from mltop.tui.playback import Arrival, Lapse, Playback
+from mltop.tui.playback import Arrival, Outage, Playback
 from mltop.views.cluster.summary import ClusterSummary
 
 _MOST_CELLS = 40_000  # in all the summaries that can be stepped to
@@ -40,7 +40,7 @@ class ClusterPlayback(Playback):
 
     def end(self) -> None:
         """A job's ranks exit and its hosts drop out before its end is known, so the last rounds show nothing."""
-        if self._intact and not self.lapse:
+        if self._intact and not self.outage:
             snapshots, summary = self._intact
             while self._summaries and self._summaries.pop() is not summary:
                 pass
@@ -60,7 +60,7 @@ class ClusterPlayback(Playback):
     def of_host(self, host: str) -> Playback:
         playback = HostPlayback(host, self)
         playback.receive([Arrival(self._round)])
-        if self.lapse:
+        if self.outage:
             playback.end()
         return playback
 
@@ -82,7 +82,7 @@ class HostPlayback(Playback):
     def receive(self, arrivals: Sequence[Arrival]) -> None:
         for snapshots, _ in arrivals:
             if own := next((each for each in snapshots if each.host.name == self._host), None):
-                self.lapse = silence_of(own)
+                self.outage = outage_of(own)
                 if own.reached or not self.live.snapshots:
                     self.live.add(with_findings_elsewhere(own, snapshots))
         while len(self.live.snapshots) > _MOST_OF_HOST:
@@ -98,10 +98,10 @@ def _falls_apart(summary: ClusterSummary, intact: ClusterSummary) -> bool:
     return fewer and (summary.merged.time - intact.merged.time).total_seconds() < _TEARDOWN_S
 
 
-def silence_of(snapshot: Snapshot) -> Lapse | None:
+def outage_of(snapshot: Snapshot) -> Outage | None:
     if snapshot.reached or (transport := snapshot.source("transport")) is None:
         return None
-    return Lapse("NO ANSWER", f"{snapshot.host.name}: {transport.detail or transport.state}")
+    return Outage("NO ANSWER", f"{snapshot.host.name}: {transport.detail or transport.state}")
 
 
 def with_findings_elsewhere(own: Snapshot, snapshots: Round) -> Snapshot:

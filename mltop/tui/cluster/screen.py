@@ -13,16 +13,16 @@ from mltop.tui.cluster.heat_map import HeatMap
 from mltop.tui.cluster.host_list import HostList
 from mltop.tui.cluster.layout import Heights, share_height
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.dashboard import Dashboard
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.screens.gpu import GpuScreen
-from mltop.tui.screens.list_view import ListView
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
+from mltop.tui.screens.process.followed import find_process
 from mltop.tui.screens.process.screen import ProcessScreen
-from mltop.tui.screens.process.subject import find_process
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
@@ -35,7 +35,7 @@ from mltop.views.lines import Line, dim, join, join_fitting, plain
 _GRAPHS = ("GPU UTIL", "SM", "CPU", "RDMA TX", "IP RX")
 
 
-class ClusterScreen(ListView):
+class ClusterScreen(Dashboard):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("m", "figure(1)"),
         Binding("M", "figure(-1)"),
@@ -108,7 +108,7 @@ class ClusterScreen(ListView):
         if self._map.switch():
             self.redraw()
         else:
-            self.tell("The map needs both GPUs and ranks for that.", "warning")
+            self.warn("The map needs both GPUs and ranks for that.")
 
     def action_move(self, count: int) -> None:
         """The arrows run on between the map and the hosts."""
@@ -139,15 +139,15 @@ class ClusterScreen(ListView):
             open_evidence(self, self._findings.selected)
 
     def action_export(self) -> None:
-        self.tell("Open a host to export its history. For all hosts, use mltop record and mltop export.", "warning")
+        self.warn("Open a host to export its history. For all hosts, use mltop record and mltop export.")
 
     def _visit(self, host: str, key: str | ProcessKey | None = None, *, network: bool = False) -> None:
         context = self.context.visit(host)
-        snapshot, lapse = context.playback.snapshot, context.playback.lapse
+        snapshot, outage = context.playback.snapshot, context.playback.outage
         if snapshot is None or not (snapshot.reached or snapshot.gpus or snapshot.processes):
-            self.tell(lapse.text if lapse else f"{host} has sent nothing.", "warning")
+            self.warn(outage.text if outage else f"{host} has sent nothing.")
             return
-        screen: View
+        screen: BaseScreen
         if network:
             screen = NetworkScreen(context, ProcessScreen)
         elif isinstance(key, str):

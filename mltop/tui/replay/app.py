@@ -11,7 +11,7 @@ from mltop.tui.context import Context
 from mltop.tui.inbox import Inbox
 from mltop.tui.replay.go_to import GoToScreen
 from mltop.tui.replay.playback import Replay
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.settings import Settings
 
 _LEAPS = 20  # across the whole run
@@ -44,11 +44,11 @@ class ReplayApp(MltopApp):
         context = super().attached_context()
         return context.visit(self._player.showing.snapshots[0].host.name) if context.settings.remote else context
 
-    def show_arrivals(self, view: View) -> None:
+    def show_arrivals(self, view: BaseScreen) -> None:
         losses = self._player.showing.losses
         unstated, self._stated = [each for each in losses if each not in self._stated], set(losses)
         if text := self._player.take_remark() or " ".join(unstated):
-            view.tell(text, "warning")
+            view.warn(text)
         else:
             view.redraw()
 
@@ -68,5 +68,5 @@ class ReplayApp(MltopApp):
         self._player.seek("findings", count)
 
     def action_go_to(self) -> None:
-        if isinstance(view := self.screen, View):
+        if isinstance(view := self.screen, BaseScreen):
             view.open(GoToScreen(view, self._player, view.context.settings.read_time))

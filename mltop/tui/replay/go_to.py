@@ -6,8 +6,8 @@ from datetime import datetime
 from textual import events
 
 from mltop.feeds.replay.player import Player
-from mltop.tui.screens.base import View
-from mltop.tui.screens.confirm import dialog_room, draw_dialog
+from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.dialog import dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
 from mltop.views.lines import Line, wrap
 
@@ -15,8 +15,8 @@ _FORMS = "14:30, 2026-01-15 14:30:05, 1h30m from the start, or -5m from the end"
 _LONGEST = 35
 
 
-class GoToScreen(View):
-    def __init__(self, below: View, player: Player, read_time: Callable[[str], datetime]) -> None:
+class GoToScreen(BaseScreen):
+    def __init__(self, below: BaseScreen, player: Player, read_time: Callable[[str], datetime]) -> None:
         super().__init__(below.context)
         self._below, self._player, self._read_time = below, player, read_time
         self._text, self._refused = "", False
@@ -56,4 +56,4 @@ class GoToScreen(View):
         self._player.seek("time", time.timestamp())
         outline = self._player.showing.outline
         if not outline.start.replace(microsecond=0) <= time <= outline.end:
-            self._below.tell(f"{time.astimezone():%F %T} is outside the recording.", "warning")
+            self._below.warn(f"{time.astimezone():%F %T} is outside the recording.")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from mltop.feeds.replay.player import Player
 from mltop.model.history import History
-from mltop.tui.cluster.playback import silence_of, with_findings_elsewhere
+from mltop.tui.cluster.playback import outage_of, with_findings_elsewhere
 from mltop.tui.playback import Arrival, Playback
-from mltop.tui.replay.strip import Strip
+from mltop.tui.replay.seek_bar import SeekBar
 from mltop.views.cluster.summary import ClusterSummary, summarize_cluster
 from mltop.views.lines import Line, dim
 
@@ -18,7 +18,7 @@ class Replay(Playback):
         super().__init__()
         self._host = host
         self._summary: ClusterSummary | None = None
-        self.player, self.showing, self.strip = player, player.showing, Strip()
+        self.player, self.showing, self.seek_bar = player, player.showing, SeekBar()
         self.receive(())
 
     @property
@@ -51,7 +51,7 @@ class Replay(Playback):
         if self._host is not None:
             *past, now = showing.history_of(self._host).snapshots or self.history.snapshots
             self.history = History(deque([*past, with_findings_elsewhere(now, showing.snapshots)]))
-            self.lapse = silence_of(now)
+            self.outage = outage_of(now)
         elif showing.snapshots[0].remote is None:
             self.history = showing.history
         elif self._summary is None or showing.snapshots is not before.snapshots:
@@ -72,5 +72,5 @@ class Replay(Playback):
         self.player.seek("snapshots", count)
 
     def click(self, x: int, y: int) -> None:
-        if (share := self.strip.share_at(x, y)) is not None:
+        if (share := self.seek_bar.share_at(x, y)) is not None:
             self.player.seek("share", share)

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from textual import events
 from textual.app import ComposeResult
@@ -30,7 +30,7 @@ _TALL = 24  # from here on the top finding may take two lines
 _NAME: Line = [(" mltop", "title")]
 
 
-class View(Screen[None]):
+class BaseScreen(Screen[None]):
     """A subclass draws the whole screen from the snapshot shown, each time."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -98,14 +98,14 @@ class View(Screen[None]):
         sheet, snapshot, replay = Sheet(width, height), self.context.playback.snapshot, self.context.replay
         for panel in self.panels:
             panel.region = Region()
-        lapse = self.context.playback.lapse
+        outage = self.context.playback.outage
         if snapshot is None:
-            sheet.write(sheet.region, [join([_NAME, dim("The job has ended. q quits." if lapse else "reading…")])])
+            sheet.write(sheet.region, [join([_NAME, dim("The job has ended. q quits." if outage else "reading…")])])
             return sheet
         findings = self.headline_findings(snapshot)
         top = headline(findings, find_notices(snapshot), width, 1 + (height >= _TALL)) if findings else []
-        top += [[(f" {lapse.text}", "warning")]] if lapse else []
-        bottom = height - 1 - len(top) - (replay.strip.draw(sheet, replay.showing) if replay else 0)
+        top += [[(f" {outage.text}", "warning")]] if outage else []
+        bottom = height - 1 - len(top) - (replay.seek_bar.draw(sheet, replay.showing) if replay else 0)
         self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
         sheet.write(Region(0, bottom, width, len(top)), top)
         right = status(self.context, snapshot, narrow=width < 60, live=self.is_live())
@@ -119,7 +119,7 @@ class View(Screen[None]):
     def redraw(self) -> None:
         self._canvas.show(self.paint(*self.app.size).lines)
 
-    def open(self, view: "View") -> None:
+    def open(self, view: "BaseScreen") -> None:
         self.app.push_screen(view)
         view.paint(*self.app.size)  # the next key may come before it is mounted, and needs its rows
 
@@ -130,17 +130,22 @@ class View(Screen[None]):
             self.redraw()
         return False
 
-    def tell(self, text: str, role: str = "") -> None:
-        """Shows a message in place of the keys for a while."""
-        message = self._message = [(text, role)]
+    def show_message(self, text: str, role: str = "") -> None:
+        """Show a message in place of the keys for a while, on the screen that the user is on by now."""
+        self._message = []
+        top = cast(BaseScreen, self.app.screen)
+        message = top._message = [(text, role)]
 
         def clear() -> None:
-            if self._message is message:
-                self._message = []
-                self.redraw()
+            if top._message is message:
+                top._message = []
+                top.redraw()
 
-        self.set_timer(_MESSAGE_S, clear)
-        self.redraw()
+        top.set_timer(_MESSAGE_S, clear)
+        top.redraw()
+
+    def warn(self, text: str) -> None:
+        self.show_message(text, "warning")
 
     def command(self, act: Callable[[Commands], None], done: Callable[[], None]) -> None:
         """A refusal is shown. A remote host may take seconds to answer, and the keys do not wait for it."""
@@ -150,20 +155,14 @@ class View(Screen[None]):
             try:
                 act(commands)
             except FeedError as error:
-                return functools.partial(self.tell_anywhere, str(error), "warning")
+                return functools.partial(self.warn, str(error))
             return done
 
         if self.context.host is None:
             attempt()()
         else:
-            self.tell(f"Asking {self.context.host}…")
+            self.show_message(f"Asking {self.context.host}…")
             threading.Thread(target=lambda: app.call_later(attempt()), name="command", daemon=True).start()
-
-    def tell_anywhere(self, text: str, role: str = "") -> None:
-        """On the screen that the user has moved on to."""
-        self._message = []
-        if isinstance(view := self.app.screen, View):
-            view.tell(text, role)
 
     def selection_moved(self) -> None:
         self.redraw()
@@ -237,9 +236,9 @@ class View(Screen[None]):
         try:
             path = write_trace(self.context.playback.whole.snapshots)
         except OSError as error:
-            self.tell(f"Cannot write a trace in this folder: {error.strerror}.", "warning")
+            self.warn(f"Cannot write a trace in this folder: {error.strerror}.")
         else:
-            self.tell(f"Wrote {path}. Open it in ui.perfetto.dev.")
+            self.show_message(f"Wrote {path}. Open it in ui.perfetto.dev.")
 
     def _wheel(self, event: events.MouseEvent, count: int) -> None:
         self.active = self._panel_at(event) or self.active

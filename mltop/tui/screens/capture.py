@@ -7,13 +7,13 @@ from textual.geometry import Region
 
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
 from mltop.views.lines import Line, dim, hanging, wrap
 
 
-class CaptureScreen(View):
+class CaptureScreen(BaseScreen):
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
 
     def __init__(self, context: Context) -> None:
@@ -29,11 +29,11 @@ class CaptureScreen(View):
             self._drawn_for, self._lines = state, self._describe(width)
         border = Border(title("Ops and kernels"), focused=True)
         if result:
-            asked = result[0]
-            where = f"on {asked.host}" if asked.host else "and other options"  # --pid does not go with --hosts
+            request = result[0]
+            where = f"on {request.host}" if request.host else "and other options"  # --pid does not go with --hosts
             border = border._replace(
-                top_right=dim(f"captured at {asked.time.astimezone():%H:%M:%S}"),
-                bottom=dim(f"For --html {where}: mltop capture --pid {asked.process[0]}"),
+                top_right=dim(f"captured at {request.time.astimezone():%H:%M:%S}"),
+                bottom=dim(f"For --html {where}: mltop capture --pid {request.process[0]}"),
             )
         self._pager.show(sheet, region, border, self._lines)
 
@@ -48,17 +48,17 @@ class CaptureScreen(View):
         if captures.running:
             lines = wrap(f"Capturing {captures.running.name}…", width, "accent")
         elif captures.failure:
-            asked, reason = captures.failure
-            lines = hanging(f"No capture of {asked.name}: {reason}", width, "warning")
+            request, reason = captures.failure
+            lines = hanging(f"No capture of {request.name}: {reason}", width, "warning")
         if captures.result:
             lines += [[], *wrap("The capture before that:", width, "dim")] if lines else []
             lines += draw_capture(captures.result[1], width)
         return lines
 
 
-def show_capture(view: View) -> None:
+def show_capture(view: BaseScreen) -> None:
     captures = view.context.captures
     if captures.running or captures.result or captures.failure:
         view.open(CaptureScreen(view.context))
     else:
-        view.tell("There is no capture yet. On a live process's screen, c makes one.", "warning")
+        view.warn("There is no capture yet. On a live process's screen, c makes one.")

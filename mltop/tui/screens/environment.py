@@ -11,7 +11,7 @@ from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
 from mltop.views.lines import Line, clipped, dim, head, tail, width_of, wrap
@@ -23,7 +23,7 @@ class Loaded(Message):
     pass
 
 
-class EnvironmentScreen(View):
+class EnvironmentScreen(BaseScreen):
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
 
     def __init__(self, context: Context, process: Process) -> None:

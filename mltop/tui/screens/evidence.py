@@ -6,7 +6,7 @@ from mltop.model.finding import Finding
 from mltop.model.history import History
 from mltop.model.process import Process
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.screen import ProcessScreen
@@ -15,7 +15,7 @@ _OF_GPUS = ("gpu_fault", "gpu_throttled", "gpu_differs", "low_sm_activity")
 _OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 
 
-def open_evidence(view: View, finding: Finding) -> None:
+def open_evidence(view: BaseScreen, finding: Finding) -> None:
     context = view.context
     if context.settings.remote and finding.host != context.host:
         context = context.visit(finding.host)
@@ -24,13 +24,13 @@ def open_evidence(view: View, finding: Finding) -> None:
     if context.playback.snapshot and (screen := screen_for(context, finding)):
         view.open(screen)
     else:
-        view.tell("What it concerns is not listed here any more.", "warning")
+        view.warn("What it concerns is not listed here any more.")
 
 
-def screen_for(context: Context, finding: Finding) -> View | None:
+def screen_for(context: Context, finding: Finding) -> BaseScreen | None:
     history = context.playback.history
     gpu = next((each for each in history.snapshots[-1].gpus if each.index in finding.gpus), None)
-    process = next(_concerned(history, finding), None)
+    process = next(_affected_processes(history, finding), None)
     if finding.kind == "tcp_fallback" and process:
         return NetworkScreen(context, ProcessScreen, process=process)
     if finding.links and (finding.kind in _OF_LINKS or not (process or gpu)):
@@ -44,14 +44,14 @@ def screen_for(context: Context, finding: Finding) -> View | None:
     return ProcessScreen(context, next(on_site, process), site=finding.site)
 
 
-def _concerned(history: History, finding: Finding) -> Iterator[Process]:
+def _affected_processes(history: History, finding: Finding) -> Iterator[Process]:
     """The best first. One that has exited is found as it was last seen, or else a peer that waits for it is."""
-    bereft = [job for job in history.snapshots[-1].jobs if set(job.missing_ranks) & set(finding.ranks)]
-    lost = {(job.id, rank) for job in bereft for rank in finding.ranks}
+    incomplete = [job for job in history.snapshots[-1].jobs if set(job.missing_ranks) & set(finding.ranks)]
+    lost = {(job.id, rank) for job in incomplete for rank in finding.ranks}
     for snapshot in reversed(history.snapshots):
         members = (each for process in snapshot.processes for each in (process, *process.workers))
         yield from (each for each in members if each.pid in finding.pids or (each.job, each.rank) in lost)
-    waiting = [place.pids for place in finding.places] + [job.pids for job in bereft]
+    waiting = [place.pids for place in finding.places] + [job.pids for job in incomplete]
     listed = {each.pid: each for each in history.snapshots[-1].processes}
     yield from (listed[pid] for pids in waiting for pid in pids if pid in listed)
 

@@ -7,14 +7,14 @@ from textual.geometry import Region
 
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.widgets.sheet import Border, Sheet, title
 from mltop.views.lines import Line
 
 
-class FindingsScreen(View):
+class FindingsScreen(BaseScreen):
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [
         ("esc", "back"),
         ("↑↓", "select"),
@@ -22,7 +22,7 @@ class FindingsScreen(View):
         ("space", "pause"),
     ]
 
-    def __init__(self, below: View) -> None:
+    def __init__(self, below: BaseScreen) -> None:
         """It opens on the finding that the screen below shows."""
         super().__init__(below.context)
         self._list = self.active = FindingList()

@@ -15,7 +15,7 @@ from mltop.model.units import byte_rate, percent, size
 from mltop.tui.context import Context
 from mltop.tui.screens.gpu_facts import device_lines, health_lines
 from mltop.tui.screens.process.screen import ProcessScreen
-from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.plot import draw_plot, name_bound
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
@@ -31,7 +31,7 @@ _TRAIL = 60
 _DETAIL_HEIGHT = 21
 
 
-class GpuScreen(ProcessView):
+class GpuScreen(ProcessActions):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left_square_bracket", "neighbour(-1)"),
         Binding("right_square_bracket", "neighbour(1)"),
@@ -50,8 +50,8 @@ class GpuScreen(ProcessView):
         super().__init__(context)
         self._key = key
         self._device, self._health, self._plot = Pager(), Pager(), Pager()
-        self._users: Table[ProcessRow] = Table(key=lambda row: row.key)
-        self.panels, self.active = (self._device, self._health, self._plot, self._users), self._users
+        self._processes: Table[ProcessRow] = Table(key=lambda row: row.key)
+        self.panels, self.active = (self._device, self._health, self._plot, self._processes), self._processes
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         gpu = self._find(snapshot)
@@ -70,7 +70,7 @@ class GpuScreen(ProcessView):
             for process in snapshot.processes
             if (uses := tuple(use for use in process.gpus if use.index == gpu.index))
         ]
-        graph_rows, (device, health, plot, users) = self._arrange(region, gpu, len(rows))
+        graph_rows, (device, health, plot, processes) = self._arrange(region, gpu, len(rows))
         graphs, history = self._graphs(gpu), self.context.playback.history
         per_row = -(-len(graphs) // len(graph_rows)) if graph_rows else 0
         for number, row in enumerate(graph_rows):
@@ -81,15 +81,15 @@ class GpuScreen(ProcessView):
         troubles = health_lines(gpu, inside(health).width)
         self._health.show(sheet, health, self.border_of(self._health, "Health"), troubles)
         self._draw_plot(sheet, plot, gpu)
-        self._users.update(rows, users, process_columns(snapshot.time))
+        self._processes.update(rows, processes, process_columns(snapshot.time))
         if rows:
-            self._users.draw(sheet, self.border_of(self._users, "Processes"))
+            self._processes.draw(sheet, self.border_of(self._processes, "Processes"))
         else:
             reason = "No visible process uses it." if gpu.pids is not None else "The driver does not list them."
-            sheet.box(users, self.border_of(self._users, "Processes"), [dim(reason)])
+            sheet.box(processes, self.border_of(self._processes, "Processes"), [dim(reason)])
 
     def chosen_process(self) -> Process | None:
-        return self._users.selected.process if self._users.selected else None
+        return self._processes.selected.process if self._processes.selected else None
 
     def action_open(self) -> None:
         if process := self.chosen_process():
@@ -104,21 +104,21 @@ class GpuScreen(ProcessView):
     def _find(self, snapshot: Snapshot) -> Gpu | None:
         return next((gpu for gpu in snapshot.gpus if gpu.key == self._key), None)
 
-    def _arrange(self, region: Region, gpu: Gpu, user_count: int) -> tuple[list[Region], list[Region]]:
+    def _arrange(self, region: Region, gpu: Gpu, process_count: int) -> tuple[list[Region], list[Region]]:
         """The rows of graphs, and each panel's region."""
         if self.zoomed:
             return [], [region if panel is self.zoomed else Region() for panel in self.panels]
-        users = min(max(user_count, 1) + 3, max(region.height // 4, 4))
-        graphs = min(max(region.height - users - _DETAIL_HEIGHT, 5 * (region.height >= 20)), 24)
-        graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - users, users])
+        processes = min(max(process_count, 1) + 3, max(region.height // 4, 4))
+        graphs = min(max(region.height - processes - _DETAIL_HEIGHT, 5 * (region.height >= 20)), 24)
+        graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - processes, processes])
         graph_rows = stacked(graph_area, [graphs // 2, graphs - graphs // 2] if graphs >= 12 else [graphs])
         left, plot = middle.split_vertical(max(region.width // 2, 52)) if region.width >= 76 else (middle, Region())
         health_height = min(len(health_lines(gpu, inside(left).width)) + 2, left.height // 2) if left.height > 5 else 0
         device, health = stacked(left, [left.height - health_height, health_height])
-        places = [device, health, plot, bottom]
-        if not places[self.panels.index(self.active or self._users)]:
-            self.active = self._users
-        return graph_rows, places
+        regions = [device, health, plot, bottom]
+        if not regions[self.panels.index(self.active or self._processes)]:
+            self.active = self._processes
+        return graph_rows, regions
 
     def _graphs(self, gpu: Gpu) -> list[Graph]:
         history, of = self.context.playback.history, functools.partial(_figure, gpu)

@@ -8,7 +8,7 @@ from textual.geometry import Region
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.tui.widgets.table import Pager
 from mltop.views.bars import phase_bar, phase_name
@@ -82,7 +82,7 @@ _MAP: list[tuple[Line, str]] = [
     *(([(each.title, "bold")], f"Rank: {each.help}") for each in RANK_METRICS),
 ]
 _LIVE_KEYS = ("e", "k F9", "w", "n", "c", "C", "Space", "← →")
-_STRIP: list[tuple[Line, str]] = [
+_SEEK_BAR: list[tuple[Line, str]] = [
     ([("▂▅█", "accent")], "How busy the GPUs were, or without any, the CPUs"),
     ([("!■■", "warning")], "A finding begins, and lasts"),
     ([("●", "selected")], "The moment shown"),
@@ -100,7 +100,7 @@ _HOST_TIME = (
 _TERM_WIDTH = 17
 
 
-class HelpScreen(View):
+class HelpScreen(BaseScreen):
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
 
     def __init__(self, context: Context) -> None:
@@ -133,7 +133,7 @@ class HelpScreen(View):
         }
         lines = [
             *(section("Losses", (([("! LOST", "warning")], loss) for loss in losses)) if losses else ()),
-            *(section("Replay", [*keys(_REPLAY_KEYS), *_STRIP]) if replay else ()),
+            *(section("Replay", [*keys(_REPLAY_KEYS), *_SEEK_BAR]) if replay else ()),
             *(line for each in cluster.items() if self.context.playback.summary for line in section(*each)),
             *section("Keys", keys({key: does for key, does in _KEYS.items() if not (replay and key in _LIVE_KEYS)})),
             *section("Findings", _SEVERITIES),

@@ -10,9 +10,9 @@ from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.overview_layout import TABLE_FRAME
-from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.sheet import Sheet, inside, side_by_side, stacked
 from mltop.tui.widgets.table import Pager, Table
@@ -28,7 +28,7 @@ _SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 12
 _BOTH_DETAILS_WIDTH = 120
 
 
-class NetworkScreen(ProcessView):
+class NetworkScreen(ProcessActions):
     KEYS: ClassVar[Sequence[tuple[str, str]]] = [
         ("esc", "back"),
         ("tab", "panel"),
@@ -40,7 +40,7 @@ class NetworkScreen(ProcessView):
     def __init__(
         self,
         context: Context,
-        process_screen: Callable[[Context, Process], View],
+        process_screen: Callable[[Context, Process], BaseScreen],
         *,
         link: str | None = None,
         process: Process | None = None,

@@ -10,16 +10,16 @@ from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
+from mltop.tui.screens.dashboard import Dashboard
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.screens.gpu import GpuScreen
-from mltop.tui.screens.list_view import ListView
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
 from mltop.tui.screens.overview_layout import Heights, share_height
 from mltop.tui.screens.process.screen import ProcessScreen
+from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.screens.process_list import ProcessList
-from mltop.tui.screens.process_view import ProcessView
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
@@ -32,7 +32,7 @@ from mltop.views.notices import explain_no_activity, explain_no_gpu
 from mltop.views.outliers import odd_ranks
 
 
-class OverviewScreen(ListView, ProcessView):
+class OverviewScreen(Dashboard, ProcessActions):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("u", "only_mine"),
         Binding("t,f5", "tree"),

@@ -6,8 +6,8 @@ from textual import events
 from textual.geometry import Region
 
 from mltop.model.process import Process
-from mltop.tui.screens.base import View
-from mltop.tui.screens.confirm import ConfirmScreen, dialog_room, draw_dialog
+from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.dialog import ConfirmScreen, dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
 from mltop.views.lines import dim, fit, plain
 from mltop.views.process_rows import short_command
@@ -24,8 +24,8 @@ _SIGNALS = {
 }
 
 
-class SignalScreen(View):
-    def __init__(self, below: View, process: Process) -> None:
+class SignalScreen(BaseScreen):
+    def __init__(self, below: BaseScreen, process: Process) -> None:
         super().__init__(below.context)
         self._below = below
         self._process = process
@@ -76,5 +76,5 @@ class SignalScreen(View):
         below, process, number = self._below, self._process, self._signal
         below.command(
             lambda commands: commands.send_signal(process.key, number),
-            lambda: below.tell_anywhere(f"Sent {number.name} to {self._target}."),
+            lambda: below.show_message(f"Sent {number.name} to {self._target}."),
         )

@@ -10,7 +10,7 @@ from mltop.views.lines import Line, dim, join, plain
 def status(context: Context, snapshot: Snapshot, *, narrow: bool, live: bool) -> Line:
     """`live` is False where the screen shows something else than the latest figures."""
     playback, origin = context.playback, SIMULATED if snapshot.simulated else []
-    if context.host and snapshot.remote and snapshot.remote.summary and not playback.lapse:
+    if context.host and snapshot.remote and snapshot.remote.summary and not playback.outage:
         origin = join([dim("summary"), origin], " ")
     if replay := context.replay:
         stamp = [] if narrow else plain(f"{snapshot.time.astimezone():%b %d %H:%M:%S}")
@@ -19,6 +19,6 @@ def status(context: Context, snapshot: Snapshot, *, narrow: bool, live: bool) ->
     paused: Line = [(f" PAUSED -{duration(behind_s)} ", "selected")] if playback.paused else []
     pace: Line = [("LIVE ", "good"), (duration(context.settings.interval_s), "dim")] if live else []
     clock = [] if narrow else plain(f"{snapshot.time.astimezone():%H:%M:%S}")
-    lapse: Line = [(f" {playback.lapse.badge} ", "selected")] if playback.lapse else []
-    marks = join([origin, lapse, paused], " ") or pace
+    outage: Line = [(f" {playback.outage.badge} ", "selected")] if playback.outage else []
+    marks = join([origin, outage, paused], " ") or pace
     return join([marks, clock], " ") + dim(" ")

@@ -11,7 +11,7 @@ from mltop.model.units import short_site
 
 class Call(NamedTuple):
     name: str
-    place: str
+    site: str
     role: str
 
 
@@ -48,10 +48,10 @@ def merge_stacks(profile: Profile, *, folded: bool) -> Node:
 
 def _calls(profile: Profile, stack: Stack, *, folded: bool) -> Iterator[Call]:
     """Each function with the line that called it, and then the op. Folding leaves only the user's functions."""
-    place = ""
+    site = ""
     for frame in (profile.frames[index] for index in stack.frames):
         if not (folded and frame.library):
-            yield Call(frame.name, place or short_site(frame.file), "dim" if frame.library else "")
-            place = short_site(f"{frame.file}:{frame.line}")
+            yield Call(frame.name, site or short_site(frame.file), "dim" if frame.library else "")
+            site = short_site(f"{frame.file}:{frame.line}")
     # Among real frames, the op's name would pass for one more call.
-    yield Call(stack.op if folded else f"({stack.phase}: {stack.op})", place, f"phase.{stack.phase}")
+    yield Call(stack.op if folded else f"({stack.phase}: {stack.op})", site, f"phase.{stack.phase}")

@@ -2,47 +2,47 @@
 
 from mltop.model.capture import CAPTURE_DEFAULT_S, CAPTURE_WARNING, Capture
 from mltop.model.process import Process
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.capture import CaptureScreen
-from mltop.tui.screens.confirm import ConfirmScreen
+from mltop.tui.screens.dialog import ConfirmScreen
 from mltop.views.lines import Line
 
 
-def ask_to_capture(screen: View, process: Process) -> None:
+def ask_to_capture(screen: BaseScreen, process: Process) -> None:
     snapshot = screen.context.playback.snapshot
     if screen.context.settings.readonly:
-        screen.tell("mltop was started with --readonly, and a capture slows the job.", "warning")
+        screen.warn("mltop was started with --readonly, and a capture slows the job.")
     elif snapshot and snapshot.simulated:
-        screen.tell("This process is simulated, and has no profiler.", "warning")
+        screen.warn("This process is simulated, and has no profiler.")
     elif running := screen.context.captures.running:
-        screen.tell(f"The capture of {running.name} is still running.", "warning")
+        screen.warn(f"The capture of {running.name} is still running.")
     else:
         question = f"Capture the ops of PID {process.pid} for {CAPTURE_DEFAULT_S} s?"
         about = f"{CAPTURE_WARNING} It must have been started through `mltop run`."
         screen.open(ConfirmScreen(screen, "Capture", about, question, lambda: _start(screen, process)))
 
 
-def capture_badge(screen: View, process: Process) -> Line:
+def capture_badge(screen: BaseScreen, process: Process) -> Line:
     if (running := screen.context.captures.running) is None:
         return []
     own = (running.host, running.process) == (screen.context.host, process.key)
     return [(f" CAPTURING {'OPS' if own else running.name} ", "badge")]
 
 
-def _start(screen: View, process: Process) -> None:
+def _start(screen: BaseScreen, process: Process) -> None:
     app, context = screen.app, screen.context
 
     def finish(outcome: Capture | str) -> None:
-        asked, view = context.captures.finish(outcome), app.screen
+        request, view = context.captures.finish(outcome), app.screen
         if view is screen:
             screen.open(CaptureScreen(context))
         elif isinstance(view, CaptureScreen):
             view.show_from_top()
-        elif isinstance(view, View):
+        elif isinstance(view, BaseScreen):
             if isinstance(outcome, str):
-                view.tell(f"The capture of {asked.name} has failed. C shows why.", "warning")
+                view.warn(f"The capture of {request.name} has failed. C shows why.")
             else:
-                view.tell(f"The capture of {asked.name} is ready. C shows it.")
+                view.show_message(f"The capture of {request.name} is ready. C shows it.")
 
     context.captures.start(context.commands, context.host, process.key, lambda each: app.call_later(finish, each))
     screen.redraw()

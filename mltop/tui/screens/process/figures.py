@@ -9,7 +9,7 @@ from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate, duration, estimate, percent, plural, ranges, size
-from mltop.tui.screens.process.subject import find_process
+from mltop.tui.screens.process.followed import find_process
 from mltop.tui.widgets.graph import Graph
 from mltop.views.bars import meter, phase_bar, phase_name
 from mltop.views.columns import Column
@@ -115,7 +115,7 @@ def _rank_bar(process: Process, width: int) -> Line:
     return phase_bar(process.profile.phases, width)
 
 
-FAMILY_COLUMNS: list[Column[Process]] = [
+RANK_COLUMNS: list[Column[Process]] = [
     Column("RANK", "", _rank, 4, 0, fit_to=14, relevant=lambda each: each.rank is not None or each.role),
     Column("PID", "", lambda each, _: plain(str(each.pid)), 5, 2, fit_to=7),
     Column("UTIL", "", lambda each, _: show(gpu_util(each), percent), 4, 3, relevant=lambda each: each.gpus),

@@ -77,7 +77,7 @@ class Flame(Pager):
         if self._selected and border.focused:
             call = self._selected[-1]
             pct = share(min(visible[self._selected].total_pct, 100))
-            border = border._replace(bottom=join([[(pct, "bold")], plain(call.name), dim(call.place)]))
+            border = border._replace(bottom=join([[(pct, "bold")], plain(call.name), dim(call.site)]))
         keys = dim("esc shows all" if self._zoom else "enter zooms") if border.focused else []
         lines = [self._line(level, marked=border.focused) for level in self._levels]
         self.show(sheet, region, border._replace(top_right=join([border.top_right, keys])), lines)
@@ -119,5 +119,5 @@ def _children(parent: _Block) -> list[_Block]:
 
 
 def _position(call: Call) -> tuple[str, int, str]:
-    file, _, line = call.place.rpartition(":")
+    file, _, line = call.site.rpartition(":")
     return file, int(line) if line.isdecimal() else 0, call.name

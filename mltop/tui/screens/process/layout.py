@@ -13,31 +13,31 @@ _TIMELINE = 5
 _FLAME = 10
 
 
-class Places(NamedTuple):
+class Regions(NamedTuple):
     """The panels are in the order of their keys."""
 
     graphs: Region = Region()
     timeline: Region = Region()
     phases: Region = Region()
-    family: Region = Region()
+    ranks: Region = Region()
     ops: Region = Region()
     tree: Region = Region()
     flame: Region = Region()
     threads: Region = Region()
 
 
-def arrange(region: Region, phase_count: int, family_count: int) -> Places:
-    wide, has_family = region.width >= _WIDE, family_count > 1
+def arrange(region: Region, phase_count: int, rank_count: int) -> Regions:
+    wide, has_ranks = region.width >= _WIDE, rank_count > 1
     graphs = min(region.height // 6, 10) if region.height >= 30 else 0
     timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 19 else 0
     room = region.height - graphs - timeline
-    wanted = max(phase_count + 2, 6, (family_count + 3) * (wide and has_family))
+    wanted = max(phase_count + 2, 6, (rank_count + 3) * (wide and has_ranks))
     top = min(wanted, room * 2 // 5 if wide else room // 3)
     top = top if top >= _SMALLEST_PHASES else 1
     graph_area, upper, timeline_area, lower = stacked(region, [graphs, top, timeline, room - top])
 
     phases, beside = side_by_side(upper, 2) if wide and top > 1 else (upper, Region())
-    family, threads = (beside, Region()) if has_family else (Region(), beside)
+    ranks, threads = (beside, Region()) if has_ranks else (Region(), beside)
     ops, tree, flame = lower, Region(), Region()
     if wide:
         ops, tree = side_by_side(lower, 2)
@@ -45,4 +45,4 @@ def arrange(region: Region, phase_count: int, family_count: int) -> Places:
             flame, tree = stacked(tree, [_FLAME, tree.height - _FLAME])
     elif lower.height >= 2 * _SMALLEST_TABLE:
         ops, tree = stacked(lower, [lower.height - lower.height // 2, lower.height // 2])
-    return Places(graph_area, timeline_area, phases, family, ops, tree, flame, threads)
+    return Regions(graph_area, timeline_area, phases, ranks, ops, tree, flame, threads)

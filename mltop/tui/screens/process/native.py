@@ -4,13 +4,13 @@ from mltop.model.native import NATIVE_WARNING
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import Profile
 from mltop.model.units import duration
-from mltop.tui.screens.base import View
-from mltop.tui.screens.confirm import ConfirmScreen
+from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.dialog import ConfirmScreen
 from mltop.views.lines import Line
 
 
 class NativeControl:
-    def __init__(self, screen: View, *, offer: bool) -> None:
+    def __init__(self, screen: BaseScreen, *, offer: bool) -> None:
         """With `offer`, as under --native, it asks as soon as there is a process to ask about."""
         self._screen = screen
         self._offer = offer
@@ -18,7 +18,7 @@ class NativeControl:
 
     def toggle(self, process: Process) -> None:
         if self._screen.context.settings.readonly:
-            self._screen.tell("mltop was started with --readonly, and a native capture stops the job.", "warning")
+            self._screen.warn("mltop was started with --readonly, and a native capture stops the job.")
         elif self._shown_for == process.key and process.native and process.native.state != "running":
             self._shown_for = None
             self._screen.redraw()
@@ -52,6 +52,6 @@ class NativeControl:
         def started() -> None:
             self._shown_for = process.key
             if host := self._screen.context.host:
-                self._screen.tell_anywhere(f"The capture has started on {host}.")
+                self._screen.show_message(f"The capture has started on {host}.")
 
         self._screen.command(lambda commands: commands.capture_native(process.key), started)

@@ -18,21 +18,21 @@ from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.calls import merge_stacks
 from mltop.tui.screens.process.capture import ask_to_capture, capture_badge
 from mltop.tui.screens.process.figures import (
-    FAMILY_COLUMNS,
+    RANK_COLUMNS,
     describe_process,
     explain_no_profile,
     phase_lines,
     process_graphs,
 )
 from mltop.tui.screens.process.flame import Flame
-from mltop.tui.screens.process.layout import Places, arrange
+from mltop.tui.screens.process.followed import FollowedProcess
+from mltop.tui.screens.process.layout import Regions, arrange
 from mltop.tui.screens.process.native import NativeControl
 from mltop.tui.screens.process.ops import OpList
-from mltop.tui.screens.process.subject import Subject
 from mltop.tui.screens.process.threads import thread_lines
 from mltop.tui.screens.process.timeline import draw_timeline
 from mltop.tui.screens.process.tree import StackTree
-from mltop.tui.screens.process_view import ProcessView
+from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import draw_graphs
 from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
@@ -46,7 +46,7 @@ WINDOWS_S = (10, 30, 120)
 _OLD_DETAILS_S = WINDOWS_S[0] / 2  # from here on, most samples behind the phases are not in the ops
 
 
-class ProcessScreen(ProcessView):
+class ProcessScreen(ProcessActions):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left_square_bracket", "peer(-1)"),
         Binding("right_square_bracket", "peer(1)"),
@@ -80,94 +80,94 @@ class ProcessScreen(ProcessView):
     def __init__(self, context: Context, process: Process | None, *, site: str | None = None) -> None:
         """It opens with the largest op at the `site` selected."""
         super().__init__(context)
-        self._subject = Subject(process)
+        self._followed = FollowedProcess(process)
         self._native = NativeControl(self, offer=process is None and context.settings.native)
         self._phases, self._threads = Pager(), Pager()
-        self._family: Table[Process] = Table(key=lambda each: each.key)
+        self._ranks: Table[Process] = Table(key=lambda each: each.key)
         self._ops = OpList(load_ruleset(context.settings.rule_files))
         if site and process and process.profile:
             self._ops.select_site(process.profile, site)
         self._tree, self._flame = StackTree(), Flame()
-        self.panels = self._phases, self._family, self._ops, self._tree, self._flame, self._threads
+        self.panels = self._phases, self._ranks, self._ops, self._tree, self._flame, self._threads
         self.active: Pager | None = self._ops
         self._folded = True
         self._window_s = WINDOWS_S[0]
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
-        if (process := self._subject.process) is None:
+        if (process := self._followed.process) is None:
             return super().heading(snapshot, width)
-        state = self._subject.absence or ("stopped" if process.state == "stopped" else "")
+        state = self._followed.missing_reason or ("stopped" if process.state == "stopped" else "")
         badge = [(f" {state.upper()} ", "badge")] if state else self._native.badge(process)
-        trainer = self._subject.trainer
+        trainer = self._followed.trainer
         path = dim(f"› {trainer.pid} › worker ") if trainer and trainer.pid != process.pid else dim("› ")
         return join(
             [[*path, (str(process.pid), "bold")], capture_badge(self, process), badge, plain(short_command(process))]
         )
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
-        self._subject.follow(snapshot, self.context.commands.attached)
-        return sorted(snapshot.findings, key=lambda finding: not self._subject.is_concerned(finding, snapshot))
+        self._followed.follow(snapshot, self.context.commands.attached)
+        return sorted(snapshot.findings, key=lambda finding: not self._followed.is_affected_by(finding, snapshot))
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
-        subject, commands = self._subject, self.context.commands
-        subject.follow(snapshot, commands.attached)
-        if (process := subject.process) is None:
+        followed, commands = self._followed, self.context.commands
+        followed.follow(snapshot, commands.attached)
+        if (process := followed.process) is None:
             text = "Waiting for the process to appear. It may have exited, or --user or --gpu may hide it."
             sheet.box(region, Border(title("Process")), wrap(text, inside(region).width))
             return
-        commands.focus([each.key for each in subject.peers])
+        commands.focus([each.key for each in followed.peers])
         commands.set_window(self._window_s)
         figures, region = stacked(region, [1, region.height - 1])
-        about = describe_process(process, subject.seen or snapshot.time)
-        about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if subject.exited else about
+        about = describe_process(process, followed.seen or snapshot.time)
+        about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if followed.exited else about
         sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
         profile = self._native.profile(process) or process.profile
-        if profile is None or (process.profile_detail and not subject.exited):
+        if profile is None or (process.profile_detail and not followed.exited):
             self._draw_without_stacks(sheet, region, process)
         else:
             self._draw_profile(sheet, region, process, profile)
 
     def is_live(self) -> bool:
-        return not (self._subject.process and self._native.shows(self._subject.process))
+        return not (self._followed.process and self._native.shows(self._followed.process))
 
     def chosen_process(self) -> Process | None:
-        return self._subject.process
+        return self._followed.process
 
     def offers(self, key: str) -> bool:
-        if key in ("k", "e", "n", "c") and self._subject.exited:
+        if key in ("k", "e", "n", "c") and self._followed.exited:
             return False
         if key == "C":
             return bool(self.context.captures.result or self.context.captures.failure)
-        return super().offers(key) and (key != "[ ]" or len(self._subject.peers) > 1)
+        return super().offers(key) and (key != "[ ]" or len(self._followed.peers) > 1)
 
     def selection_moved(self) -> None:
-        if self.active is self._family and self._family.region:
-            self._subject.process = self._family.selected or self._subject.process
+        if self.active is self._ranks and self._ranks.region:
+            self._followed.process = self._ranks.selected or self._followed.process
         self.redraw()
 
     def on_unmount(self) -> None:
         self.context.commands.set_window(WINDOWS_S[0])
 
     def action_network(self) -> None:
-        self.open(NetworkScreen(self.context, ProcessScreen, process=self._subject.trainer or self._subject.process))
+        self.open(NetworkScreen(self.context, ProcessScreen, process=self._followed.trainer or self._followed.process))
 
     def action_open(self) -> None:
-        process, op = self._subject.process, self._ops.selected
+        process, op = self._followed.process, self._ops.selected
         if self.active is self._tree:
             self._tree.toggle()
         elif self.active is self._flame:
             self._flame.zoom_in()
         elif self.active is self._ops and process and op and op.phase == "data":
             loaders = (each for each in process.workers if each.profile)
-            self._subject.process = max(loaders, key=lambda each: each.cpu_pct or 0, default=process)
+            self._followed.process = max(loaders, key=lambda each: each.cpu_pct or 0, default=process)
         self.redraw()
 
     def action_back(self) -> None:
-        subject = self._subject
+        followed = self._followed
         if self.active is self._flame and self._flame.zoom_out():
             self.redraw()
-        elif not self.zoomed and subject.process is not subject.trainer:
-            subject.process = subject.trainer
+        elif not self.zoomed and followed.process is not followed.trainer:
+            followed.process = followed.trainer
             self.redraw()
         else:
             super().action_back()
@@ -180,7 +180,7 @@ class ProcessScreen(ProcessView):
             super().action_step(count)
 
     def action_peer(self, count: int) -> None:
-        self._subject.step(count)
+        self._followed.step(count)
         self.redraw()
 
     def action_fold(self) -> None:
@@ -189,33 +189,37 @@ class ProcessScreen(ProcessView):
 
     def action_window(self) -> None:
         if self.context.replay:
-            self.tell("A replay shows the shares over the window that they were recorded with.", "warning")
+            self.warn("A replay shows the shares over the window that they were recorded with.")
             return
         self._window_s = WINDOWS_S[(WINDOWS_S.index(self._window_s) + 1) % len(WINDOWS_S)]
-        self.tell(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
+        self.show_message(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
 
     def action_native(self) -> None:
         if self.context.replay:
-            self.tell(NOT_LIVE, "warning")
-        elif self._subject.process and not self._subject.exited:
-            self._native.toggle(self._subject.process)
+            self.warn(NOT_LIVE)
+        elif self._followed.process and not self._followed.exited:
+            self._native.toggle(self._followed.process)
 
     def action_capture(self) -> None:
         if self.context.replay:
-            self.tell(NOT_LIVE, "warning")
-        elif self._subject.process and not self._subject.exited:
-            ask_to_capture(self, self._subject.process)
+            self.warn(NOT_LIVE)
+        elif self._followed.process and not self._followed.exited:
+            ask_to_capture(self, self._followed.process)
 
     def border_of(self, panel: Pager, name: str) -> Border:
         snapshot = self.context.playback.snapshot
-        age_s = snapshot.details_age_s if snapshot and panel not in (self._phases, self._family) else 0
+        age_s = snapshot.details_age_s if snapshot and panel not in (self._phases, self._ranks) else 0
         age = dim(f"as of {duration(round(age_s))} earlier") if age_s >= _OLD_DETAILS_S else []
         return super().border_of(panel, name)._replace(top_right=age)
 
     def _draw_without_stacks(self, sheet: Sheet, region: Region, process: Process) -> None:
         width, history = inside(region).width, self.context.playback.history
-        absence = self._subject.absence
-        reason = wrap(f"It has {absence}. Esc goes back.", width) if absence else explain_no_profile(process, width)
+        missing_reason = self._followed.missing_reason
+        reason = (
+            wrap(f"It has {missing_reason}. Esc goes back.", width)
+            if missing_reason
+            else explain_no_profile(process, width)
+        )
         top = min(len(reason) + 2, region.height)
         graphs = min((region.height - top) // 3, 12) if region.height >= 26 else 0
         message, graph_area, threads = stacked(region, [top, graphs, region.height - top - graphs])
@@ -226,30 +230,30 @@ class ProcessScreen(ProcessView):
         self._threads.show(sheet, threads, self.border_of(self._threads, "Threads"), thread_lines(process, width))
 
     def _draw_profile(self, sheet: Sheet, region: Region, process: Process, profile: Profile) -> None:
-        history, trainer = self.context.playback.history, self._subject.trainer or process
+        history, trainer = self.context.playback.history, self._followed.trainer or process
         loaders = [each for each in trainer.workers if each.role == "loader"]
-        family = [each for peer in self._subject.peers for each in (peer, *(loaders if peer is trainer else ()))]
+        ranks = [each for peer in self._followed.peers for each in (peer, *(loaders if peer is trainer else ()))]
         if self.zoomed:
-            places = Places(**{Places._fields[2 + self.panels.index(self.zoomed)]: region})
+            regions = Regions(**{Regions._fields[2 + self.panels.index(self.zoomed)]: region})
         else:
-            places = arrange(region, len(phase_lines(profile, 0)), len(family))
-            if not places[2 + self.panels.index(self.active or self._ops)]:
+            regions = arrange(region, len(phase_lines(profile, 0)), len(ranks))
+            if not regions[2 + self.panels.index(self.active or self._ops)]:
                 self.active = self._ops
 
-        draw_graphs(sheet, places.graphs, process_graphs(process, history), history)
-        draw_timeline(sheet, places.timeline, history, process.key, self._window_s)
-        self._draw_phases(sheet, places.phases, profile)
-        self._draw_family(sheet, places.family, family, process)
-        self._ops.show_ops(sheet, places.ops, self.border_of(self._ops, "Operations"), process, profile)
-        if places.tree or places.flame:
+        draw_graphs(sheet, regions.graphs, process_graphs(process, history), history)
+        draw_timeline(sheet, regions.timeline, history, process.key, self._window_s)
+        self._draw_phases(sheet, regions.phases, profile)
+        self._draw_ranks(sheet, regions.ranks, ranks, process)
+        self._ops.show_ops(sheet, regions.ops, self.border_of(self._ops, "Operations"), process, profile)
+        if regions.tree or regions.flame:
             calls = merge_stacks(profile, folded=self._folded)
             note = dim("framework frames folded") if self._folded else []
             border = self.border_of(self._tree, "Stacks")
-            self._tree.show_calls(sheet, places.tree, border._replace(top_right=border.top_right or note), calls)
-            self._flame.show_calls(sheet, places.flame, self.border_of(self._flame, "Flame graph"), calls)
-        if places.threads:
-            lines = thread_lines(process, inside(places.threads).width)
-            self._threads.show(sheet, places.threads, self.border_of(self._threads, "Threads"), lines)
+            self._tree.show_calls(sheet, regions.tree, border._replace(top_right=border.top_right or note), calls)
+            self._flame.show_calls(sheet, regions.flame, self.border_of(self._flame, "Flame graph"), calls)
+        if regions.threads:
+            lines = thread_lines(process, inside(regions.threads).width)
+            self._threads.show(sheet, regions.threads, self.border_of(self._threads, "Threads"), lines)
 
     def _draw_phases(self, sheet: Sheet, region: Region, profile: Profile) -> None:
         if region.height == 1:
@@ -262,9 +266,9 @@ class ProcessScreen(ProcessView):
         )
         self._phases.show(sheet, region, border, phase_lines(profile, inside(region).width))
 
-    def _draw_family(self, sheet: Sheet, region: Region, family: list[Process], process: Process) -> None:
-        self._family.update(family, region, FAMILY_COLUMNS)
-        self._family.select(process.key)
-        name = "Ranks on this node" if any(each.job for each in family) else "Processes and workers"
-        key = legend((each.profile.phases for each in family if each.profile), region.width - 6)
-        self._family.draw(sheet, self.border_of(self._family, name)._replace(bottom=key), always_marked=True)
+    def _draw_ranks(self, sheet: Sheet, region: Region, ranks: list[Process], process: Process) -> None:
+        self._ranks.update(ranks, region, RANK_COLUMNS)
+        self._ranks.select(process.key)
+        name = "Ranks on this node" if any(each.job for each in ranks) else "Processes and workers"
+        key = legend((each.profile.phases for each in ranks if each.profile), region.width - 6)
+        self._ranks.draw(sheet, self.border_of(self._ranks, name)._replace(bottom=key), always_marked=True)

@@ -18,7 +18,7 @@ _Group = list[OsThread]
 def thread_lines(process: Process, width: int) -> list[Line]:
     groups: defaultdict[str, _Group] = defaultdict(list)
     for thread in process.threads or ():
-        groups["" if thread.tid == process.pid else _family(thread)].append(thread)
+        groups["" if thread.tid == process.pid else _pool_name(thread)].append(thread)
     main = [groups.pop("")] if "" in groups else []
     others = sorted(groups.values(), key=lambda group: -(_cpu(group) or 0))
     sections = [
@@ -29,7 +29,7 @@ def thread_lines(process: Process, width: int) -> list[Line]:
     return paragraphs(sections)
 
 
-def _family(thread: OsThread) -> str:
+def _pool_name(thread: OsThread) -> str:
     """Pools number their threads."""
     return re.sub(r"\d+", "*", thread.name) or "?"
 
@@ -43,16 +43,16 @@ def _states(group: _Group, _: int) -> Line:
         found = sum(thread.state == state for thread in group)
         return [(f"{found} {word}" if group[1:] else word, role)] if found else []
 
-    place = next((thread.waits_in for thread in group if thread.waits_in), None)
+    waits_in = next((thread.waits_in for thread in group if thread.waits_in), None)
     states = [count("running", "running", "good"), count("disk-sleep", "blocked", "warning")]
     states += [count("stopped", "stopped", "warning"), count("sleeping", "sleeping", "dim")]
-    return join([*states, dim(f"in {place}") if place else []], " ")
+    return join([*states, dim(f"in {waits_in}") if waits_in else []], " ")
 
 
 def _os_columns(pid: int) -> list[Column[_Group]]:
     def name(group: _Group, _: int) -> Line:
         if group[1:]:
-            return [(_family(group[0]), ""), (f" ×{len(group)}", "dim")]
+            return [(_pool_name(group[0]), ""), (f" ×{len(group)}", "dim")]
         return [(group[0].name, ""), (" (main)" if group[0].tid == pid else "", "dim")]
 
     return [

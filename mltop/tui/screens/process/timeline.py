@@ -7,7 +7,7 @@ from textual.geometry import Region
 from mltop.model.history import History
 from mltop.model.process import ProcessKey
 from mltop.model.units import duration
-from mltop.tui.screens.process.subject import find_process
+from mltop.tui.screens.process.followed import find_process
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
 from mltop.views.bars import phase_bar
 from mltop.views.lines import Line, dim

@@ -52,7 +52,7 @@ def _call(row: _Row, width: int) -> Line:
     levels = max(width // 2, 1)
     indent = " " * (depth % levels) if depth < levels else f"{depth}".ljust(depth % levels)
     arrow = {None: "  ", True: "▾ ", False: "▸ "}[row.is_open]
-    return [(indent + arrow, "dim"), (call.name, call.role), (f"  {call.place}", "dim")]
+    return [(indent + arrow, "dim"), (call.name, call.role), (f"  {call.site}", "dim")]
 
 
 _COLUMNS: list[Column[_Row]] = [

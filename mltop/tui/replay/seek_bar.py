@@ -14,10 +14,10 @@ from mltop.views.lines import Line, Piece, dim, fit, plain, width_of
 
 _TALL, _WIDE = 20, 60
 _ROLES = {"c": "fault", "w": "warning", "i": "dim"}  # the worst first
-_NO_FINDING, _PLACE = ("─", "dim"), ("●", "selected")
+_NO_FINDING, _CURSOR = ("─", "dim"), ("●", "selected")
 
 
-class Strip:
+class SeekBar:
     def __init__(self) -> None:
         self._track = Region()
 
@@ -35,7 +35,7 @@ class Strip:
                 mark if mark[0] == "!" else (level[0], level[1] if mark == _NO_FINDING else mark[1])
                 for level, mark in zip(activity, findings, strict=True)
             ]
-        findings[round((room - 1) * min(showing.position / max(showing.outline.last, 1), 1))] = _PLACE
+        findings[round((room - 1) * min(showing.position / max(showing.outline.last, 1), 1))] = _CURSOR
         lines = [
             [(" ", ""), *fit(before, left + 1), *track, *fit(after, right + bool(right), right=True)]
             for (before, after), track in zip(labels, [activity, findings][-len(labels) :], strict=True)

@@ -9,7 +9,7 @@ _PAUSE_S = 0.07
 _LEAST_APART_S = 0.14  # a key that is held down must not make the hosts seem slow
 
 
-class CourteousLoop(asyncio.SelectorEventLoop):
+class YieldingLoop(asyncio.SelectorEventLoop):
     """A thread that reads pipe after pipe drops and retakes the interpreter lock so fast that no other gets it."""
 
     _paused_at = 0.0
@@ -19,13 +19,13 @@ class CourteousLoop(asyncio.SelectorEventLoop):
         if (now := time.monotonic()) - self._paused_at >= _LEAST_APART_S:
             self._paused_at = now
 
-    def give_way(self) -> None:
+    def pause_if_asked(self) -> None:
         if (left_s := self._paused_at + _PAUSE_S - time.monotonic()) > 0:
             time.sleep(left_s)
 
     def add_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:  # type: ignore[override]
         def read() -> None:
-            self.give_way()
+            self.pause_if_asked()
             callback(*args)
 
         super().add_reader(fd, read)

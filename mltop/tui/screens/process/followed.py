@@ -9,7 +9,7 @@ from mltop.model.snapshot import Snapshot
 from mltop.views.outliers import odd_ranks
 
 
-class Subject:
+class FollowedProcess:
     def __init__(self, process: Process | None) -> None:
         """Without a process, it becomes one of those that `--pid` stands for."""
         self.process = process
@@ -20,7 +20,7 @@ class Subject:
         self._early = False
 
     @property
-    def absence(self) -> str:
+    def missing_reason(self) -> str:
         """Why it is not in the snapshot. Going back in time leads to before it was seen."""
         return ("not appeared yet" if self._early else "exited") if self.exited else ""
 
@@ -46,7 +46,7 @@ class Subject:
         others = attached if self.trainer in attached else [] if self.exited else [self.trainer]
         self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank)
 
-    def is_concerned(self, finding: Finding, snapshot: Snapshot) -> bool:
+    def is_affected_by(self, finding: Finding, snapshot: Snapshot) -> bool:
         """Whether the finding is about this job, or about a GPU or a port that it uses."""
         members = [*self.peers, *([self.trainer] if self.trainer else [])]
         pids = {each.pid for member in members for each in (member, *member.workers)}

@@ -6,14 +6,14 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from mltop.tui.context import Context
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.widgets.table import SortedTable
 from mltop.views.lines import Line
 
 _FILTER_LIMIT = 200
 
 
-class ListView(View):
+class Dashboard(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash,f4", "filter"),
         Binding("comma", "sort(-1)"),

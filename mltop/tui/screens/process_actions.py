@@ -6,12 +6,12 @@ from textual.binding import Binding, BindingType
 
 from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.process import Process
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.environment import EnvironmentScreen
 from mltop.tui.screens.signals import SignalScreen
 
 
-class ProcessView(View):
+class ProcessActions(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("k,f9", "signal"), Binding("e", "environment")]
 
     def chosen_process(self) -> Process | None:
@@ -19,19 +19,19 @@ class ProcessView(View):
 
     def action_signal(self) -> None:
         if self.context.replay:
-            self.tell(NOT_LIVE, "warning")
+            self.warn(NOT_LIVE)
         elif self.context.settings.readonly:
-            self.tell("mltop was started with --readonly, and sends no signals.", "warning")
+            self.warn("mltop was started with --readonly, and sends no signals.")
         elif process := self._require_process():
             self.open(SignalScreen(self, process))
 
     def action_environment(self) -> None:
         if self.context.replay:
-            self.tell(NOT_LIVE, "warning")
+            self.warn(NOT_LIVE)
         elif process := self._require_process():
             self.open(EnvironmentScreen(self.context, process))
 
     def _require_process(self) -> Process | None:
         if (process := self.chosen_process()) is None:
-            self.tell("Select a single process first. The t key lists every rank.", "warning")
+            self.warn("Select a single process first. The t key lists every rank.")
         return process

@@ -30,7 +30,7 @@ def _position_of(figure: HeatMetric) -> int:
     return [*(GPU_METRICS if figure in GPU_METRICS else RANK_METRICS)].index(figure)
 
 
-class Reading:
+class HeatScale:
     def __init__(self, summary: ClusterSummary, figure: HeatMetric) -> None:
         self.figure, self.of_gpus = figure, figure in GPU_METRICS
         self._sections, self._at = sections_of(summary, figure), _position_of(figure)
@@ -44,14 +44,14 @@ class Reading:
     def grid(self, width: int) -> Grid:
         return Grid(self._sections, width, self.figure.width + 1)
 
-    def oddest(self, cells: Sequence[Cell], section: int) -> Cell:
+    def outlier(self, cells: Sequence[Cell], section: int) -> Cell:
         """A fault, a silent host, or the furthest from the median of its own section."""
-        return cells[0] if len(cells) == 1 else max(cells, key=lambda cell: self._oddness(cell, section))
+        return cells[0] if len(cells) == 1 else max(cells, key=lambda cell: self._deviation(cell, section))
 
     @cached_property
-    def oddest_of_all(self) -> Cell:
-        found = [(self.oddest(cells, section), section) for section, cells in enumerate(self._cells)]
-        return max(found, key=lambda each: self._oddness(*each))[0]
+    def worst_outlier(self) -> Cell:
+        found = [(self.outlier(cells, section), section) for section, cells in enumerate(self._cells)]
+        return max(found, key=lambda each: self._deviation(*each))[0]
 
     def piece(self, cell: Cell, width: int) -> Piece:
         """A digit, or with more width the figure itself."""
@@ -77,12 +77,12 @@ class Reading:
             return [dim("unknown")]
         low, high = (pick(known, key=lambda cell: cell.values[self._at] or 0) for pick in (min, max))
         ends = [(low, "lowest "), (high, "highest ")]
-        ends.sort(key=lambda end: -self._oddness(end[0], self._main))
+        ends.sort(key=lambda end: -self._deviation(end[0], self._main))
         label = f"{self._sections[self._main].label}: " if self._sections[1:] else ""
         middle = dim(f"{label}median ") + show(self._medians[self._main], self.figure.form)
         return [middle, *(dim(word) + self.describe(cell) for cell, word in ends)]
 
-    def _oddness(self, cell: Cell, section: int) -> float:
+    def _deviation(self, cell: Cell, section: int) -> float:
         if (value := cell.values[self._at]) is None:
             return math.inf if cell.mark == FAULT else 1e300 if cell.mark else -1
         return abs(value - self._medians[section])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from textual import events
 from textual.geometry import Region
 
-from mltop.tui.screens.base import View
+from mltop.tui.screens.base import BaseScreen
 from mltop.tui.widgets.sheet import Border, Sheet, key_hints, title
 from mltop.views.lines import Line, join, wrap
 
@@ -26,8 +26,8 @@ def draw_dialog(
     return region
 
 
-class ConfirmScreen(View):
-    def __init__(self, below: View, heading: str, about: str, question: str, act: Callable[[], None]) -> None:
+class ConfirmScreen(BaseScreen):
+    def __init__(self, below: BaseScreen, heading: str, about: str, question: str, act: Callable[[], None]) -> None:
         super().__init__(below.context)
         self._below = below
         self._texts = heading, about, question
@@ -45,5 +45,5 @@ class ConfirmScreen(View):
         if event.key in ("y", "Y"):
             self._act()
         else:
-            self._below.tell("Nothing was done.")
+            self._below.show_message("Nothing was done.")
         return True
