@@ -1,7 +1,7 @@
 import pytest
 
 from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.calls import name_op
+from mltop.analysis.profile.op_names import guess_op
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.readings import Frame
 
@@ -214,4 +214,4 @@ def test_other_time_is_named_after_the_library_call():
     ],
 )
 def test_the_likeliest_call_on_a_line(line, op):
-    assert name_op(line, load_ruleset(), tensors=True) == op
+    assert guess_op(line, load_ruleset(), tensors=True) == op

@@ -5,8 +5,8 @@ import pytest
 
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.profile.steps.counters import CounterNames
-from mltop.analysis.profile.steps.source import runs_once
-from mltop.analysis.profile.steps.trail import MOST_VISITS, Trail
+from mltop.analysis.profile.steps.history import MAX_INTERVALS, StackHistory
+from mltop.analysis.profile.steps.source_lines import runs_once
 from mltop.collectors.stacks.counters import parse_counters
 from mltop.model.readings import Frame, LocalCounter, Span
 from tests.analysis.simulated_loops import (
@@ -119,9 +119,9 @@ def test_layers_are_not_steps_in_a_loop_that_only_calls_the_model():
 
 
 def test_the_trail_is_bounded():
-    trail = Trail()
-    trail.add([Span(number, number + 1, at(number)) for number in range(2 * MOST_VISITS)], 100)
-    assert len(trail.visits) == len(trail._places) == MOST_VISITS
+    history = StackHistory()
+    history.add([Span(number, number + 1, at(number)) for number in range(2 * MAX_INTERVALS)], 100)
+    assert len(history.intervals) == len(history._refs) == MAX_INTERVALS
 
 
 def garbled(steps, chance):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, MOST_RULES, RuleEntry, RulesError, read_rules
+from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, MAX_RULES, RuleEntry, RulesError, read_rules
 from mltop.analysis.profile.ruleset import RuleSet, file_pattern
 from mltop.model.profile import PHASES
 from mltop.model.readings import Frame
@@ -74,7 +74,7 @@ def test_a_file_pattern_matches_whole_folders_at_the_end_of_a_path(pattern, path
     ("text", "message"),
     [
         ("#" * (FILE_LIMIT_BYTES + 1), "larger than 1 MiB"),
-        ("[[rules]]\n" * (MOST_RULES + 1), "more than 2,000 rules"),
+        ("[[rules]]\n" * (MAX_RULES + 1), "more than 2,000 rules"),
         ("\na" + ".a" * 10**5 + " = 1", "line 2 has a name of more than 32 parts"),
         (f"precedence = {'9' * 5000}", "not valid TOML"),
         (f"[[rules]]\nphase = 'data'\nline = '{'a' * 4097}'", "length <= 4096"),

@@ -46,10 +46,7 @@ class RankHistory:
                 changed[pid] = kept[rank_pid]
             elif membership and membership.inferred:
                 renumbered.add(membership.job)  # a new rank has started, so numbering starts afresh
-        return {
-            **memberships,
-            **{pid: membership for pid, membership in changed.items() if membership.job not in renumbered},
-        }
+        return dict(memberships) | {pid: each for pid, each in changed.items() if each.job not in renumbered}
 
     def find_missing(
         self,
@@ -76,40 +73,31 @@ class RankHistory:
         return missing
 
     def _record_ranks(
-        self,
-        readings: Mapping[int, ProcessReading],
-        memberships: Memberships,
-        processes: Iterable[Process],
+        self, readings: Mapping[int, ProcessReading], memberships: Memberships, processes: Iterable[Process]
     ) -> tuple[dict[str, dict[int, _Rank]], defaultdict[str, set[int]]]:
         """Return each job's records, and the ranks whose variables some process has, even one that still imports."""
+        ranked = {
+            pid: (each, each.rank)
+            for pid, each in memberships.items()
+            if each and each.rank is not None and each.role not in SERVERS
+        }
         claimants: defaultdict[tuple[str, int], set[ProcessKey]] = defaultdict(set)
-        for pid, membership in memberships.items():
-            if membership and membership.rank is not None and membership.role not in SERVERS:
-                claimants[membership.job, membership.rank].add(readings[pid].process.key)
+        for pid, (membership, rank) in ranked.items():
+            claimants[membership.job, rank].add(readings[pid].process.key)
 
         # A running rank is recorded anew, unless it has lost its variables, as to `setproctitle`.
-        jobs = {
-            job: {
-                rank: record
-                for rank, record in records.items()
-                if not (_is_running(record, readings) and memberships[record.process[0]])
-            }
-            for job, records in self._jobs.items()
-            if _running(records, readings)
-        }
-        working = {each.key: each for each in processes if each.role != "loader"}
+        jobs = {}
+        for job, records in self._jobs.items():
+            if running := _running(records, readings):
+                renewed = {rank for rank, record in running.items() if memberships[record.process[0]]}
+                jobs[job] = {rank: record for rank, record in records.items() if rank not in renewed}
+        working = {each.key: each for each in processes if each.role != "loader" and each.pid in ranked}
         for key, process in working.items():
-            if (
-                (membership := memberships[process.pid])
-                and membership.rank is not None
-                and membership.role not in SERVERS
-            ):
-                records = jobs.setdefault(membership.job, {})
-                if membership.rank not in records or key not in records[membership.rank].helpers:
-                    helpers = frozenset(
-                        each for each in claimants[membership.job, membership.rank] if each not in working
-                    )
-                    records[membership.rank] = _Rank(membership, key, process.owner.container, helpers)
+            membership, rank = ranked[process.pid]
+            records = jobs.setdefault(membership.job, {})
+            if rank not in records or key not in records[rank].helpers:
+                helpers = frozenset(each for each in claimants[membership.job, rank] if each not in working)
+                records[rank] = _Rank(membership, key, process.owner.container, helpers)
 
         claimed: defaultdict[str, set[int]] = defaultdict(set)
         for (job, rank), keys in claimants.items():
@@ -119,13 +107,12 @@ class RankHistory:
         return {job: _of_current_size(records, readings) for job, records in jobs.items()}, claimed
 
 
-def _is_running(record: _Rank, readings: Mapping[int, ProcessReading]) -> bool:
-    reading = readings.get(record.process[0])
-    return reading is not None and reading.process.key == record.process
-
-
 def _running(records: Mapping[int, _Rank], readings: Mapping[int, ProcessReading]) -> dict[int, _Rank]:
-    return {rank: record for rank, record in records.items() if _is_running(record, readings)}
+    return {
+        rank: record
+        for rank, record in records.items()
+        if (reading := readings.get(record.process[0])) and reading.process.key == record.process
+    }
 
 
 def _of_current_size(records: dict[int, _Rank], readings: Mapping[int, ProcessReading]) -> dict[int, _Rank]:

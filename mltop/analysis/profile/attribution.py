@@ -1,20 +1,20 @@
-"""A stack's phase, operation and line of user code."""
+"""Applies the rules to one stack, to find its phase, its op and the user's line."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mltop.analysis.profile.calls import name_op
+from mltop.analysis.profile.op_names import guess_op
 from mltop.analysis.profile.origins import Origins
-from mltop.analysis.profile.ruleset import Rule, RuleSet, names_function
+from mltop.analysis.profile.ruleset import Rule, RuleSet, matches_function_name
 from mltop.model.profile import NO_FRAMES, PHASES
 from mltop.model.readings import Frame, SourceLines, shown
 from mltop.model.secrets import MASK, mask_source
 from mltop.model.source_code import without_comment
 
-# The innermost rule wins, except that these phases keep what is nested in them.
+# The innermost rule wins, except that each of these phases outranks those listed for it.
 _ALL = frozenset(PHASES)
-_KEEPS = {
+_OUTRANKS = {
     "compile": _ALL,
     "checkpoint": _ALL,
     "logging": _ALL - {"sync", "transfer"},
@@ -30,17 +30,11 @@ _Match = tuple[Rule, dict[str, str]]
 class Attribution(NamedTuple):
     phase: str
     op: str
-    source: str
-    site: Frame | None = None
+    source: str  # of the op's name: `rule`, `line`, `frame` or `native`
+    site: Frame | None = None  # the innermost line of the user's code
     rule: str | None = None
     module: str | None = None
-    guessed: bool = False
-
-
-class _Decision(NamedTuple):
-    phase_rule: Rule | None = None
-    op_rule: Rule | None = None
-    op: str | None = None
+    guessed: bool = False  # by a `fallback` rule
 
 
 class Attributor:
@@ -52,75 +46,76 @@ class Attributor:
         self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
         self._is_generated = functools.lru_cache(maxsize=4096)(ruleset.is_generated)
 
-    def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, loaded: Sequence[str]) -> Attribution:
-        """`loaded` names the frameworks that the process has loaded, and the phases that the thread has been in."""
+    def attribute(self, stack: tuple[Frame, ...], lines: SourceLines, facts: Sequence[str]) -> Attribution:
+        """Attribute a stack. `facts` are the process's loaded frameworks and the phases that the thread has been in."""
         if not stack:
             return Attribution("other", NO_FRAMES, "frame")
-        return self._attribute_cached(stack, tuple([lines.get(frame, "") for frame in stack]), tuple(loaded))
+        return self._attribute_cached(stack, tuple([lines.get(frame, "") for frame in stack]), tuple(facts))
 
     def wanted_lines(self, stack: tuple[Frame, ...]) -> Iterator[Frame]:
-        """The frames whose source text can matter."""
-        own = self.origins.own_depth(stack)
+        """Yield the frames whose source text can matter."""
+        user_depth = self.origins.user_depth(stack)
         for depth, frame in enumerate(stack):
             library = self.origins.is_library(frame.file)
-            if depth in (own, len(stack) - 1) or not library or self._is_generated(frame.file):
+            if depth in (user_depth, len(stack) - 1) or not library or self._is_generated(frame.file):
                 yield frame
-            if depth == own or not library:
+            if depth == user_depth or not library:
                 yield shown(frame)
 
     def trim(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        """Without the frames that a forked process still has from its parent."""
+        """Return the stack without the frames that a forked process still has from its parent."""
         for depth in range(len(stack) - 1, 0, -1):
             if any(rule.entry.root for rule in self._frame_rules(stack[depth].file, stack[depth].name)):
                 return stack[depth:]
         return stack
 
-    def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...]) -> Attribution:
-        own = self.origins.own_depth(stack)
-        phase_rule, op_rule, op = self._decide(stack, texts, loaded, own)
+    def _attribute(self, stack: tuple[Frame, ...], texts: tuple[str, ...], facts: tuple[str, ...]) -> Attribution:
+        user_depth = self.origins.user_depth(stack)
+        phase_rule, op_rule, op = self._decide(stack, texts, facts, user_depth)
         tensors = op_rule is not None and op_rule.entry.phase in _TENSOR_PHASES
         source = "rule"
         if not op:
             # Elsewhere, the library function that the user called says more than a line deep inside it.
-            at_leaf = tensors or own in (None, len(stack) - 1)
-            named = name_op(texts[-1], self.ruleset, tensors=tensors) if at_leaf else None
-            op, source = (named, "line") if named else (stack[-1 if at_leaf else (own or 0) + 1].name, "frame")
+            at_leaf = tensors or user_depth in (None, len(stack) - 1)
+            named = guess_op(texts[-1], self.ruleset, tensors=tensors) if at_leaf else None
+            op, source = (named, "line") if named else (stack[-1 if at_leaf else (user_depth or 0) + 1].name, "frame")
         return Attribution(
             phase=phase_rule.entry.phase if phase_rule else "other",
             op=op,
             source=source,
-            site=None if own is None else stack[own],
+            site=None if user_depth is None else stack[user_depth],
             rule=phase_rule.name if phase_rule else None,
             module=self._module(stack) if tensors else None,
             guessed=bool(phase_rule and phase_rule.entry.fallback),
         )
 
     def _decide(
-        self, stack: tuple[Frame, ...], texts: tuple[str, ...], loaded: tuple[str, ...], own: int | None
-    ) -> _Decision:
+        self, stack: tuple[Frame, ...], texts: tuple[str, ...], facts: tuple[str, ...], user_depth: int | None
+    ) -> tuple[Rule | None, Rule | None, str | None]:
+        """Walk the stack from its root. Return the rule for the phase, the rule for the op, and the op's name."""
         outer: Rule | None = None  # an evaluation, whose phase holds while the rules inside still name the op
         decided: Rule | None = None
         op: str | None = None
-        if own is not None and self.origins.is_library(stack[own].file):
-            own = None  # an installed program stands in for the user's code, but its rules know better than its lines
+        if user_depth is not None and self.origins.is_library(stack[user_depth].file):
+            user_depth = None  # an installed program counts as user code, but its rules know better than its lines
         for depth in range(len(stack)):
             matches = [
                 (rule, names)
                 for rule, names in self._matches(stack, texts, depth)
-                if rule.applies(loaded) and _overrides(rule, decided)
+                if rule.applies(facts) and _overrides(rule, decided)
             ]
-            for rule, names in _applied(matches):
+            for rule, names in _rules_to_apply(matches):
                 # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
-                named = rule.entry.op is not None and (own is None or own <= depth)
+                named = rule.entry.op is not None and (user_depth is None or user_depth <= depth)
                 decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
                 if outer and _corrects(rule, outer):
                     outer = None
                 if rule.entry.phase == "evaluation":
                     outer, decided = rule if outer is None or outer.entry.fallback else outer, None
-        return _Decision(outer or decided, decided or outer, op)
+        return outer or decided, decided or outer, op
 
     def _matches(self, stack: tuple[Frame, ...], texts: tuple[str, ...], depth: int) -> Iterator[_Match]:
-        """In order of precedence, each with the names that its `op` may use."""
+        """Yield the rules that match a frame in order of precedence, each with the names that its `op` may use."""
         frame, is_leaf = stack[depth], depth == len(stack) - 1
         if depth and stack[depth - 1].file.startswith("<frozen importlib") and self.origins.is_library(frame.file):
             return  # importing a library's file is not the work that the file is for
@@ -128,7 +123,7 @@ class Attributor:
             entry = rule.entry
             if not is_leaf and (entry.leaf or (rule.line and not (entry.own_code or self._is_generated(frame.file)))):
                 continue
-            if entry.calls and (is_leaf or not names_function(entry.calls, stack[depth + 1].name)):
+            if entry.calls and (is_leaf or not matches_function_name(entry.calls, stack[depth + 1].name)):
                 continue
             owner, _, function = frame.name.rpartition(".")
             names = {"function": function.strip("_"), "class": owner.rpartition(".")[2]}
@@ -156,30 +151,33 @@ class Attributor:
         return None
 
 
-def _applied(matches: Sequence[_Match]) -> Sequence[_Match]:
-    """The first of a frame's rules, except that a line counts as nested in the rule for its function."""
-    whole = next((match for match in matches if match[0].line is None), None)
-    if whole is None or whole is matches[0]:
+def _rules_to_apply(matches: Sequence[_Match]) -> Sequence[_Match]:
+    """Return the first of a frame's matches. A rule for a line counts as nested in the rule for its function."""
+    for_function = next((match for match in matches if match[0].line is None), None)
+    if for_function is None or for_function is matches[0]:
         return matches[:1]
-    first = next(match for match in matches if whole[0].entry.id not in match[0].unless_in or match is whole)
-    return {"evaluation": [whole, first], "checkpoint": [whole]}.get(whole[0].entry.phase, [first])
+    first = next(
+        match for match in matches if for_function[0].entry.id not in match[0].unless_in or match is for_function
+    )
+    return {"evaluation": [for_function, first], "checkpoint": [for_function]}.get(for_function[0].entry.phase, [first])
 
 
 def _overrides(rule: Rule, decided: Rule | None) -> bool:
+    """Return True if `rule` takes over from the rule that an outer frame `decided`."""
     within = (decided.entry.id, decided.entry.phase) if decided else ()
     if any(name in rule.unless_in for name in within) or (rule.only_in and not set(within) & set(rule.only_in)):
         return False
     if decided is None or rule.only_in or decided.entry.phase == "other":
         return True
     if rule.entry.fallback:
-        return decided.entry.fallback and decided.entry.phase not in _KEEPS
+        return decided.entry.fallback and decided.entry.phase not in _OUTRANKS
     if _corrects(rule, decided):
         return True
-    return rule.entry.phase not in _KEEPS.get(decided.entry.phase, ())
+    return rule.entry.phase not in _OUTRANKS.get(decided.entry.phase, ())
 
 
 def _corrects(rule: Rule, guess: Rule) -> bool:
-    """Whether a rule that is sure of its frame wins over a guess around it, which would otherwise keep it."""
+    """Return True if a rule that is sure of its frame wins over a guess around it that would otherwise outrank it."""
     if rule.entry.fallback or not guess.entry.fallback:
         return False
     if guess.entry.phase == "evaluation":

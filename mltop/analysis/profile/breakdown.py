@@ -1,4 +1,4 @@
-"""One process's samples as a Profile."""
+"""Builds a Profile from one process's samples."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,21 +9,23 @@ from mltop.analysis.profile.samples import StackTimes, Thread, TrailingSamples
 from mltop.model.profile import PHASES, Op, Profile, Stack, StackFrame, ThreadSummary, TimedStack
 from mltop.model.readings import Frame, SourceLines, Span, shown
 
-MOST_OPS = 100
-MOST_STACKS = 300
-MOST_THREADS = 50
+_MAX_OPS = 100
+_MAX_STACKS = 300
+_MAX_THREADS = 50
 # Helper threads load, copy and log. Only the thread that drives the model does these.
 MODEL_PHASES = ("forward", "backward", "optimizer", "compute", "sync", "compile", "evaluation")
 # A main thread that is starved of input, or waits for its peers, is still the loop.
 _LOOP_PHASES = ("data", "transfer", "communication", "checkpoint")
 # On CUDA, autograd's threads recompute while the main one waits for them, so it keeps the benefit of the doubt.
 _MAIN_THREAD_WEIGHT = 4
-_MOST_TIMED_THREADS = 8
+_MAX_TIMED_THREADS = 8
 
 Attribute = Callable[[tuple[Frame, ...]], Attribution]
 
 
 def find_working_thread(samples: TrailingSamples, attribute: Attribute) -> Thread | None:
+    """Return the thread that drives the model, or else the one that seems to do the work."""
+
     def time_in(thread: Thread, phases: Sequence[str]) -> int:
         return sum(time for stack, time in samples.times[thread].items() if attribute(stack).phase in phases)
 
@@ -33,7 +35,7 @@ def find_working_thread(samples: TrailingSamples, attribute: Attribute) -> Threa
         return time_in(thread, MODEL_PHASES), False
 
     def moving_time(thread: Thread) -> int:
-        """A helper that waits stays on one line."""
+        """Return the busy time outside the thread's top stack. A helper that waits stays on one line."""
         busy = [time for stack, time in samples.times[thread].items() if attribute(stack).phase != "idle"]
         return sum(busy) - max(busy, default=0)
 
@@ -64,7 +66,7 @@ def build_profile(
         return tuple(indices.setdefault(frame, len(indices)) for frame in stack), found.phase, found.op
 
     stacks = []
-    for stack, time in times.most_common(MOST_STACKS):
+    for stack, time in times.most_common(_MAX_STACKS):
         frames, phase, op = describe(stack)
         stacks.append(Stack(frames=frames, phase=phase, op=op, pct=round(100 * time / total, 2)))
     timeline = []
@@ -84,7 +86,7 @@ def build_profile(
         lost_pct=quality.lost_pct,
         margin_pct=quality.margin_pct,
         phases=_percentages(by_op),
-        ops=tuple(describe_op(found, time / total, lines) for found, time in by_op.most_common(MOST_OPS)),
+        ops=tuple(describe_op(found, time / total, lines) for found, time in by_op.most_common(_MAX_OPS)),
         frames=tuple(
             StackFrame(name=frame.name, file=frame.file, line=frame.line, library=origins.is_library(frame.file))
             for frame in indices
@@ -93,7 +95,7 @@ def build_profile(
         unread_files=_unread_files((found.site for found in by_op if found.site), lines),
         threads=tuple(
             _summarize(samples.names[each], _by_op(samples.times[each], attribute), lines)
-            for each in [thread, *others][:MOST_THREADS]
+            for each in [thread, *others][:_MAX_THREADS]
             if samples.times[each].total()
         ),
         timeline=None if new_spans is None else tuple(timeline),
@@ -101,7 +103,7 @@ def build_profile(
 
 
 def _timed_threads(samples: TrailingSamples, working: Thread, attribute: Attribute) -> dict[str, Thread]:
-    """The working thread, and the busiest of those that do more than wait for work. Each has a name of its own."""
+    """Return the timeline's threads by unique name: the working thread, and the busiest of the others."""
 
     def busy_time(thread: Thread) -> int:
         return sum(time for stack, time in samples.times[thread].items() if stack and attribute(stack).phase != "idle")
@@ -109,14 +111,14 @@ def _timed_threads(samples: TrailingSamples, working: Thread, attribute: Attribu
     busy = {each: time for each in samples.times if each != working and (time := busy_time(each))}
     ordered = sorted(busy, key=lambda each: (len(samples.times[each]) == 1, -busy[each]))
     named = {samples.names[working]: working}
-    for thread in ordered[: _MOST_TIMED_THREADS - 1]:
+    for thread in ordered[: _MAX_TIMED_THREADS - 1]:
         name = samples.names[thread]
         named[f"{name} {thread.id}" if name in named else name] = thread
     return named
 
 
 def _by_op(times: StackTimes, attribute: Attribute) -> Counter[Attribution]:
-    """An op that several rules lead to is one entry, under the rule of its largest stack."""
+    """Return the time by op. An op that several rules lead to is one entry, under the rule of its largest stack."""
     merged: Counter[Attribution] = Counter()
     first: dict[object, Attribution] = {}
     for stack, time in times.most_common():
@@ -151,7 +153,7 @@ def _summarize(name: str, by_op: Counter[Attribution], lines: SourceLines) -> Th
 
 
 def _percentages(by_op: Counter[Attribution]) -> dict[str, float]:
-    """By phase and to a tenth, with the rounding error given to the largest, so that they sum to 100."""
+    """Return each phase's percentage to a tenth. The largest gets the rounding error, so that they sum to 100."""
     times = dict.fromkeys(PHASES, 0)
     for found, time in by_op.items():
         times[found.phase] += time

@@ -13,9 +13,9 @@ import threading
 
 import msgspec
 
-# All patterns draw on one allowance of CPU time, which each search adds to. A sound one takes microseconds.
-_MOST_S, _LEAST_S, _PER_SEARCH_S = 0.5, 0.01, 0.001
-# The timer's signal ends it. It counts CPU time, so a busy machine turns no rule off.
+# All patterns draw on one budget of CPU time, which each search adds to. A sound one takes microseconds.
+_MAX_BUDGET_S, _MIN_LIMIT_S, _PER_SEARCH_S = 0.5, 0.01, 0.001
+# The timer's signal ends the child. It counts CPU time, so a busy machine turns no rule off.
 _CHILD = """
 import functools, json, re, signal, sys, time
 signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -31,32 +31,32 @@ for request in sys.stdin:
 
 
 class LineMatcher:
-    """The child starts with the first search, and ends with mltop."""
+    """Searches lines in a child process, which starts with the first search and ends with mltop."""
 
     def __init__(self) -> None:
         self.turned_off: dict[str, str] = {}  # the reason, by pattern
         self.search = functools.lru_cache(maxsize=16384)(self._search)
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
-        self._allowance_s = _MOST_S
+        self._budget_s = _MAX_BUDGET_S
 
     def _search(self, pattern: str, text: str) -> dict[str, str] | None:
-        """The named groups of the first match. None without one, and for a pattern that is turned off."""
+        """Return the named groups of the first match, or None if there is none or the pattern is turned off."""
         with self._lock:
             if pattern in self.turned_off:
                 return None
             try:
-                reply = self._ask(json.dumps([pattern, text, max(self._allowance_s, _LEAST_S)]))
+                reply = self._ask(json.dumps([pattern, text, max(self._budget_s, _MIN_LIMIT_S)]))
             except OSError as error:
                 reply, reason = b"", f"cannot be matched ({error.strerror})"
             else:
                 reason = "takes too long. Take nested repeats, as in (a+)+, out of it"
             if not reply:
-                self.turned_off[pattern], self._allowance_s = reason, 0
+                self.turned_off[pattern], self._budget_s = reason, 0
                 self._end_child()
                 return None
             groups, used_s = msgspec.json.decode(reply, type=tuple[dict[str, str] | None, float])
-            self._allowance_s = min(self._allowance_s + _PER_SEARCH_S - used_s, _MOST_S)
+            self._budget_s = min(self._budget_s + _PER_SEARCH_S - used_s, _MAX_BUDGET_S)
             return groups
 
     def _ask(self, request: str) -> bytes:

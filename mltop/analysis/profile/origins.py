@@ -1,4 +1,4 @@
-"""Whose code a frame is: the user's, the standard library's or a framework's."""
+"""Tells whose code a frame is: the user's, the standard library's or a framework's."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.model.readings import Frame
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
-# Also a console script, and what `exec` ran for a library, as for dataclasses and torch.fx.
+# The standard library, a console script, and what `exec` ran for a library, as for dataclasses and torch.fx.
 _RUNTIME = re.compile(
     r"^<(?!string>|stdin>|ipython-input|python-input)|/lib(?:64)?/python\d\.\d+t?/(?!(?:site|dist)-packages/)|/bin/[^/.]+$"
 )
@@ -22,17 +22,17 @@ class Origins:
         self.is_library = functools.lru_cache(maxsize=4096)(self._is_library)
         self.framework_of = functools.lru_cache(maxsize=4096)(self._framework_of)
 
-    def own_depth(self, stack: Sequence[Frame]) -> int | None:
-        """The innermost frame of the user's code, or of the program's package where that is installed."""
+    def user_depth(self, stack: Sequence[Frame]) -> int | None:
+        """Return the depth of the innermost frame of the user's code, or else of the installed program's package."""
         inward = range(len(stack) - 1, -1, -1)
         candidates = [depth for depth in inward if not self.is_library(stack[depth].file)]
-        own = next((depth for depth in candidates if stack[depth].file != "<string>"), None)
+        found = next((depth for depth in candidates if stack[depth].file != "<string>"), None)
         # `<string>` is the program under `python -c`. Elsewhere a library made it, as multiprocessing does to spawn.
-        if own is None and 0 in candidates and not any(frame.name == "spawn_main" for frame in stack[:2]):
-            own = candidates[0]
-        if own is None and (program := next(filter(None, (_installed_package(frame.file) for frame in stack)), None)):
-            return next(depth for depth in inward if _installed_package(stack[depth].file) == program)
-        return own
+        if found is None and 0 in candidates and not any(frame.name == "spawn_main" for frame in stack[:2]):
+            found = candidates[0]
+        if found is None and (program := next(filter(None, (installed_package(frame.file) for frame in stack)), None)):
+            return next(depth for depth in inward if installed_package(stack[depth].file) == program)
+        return found
 
     def _is_library(self, file: str) -> bool:
         return bool(_INSTALLED.search(file) or _RUNTIME.search(file) or self.framework_of(file)) or (
@@ -40,7 +40,7 @@ class Origins:
         )
 
     def _framework_of(self, file: str) -> str | None:
-        if package := _installed_package(file):
+        if package := installed_package(file):
             return self._packages.get(package)
         # In a checkout, the package has subfolders. A user's own `~/torch/train.py` and `~/jax/run/a.py` are told
         # from it by the rules, which know its files.
@@ -55,6 +55,6 @@ class Origins:
         return any(f"{pattern}/".startswith(f"{folder}/") for entry in entries for pattern in listed(entry.file))
 
 
-def _installed_package(file: str) -> str | None:
+def installed_package(file: str) -> str | None:
     *before, inside = _INSTALLED.split(file)
     return inside.partition("/")[0] if before else None

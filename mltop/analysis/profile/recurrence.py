@@ -1,4 +1,4 @@
-"""Which phases a loop comes back to, so that one checkpoint can be told from a checkpoint in every step."""
+"""Finds the phases that keep recurring, so that one checkpoint can be told from a checkpoint in every step."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
@@ -8,31 +8,32 @@ from itertools import takewhile
 from mltop.analysis.profile.attribution import Attribution
 from mltop.model.profile import Recurrence
 from mltop.model.readings import Frame, Span
+from mltop.model.shares import MODEL
 
-_MODEL = frozenset({"forward", "backward", "optimizer", "compute", "sync"})
-_FOLLOWED = ("data", "communication", "logging", "other", "checkpoint", "compile")
+_MODEL = frozenset({*MODEL, "sync"})
+_TRACKED = ("data", "communication", "logging", "other", "checkpoint", "compile")
 # These can cost much though minutes lie between them.
-_SELDOM, _LONG_WINDOWS_S = ("checkpoint", "compile"), (60, 600)
+_RARE, _LONG_WINDOWS_S = ("checkpoint", "compile"), (60, 600)
 # A first step compiles piece by piece, between bits of forward and backward. These show that a step has ended.
 _AFTER_A_STEP = frozenset({"optimizer", "data", "logging", "compute"})
 # The parts of one checkpoint can have a short wait for the device between them.
 _BETWEEN_CHECKPOINTS = 0.01
-_MOST_VISITS, _MOST_SITES = 5000, 200
+_MAX_OCCURRENCES, _MAX_SITES = 5000, 200
 
 
 @dataclass
-class _Visit:
+class _Occurrence:
     end: float = 0
     model_s: float = 0
     seconds: float = 0
     sites: defaultdict[Frame | None, float] = field(default_factory=lambda: defaultdict(float))
 
     def add_site(self, site: Frame | None, seconds: float) -> None:
-        """Where no model runs, one visit lasts as long as the process, whose code may be generated as it goes."""
+        """Add time to a line. The lines are capped: without a model, one occurrence lasts as long as the process."""
         self.sites[site] += seconds
-        if len(self.sites) > _MOST_SITES:
-            for slight in sorted(self.sites, key=self.sites.__getitem__)[: _MOST_SITES // 2]:
-                del self.sites[slight]
+        if len(self.sites) > _MAX_SITES:
+            for smallest in sorted(self.sites, key=self.sites.__getitem__)[: _MAX_SITES // 2]:
+                del self.sites[smallest]
 
     def seconds_since(self, time: float) -> float:
         return max(min(self.seconds, self.end - time), 0)
@@ -40,23 +41,27 @@ class _Visit:
 
 class Recurrences:
     def __init__(self) -> None:
-        self._visits = {phase: deque[_Visit](maxlen=_MOST_VISITS) for phase in _FOLLOWED}
-        self._open: dict[tuple[str, Frame | None], _Visit] = {}
-        self._sampled: deque[_Visit] = deque()  # samplers take turns, so these have gaps
+        self._occurrences = {phase: deque[_Occurrence](maxlen=_MAX_OCCURRENCES) for phase in _TRACKED}
+        self._open: dict[tuple[str, Frame | None], _Occurrence] = {}
+        self._sampled: deque[_Occurrence] = deque()  # samplers take turns, so these have gaps
 
     def add(self, spans: Iterable[tuple[Span, Attribution]]) -> None:
-        sampled = _Visit()
+        sampled = _Occurrence()
         for span, found in spans:
             seconds = span.end - span.start
             sampled.end, sampled.seconds = span.end, sampled.seconds + seconds
-            self._open = {key: visit for key, visit in self._open.items() if _goes_on(visit, *key, found, seconds)}
-            if found.phase in _FOLLOWED:
+            self._open = {
+                key: occurrence
+                for key, occurrence in self._open.items()
+                if _continues(occurrence, *key, found, seconds)
+            }
+            if found.phase in _TRACKED:
                 key = found.phase, found.site if found.phase == "compile" else None
-                if (visit := self._open.get(key)) is None:
-                    visit = self._open[key] = _Visit()
-                    self._visits[found.phase].append(visit)
-                visit.end, visit.seconds = span.end, visit.seconds + seconds
-                visit.add_site(found.site, seconds)
+                if (occurrence := self._open.get(key)) is None:
+                    occurrence = self._open[key] = _Occurrence()
+                    self._occurrences[found.phase].append(occurrence)
+                occurrence.end, occurrence.seconds = span.end, occurrence.seconds + seconds
+                occurrence.add_site(found.site, seconds)
         if sampled.seconds:
             self._sampled.append(sampled)
 
@@ -65,42 +70,44 @@ class Recurrences:
             return {}
         found = {}
         self._forget(self._sampled, max(window_s, *_LONG_WINDOWS_S))
-        for phase, visits in self._visits.items():
-            windows = [window_s, *(each for each in _LONG_WINDOWS_S if each > window_s and phase in _SELDOM)]
-            self._forget(visits, windows[-1])
-            if recurring := [each for seconds in windows if visits and (each := self._measure(phase, seconds))]:
+        for phase, occurrences in self._occurrences.items():
+            windows = [window_s, *(each for each in _LONG_WINDOWS_S if each > window_s and phase in _RARE)]
+            self._forget(occurrences, windows[-1])
+            if recurring := [each for seconds in windows if occurrences and (each := self._measure(phase, seconds))]:
                 found[phase] = max(recurring, key=lambda each: each.steady_pct)
         return found
 
-    def _forget(self, visits: deque[_Visit], kept_s: float) -> None:
-        while visits and visits[0].end < self._sampled[-1].end - kept_s:
-            visits.popleft()
+    def _forget(self, occurrences: deque[_Occurrence], kept_s: float) -> None:
+        while occurrences and occurrences[0].end < self._sampled[-1].end - kept_s:
+            occurrences.popleft()
 
     def _measure(self, phase: str, window_s: float) -> Recurrence | None:
         end = self._sampled[-1].end
         start = max(end - window_s, self._sampled[0].end - self._sampled[0].seconds)
-        if len(self._visits[phase]) == _MOST_VISITS:
-            start = max(start, self._visits[phase][0].end)
-        visits = [visit for visit in self._visits[phase] if visit.end > start]
+        if len(self._occurrences[phase]) == _MAX_OCCURRENCES:
+            start = max(start, self._occurrences[phase][0].end)
+        occurrences = [occurrence for occurrence in self._occurrences[phase] if occurrence.end > start]
         by_site: defaultdict[Frame | None, list[float]] = defaultdict(list)
         sites: Counter[Frame | None] = Counter()
-        for visit in visits:
-            by_site[next(iter(visit.sites)) if phase == "compile" else None].append(visit.seconds_since(start))
-            sites.update({site: round(seconds * 1e6) for site, seconds in visit.sites.items()})
+        for occurrence in occurrences:
+            by_site[next(iter(occurrence.sites)) if phase == "compile" else None].append(
+                occurrence.seconds_since(start)
+            )
+            sites.update({site: round(seconds * 1e6) for site, seconds in occurrence.sites.items()})
         # torch.compile compiles once for the shapes that it first sees, and once more for any shape.
         left_out = 2 if phase == "compile" else 1
         if not any(len(lengths) > left_out for lengths in by_site.values()):
             return None
         once_s = sum(sum(sorted(lengths)[-left_out:]) for lengths in by_site.values())
-        seconds, sampled_s = _seconds_since(visits, start), self._sampled_since(start)
+        seconds, sampled_s = _seconds_since(occurrences, start), self._sampled_since(start)
         middle = (start + end) / 2
         steady = min(
             (seconds - once_s) / max(sampled_s - once_s, 1e-6),
-            _seconds_since(visits, middle) / max(self._sampled_since(middle), 1e-6),
+            _seconds_since(occurrences, middle) / max(self._sampled_since(middle), 1e-6),
         )
         site = sites.most_common(1)[0][0]
         return Recurrence(
-            visits=len(visits),
+            visits=len(occurrences),
             pct=round(min(100 * seconds / max(sampled_s, 1e-6), 100), 1),
             steady_pct=round(min(max(100 * steady, 0), 100), 1),
             window_s=round(end - start, 2),
@@ -111,15 +118,16 @@ class Recurrences:
         return _seconds_since(takewhile(lambda each: each.end > time, reversed(self._sampled)), time)
 
 
-def _goes_on(visit: _Visit, phase: str, site: Frame | None, found: Attribution, seconds: float) -> bool:
+def _continues(occurrence: _Occurrence, phase: str, site: Frame | None, found: Attribution, seconds: float) -> bool:
+    """Return True unless the newly `found` sample ends this occurrence of the phase."""
     if phase == "compile":
         moved_on = found.site != site and found.phase not in ("forward", "compile")
         return not (moved_on or found.phase in _AFTER_A_STEP)
     if found.phase not in _MODEL:
         return True
-    visit.model_s += seconds
-    return phase == "checkpoint" and visit.model_s < _BETWEEN_CHECKPOINTS * visit.seconds
+    occurrence.model_s += seconds
+    return phase == "checkpoint" and occurrence.model_s < _BETWEEN_CHECKPOINTS * occurrence.seconds
 
 
-def _seconds_since(visits: Iterable[_Visit], time: float) -> float:
-    return sum(visit.seconds_since(time) for visit in visits)
+def _seconds_since(occurrences: Iterable[_Occurrence], time: float) -> float:
+    return sum(occurrence.seconds_since(time) for occurrence in occurrences)

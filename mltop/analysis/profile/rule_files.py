@@ -1,8 +1,7 @@
-"""The format of a rules file, and its mistakes in words. The manual is docs/reference/rules.md."""
+"""Reads and validates a rules file. The manual is docs/reference/rules.md."""
 
 import re
 import string
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,20 +11,15 @@ from msgspec.structs import replace
 
 from mltop.model.profile import PHASES
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 FORMAT = 1
 FILE_LIMIT_BYTES = 2**20
-MOST_RULES = 2000
-LONGEST_PATTERN = 4096
+MAX_RULES = 2000
+_MAX_PATTERN_CHARS = 4096
 
 # tomllib takes quadratic time and memory for a key of many parts, and no key of ours has two.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}""")
 
-_Pattern = Annotated[str, msgspec.Meta(max_length=LONGEST_PATTERN)]
+_Pattern = Annotated[str, msgspec.Meta(max_length=_MAX_PATTERN_CHARS)]
 Names = _Pattern | tuple[_Pattern, ...]
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -82,10 +76,10 @@ def listed(names: Names) -> tuple[str, ...]:
 
 
 def read_rules(path: Path, *, head_only: bool = False) -> Framework:
-    """The head is what stands before the rules and counters."""
+    """Return the file's framework, or raise RulesError. `head_only` skips its rules and counters."""
     try:
         text = _read(path)
-        table = _lower_keys(tomllib.loads(text.partition("\n[[")[0] if head_only else text))
+        table = _lower_keys(msgspec.toml.decode(text.partition("\n[[")[0] if head_only else text))
         if table.get("format", FORMAT) != FORMAT:
             raise RulesError(f"it has format {table['format']}, and this mltop reads format {FORMAT}")
         rules, counters = (_tables(table.pop(key, []), key) for key in ("rules", "counters"))
@@ -102,7 +96,7 @@ def read_rules(path: Path, *, head_only: bool = False) -> Framework:
         raise RulesError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise RulesError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:  # an integer of thousands of digits is no TOMLDecodeError
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:  # ValueError: an integer of 5,000 digits
         raise RulesError(f"{path}: it is not valid TOML: {error}") from None
     except RulesError as error:
         raise RulesError(f"{path}: {error}") from None
@@ -130,8 +124,8 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 def _tables(entries: object, key: str) -> list[dict[str, Any]]:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise RulesError(f"each entry of `{key}` must start with [[{key}]], in double brackets")
-    if len(entries) > MOST_RULES:
-        raise RulesError(f"it has more than {MOST_RULES:,} {key}")
+    if len(entries) > MAX_RULES:
+        raise RulesError(f"it has more than {MAX_RULES:,} {key}")
     return entries
 
 

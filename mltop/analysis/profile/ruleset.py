@@ -11,23 +11,26 @@ from mltop.analysis.profile.rule_files import CounterEntry, Framework, Names, Ru
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Source
 
+_LITERAL = re.compile(r"[^*?\[]*")  # a pattern without wildcards
+
 
 class Rule:
+    """A rule, ready for matching. A user's rule has a `matcher`, which limits the time of its `line` pattern."""
+
     def __init__(self, framework: Framework, entry: RuleEntry, matcher: LineMatcher | None) -> None:
-        """A built-in rule needs no `matcher`."""
         self.name = f"{framework.name}/{entry.id}"
         self.entry = entry
         self.only_in, self.unless_in = (_phases_lowered(names) for names in (entry.only_in, entry.unless_in))
         self.line = re.compile(entry.line) if entry.line else None
         self._matcher = matcher
         # A rule that names no file could match any program, so it waits until its framework is loaded.
-        self.needs = framework.name if entry.file == "*" and framework.libraries else None
+        self._needs = framework.name if entry.file == "*" and framework.libraries else None
         self._file_names = [pattern.rpartition("/")[2] for pattern in _paths(entry.file)]
 
     def applies(self, facts: Collection[str]) -> bool:
-        """`facts` are the frameworks that the process has loaded, and the phases that the thread has been in."""
+        """Return True if the `facts` (loaded frameworks, and phases that the thread has been in) allow the rule."""
         phases = listed(self.entry.thread_has)
-        return (self.needs is None or self.needs in facts) and (not phases or any(each in facts for each in phases))
+        return (self._needs is None or self._needs in facts) and (not phases or any(each in facts for each in phases))
 
     def matches_file(self, file: str) -> bool:
         # Most rules name their file outright, and compiling hundreds of patterns would delay the first profile.
@@ -36,10 +39,10 @@ class Rule:
         return possible and bool(file_pattern(_paths(self.entry.file)).match(file))
 
     def matches_function(self, name: str) -> bool:
-        return names_function(self.entry.function, name)
+        return matches_function_name(self.entry.function, name)
 
     def search_line(self, text: str) -> dict[str, str] | None:
-        """The named groups of its `line`, or None if that does not match the text."""
+        """Return the named groups of the rule's `line`, or None if that does not match the text."""
         if self.line is None:
             return {}
         if self._matcher:
@@ -48,8 +51,9 @@ class Rule:
 
 
 class RuleSet:
+    """All frameworks and their rules in order of precedence. The user's `own` come before the built-in ones."""
+
     def __init__(self, built_in: Sequence[Path], own: Sequence[Framework] = ()) -> None:
-        """In order of precedence, which the user's `own` have over all others."""
         self._own, self._matcher = own, LineMatcher()
         self._built_in = sorted(built_in, key=lambda path: -_read(path, head_only=True).precedence)
         self.frameworks = (*own, *(_read(path, head_only=True) for path in self._built_in))
@@ -65,16 +69,16 @@ class RuleSet:
     def rules(self) -> tuple[Rule, ...]:
         return tuple(
             Rule(framework, entry, self._matcher if number < len(self._own) else None)
-            for number, framework in enumerate(self._whole())
+            for number, framework in enumerate(self._read_fully())
             for entry in framework.rules
         )
 
     @functools.cached_property
     def counters(self) -> tuple[CounterEntry, ...]:
-        return tuple(counter for each in self._whole() for counter in each.counters)
+        return tuple(counter for each in self._read_fully() for counter in each.counters)
 
     def failures(self) -> tuple[Source, ...]:
-        """A failed source if any of the user's rules has been turned off, and else none."""
+        """Return a failed source if any of the user's rules has been turned off."""
         if not (reasons := self._matcher.turned_off):
             return ()
         first, *others = (rule for rule in self.rules if rule.entry.line in reasons)
@@ -91,8 +95,8 @@ class RuleSet:
     def hint(self, rule_name: str) -> str | None:
         return next((rule.entry.hint for rule in self.rules if rule.name == rule_name), None)
 
-    def _whole(self) -> tuple[Framework, ...]:
-        """Reading all rules would delay the start, and without stacks nothing needs them."""
+    def _read_fully(self) -> tuple[Framework, ...]:
+        """Return the frameworks with their rules. Reading those delays the start, and only stacks need them."""
         return (*self._own, *map(_read, self._built_in))
 
     def _all(self, names: Callable[[Framework], Names]) -> tuple[str, ...]:
@@ -101,26 +105,23 @@ class RuleSet:
 
 @functools.cache
 def load_ruleset(own_files: tuple[Path, ...] = ()) -> RuleSet:
-    """Raises RulesError."""
+    """Return the built-in rules together with the user's files, or raise RulesError."""
     own = [read_rules(file) for file in own_files]
     ruleset = RuleSet(sorted(Path(__file__).with_name("rules").glob("*.toml")), own)
     known = {*PHASES, *(rule.entry.id for rule in ruleset.rules)} if own else set()
     for file, framework in zip(own_files, own, strict=True):
         for number, rule in enumerate(framework.rules, start=1):
-            if unknown := [
-                name for name in _phases_lowered((*listed(rule.only_in), *listed(rule.unless_in))) if name not in known
-            ]:
-                raise RulesError(
-                    f"{file}: rule {number} ({rule.id}): `{unknown[0]}` is neither a phase nor a rule's id"
-                )
+            for name in _phases_lowered((*listed(rule.only_in), *listed(rule.unless_in))):
+                if name not in known:
+                    raise RulesError(f"{file}: rule {number} ({rule.id}): `{name}` is neither a phase nor a rule's id")
     return ruleset
 
 
 _read = functools.cache(read_rules)
 
 
-def names_function(patterns: Names, name: str) -> bool:
-    """A pattern with a dot is for the qualified name. Before Python 3.11 there is none, and its last part decides."""
+def matches_function_name(patterns: Names, name: str) -> bool:
+    """Match a function's name. A dotted pattern is for the qualified name, which Python before 3.11 lacks."""
     function = name.rpartition(".")[2]
     for pattern in listed(patterns):
         if "." not in pattern or name == function:
@@ -137,7 +138,7 @@ def matches(pattern: str, text: str) -> bool:
 
 @functools.cache
 def file_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches the end of a path, from a folder boundary on."""
+    """Return a pattern that matches the end of a path, from a folder boundary on."""
     return re.compile(f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, patterns))})")
 
 
@@ -147,6 +148,3 @@ def _phases_lowered(names: Names) -> tuple[str, ...]:
 
 def _paths(patterns: Names) -> tuple[str, ...]:
     return tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(patterns))
-
-
-_LITERAL = re.compile(r"[^*?\[]*")

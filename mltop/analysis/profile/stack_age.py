@@ -1,4 +1,4 @@
-"""For how long a thread's stack has not changed."""
+"""Measures how long a thread's stack has stayed the same."""
 
 import math
 from collections import deque
@@ -9,17 +9,18 @@ from mltop.model.readings import Frame, SourceLines, Span
 from mltop.model.source_code import POLLING_LINE, without_comment
 
 # A library that waits wakes up now and then, to look at its timeout.
-_WAKING_SHARE = 0.05
+_WAKEUP_SHARE = 0.05
 
 
-class Stays:
+class StackAge:
+    """Follows one thread's stack. Samples up to `since` are ignored."""
+
     def __init__(self, since: float = -math.inf) -> None:
-        """Samples up to `since` are ignored."""
         self._since = since
         self.current: Attribution | None = None
         self.stack: tuple[Frame, ...] = ()
-        self._start = self._end = self._waking_s = 0.0
-        self._ended: deque[tuple[float, float]] = deque()  # end and length, each shorter than the one before
+        self._start = self._end = self._wakeup_s = 0.0
+        self._earlier: deque[tuple[float, float]] = deque()  # end and length, each shorter than the one before
 
     @property
     def unchanged_s(self) -> float:
@@ -31,23 +32,25 @@ class Stays:
                 continue
             if span.stack == self.stack and self.current:
                 self.current = found
-            elif not self._only_wakes(span, found, lines):
+            elif not self._is_wakeup(span, found, lines):
                 self._remember()
-                self.current, self.stack, self._start, self._waking_s = found, span.stack, span.start, 0
+                self.current, self.stack, self._start, self._wakeup_s = found, span.stack, span.start, 0
             self._end = span.end
 
     def longest_s(self, window_s: float) -> float:
+        """Return the longest time for which the stack stayed the same within the window."""
         start = self._end - window_s
-        while self._ended and self._ended[0][0] < start:
-            self._ended.popleft()
-        return max(min(seconds, end - start) for end, seconds in (*self._ended, (self._end, self.unchanged_s)))
+        while self._earlier and self._earlier[0][0] < start:
+            self._earlier.popleft()
+        return max(min(seconds, end - start) for end, seconds in (*self._earlier, (self._end, self.unchanged_s)))
 
     def _remember(self) -> None:
-        while self._ended and self._ended[-1][1] <= self.unchanged_s:
-            self._ended.pop()
-        self._ended.append((self._end, self.unchanged_s))
+        while self._earlier and self._earlier[-1][1] <= self.unchanged_s:
+            self._earlier.pop()
+        self._earlier.append((self._end, self.unchanged_s))
 
-    def _only_wakes(self, span: Span, found: Attribution, lines: SourceLines) -> bool:
+    def _is_wakeup(self, span: Span, found: Attribution, lines: SourceLines) -> bool:
+        """Return True if the new stack only polls or checks a timeout, and so belongs to the same wait."""
         if self.current is None or found.phase != self.current.phase:
             return False
         site, own = found.site, self.current.site
@@ -59,5 +62,5 @@ class Stays:
             if POLLING_LINE.match(text) and (site.line == own.line or "sleep(" not in text):
                 return True
             alike = alike if site.line == own.line else text.startswith("if ")
-        self._waking_s += span.end - span.start
-        return alike and self._waking_s < _WAKING_SHARE * self.unchanged_s
+        self._wakeup_s += span.end - span.start
+        return alike and self._wakeup_s < _WAKEUP_SHARE * self.unchanged_s

@@ -1,1 +1,1 @@
-"""Native stacks as ATen ops, autograd nodes and waits."""
+"""Reads native stacks as ATen ops, autograd nodes and waits."""

@@ -3,19 +3,20 @@
 from collections.abc import Collection
 
 from mltop.analysis.profile.attribution import Attribution
-from mltop.analysis.profile.native.stacks import Frames, native_tail
+from mltop.analysis.profile.autograd import Frames
+from mltop.analysis.profile.native.stacks import native_tail
 from mltop.analysis.profile.native.symbols import Wait, interpret, load_symbols
 
-# The phases that a wait does not break out of. A collective may wait for the device, and is still a collective.
-_KEEPS_WAITS = ("compile", "checkpoint", "evaluation", "communication")
+# A wait inside these phases keeps their phase. A collective may wait for the device, and is still a collective.
+_OUTRANKS_WAITS = ("compile", "checkpoint", "evaluation", "communication")
 # Its time belongs to the other ops of backward, so the name must not pass for an op of its own.
-UNRESOLVED = "(op not resolved)"
+_UNRESOLVED = "(op not resolved)"
 
 
 def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection[str]) -> Attribution:
-    """`found` is from the Python frames alone, and `line` is the innermost one's text.
+    """Return `found`, the attribution of the Python frames, corrected by the native ones.
 
-    `model_calls` are the ops that Python frames show anywhere in the capture.
+    `line` is the innermost Python frame's text. `model_calls` are the ops that Python frames show in the whole capture.
     """
     tail = native_tail(stack)
     node = next(filter(None, (interpret(frame).node for frame in reversed(stack))), None)
@@ -25,7 +26,10 @@ def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection
     if waiting := _find_wait(tail[op_depth + 1 :]):
         wait, symbol = waiting
         op = wait.op or op or (found.op if found.phase == wait.phase else symbol)
-        if found.phase not in (*_KEEPS_WAITS, wait.phase) and (found.phase, wait.phase) != ("logging", "communication"):
+        if found.phase not in (*_OUTRANKS_WAITS, wait.phase) and (found.phase, wait.phase) != (
+            "logging",
+            "communication",
+        ):
             found = found._replace(phase=wait.phase, rule=None)
     if op is None:
         # A rule's op may be that of an outer frame, as backward's is during recomputation.
@@ -34,7 +38,7 @@ def refine(found: Attribution, stack: Frames, line: str, model_calls: Collection
     if op is None and any(interpret(frame).node for frame in tail):
         op = node
     if op is None and tail and (found.phase, found.source) == ("backward", "rule"):
-        return found._replace(op=UNRESOLVED, source="frame", rule=None)
+        return found._replace(op=_UNRESOLVED, source="frame", rule=None)
     return found._replace(op=op, source="native") if op else found
 
 

@@ -1,4 +1,4 @@
-"""A native recording as a Profile."""
+"""Builds a Profile from a native recording."""
 
 import functools
 import math
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mltop.analysis.profile.attribution import Attribution, Attributor
+from mltop.analysis.profile.autograd import Frames
 from mltop.analysis.profile.breakdown import build_profile, find_working_thread
 from mltop.analysis.profile.native.ops import refine
-from mltop.analysis.profile.native.stacks import Frames, join_threads, python_frames
+from mltop.analysis.profile.native.stacks import join_threads, python_frames
 from mltop.analysis.profile.native.symbols import is_native
 from mltop.analysis.profile.samples import TrailingSamples
 from mltop.model.profile import Profile

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +9,6 @@ from typing import NamedTuple
 import msgspec
 
 from mltop.model.readings import Frame
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 # With debug information, py-spy gives a native frame its source file and line.
 _NATIVE_SOURCE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|tcc|rs|[sS])$|/include/c\+\+/")
@@ -66,7 +60,7 @@ class Symbols(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kernels: tuple[Kernel, ...]
 
 
-class Meaning(NamedTuple):
+class SymbolInfo(NamedTuple):
     op: str | None = None
     node: str | None = None
     wait: Wait | None = None
@@ -77,7 +71,7 @@ class Meaning(NamedTuple):
 
 @functools.cache
 def load_symbols() -> Symbols:
-    return msgspec.convert(tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")), Symbols)
+    return msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=Symbols)
 
 
 def is_native(frame: Frame) -> bool:
@@ -87,13 +81,13 @@ def is_native(frame: Frame) -> bool:
 
 
 @functools.lru_cache(maxsize=8192)
-def interpret(frame: Frame) -> Meaning:
+def interpret(frame: Frame) -> SymbolInfo:
     if not is_native(frame):
-        return Meaning()
+        return SymbolInfo()
     symbols, name, library = load_symbols(), frame.name, frame.file.rpartition("/")[2]
     op = _first_group(symbols.ops, name)
     kernels = (each for each in symbols.kernels if re.match(each.symbol, name) or re.match(each.library, library))
-    return Meaning(
+    return SymbolInfo(
         op=op and without_overload(op),
         node=_first_group(symbols.nodes, name),
         wait=next((each for each in symbols.waits if re.match(each.symbol, name)), None),

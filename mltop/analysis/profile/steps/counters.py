@@ -1,31 +1,127 @@
-"""Which locals the `[[counters]]` entries name."""
+"""Finds the local variables that count steps, and derives the step time from their values."""
 
 import functools
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.rule_files import CounterEntry, listed
-from mltop.analysis.profile.ruleset import RuleSet, file_pattern, names_function
+from mltop.analysis.profile.ruleset import RuleSet, file_pattern, matches_function_name
+
+# A count is off by up to one step, so a mean must cover this many.
+_MIN_STEPS = 10
+_MIN_READS = 3
+_STRIDE_READS = 6
+_TOLERANCE = 0.3
+_MIN_AGREEMENT = 0.7
+_MAX_HZ = 100_000
 
 
 class CounterNames:
+    """Looks up the variables that the `[[counters]]` of the rules name."""
+
     def __init__(self, ruleset: RuleSet) -> None:
         # A counter that is known by its file comes before one that is known only by its name.
-        self._entries = sorted(ruleset.counters, key=lambda entry: entry.own_code and entry.file == "*")
+        entries = sorted(ruleset.counters, key=lambda entry: entry.own_code and entry.file == "*")
+        self._variables = [(variable, entry) for entry in entries for variable in listed(entry.variable)]
         self._origins = Origins(ruleset)
         self.in_frame = functools.lru_cache(maxsize=4096)(self._in_frame)
 
     def _in_frame(self, file: str, function: str) -> dict[str, tuple[int, CounterEntry]]:
-        """By variable, each with its rank. py-spy shows no globals, so code outside functions has none."""
+        """Return a function's counters by variable, each with its priority. py-spy cannot read a module's globals."""
         found: dict[str, tuple[int, CounterEntry]] = {}
-        for rank, (variable, entry) in enumerate(self._variables() if function != "<module>" else ()):
+        for priority, (variable, entry) in enumerate(self._variables if function != "<module>" else ()):
             if (
-                names_function(entry.function, function)
+                matches_function_name(entry.function, function)
                 and file_pattern(listed(entry.file)).match(file)
                 and not (entry.own_code and self._origins.is_library(file))
             ):
-                found.setdefault(variable, (rank, entry))
+                found.setdefault(variable, (priority, entry))
         return found
 
-    def _variables(self) -> Iterator[tuple[str, CounterEntry]]:
-        return ((variable, entry) for entry in self._entries for variable in listed(entry.variable))
+
+class CounterValue(NamedTuple):
+    time: float
+    value: int
+
+
+class CounterRate(NamedTuple):
+    step_s: float
+    advanced_at: float
+
+
+def find_rate(
+    counts: Sequence[CounterValue], paused_s: Callable[[float, float], float], *, guessed: bool
+) -> CounterRate | None:
+    """Return the rate if it is steady. A `guessed` counter is known only by name, and may be an inner loop's."""
+    moves = [
+        (before, after)
+        for before, after in pairwise(_without_garbage(counts))
+        if paused_s(before.time, after.time) < 0.05 * (after.time - before.time)
+    ]
+    rises = [(after.time - before.time, after.value - before.value) for before, after in moves]
+    resets = sum(steps < 0 for _, steps in rises)
+    rises = [(seconds, steps) for seconds, steps in rises if steps >= 0]
+    if len(rises) < _MIN_READS - 1 + 4 * resets * guessed:
+        return None
+    # `for i in range(0, n, batch_size)` counts samples.
+    stride = math.gcd(*(steps for _, steps in rises)) if guessed else 1
+    if stride == 0 or (stride > 1 and len({steps for _, steps in rises}) < _STRIDE_READS - 3 * (stride >= 16)):
+        return None
+    rises = [(seconds, steps // stride) for seconds, steps in rises]
+    means = _rolling_means(rises)
+    if not means or (step_s := statistics.median(means)) < 1 / _MAX_HZ:
+        return None
+    # With few reads, each must agree closely: an inner loop's counter can rise twice by chance.
+    tolerance = min(_TOLERANCE, (0.04 if guessed else 0.1) * len(rises))
+    errors = [(abs(steps - seconds / step_s) - 1) * step_s / seconds for seconds, steps in rises]
+    # The latest must fit too, or the rate is out of date.
+    outdated = min(errors[-1 if guessed else -2 :]) > _TOLERANCE
+    if outdated or sum(each <= tolerance for each in errors) < _MIN_AGREEMENT * len(rises):
+        return None
+    return CounterRate(step_s, max(after.time for before, after in pairwise(counts) if after.value != before.value))
+
+
+def agrees(counts: Sequence[CounterValue], step_s: float) -> bool:
+    """Return True if the counter fits `step_s`. Few steps suffice, since this only has to rule out a multiple."""
+    seconds, steps = _total_rise(counts)
+    return steps >= 2 and abs(steps - seconds / step_s) <= 1 + _TOLERANCE * steps
+
+
+def outruns(counts: Sequence[CounterValue], step_s: float) -> bool:
+    """Return True if it counted far more steps than `step_s` allows. Resets and pauses can only lower the count."""
+    seconds, steps = _total_rise(counts)
+    return steps > 2 * (seconds / step_s + 1)
+
+
+def _total_rise(counts: Sequence[CounterValue]) -> tuple[float, int]:
+    rises = [(before, after) for before, after in pairwise(_without_garbage(counts)) if after.value >= before.value]
+    return sum(after.time - before.time for before, after in rises), sum(
+        after.value - before.value for before, after in rises
+    )
+
+
+def _without_garbage(counts: Sequence[CounterValue]) -> list[CounterValue]:
+    """Drop values that fit neither neighbour while those fit each other: memory changed while it was read."""
+    kept = list(counts[:1])
+    for count, following in pairwise(counts[1:]):
+        if kept[-1].value > following.value or kept[-1].value <= count.value <= following.value:
+            kept.append(count)
+    # An inner loop's counter would look monotonic without its many outliers.
+    return [*kept, *counts[1:][-1:]] if len(counts) - 1 - len(kept) <= len(counts) / 6 else list(counts)
+
+
+def _rolling_means(rises: Sequence[tuple[float, int]]) -> list[float]:
+    """Return the mean step time over the last few steps before each read. Their median ignores a stall."""
+    means = []
+    for last in range(len(rises)):
+        total_s, total = 0.0, 0
+        for seconds, steps in rises[last::-1]:
+            total_s, total = total_s + seconds, total + steps
+            if total >= _MIN_STEPS:
+                means.append(total_s / total)
+                break
+    return means

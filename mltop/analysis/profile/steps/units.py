@@ -1,39 +1,40 @@
-"""Whether a pass through forward and backward is an optimizer step, or one of several that accumulate gradients."""
+"""Tells an optimizer step from a microbatch, one of several passes that accumulate gradients."""
 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 
 from mltop.analysis.profile.attribution import Attribution
-from mltop.analysis.profile.steps.trail import Place, Visit
+from mltop.analysis.profile.steps.history import Interval, StackRef
 from mltop.model.profile import PAUSES
 
 
-def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step_s: float) -> str:
-    """A short update is seen in only some of the steps that have one."""
-    updates = {place for place, found in phases.items() if _is_update(found)}
+def find_unit(intervals: Sequence[Interval], attributions: Mapping[StackRef, Attribution], step_s: float) -> str:
+    """Return `optimizer`, `microbatch` or `unknown`, allowing for short updates that sampling misses."""
+    updates = {ref for ref, found in attributions.items() if _is_update(found)}
     gaps: list[int] = []
     seen_at: float | None = None
-    worked_s = samples = sightings = 0.0
-    for visit in visits:
-        if visit.after_gap or phases[visit.place].phase in PAUSES:
+    worked_s = samples = seen_count = 0.0
+    for interval in intervals:
+        if interval.after_gap or attributions[interval.ref].phase in PAUSES:
             seen_at = None
-        if phases[visit.place].phase not in PAUSES:
-            worked_s += visit.end - visit.start
-        if visit.place in updates:
-            samples += (visit.end - visit.start) * visit.rate_hz
-            if seen_at is None or visit.start - seen_at > step_s / 2:
-                gaps += [] if seen_at is None else [round((visit.start - seen_at) / step_s)]
-                seen_at, sightings = visit.start, sightings + 1
+        if attributions[interval.ref].phase not in PAUSES:
+            worked_s += interval.end - interval.start
+        if interval.ref in updates:
+            samples += (interval.end - interval.start) * interval.rate_hz
+            if seen_at is None or interval.start - seen_at > step_s / 2:
+                if seen_at is not None:
+                    gaps.append(round((interval.start - seen_at) / step_s))
+                seen_at, seen_count = interval.start, seen_count + 1
     if not gaps:
         return "unknown"
-    # This needs no steady pace. With accumulation, at most every second backward pass leads to an update.
-    after = after_backward(visits, phases)
+    # This needs no steady step time. With accumulation, at most every second backward pass leads to an update.
+    after = after_backward(intervals, attributions)
     if len(after) >= 12 and after.count("update") >= 0.8 * len(after):
         return "optimizer"
     # The chance to see an update if every step had one, from how often and for how long they were seen.
-    surplus = max(samples / sightings - 1 - 1 / math.sqrt(sightings), 0)
-    chance = max(min(sightings * step_s / worked_s, 1), 1 - math.exp(-1.5 * surplus))
+    surplus = max(samples / seen_count - 1 - 1 / math.sqrt(seen_count), 0)
+    chance = max(min(seen_count * step_s / worked_s, 1), 1 - math.exp(-1.5 * surplus))
     in_a_row, expected = gaps.count(1), len(gaps) * chance
     if in_a_row >= max(2, expected / 2):
         return "optimizer"
@@ -42,9 +43,9 @@ def find_unit(visits: Sequence[Visit], phases: Mapping[Place, Attribution], step
     return "microbatch" if in_a_row <= expected / 5 and (steady or multiples or expected >= 4) else "unknown"
 
 
-def after_backward(visits: Sequence[Visit], phases: Mapping[Place, Attribution]) -> list[str]:
-    """For each backward pass that was seen, whether an `update` or a `forward` pass came next."""
-    kinds = ("update" if _is_update(found := phases[visit.place]) else found.phase for visit in visits)
+def after_backward(intervals: Sequence[Interval], attributions: Mapping[StackRef, Attribution]) -> list[str]:
+    """Return what came after each backward pass that was seen: an `update` or a `forward` pass."""
+    kinds = ("update" if _is_update(found := attributions[interval.ref]) else found.phase for interval in intervals)
     order = [kind for kind, _ in groupby(kind for kind in kinds if kind in ("forward", "backward", "update"))]
     return [second for first, second in pairwise(order) if first == "backward"]
 

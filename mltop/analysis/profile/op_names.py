@@ -1,4 +1,4 @@
-"""The operation that a line of source runs, for calls into C, which leave no frame."""
+"""Guesses the op that a line of source runs. Calls into C leave no frame, so the line is all there is."""
 
 import builtins
 import keyword
@@ -14,8 +14,8 @@ _OPERATORS = {"@": "matmul", "+": "add", "-": "sub", "*": "mul", "/": "div", "**
 _NOT_OPS = {*keyword.kwlist, *dir(builtins)} - {"print", "open", "sum", "sorted"}
 
 
-def name_op(line: str, ruleset: RuleSet, *, tensors: bool) -> str | None:
-    """The likeliest of the calls on the line. Operators count only where the operands are taken to be `tensors`."""
+def guess_op(line: str, ruleset: RuleSet, *, tensors: bool) -> str | None:
+    """Return the likeliest of the calls on the line. Operators count only if the operands are `tensors`."""
     code = STRING_OR_COMMENT.sub("''", line)
     if code.startswith(("def ", "async def ", "class ")):
         return None

@@ -1,4 +1,4 @@
-"""What the text around a line tells about how often it runs. Lines come without their indentation."""
+"""Tells from the source around a line how often it runs. Lines come without their indentation."""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ _OWN_CALL = re.compile(r"\bself\.[\w.\[\]]+\(")
 
 
 def lines_above(frame: Frame, count: int) -> Iterator[Frame]:
-    """From the frame's own line upwards."""
+    """Yield the frame's own line, and then up to `count` lines above it."""
     return (frame._replace(line=line) for line in range(frame.line, max(frame.line - count - 1, 0), -1))
 
 
 def is_occasional(frame: Frame, lines: SourceLines) -> bool:
-    """Under a condition such as `if step % 100 == 0`, whose period is a multiple of the step."""
+    """Return True for a line under a condition such as `if step % 100 == 0`."""
     for above in lines_above(frame, CONDITION_LINES):
         text = lines.get(above, "")
         if _EVERY_NTH.match(text):
@@ -30,7 +30,7 @@ def is_occasional(frame: Frame, lines: SourceLines) -> bool:
 
 
 def runs_once(frame: Frame, lines: SourceLines) -> bool:
-    """Once in each call of its function, because no loop starts above it. False where that cannot be read."""
+    """Return True if no loop starts above the line in its function, and False if the source cannot be read."""
     for above in lines_above(frame, FUNCTION_LINES):
         text = lines.get(above, "")
         if text.startswith("def "):

@@ -1,0 +1,144 @@
+"""Turns one process's samples into its Profile, and keeps what that takes from tick to tick."""
+
+import functools
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from mltop.analysis.profile.attribution import Attribution, Attributor
+from mltop.analysis.profile.autograd import join_autograd_threads
+from mltop.analysis.profile.breakdown import Attribute, build_profile, describe_op, find_working_thread
+from mltop.analysis.profile.frameworks import FrameworkUse
+from mltop.analysis.profile.recurrence import Recurrences
+from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
+from mltop.analysis.profile.stack_age import StackAge
+from mltop.analysis.profile.steps.counters import CounterNames
+from mltop.analysis.profile.steps.tracker import StepTracker, wanted_lines
+from mltop.analysis.profile.training_loop import is_in_training, wanted_loops
+from mltop.model.arithmetic import to_digits
+from mltop.model.process import Process
+from mltop.model.profile import Profile
+from mltop.model.readings import SHOWN, Frame, SourceLines, Span, StackWindow
+
+_STUCK_S = 2
+_STARVING_PCT, _SAMPLES_PER_STEP = 30, 6
+
+
+class ProcessProfiler:
+    def __init__(self, attributor: Attributor, counter_names: CounterNames, window_s: float, *, timeline: bool) -> None:
+        self._attributor = attributor
+        self._timeline = timeline
+        self.samples = TrailingSamples(window_s, attributor.trim)
+        self.steps = StepTracker(counter_names)
+        self.frameworks = FrameworkUse(attributor)
+        self.stack_age = StackAge()
+        self.wanted_lines: frozenset[Frame] = frozenset()  # until they have been read; the reader then remembers them
+        self.latest: Profile | None = None
+        self._built_with: SourceLines | None = None  # None when `latest` is out of date
+        self._recurrences = Recurrences()
+        self._thread: Thread | None = None
+        self._new_spans: defaultdict[Thread, list[Span]] = defaultdict(list)
+        self._driving: tuple[str, ...] = ()  # whose rules for source lines apply; until known, all loaded frameworks'
+        self._phases: dict[tuple[str, ...], tuple[str, ...]] = {}  # that the working thread has been in, by its root
+
+    def set_window(self, window_s: float) -> None:
+        self.samples.set_window(window_s)
+        self._built_with = None
+
+    def restart(self, since: float) -> None:
+        """Drop the samples so far."""
+        self.samples = TrailingSamples(self.samples.window_s, self._attributor.trim)
+        self.stack_age, self.latest = StackAge(since), None
+
+    def add(self, window: StackWindow) -> None:
+        attributor, self._built_with = self._attributor, None
+        if not (new := self.samples.add(join_autograd_threads(window, self._is_work))):
+            return
+        self.steps.add(new, window.samples / (window.end - window.start))
+        stacks = {span.stack for spans in new.values() for span in spans}
+        wanted = {frame for stack in stacks for frame in attributor.wanted_lines(stack)}
+        own = {frame for frame in wanted if frame.name != SHOWN and not attributor.origins.is_library(frame.file)}
+        wanted.update(wanted_lines(max(new.values(), key=len), own, self._attribute_without_source))
+        for thread, spans in new.items():
+            wanted.update(wanted_loops(spans, attributor))
+            self._new_spans[thread] += spans
+        self.wanted_lines |= wanted
+
+    def profile(self, process: Process, lines: SourceLines, now: float) -> Profile | None:
+        """Return the profile with its step time. It is rebuilt only if there are new samples or source lines."""
+        if self._built_with is not lines and self._built_with != lines:
+            self._rebuild(process, lines, now)
+        elif self.latest and self.latest.timeline:
+            self.latest = replace(self.latest, timeline=())
+        if not self.latest or not self._thread:
+            return None
+        profile = replace(self.latest, age_s=round(max(now - self.samples.end, 0), 2))
+        if process.role == "loader":
+            return profile  # its loop is over samples, not steps
+        step = self.steps.estimate(self._thread, self._attribute(process, lines), lines, self.samples.window_s, now)
+        if not step or (step.source == "sequence" and _comes_in_bursts(process, profile, step.step_s)):
+            return profile
+        step_s, steps_per_s = to_digits(step.step_s), to_digits(1 / step.step_s)
+        return replace(profile, step_s=step_s, steps_per_s=steps_per_s, step_unit=step.unit, step_source=step.source)
+
+    def _attribute_without_source(self, stack: tuple[Frame, ...]) -> Attribution:
+        return self._attributor.attribute(stack, {}, ())
+
+    def _is_work(self, stack: tuple[Frame, ...]) -> bool:
+        own = any(not self._attributor.origins.is_library(frame.file) for frame in stack)
+        return own or self._attribute_without_source(stack).phase not in ("idle", "other")
+
+    def _attribute(self, process: Process, lines: SourceLines) -> Attribute:
+        loaded = self._driving or process.loaded_frameworks
+
+        @functools.cache
+        def attribute(stack: tuple[Frame, ...]) -> Attribution:
+            return self._attributor.attribute(stack, lines, loaded + self._phases.get(root_of(stack), ()))
+
+        return attribute
+
+    def _rebuild(self, process: Process, lines: SourceLines, now: float) -> None:
+        attribute = self._attribute(process, lines)
+        if thread := find_working_thread(self.samples, attribute):
+            self._thread = thread
+            if self._learn(process, thread, attribute):
+                attribute = self._attribute(process, lines)
+            spans = self._new_spans if self._timeline else None
+            profile = build_profile(self.samples, thread, attribute, lines, self._attributor.origins, spans, now)
+            self.latest = self._with_order(profile, self._new_spans[thread], attribute, lines)
+        self.wanted_lines = frozenset(frame for frame in self.wanted_lines if frame not in lines)
+        self._built_with = lines
+        self._new_spans.clear()
+
+    def _learn(self, process: Process, thread: Thread, attribute: Attribute) -> bool:
+        """Update the frameworks and phases that decide which rules apply, and return True if they changed."""
+        times, before = self.samples.times[thread], (self._driving, self._phases)
+        self.frameworks.update(times, attribute)
+        self._driving = self.frameworks.driving(process.loaded_frameworks)
+        # Phases are remembered, so that a loop which starves for a whole window is still known to train.
+        root = root_of(times.most_common(1)[0][0])
+        self._phases = {root: tuple(sorted({*self._phases.get(root, ()), *(attribute(each).phase for each in times)}))}
+        return before != (self._driving, self._phases)
+
+    def _with_order(self, profile: Profile, spans: list[Span], attribute: Attribute, lines: SourceLines) -> Profile:
+        """Return the profile with what only the order of the samples tells: what recurs, and what is stuck."""
+        attributed, age = [(span, attribute(span.stack)) for span in spans], self.stack_age
+        self._recurrences.add(attributed)
+        age.add(attributed, lines)
+        if age.current and age.unchanged_s >= _STUCK_S:
+            profile = replace(profile, in_training=is_in_training(age.stack, age.current, lines, self._attributor))
+        unchanged_share = min(age.unchanged_s / max(profile.window_s, 0.01), 1)
+        return replace(
+            profile,
+            recurring=self._recurrences.summarize(profile.window_s),
+            current_op=age.current and describe_op(age.current, unchanged_share, lines),
+            unchanged_s=round(age.unchanged_s, 2),
+            longest_stay_s=round(age.longest_s(profile.window_s), 2),
+        )
+
+
+def _comes_in_bursts(process: Process, profile: Profile, step_s: float) -> bool:
+    """Return True if the step may be a burst of steps: slow loader workers deliver their batches together."""
+    loaders, data_pct = sum(each.role == "loader" for each in process.workers), profile.phases["data"]
+    samples = (1 - data_pct / 100) * step_s * profile.samples / max(profile.window_s, 0.01)
+    return loaders > 1 and data_pct >= _STARVING_PCT and samples < _SAMPLES_PER_STEP * loaders
