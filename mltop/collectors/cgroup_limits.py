@@ -1,12 +1,13 @@
 """The CPU and memory limits of a process's cgroup, v1 or v2. Slurm and Kubernetes set them on an ancestor."""
 
+import functools
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import parse_int, read_int, read_text
+from mltop.collectors.sysfs import parse_int, read_fields, read_int, read_text
 from mltop.model.readings import QuotaPeriods
 
 _REFRESH_S = 5
@@ -37,12 +38,14 @@ class CgroupLimits:
         self._root = f"{sysfs}/fs/cgroup"
         self._refresh_at = 0.0
         self._limited: dict[str, _Limited] = {}
-        self._periods: dict[_Group, QuotaPeriods] = {}
-        self._held_bytes: dict[_Group, int | None] = {}
+        # Many processes share a cgroup, and many cgroups an ancestor. Each is read once in a tick.
+        self._periods, self._held_bytes = functools.cache(_read_periods), functools.cache(_read_held)
         self._read: dict[str, Limits] = {}
 
     def begin_tick(self) -> None:
-        self._periods, self._held_bytes, self._read = {}, {}, {}
+        self._periods.cache_clear()
+        self._held_bytes.cache_clear()
+        self._read.clear()
         if (now := time.monotonic()) >= self._refresh_at:
             self._refresh_at, self._limited = now + _REFRESH_S, {}
 
@@ -61,22 +64,14 @@ class CgroupLimits:
         cpu, memory = self._limited[cgroups]
         cores = min(cpu.values(), default=None)
         # A pod often has the same quota as its container, and either can be the one that runs out.
-        periods = tuple(self._read_periods(group) for group, quota in cpu.items() if quota == cores)
+        periods = tuple(self._periods(group) for group, quota in cpu.items() if quota == cores)
         # An ancestor holds other groups too, so its larger limit can be the nearer one.
         rooms = [(int(limit), self._read_left(group, int(limit))) for group, limit in memory.items()]
         nearest = min(rooms, key=lambda room: room[0] if room[1] is None else room[1], default=(None, None))
         return Limits(cores, periods, *nearest)
 
-    def _read_periods(self, group: _Group) -> QuotaPeriods:
-        if group not in self._periods:
-            counts = _read_counts(f"{group.folder}/cpu.stat", "nr_periods", "nr_throttled")
-            self._periods[group] = QuotaPeriods(group.folder, time.monotonic(), counts[0], counts[1])
-        return self._periods[group]
-
     def _read_left(self, group: _Group, limit: int) -> int | None:
-        if group not in self._held_bytes:
-            self._held_bytes[group] = _read_held(group)
-        held = self._held_bytes[group]
+        held = self._held_bytes(group)
         return None if held is None else max(limit - held, 0)
 
     def _lineage(self, pid: int, cgroups: str, controller: str) -> list[_Group]:
@@ -129,10 +124,12 @@ def _read_held(group: _Group) -> int | None:
     """What the kernel cannot take back. `file` and `cache` would not do: they include /dev/shm, which it cannot."""
     usage, prefix = ("memory.current", "") if group.v2 else ("memory.usage_in_bytes", "total_")
     used = read_int(f"{group.folder}/{usage}")
-    active, inactive = _read_counts(f"{group.folder}/memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
+    stat = read_fields(f"{group.folder}/memory.stat", " ")
+    active, inactive = parse_int(stat.get(f"{prefix}active_file")), parse_int(stat.get(f"{prefix}inactive_file"))
     return None if used is None or active is None or inactive is None else max(used - active - inactive, 0)
 
 
-def _read_counts(path: str, *names: str) -> list[int | None]:
-    counts = dict(line.partition(" ")[::2] for line in (read_text(path) or "").split("\n"))
-    return [parse_int(counts.get(name)) for name in names]
+def _read_periods(group: _Group) -> QuotaPeriods:
+    stat = read_fields(f"{group.folder}/cpu.stat", " ")
+    total, throttled = parse_int(stat.get("nr_periods")), parse_int(stat.get("nr_throttled"))
+    return QuotaPeriods(group.folder, time.monotonic(), total, throttled)

@@ -4,14 +4,21 @@ import os
 import selectors
 import subprocess
 import time
+from collections.abc import Mapping, Sequence
 
 
 class TooMuchOutput(Exception):
     pass
 
 
-def read_output(child: subprocess.Popen[bytes], most_bytes: int, timeout_s: float) -> tuple[bytes, bytes]:
-    """Its stdout and stderr, once it has ended. Raises TooMuchOutput or subprocess.TimeoutExpired, and kills it."""
+def run_capped(
+    command: Sequence[str], most_bytes: int, timeout_s: float, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a program to its end. Raises OSError, TooMuchOutput or TimeoutExpired.
+
+    `subprocess.run` would keep any amount of output, and would wait for a child that does not die.
+    """
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env)
     assert child.stdout and child.stderr
     deadline, output, errors = time.monotonic() + timeout_s, bytearray(), bytearray()
     with child.stdout, child.stderr, selectors.PollSelector() as pipes:
@@ -31,4 +38,4 @@ def read_output(child: subprocess.Popen[bytes], most_bytes: int, timeout_s: floa
             child.wait(deadline - time.monotonic())
         finally:
             child.kill()  # without waiting: a process that is stuck in a driver does not die
-    return bytes(output), bytes(errors)
+    return subprocess.CompletedProcess(command, child.returncode, bytes(output), bytes(errors))

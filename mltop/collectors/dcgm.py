@@ -65,9 +65,8 @@ def normalize_url(text: str) -> str:
 class DcgmCollector:
     """Connects straight to the address given: the exporter is this node's, so no proxy or redirect is followed."""
 
-    def __init__(self, url: str, timeout_s: float = TIMEOUT_S) -> None:
+    def __init__(self, url: str) -> None:
         self._url = urlsplit(normalize_url(url))
-        self._timeout_s = timeout_s
         self.address = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self._url.path}"  # safe to show
 
     def read(self) -> tuple[DcgmReading, ...]:
@@ -123,14 +122,14 @@ class DcgmCollector:
         import ssl
 
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(self._url.hostname or "", self._url.port or kind.default_port, timeout=self._timeout_s)
+        connection = kind(self._url.hostname or "", self._url.port or kind.default_port, timeout=TIMEOUT_S)
         try:
             with contextlib.closing(connection):
                 connection.connect()
-                with _deadline(connection.sock, self._timeout_s):
+                with _deadline(connection.sock, TIMEOUT_S):
                     return self._get(connection)
         except TimeoutError:
-            detail = f"{self.address} did not finish its reply in {self._timeout_s:g} s. See the exporter's log."
+            detail = f"{self.address} did not finish its reply in {TIMEOUT_S:g} s. See the exporter's log."
             raise SourceError("stalled", detail) from None
         except ssl.SSLCertVerificationError as error:
             cause = f"The certificate of {self.address} is not trusted ({error.verify_message})."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import read_text
+from mltop.collectors.sysfs import read_fields
 
 _LINKS_PER_PATH = 40
 
@@ -37,11 +37,11 @@ class JobFiles:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        lines = (line.partition(":") for line in (read_text(f"/proc/{pid}/status") or "").split("\n"))
-        self.status = {name: value.split() for name, _, value in lines}
+        self.status = {name: value.split() for name, value in read_fields(f"/proc/{pid}/status", ":").items()}
         if not self.status.get("Uid"):
             raise ProcessLookupError(errno.ESRCH, "the process has exited")
         self.uid = int(self.status["Uid"][0])
+        self.own_pid = int(self.status.get("NSpid", [str(pid)])[-1])  # in its own PID namespace
         self._groups = frozenset(map(int, [self.status["Gid"][0], *self.status.get("Groups", ())]))
 
     @contextmanager
@@ -82,8 +82,6 @@ class JobFiles:
 
     def _resolve(self, path: str, handles: ExitStack) -> int:
         """Walks the path by hand: the kernel would follow an absolute link out of a container into our root."""
-        if "\0" in path or not _is_encodable(path):
-            raise OSError(errno.EINVAL, "not a file name")
         if not path.startswith("/"):
             path = os.path.join(self.own_path(os.readlink(f"/proc/{self.pid}/cwd")), path)
         trail = [_enter(handles, f"/proc/{self.pid}/root", os.O_DIRECTORY)]
@@ -108,14 +106,9 @@ class JobFiles:
 
 
 def _enter(handles: ExitStack, name: str, flags: int, folder: int | None = None) -> int:
-    handle = os.open(name, os.O_PATH | flags, dir_fd=folder)
+    try:
+        handle = os.open(name, os.O_PATH | flags, dir_fd=folder)
+    except ValueError:  # it has a NUL, or cannot be encoded
+        raise OSError(errno.EINVAL, "not a file name") from None
     handles.callback(os.close, handle)
     return handle
-
-
-def _is_encodable(path: str) -> bool:
-    try:
-        os.fsencode(path)
-    except UnicodeError:
-        return False
-    return True

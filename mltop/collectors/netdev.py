@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mltop.collectors.pci import PciTree, with_hardware
-from mltop.collectors.sysfs import list_names, read_int, read_text
+from mltop.collectors.sysfs import list_names, read_fields, read_int, read_text
 from mltop.model.link import Link
 from mltop.model.readings import LinkReading, SourceError
 from mltop.model.text import valid
@@ -93,13 +93,12 @@ def _identify(folder: Path) -> Link:
 
 
 def _virtual(folder: Path, entries: list[str], stacked: bool) -> str | None:
-    named = re.search(r"^DEVTYPE=(\w+)", read_text(folder / "uevent") or "", re.MULTILINE)
     if "parent" in entries:
         return "partition"
     if "device" in entries:
         return "representor" if _is_representor(folder) else None
-    if named:
-        return named[1]
+    if device_type := re.match(r"\w+", read_fields(folder / "uevent", "=").get("DEVTYPE", "")):
+        return device_type[0]
     if marks := [word for entry, word in (("bonding", "bond"), ("bridge", "bridge")) if entry in entries]:
         return marks[0]
     # The two ends of a pair can have the same index in their namespaces, but a veth always claims 10 Gb/s.

@@ -25,7 +25,8 @@ def connect(protocol: int) -> socket.socket:
 
 def ask(kernel: socket.socket, kind: int, question: bytes, *, dump: bool = True) -> Iterator[bytes]:
     """The body of each reply. Raises OSError."""
-    kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, _REQUEST | _DUMP * dump, 1, 0) + question)
+    flags = _REQUEST | _DUMP if dump else _REQUEST
+    kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, flags, 1, 0) + question)
     while True:
         for reply_kind, body in _replies(kernel.recv(_DATAGRAM_BYTES)):
             if reply_kind in (_ERROR, _DONE):

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from xml.etree import ElementTree
 
-from mltop.collectors.child_output import TooMuchOutput, read_output
+from mltop.collectors.child_output import TooMuchOutput, run_capped
 from mltop.model.readings import SourceError
 
 TIMEOUT_S = 15
@@ -46,11 +46,8 @@ def read_nvidia_smi() -> dict[str, Figures]:
     if program is None:
         raise SourceError("unavailable", "nvidia-smi is not on PATH, so there is nothing to compare with.")
     try:
-        child = subprocess.Popen(
-            [program, "-q", "-x"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
-        output, _ = read_output(child, _MOST_MIB * _MIB, TIMEOUT_S)
-        return parse_report(output)
+        child = run_capped([program, "-q", "-x"], _MOST_MIB * _MIB, TIMEOUT_S)
+        return parse_report(child.stdout)
     except OSError as error:
         raise SourceError("failed", f"nvidia-smi does not start: {error.strerror}.") from None
     except TooMuchOutput:

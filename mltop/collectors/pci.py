@@ -64,7 +64,7 @@ def _locate(device: Path) -> _Place | None:
         for step in os.path.realpath(device).split("/")
         if PCI_ADDRESS.fullmatch(step) or re.match(r"pci\w+:", step)
     )
-    return _Place(steps, read_int(device / "numa_node")) if steps[1:] else None
+    return _Place(steps, read_int(device / "numa_node")) if len(steps) > 1 else None
 
 
 def _path(start: _Place, end: _Place) -> GpuPath:

@@ -37,7 +37,7 @@ def relaunch_line(process: psutil.Process) -> str:
             before = ["srun"]
         # `mltop doctor` tries a child of its own, and a process may have overwritten its arguments with a title.
         words = launcher.cmdline()
-        if psutil.Process() not in process.parents() and words[1:] and _is_program(words[0], launcher):
+        if psutil.Process() not in process.parents() and len(words) > 1 and _is_program(words[0], launcher):
             command = _quoted(mask_command(_as_typed(words)))
     return valid(f"{shlex.join([*before, *_as_typed(own_command())])} run -- {command}")
 
@@ -66,7 +66,7 @@ def _is_program(word: str, process: psutil.Process) -> bool:
 def _as_typed(words: Sequence[str]) -> list[str]:
     """The kernel puts the interpreter before a script such as torchrun, and srun makes a program's path absolute."""
     folder = os.path.dirname(words[0])
-    if folder and words[1:] and os.path.dirname(words[1]) == folder:
+    if folder and len(words) > 1 and os.path.dirname(words[1]) == folder:
         words = words[1:]
     name = os.path.basename(words[0])
     return [name if shutil.which(name) == words[0] else words[0], *words[1:]]
@@ -76,4 +76,4 @@ def _quoted(words: Sequence[str]) -> str:
     """It ends early where it gets long, or where a line end in a script would be shown as a space."""
     quoted = [shlex.quote(word) for word in takewhile(str.isprintable, words)]
     count = sum(length <= _LONGEST for length in accumulate(len(word) + 1 for word in quoted))
-    return " ".join(quoted[:count] + ["..."] * (count < len(words)))
+    return " ".join(quoted if count == len(words) else [*quoted[:count], "..."])

@@ -1,7 +1,10 @@
 """Reading the kernel's small files. Any of them can be missing, fail to read, or hold text such as `N/A`."""
 
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
+
+MOST_THREADS = 1024
 
 
 def read_text(path: Path | str) -> str | None:
@@ -16,9 +19,20 @@ def read_int(path: Path | str) -> int | None:
     return parse_int(read_text(path))
 
 
+def read_fields(path: Path | str, separator: str) -> dict[str, str]:
+    """Return the values by name from a file with one `name<separator>value` on each line."""
+    lines = (line.partition(separator) for line in (read_text(path) or "").split("\n"))
+    return {name: value.strip() for name, _, value in lines}
+
+
 def parse_int(text: str | None) -> int | None:
     """A count or a measurement. Negative values are the kernel's way to say unknown."""
     return int(text) if text and text.isdecimal() and len(text) <= 20 else None
+
+
+def sum_if_known(counts: Collection[int | None]) -> int | None:
+    """Return the sum, or None if there are no counts or one of them is unknown."""
+    return sum(filter(None, counts)) if counts and None not in counts else None
 
 
 def list_names(folder: Path | str) -> list[str]:
@@ -28,3 +42,8 @@ def list_names(folder: Path | str) -> list[str]:
     except OSError:
         return []
     return sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))
+
+
+def read_thread_names(pid: int) -> Iterator[str]:
+    for tid in list_names(f"/proc/{pid}/task")[:MOST_THREADS]:
+        yield read_text(f"/proc/{pid}/task/{tid}/comm") or ""

@@ -29,9 +29,9 @@ def read(url):
     return DcgmCollector(url).read()
 
 
-def gap(url, **options):
+def gap(url):
     with pytest.raises(SourceError) as raised:
-        DcgmCollector(url, **options).read()
+        DcgmCollector(url).read()
     return raised.value.gap
 
 
@@ -204,9 +204,10 @@ def test_a_chunked_reply_is_read(exporter):
     assert read(exporter.url)[0].activity == ACTIVITY
 
 
-def test_an_endless_reply_is_refused_at_the_limit(exporter):
+def test_an_endless_reply_is_refused_at_the_limit(exporter, monkeypatch):
     exporter.raw = lambda: itertools.chain([OK, b"\r\n"], itertools.repeat(b"x" * 2**16))
-    assert "larger than 8 MiB" in gap(exporter.url, timeout_s=30).detail
+    monkeypatch.setattr("mltop.collectors.dcgm.TIMEOUT_S", 30)
+    assert "larger than 8 MiB" in gap(exporter.url).detail
 
 
 def test_a_reply_that_announces_too_much_is_not_read(exporter):
@@ -217,14 +218,15 @@ def test_a_reply_that_announces_too_much_is_not_read(exporter):
 @pytest.mark.parametrize(
     ("start", "drop"), [(b"", b""), (OK + b"Server: ", b"x"), (OK + b"\r\n", b"#")], ids=["silent", "headers", "body"]
 )
-def test_a_reply_that_trickles_is_given_up(exporter, start, drop):
+def test_a_reply_that_trickles_is_given_up(exporter, monkeypatch, start, drop):
     def trickle():
         yield start
         while not exporter.closing.wait(0.01):
             yield drop
 
     exporter.raw, started = trickle, time.monotonic()
-    assert gap(exporter.url, timeout_s=0.15).state == "stalled"
+    monkeypatch.setattr("mltop.collectors.dcgm.TIMEOUT_S", 0.15)
+    assert gap(exporter.url).state == "stalled"
     assert time.monotonic() - started < 5
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from mltop.collectors.amdgpu import gpu_metrics
 from mltop.collectors.amdgpu.gpu_metrics import Metrics
 from mltop.collectors.pci import PCI_ADDRESS
-from mltop.collectors.sysfs import list_names, parse_int, read_int, read_text
+from mltop.collectors.sysfs import list_names, parse_int, read_fields, read_int, read_text
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # of a `Gpu`
@@ -29,8 +29,7 @@ def find_cards(sysfs: Path) -> dict[str, Path]:
     """Folders by PCI address. Connectors and MI300's extra partitions are under `class/drm` too, but are not cards."""
     root, cards = f"{sysfs}/class/drm", {}
     for name in filter(re.compile(r"card\d+").fullmatch, list_names(root)):
-        lines = (read_text(f"{root}/{name}/device/uevent") or "").splitlines()
-        event = dict(line.partition("=")[::2] for line in lines)
+        event = read_fields(f"{root}/{name}/device/uevent", "=")
         address = event.get("PCI_SLOT_NAME", "")
         if event.get("DRIVER") == "amdgpu" and PCI_ADDRESS.fullmatch(address):
             cards[address] = Path(root, name, "device")

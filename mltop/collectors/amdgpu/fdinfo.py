@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import parse_int, read_text
+from mltop.collectors.sysfs import parse_int, read_fields, sum_if_known
 
 # The search for descriptors is spread over as many reads as it takes, and then rests. New processes go first.
 LINKS_PER_READ = 5000
@@ -116,17 +116,12 @@ class DrmClients:
         }
         self._holders.pop(pid, None)
         if descriptors:
-            status = re.search(r"(?m)^PPid:\s*(\d{1,10})$", read_text(f"{self._proc}/{pid}/status") or "")
-            self._holders[pid] = _Holder(
-                int(status[1]) if status else None, "/dev/kfd" in targets.values(), descriptors
-            )
+            parent = parse_int(read_fields(f"{self._proc}/{pid}/status", ":").get("PPid"))
+            self._holders[pid] = _Holder(parent, "/dev/kfd" in targets.values(), descriptors)
         return len(targets)
 
     def _read_fields(self, pid: int, descriptor: str) -> dict[str, str]:
-        pairs = (
-            line.partition(":") for line in (read_text(f"{self._proc}/{pid}/fdinfo/{descriptor}") or "").split("\n")
-        )
-        return {key: value.strip() for key, _, value in pairs}
+        return read_fields(f"{self._proc}/{pid}/fdinfo/{descriptor}", ":")
 
 
 def _client(fields: dict[str, str]) -> _Client | None:
@@ -161,13 +156,9 @@ def _use(pairs: list[tuple[_Sample | None, _Sample]], rocm: bool) -> Use:
             shares.update({engine: (ns - before.busy_ns[engine]) / elapsed_ns for engine, ns in now.busy_ns.items()})
     samples = [now for _, now in pairs]
     return Use(
-        vram_bytes=_sum([sample.vram_bytes for sample in samples]),
-        gtt_bytes=_sum([sample.gtt_bytes for sample in samples]),
+        vram_bytes=sum_if_known([sample.vram_bytes for sample in samples]),
+        gtt_bytes=sum_if_known([sample.gtt_bytes for sample in samples]),
         busy_pct=round(min(100.0 * max(shares.values()), 100.0), 1) if shares else None,
         worked=any(sample.worked for sample in samples),
         rocm=rocm,
     )
-
-
-def _sum(sizes: list[int | None]) -> int | None:
-    return None if None in sizes else sum(filter(None, sizes))

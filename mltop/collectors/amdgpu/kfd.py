@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import list_names, parse_int, read_int, read_text
+from mltop.collectors.sysfs import list_names, parse_int, read_fields, read_int, sum_if_known
 
 # Repartitioning an MI300 changes its nodes.
 TOPOLOGY_INTERVAL_S = 10
@@ -71,8 +71,8 @@ class Kfd:
         nodes: dict[str, tuple[Node, ...]] = {}
         for folder in (f"{self._root}/topology/nodes/{name}" for name in names):
             # These reads fail for a GPU outside the device cgroup.
-            pairs = (line.partition(" ") for line in (read_text(f"{folder}/properties") or "").splitlines())
-            facts = {key: number for key, _, text in pairs if (number := parse_int(text)) is not None}
+            fields = read_fields(f"{folder}/properties", " ")
+            facts = {key: number for key, text in fields.items() if (number := parse_int(text)) is not None}
             gpu_id = read_int(f"{folder}/gpu_id")
             if not gpu_id or not facts.get("simd_count") or "location_id" not in facts:
                 continue
@@ -90,7 +90,7 @@ class Kfd:
         for address, nodes in self._nodes.items():
             sizes = {node.gpu_id: read_int(f"{folder}/vram_{node.gpu_id}") for node in nodes}
             if used := {gpu_id: size for gpu_id, size in sizes.items() if size or gpu_id in queued}:
-                memory = None if None in used.values() else sum(filter(None, used.values()))
+                memory = sum_if_known(used.values())
                 yield address, Use(memory, tuple(f"{folder}/stats_{gpu_id}/cu_occupancy" for gpu_id in used))
 
 
@@ -106,10 +106,10 @@ class Occupancy:
         units = sum(filter(None, sizes)) if all(sizes) else 0
         shares = {}
         for pid, use in compute.uses.items():
-            counts = [read_int(file) for file in use.occupancy_files]
-            if units and None not in counts:
+            busy_units = sum_if_known([read_int(file) for file in use.occupancy_files])
+            if units and busy_units is not None:
                 samples = self._samples[pid]
-                samples.append((now, min(100 * sum(filter(None, counts)) / units, 100)))
+                samples.append((now, min(100 * busy_units / units, 100)))
                 while now - samples[0][0] >= OCCUPANCY_WINDOW_S:
                     samples.popleft()
                 shares[pid] = fmean(share for _, share in samples)

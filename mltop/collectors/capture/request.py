@@ -93,7 +93,7 @@ class Request:
         raise SourceError("stalled", self._hung(self._answer_s, "Nothing was started."))
 
     def _expect(
-        self, wanted: str, timeout_s: float, silence: str, meanwhile: Callable[[], object] = bool
+        self, wanted: str, timeout_s: float, silence: str, meanwhile: Callable[[], None] = lambda: None
     ) -> tuple[str, list[BinaryIO]]:
         until = time.monotonic() + timeout_s
         while time.monotonic() < until and not self._cancelled.is_set():
@@ -141,7 +141,7 @@ class Request:
 def _listening(pid: int) -> Iterator[socket.socket]:
     """In a folder of the job's, since it may have its own mounts and its own network."""
     files = JobFiles(pid)
-    name = socket_name(os.stat(f"/proc/{pid}/ns/pid").st_ino, int(files.status.get("NSpid", [str(pid)])[-1]))
+    name = socket_name(os.stat(f"/proc/{pid}/ns/pid").st_ino, files.own_pid)
     problems = []
     for folder in FOLDERS:
         with contextlib.ExitStack() as cleanup:

@@ -45,8 +45,8 @@ class InspectorFiles:
         silent = settings.number("NCCL_INSPECTOR_OTEL_EXPORT") or not settings.number(
             "NCCL_INSPECTOR_DUMP_THREAD_ENABLE", 1
         )
-        detail = _ENABLE if not enabled else _NO_THREAD if silent else _TEARDOWN if interval_us < 0 else _NO_FILE
-        self._idle = InspectorReading(detail=detail)
+        detail = _NO_THREAD if silent else _TEARDOWN if interval_us < 0 else _NO_FILE
+        self._idle = InspectorReading(detail=detail if enabled else _ENABLE)
 
         # The plugin keeps its files open, which also finds those of a program that set the variables itself.
         held = list(held_by(files.pid))

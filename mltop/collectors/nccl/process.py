@@ -13,7 +13,7 @@ from mltop.collectors.nccl.inspector import InspectorFiles
 from mltop.collectors.nccl.library import Mappings, Versions, read_mappings
 from mltop.collectors.nccl.log import DebugLog
 from mltop.collectors.nccl.settings import Settings, read_settings, shown
-from mltop.collectors.sysfs import list_names, read_text
+from mltop.collectors.sysfs import read_thread_names
 from mltop.model.nccl import InspectorReading, Nccl, NcclReading
 from mltop.model.process import ProcessKey
 
@@ -21,7 +21,6 @@ FILES_EVERY_S = 2.0
 # A young process may still be loading its libraries. An old one seldom does, but a notebook can.
 _LONGEST_PAUSE_S = 20
 _TORCH_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
-_MOST_THREADS = 1024
 
 
 class NcclProcess:
@@ -88,11 +87,10 @@ class _User:
     def __init__(self, files: JobFiles, started: float, versions: Versions) -> None:
         self._files, self._started, self._versions = files, started, versions
         self._settings = read_settings(files, started)
-        self._own_pid = int(files.status["NSpid"][-1]) if "NSpid" in files.status else files.pid
         self._namespace = os.stat(f"/proc/{files.pid}/ns/net").st_ino
         hosts = _host_names(files, self._settings)
-        self.log = DebugLog(self._own_pid, hosts, started)
-        self._inspector = InspectorFiles(self._own_pid, hosts[0], started)
+        self.log = DebugLog(files.own_pid, hosts, started)
+        self._inspector = InspectorFiles(files.own_pid, hosts[0], started)
         self._has_thread = False
         self._nccl: Nccl | None = None
         self._logged: dict[str, str] | None = None
@@ -102,9 +100,7 @@ class _User:
         self.log.locate(files, self._settings)
         self._inspector.locate(files, self._settings, gpu_uuids, loaded=mappings.inspector)
         if mappings.frameworks and not (mappings.libraries or self._nccl):
-            folder = f"/proc/{files.pid}/task"
-            names = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:_MOST_THREADS])
-            self._has_thread = any(name in _TORCH_THREADS for name in names)
+            self._has_thread = any(name in _TORCH_THREADS for name in read_thread_names(files.pid))
 
     def read(self, mappings: Mappings) -> NcclReading | None:
         self.log.read(self._files)
@@ -121,7 +117,7 @@ class _User:
             log=self.log.facts,
             log_detail=self.log.detail,
             inspector=self._inspector.read(self._files),
-            own_pid=self._own_pid,
+            own_pid=self._files.own_pid,
             local_rank=self._settings.local_rank,
             network_namespace=self._namespace,
         )

@@ -42,9 +42,9 @@ class RasTarget(NamedTuple):
     @property
     def port(self) -> int:
         """Only the port is taken from the job's settings. The address is that of the job's own socket."""
-        address = (self.members[0][1].nccl.settings or {}).get("NCCL_RAS_ADDR")
-        found = re.search(r":(\d{1,5})\s*$", address or "", re.ASCII)
-        return int(found[1]) if found else 0 if address else DEFAULT_PORT
+        address = (self.members[0][1].nccl.settings or {}).get("NCCL_RAS_ADDR") or f":{DEFAULT_PORT}"
+        found = re.search(r":(\d{1,5})\s*$", address, re.ASCII)
+        return int(found[1]) if found else 0
 
 
 def check_askable(target: RasTarget) -> None:

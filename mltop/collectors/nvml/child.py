@@ -8,7 +8,6 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Callable
 
 import msgspec
 
@@ -50,7 +49,7 @@ class _Server:
         self._inboxes: list[queue.SimpleQueue[None]] = []
 
     def serve(self) -> None:
-        _spawn(self._start)
+        threading.Thread(target=self._start, daemon=True).start()
         for line in sys.stdin.buffer:
             request = msgspec.json.decode(line, type=Request)
             calls.avoid(request.avoid)
@@ -66,7 +65,7 @@ class _Server:
             os._exit(0)
         self._inboxes = [queue.SimpleQueue() for _ in range(gpu_count)]
         for index in range(gpu_count):
-            _spawn(self._watch, index)
+            threading.Thread(target=self._watch, args=(index,), daemon=True).start()
         self._send(Started(gpu_count))
 
     def _watch(self, index: int) -> None:
@@ -80,10 +79,6 @@ class _Server:
         with self._sending:
             self._replies.write(line)
             self._replies.flush()
-
-
-def _spawn(target: Callable[..., None], *args: object) -> None:
-    threading.Thread(target=target, args=args, daemon=True).start()
 
 
 def main(reply_fd: int) -> None:

@@ -9,6 +9,7 @@ from mltop.model.readings import Gap
 
 _FIRST_AVOIDANCE_S = 5.0
 _AVOIDANCE_GROWTH = 12
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 class Crashes:
@@ -18,7 +19,7 @@ class Crashes:
 
     def record(self, status: int | None, stderr: bytes, now: float) -> Gap:
         text = stderr.decode(errors="replace")
-        killer = _signal_name(-status) if status is not None and status < 0 else None
+        killer = _SIGNAL_NAMES.get(-status, f"signal {-status}") if status is not None and status < 0 else None
         if found := re.search(rf" in {CALL_FRAME}(\S+)\n", text):
             call = found[1]
             # A crash can be a passing fault, so the call gets more chances, ever further apart.
@@ -33,10 +34,3 @@ class Crashes:
 
     def calls_to_avoid(self, now: float) -> frozenset[str]:
         return frozenset(call for call, until in self._avoid_until.items() if now < until)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -82,11 +82,9 @@ class _Session:
         self.probe = Probe()
         self.constants: Fields = {}
         self._constants_known: set[str] = set()
-        self._settled, self._health, self._pcie = (
-            _Polled(figures.SETTLED_SENSORS, _SETTLED_PERIOD_S),
-            _Polled(figures.HEALTH, _HEALTH_PERIOD_S),
-            _Polled({"PCIe traffic": traffic.pcie}, _PCIE_PERIOD_S),
-        )
+        self._settled = _Polled(figures.SETTLED_SENSORS, _SETTLED_PERIOD_S)
+        self._health = _Polled(figures.HEALTH, _HEALTH_PERIOD_S)
+        self._pcie = _Polled({"PCIe traffic": traffic.pcie}, _PCIE_PERIOD_S)
         self._constants_cadence = Cadence(_HEALTH_PERIOD_S)
         self._mig_cadence = Cadence(_MIG_PERIOD_S)
         self._mig_enabled: bool | None = None

@@ -1,5 +1,6 @@
 """GPU performance monitoring: activity and traffic between two samples, on Hopper and later."""
 
+import contextlib
 import ctypes
 import math
 import re
@@ -64,10 +65,8 @@ class Sampler:
 
     def close(self) -> None:
         while self._samples:
-            try:
+            with contextlib.suppress(CallError):
                 call("nvmlGpmSampleFree", self._samples.pop())
-            except CallError:
-                continue
 
     def _between(self, older: Handle, newer: Handle) -> Fields:
         request = pynvml.c_nvmlGpmMetricsGet_t(version=1, numMetrics=len(self._metrics), sample1=older, sample2=newer)

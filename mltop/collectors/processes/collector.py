@@ -24,6 +24,8 @@ from mltop.model.units import ranges
 # NVIDIA's driver starts the first for each CUDA context, and PyTorch the second for each NCCL or RCCL process group.
 _CUDA_THREAD, _NCCL_THREAD = "cuda-EvtHandlr", "pt_nccl_watchdg"
 
+_cached_ranges = functools.lru_cache(maxsize=256)(ranges)
+
 
 class ProcessCollector:
     def __init__(
@@ -57,7 +59,7 @@ class ProcessCollector:
         children: defaultdict[int, list[int]] = defaultdict(list)
         for pid, known in self._known.items():
             children[known.ppid].append(pid)
-        ml_pids = {pid for pid, known in self._known.items() if known.framework or pid in gpu_pids}
+        ml_pids = {pid for pid, known in self._known.items() if known.frameworks or pid in gpu_pids}
         pids = ml_pids | {self._known[pid].ppid for pid in ml_pids} | set(asked_pids)
         pids.update(self._fellow_ranks(ml_pids, children))
         if asked_pids:
@@ -131,7 +133,7 @@ class ProcessCollector:
                 process,
                 ppid=known.ppid,
                 state=stat.state,
-                allowed_cpus=_as_ranges(cpus) if cpus else None,
+                allowed_cpus=_cached_ranges(cpus) if cpus else None,
                 allowed_cpu_count=len(cpus) or None,
                 cpu_limit_cores=limits.cpu_cores,
                 rss_bytes=rss_bytes,
@@ -166,7 +168,8 @@ class ProcessCollector:
             lineage, above = {}, parent
             # Parents are read at different times, so reused PIDs can form a loop.
             while above in self._known and above not in lineage:
-                lineage[above] = above = self._known[above].ppid
+                lineage[above] = self._known[above].ppid
+                above = lineage[above]
             self._lineages[parent] = tuple(lineage)
         return self._lineages[parent]
 
@@ -176,8 +179,3 @@ def _read_allowed_cpus(pid: int) -> frozenset[int]:
         return frozenset(os.sched_getaffinity(pid))
     except OSError:
         return frozenset()
-
-
-@functools.lru_cache(maxsize=256)
-def _as_ranges(cpus: frozenset[int]) -> str:
-    return ranges(cpus)

@@ -1,6 +1,7 @@
 """The CPU time of everything below a process. What lives too briefly to be seen shows in its parent's reaped time."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 from mltop.collectors.processes.stat import Stat, read_stat
 
@@ -17,10 +18,11 @@ class Descendants:
         order = list(times)
         for pid in order:
             for child in children.get(pid, ()):
-                if child not in times and (found := already_read.get(child) or _read_times(child)):
-                    times[child] = found
-                    if found.ppid == pid:  # or else the PID has passed to another process
-                        order.append(child)
+                if child not in times:
+                    with suppress(OSError):  # it has just ended
+                        times[child] = already_read.get(child) or read_stat(f"/proc/{child}")
+                        if times[child].ppid == pid:  # or else the PID has passed to another process
+                            order.append(child)
 
         below = dict.fromkeys(order, 0.0)
         for pid in order:
@@ -33,10 +35,3 @@ class Descendants:
         before, self._previous = self._previous, {pid: round(below[pid], 2) for pid in roots}
         # A child that is reaped between two reads is in neither. Counted from such a dip, its whole life would be news.
         return {pid: total_s for pid, total_s in self._previous.items() if total_s >= before.get(pid, 0)}
-
-
-def _read_times(pid: int) -> Stat | None:
-    try:
-        return read_stat(f"/proc/{pid}")
-    except OSError:
-        return None

@@ -25,17 +25,11 @@ class GpuPidCheck:
         self._has_devices = any(map(os.path.exists, _CONTROL_NODES))
 
     def accepts(self, known: TrackedProcess) -> bool:
-        if known.holds_gpu:
+        # Without devices, no process can be expected to hold one, so the driver's list is all there is.
+        if known.holds_gpu or not self._has_devices:
             return True
-        if not self._has_devices:
-            return True  # no process can be expected to hold a device, so the driver's word is all there is
-        holds = self._look(known)
-        return self._on_host if holds is None else holds
-
-    def _look(self, known: TrackedProcess) -> bool | None:
-        """Whether it has a GPU device open. None for another user's process."""
         try:
             known.holds_gpu = any(target.startswith(_DEVICES) for _, target in held_by(known.pid))
-        except OSError:
-            return None
+        except OSError:  # another user's process
+            return self._on_host
         return known.holds_gpu

@@ -1,11 +1,10 @@
 """What /proc tells of a process's threads. None of it needs the right to attach."""
 
 from mltop.collectors.processes.stat import read_cpu_wait_s, read_stat
-from mltop.collectors.sysfs import list_names, read_text
+from mltop.collectors.sysfs import MOST_THREADS, list_names, read_text
 from mltop.model.process import OsThread
 from mltop.model.readings import ThreadReading
 
-MOST_THREADS = 1024
 _HARDLY_RUN_S = 0.1  # most of a rank's threads only ever sleep, and are not worth a second read
 
 

@@ -11,8 +11,7 @@ import psutil
 
 from mltop.collectors.processes.cgroups import parse_owner
 from mltop.collectors.processes.stat import TICKS_PER_S, Stat, read_small, read_stat
-from mltop.collectors.processes.threads import MOST_THREADS
-from mltop.collectors.sysfs import list_names, read_text
+from mltop.collectors.sysfs import read_text, read_thread_names
 from mltop.model.process import Process
 from mltop.model.secrets import mask_command
 from mltop.model.text import valid
@@ -56,10 +55,6 @@ class TrackedProcess:
         self.read()
         return handle
 
-    @property
-    def framework(self) -> str | None:
-        return self.frameworks[0] if self.frameworks else None
-
     def read(self) -> Stat:
         if (stat := read_stat(self.folder)).started_ticks != self._started_ticks:
             raise ProcessLookupError
@@ -82,7 +77,7 @@ class TrackedProcess:
             return
         if (program := self._identify_program()) != self._program:
             self._thread_counts.clear()
-        settled = self.framework and age_s > _STARTUP_S and program == self._program
+        settled = self.frameworks and age_s > _STARTUP_S and program == self._program
         if stat.mapped_bytes != self._mapped_bytes and not settled:
             self._mapped_bytes, self._program = stat.mapped_bytes, program
             self._search_maps(libraries, stat.name)
@@ -106,24 +101,28 @@ class TrackedProcess:
                 name=valid(self.handle.name()),
                 command=_limited(self.handle.cmdline()),
                 owner=parse_owner(self.cgroups),
-                framework=self.framework,
+                framework=self.frameworks[0] if self.frameworks else None,
                 loaded_frameworks=self.frameworks,
             )
         return self._description
 
     def environment(self, variables: Collection[str]) -> dict[str, str]:
         if self._environment is None:
-            self._environment = self._read_environment(variables)
+            try:
+                environment = self.handle.environ()
+            except psutil.AccessDenied:
+                environment = {}
+            self._environment = {
+                name: valid(value[:VALUE_LIMIT]) for name, value in environment.items() if name in variables
+            }
         return self._environment
 
     def count_threads(self, names: Collection[str]) -> Counter[str]:
         """Returns the most threads of each of these names that an ML process has had at once."""
-        folder = f"{self.folder}/task"
         # The link count follows the number of threads, and costs far less than their names.
-        if self.frameworks and (count := os.stat(folder).st_nlink) != self._searched_threads:
+        if self.frameworks and (count := os.stat(f"{self.folder}/task").st_nlink) != self._searched_threads:
             self._searched_threads = count
-            found = (read_text(f"{folder}/{tid}/comm") for tid in list_names(folder)[:MOST_THREADS])
-            self._thread_counts |= Counter(name for name in found if name and name in names)
+            self._thread_counts |= Counter(name for name in read_thread_names(self.pid) if name in names)
         return self._thread_counts
 
     def _identify_program(self) -> str | None:
@@ -143,13 +142,6 @@ class TrackedProcess:
         found = (framework for library, framework in libraries.items() if f"/{library}".encode() in maps)
         self.frameworks = tuple(dict.fromkeys(found))
         self.python = b"/libpython" in maps or b"/bin/python" in maps or b".cpython-" in maps
-
-    def _read_environment(self, variables: Collection[str]) -> dict[str, str]:
-        try:
-            environment = self.handle.environ()
-        except psutil.AccessDenied:
-            return {}
-        return {name: valid(value[:VALUE_LIMIT]) for name, value in environment.items() if name in variables}
 
 
 def _limited(arguments: list[str]) -> tuple[str, ...]:

@@ -84,7 +84,8 @@ class _Port:
         self._meter = choose_meter(self._folder, next(interfaces, None))
         # A virtual function repeats the physical port's error counters, which then show there alone.
         repeats = bool(list_names(self._folder.parents[1] / "device/physfn/infiniband"))
-        self._health = [open_group(self._folder, name) for name in ("counters", "hw_counters")[repeats:]]
+        names = ("hw_counters",) if repeats else ("counters", "hw_counters")
+        self._health = [open_group(self._folder, name) for name in names]
 
     def _read_health(self) -> dict[str, int] | None:
         failing = self._meter.group.folder if self._meter.group and self._meter.group.failing else None

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mltop.collectors.rdma.counters import CounterGroup, open_group
-from mltop.collectors.sysfs import read_int
+from mltop.collectors.sysfs import read_int, sum_if_known
 
 
 class Traffic(NamedTuple):
@@ -41,9 +41,7 @@ class Meter:
     """For a port without byte counters."""
 
     estimated = False
-
-    def __init__(self, group: CounterGroup | None = None) -> None:
-        self.group = group
+    group: CounterGroup | None = None
 
     def read(self) -> Traffic:
         return _HIDDEN
@@ -53,7 +51,7 @@ class _ByteMeter(Meter):
     group: CounterGroup
 
     def __init__(self, group: CounterGroup, counters: _ByteCounters) -> None:
-        super().__init__(group)
+        self.group = group
         self._counters = counters
 
     def read(self) -> Traffic:
@@ -64,8 +62,8 @@ class _ByteMeter(Meter):
         stuck = {name for name, value in values.items() if narrow and value == _SATURATED_32_BITS}
 
         def total(names: tuple[str, ...]) -> int | None:
-            counts = [values[name] for name in names if name in values and name not in stuck]
-            return sum(filter(None, counts)) * counters.scale if counts and None not in counts else None
+            count = sum_if_known([values[name] for name in names if name in values and name not in stuck])
+            return None if count is None else count * counters.scale
 
         tx, rx = total(counters.tx), total(counters.rx)
         if stuck:
@@ -82,7 +80,7 @@ class _SoftMeter(Meter):
     group: CounterGroup
 
     def __init__(self, group: CounterGroup, interface: Path) -> None:
-        super().__init__(group)
+        self.group = group
         self._statistics = interface / "statistics"
         self._before = dict.fromkeys(_SOFT_PACKETS, (0, 0, 0))
         self._totals = dict.fromkeys(_SOFT_PACKETS, 0)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mltop.collectors.descriptors import read_descriptors
 from mltop.collectors.rdma import nldev
-from mltop.collectors.sysfs import list_names, read_text
+from mltop.collectors.sysfs import list_names, parse_int, read_fields, read_text
 from mltop.model.link import LinkUser
 from mltop.model.readings import Holders, SourceError
 
@@ -78,8 +78,7 @@ def _process(thread_id: int | None) -> LinkUser:
     """The kernel names the thread that asked, which in NCCL is not the main one."""
     if thread_id is None:
         return LinkUser()
-    group = re.search(r"^Tgid:\s*(\d+)", read_text(f"/proc/{thread_id}/status") or "", re.MULTILINE)
-    pid = int(group[1]) if group else thread_id
+    pid = parse_int(read_fields(f"/proc/{thread_id}/status", ":").get("Tgid")) or thread_id
     return LinkUser(pid=pid, name=read_text(f"/proc/{pid}/comm"))
 
 

@@ -31,9 +31,10 @@ _DECODER = msgspec.json.Decoder(list[_Event])
 def parse_window(output: bytes, process: ProcessKey, started_at: float) -> StackWindow | None:
     """None if py-spy wrote no trace. Its timestamps count from its own start, `started_at`."""
     trace = next((line for line in output.split(b"\n") if line.startswith(b"[")), None)
-    *_, summary = None, *SUMMARY.finditer(output[-400:])  # the last, since a name in the trace can look like it
-    if trace is None or summary is None:
+    summaries = list(SUMMARY.finditer(output[-400:]))
+    if trace is None or not summaries:
         return None
+    summary = summaries[-1]  # a name in the trace can look like one
     events: defaultdict[int, list[_Event]] = defaultdict(list)
     for event in _DECODER.decode(trace):
         if event.ph in ("B", "E"):

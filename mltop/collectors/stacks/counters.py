@@ -18,13 +18,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mltop.collectors.stacks.pyspy import find_pyspy
+from mltop.collectors.stacks.pyspy import PySpyProcess, find_pyspy
 from mltop.model.process import ProcessKey
 from mltop.model.readings import CounterDump, LocalCounter, SourceError
 
 # The names to read in a frame, given its file and function.
 Names = Callable[[str, str], Collection[str]]
 
+_OPTIONS = ("--json", "--locals", "--nonblocking", "--full-filenames")
 _OUTPUT_LIMIT_BYTES = 8 * 2**20
 _TIMEOUT_S = 5
 _FIRST_WAIT_S, _LAST_WAIT_S = 0.45, 1.5
@@ -75,7 +76,7 @@ class CounterReader:
         self._schedules: dict[ProcessKey, _Schedule] = {}
         self._cores = 0.0
         self._dumps: list[CounterDump] = []
-        self._child: int | None = None
+        self._child: PySpyProcess | None = None
         self._started = self._stopping = False
 
     def read(self, targets: Sequence[ProcessKey], cores: float) -> tuple[CounterDump, ...]:
@@ -95,7 +96,7 @@ class CounterReader:
             self._stopping = True
             self._changed.notify_all()
             if self._child:
-                os.kill(self._child, signal.SIGKILL)
+                self._child.send_signal(signal.SIGKILL)
 
     def _run(self) -> None:
         rested_at = -math.inf
@@ -125,24 +126,12 @@ class CounterReader:
         with self._changed:
             if self._stopping:
                 return b"", time.monotonic(), 0
-            child = subprocess.Popen(
-                [find_pyspy(), "dump", f"--pid={pid}", "--json", "--locals", "--nonblocking", "--full-filenames"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={},
-                start_new_session=True,
-            )
-            self._child = child.pid
-        assert child.stdout
-        with child.stdout as pipe:
-            output, read_at = _read_all(pipe.fileno())
-        with self._changed:
-            self._child = None
-        os.kill(child.pid, signal.SIGKILL)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        return output, read_at, usage.ru_utime + usage.ru_stime
+            child = self._child = PySpyProcess([find_pyspy(), "dump", f"--pid={pid}", *_OPTIONS], subprocess.DEVNULL)
+        with child.stdout:
+            output, read_at = _read_all(child.stdout.fileno())
+        child.send_signal(signal.SIGKILL)
+        child.wait()
+        return output, read_at, child.cpu_s
 
 
 def _read_all(pipe: int) -> tuple[bytes, float]:

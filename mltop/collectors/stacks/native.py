@@ -122,11 +122,11 @@ def _check_target(pid: int) -> None:
     if (tracer := status.get("TracerPid", "0")) != "0":
         raise SourceError("unavailable", f"PID {tracer}, a debugger or profiler, is attached to it. End that first.")
     # py-spy looks for the threads under the ids that they have inside.
-    if inner := status.get("NSpid", "").split()[1:]:
+    if len(pids := status.get("NSpid", "").split()) > 1:
         raise SourceError(
             "unavailable",
             "It is in another PID namespace, where native stacks cannot be read from outside. "
-            f"Run this inside its container (docker exec, kubectl exec): mltop --pid {inner[-1]} --native",
+            f"Run this inside its container (docker exec, kubectl exec): mltop --pid {pids[-1]} --native",
         )
 
 

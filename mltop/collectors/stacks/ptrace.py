@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from mltop.collectors.relaunch import own_command, relaunch_line, was_started_by_run
-from mltop.collectors.sysfs import read_int, read_text
+from mltop.collectors.sysfs import read_fields, read_int
 from mltop.model.readings import Gap
 from mltop.model.text import valid
 
@@ -28,7 +28,7 @@ class Rights(NamedTuple):
 
 
 def read_rights() -> Rights:
-    status = dict(line.split(":", 1) for line in (read_text("/proc/self/status") or "").split("\n") if ":" in line)
+    status = read_fields("/proc/self/status", ":")
     effective, bounding = (int(status.get(name, "0"), 16) & _CAP_SYS_PTRACE != 0 for name in ("CapEff", "CapBnd"))
     return Rights(os.geteuid(), read_int("/proc/sys/kernel/yama/ptrace_scope") or 0, effective, bounding)
 

@@ -56,27 +56,50 @@ def explain_failure(pid: int, output: str, status: int) -> Gap | None:
     return Gap("failed", f"py-spy failed on PID {pid}: {reason.rstrip('.')}. A newer py-spy may support it.")
 
 
-class PySpyRun:
-    def __init__(self, program: str, process: ProcessKey, rate_hz: int, window_s: float) -> None:
-        self._target = process
-        self._output = b""
+class PySpyProcess:
+    """A py-spy child whose CPU time is measured. Popen's own `wait` and `kill` would reap it, and lose that time."""
+
+    def __init__(self, command: list[str], stderr: int) -> None:
         self._reaping = threading.Lock()
         self.cpu_s = 0.0
-        self.started_at = time.monotonic()
-        limits = (f"--pid={process[0]}", f"--rate={rate_hz}", f"--duration={math.ceil(window_s) + _ORPHAN_S}")
         self._child = subprocess.Popen(
-            [program, "record", *limits, *_OPTIONS, "--type-check"],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=stderr,
             env={},
             start_new_session=True,  # keys such as Ctrl-Z must not reach it
         )
-        self._pipe = cast(IO[bytes], self._child.stdout)
+        self.stdout = cast(IO[bytes], self._child.stdout)
+
+    def send_signal(self, number: signal.Signals) -> None:
+        with self._reaping:
+            if self._child.returncode is None:
+                os.kill(self._child.pid, number)
+
+    def wait(self) -> int:
+        """Return the exit status, and set `cpu_s`."""
+        os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOWAIT)
+        with self._reaping:
+            _, status, usage = os.wait4(self._child.pid, 0)
+            self._child.returncode = os.waitstatus_to_exitcode(status)
+        self.cpu_s = usage.ru_utime + usage.ru_stime
+        return self._child.returncode
+
+
+class PySpyRun(PySpyProcess):
+    """One `py-spy record`, which samples one process for one window."""
+
+    def __init__(self, program: str, process: ProcessKey, rate_hz: int, window_s: float) -> None:
+        self._target = process
+        self._output = b""
+        self._started_at = time.monotonic()
+        limits = (f"--pid={process[0]}", f"--rate={rate_hz}", f"--duration={math.ceil(window_s) + _ORPHAN_S}")
+        super().__init__([program, "record", *limits, *_OPTIONS, "--type-check"], subprocess.STDOUT)
 
     def wait_until_sampling(self) -> bool:
         """False if py-spy gave up instead."""
-        while line := self._pipe.readline(OUTPUT_LIMIT_BYTES - len(self._output)):
+        while line := self.stdout.readline(OUTPUT_LIMIT_BYTES - len(self._output)):
             if b"Sampling process" in line:
                 return True
             self._output += line
@@ -84,25 +107,15 @@ class PySpyRun:
 
     def finish(self) -> StackWindow | Gap | None:
         """Ends the window. None where there is nothing to tell, as when the process has exited."""
-        self.send(signal.SIGINT)  # any other signal loses the samples
-        with self._pipe:
-            self._output += self._pipe.read(OUTPUT_LIMIT_BYTES)
+        self.send_signal(signal.SIGINT)  # any other signal loses the samples
+        with self.stdout:
+            self._output += self.stdout.read(OUTPUT_LIMIT_BYTES)
         if too_large := len(self._output) >= OUTPUT_LIMIT_BYTES:
-            self.send(signal.SIGKILL)
-        os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOWAIT)
-        with self._reaping:
-            _, status, usage = os.wait4(self._child.pid, 0)
-            self._child.returncode = os.waitstatus_to_exitcode(status)
-        self.cpu_s = usage.ru_utime + usage.ru_stime
+            self.send_signal(signal.SIGKILL)
+        status = self.wait()
         if too_large:
             return Gap(
                 "failed", f"Its stacks fill over {OUTPUT_LIMIT_BYTES >> 20} MiB a window. Lower --sample-budget."
             )
-        window = parse_window(self._output, self._target, self.started_at)
-        return window or explain_failure(self._target[0], self._output.decode(errors="replace"), self._child.returncode)
-
-    def send(self, number: signal.Signals) -> None:
-        # Popen's own method would reap the child, and with it the CPU time that it used.
-        with self._reaping:
-            if self._child.returncode is None:
-                os.kill(self._child.pid, number)
+        window = parse_window(self._output, self._target, self._started_at)
+        return window or explain_failure(self._target[0], self._output.decode(errors="replace"), status)

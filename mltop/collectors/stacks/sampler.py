@@ -91,7 +91,7 @@ class StackSampler:
             self._stopping = True
             self._changed.notify_all()
             for run in self._runs:
-                run.send(signal.SIGKILL)
+                run.send_signal(signal.SIGKILL)
 
     def _follow(self, target: Target) -> _Followed:
         followed = self._followed.get(target.key) or _Followed(

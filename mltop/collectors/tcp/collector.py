@@ -28,7 +28,7 @@ class TcpCollector:
         readings: dict[ProcessKey, ConnectionReading] = {}
         members: defaultdict[int, list[ProcessKey]] = defaultdict(list)
         # Forked workers inherit their parent's sockets, so a socket goes to its oldest holder.
-        for key in sorted(processes, key=lambda key: key[::-1]):
+        for key in sorted(processes, key=lambda key: (key[1], key[0])):  # by start time, then PID
             try:
                 members[os.stat(f"/proc/{key[0]}/ns/net").st_ino].append(key)
             except PermissionError:

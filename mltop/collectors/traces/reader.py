@@ -31,7 +31,7 @@ def read_trace(file: BinaryIO) -> Trace:
     if _XPLANE.match(start):
         with contextlib.suppress(OSError, ValueError):  # a pipe cannot be mapped
             return read_xplane(_mapped(file.fileno()))
-    chunks = _limited(_unpacked(_Resumed(start, file)) if start.startswith(b"\x1f\x8b") else _plain(start, file))
+    chunks = _read_chunks(_Resumed(start, file), gzipped=start.startswith(b"\x1f\x8b"))
     start = next(chunks, b"")
     chunks = chain([start], chunks)
     return read_xplane(_spooled(chunks)) if _XPLANE.match(start) else read_kineto(chunks)
@@ -51,29 +51,20 @@ class _Resumed:
         return part
 
 
-def _plain(start: bytes, file: BinaryIO) -> Iterator[bytes]:
-    return chain([start], iter(lambda: file.read(_CHUNK), b""))
-
-
-def _unpacked(packed: _Resumed) -> Iterator[bytes]:
+def _read_chunks(file: _Resumed, *, gzipped: bool) -> Iterator[bytes]:
+    content = gzip.GzipFile(fileobj=file, mode="rb") if gzipped else file  # type: ignore[call-overload]
     size = 0
     try:
-        with gzip.GzipFile(fileobj=packed, mode="rb") as file:  # type: ignore[call-overload]
-            while chunk := file.read(_CHUNK):
-                if (size := size + len(chunk)) > max(_ANY_PACKING_BYTES, _MOST_PACKED * packed.read_bytes):
-                    raise TraceError(f"unpacks to over {_MOST_PACKED} times its size, which no profiler's trace does.")
-                yield chunk
+        while chunk := content.read(_CHUNK):
+            size += len(chunk)
+            if size > max(_ANY_PACKING_BYTES, _MOST_PACKED * file.read_bytes):
+                raise TraceError(f"unpacks to over {_MOST_PACKED} times its size, which no profiler's trace does.")
+            _check_size(size)
+            yield chunk
     except EOFError:
         raise TraceError.truncated() from None
     except (gzip.BadGzipFile, zlib.error):
         raise TraceError("is damaged: it cannot be unpacked.") from None
-
-
-def _limited(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    size = 0
-    for chunk in chunks:
-        _check_size(size := size + len(chunk))
-        yield chunk
 
 
 def _check_size(size: int) -> None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mltop.collectors.child_output import TooMuchOutput, read_output
+from mltop.collectors.child_output import TooMuchOutput, run_capped
 from mltop.collectors.sysfs import parse_int
 from mltop.feeds.cluster.host_list import read_hosts
 from mltop.feeds.cluster.transports import SSH, Transport
@@ -95,14 +95,8 @@ def _ask(name: str) -> list[_Row]:
 def _run(program: str, *arguments: str) -> str:
     """Returns the output of one of Slurm's programs. A job that Slurm does not know is no error."""
     try:
-        child = subprocess.Popen(
-            [program, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=_environment(),
-        )
-        output, errors = (each.decode(errors="replace") for each in read_output(child, _MOST_MIB << 20, _ASKING_S))
+        child = run_capped([program, *arguments], _MOST_MIB << 20, _ASKING_S, _environment())
+        output, errors = child.stdout.decode(errors="replace"), child.stderr.decode(errors="replace")
     except OSError as error:
         raise FeedError(f"--slurm needs {program}, which cannot be run here: {error.strerror}") from None
     except TooMuchOutput:

@@ -32,7 +32,8 @@ class Growth:
 
 def give_back() -> None:
     """glibc would keep the events' blocks, and the holes between them."""
-    getattr(_libc, "malloc_trim", bool)(0)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def _in_use() -> int:

@@ -104,7 +104,7 @@ class PyTorch(Profiler):
             finally:
                 self._profile.entered = False
                 self._result = self._torch.autograd._disable_profiler()
-                getattr(self._module, "_run_on_profiler_stop", bool)()
+                getattr(self._module, "_run_on_profiler_stop", lambda: None)()
 
     def write(self, folder: str) -> str:
         self._result.save(path := os.path.join(folder, "trace.json"))

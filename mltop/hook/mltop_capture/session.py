@@ -177,11 +177,8 @@ class _Session:
 
         def attempt(frame: FrameType | None) -> bool:
             urgent = self._cut_short and not starting
-            if (
-                frame
-                and not urgent
-                and not profiler.allows(frame, starting=starting, waited_s=time.monotonic() - asked)
-            ):
+            waited_s = time.monotonic() - asked
+            if frame and not urgent and not profiler.allows(frame, starting=starting, waited_s=waited_s):
                 return False
             start = time.monotonic()
             try:
