@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from mltop.analysis.jobs.environment import parse_number
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.readings import ProcessReading
+from mltop.model.record import Record
 from mltop.model.snapshot import Snapshot
 
 
@@ -29,6 +31,38 @@ class SlurmScope(NamedTuple):
         # One machine can be several nodes. A launcher that copies its variables to other machines names no task there.
         task = parse_number(variables.get("SLURM_TASK_PID"))
         return variables.get("SLURMD_NODENAME", self.node) == self.node or task not in (process.pid, *reading.ancestors)
+
+
+class PipelineOptions(Record, frozen=True):
+    pids: tuple[int, ...] = ()
+    selection: Selection = Selection()
+    slurm: SlurmScope | None = None  # only that job's processes, which are sampled as if attached
+    rule_files: tuple[Path, ...] = ()
+    stacks: bool = True
+    timeline: bool = False
+    # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
+    interactive: bool = False
+    # For `why`: a rank brings in the rest of its job, and every process is sampled as if attached.
+    thorough: bool = False
+
+    @property
+    def only_attached(self) -> bool:
+        return bool(self.pids) and not self.interactive
+
+
+class SelectionError(Exception):
+    """`--gpu` names a GPU that does not exist."""
+
+
+def check_gpus(snapshot: Snapshot, selection: Selection) -> None:
+    """Raise SelectionError if `--gpu` names nothing, unless it may name a GPU that cannot be read."""
+    nvml = snapshot.source("nvml")
+    if not snapshot.gpus or (nvml and nvml.state not in ("ok", "unavailable")):
+        return
+    for word in selection.gpus:
+        unnamed = not word.isdecimal() and any(gpu.uuid is None for gpu in snapshot.gpus)
+        if not unnamed and not any(names_gpu(word, gpu) for gpu in snapshot.gpus):
+            raise SelectionError(f"there is no GPU {word}; the indices are 0 to {snapshot.gpus[-1].index}")
 
 
 def names_gpu(word: str, gpu: Gpu) -> bool:

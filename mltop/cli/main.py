@@ -16,6 +16,7 @@ def main() -> None:
     # Modules and snapshots form next to no garbage cycles. Looking for some takes a tenth of the start, and the exit.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    from mltop.analysis.selection import SelectionError
     from mltop.cli.top import top
     from mltop.feeds.feed import FeedError
     from mltop.model.text import printable
@@ -23,6 +24,6 @@ def main() -> None:
 
     try:
         top(prog_name="mltop")
-    except (FeedError, RecordingError) as error:
+    except (FeedError, RecordingError, SelectionError) as error:
         click.echo(f"mltop: {printable(str(error))}", err=True)
         sys.exit(1)

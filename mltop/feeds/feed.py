@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import AsyncGenerator, Callable, Collection
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from mltop.analysis.selection import Selection, SlurmScope, names_gpu
+from mltop.analysis.selection import PipelineOptions
 from mltop.model.native import NATIVE_DEFAULT_S
 from mltop.model.process import Process, ProcessKey
-from mltop.model.snapshot import Round, Snapshot
+from mltop.model.snapshot import Round
 
 if TYPE_CHECKING:
     from mltop.model.capture import Capture
@@ -18,29 +17,15 @@ class FeedError(Exception):
     """A request that cannot be met, in one sentence for the user."""
 
 
-class FeedOptions(NamedTuple):
-    pids: tuple[int, ...] = ()
-    selection: Selection = Selection()
+class FeedOptions(PipelineOptions, frozen=True):
     interval_s: float = 1.0
-    stacks: bool = True
-    timeline: bool = False
-    rule_files: tuple[Path, ...] = ()
-    # On a screen the first snapshot comes at once, without rates, and `pids` does not hide other processes.
-    interactive: bool = False
     native_s: float = NATIVE_DEFAULT_S
-    # Asks for a native capture at the start, and is told beforehand which process that takes.
+    # Asks for a native capture at the start, and is told beforehand which process is captured.
     announce_native: Callable[[Process], None] | None = None
     nccl_ras: bool = False
-    # For a diagnosis, a rank brings in the rest of its job, and every process gets an attached one's attention.
-    thorough: bool = False
-    # For a recording, a process that exits is listed once more, with its last samples.
+    # For a recording: a process that exits is listed once more, with its last samples.
     farewells: bool = False
-    slurm: SlurmScope | None = None  # only that job's processes, which get an attached one's attention
-    joined: bool = False  # with other hosts, by a hub
-
-    @property
-    def only_attached(self) -> bool:
-        return bool(self.pids) and not self.interactive
+    joined: bool = False  # a hub joins this host with others
 
 
 class Commands(Protocol):
@@ -90,15 +75,3 @@ class Feed(Protocol):
 
     def look_at(self, host: str | None) -> None:
         """From now on, that host's snapshots are no summaries. May be called from any thread."""
-
-
-def check_gpus(snapshot: Snapshot, options: FeedOptions) -> None:
-    """Refuses a `--gpu` that names nothing, unless the GPU may be one of those that cannot be read."""
-    if not snapshot.gpus:
-        return
-    if any(source.name == "nvml" and source.state not in ("ok", "unavailable") for source in snapshot.sources):
-        return
-    for word in options.selection.gpus:
-        unnamed = not word.isdecimal() and any(gpu.uuid is None for gpu in snapshot.gpus)
-        if not unnamed and not any(names_gpu(word, gpu) for gpu in snapshot.gpus):
-            raise FeedError(f"there is no GPU {word}; the indices are 0 to {snapshot.gpus[-1].index}")

@@ -1,30 +1,58 @@
 """The feed of one host, which is a cluster of one."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
-from mltop.feeds.feed import Commands, Feed
-from mltop.model.snapshot import Round
+from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    from mltop.diagnosis.cluster.facts import Facts
+from mltop.analysis.pipeline import Pipeline
+from mltop.diagnosis.cluster.facts import Facts
+from mltop.diagnosis.diagnosis import WINDOW_S, Diagnosis
+from mltop.feeds.feed import Commands, FeedOptions
+from mltop.feeds.ticks import TickingFeed
+from mltop.model.exits import EXITED
+from mltop.model.snapshot import Snapshot
 
 
-class HostFeed(Feed, Commands):
+class HostFeed(TickingFeed, Commands):
+    """Takes readings through the pipeline and the diagnosis. A subclass supplies the readings."""
+
     answered = True
 
-    @property
-    @abstractmethod
-    def facts(self) -> "Facts":
-        """The facts that go with the latest round."""
+    def __init__(self, options: FeedOptions) -> None:
+        super().__init__(options.interval_s)
+        self._options = options
+        self._pipeline = Pipeline(options)
+        self._start_diagnosis(max(WINDOW_S, 3 * options.interval_s), steady=True)
 
-    @abstractmethod
-    def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Round, None]:
-        """Yield a round whenever `next_tick` returns, which says whether that is the last."""
+    @property
+    def facts(self) -> Facts:
+        """The facts that a hub needs beside the latest round."""
+        return replace(self._diagnosis.facts, masters=self._pipeline.assembler.masters)
+
+    @property
+    def attached(self) -> Collection[int]:
+        return self._pipeline.attachment.members
 
     def commands(self, host: str) -> Commands:
         return self
 
     def look_at(self, host: str | None) -> None:
         """Do nothing: the only host always has every detail."""
+
+    def set_window(self, window_s: float) -> None:
+        self._pipeline.window_s = window_s
+
+    def _start_diagnosis(self, window_s: float, *, steady: bool) -> None:
+        options = self._options
+        self._diagnosis = Diagnosis(window_s, steady=steady, attached=options.only_attached, joined=options.joined)
+
+    @abstractmethod
+    def _complete(self, snapshot: Snapshot) -> Snapshot:
+        """Return `Pipeline.complete` of an assembled snapshot, with the states of the sources that it draws on."""
+
+    def _analyze(self, snapshot: Snapshot) -> Snapshot:
+        """Return an assembled snapshot with its profiles and findings. Processes that have exited are not checked."""
+        snapshot = self._complete(snapshot)
+        running = tuple(each for each in snapshot.processes if each.state != EXITED)
+        return replace(self._diagnosis.attach(replace(snapshot, processes=running)), processes=snapshot.processes)

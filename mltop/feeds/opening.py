@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.host import HostFeed
 
 if TYPE_CHECKING:
     from mltop.feeds.demo.script import Seat
+    from mltop.feeds.host import HostFeed
 
 
 class NoSysfsError(FeedError):
@@ -27,7 +27,7 @@ def open_feed(
     dcgm_url: str | None,
     budget_pct: float | None,
     seat: "Seat | None" = None,
-) -> HostFeed:
+) -> "HostFeed":
     check_sysfs(sysfs)
     if demo:
         from mltop.feeds.demo.feed import DemoFeed

@@ -6,6 +6,9 @@ import sys
 import time
 from datetime import datetime, timedelta, timezone
 
+from msgspec.structs import replace
+
+from mltop.analysis.network.nccl.tracker import NcclTracker
 from mltop.feeds.live.nccl import NcclWatch
 from mltop.model.job import Job
 from mltop.model.process import Process
@@ -59,7 +62,7 @@ class Node:
 
 class Watch(NcclWatch):
     def __init__(self, ranks, ras):
-        super().__init__(ras=ras)
+        super().__init__(NcclTracker(), ras=ras)
         self._processes = tuple(rank.process for rank in ranks)
 
     async def tick(self):
@@ -73,6 +76,7 @@ class Watch(NcclWatch):
             jobs=tuple(jobs),
         )
         await self.collect(snapshot, 30, last=True)
+        snapshot = replace(snapshot, processes=self._tracker.attach(snapshot, self.on_gpu))
         return self.attach(snapshot, time.monotonic())
 
     async def until(self, check):

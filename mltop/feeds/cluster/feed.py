@@ -4,9 +4,9 @@ import asyncio
 import concurrent.futures
 import functools
 import itertools
-import math
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from mltop.feeds.cluster.member import Member
 from mltop.feeds.cluster.protocol import Answer, Arm, Call, Measure, Start, Tick
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
+from mltop.feeds.ticks import Delay, TickingFeed
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Remote, Round
 
@@ -37,7 +38,7 @@ _TAKING_S = 0.01  # the most that one report takes us
 _CALL_S, _LOOK_S = 4, 0.1
 
 
-class ClusterFeed:
+class ClusterFeed(TickingFeed):
     def __init__(
         self,
         hosts: Sequence[str],
@@ -50,6 +51,7 @@ class ClusterFeed:
     ) -> None:
         """An `interactive` one waits for no host. With `summaries`, only the host that is looked at sends details.
         `whole` says that every rank of the job is on these hosts."""
+        super().__init__(start.interval_s)
         self._connections = Connections(hosts, transport)
         self._members = self._connections.members
         self._start = replace(start, seat=(0, len(hosts), min(1, len(hosts) - 1)))
@@ -60,34 +62,11 @@ class ClusterFeed:
         }
         self.answered = False
         self._looked_at: str | None = None
+        self._number = 0  # of the latest round
+        self._cpu_before_s = 0.0  # this thread's CPU time when that round began
+        self._diagnosis = ClusterDiagnosis(max(WINDOW_S, 3 * start.interval_s), whole=whole)
         self._call_numbers = itertools.count()
         self._loop: asyncio.AbstractEventLoop | None = None
-
-    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
-        self._loop, interval_s = asyncio.get_running_loop(), self._start.interval_s
-        diagnosis = ClusterDiagnosis(max(WINDOW_S, 3 * interval_s), whole=self._whole)
-        async with self._connections.open(self._start):
-            due = time.monotonic()
-            if not self._interactive:
-                await self._gather()
-                due = time.monotonic() + interval_s
-                await self._tick(0, _FIRST_REPORT_S)  # from here on, all hosts' figures cover the same time
-                self._collect(0)
-            last_due = due + duration_s - 1.99 * interval_s
-            for number in itertools.count(1):
-                await asyncio.sleep(due - time.monotonic())
-                last, began, spent_s = due > last_due, time.monotonic(), time.thread_time()
-                await self._tick(number, _LAST_REPORT_S if last else _REPORT_S, last=last)
-                if await self._connections.have_ended():
-                    return
-                yield diagnosis.attach(self._collect(number), [each.facts for each in self._members])
-                if last:
-                    return
-                quick = self._interactive and number < _QUICK_ROUNDS
-                due += min(interval_s, _QUICK_ROUND_S) if quick else interval_s
-                due = max(due, began + (time.thread_time() - spent_s) / _MOST_BUSY)
-                if due < time.monotonic():  # after a delay, rounds do not bunch up to catch up
-                    due = time.monotonic() + min(interval_s, _QUICK_ROUND_S) / 2
 
     async def measure(self, duration_s: float) -> Round:
         async with self._connections.open(replace(self._start, streaming=False)):
@@ -109,8 +88,8 @@ class ClusterFeed:
                 return max(ends_at, self._connections.progressed_at) + _NEXT_HOST_S
 
             await self._connections.wait(all_reported, deadline)
-            diagnosis = ClusterDiagnosis(duration_s, steady=False, whole=self._whole)
-            return diagnosis.attach(self._collect(1), [each.facts for each in self._members])
+            self._diagnosis = ClusterDiagnosis(duration_s, steady=False, whole=self._whole)
+            return self._diagnose(self._collect(1))
 
     async def capture(
         self, duration_s: float, spool: "Spool | None", announce: Callable[[int], None]
@@ -129,6 +108,32 @@ class ClusterFeed:
     def look_at(self, host: str | None) -> None:
         self._looked_at = host
 
+    def _running(self) -> AbstractAsyncContextManager[None]:
+        self._loop = asyncio.get_running_loop()
+        return self._connections.open(self._start)
+
+    async def _begin(self) -> list[Round]:
+        if self._interactive:
+            return [await self._tick(last=False)]
+        await self._gather()
+        await self._request_reports(0, _FIRST_REPORT_S)  # from here on, all hosts' figures cover the same time
+        self._collect(0)
+        self._cpu_before_s = time.thread_time()
+        return []
+
+    async def _tick(self, *, last: bool) -> Round:
+        self._number, self._cpu_before_s = self._number + 1, time.thread_time()
+        await self._request_reports(self._number, _LAST_REPORT_S if last else _REPORT_S, last=last)
+        return () if await self._connections.have_ended() else self._diagnose(self._collect(self._number))
+
+    def _next_delay(self) -> Delay:
+        quick_s = min(self._interval_s, _QUICK_ROUND_S)
+        interval_s = quick_s if self._interactive and self._number < _QUICK_ROUNDS else self._interval_s
+        return Delay(max(interval_s, (time.thread_time() - self._cpu_before_s) / _MOST_BUSY), quick_s / 2)
+
+    def _diagnose(self, snapshots: Round) -> Round:
+        return self._diagnosis.attach(snapshots, [each.facts for each in self._members])
+
     async def _gather(self, next_host_s: float = _NEXT_HOST_S) -> None:
         """Until every host is ready or has failed, or the rest take much longer than the others did."""
         waiting, began = list(self._members), time.monotonic()
@@ -146,7 +151,7 @@ class ClusterFeed:
 
         await self._connections.wait(settled, deadline)
 
-    async def _tick(self, number: int, patience_s: float, *, last: bool = False) -> None:
+    async def _request_reports(self, number: int, patience_s: float, *, last: bool = False) -> None:
         """A host that missed the round before is not waited for again."""
 
         def has_reported(member: Member, since: int) -> bool:

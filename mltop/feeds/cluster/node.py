@@ -17,19 +17,19 @@ import psutil
 
 from mltop import __version__
 from mltop.analysis.profile.rule_files import RulesError
-from mltop.analysis.selection import Selection, SlurmScope
+from mltop.analysis.selection import Selection, SelectionError, SlurmScope
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
 from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import Seat
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.host import HostFeed
 from mltop.feeds.opening import open_feed
 from mltop.model.text import valid
 
 if TYPE_CHECKING:
     from mltop.feeds.cluster.node_capture import NodeCapture, Ranks
+    from mltop.feeds.host import HostFeed
 
 # A connection can die without either end being told.
 _SILENCE_S = 24 * protocol.PING_S
@@ -67,27 +67,27 @@ class Node:
         try:
             feed = self._feed = _open(start, self._name)
             await (self._stream(feed) if start.streaming else self._measure(feed))
-        except (FeedError, RulesError) as error:
+        except (FeedError, RulesError, SelectionError) as error:
             self._send(Refusal(str(error)))
             return
         while True:
             await self._orders.get()
 
-    async def _measure(self, feed: HostFeed) -> None:
+    async def _measure(self, feed: "HostFeed") -> None:
         self._send(self._ready)
         while not isinstance(order := await self._orders.get(), Measure):
             pass
         (snapshot,) = await feed.measure(order.duration_s)
         self._send(Report(1, snapshot, feed.facts))
 
-    async def _stream(self, feed: HostFeed) -> None:
+    async def _stream(self, feed: "HostFeed") -> None:
         async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as rounds:
             async for (snapshot,) in rounds:
                 assert self._tick
                 brief = self._tick.summaries and self._tick.looked_at != self._name
                 self._send(Report(self._tick.number, summarize(snapshot) if brief else snapshot, feed.facts, brief))
 
-    async def _await_tick(self, feed: HostFeed) -> bool:
+    async def _await_tick(self, feed: "HostFeed") -> bool:
         """Of several that are waiting, only the newest counts."""
         if self._tick is None:
             await asyncio.sleep(_RATES_S)
@@ -184,7 +184,7 @@ class Node:
                 self._writing.release()
 
 
-def _open(start: Start, name: str | None) -> HostFeed:
+def _open(start: Start, name: str | None) -> "HostFeed":
     with contextlib.ExitStack() as cleanup:
         files = []
         for file_name, content in start.rules:

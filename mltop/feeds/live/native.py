@@ -33,6 +33,17 @@ def first_rank(processes: Iterable[Process]) -> Process | None:
     return min(ranks, key=lambda each: (math.inf if each.rank is None else each.rank, each.pid), default=None)
 
 
+def with_native_profiles(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with each native capture's profile in place of the sampled one."""
+    processes = (
+        replace(each, profile=each.native.profile, profile_state="ok", profile_detail=None)
+        if each.native and each.native.profile
+        else each
+        for each in snapshot.processes
+    )
+    return replace(snapshot, processes=tuple(processes))
+
+
 class NativeCaptures:
     def __init__(self, ruleset: RuleSet, find: Callable[[ProcessKey], psutil.Process]) -> None:
         self._ruleset = ruleset

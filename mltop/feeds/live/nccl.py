@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from mltop.collectors.nccl.collector import NcclCollector, NcclReadings
 from mltop.collectors.nccl.ras import RasClient, RasTarget, check_askable
 from mltop.feeds.live.poller import Poller
 from mltop.model.nccl import Ras
+from mltop.model.process import ProcessKey
 from mltop.model.readings import SourceError
 from mltop.model.snapshot import Snapshot, Source
 
@@ -21,12 +22,12 @@ _WORST_FIRST = ("failed", "stalled", "denied", "unavailable", "pending", "ok")
 
 
 class NcclWatch:
-    def __init__(self, *, ras: bool) -> None:
+    def __init__(self, tracker: NcclTracker, *, ras: bool) -> None:
         self._ras = ras
         self._collector = NcclCollector()
         self._poller: Poller[NcclReadings] = Poller("nccl")
         self._readings = NcclReadings({})
-        self._join = NcclTracker()
+        self._tracker = tracker
         self._askers: dict[str, _Asker] = {}
 
     async def collect(self, snapshot: Snapshot, timeout_s: float, *, last: bool = False) -> None:
@@ -47,14 +48,18 @@ class NcclWatch:
             await self._ask(snapshot)
             await _wait(lambda: sum(asker.waiting for asker in self._askers.values()) > 0, _FINISH_RAS_S * last)
 
+    @property
+    def on_gpu(self) -> Collection[ProcessKey]:
+        return self._readings.on_gpu
+
     def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
+        """Return the snapshot with each job's RAS report, and the states of the sources `nccl` and `nccl_ras`."""
         sources, jobs = [self._status(snapshot)], snapshot.jobs
         if self._ras:
             askers = [self._askers.get(str(job.key)) for job in jobs]
             jobs = tuple(replace(job, ras=asker and asker.latest(now)) for job, asker in zip(jobs, askers, strict=True))
             sources.append(_ras_status([job.ras for job in jobs if job.ras]))
-        processes = self._join.attach(snapshot, self._readings.on_gpu)
-        return replace(snapshot, processes=processes, jobs=jobs, sources=(*snapshot.sources, *sources))
+        return replace(snapshot, jobs=jobs, sources=(*snapshot.sources, *sources))
 
     def close(self) -> None:
         self._poller.close()
@@ -64,7 +69,7 @@ class NcclWatch:
     def _take_readings(self) -> bool:
         if readings := self._poller.take():
             self._readings = readings
-            self._join.add(readings.found)
+            self._tracker.add(readings.found)
         return readings is not None
 
     async def _ask(self, snapshot: Snapshot) -> None:

@@ -82,8 +82,12 @@ class Sampling:
             await self._stack_poller.poll(self._read, timeout_s)
             self._take_windows()
 
-    def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
-        snapshot = self._profiles.attach(snapshot, self._line_poller.latest or {}, now)
+    @property
+    def source_lines(self) -> dict[ProcessKey, SourceLines]:
+        return self._line_poller.latest or {}
+
+    def add_states(self, snapshot: Snapshot) -> Snapshot:
+        """Return the snapshot with the states of the sources `stacks`, `source_lines` and `rules`."""
         status, processes = self._stack_poller.status(), snapshot.processes
         if status.state == "ok":
             status = _summarize(status, processes)

@@ -7,7 +7,8 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from mltop.feeds.feed import FeedOptions, check_gpus
+from mltop.analysis.selection import check_gpus
+from mltop.feeds.feed import FeedOptions
 from mltop.feeds.replay.narrowing import Narrowing
 from mltop.feeds.replay.outline import Outline
 from mltop.model.rounds import interval_of, time_of
@@ -34,7 +35,7 @@ class Excerpt:
         self._until, self._stop = until, None if until is None else self._find_stop(until)
         self._first = recording.position_at(since) if since else 0
         position, opening = self._find_opening()
-        check_gpus(max(opening, key=lambda each: len(each.gpus)), options)
+        check_gpus(max(opening, key=lambda each: len(each.gpus)), options.selection)
         self._first, self._start = position, time_of(opening)
         self.opening = tuple(map(self._narrow, opening))
 

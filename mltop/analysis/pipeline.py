@@ -1,0 +1,62 @@
+"""Turns one host's readings into its snapshot."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from mltop.analysis.assembler import Assembler
+from mltop.analysis.jobs.attachment import Attachment
+from mltop.analysis.network.nccl.tracker import NcclTracker
+from mltop.analysis.network.per_step import StepTraffic
+from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.analysis.selection import PipelineOptions, check_gpus, select, with_peers
+from mltop.model.process import ProcessKey
+from mltop.model.profile import LIVE_WINDOW_S
+from mltop.model.readings import Readings, SourceLines
+from mltop.model.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from mltop.analysis.profile.profiles import Profiles
+
+
+class Pipeline:
+    """The analysis of one host. It has two steps, because the listed processes decide what is sampled.
+
+    In each tick, call `assemble`, add new samples to `profiles` and `nccl`, and call `complete`.
+    """
+
+    def __init__(self, options: PipelineOptions) -> None:
+        self.ruleset = load_ruleset(options.rule_files)
+        self.attachment = Attachment(options.pids)
+        self.assembler = Assembler(self.ruleset, self.attachment, options.slurm)
+        self.nccl = NcclTracker()
+        self.profiles: Profiles | None = None
+        if options.stacks:
+            from mltop.analysis.profile import profiles
+
+            self.profiles = profiles.Profiles(self.ruleset, timeline=options.timeline)
+        self.window_s: float = LIVE_WINDOW_S  # of the profiles; any thread may set it
+        self.now = 0.0  # the monotonic time of the latest readings
+        self._options = options
+        self._step_traffic = StepTraffic()
+
+    def assemble(self, readings: Readings) -> Snapshot:
+        """Return a snapshot of the selected GPUs and processes, without profiles. Raises SelectionError."""
+        options, snapshot, self.now = self._options, self.assembler.assemble(readings), readings.now
+        if not snapshot.interval_s:
+            check_gpus(snapshot, options.selection)
+        if self.profiles:
+            self.profiles.set_window(self.window_s)
+        pids = with_peers(snapshot, self.attachment.members) if options.thorough else self.attachment.members
+        return select(snapshot, options.selection, pids if options.only_attached else None)
+
+    def add_profiles(self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines]) -> Snapshot:
+        return self.profiles.attach(snapshot, lines, self.now) if self.profiles else snapshot
+
+    def complete(
+        self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines], on_gpu: Collection[ProcessKey] = ()
+    ) -> Snapshot:
+        """Return an assembled snapshot with its profiles, bytes per step and NCCL figures."""
+        snapshot = self._step_traffic.attach(self.add_profiles(snapshot, lines))
+        return replace(snapshot, processes=self.nccl.attach(snapshot, on_gpu))

@@ -1,0 +1,69 @@
+"""The tick loop of the live, demo and cluster feeds."""
+
+import asyncio
+import math
+import time
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import NamedTuple
+
+from mltop.feeds.feed import Feed
+from mltop.model.snapshot import Round
+
+
+class Delay(NamedTuple):
+    """The time until the next tick."""
+
+    interval_s: float  # from when the previous tick was due
+    rest_s: float  # from now, at the least, so that late ticks do not bunch up to catch up
+
+
+class TickingFeed(Feed):
+    """A feed that takes a round in each tick."""
+
+    _simulates_time = False  # then a late tick does not count towards the duration
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+
+    def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
+        due, elapsed_s = None, 0.0
+
+        async def next_tick() -> bool:
+            nonlocal due, elapsed_s
+            now, delay = time.monotonic(), self._next_delay()
+            previous = now if due is None else due
+            due = max(previous + delay.interval_s, now + delay.rest_s)
+            elapsed_s += delay.interval_s if self._simulates_time else due - previous
+            await asyncio.sleep(due - now)
+            return elapsed_s + 0.99 * self._interval_s > duration_s
+
+        return self.paced(next_tick)
+
+    async def paced(self, next_tick: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Round, None]:
+        """Yield a round whenever `next_tick` returns. It returns True for the last tick."""
+        async with self._running():
+            for snapshots in await self._begin():
+                yield snapshots
+            last = False
+            while not last:
+                last = await next_tick()
+                if not (snapshots := await self._tick(last=last)):
+                    return
+                yield snapshots
+
+    def _running(self) -> AbstractAsyncContextManager[object]:
+        """Return a context in which the sources or connections are open."""
+        return nullcontext()
+
+    @abstractmethod
+    async def _begin(self) -> list[Round]:
+        """Take the readings from which rates start, and return the rounds that a screen shows at once."""
+
+    @abstractmethod
+    async def _tick(self, *, last: bool) -> Round:
+        """Return the next round, or an empty one to end the feed."""
+
+    def _next_delay(self) -> Delay:
+        return Delay(self._interval_s, self._interval_s / 2)
