@@ -16,13 +16,13 @@ from mltop.model.readings import (
     ConnectionReading,
     Frame,
     GpuReading,
-    HostReading,
     LinkReading,
     ProcessReading,
     Readings,
     StackReading,
     StackWindow,
     TcpSocket,
+    Total,
 )
 from mltop.model.snapshot import Source
 from mltop.model.units import GIB
@@ -74,13 +74,12 @@ class SimulatedNode:
             now=self.now,
             hostname="soak",
             simulated=True,
-            host=HostReading(
-                cpu_busy_s=self.now,
-                cpu_total_s=8 * self.now,
-                cpu_count=8,
-                memory_used_bytes=GIB,
-                memory_total_bytes=8 * GIB,
-            ),
+            host={
+                "cpu_pct": Total(self.now, 8 * self.now),
+                "cpu_count": 8,
+                "memory_used_bytes": GIB,
+                "memory_total_bytes": 8 * GIB,
+            },
             gpus=tuple(self._read_gpu(number, rank, situation.pace) for number, rank in enumerate(ranks)),
             processes=(lasting, *processes),
             links=(self._read_link(cut=situation.cut_rail is not None),) if ranks else (),

@@ -15,7 +15,7 @@ from mltop.model.arithmetic import rounded
 from mltop.model.job import Master
 from mltop.model.link import Link
 from mltop.model.process import OsThread, Process, ProcessKey
-from mltop.model.readings import ProcessReading, Readings, ThreadReading
+from mltop.model.readings import ProcessReading, Readings, ThreadReading, Total
 from mltop.model.snapshot import Host, Snapshot
 
 
@@ -28,7 +28,7 @@ class Assembler:
         self._connections = Connections()
         self._process_rates: Rates[tuple[ProcessKey, int | None]] = Rates()  # a thread's are under its id
         self._period_rates: Rates[str] = Rates()
-        self._host_cpu: Rates[str] = Rates()
+        self._host_rates: Rates[str] = Rates()
         self._previous_now: float | None = None
 
     @property
@@ -108,17 +108,14 @@ class Assembler:
             rdma_tx_bytes_per_s=host_rate(links, own, "tx", rdma=True),
             rdma_rx_bytes_per_s=host_rate(links, own, "rx", rdma=True),
         )
-        if (reading := readings.host) is None:
-            return host
-        self._host_cpu.begin_tick()
-        (busy,) = self._host_cpu.update("busy", reading.cpu_total_s, (reading.cpu_busy_s,))
-        return replace(
-            host,
-            cpu_pct=_share_pct(busy),
-            cpu_count=reading.cpu_count,
-            memory_used_bytes=reading.memory_used_bytes,
-            memory_total_bytes=reading.memory_total_bytes,
-        )
+        self._host_rates.begin_tick()
+        return replace(host, **{name: self._host_figure(name, value) for name, value in readings.host.items()})
+
+    def _host_figure(self, name: str, value: float | Total | None) -> float | None:
+        if not isinstance(value, Total):
+            return value
+        (rate,) = self._host_rates.update(name, value.clock_s, (value.value,))
+        return _share_pct(rate) if name.endswith("_pct") else rounded(rate)
 
 
 def _share_pct(share: float | None) -> float | None:

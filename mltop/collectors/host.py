@@ -2,17 +2,17 @@
 
 import psutil
 
-from mltop.model.readings import HostReading
+from mltop.model.readings import HostReading, Total
 
 
-def read_host() -> HostReading:
-    times, memory = psutil.cpu_times(), psutil.virtual_memory()
-    # A sum, since a difference of floats can fall on an idle host and pass for a reset. Guest time is within `user`.
-    busy = times.user + times.nice + times.system + times.irq + times.softirq + times.steal
-    return HostReading(
-        cpu_busy_s=busy,
-        cpu_total_s=busy + times.idle + times.iowait,
-        cpu_count=psutil.cpu_count(),
-        memory_used_bytes=memory.total - memory.available,
-        memory_total_bytes=memory.total,
-    )
+class HostCollector:
+    def read(self) -> HostReading:
+        times, memory = psutil.cpu_times(), psutil.virtual_memory()
+        # A sum, since a difference of floats can fall on an idle host and pass for a reset. `user` has guest time.
+        busy = times.user + times.nice + times.system + times.irq + times.softirq + times.steal
+        return {
+            "cpu_pct": Total(busy, clock_s=busy + times.idle + times.iowait),
+            "cpu_count": psutil.cpu_count(),
+            "memory_used_bytes": memory.total - memory.available,
+            "memory_total_bytes": memory.total,
+        }

@@ -25,12 +25,15 @@ class SourceError(Exception):
         self.gap = Gap(state, detail)
 
 
-class HostReading(Record, frozen=True, kw_only=True):
-    cpu_busy_s: float
-    cpu_total_s: float
-    cpu_count: int | None
-    memory_used_bytes: int
-    memory_total_bytes: int
+class Total(NamedTuple):
+    """A counter that only grows. The analysis turns it into a rate, or into a share for a field in `_pct`."""
+
+    value: float
+    clock_s: float  # the time that it is set against, usually `time.monotonic()`
+
+
+# Values for the fields of `Host`, by their names.
+HostReading = dict[str, float | Total | None]
 
 
 class GpuClient(Record, frozen=True, kw_only=True):
@@ -212,11 +215,11 @@ class Readings(Record, frozen=True, kw_only=True):
     now: float
     hostname: str
     simulated: bool = False
-    host: HostReading | None = None
+    host: HostReading = {}  # noqa: RUF012 (msgspec copies it)
     gpus: tuple[GpuReading, ...] = ()
     dcgm: tuple[DcgmReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
     links: tuple[LinkReading, ...] = ()
-    rdma_holders: dict[str, Holders] = {}  # noqa: RUF012 (msgspec copies it); by device
+    rdma_holders: dict[str, Holders] = {}  # noqa: RUF012 (by device)
     connections: dict[ProcessKey, ConnectionReading] = {}  # noqa: RUF012
     sources: tuple[Source, ...] = ()

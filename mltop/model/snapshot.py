@@ -7,6 +7,7 @@ from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.record import Record, doc
+from mltop.model.sources import describe_sources
 
 SCHEMA = 1
 
@@ -28,14 +29,7 @@ class Host(Record, frozen=True, kw_only=True):
 class Source(Record, frozen=True, kw_only=True):
     """The condition of one source of figures."""
 
-    name: Annotated[
-        str,
-        doc(
-            "`nvml`, `amdgpu`, `dcgm`, `host`, `processes`, `stacks`, `source_lines`, `rdma`, `rdma_users`, `netdev`, "
-            "`tcp`, `nccl`, `nccl_ras`, `transport` (the connection to a remote host), "
-            "`rules` (only once one of `--rules` is turned off)."
-        ),
-    ]
+    name: Annotated[str, doc(describe_sources())]
     state: Annotated[str, doc("`ok`, `unavailable`, `denied`, `stalled` or `failed`.")]
     age_s: Annotated[float | None, doc("Age of its latest reading.")] = None
     detail: Annotated[str | None, doc("Cause and remedy.")] = None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mltop.model.nccl import RasRank
 from mltop.model.snapshot import Snapshot
+from mltop.model.sources import SOURCES, SourceSpec
 from mltop.model.units import numbered, said_of
 from mltop.views.gpu_health import describe_unattributed, find_troubles
 from mltop.views.lines import Line, hanging
@@ -39,12 +40,11 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
     """The most serious first, without those that a finding covers."""
     notices = _gpu_notices(snapshot) + _link_notices(snapshot) + _nccl_notices(snapshot)
     for source in snapshot.sources:
-        # It repeats one GPU's trouble, which is either said above or about a GPU that --gpu leaves out.
-        said_above = source.name in ("nvml", "amdgpu") and (
-            source.state == "ok" or any(gpu.state != "ok" for gpu in snapshot.gpus)
-        )
+        spec = SOURCES.get(source.name) or SourceSpec(source.name)  # a later release may have recorded it
+        # A GPU driver repeats one GPU's trouble, which is either said above or about a GPU that --gpu leaves out.
+        said_above = spec.vendor and (source.state == "ok" or any(gpu.state != "ok" for gpu in snapshot.gpus))
         # Hardware that is absent is named where its figures would be.
-        absent = source.state == "unavailable" and source.name != "dcgm"
+        absent = source.state == "unavailable" and not spec.opt_in
         if source.detail and not said_above and not absent:
             notices.append(Notice("dim" if source.state == "ok" else "warning", source.name, source.detail))
     return sorted(notices, key=lambda notice: ROLES.index(notice.role))

@@ -1,6 +1,6 @@
 import psutil
 
-from mltop.collectors.host import read_host
+from mltop.collectors.host import HostCollector
 
 
 def test_busy_time_never_falls_on_an_idle_host(monkeypatch):
@@ -8,6 +8,6 @@ def test_busy_time_never_falls_on_an_idle_host(monkeypatch):
     readings = []
     for tick in range(200):
         monkeypatch.setattr(psutil, "cpu_times", lambda tick=tick: start._replace(idle=2000 + 0.61 * tick))
-        readings.append(read_host())
-    assert len({each.cpu_busy_s for each in readings}) == 1
-    assert readings[-1].cpu_total_s > readings[0].cpu_total_s
+        readings.append(HostCollector().read()["cpu_pct"])
+    assert len({each.value for each in readings}) == 1
+    assert readings[-1].clock_s > readings[0].clock_s

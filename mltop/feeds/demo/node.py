@@ -19,6 +19,7 @@ from mltop.model.readings import (
     Readings,
     StackReading,
     ThreadReading,
+    Total,
 )
 from mltop.model.snapshot import Source
 from mltop.model.units import GIB
@@ -46,13 +47,12 @@ class DemoNode:
         self._previous, self.now = self.now, self.now + seconds
         situation = self._situation = self._seat.sees(self._scene.between(self._previous, self.now))
         pace = situation.pace * self._chance.uniform(0.93, 1.03)
-        host = HostReading(
-            cpu_busy_s=self._count("cpu", 17 + 8 * pace),
-            cpu_total_s=self.now * _CPUS,
-            cpu_count=_CPUS,
-            memory_used_bytes=412 * GIB,
-            memory_total_bytes=2015 * GIB,
-        )
+        host: HostReading = {
+            "cpu_pct": Total(self._count("cpu", 17 + 8 * pace), self.now * _CPUS),
+            "cpu_count": _CPUS,
+            "memory_used_bytes": 412 * GIB,
+            "memory_total_bytes": 2015 * GIB,
+        }
         onset = self._epoch + timedelta(seconds=self._scene.onset_s)
         gpus = tuple(
             read_gpu(index, FIRST_RANK_PID + index, rank, pace, self.now, onset, self._chance)
