@@ -88,7 +88,7 @@ def test_promtool_has_no_complaint(snapshot):
 
 
 def test_the_manual_lists_exactly_these_metrics():
-    manual = (Path(__file__).parents[2] / "docs/reference/web.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `(mltop_\w+)`", manual, re.MULTILINE))
     found = {each.name for each in samples(replace(with_everything(), remote=Remote(round=1, host_count=1)))}
     assert {name.replace("mltop_mig_", "mltop_gpu_") for name in found} == listed
