@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from msgspec.structs import asdict, replace
 
@@ -21,8 +22,8 @@ def join_gpus(
     for gpu, reading in zip(number_gpus(readings.gpus), readings.gpus, strict=True):
         age_s = None if reading.read_at is None else round(max(readings.now - reading.read_at, 0), 2)
         gpu = _with_dcgm(replace(gpu, age_s=age_s), readings)
-        if gpu.memory_unified and gpu.memory_total_bytes is None and readings.host:
-            used, total = readings.host.memory_used_bytes, readings.host.memory_total_bytes
+        if gpu.memory_unified and gpu.memory_total_bytes is None and "memory_total_bytes" in readings.host:
+            used, total = (cast("int", readings.host[name]) for name in ("memory_used_bytes", "memory_total_bytes"))
             gpu = replace(gpu, memory_used_bytes=used, memory_total_bytes=total)
         if reading.clients is not None and readings.processes is not None:
             known = [each for each in reading.clients if each.pid in processes and processes[each.pid].may_use_gpu]
