@@ -14,7 +14,7 @@ from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
-from mltop.feeds.demo.script import Seat
+from mltop.feeds.demo.script import NodeRank
 from mltop.feeds.feed import FeedOptions
 from tests.cluster.simulated import reseat
 
@@ -30,8 +30,8 @@ def name_of(number):
     return f"node{number:04}"
 
 
-def play(seat):
-    feed = DemoFeed(FeedOptions(timeline=True, joined=True), seat=seat)
+def play(node_rank):
+    feed = DemoFeed(FeedOptions(timeline=True, joined=True), node_rank=node_rank)
     feed.warm_up()
     return [(feed.play(1), feed.facts) for _ in range(FRAMES)]
 
@@ -45,7 +45,7 @@ def after_time(snapshot, facts, *, summary):
 class Nodes:
     def __init__(self, count, rounds, sent_bytes):
         self._count, self._rounds, self._sent_bytes = count, rounds, sent_bytes
-        usual, troubled = (play(Seat(number, count, TROUBLED)) for number in (0, TROUBLED))
+        usual, troubled = (play(NodeRank(number, count, TROUBLED)) for number in (0, TROUBLED))
         self._frames = [
             [
                 (reseat(snapshot, number, count), facts)

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.soak.gauges import read_gauge
 from mltop.analysis.selection import Selection
 from mltop.feeds.feed import Feed, FeedOptions
-from mltop.feeds.opening import open_feed
+from mltop.feeds.local import open_feed
 from mltop.model.snapshot import Round
 from mltop.tui.session import run_tui
 from mltop.tui.settings import Settings

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from mltop.cli import options
-from mltop.cli.feeding import Target, is_remote
 from mltop.cli.running import unwind_on_signals, writing_stdout
+from mltop.cli.target import Target, is_remote
 from mltop.model.capture import CAPTURE_DEFAULT_S, Capture
 from mltop.model.codec import encode
 from mltop.model.text import printable
@@ -55,8 +55,8 @@ def capture(
     The job is slower for that time, and then stands still while it writes the trace.
     """
     from mltop.analysis.capture.summary import merge_captures
-    from mltop.cli.capturing import capture_job, check_writable
-    from mltop.feeds.live.capture import read_file
+    from mltop.cli.trace_files import capture_job, check_writable
+    from mltop.feeds.capture.local import read_file
 
     target = Target(
         pids=pids,

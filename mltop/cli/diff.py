@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from mltop.cli import options
-from mltop.cli.moments import Moment
-from mltop.cli.reading import open_recording, read_account, state_losses
+from mltop.cli.recordings import open_recording, read_account, state_losses
 from mltop.cli.running import writing_stdout
+from mltop.cli.times import TimeOption
 from mltop.model.codec import encode
 from mltop.recording.limits import RecordingError
 
@@ -16,7 +16,9 @@ from mltop.recording.limits import RecordingError
 @click.argument("a", type=click.Path(path_type=Path, readable=False))
 @click.argument("b", type=click.Path(path_type=Path, readable=False))
 @options.together(options.since, options.until, options.as_json, options.ascii_only)
-def diff(*, a: Path, b: Path, since: Moment | None, until: Moment | None, as_json: bool, ascii_only: bool) -> None:
+def diff(
+    *, a: Path, b: Path, since: TimeOption | None, until: TimeOption | None, as_json: bool, ascii_only: bool
+) -> None:
     """Compare two recordings.
 
     It says what changed from A to B, and whether that is significant.

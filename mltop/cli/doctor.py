@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from mltop.cli import options
-from mltop.cli.feeding import require_sysfs
 from mltop.cli.running import run_until_signalled, writing_stdout
+from mltop.cli.target import require_sysfs
 from mltop.model.codec import encode
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from mltop.cli import options
-from mltop.cli.moments import Moment
-from mltop.cli.reading import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
+from mltop.cli.recordings import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
+from mltop.cli.times import TimeOption
 from mltop.model.snapshot import Round
 from mltop.model.text import printable
 from mltop.model.units import byte_count
@@ -47,8 +47,8 @@ def export(
     path: Path,
     form: str | None,
     output: str,
-    since: Moment | None,
-    until: Moment | None,
+    since: TimeOption | None,
+    until: TimeOption | None,
     hosts: tuple[str, ...],
     pids: tuple[int, ...],
 ) -> None:
@@ -128,7 +128,7 @@ def _only(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterato
     from msgspec.structs import replace
 
     from mltop.analysis.selection import Selection, select, with_peers
-    from mltop.feeds.replay.narrowing import stood_for
+    from mltop.feeds.replay.filter import stood_for
 
     found, peers = False, set(pids)
     for (snapshot,) in rounds:

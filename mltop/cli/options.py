@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from mltop.cli import values
-from mltop.cli.moments import MomentType
+from mltop.cli.times import TimeType
 from mltop.feeds.demo.scenes import CLUSTER, SCENES
 from mltop.model.capture import CAPTURE_DEFAULT_S, CAPTURE_LONGEST_S
 from mltop.model.native import NATIVE_DEFAULT_S
@@ -56,7 +56,7 @@ gpus = click.option(
 demo = click.option(
     "--demo",
     metavar="[SCENE]",
-    type=values.Scene((*SCENES, CLUSTER), case_sensitive=False),
+    type=values.SceneChoice((*SCENES, CLUSTER), case_sensitive=False),
     is_flag=False,
     flag_value=SCENES[0],
     help=f"Show a simulated node. Scenes: {', '.join(SCENES)}; or {CLUSTER}, for four nodes.",
@@ -170,7 +170,7 @@ recording = click.argument("path", type=click.Path(path_type=Path, readable=Fals
 since = click.option(
     "--since",
     metavar="TIME",
-    type=MomentType(),
+    type=TimeType(),
     help="Start here: 90s or 1h30m from the recording's start, -5m from its end, 14:30, or 2026-01-15T14:30.",
 )
-until = click.option("--until", metavar="TIME", type=MomentType(), help="End here, written as for --since.")
+until = click.option("--until", metavar="TIME", type=TimeType(), help="End here, written as for --since.")

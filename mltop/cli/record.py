@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 import click
 
 from mltop.cli import options
-from mltop.cli.feeding import Watching, open_headless_feed
 from mltop.cli.running import run_until_signalled
+from mltop.cli.target import Watching, open_headless_feed
 from mltop.diagnosis.gathering import gather_findings, gather_transports
 from mltop.feeds.feed import Feed, FeedError
 from mltop.model.snapshot import Round
@@ -71,7 +71,7 @@ def record(
     from mltop.recording.account.hosts import HostAccounts, describe_absences
     from mltop.recording.writer import Writer
 
-    feed = open_headless_feed(watching, farewells=True)
+    feed = open_headless_feed(watching, list_exited=True)
     writer, hosts = Writer(output, max_size), HostAccounts()
     try:
         run_until_signalled(_record(feed, writer, hosts, bool(watching["pids"]), watching["duration_s"] or math.inf))

@@ -9,9 +9,9 @@ import click
 
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.moments import Moment, MomentType
-from mltop.cli.reading import choose_hosts, open_recording, recorded_hosts, state_losses
+from mltop.cli.recordings import choose_hosts, open_recording, recorded_hosts, state_losses
 from mltop.cli.running import writing_stdout
+from mltop.cli.times import TimeOption, TimeType
 from mltop.cli.top import has_terminal, print_table
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.model.codec import encode
@@ -34,8 +34,8 @@ def replay(
     users: tuple[str, ...],
     gpus: tuple[str, ...],
     hosts: tuple[str, ...],
-    since: Moment | None,
-    until: Moment | None,
+    since: TimeOption | None,
+    until: TimeOption | None,
     as_json: bool,
     watch: bool,
     timeline: bool,
@@ -72,7 +72,7 @@ def _play(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) -> Non
 
     def read_time(text: str) -> datetime:
         try:
-            moment: Moment = MomentType().convert(text, None, None)
+            moment: TimeOption = TimeType().convert(text, None, None)
         except click.BadParameter as error:
             raise ValueError(error.message) from None
         outline = feed.player.showing.outline
@@ -88,13 +88,13 @@ def _print_lines(excerpt: "Excerpt", pids: tuple[int, ...], *, watch: bool) -> N
         for snapshots in excerpt.follow() if watch else (each for _, each in excerpt.rounds()):
             for snapshot in snapshots:
                 click.echo(encode(snapshot))
-        if pids and not excerpt.narrowing.found_pids:
+        if pids and not excerpt.filter.found_pids:
             raise FeedError(f"{excerpt.recording.path} has no process with PID {pids[0]}")
 
 
 def _print_last(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) -> None:
     snapshots = excerpt.last()
-    if pids and not excerpt.narrowing.attached(snapshots[0]):
+    if pids and not excerpt.filter.attached(snapshots[0]):
         raise FeedError(f"the last snapshot has no process with PID {pids[0]}. Choose an earlier one with --until")
     with writing_stdout():
         print_table(snapshots, attached=bool(pids), ascii_only=ascii_only)

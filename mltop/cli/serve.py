@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import click
 
 from mltop.cli import options
-from mltop.cli.feeding import Watching, open_headless_feed, require_answer
 from mltop.cli.running import run_until_signalled
+from mltop.cli.target import Watching, open_headless_feed, require_answer
 from mltop.feeds.feed import Feed
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import click
 from mltop import __version__
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import LONGEST_WINDOW_S, Target, is_remote, open_rounds, require_answer
 from mltop.cli.running import run_until_signalled, writing_stdout
+from mltop.cli.target import LONGEST_WINDOW_S, Target, is_remote, open_rounds, require_answer
 from mltop.feeds.feed import Feed, FeedOptions
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING

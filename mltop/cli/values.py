@@ -27,7 +27,7 @@ class Number(click.FloatRange):
         return number if math.isfinite(number) else self.fail(f"{value!r} is not a number.", param, ctx)
 
 
-class Scene(click.Choice):  # type: ignore[type-arg]  # generic only from click 8.2 on
+class SceneChoice(click.Choice):  # type: ignore[type-arg]  # generic only from click 8.2 on
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if ctx and value in getattr(ctx.command, "commands", ()):
             raise click.UsageError(f"Options follow the command: mltop {value} [OPTIONS]")

@@ -9,10 +9,10 @@ import click
 
 from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.feeding import LONGEST_WINDOW_S, Target, open_rounds, require_answer
-from mltop.cli.moments import Moment
-from mltop.cli.reading import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
+from mltop.cli.recordings import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
 from mltop.cli.running import run_until_signalled, writing_stdout
+from mltop.cli.target import LONGEST_WINDOW_S, Target, open_rounds, require_answer
+from mltop.cli.times import TimeOption
 from mltop.feeds.feed import FeedOptions
 from mltop.model.codec import encode
 from mltop.model.finding import SEVERITIES, Finding
@@ -40,8 +40,8 @@ FOUND, NOT_ASSESSED = 3, 4
 def why(
     *,
     path: Path | None,
-    since: Moment | None,
-    until: Moment | None,
+    since: TimeOption | None,
+    until: TimeOption | None,
     duration_s: float | None,
     no_stacks: bool,
     budget_pct: float | None,
@@ -107,8 +107,8 @@ def _check_options_for(path: Path) -> None:
 
 def _diagnose_recording(
     path: Path,
-    since: Moment | None,
-    until: Moment | None,
+    since: TimeOption | None,
+    until: TimeOption | None,
     hosts: Sequence[str],
     fail_on: str | None,
     *,

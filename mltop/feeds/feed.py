@@ -24,7 +24,7 @@ class FeedOptions(PipelineOptions, frozen=True):
     announce_native: Callable[[Process], None] | None = None
     nccl_ras: bool = False
     # For a recording: a process that exits is listed once more, with its last samples.
-    farewells: bool = False
+    list_exited: bool = False
     joined: bool = False  # a hub joins this host with others
 
 

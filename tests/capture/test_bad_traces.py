@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from mltop.analysis.capture.summary import merge_captures
-from mltop.feeds.live.capture import read_file
+from mltop.feeds.capture.local import read_file
 from mltop.model.spans import TraceError
 from tests.capture.synthetic import SyntheticTrace, summary_of, training_trace
 from tests.capture.xspace import jax_space

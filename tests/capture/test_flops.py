@@ -2,7 +2,7 @@
 
 import pytest
 
-from mltop.feeds.live.capture import read_file
+from mltop.feeds.capture.local import read_file
 from tests import needs
 from tests.capture.synthetic import SyntheticTrace
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mltop.analysis.capture.summary import merge_captures
-from mltop.feeds.live.capture import read_file
+from mltop.feeds.capture.local import read_file
 from tests import needs
 from tests.capture.synthetic import ALL_REDUCE, AUTOGRAD, H100, SyntheticTrace, summary_of, training_trace
 

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from mltop.feeds.live.capture import read_file
+from mltop.feeds.capture.local import read_file
 from mltop.model.spans import TraceError
 from tests.capture.synthetic import ALL_REDUCE, H100, summary_of
 from tests.capture.xspace import jax_space, plane, space

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
-from mltop.feeds.demo.script import RANKS, Seat
+from mltop.feeds.demo.script import RANKS, NodeRank
 from mltop.feeds.feed import FeedOptions
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from tests.outputs import made
@@ -14,7 +14,7 @@ from tests.outputs import made
 def rounds(scene="straggler", hosts=("node1", "node2", "node3"), count=3, *, summary=False, down=()):
     """The second host has the trouble, and those in `down` cannot be reached."""
     feeds = [
-        DemoFeed(FeedOptions(timeline=True), made.NOW, scene, Seat(number, len(hosts), 1))
+        DemoFeed(FeedOptions(timeline=True), made.NOW, scene, NodeRank(number, len(hosts), 1))
         for number in range(len(hosts))
     ]
     for feed in feeds:

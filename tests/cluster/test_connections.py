@@ -13,8 +13,8 @@ import pytest
 from mltop.feeds.cluster import connections
 from mltop.feeds.cluster.failures import Failure
 from mltop.feeds.cluster.feed import ClusterFeed
-from mltop.feeds.cluster.member import Member
 from mltop.feeds.cluster.protocol import Start
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
 from tests.running import MLTOP, eventually, run, snapshots, source
@@ -164,7 +164,7 @@ def test_connections_open_at_a_bounded_rate(gate):
     ("lasting", "waits"), [(False, [1, 2, 4, 8, 16, 32, 60, 60]), (True, [60, 120, 240, 480, 900])]
 )
 def test_retries_back_off_and_most_of_all_for_a_refused_login(lasting, waits):
-    member = Member("a", 0)
+    member = RemoteHost("a", 0)
     assert [member.fail(Failure("", lasting), 0) or member.retry_at for _ in waits] == waits
 
 

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from mltop.feeds.live.poller import STALLED_AFTER_S, Poller
+from mltop.feeds.poller import STALLED_AFTER_S, Poller
 from mltop.model.readings import SourceError
 
 

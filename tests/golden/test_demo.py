@@ -9,7 +9,7 @@ from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.scenes import SCENES
-from mltop.feeds.demo.script import Seat
+from mltop.feeds.demo.script import NodeRank
 from mltop.feeds.feed import FeedOptions
 from mltop.model.snapshot import Remote, Source
 from tests.golden.harness import check, digest, json_outline, mltop
@@ -75,7 +75,7 @@ def test_one_measurement():
 
 def cluster_rounds(scene, count=12):
     """Yield the diagnosed rounds of two hosts, as the cluster feed would. The second host has the fault."""
-    feeds = [DemoFeed(FeedOptions(timeline=True, joined=True), START, scene, Seat(at, 2, 1)) for at in range(2)]
+    feeds = [DemoFeed(FeedOptions(timeline=True, joined=True), START, scene, NodeRank(at, 2, 1)) for at in range(2)]
     for feed in feeds:
         feed.warm_up()
     diagnosis = ClusterDiagnosis(10, whole=False)

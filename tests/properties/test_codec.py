@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mltop.feeds.capture.chunks import split, unpack
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import explain
-from mltop.feeds.cluster.pieces import split, unpack
 from mltop.model.capture import Capture
 from mltop.model.codec import decode, encode
 from mltop.model.snapshot import Snapshot
@@ -63,7 +63,7 @@ def test_an_order_that_never_ends_is_refused():
 @costly
 @given(st.integers(0, 2), st.integers(0, 2))
 def test_a_file_survives_in_pieces_also_when_it_ends_with_one(count, more):
-    content = bytes(max(count * protocol.PIECE_BYTES + more - 1, 0))
+    content = bytes(max(count * protocol.CHUNK_BYTES + more - 1, 0))
     parts, lasts = zip(*split(io.BytesIO(content)), strict=True)
     assert b"".join(map(unpack, parts)) == content and lasts.index(True) == len(lasts) - 1
 
@@ -76,7 +76,7 @@ def test_a_damaged_piece_never_unpacks_to_something_else(piece):
 
 def test_a_piece_that_unpacks_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="too large"):
-        unpack(zstd.compress(bytes(protocol.PIECE_BYTES + 1)))
+        unpack(zstd.compress(bytes(protocol.CHUNK_BYTES + 1)))
 
 
 @costly

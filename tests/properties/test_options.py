@@ -8,8 +8,8 @@ import click
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mltop.cli.moments import MomentType
 from mltop.cli.record import record
+from mltop.cli.times import TimeType
 from mltop.collectors.dcgm import normalize_url
 from tests.properties.generators import any_case, pieces
 
@@ -31,7 +31,7 @@ VALUED = [
 
 
 def moment(text):
-    return MomentType().convert(text, None, None).within(START, END)
+    return TimeType().convert(text, None, None).within(START, END)
 
 
 def parsed(*arguments):

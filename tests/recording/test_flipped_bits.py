@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from mltop.cli.moments import Moment
-from mltop.cli.reading import read_account, read_rounds
+from mltop.cli.recordings import read_account, read_rounds
+from mltop.cli.times import TimeOption
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.model.codec import encode
@@ -90,7 +90,9 @@ def test_why_and_export_show_only_what_was_written(segment):
 
     def account():
         recording = Recording(segment.parent)
-        return read_account(recording, Moment(timedelta(seconds=2.5), from_end=True), None).result(), recording.losses
+        return read_account(
+            recording, TimeOption(timedelta(seconds=2.5), from_end=True), None
+        ).result(), recording.losses
 
     rows, (run, _) = exported(), account()
     for _ in flips(segment, 10):

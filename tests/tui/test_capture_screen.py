@@ -106,7 +106,7 @@ async def test_readonly_neither_offers_nor_starts_one():
 def test_what_reads_and_draws_a_capture_is_not_loaded_at_start():
     code = "import sys, mltop.tui.app, mltop.feeds.live.feed; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    stages = {f"mltop.{stage}.capture" for stage in ("collectors", "analysis", "feeds.live", "views", "outputs.text")}
+    stages = {f"mltop.{stage}.capture" for stage in ("collectors", "analysis", "feeds", "views", "outputs.text")}
     assert "mltop.tui.captures" in loaded and not stages & set(loaded)
 
 

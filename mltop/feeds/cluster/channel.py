@@ -12,9 +12,9 @@ import msgspec
 from mltop import __version__
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import GARBAGE, Failure, explain, quote
-from mltop.feeds.cluster.member import Member
 from mltop.feeds.cluster.pipe import Pipe
 from mltop.feeds.cluster.protocol import Answer, Exited, Hello, Here, Ping, Pong, Ready, Refusal, Report, Start
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.model.units import duration
 from mltop.recording.checks import check_snapshot
@@ -31,21 +31,21 @@ _SRUN_REMARK = re.compile(r"srun: (?!error|fatal)")
 
 
 class Listener(Protocol):
-    def start_for(self, member: Member | None) -> Start: ...
+    def start_for(self, member: RemoteHost | None) -> Start: ...
 
-    def progressed(self, member: Member) -> None: ...
+    def progressed(self, member: RemoteHost) -> None: ...
 
     def answered(self, answer: Answer) -> None: ...
 
-    def replied(self, member: Member, reply: protocol.CaptureReply) -> None: ...
+    def replied(self, member: RemoteHost, reply: protocol.CaptureReply) -> None: ...
 
-    def dropped(self, member: Member) -> None: ...
+    def dropped(self, member: RemoteHost) -> None: ...
 
     def closed(self, channel: "Channel") -> None: ...
 
 
 class Channel:
-    def __init__(self, transport: Transport, members: Sequence[Member], listener: Listener) -> None:
+    def __init__(self, transport: Transport, members: Sequence[RemoteHost], listener: Listener) -> None:
         """Raises OSError."""
         self._shared, self._listener = transport.shared, listener
         self.members = {member.name: member for member in members}
@@ -138,7 +138,7 @@ class Channel:
         if not lost:
             self._own_lines.append(text)
 
-    def _take_message(self, member: Member, message: protocol.ToHub, received_at: float) -> None:
+    def _take_message(self, member: RemoteHost, message: protocol.ToHub, received_at: float) -> None:
         member.missed_pings = 0
         self._text_lines = max(self._text_lines - 1, 0)  # for the empty line before it
         if isinstance(message, Hello):
@@ -159,14 +159,14 @@ class Channel:
         elif isinstance(message, protocol.CaptureReply):
             self._listener.replied(member, message)
         elif isinstance(message, Refusal):
-            self._drop(member, Failure(f"mltop there says: {message.reason[:500]}", lasting=True))
+            self._drop(member, Failure(f"mltop there says: {message.reason[:500]}", permanent=True))
         elif isinstance(message, Exited):
             asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._explain, member, message.status)
 
-    def _greet(self, member: Member, hello: Hello) -> None:
+    def _greet(self, member: RemoteHost, hello: Hello) -> None:
         if hello.protocol != protocol.PROTOCOL:
             other = f"It runs another version, mltop {hello.version[:20]}, which cannot talk to this {__version__}."
-            self._drop(member, Failure(f"{other} Install the same version on every host.", lasting=True))
+            self._drop(member, Failure(f"{other} Install the same version on every host.", permanent=True))
             return
         member.hello = hello
         member.lines.clear()
@@ -187,20 +187,20 @@ class Channel:
 
         asyncio.get_running_loop().call_later(_LAST_WORDS_S * 1.1, explain_all)
 
-    def _explain(self, member: Member, status: int | None) -> None:
+    def _explain(self, member: RemoteHost, status: int | None) -> None:
         if member.name in self.members:
             failure = explain(member.lines, status, greeted=member.hello is not None)
-            if member.banner and not member.hello and not failure.lasting and member.banner in member.lines:
+            if member.banner and not member.hello and not failure.permanent and member.banner in member.lines:
                 failure = Failure(f"{GARBAGE} {quote(member.banner)}") if not status else failure
             self._drop(member, failure)
 
-    def _abort(self, failure: Failure, blamed: Collection[Member]) -> None:
+    def _abort(self, failure: Failure, blamed: Collection[RemoteHost]) -> None:
         """srun passes no input on until all nodes have started, so the others start again without those."""
         names = {each.name for each in blamed}
         for member in list(self.members.values()):
             self._drop(member, failure if member.name in names else None)
 
-    def _drop(self, member: Member, failure: Failure | None) -> None:
+    def _drop(self, member: RemoteHost, failure: Failure | None) -> None:
         del self.members[member.name]
         self._by_label = {label: each for label, each in self._by_label.items() if each is not member}
         member.fail(failure, time.monotonic())

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.channel import Channel
 from mltop.feeds.cluster.failures import Failure
-from mltop.feeds.cluster.member import Member
 from mltop.feeds.cluster.pipe import end_all
 from mltop.feeds.cluster.protocol import Answer, CaptureReply, Start
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
 
@@ -27,16 +27,16 @@ _GRACE_S, _ASKING_S = 1.5, 0.5
 
 
 class CaptureListener(Protocol):
-    def replied(self, member: Member, reply: CaptureReply) -> None: ...
+    def replied(self, member: RemoteHost, reply: CaptureReply) -> None: ...
 
-    def dropped(self, member: Member) -> None: ...
+    def dropped(self, member: RemoteHost) -> None: ...
 
 
 class Connections:
     def __init__(self, hosts: Sequence[str], transport: Transport) -> None:
         if not shutil.which(transport.program.replace("{host}", hosts[0])):
             raise FeedError(f"the hosts are reached with {transport.program}, which is not on the PATH")
-        self.members = [Member(name, number) for number, name in enumerate(hosts)]
+        self.members = [RemoteHost(name, number) for number, name in enumerate(hosts)]
         self._ended = self._in_doubt = False
         self.progressed_at = 0.0
         self.answers: dict[int, Future[Answer]] = {}
@@ -96,13 +96,13 @@ class Connections:
                 await asyncio.sleep(0.01)
         return self._ended
 
-    def start_for(self, member: Member | None) -> Start:
+    def start_for(self, member: RemoteHost | None) -> Start:
         self.progressed_at = time.monotonic()
         if member is None:
             return self._start
-        return replace(self._start, host=member.name, seat=(member.number, *self._start.seat[1:]))
+        return replace(self._start, host=member.name, node_rank=(member.number, *self._start.node_rank[1:]))
 
-    def progressed(self, member: Member) -> None:
+    def progressed(self, member: RemoteHost) -> None:
         self.progressed_at = time.monotonic()
         self._changed.set()
 
@@ -110,12 +110,12 @@ class Connections:
         if waiting := self.answers.pop(answer.number, None):
             waiting.set_result(answer)
 
-    def replied(self, member: Member, reply: CaptureReply) -> None:
+    def replied(self, member: RemoteHost, reply: CaptureReply) -> None:
         if capture := self.captures.get(reply.number):
             capture.replied(member, reply)
             self._changed.set()
 
-    def dropped(self, member: Member) -> None:
+    def dropped(self, member: RemoteHost) -> None:
         for capture in self.captures.values():
             capture.dropped(member)
         self._waiting[member] = None
@@ -136,7 +136,7 @@ class Connections:
                 await asyncio.sleep(1 / OPENED_PER_S)
             await asyncio.sleep(_LOOK_S)
 
-    def _open(self, members: list[Member]) -> None:
+    def _open(self, members: list[RemoteHost]) -> None:
         try:
             self._channels.add(Channel(self._transport, members, self))
         except OSError as error:

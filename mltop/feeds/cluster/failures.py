@@ -10,7 +10,7 @@ from mltop.model.secrets import mask_text
 class Failure(NamedTuple):
     detail: str
     # Only a person can mend it, and repeated failed logins get an account locked.
-    lasting: bool = False
+    permanent: bool = False
 
 
 GARBAGE = "It sends something other than mltop's messages."
@@ -42,11 +42,11 @@ def explain(lines: Sequence[str], status: int | None, *, greeted: bool) -> Failu
     if greeted:
         ended = "The connection was lost." if status is None else f"mltop ended there, with status {status}."
         return Failure(f"{ended}{last}")
-    for pattern, meaning, remedy, lasting in _KNOWN:
+    for pattern, meaning, remedy, permanent in _KNOWN:
         if line := next((each for each in lines if re.search(pattern, each)), None):
-            return Failure(f"{meaning}. {remedy} {quote(line)}".replace("  ", " "), lasting)
+            return Failure(f"{meaning}. {remedy} {quote(line)}".replace("  ", " "), permanent)
     if status == _NOT_FOUND:
-        return Failure(f"It lacks mltop. {_INSTALL}{last}", lasting=True)
+        return Failure(f"It lacks mltop. {_INSTALL}{last}", permanent=True)
     if status is None:
         return Failure(f"The connection ended before mltop started.{last or ' Does the command pass stdin on?'}")
     return Failure(f"mltop did not start there (status {status}).{last}")

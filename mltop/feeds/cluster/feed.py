@@ -15,8 +15,8 @@ from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
 from mltop.diagnosis.diagnosis import WINDOW_S
 from mltop.feeds.cluster.commands import RemoteCommands
 from mltop.feeds.cluster.connections import Connections
-from mltop.feeds.cluster.member import Member
 from mltop.feeds.cluster.protocol import Answer, Arm, Call, Measure, Start, Tick
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
 from mltop.feeds.ticks import Delay, TickingFeed
@@ -24,8 +24,8 @@ from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Remote, Round
 
 if TYPE_CHECKING:
-    from mltop.feeds.cluster.host_capture import HostCapture
-    from mltop.feeds.cluster.pieces import Spool
+    from mltop.feeds.capture.chunks import Spool
+    from mltop.feeds.capture.receiver import CaptureReceiver
     from mltop.model.capture import Capture
 
 # How long the first host may take, and then each next one, before the rest start without them.
@@ -54,7 +54,7 @@ class ClusterFeed(TickingFeed):
         super().__init__(start.interval_s)
         self._connections = Connections(hosts, transport)
         self._members = self._connections.members
-        self._start = replace(start, seat=(0, len(hosts), min(1, len(hosts) - 1)))
+        self._start = replace(start, node_rank=(0, len(hosts), min(1, len(hosts) - 1)))
         self._interactive, self._summaries, self._whole = interactive, summaries, whole
         self._commands = {
             host: RemoteCommands(functools.partial(self._call, host), functools.partial(self._capture_one, host))
@@ -93,9 +93,9 @@ class ClusterFeed(TickingFeed):
 
     async def capture(
         self, duration_s: float, spool: "Spool | None", announce: Callable[[int], None]
-    ) -> "list[HostCapture]":
+    ) -> "list[CaptureReceiver]":
         """Of the selected processes, or else the login's own. Their traces travel only where there is a `spool`."""
-        from mltop.feeds.cluster.capture import ClusterCapture
+        from mltop.feeds.capture.hub import ClusterCapture
 
         order = Arm(number=next(self._call_numbers), duration_s=duration_s, traces=spool is not None)
         async with self._connections.open(replace(self._start, streaming=False)):
@@ -151,10 +151,10 @@ class ClusterFeed(TickingFeed):
 
         await self._connections.wait(settled, deadline)
 
-    async def _request_reports(self, number: int, patience_s: float, *, last: bool = False) -> None:
+    async def _request_reports(self, number: int, timeout_s: float, *, last: bool = False) -> None:
         """A host that missed the round before is not waited for again."""
 
-        def has_reported(member: Member, since: int) -> bool:
+        def has_reported(member: RemoteHost, since: int) -> bool:
             return member.report is not None and member.report.number >= since
 
         awaited = [each for each in self._members if each.ready and (not number or has_reported(each, number - 1))]
@@ -171,15 +171,15 @@ class ClusterFeed(TickingFeed):
         def deadline() -> float:
             """While reports keep coming, it is we who are slow."""
             busy_s = self._connections.progressed_at + _REPORT_S / 4 - sent_at
-            return sent_at + min(max(patience_s, busy_s), patience_s + _TAKING_S * len(self._members))
+            return sent_at + min(max(timeout_s, busy_s), timeout_s + _TAKING_S * len(self._members))
 
         await self._connections.wait(all_reported, deadline)
 
     def _collect(self, number: int) -> Round:
         place = Remote(round=number, host_count=len(self._members))
-        patience_s = _FIRST_HOST_S / 2 + len(self._members) / 20 if self._interactive else 0
+        timeout_s = _FIRST_HOST_S / 2 + len(self._members) / 20 if self._interactive else 0
         simulated = bool(self._start.demo)
-        snapshots = tuple(each.snapshot(place, simulated=simulated, patience_s=patience_s) for each in self._members)
+        snapshots = tuple(each.snapshot(place, simulated=simulated, patience_s=timeout_s) for each in self._members)
         self.answered = self.answered or any(each.reached for each in snapshots)
         return snapshots
 
@@ -191,7 +191,7 @@ class ClusterFeed(TickingFeed):
 
     def _capture_one(self, host: str, process: ProcessKey) -> "Capture":
         from mltop.analysis.capture.summary import merge_captures
-        from mltop.feeds.cluster.capture import ClusterCapture
+        from mltop.feeds.capture.hub import ClusterCapture
         from mltop.model.capture import CAPTURE_DEFAULT_S
 
         loop = self._loop_to(host)

@@ -22,13 +22,13 @@ from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
 from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.network import address_of
-from mltop.feeds.demo.script import Seat
+from mltop.feeds.demo.script import NodeRank
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.opening import open_feed
+from mltop.feeds.local import open_feed
 from mltop.model.text import valid
 
 if TYPE_CHECKING:
-    from mltop.feeds.cluster.node_capture import NodeCapture, Ranks
+    from mltop.feeds.capture.node import NodeCapture, Ranks
     from mltop.feeds.host import HostFeed
 
 # A connection can die without either end being told.
@@ -63,7 +63,7 @@ class Node:
         while not isinstance(start := await self._orders.get(), Start):
             pass
         self._start, self._name = start, start.host or self._name
-        self._ready = Ready((address_of(start.seat[0]),) if start.demo else _addresses())
+        self._ready = Ready((address_of(start.node_rank[0]),) if start.demo else _addresses())
         try:
             feed = self._feed = _open(start, self._name)
             await (self._stream(feed) if start.streaming else self._measure(feed))
@@ -107,14 +107,14 @@ class Node:
             for order in protocol.read_orders(chunks):
                 self._obey(order, loop)
         except ValueError as error:
-            self._send(Refusal(str(error)), patience_s=1)
+            self._send(Refusal(str(error)), timeout_s=1)
         finally:
             self._cancel_captures()  # here too, since another signal can cut the unwinding short
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _obey(self, order: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
         if isinstance(order, Ping):
-            self._send(Pong(order.sent_at, time.time()), patience_s=1)
+            self._send(Pong(order.sent_at, time.time()), timeout_s=1)
         elif isinstance(order, protocol.Dismiss):
             if order.host == self._name:
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -131,7 +131,7 @@ class Node:
         if not isinstance(order, protocol.Go) and order.host not in (None, self._name):
             return
         if isinstance(order, protocol.Arm):
-            from mltop.feeds.cluster.node_capture import NodeCapture
+            from mltop.feeds.capture.node import NodeCapture
 
             self._captures[order.number] = NodeCapture(order, self._send)
             threading.Thread(target=self._capture, args=(order, loop), daemon=True).start()
@@ -139,7 +139,7 @@ class Node:
             (capture.go if isinstance(order, protocol.Go) else capture.cancel)()
 
     def _capture(self, order: protocol.Arm, loop: asyncio.AbstractEventLoop) -> None:
-        from mltop.feeds.cluster.node_capture import find_ranks
+        from mltop.feeds.capture.node import find_ranks
 
         def find() -> "Ranks":
             if self._feed is None:
@@ -175,8 +175,8 @@ class Node:
             answer = Answer(call.number, str(error))
         self._send(answer)
 
-    def _send(self, message: protocol.ToHub, patience_s: float = -1) -> None:
-        if self._writing.acquire(timeout=patience_s):
+    def _send(self, message: protocol.ToHub, timeout_s: float = -1) -> None:
+        if self._writing.acquire(timeout=timeout_s):
             try:
                 self._output.write(protocol.to_hub(message))
                 self._output.flush()
@@ -198,11 +198,13 @@ def _open(start: Start, name: str | None) -> "HostFeed":
             rule_files=tuple(files),
             nccl_ras=start.nccl_ras,
             thorough=start.thorough,
-            farewells=start.farewells,
+            list_exited=start.list_exited,
             slurm=SlurmScope(start.slurm_job, name) if start.slurm_job else None,
             joined=True,
         )
-        return open_feed(wanted, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, Seat(*start.seat))
+        return open_feed(
+            wanted, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, NodeRank(*start.node_rank)
+        )
 
 
 def _addresses() -> tuple[str, ...]:

@@ -13,11 +13,12 @@ from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 
 # Raise it with any change that an older node or hub would misread. New fields with defaults are no such change.
+# A field or message whose name changes keeps the old one on the wire, through `name` or `tag`.
 PROTOCOL = 1
 # Login scripts write to the same stream, and srun breaks long lines. JSON has no raw tab.
 MARK, END = b"@mltop ", b"\t"
 LONGEST_BYTES = 64 * 2**20
-PIECE_BYTES = 2**20  # before compression; only the last of a file is shorter
+CHUNK_BYTES = 2**20  # before compression; only the last of a file is shorter
 PING_S = 5
 
 
@@ -36,12 +37,12 @@ class Start(Message, frozen=True, kw_only=True):
     rules: tuple[tuple[str, bytes], ...] = ()  # each file's name and content
     nccl_ras: bool = False
     thorough: bool = False
-    farewells: bool = False
+    list_exited: bool = msgspec.field(default=False, name="farewells")
     sysfs: str = "/sys"
     dcgm_url: str | None = None
     budget_pct: float | None = None
     demo: str | None = None
-    seat: tuple[int, int, int] = (0, 2, 0)
+    node_rank: tuple[int, int, int] = msgspec.field(default=(0, 2, 0), name="seat")  # of a simulated node
     streaming: bool = True  # or else it waits for Measure
 
 
@@ -78,7 +79,7 @@ class Dismiss(Message, frozen=True):
 
 
 class Arm(Message, frozen=True, kw_only=True):
-    """Gets profilers ready. The node answers with Armed, waits for Go, and sends Pieces and then Finished."""
+    """Gets profilers ready. The node answers with Armed, waits for Go, and sends Chunks and then Finished."""
 
     number: int
     duration_s: float
@@ -142,7 +143,7 @@ class Armed(Message, frozen=True):
     ready: int
 
 
-class Piece(Message, frozen=True):
+class Chunk(Message, frozen=True, tag="Piece"):
     """Of a CapturedProcess as JSON, or of its trace."""
 
     number: int
@@ -170,7 +171,7 @@ class Exited(Message, frozen=True):
 
 
 ToNode = Start | Measure | Tick | Ping | Call | Dismiss | Arm | Go | Cancel
-CaptureReply = Armed | Piece | Finished
+CaptureReply = Armed | Chunk | Finished
 ToHub = Here | Hello | Ready | Report | Pong | Answer | Refusal | Exited | CaptureReply
 NODE_DECODER: msgspec.json.Decoder[ToNode] = msgspec.json.Decoder(ToNode)
 HUB_DECODER: msgspec.json.Decoder[ToHub] = msgspec.json.Decoder(ToHub)

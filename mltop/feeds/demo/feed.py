@@ -8,7 +8,7 @@ from typing import NoReturn
 from mltop.analysis.averages import Averages
 from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
-from mltop.feeds.demo.script import SCRIPT, WARM_UP_S, Seat
+from mltop.feeds.demo.script import SCRIPT, WARM_UP_S, NodeRank
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.feeds.host import HostFeed
 from mltop.model.process import Process, ProcessKey
@@ -23,11 +23,15 @@ class DemoFeed(HostFeed):
     _simulates_time = True
 
     def __init__(
-        self, options: FeedOptions, start: datetime | None = None, scene: str = "straggler", seat: Seat | None = None
+        self,
+        options: FeedOptions,
+        start: datetime | None = None,
+        scene: str = "straggler",
+        node_rank: NodeRank | None = None,
     ) -> None:
         super().__init__(options)
         self._scene = SCRIPT[scene]
-        self._node = DemoNode(start or datetime.now(timezone.utc), self._scene, seat or Seat())
+        self._node = DemoNode(start or datetime.now(timezone.utc), self._scene, node_rank or NodeRank())
         known = {reading.process.pid for reading in self._node.processes()}
         if missing := [pid for pid in options.pids if pid not in known]:
             raise FeedError(f"the simulated node has no process with PID {missing[0]}")

@@ -16,10 +16,10 @@ _FULL_PACE = 0.9
 
 
 def read_gpu(
-    index: int, pid: int, rank: Rank, pace: float, now: float, onset: datetime, chance: random.Random
+    index: int, pid: int, rank: Rank, pace: float, now: float, onset: datetime, rng: random.Random
 ) -> GpuReading:
     def near(value: float) -> float:
-        return round(value * chance.uniform(0.96, 1.04), 1)
+        return round(value * rng.uniform(0.96, 1.04), 1)
 
     gpu = Gpu(
         index=index,
@@ -33,7 +33,7 @@ def read_gpu(
         xid = Xid(code=79, time=onset, severity="critical", meaning=_XID_79)
         return GpuReading(gpu=replace(gpu, state="lost", detail=_LOST, xids=(xid,)), read_at=now)
     # NCCL's kernels spin, so the ranks that wait still read as fully utilized.
-    util = min(round(near(99 * pace)), 100) if rank.starved else chance.choice((98, 99, 99, 100))
+    util = min(round(near(99 * pace)), 100) if rank.starved else rng.choice((98, 99, 99, 100))
     slow, hangs = pace < _FULL_PACE, not pace and not rank.starved
     gpu = replace(
         gpu,

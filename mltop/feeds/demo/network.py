@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from mltop.feeds.demo.script import Seat, Situation
+from mltop.feeds.demo.script import JobState, NodeRank
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
 from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
@@ -27,29 +27,29 @@ def address_of(node: int) -> str:
 
 
 class DemoNetwork:
-    def __init__(self, count: Callable[[object, float], float], chance: random.Random, seat: Seat) -> None:
+    def __init__(self, count: Callable[[object, float], float], rng: random.Random, node_rank: NodeRank) -> None:
         """`count` advances the named counter at a rate, and returns its total."""
-        self._count, self._chance = count, chance
-        self._own, self._next = address_of(seat.number), address_of((seat.number + 1) % seat.node_count)
+        self._count, self._rng = count, rng
+        self._own, self._next = address_of(node_rank.number), address_of((node_rank.number + 1) % node_rank.node_count)
 
-    def links(self, gpus: Sequence[Gpu], situation: Situation, pace: float, now: float) -> tuple[LinkReading, ...]:
+    def links(self, gpus: Sequence[Gpu], job_state: JobState, pace: float, now: float) -> tuple[LinkReading, ...]:
         def read(link: Link, tx_rate: float, rx_rate: float, gpu: Gpu | None = None) -> LinkReading:
             tx, rx = self._bytes((link.name, "tx"), tx_rate), self._bytes((link.name, "rx"), rx_rate)
             paths = {gpu.pci_bus_id: GpuPath(3, "PIX")} if gpu and gpu.pci_bus_id else {}
             link = replace(link, state=link.state or "up", tx_bytes=tx, rx_bytes=rx)
             return LinkReading(link=link, read_at=now, health_read_at=now, gpu_paths=paths)
 
-        load = 0 if situation.over_tcp else pace
+        load = 0 if job_state.over_tcp else pace
         rate = _RAIL_RATE * load
         rails = [
-            read(self._rail(gpu.index, load, cut=gpu.index == situation.cut_rail), rate, rate, gpu) for gpu in gpus
+            read(self._rail(gpu.index, load, cut=gpu.index == job_state.cut_rail), rate, rate, gpu) for gpu in gpus
         ]
         tx = (
             2.1e6 * bool(pace)
-            + _TCP_RATE * situation.over_tcp
-            + sum(each.written_bytes_per_s for each in situation.ranks)
+            + _TCP_RATE * job_state.over_tcp
+            + sum(each.written_bytes_per_s for each in job_state.ranks)
         )
-        rx = _STORAGE_RATE * pace + _TCP_RATE * situation.over_tcp
+        rx = _STORAGE_RATE * pace + _TCP_RATE * job_state.over_tcp
         member = Link(name="", kind="ethernet", driver="ice", speed_bits_per_s=25 * 10**9, errors={"rx_errors": 0})
         members = [read(replace(member, name=name), tx / 2, rx / 2) for name in ("eth0", "eth1")]
         stacked = Link(name="", kind="ethernet", within_parents=True, counted=False, speed_bits_per_s=50 * 10**9)
@@ -64,7 +64,7 @@ class DemoNetwork:
         }
 
     def connections(
-        self, ranks: Mapping[int, Process], loaders: Sequence[Process], situation: Situation, pace: float, now: float
+        self, ranks: Mapping[int, Process], loaders: Sequence[Process], job_state: JobState, pace: float, now: float
     ) -> dict[ProcessKey, ConnectionReading]:
         def read(process: Process, devices: tuple[str, ...], *peers: tuple[str, float, float]) -> ConnectionReading:
             sockets = {
@@ -80,7 +80,7 @@ class DemoNetwork:
             }
             return ConnectionReading(read_at=now, sockets=sockets, rdma_devices=devices)
 
-        across = 900 + 0.96 * _TCP_RATE * situation.over_tcp / len(ranks)
+        across = 900 + 0.96 * _TCP_RATE * job_state.over_tcp / len(ranks)
         peers = (self._own, 300, 300), (self._next, across, across)
         storage = _STORAGE_ADDRESS, 90e3 * pace, 0.96 * _STORAGE_RATE * pace / len(loaders)
         found = {rank.key: read(rank, (f"mlx5_{rail}",), *peers) for rail, rank in ranks.items()}
@@ -106,20 +106,20 @@ class DemoNetwork:
         )
 
     def _bytes(self, counter: object, rate: float) -> int:
-        return round(self._count(counter, rate * self._chance.uniform(0.98, 1.02)))
+        return round(self._count(counter, rate * self._rng.uniform(0.98, 1.02)))
 
 
-def read_nccl(rank: int, time: float, seconds: float, situation: Situation) -> NcclReading:
+def read_nccl(rank: int, time: float, seconds: float, job_state: JobState) -> NcclReading:
     """The calls that ended in the last `seconds`."""
     calls = []
-    for name, size_bytes, busy_s in _COLLECTIVES if situation.pace else ():
-        busy_s += situation.ranks[rank].waiting_s * (name == "AllGather")
-        count = max(round(_CALLS_PER_STEP * seconds * situation.pace / _STEP_S), 1)
+    for name, size_bytes, busy_s in _COLLECTIVES if job_state.pace else ():
+        busy_s += job_state.ranks[rank].waiting_s * (name == "AllGather")
+        count = max(round(_CALLS_PER_STEP * seconds * job_state.pace / _STEP_S), 1)
         time_s = busy_s / _CALLS_PER_STEP
         call = Call(0, time_s, name, "fsdp", 16, 2, size_bytes, 15 * size_bytes / time_s, lane=())
         calls += [call._replace(written_at=time - seconds * number / count) for number in range(count)]
     log = NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True)
-    log = NcclLog(network="Socket", nodes=2) if situation.over_tcp else log
+    log = NcclLog(network="Socket", nodes=2) if job_state.over_tcp else log
     return NcclReading(
         nccl=Nccl(
             version="2.29.2", settings={"NCCL_DEBUG": "INFO", "NCCL_IB_HCA": "mlx5", "NCCL_INSPECTOR_ENABLE": "1"}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mltop.feeds.demo import programs
 from mltop.feeds.demo.gpus import read_gpu
 from mltop.feeds.demo.network import DemoNetwork, read_nccl
-from mltop.feeds.demo.script import RANKS, WARM_UP_S, Scene, Seat, Situation
+from mltop.feeds.demo.script import RANKS, WARM_UP_S, DemoScene, JobState, NodeRank
 from mltop.model.nccl import NcclReading
 from mltop.model.process import OsThread, Owner, Process, ProcessKey
 from mltop.model.readings import (
@@ -31,13 +31,13 @@ _SOURCES = ("nvml", "host", "processes", "rdma", "rdma_users", "netdev", "tcp", 
 
 
 class DemoNode:
-    def __init__(self, first_shown: datetime, scene: Scene, seat: Seat) -> None:
-        self._scene, self._seat, self._situation = scene, seat, Situation()
+    def __init__(self, first_shown: datetime, scene: DemoScene, node_rank: NodeRank) -> None:
+        self._scene, self._node_rank, self._job_state = scene, node_rank, JobState()
         self._epoch = first_shown - timedelta(seconds=WARM_UP_S)
-        self._chance = random.Random(_SEED + seat.number)
+        self._rng = random.Random(_SEED + node_rank.number)
         self._totals: defaultdict[object, float] = defaultdict(float)
         self._previous = self.now = 0.0
-        self._network = DemoNetwork(self._count, random.Random(_SEED + seat.number), seat)
+        self._network = DemoNetwork(self._count, random.Random(_SEED + node_rank.number), node_rank)
 
     @property
     def time(self) -> datetime:
@@ -45,8 +45,8 @@ class DemoNode:
 
     def advance(self, seconds: float) -> Readings:
         self._previous, self.now = self.now, self.now + seconds
-        situation = self._situation = self._seat.sees(self._scene.between(self._previous, self.now))
-        pace = situation.pace * self._chance.uniform(0.93, 1.03)
+        job_state = self._job_state = self._node_rank.sees(self._scene.between(self._previous, self.now))
+        pace = job_state.pace * self._rng.uniform(0.93, 1.03)
         host: HostReading = {
             "cpu_pct": Total(self._count("cpu", 17 + 8 * pace), self.now * _CPUS),
             "cpu_count": _CPUS,
@@ -55,8 +55,8 @@ class DemoNode:
         }
         onset = self._epoch + timedelta(seconds=self._scene.onset_s)
         gpus = tuple(
-            read_gpu(index, FIRST_RANK_PID + index, rank, pace, self.now, onset, self._chance)
-            for index, rank in enumerate(situation.ranks)
+            read_gpu(index, FIRST_RANK_PID + index, rank, pace, self.now, onset, self._rng)
+            for index, rank in enumerate(job_state.ranks)
         )
         processes = self.processes()
         ranks = {
@@ -71,9 +71,9 @@ class DemoNode:
             host=host,
             gpus=gpus,
             processes=processes,
-            links=self._network.links([each.gpu for each in gpus], situation, pace, self.now),
+            links=self._network.links([each.gpu for each in gpus], job_state, pace, self.now),
             rdma_holders=self._network.holders(ranks),
-            connections=self._network.connections(ranks, loaders, situation, pace, self.now),
+            connections=self._network.connections(ranks, loaders, job_state, pace, self.now),
             sources=tuple(Source(name=name, state="ok", age_s=0, detail=None) for name in _SOURCES),
         )
 
@@ -83,16 +83,16 @@ class DemoNode:
             if process.pid == NEIGHBOUR_PID:
                 step: Sequence[programs.Activity] = programs.embedding_step()
             elif process.ppid == LAUNCHER_PID:
-                step = self._situation.ranks[process.pid - FIRST_RANK_PID].step
+                step = self._job_state.ranks[process.pid - FIRST_RANK_PID].step
             else:
-                step = self._situation.ranks[(process.ppid or 0) - FIRST_RANK_PID].loading
-            windows.append(programs.sample(process.key, step, self._previous, self.now, rate_hz, self._chance))
+                step = self._job_state.ranks[(process.ppid or 0) - FIRST_RANK_PID].loading
+            windows.append(programs.sample(process.key, step, self._previous, self.now, rate_hz, self._rng))
         return StackReading(tuple(windows), dict.fromkeys(process.key for process in processes))
 
     def nccl(self, processes: Collection[Process]) -> dict[ProcessKey, NcclReading]:
         time = self.time.timestamp()
         return {
-            each.key: read_nccl(each.rank % RANKS, time, self.now - self._previous, self._situation)
+            each.key: read_nccl(each.rank % RANKS, time, self.now - self._previous, self._job_state)
             for each in processes
             if each.rank is not None
         }
@@ -100,14 +100,14 @@ class DemoNode:
     def processes(self) -> tuple[ProcessReading, ...]:
         script = ("train.py", "--config", "8b.yaml")
         found = [self._process(LAUNCHER_PID, (), (*self._scene.launcher, *script), cores=0.01, rss_gib=0.4)]
-        for number, rank in enumerate(self._situation.ranks):
+        for number, rank in enumerate(self._job_state.ranks):
             if rank.exited:
                 continue
             pid, command = FIRST_RANK_PID + number, ("/opt/venv/bin/python", "-u", *script)
             place = {
-                "RANK": self._seat.number * RANKS + number,
+                "RANK": self._node_rank.number * RANKS + number,
                 "LOCAL_RANK": number,
-                "WORLD_SIZE": self._seat.node_count * RANKS,
+                "WORLD_SIZE": self._node_rank.node_count * RANKS,
             }
             variables = {name: str(value) for name, value in place.items()} | _JOB_VARIABLES
             trainer = self._process(pid, (LAUNCHER_PID,), command, cores=rank.cores, rss_gib=9.1)
@@ -145,8 +145,8 @@ class DemoNode:
             framework="pytorch",
             loaded_frameworks=("pytorch",),
         )
-        cpu_s = self._count(pid, cores * self._chance.uniform(0.96, 1.04))
-        read_bytes = round(self._count((pid, "read"), 25e6 * self._situation.pace * bool(ancestors[1:])))
+        cpu_s = self._count(pid, cores * self._rng.uniform(0.96, 1.04))
+        read_bytes = round(self._count((pid, "read"), 25e6 * self._job_state.pace * bool(ancestors[1:])))
         return ProcessReading(
             process=process,
             read_at=self.now,

@@ -120,15 +120,15 @@ def embedding_step() -> list[Activity]:
 
 
 def sample(
-    process: ProcessKey, step: Sequence[Activity], start: float, end: float, rate_hz: float, chance: random.Random
+    process: ProcessKey, step: Sequence[Activity], start: float, end: float, rate_hz: float, rng: random.Random
 ) -> StackWindow:
     ends = list(accumulate(activity.seconds for activity in step))
     count = max(round(rate_hz * (end - start)), 1)
-    times = [start, *sorted(chance.uniform(start, end) for _ in range(count - 1))]
+    times = [start, *sorted(rng.uniform(start, end) for _ in range(count - 1))]
     spans = tuple(
         Span(time, until, next(each.stack for each, limit in zip(step, ends, strict=True) if time % ends[-1] < limit))
         for time, until in zip(times, [*times[1:], end], strict=True)
     )
     thread = ThreadTrace(id=1, name="MainThread", main=True, spans=spans)
-    errors = sum(chance.random() < 0.01 for _ in times)
+    errors = sum(rng.random() < 0.01 for _ in times)
     return StackWindow(process=process, start=start, end=end, samples=count, errors=errors, threads=(thread,))

@@ -30,35 +30,35 @@ class Rank(NamedTuple):
     exited: bool = False
 
 
-class Situation(NamedTuple):
+class JobState(NamedTuple):
     ranks: Sequence[Rank] = (Rank(),) * RANKS
     pace: float = 1  # against the healthy job's
     cut_rail: int | None = None
     over_tcp: bool = False
 
 
-class Seat(NamedTuple):
+class NodeRank(NamedTuple):
     """Which of the job's nodes this is."""
 
     number: int = 0
     node_count: int = 2
     troubled: int = 0  # the node with the cause, where only one has it
 
-    def sees(self, situation: Situation) -> Situation:
+    def sees(self, job_state: JobState) -> JobState:
         if self.number == self.troubled:
-            return situation
-        return situation._replace(ranks=[situation.ranks[0]] * RANKS, cut_rail=None)  # rank 0 is never the odd one
+            return job_state
+        return job_state._replace(ranks=[job_state.ranks[0]] * RANKS, cut_rail=None)  # rank 0 is never the odd one
 
 
-class Scene(NamedTuple):
-    trouble: Callable[[float, float], Situation]  # between two times
+class DemoScene(NamedTuple):
+    trouble: Callable[[float, float], JobState]  # between two times
     onset_s: float = _ONSET_S
     sampled_s: int = 15  # how much of the warm-up is worth sampling
     passes: bool = False  # and comes back
     launcher: tuple[str, ...] = _TORCHRUN
 
-    def between(self, start: float, end: float) -> Situation:
-        return self.trouble(start, end) if (end % _CYCLE_S if self.passes else end) > self.onset_s else Situation()
+    def between(self, start: float, end: float) -> JobState:
+        return self.trouble(start, end) if (end % _CYCLE_S if self.passes else end) > self.onset_s else JobState()
 
 
 def _waiting(seconds: float) -> Rank:
@@ -73,26 +73,26 @@ _STARVED = Rank(programs.training_step(data_s=1.06), programs.loading_step(slow=
 _HANGING = Rank(programs.HANGING, programs.NO_REQUEST, loader_cores=0, waiting_s=float("inf"))
 
 
-def _straggler(start: float, end: float) -> Situation:
-    return Situation(_all_but(_SLOW_RANK, _STARVED, _waiting(1.04)), 0.44)
+def _straggler(start: float, end: float) -> JobState:
+    return JobState(_all_but(_SLOW_RANK, _STARVED, _waiting(1.04)), 0.44)
 
 
-def _input_bound(start: float, end: float) -> Situation:
-    return Situation([_STARVED] * RANKS, 0.44)
+def _input_bound(start: float, end: float) -> JobState:
+    return JobState([_STARVED] * RANKS, 0.44)
 
 
-def _stalled(start: float, end: float) -> Situation:
+def _stalled(start: float, end: float) -> JobState:
     """A read from the storage never returns."""
     stuck = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
-    return Situation(_all_but(_SLOW_RANK, stuck, _HANGING), 0)
+    return JobState(_all_but(_SLOW_RANK, stuck, _HANGING), 0)
 
 
-def _rank_lost(start: float, end: float) -> Situation:
+def _rank_lost(start: float, end: float) -> JobState:
     lost = Rank(starved=True, gpu={"memory_used_bytes": 0}, exited=True)
-    return Situation(_all_but(_LOST_RANK, lost, _HANGING), 0)
+    return JobState(_all_but(_LOST_RANK, lost, _HANGING), 0)
 
 
-def _checkpoint_bound(start: float, end: float) -> Situation:
+def _checkpoint_bound(start: float, end: float) -> JobState:
     training_s = _STEPS_PER_SAVE * _STEP_S
 
     def trained_s(time: float) -> float:
@@ -102,10 +102,10 @@ def _checkpoint_bound(start: float, end: float) -> Situation:
     pace = (trained_s(end) - trained_s(start)) / (end - start)
     step = [*programs.training_step() * _STEPS_PER_SAVE, Activity(programs.SAVE, _SAVE_S)]
     rank = Rank(step, cores=0.4 + 0.64 * pace, starved=True, written_bytes_per_s=350e6 * (1 - pace))
-    return Situation([rank] * RANKS, pace)
+    return JobState([rank] * RANKS, pace)
 
 
-def _gpu_throttled(start: float, end: float) -> Situation:
+def _gpu_throttled(start: float, end: float) -> JobState:
     """Every host waits equally: one for its own GPU, the others for that GPU's part in each collective."""
     hot = {
         "throttle": ("hw_slowdown", "hw_thermal"),
@@ -115,33 +115,33 @@ def _gpu_throttled(start: float, end: float) -> Situation:
         "temperature_c": 91,
         "memory_temperature_c": 94,
     }
-    return Situation(_all_but(_HOT_GPU, _waiting(_STEP_S)._replace(waiting_s=0, gpu=hot), _waiting(_STEP_S)), 0.5)
+    return JobState(_all_but(_HOT_GPU, _waiting(_STEP_S)._replace(waiting_s=0, gpu=hot), _waiting(_STEP_S)), 0.5)
 
 
-def _gpu_fault(start: float, end: float) -> Situation:
-    return Situation(_all_but(_LOST_GPU, _HANGING._replace(gpu={"state": "lost"}), _HANGING), 0)
+def _gpu_fault(start: float, end: float) -> JobState:
+    return JobState(_all_but(_LOST_GPU, _HANGING._replace(gpu={"state": "lost"}), _HANGING), 0)
 
 
-def _link_down(start: float, end: float) -> Situation:
-    return Situation([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL)
+def _link_down(start: float, end: float) -> JobState:
+    return JobState([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL)
 
 
-def _tcp_fallback(start: float, end: float) -> Situation:
-    return Situation([_waiting(4 * _STEP_S)] * RANKS, 0.2, over_tcp=True)
+def _tcp_fallback(start: float, end: float) -> JobState:
+    return JobState([_waiting(4 * _STEP_S)] * RANKS, 0.2, over_tcp=True)
 
 
 # A job that hangs is first seen to take its steps.
 _HANGS: dict[str, Any] = {"onset_s": 100, "sampled_s": 35}
 SCRIPT = {
-    "straggler": Scene(_straggler, passes=True),
-    "healthy": Scene(lambda start, end: Situation()),
-    "input_bound": Scene(_input_bound),
-    "stalled": Scene(_stalled, **_HANGS),
+    "straggler": DemoScene(_straggler, passes=True),
+    "healthy": DemoScene(lambda start, end: JobState()),
+    "input_bound": DemoScene(_input_bound),
+    "stalled": DemoScene(_stalled, **_HANGS),
     # torchrun would end the other ranks.
-    "rank_lost": Scene(_rank_lost, **_HANGS, launcher=("/opt/venv/bin/python", "launch.py")),
-    "checkpoint_bound": Scene(_checkpoint_bound, onset_s=0, sampled_s=40),
-    "gpu_throttled": Scene(_gpu_throttled),
-    "gpu_fault": Scene(_gpu_fault, **_HANGS),
-    "link_down": Scene(_link_down, **_HANGS),
-    "tcp_fallback": Scene(_tcp_fallback, onset_s=0),
+    "rank_lost": DemoScene(_rank_lost, **_HANGS, launcher=("/opt/venv/bin/python", "launch.py")),
+    "checkpoint_bound": DemoScene(_checkpoint_bound, onset_s=0, sampled_s=40),
+    "gpu_throttled": DemoScene(_gpu_throttled),
+    "gpu_fault": DemoScene(_gpu_fault, **_HANGS),
+    "link_down": DemoScene(_link_down, **_HANGS),
+    "tcp_fallback": DemoScene(_tcp_fallback, onset_s=0),
 }

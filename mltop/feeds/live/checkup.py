@@ -19,7 +19,7 @@ from mltop.collectors.stacks.self_test import try_sampling
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.live.feed import LiveFeed
 from mltop.feeds.live.machine import MachineOptions
-from mltop.feeds.live.poller import Poller
+from mltop.feeds.poller import Poller
 from mltop.model.checkup import Check, Checkup
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap

@@ -81,7 +81,7 @@ class LiveFeed(HostFeed):
         self._native.start(process, self._options.native_s)
 
     def capture_ops(self, process: ProcessKey) -> "Capture":
-        from mltop.feeds.live.capture import capture_one
+        from mltop.feeds.capture.local import capture_one
 
         return capture_one(process, self._stopping)
 
@@ -113,7 +113,7 @@ class LiveFeed(HostFeed):
 
     async def _tick(self, *, last: bool) -> Round:
         snapshot = await self._read(TICK_DEADLINE_S, last=last)
-        exited = self._find_exited(snapshot) if self._options.farewells else ()
+        exited = self._find_exited(snapshot) if self._options.list_exited else ()
         if exited and self._sampling:
             await self._sampling.collect_remains(TICK_DEADLINE_S / 2)
         self._listed = snapshot.processes

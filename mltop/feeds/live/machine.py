@@ -18,7 +18,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.collectors.tcp.collector import NOT_LISTED
-from mltop.feeds.live.poller import Poller
+from mltop.feeds.poller import Poller
 from mltop.model.readings import GpuReading, Readings
 from mltop.model.snapshot import Source
 from mltop.model.sources import SOURCES

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _START_S = 1  # the usual time for symbols to load
 
 
-class _Kept(NamedTuple):
+class _Latest(NamedTuple):
     capture: NativeCapture
     end: float  # as expected, while it is running
 
@@ -50,7 +50,7 @@ class NativeCaptures:
         self._find = find
         self._lock = threading.Lock()
         self._run: NativeRun | None = None
-        self._kept: dict[ProcessKey, _Kept] = {}
+        self._latest: dict[ProcessKey, _Latest] = {}
         self._loaded: dict[ProcessKey, tuple[str, ...]] = {}
 
     @property
@@ -64,7 +64,7 @@ class NativeCaptures:
             if self._run:
                 raise FeedError("A native capture is already running. Wait for it to end.")
             self._run = run = NativeRun(process, duration_s)
-            self._kept[process] = _Kept(NativeCapture(state="running"), time.monotonic() + _START_S + duration_s)
+            self._latest[process] = _Latest(NativeCapture(state="running"), time.monotonic() + _START_S + duration_s)
         threading.Thread(target=self._capture, args=(run, process), name="native", daemon=True).start()
 
     def follow(self, snapshot: Snapshot) -> None:
@@ -72,13 +72,13 @@ class NativeCaptures:
         self._loaded = {each.key: each.loaded_frameworks for each in listed}
         with self._lock:
             # A process can be missing from one snapshot and still live, as when its source is late.
-            self._kept = {
-                key: each for key, each in self._kept.items() if key in self._loaded or psutil.pid_exists(key[0])
+            self._latest = {
+                key: each for key, each in self._latest.items() if key in self._loaded or psutil.pid_exists(key[0])
             }
 
     def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
         with self._lock:
-            kept = dict(self._kept)
+            kept = dict(self._latest)
 
         def with_capture(process: Process) -> Process:
             capture = _as_of(kept[process.key], now) if process.key in kept else None
@@ -101,9 +101,9 @@ class NativeCaptures:
         except Exception as error:
             capture = NativeCapture(state="failed", detail=f"Unexpected {error!a:.200}. Please report this.")
         with self._lock:
-            self._kept[process], self._run = _Kept(capture, end), None
+            self._latest[process], self._run = _Latest(capture, end), None
 
-    def _record(self, run: "NativeRun", process: ProcessKey) -> _Kept:
+    def _record(self, run: "NativeRun", process: ProcessKey) -> _Latest:
         from mltop.analysis.profile.attribution import Attributor
         from mltop.analysis.profile.native.profile import native_profile, python_stacks, wanted_lines
         from mltop.collectors.source_lines import SourceLineCollector
@@ -117,10 +117,10 @@ class NativeCaptures:
         if profile is None:
             unread = "Most of its native stacks could not be read. A newer py-spy may manage."
             raise SourceError("failed", note or unread)
-        return _Kept(NativeCapture(state="ok", detail=note, paused_s=round(paused_s, 2), profile=profile), window.end)
+        return _Latest(NativeCapture(state="ok", detail=note, paused_s=round(paused_s, 2), profile=profile), window.end)
 
 
-def _as_of(kept: _Kept, now: float) -> NativeCapture:
+def _as_of(kept: _Latest, now: float) -> NativeCapture:
     capture, end = kept
     if capture.state == "running":
         return replace(capture, remaining_s=round(max(end - now, 0), 1))

@@ -10,7 +10,7 @@ from mltop.analysis.network.nccl.ras import RasHistory
 from mltop.analysis.network.nccl.tracker import NcclTracker
 from mltop.collectors.nccl.collector import NcclCollector, NcclReadings
 from mltop.collectors.nccl.ras import RasClient, RasTarget, check_askable
-from mltop.feeds.live.poller import Poller
+from mltop.feeds.poller import Poller
 from mltop.model.nccl import Ras
 from mltop.model.process import ProcessKey
 from mltop.model.readings import SourceError
@@ -28,7 +28,7 @@ class NcclWatch:
         self._poller: Poller[NcclReadings] = Poller("nccl")
         self._readings = NcclReadings({})
         self._tracker = tracker
-        self._askers: dict[str, _Asker] = {}
+        self._askers: dict[str, _RasPoller] = {}
 
     async def collect(self, snapshot: Snapshot, timeout_s: float, *, last: bool = False) -> None:
         """The `last` call waits a moment for what is still being read, and a few seconds for a RAS reply."""
@@ -78,7 +78,7 @@ class NcclWatch:
             self._askers.pop(gone).close()
         for name, target in targets.items():
             if name not in self._askers:
-                self._askers[name] = _Asker()
+                self._askers[name] = _RasPoller()
             await self._askers[name].follow(target)
 
     def _targets(self, snapshot: Snapshot) -> Iterator[RasTarget]:
@@ -99,7 +99,7 @@ class NcclWatch:
         return replace(status, state="ok" if self._readings.found else "denied", detail=detail)
 
 
-class _Asker:
+class _RasPoller:
     """Each job has a thread of its own, so that a silent one holds up no other."""
 
     def __init__(self) -> None:

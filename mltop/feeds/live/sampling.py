@@ -12,7 +12,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.counters import CounterReader
 from mltop.collectors.stacks.sampler import StackSampler, Target
-from mltop.feeds.live.poller import Poller
+from mltop.feeds.poller import Poller
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import Readings, SourceLines, StackReading
 from mltop.model.snapshot import Snapshot, Source

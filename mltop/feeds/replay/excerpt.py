@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.selection import check_gpus
 from mltop.feeds.feed import FeedOptions
-from mltop.feeds.replay.narrowing import Narrowing
+from mltop.feeds.replay.filter import SnapshotFilter
 from mltop.feeds.replay.outline import Outline
 from mltop.model.rounds import interval_of, time_of
 from mltop.model.snapshot import Round, Snapshot
@@ -31,7 +31,7 @@ class Excerpt:
         hosts: Sequence[str] = (),
     ) -> None:
         self.hosts = tuple(hosts or recording.hosts)
-        self.recording, self.narrowing = recording, Narrowing(options)
+        self.recording, self.filter = recording, SnapshotFilter(options)
         self._until, self._stop = until, None if until is None else self._find_stop(until)
         self._first = recording.position_at(since) if since else 0
         position, opening = self._find_opening()
@@ -92,7 +92,7 @@ class Excerpt:
     def _narrow(self, snapshot: Snapshot) -> Snapshot:
         """With the new count of hosts, its printed lines are whole rounds again."""
         remote = snapshot.remote and replace(snapshot.remote, host_count=len(self.hosts))
-        return replace(self.narrowing.apply(snapshot), remote=remote)
+        return replace(self.filter.apply(snapshot), remote=remote)
 
     def _was_just_written(self, interval_s: float) -> bool:
         """Nothing else tells whether a plain file still has its writer."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
+from mltop.feeds.replay.cursor import Cursor
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.outline import Outline
-from mltop.feeds.replay.reel import Reel
 from mltop.model.history import History
 from mltop.model.rounds import interval_of, time_of
 from mltop.model.snapshot import Round
@@ -43,16 +43,16 @@ class Player:
     def __init__(self, excerpt: Excerpt) -> None:
         self.paused, self.speed = False, 1
         self.wake: Callable[[], object] = lambda: None  # called when `advance` has something to do
-        self._excerpt, self._reel, self._outline = excerpt, Reel(excerpt, excerpt.opening), excerpt.outline()
+        self._excerpt, self._cursor, self._outline = excerpt, Cursor(excerpt, excerpt.opening), excerpt.outline()
         self._looked_at: str | None = None
-        self._closer = self._reel  # the one with the history
+        self._host_cursor = self._cursor  # the one with the history
         self._lock = threading.Lock()
         self._moves: list[tuple[Unit, float]] = []
         self._remark: str | None = None
         self._failure: str | None = None
         self._played_at: float | None = None
         self._moved_at = self._refreshed_at = -math.inf
-        self.showing = self._describe(self._reel.history)
+        self.showing = self._describe(self._cursor.history)
 
     def set_paused(self, *, paused: bool) -> None:
         self.paused, self._played_at = paused, None
@@ -85,7 +85,7 @@ class Player:
 
     def advance(self, now: float) -> float:
         """Brings `showing` up to that monotonic time, and returns how long it can then rest."""
-        reel, before = self._reel, self.showing
+        cursor, before = self._cursor, self.showing
         with self._lock:
             moves, self._moves = self._moves, []
         if refreshed := now >= self._refreshed_at + _REFRESH_S:
@@ -97,15 +97,15 @@ class Player:
                 self._go(self._resolve(unit, amount))
             self._play(now, anew=bool(moves))
             turned = self._turn()
-            if reel.position != before.position:
+            if cursor.position != before.position:
                 self._moved_at = now
-            elif filled := not self._closer.is_filled and now >= self._moved_at + _SETTLE_S:
-                self._closer.fill(interrupted=lambda: bool(self._moves))
-        if moves or filled or turned or reel.position != before.position:
-            self.showing = self._describe(self._closer.history)
+            elif filled := not self._host_cursor.is_filled and now >= self._moved_at + _SETTLE_S:
+                self._host_cursor.fill(interrupted=lambda: bool(self._moves))
+        if moves or filled or turned or cursor.position != before.position:
+            self.showing = self._describe(self._host_cursor.history)
         elif refreshed and (showing := self._describe(before.history)) != before:
             self.showing = showing
-        rest_s = _REFRESH_S if self._closer.is_filled else _SETTLE_S
+        rest_s = _REFRESH_S if self._host_cursor.is_filled else _SETTLE_S
         if (played_at := self._played_at) is not None:
             rest_s = min(rest_s, played_at + self._snapshot_s - now)
         return max(rest_s, _FRAME_S)
@@ -113,22 +113,22 @@ class Player:
     @property
     def _snapshot_s(self) -> float:
         """How long one stays. Gaps in the recording take no time."""
-        return max(interval_of(self._reel.snapshots) or 1, 0.1) / self.speed
+        return max(interval_of(self._cursor.snapshots) or 1, 0.1) / self.speed
 
     def _turn(self) -> bool:
         """Brings the history to the position and to the host that is looked at. Says whether that is another host."""
-        reel, before = self._reel, self._closer
-        host = next((each for each in reel.snapshots if each.host.name == self._looked_at), None)
-        if host is None or not reel.snapshots[1:]:
-            self._closer = reel
-        elif before is reel or before.snapshots[0].host.name != host.host.name:
-            self._closer = Reel(self._excerpt, (host,), reel.position)
+        cursor, before = self._cursor, self._host_cursor
+        host = next((each for each in cursor.snapshots if each.host.name == self._looked_at), None)
+        if host is None or not cursor.snapshots[1:]:
+            self._host_cursor = cursor
+        elif before is cursor or before.snapshots[0].host.name != host.host.name:
+            self._host_cursor = Cursor(self._excerpt, (host,), cursor.position)
         else:
-            before.move(reel.position)
-        return self._closer is not before
+            before.move(cursor.position)
+        return self._host_cursor is not before
 
     def _refresh(self, now: float) -> None:
-        self._refreshed_at, following = now, self._reel.position == self._outline.last and not self.paused
+        self._refreshed_at, following = now, self._cursor.position == self._outline.last and not self.paused
         self._excerpt.refresh()
         if len(self._excerpt) != len(self._outline.levels):
             self._outline = self._excerpt.outline()
@@ -137,19 +137,19 @@ class Player:
 
     def _play(self, now: float, *, anew: bool) -> None:
         played_at, each_s = self._played_at, self._snapshot_s
-        if self.paused or self._reel.position >= self._outline.last:
+        if self.paused or self._cursor.position >= self._outline.last:
             self._played_at = None
         elif anew or played_at is None:
             self._played_at = now
         elif count := int((now - played_at) / each_s):
             self._played_at = played_at + count * each_s
-            self._go(self._reel.position + count)
+            self._go(self._cursor.position + count)
 
     def _go(self, position: int) -> None:
-        self._reel.move(max(min(position, self._outline.last), 0))
+        self._cursor.move(max(min(position, self._outline.last), 0))
 
     def _resolve(self, unit: Unit, amount: float) -> int:
-        here, time = self._reel.position, time_of(self._reel.snapshots)
+        here, time = self._cursor.position, time_of(self._cursor.snapshots)
         match unit:
             case "share":
                 return round(amount * self._outline.last)
@@ -159,7 +159,7 @@ class Player:
                 return here + round(amount)
             case "seconds":
                 # Times jitter, so the nearest one is meant. It moves on even where the clock was set back.
-                seconds = min(max(amount, -1e9), 1e9) - interval_of(self._reel.snapshots) / 2
+                seconds = min(max(amount, -1e9), 1e9) - interval_of(self._cursor.snapshots) / 2
                 there = self._excerpt.position_at(time + timedelta(seconds=seconds))
                 return max(there, here + 1) if amount > 0 else min(there, here - 1)
             case "findings":
@@ -170,9 +170,9 @@ class Player:
     def _describe(self, history: History) -> Showing:
         excerpt = self._excerpt
         losses = (*filter(None, [self._failure]), *excerpt.recording.losses)
-        snapshots = self._reel.snapshots
-        attached = frozenset(excerpt.narrowing.attached(snapshots[0]))  # --pid goes with one host only
-        return Showing(snapshots, history, self._reel.position, self._outline, attached, excerpt.growing, losses)
+        snapshots = self._cursor.snapshots
+        attached = frozenset(excerpt.filter.attached(snapshots[0]))  # --pid goes with one host only
+        return Showing(snapshots, history, self._cursor.position, self._outline, attached, excerpt.growing, losses)
 
     @contextlib.contextmanager
     def _surviving(self, *, remark: bool = False) -> Iterator[None]:

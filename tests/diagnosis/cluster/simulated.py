@@ -9,7 +9,7 @@ from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
 from mltop.diagnosis.diagnosis import Diagnosis
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import Failure
-from mltop.feeds.cluster.member import Member
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Remote
 from tests.diagnosis import simulated
@@ -20,7 +20,7 @@ def play(
 ):
     """Hosts n1, n2 and so on, each a list of programs. By name, `down` and `joins` give the time of either."""
     world_size = world_size or sum(map(len, hosts))
-    members, nodes, first = [Member(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
+    members, nodes, first = [RemoteHost(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
     for member, programs in zip(members, hosts, strict=True):
         diagnosis = Diagnosis(10 if steady else seconds, steady=steady, joined=True)
         ranks = [

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.cli.reading import read_account
+from mltop.cli.recordings import read_account
 from mltop.model.codec import encode
 from mltop.model.readings import Span, StackReading, StackWindow, ThreadTrace
 from mltop.outputs.export.metrics_csv import write_csv

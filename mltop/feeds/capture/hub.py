@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from mltop.collectors.capture.request import ANSWER_S, PREPARE_S
+from mltop.feeds.capture.chunks import Spool
+from mltop.feeds.capture.receiver import CaptureReceiver
 from mltop.feeds.cluster.connections import Connections
-from mltop.feeds.cluster.host_capture import HostCapture
-from mltop.feeds.cluster.member import Member
-from mltop.feeds.cluster.pieces import Spool
 from mltop.feeds.cluster.protocol import Arm, Cancel, CaptureReply, Finished, Go
+from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.model.units import duration
 
 # Both are longer than a node waits for its processes, so that it can say which one hangs. Arming ends within ARMED_S.
@@ -18,12 +18,14 @@ _OLDER = "It runs an older mltop, which cannot capture. Install the same version
 
 
 class ClusterCapture:
-    def __init__(self, connections: Connections, members: Sequence[Member], order: Arm, spool: Spool | None) -> None:
+    def __init__(
+        self, connections: Connections, members: Sequence[RemoteHost], order: Arm, spool: Spool | None
+    ) -> None:
         self._connections, self._members, self._order = connections, members, order
-        self._hosts = {each.name: HostCapture(each.name, spool) for each in members}
+        self._hosts = {each.name: CaptureReceiver(each.name, spool) for each in members}
         self._active = dict(self._hosts)
 
-    async def run(self, announce: Callable[[int], None] | None = None) -> list[HostCapture]:
+    async def run(self, announce: Callable[[int], None] | None = None) -> list[CaptureReceiver]:
         """`announce` is told how many processes are about to start."""
         self._connections.captures[self._order.number] = self
         try:
@@ -37,7 +39,7 @@ class ClusterCapture:
             self._connections.send(Cancel(self._order.number), self._active)
         return list(self._hosts.values())
 
-    def replied(self, member: Member, reply: CaptureReply) -> None:
+    def replied(self, member: RemoteHost, reply: CaptureReply) -> None:
         if host := self._active.get(member.name):
             host.take(reply)
             if host.ended and isinstance(reply, Finished):
@@ -45,7 +47,7 @@ class ClusterCapture:
             elif host.ended:
                 self._release(host)
 
-    def dropped(self, member: Member) -> None:
+    def dropped(self, member: RemoteHost) -> None:
         if host := self._active.get(member.name):
             self._give_up(host, "failed", member.failure.detail if member.failure else "The connection was lost.")
 
@@ -57,30 +59,30 @@ class ClusterCapture:
             elif not member.ready:
                 state = "failed" if member.failure else "stalled"
                 self._give_up(self._hosts[member.name], state, member.absence(0).detail or "")
-        patience_s = max(ANSWER_S, self._order.duration_s) + _ARMING_S
-        await self._wait(lambda: all(each.armed for each in self._active.values()), time.monotonic() + patience_s)
+        timeout_s = max(ANSWER_S, self._order.duration_s) + _ARMING_S
+        await self._wait(lambda: all(each.armed for each in self._active.values()), time.monotonic() + timeout_s)
         for host in [each for each in self._active.values() if not each.armed]:
-            self._give_up(host, "stalled", f"It was not ready within {duration(patience_s)}, and was left out.")
+            self._give_up(host, "stalled", f"It was not ready within {duration(timeout_s)}, and was left out.")
 
     async def _receive(self) -> None:
-        patience_s, began = _QUIET_S + _QUIET_S_PER_S * self._order.duration_s, time.monotonic()
+        timeout_s, began = _QUIET_S + _QUIET_S_PER_S * self._order.duration_s, time.monotonic()
 
-        def due(host: HostCapture) -> float:
-            return max(began, host.heard_at) + patience_s
+        def due(host: CaptureReceiver) -> float:
+            return max(began, host.heard_at) + timeout_s
 
         while self._active:
             await self._wait(lambda: not self._active, min(map(due, self._active.values())))
             for host in [each for each in self._active.values() if due(each) <= time.monotonic()]:
-                self._give_up(host, "stalled", f"It has sent nothing of its capture for {duration(patience_s)}.")
+                self._give_up(host, "stalled", f"It has sent nothing of its capture for {duration(timeout_s)}.")
 
     async def _wait(self, done: Callable[[], bool], until: float) -> None:
         await self._connections.wait(done, lambda: until)
 
-    def _give_up(self, host: HostCapture, state: str, detail: str) -> None:
+    def _give_up(self, host: CaptureReceiver, state: str, detail: str) -> None:
         host.fail(state, detail)
         self._release(host)
 
-    def _release(self, host: HostCapture) -> None:
+    def _release(self, host: CaptureReceiver) -> None:
         """Through srun, even a host that is left out hears what the others are told."""
         del self._active[host.name]
         self._connections.send(Cancel(self._order.number, host.name), [host.name])

@@ -21,7 +21,7 @@ _HEALED_S, _RESTART_S = 60, 10
 _MOST_LINES = 16
 
 
-class Member:
+class RemoteHost:
     def __init__(self, name: str, number: int) -> None:
         self.name, self.number = name, number
         self.failure: Failure | None = None
@@ -48,7 +48,7 @@ class Member:
         """Without a failure, the connection ended for another host's sake."""
         if failure:
             first_s, last_s = (
-                (_FIRST_LASTING_S, _LAST_LASTING_S) if failure.lasting else (_FIRST_RETRY_S, _LAST_RETRY_S)
+                (_FIRST_LASTING_S, _LAST_LASTING_S) if failure.permanent else (_FIRST_RETRY_S, _LAST_RETRY_S)
             )
             healed = self.report and now - self.opened_at >= _HEALED_S
             self._retry_s = first_s if healed else min(max(2 * self._retry_s, first_s), last_s)

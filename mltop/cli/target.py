@@ -8,7 +8,7 @@ import click
 from mltop.analysis.selection import Selection
 from mltop.feeds.demo.scenes import CLUSTER, SCENES
 from mltop.feeds.feed import Feed, FeedError, FeedOptions
-from mltop.feeds.opening import NoSysfsError, check_sysfs, open_feed
+from mltop.feeds.local import NoSysfsError, check_sysfs, open_feed
 from mltop.model.text import printable, valid
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def require_answer(feed: Feed) -> None:
         raise FeedError("no host answered")
 
 
-def open_headless_feed(watching: Watching, *, farewells: bool = False, summaries: bool = False) -> Feed:
+def open_headless_feed(watching: Watching, *, list_exited: bool = False, summaries: bool = False) -> Feed:
     """With timelines, for a command that adds its snapshots up."""
     wanted = FeedOptions(
         pids=watching["pids"],
@@ -89,7 +89,7 @@ def open_headless_feed(watching: Watching, *, farewells: bool = False, summaries
         timeline=True,
         rule_files=watching["rule_files"],
         nccl_ras=watching["nccl_ras"],
-        farewells=farewells,
+        list_exited=list_exited,
     )
     return open_rounds(wanted, watching, watching["budget_pct"], summaries=summaries)
 
@@ -125,7 +125,7 @@ def open_cluster(wanted: FeedOptions, target: Target, budget_pct: float | None, 
         rules=tuple((valid(file.name), file.read_bytes()) for file in wanted.rule_files),
         nccl_ras=wanted.nccl_ras,
         thorough=wanted.thorough,
-        farewells=wanted.farewells,
+        list_exited=wanted.list_exited,
         sysfs=valid(str(target["sysfs"])),
         dcgm_url=target["dcgm_url"],
         budget_pct=budget_pct,

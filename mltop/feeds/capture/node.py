@@ -10,10 +10,10 @@ from typing import IO
 import msgspec
 import psutil
 
-from mltop.feeds.cluster.pieces import split
-from mltop.feeds.cluster.protocol import Arm, Armed, Finished, Piece, Start, ToHub
+from mltop.feeds.capture.chunks import split
+from mltop.feeds.capture.local import Captures, choose_targets
+from mltop.feeds.cluster.protocol import Arm, Armed, Chunk, Finished, Start, ToHub
 from mltop.feeds.feed import FeedError
-from mltop.feeds.live.capture import Captures, choose_targets
 from mltop.hook.mltop_capture.protocol import ARMED_S
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
@@ -95,7 +95,7 @@ class NodeCapture:
     def _send_file(self, index: int, file: IO[bytes], *, trace: bool) -> None:
         for data, last in split(file):
             self._check_wanted()
-            self._send(Piece(self._order.number, next(self._serials), index, trace, data, last))
+            self._send(Chunk(self._order.number, next(self._serials), index, trace, data, last))
 
     def _check_wanted(self) -> None:
         if self._cancelled.is_set():

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from mltop.feeds.cluster.capture_checks import read_summary
-from mltop.feeds.cluster.pieces import Place, Spool, unpack
-from mltop.feeds.cluster.protocol import PIECE_BYTES, Armed, CaptureReply, Finished, Piece
+from mltop.feeds.capture.chunks import Extent, Spool, unpack
+from mltop.feeds.capture.validation import read_summary
+from mltop.feeds.cluster.protocol import CHUNK_BYTES, Armed, CaptureReply, Chunk, Finished
 from mltop.model.capture import CapturedProcess
 
 _MOST_PROCESSES = 4096
@@ -15,7 +15,7 @@ _MOST_SUMMARY_BYTES, _MOST_SENT_BYTES = 2**27, 2**36  # for all of a host's proc
 _LONGEST_DETAIL = 4000
 
 
-class HostCapture:
+class CaptureReceiver:
     def __init__(self, name: str, spool: Spool | None) -> None:
         """Traces are expected only with a `spool`."""
         self.name, self._spool = name, spool
@@ -25,10 +25,10 @@ class HostCapture:
         self.problems: list[str] = []  # why traces are missing
         self._failure: CapturedProcess | None = None
         self._processes: list[CapturedProcess] = []
-        self._traces: dict[int, list[Place]] = {}
+        self._traces: dict[int, list[Extent]] = {}
         self._serial = self._summary_bytes = 0
         self._summary = bytearray()
-        self._places: list[Place] = []
+        self._extents: list[Extent] = []
 
     def take(self, reply: CaptureReply) -> None:
         if self.ended:
@@ -39,8 +39,8 @@ class HostCapture:
                 if self.armed or not 0 <= reply.ready <= reply.asked <= _MOST_PROCESSES or not reply.asked:
                     raise ValueError("its count of processes is wrong")
                 self.armed = reply
-            elif isinstance(reply, Piece):
-                self._take_piece(reply)
+            elif isinstance(reply, Chunk):
+                self._take_chunk(reply)
             else:
                 self._finish(reply)
         except ValueError as error:
@@ -81,17 +81,17 @@ class HostCapture:
             raise ValueError("a piece is missing")
         self.ended = True
 
-    def _take_piece(self, piece: Piece) -> None:
-        data = unpack(piece.data)
-        if not self.armed or piece.serial != self._serial or not (piece.last or len(data) == PIECE_BYTES):
+    def _take_chunk(self, chunk: Chunk) -> None:
+        data = unpack(chunk.data)
+        if not self.armed or chunk.serial != self._serial or not (chunk.last or len(data) == CHUNK_BYTES):
             raise ValueError("a piece is missing")
         self._serial += 1
-        if self._serial * PIECE_BYTES > _MOST_SENT_BYTES:
+        if self._serial * CHUNK_BYTES > _MOST_SENT_BYTES:
             raise ValueError("it has no end")
-        if piece.trace:
-            self._add_to_trace(piece)
+        if chunk.trace:
+            self._add_to_trace(chunk)
         else:
-            self._add_to_summary(data, last=piece.last)
+            self._add_to_summary(data, last=chunk.last)
 
     def _add_to_summary(self, data: bytes, *, last: bool) -> None:
         self._summary += data
@@ -104,9 +104,9 @@ class HostCapture:
                 raise ValueError("a process comes twice")
             self._processes.append(replace(process, host=self.name, trace=None))
 
-    def _add_to_trace(self, piece: Piece) -> None:
-        if not (self._spool and 0 <= piece.index < len(self._processes)) or piece.index in self._traces:
+    def _add_to_trace(self, chunk: Chunk) -> None:
+        if not (self._spool and 0 <= chunk.index < len(self._processes)) or chunk.index in self._traces:
             raise ValueError("a trace was not asked for")
-        self._places.append(self._spool.add(piece.data))
-        if piece.last:
-            self._traces[piece.index], self._places = self._places, []
+        self._extents.append(self._spool.add(chunk.data))
+        if chunk.last:
+            self._traces[chunk.index], self._extents = self._extents, []

@@ -11,7 +11,7 @@ import click
 from msgspec.structs import replace
 
 from mltop.cli import options
-from mltop.cli.moments import Moment
+from mltop.cli.times import TimeOption
 from mltop.model.finding import Unchecked
 from mltop.model.hosts import host_ranges
 from mltop.model.run import shows_damage
@@ -88,7 +88,12 @@ def choose_hosts(recording: "Recording", asked: Sequence[str], pids: Sequence[in
 
 
 def read_rounds(
-    recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str], *, title: str = "Reading"
+    recording: "Recording",
+    since: TimeOption | None,
+    until: TimeOption | None,
+    hosts: Sequence[str],
+    *,
+    title: str = "Reading",
 ) -> Iterator[Round]:
     """Return at least one round, with the time of lost snapshots as gaps. It shows its progress."""
     from mltop.recording.account.gaps import with_lost_time
@@ -98,7 +103,7 @@ def read_rounds(
 
 
 def _read_part(
-    recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str], title: str
+    recording: "Recording", since: TimeOption | None, until: TimeOption | None, hosts: Sequence[str], title: str
 ) -> Iterator[Round]:
     first = recording.position_at(since.within(recording.start, recording.end)) if since else 0
     stop = recording.position_after(until.within(recording.start, recording.end)) if until else len(recording)
@@ -121,7 +126,7 @@ def _note_hidden_alarm(snapshots: Round) -> Round:
 
 
 def read_account(
-    recording: "Recording", since: Moment | None, until: Moment | None, hosts: Sequence[str] = ()
+    recording: "Recording", since: TimeOption | None, until: TimeOption | None, hosts: Sequence[str] = ()
 ) -> "Account":
     from mltop.recording.account.account import Account
 

@@ -11,7 +11,7 @@ _PARTS = 5  # to be quick, a seek reads only the last of so many parts of the hi
 _MOST_LINES = 8000  # the other hosts' lines have to be read past
 
 
-class Reel:
+class Cursor:
     """Where a round is damaged, it stays at the nearest one before that it has. Of several hosts, it keeps no past."""
 
     def __init__(self, excerpt: Excerpt, snapshots: Round, position: int = 0) -> None:

@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from mltop.analysis.selection import Selection
 from mltop.cli.destination import open_destination
-from mltop.cli.feeding import Target, is_remote, open_cluster, open_rounds
 from mltop.cli.running import run_until_signalled
+from mltop.cli.target import Target, is_remote, open_cluster, open_rounds
+from mltop.feeds.capture.local import Captures, choose_targets
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.live.capture import Captures, choose_targets
 from mltop.model.capture import CapturedProcess
 from mltop.model.text import valid
 from mltop.recording.limits import RecordingError
@@ -69,7 +69,7 @@ def _capture_here(
 def _capture_hosts(
     wanted: FeedOptions, target: Target, duration_s: float, output: str | None
 ) -> tuple[list[CapturedProcess], list[str]]:
-    from mltop.feeds.cluster.pieces import Spool
+    from mltop.feeds.capture.chunks import Spool
 
     feed = open_cluster(wanted, target, None, summaries=False)
     with Spool(os.path.dirname(os.path.realpath(output))) if output else contextlib.nullcontext() as spool:

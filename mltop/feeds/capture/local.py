@@ -31,7 +31,7 @@ def choose_targets(processes: Iterable[Process]) -> list[Process]:
     return [each for each in working if each.loaded_frameworks] or working or listed
 
 
-class _Part:
+class _ProcessCapture:
     def __init__(self, key: ProcessKey, known: CapturedProcess, duration_s: float, cancelled: threading.Event) -> None:
         self.known, self._key, self._duration_s, self._cancelled = known, key, duration_s, cancelled
         self.request: Request | None = None
@@ -65,7 +65,7 @@ class _Part:
         except TraceError as error:
             raise SourceError("failed", f"Its trace {error}") from None
 
-    def attempt(self, step: Callable[["_Part"], None]) -> None:
+    def attempt(self, step: Callable[["_ProcessCapture"], None]) -> None:
         try:
             if self.known.state == "ok":
                 step(self)
@@ -89,23 +89,24 @@ class Captures(contextlib.AbstractContextManager["Captures"]):
     ) -> None:
         """Setting `cancelled`, from any thread, ends a step at once."""
         self._parts = [
-            _Part(key, CapturedProcess(host=host, pid=key[0], rank=rank), duration_s, cancelled) for key, rank in ranks
+            _ProcessCapture(key, CapturedProcess(host=host, pid=key[0], rank=rank), duration_s, cancelled)
+            for key, rank in ranks
         ]
         self._cancelled = cancelled
         self._pool = ThreadPoolExecutor(max(len(ranks), 1), "capture")
 
     def arm(self) -> int:
         """Gets every profiler ready, so that all can start together. Returns how many are."""
-        self._on_all(_Part.arm)
+        self._on_all(_ProcessCapture.arm)
         return sum(part.known.state == "ok" for part in self._parts)
 
     def record(self) -> None:
-        self._on_all(_Part.record)
+        self._on_all(_ProcessCapture.record)
 
     def results(self) -> Iterator[tuple[CapturedProcess, BinaryIO | None]]:
         """Each with its trace, which is open until the end. They are read one by one, to bound the memory."""
         for part in self._parts:
-            part.attempt(_Part.read)
+            part.attempt(_ProcessCapture.read)
             if part.trace:
                 part.trace.seek(0)
             yield part.known, part.trace
@@ -118,7 +119,7 @@ class Captures(contextlib.AbstractContextManager["Captures"]):
             if part.request:
                 part.request.close()
 
-    def _on_all(self, step: Callable[[_Part], None]) -> None:
+    def _on_all(self, step: Callable[[_ProcessCapture], None]) -> None:
         list(self._pool.map(lambda part: part.attempt(step), self._parts))
 
 

@@ -7,28 +7,28 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from mltop.feeds.cluster import host_capture
-from mltop.feeds.cluster.host_capture import HostCapture
-from mltop.feeds.cluster.pieces import Spool, split
-from mltop.feeds.cluster.protocol import PIECE_BYTES, Armed, Finished, Piece
+from mltop.feeds.capture import receiver
+from mltop.feeds.capture.chunks import Spool, split
+from mltop.feeds.capture.receiver import CaptureReceiver
+from mltop.feeds.cluster.protocol import CHUNK_BYTES, Armed, Chunk, Finished
 from mltop.model.capture import TimedOp
 from mltop.recording.zstd import zstd
 from tests.capture.synthetic import training_trace
 
 GOOD = training_trace(steps=1, layers=1).summary(pid=7)
-TRACE = os.urandom(PIECE_BYTES + 5)
+TRACE = os.urandom(CHUNK_BYTES + 5)
 
 
 def replies(*processes, trace=None):
     files = [(index, False, msgspec.json.encode(each)) for index, each in enumerate(processes)]
     files += [(0, True, trace)] if trace else []
     parts = [(index, is_trace, *part) for index, is_trace, data in files for part in split(io.BytesIO(data))]
-    pieces = (Piece(0, serial, *part) for serial, part in enumerate(parts))
+    pieces = (Chunk(0, serial, *part) for serial, part in enumerate(parts))
     return [Armed(0, len(processes), len(processes)), *pieces, Finished(0)]
 
 
 def received(sent, spool=None):
-    host = HostCapture("a", spool)
+    host = CaptureReceiver("a", spool)
     for each in sent:
         host.take(each)
     assert host.ended
@@ -74,15 +74,15 @@ def test_figures_that_cannot_be_drawn_are_refused(changes, words):
     ("data", "words"),
     [
         (b"no frame", "damaged"),
-        (zstd.compress(bytes(8 * PIECE_BYTES)), "too large"),
-        (zstd.compress(b"{}") + bytes(2 * PIECE_BYTES), "too large"),
+        (zstd.compress(bytes(8 * CHUNK_BYTES)), "too large"),
+        (zstd.compress(b"{}") + bytes(2 * CHUNK_BYTES), "too large"),
     ],
     ids=["garbage", "bomb", "padded"],
 )
 def test_a_bad_piece_is_refused(data, words):
-    assert words in last_words([Armed(0, 1, 1), Piece(0, 0, 0, False, data, True)])
+    assert words in last_words([Armed(0, 1, 1), Chunk(0, 0, 0, False, data, True)])
 
 
 def test_the_bound_is_on_all_processes_of_a_host_together(monkeypatch):
-    monkeypatch.setattr(host_capture, "_MOST_SUMMARY_BYTES", 1.5 * len(msgspec.json.encode(GOOD)))
+    monkeypatch.setattr(receiver, "_MOST_SUMMARY_BYTES", 1.5 * len(msgspec.json.encode(GOOD)))
     assert "too many" in last_words(replies(GOOD, replace(GOOD, pid=8)))

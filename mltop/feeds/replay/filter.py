@@ -11,7 +11,7 @@ from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 
 
-class Narrowing:
+class SnapshotFilter:
     def __init__(self, options: FeedOptions) -> None:
         self._options = options
         self._members: set[ProcessKey] = set()  # ranks stay attached when their launcher dies

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mltop.feeds.feed import FeedError, FeedOptions
 
 if TYPE_CHECKING:
-    from mltop.feeds.demo.script import Seat
+    from mltop.feeds.demo.script import NodeRank
     from mltop.feeds.host import HostFeed
 
 
@@ -26,13 +26,13 @@ def open_feed(
     sysfs: Path,
     dcgm_url: str | None,
     budget_pct: float | None,
-    seat: "Seat | None" = None,
+    node_rank: "NodeRank | None" = None,
 ) -> "HostFeed":
     check_sysfs(sysfs)
     if demo:
         from mltop.feeds.demo.feed import DemoFeed
 
-        return DemoFeed(wanted, scene=demo, seat=seat)
+        return DemoFeed(wanted, scene=demo, node_rank=node_rank)
     from mltop.collectors.nvml.collector import NvmlCollector
 
     (nvml := NvmlCollector()).start()  # the driver gets ready while the rest of mltop loads

@@ -16,7 +16,7 @@ _DATE = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})(?:[t ]([0-9]{2}:[0-9]{2})(:[0-
 _LONGEST_S = 10**9
 
 
-class Moment(NamedTuple):
+class TimeOption(NamedTuple):
     at: datetime | time | timedelta
     from_end: bool = False
 
@@ -31,7 +31,7 @@ class Moment(NamedTuple):
         return min(choices, key=lambda each: max(start - each, each - end, timedelta()))
 
 
-class MomentType(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4 on
+class TimeType(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4 on
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -41,13 +41,13 @@ class MomentType(click.ParamType):  # type: ignore[type-arg]  # generic only fro
                 seconds = sum(
                     float(count or 0) * unit for count, unit in zip(offset.groups()[1:], _UNITS_S, strict=True)
                 )
-                return Moment(timedelta(seconds=min(seconds, _LONGEST_S)), from_end=offset[1] == "-")
+                return TimeOption(timedelta(seconds=min(seconds, _LONGEST_S)), from_end=offset[1] == "-")
             if _CLOCK.fullmatch(text):
-                return Moment(time(*map(int, text.split(":"))))  # type: ignore[arg-type]
+                return TimeOption(time(*map(int, text.split(":"))))  # type: ignore[arg-type]
             if date := _DATE.fullmatch(text):
                 whole = f"{date[1]}T{date[2] or '00:00'}{date[3] or ':00'}{(date[4] or '').strip()}"
                 if 1970 <= (found := msgspec.convert(whole, datetime)).year < 3000:
-                    return Moment(found.astimezone())
+                    return TimeOption(found.astimezone())
         raise click.BadParameter(
             f"{value!r} is no time. Use 90s or 1h30m from the start, -5m from the end, 14:30, or 2026-01-15T14:30."
         )

@@ -1,4 +1,4 @@
-"""Summaries and traces of any size, as pieces that are compressed one by one."""
+"""Summaries and traces of any size, as chunks that are compressed one by one."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
-from mltop.feeds.cluster.protocol import PIECE_BYTES
+from mltop.feeds.cluster.protocol import CHUNK_BYTES
 from mltop.recording.zstd import zstd
 
 
@@ -14,48 +14,48 @@ def split(file: IO[bytes]) -> Iterator[tuple[bytes, bool]]:
     """Each with whether it is the last."""
     last = False
     while not last:
-        last = len(data := file.read(PIECE_BYTES)) < PIECE_BYTES
+        last = len(data := file.read(CHUNK_BYTES)) < CHUNK_BYTES
         yield zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1}), last
 
 
-def unpack(piece: bytes) -> bytes:
+def unpack(chunk: bytes) -> bytes:
     """Raises ValueError."""
     decompressor = zstd.ZstdDecompressor()
     try:
-        data = decompressor.decompress(piece, PIECE_BYTES + 1)
+        data = decompressor.decompress(chunk, CHUNK_BYTES + 1)
     except zstd.ZstdError:
         raise ValueError("a piece is damaged") from None
     # It is spooled as it came, and a frame can be padded.
-    if not decompressor.eof or len(data) > PIECE_BYTES or len(piece) > 2 * PIECE_BYTES:
+    if not decompressor.eof or len(data) > CHUNK_BYTES or len(chunk) > 2 * CHUNK_BYTES:
         raise ValueError("a piece is cut off, or too large")
     return data
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     offset: int
     size: int
 
 
 class Spool(contextlib.AbstractContextManager["Spool"]):
-    """Holds the pieces of all traces, which arrive at once, in one file without a name."""
+    """Holds the chunks of all traces, which arrive at once, in one file without a name."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._cleanup = contextlib.ExitStack()
         self._file: IO[bytes] | None = None
 
-    def add(self, piece: bytes) -> Place:
+    def add(self, chunk: bytes) -> Extent:
         """Raises OSError."""
         if self._file is None:
             self._file = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0, dir=self._folder))  # noqa: SIM115
-        place, rest = Place(self._file.tell(), len(piece)), memoryview(piece)
+        extent, rest = Extent(self._file.tell(), len(chunk)), memoryview(chunk)
         while rest:
             rest = rest[self._file.write(rest) :]
-        return place
+        return extent
 
-    def read(self, places: Iterable[Place]) -> Iterator[bytes]:
+    def read(self, extents: Iterable[Extent]) -> Iterator[bytes]:
         assert self._file
-        for offset, size in places:
+        for offset, size in extents:
             yield unpack(os.pread(self._file.fileno(), size, offset))
 
     def __exit__(self, *_: object) -> None:
