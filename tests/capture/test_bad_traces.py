@@ -171,8 +171,8 @@ def test_an_endless_event():
     ("limit", "value", "message"),
     [
         ("collectors.traces.reader.LARGEST_BYTES", 1000, "holds more than"),
-        ("analysis.capture.timeline.MOST_SPANS", 4, "has more than 4 events"),
-        ("analysis.capture.timeline.MOST_NAMES", 3, "has more than 3 different names"),
+        ("analysis.capture.timeline.MAX_SPANS", 4, "has more than 4 events"),
+        ("analysis.capture.timeline.MAX_NAMES", 3, "has more than 3 different names"),
     ],
 )
 def test_the_limits_on_size(monkeypatch, limit, value, message):

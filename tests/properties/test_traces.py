@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.capture.flops import count
+from mltop.analysis.capture.flops import count_work
 from mltop.analysis.capture.summary import summarize
 from mltop.collectors.traces.kineto import read_kineto
 from mltop.collectors.traces.reader import LARGEST_BYTES, read_trace
@@ -89,7 +89,7 @@ def test_a_damaged_trace_is_refused_or_gives_times_that_are_not_negative(content
 @given(*[st.integers(1, 4096)] * 4)
 def test_a_batched_product_has_two_operations_for_each_term(batch, rows, inner, columns):
     inputs = Inputs(encode([[batch, rows, inner], [batch, inner, columns]]), b'["float", "float"]', b"", b"")
-    work = count("aten::bmm", inputs)
+    work = count_work("aten::bmm", inputs)
     assert work.flops == 2 * batch * rows * inner * columns
     assert work.moved_bytes == 4 * batch * (rows * inner + inner * columns + rows * columns)
 

@@ -1,1 +1,1 @@
-"""From a profiler's spans to op times, device time and the roofline."""
+"""Turns a profiler's spans into op times, device time and the roofline."""

@@ -6,7 +6,7 @@ from mltop.analysis.capture.timeline import NONE, Timeline
 from mltop.model.capture import DeviceTime
 from mltop.model.spans import Trace
 
-_LONGEST_LAUNCH_NS = 1_000_000  # an idle device starts a kernel in microseconds
+_MAX_LAUNCH_NS = 1_000_000  # an idle device starts a kernel in microseconds
 
 
 def split_device_time(timeline: Timeline, trace: Trace) -> tuple[DeviceTime, ...]:
@@ -15,7 +15,7 @@ def split_device_time(timeline: Timeline, trace: Trace) -> tuple[DeviceTime, ...
 
 
 def known_windows(timeline: Timeline) -> dict[int, tuple[int, int]]:
-    """From when to when each device's work is known. At either end, it may run kernels that the profiler misses."""
+    """Return the start and end of each device's known work. Outside, it may run kernels that the profiler misses."""
     calls, runs = timeline.calls, timeline.runs
     first_queued = min([timeline.end_ns, *(calls.start[call] for call in timeline.queued)])
     has_launches = any(launch != NONE for launch in runs.launch)
@@ -27,13 +27,13 @@ def known_windows(timeline: Timeline) -> dict[int, tuple[int, int]]:
 
 
 def _known_from(timeline: Timeline, ordered: Iterable[int]) -> int:
-    """If the first kernel waited for nothing that the trace has, it waited for one from before the profiler."""
+    """Return the trace's start, or the first kernel's if that waited for a kernel from before the trace."""
     calls, runs, ready = timeline.calls, timeline.runs, timeline.start_ns
     for run in ordered:
         if timeline.names[runs.name[run]].kind == "compute":
             if (launch := runs.launch[run]) != NONE:
                 ready = max(ready, calls.start[launch] + calls.length[launch])
-            return runs.start[run] if runs.start[run] - ready > _LONGEST_LAUNCH_NS else timeline.start_ns
+            return runs.start[run] if runs.start[run] - ready > _MAX_LAUNCH_NS else timeline.start_ns
         ready = max(ready, runs.start[run] + runs.length[run])
     return timeline.start_ns
 
@@ -43,7 +43,7 @@ def _split(timeline: Timeline, trace: Trace, index: int, start_ns: int, end_ns: 
 
     def covered_by(*kinds: str) -> int:
         chosen = (run for run in timeline.runs_by_device[index] if timeline.names[runs.name[run]].kind in kinds)
-        return _covered(((runs.start[run], runs.start[run] + runs.length[run]) for run in chosen), start_ns)
+        return _union_ns(((runs.start[run], runs.start[run] + runs.length[run]) for run in chosen), start_ns)
 
     compute, nccl, either = covered_by("compute"), covered_by("nccl"), covered_by("compute", "nccl")
     busy, both = covered_by("compute", "nccl", "copy"), compute + nccl - either
@@ -61,8 +61,8 @@ def _split(timeline: Timeline, trace: Trace, index: int, start_ns: int, end_ns: 
     )
 
 
-def _covered(intervals: Iterable[tuple[int, int]], start_ns: int) -> int:
-    """The length of their union from `start_ns` on. They come by start."""
+def _union_ns(intervals: Iterable[tuple[int, int]], start_ns: int) -> int:
+    """Return the length of the intervals' union from `start_ns` on. They must be sorted by start."""
     total, reached = 0, start_ns
     for start, end in intervals:
         if end > reached:

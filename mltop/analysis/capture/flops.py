@@ -1,4 +1,4 @@
-"""The arithmetic and the bytes of one call, from its recorded arguments. A multiply and an add are two."""
+"""Counts the FLOPs and bytes of one call from its recorded arguments. A multiply-add counts as two."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _TYPES = {
     "c10::BFloat16": ("bfloat16", 2),
     "signed char": ("int8", 1),
 }
-_MOST_FLOPS, _LONGEST_INPUTS_BYTES = 2**63, 4096
+_MAX_FLOPS, _MAX_INPUTS_BYTES = 2**63, 4096
 
 Shape = Sequence[int]
 
@@ -41,9 +41,9 @@ def is_countable(op: str) -> bool:
     return op in _COUNTERS
 
 
-def count(op: str, inputs: Inputs) -> Work | None:
-    """None where the trace lacks what it takes, as for nested and sparse tensors."""
-    return _count(op, inputs) if sum(map(len, inputs)) < _LONGEST_INPUTS_BYTES else None
+def count_work(op: str, inputs: Inputs) -> Work | None:
+    """Return the call's FLOPs and bytes, or None if the trace lacks the shapes, as for nested and sparse tensors."""
+    return _count(op, inputs) if sum(map(len, inputs)) < _MAX_INPUTS_BYTES else None
 
 
 @lru_cache(maxsize=4096)
@@ -52,11 +52,11 @@ def _count(op: str, inputs: Inputs) -> Work | None:
         work = _COUNTERS[op](_Arguments(*(msgspec.json.decode(each or b"[]") for each in inputs)))
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, msgspec.DecodeError):
         return None
-    return work if 0 < work.flops < _MOST_FLOPS else None
+    return work if 0 < work.flops < _MAX_FLOPS else None
 
 
 def _matmul(inputs: _Arguments, *, first: int) -> Work:
-    """`first` is the place of the left factor. What comes before it is added."""
+    """Count a matmul. `first` is the index of the left factor, and any argument before it is added to the result."""
     *added, left, right = _shapes(inputs, 0, first + 2)
     (*batch, rows, inner), (*_, also_inner, columns) = left, right
     # A sparse tensor has the shape of a dense one, and no strides.
@@ -83,7 +83,7 @@ def _convolution(inputs: _Arguments) -> Work:
 
 
 def _convolution_backward(inputs: _Arguments) -> Work:
-    """The gradient of the image and that of the weight each cost what the forward pass does."""
+    """Count a convolution's backward pass. Each gradient, of image or weight, costs as much as the forward pass."""
     gradient, image, weight = _shapes(inputs, 0, 3)
     wanted = re.findall("True|False", inputs.values[10])[:2].count("True")
     flops = 2 * wanted * prod(image if inputs.values[7] == "True" else gradient) * prod(weight[1:])
@@ -92,7 +92,7 @@ def _convolution_backward(inputs: _Arguments) -> Work:
 
 
 def _attention(inputs: _Arguments, *, backward: bool, heads_first: bool) -> Work:
-    """As FlopCounterMode has it: a causal mask saves nothing, and the backward pass computes the scores again."""
+    """Count attention as FlopCounterMode does: a causal mask saves nothing, and backward recomputes the scores."""
     query, key, value = _shapes(inputs, backward, 3)
     _, _, _, depth = query
     queries, keys, value_depth = prod(query[:3]), key[2 if heads_first else 1], value[3]
@@ -114,7 +114,7 @@ def _shapes(inputs: _Arguments, first: int, number: int) -> Sequence[Shape]:
 
 
 def _integers(text: str, sides: int) -> list[int]:
-    """One number stands for all sides."""
+    """Parse a list of integers. A single one stands for all sides."""
     numbers = [int(each) for each in re.findall(r"-?\d{1,12}", text)]
     return numbers * sides if len(numbers) == 1 else numbers
 

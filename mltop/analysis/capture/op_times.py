@@ -10,21 +10,21 @@ from mltop.analysis.capture.timeline import NONE, Timeline
 from mltop.model.capture import Kernel, RooflinePoint, TimedOp
 
 
-def device_time_below(timeline: Timeline) -> Sequence[int]:
-    """For each call, the time of the kernels that it or its callees launched."""
+def total_device_ns(timeline: Timeline) -> Sequence[int]:
+    """Return for each call the time of the kernels that it or its callees launched."""
     calls, runs = timeline.calls, timeline.runs
-    below = array("q", [0]) * len(calls.name)
+    device_ns = array("q", [0]) * len(calls.name)
     for call, length in zip(runs.call, runs.length, strict=True):
         if call != NONE:
-            below[call] += length
+            device_ns[call] += length
     for call in reversed(calls.order if runs.name else ()):
         if (parent := calls.parent[call]) != NONE:
-            below[parent] += below[call]
-    return below
+            device_ns[parent] += device_ns[call]
+    return device_ns
 
 
 def time_kernels(timeline: Timeline) -> dict[int, list[Kernel]]:
-    """By the number of their op's name."""
+    """Return the kernels, keyed by the index of their op's name."""
     runs, names = timeline.runs, timeline.names
     counts, times = Counter(zip(runs.op, runs.name, strict=True)), Counter[tuple[int, int]]()
     for op, name, length in zip(runs.op, runs.name, runs.length, strict=True):
@@ -36,7 +36,7 @@ def time_kernels(timeline: Timeline) -> dict[int, list[Kernel]]:
     return kernels
 
 
-def time_ops(timeline: Timeline, below: Sequence[int], kernels: dict[int, list[Kernel]]) -> list[TimedOp]:
+def time_ops(timeline: Timeline, device_ns: Sequence[int], kernels: dict[int, list[Kernel]]) -> list[TimedOp]:
     calls, names = timeline.calls, timeline.names
     counts, own, total, total_device = ([0] * len(names) for _ in range(4))
     children = Counter(parent for parent in calls.parent if parent != NONE)
@@ -53,7 +53,7 @@ def time_ops(timeline: Timeline, below: Sequence[int], kernels: dict[int, list[K
         counts[name] += parent == NONE or calls.name[parent] != name or children[parent] > 1
         if not depth[name]:
             total[name] += calls.length[call]
-            total_device[name] += below[call]
+            total_device[name] += device_ns[call]
         stack.append(call)
         depth[name] += 1
     ops = []

@@ -1,4 +1,4 @@
-"""The makers' published peaks: dense, summing in float32. For float32 it is that of TF32, where a GPU has it."""
+"""Vendors' published peaks: dense, with float32 accumulation. For float32 it is the TF32 peak, if a GPU has one."""
 
 import re
 
@@ -55,7 +55,7 @@ _WHOLE_UNITS = {"MI300A": 228, "MI300X": 304, "MI325X": 304, "MI350X": 256, "MI3
 
 
 def peak_of(device_name: str | None, dtype: str, units: int | None = None) -> tuple[float | None, float | None]:
-    """FLOP/s and bytes a second. A MIG instance or a virtual GPU has a longer name, and an unknown part of its GPU."""
+    """Return the peak FLOP/s and bytes per second. Both are None for a MIG instance or a virtual GPU."""
     name = device_name or ""
     if units and re.search(_SHARED_NAME, name):
         name = _BY_UNITS.get(units, "")

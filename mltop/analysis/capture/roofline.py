@@ -1,4 +1,4 @@
-"""The counted ops' arithmetic, against the device's peak."""
+"""Compares the FLOPs of the counted ops with the device's peak."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,14 +12,14 @@ from mltop.model.capture import DeviceTime, Roofline, RooflinePoint, TimedOp
 
 
 def find_roofline(
-    timeline: Timeline, below: Sequence[int], ops: Iterable[TimedOp], devices: Iterable[DeviceTime]
+    timeline: Timeline, device_ns: Sequence[int], ops: Iterable[TimedOp], devices: Iterable[DeviceTime]
 ) -> Roofline | None:
     calls, runs = timeline.calls, timeline.runs
     counts, times = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
     unfinished = _with_callers(timeline, timeline.queued)
-    for call in _counted(timeline):
+    for call in _counted_calls(timeline):
         # Beside a device, an op without kernels ran on the CPU.
-        if (time := below[call] if runs.name else calls.length[call]) and call not in unfinished:
+        if (time := device_ns[call] if runs.name else calls.length[call]) and call not in unfinished:
             counts[calls.name[call], calls.work[call]] += 1
             times[calls.name[call], calls.work[call]] += time
     points = []
@@ -54,7 +54,7 @@ def find_roofline(
 def make_roofline(
     points: Sequence[RooflinePoint], window_s: float, busy_s: float, devices: Iterable[DeviceTime]
 ) -> Roofline:
-    """Devices of different kinds have no peak in common."""
+    """Return the roofline of these points. It has a peak only if all the devices are of one kind."""
     by_type = Counter[str]()
     for point in points:
         by_type[point.dtype] += point.flops
@@ -80,8 +80,11 @@ def with_peak(roofline: Roofline, flops_per_s: float, source: str) -> Roofline:
     return replace(roofline, peak_flops_per_s=flops_per_s, peak_source=source, mfu_pct=mfu_pct)
 
 
-def _counted(timeline: Timeline) -> Iterator[int]:
-    """The outermost, as a convolution may call matmuls. But autocast and DTensor call an op again, to run it."""
+def _counted_calls(timeline: Timeline) -> Iterator[int]:
+    """Yield the outermost calls with FLOPs, as a convolution may call matmuls.
+
+    Autocast and DTensor call the same op again to run it, and then the inner call counts.
+    """
     calls = timeline.calls
     nearest = calls.parent[:]  # for each call, itself or the next one above it that has work
     called_again = set()
@@ -109,7 +112,7 @@ def _with_callers(timeline: Timeline, calls: Iterable[int]) -> set[int]:
 
 
 def _first_known(timeline: Timeline, device: int) -> int:
-    """The host runs ahead, so a trace begins with kernels whose ops, and so whose arithmetic, it has missed."""
+    """Return when the kernels of recorded ops begin. The host runs ahead, so a trace misses the first kernels' ops."""
     runs = timeline.runs
     own = [run for run in timeline.runs_by_device[device] if timeline.names[runs.name[run]].kind == "compute"]
     first = min((runs.start[run] for run in own if runs.call[run] != NONE), default=timeline.start_ns)

@@ -1,4 +1,4 @@
-"""One trace's figures, and the sum of several."""
+"""Summarizes one process's trace, and merges the summaries of several."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from mltop.analysis.capture.device_time import split_device_time
-from mltop.analysis.capture.op_times import device_time_below, time_kernels, time_ops, with_work
+from mltop.analysis.capture.op_times import time_kernels, time_ops, total_device_ns, with_work
 from mltop.analysis.capture.roofline import find_roofline, make_roofline, with_peak
 from mltop.analysis.capture.timeline import Timeline, is_launch
 from mltop.model.capture import Capture, CapturedProcess, Kernel, Roofline, RooflinePoint, TimedOp
@@ -24,15 +24,15 @@ Summed = TypeVar("Summed", Kernel, TimedOp, RooflinePoint)
 
 
 def summarize(trace: Trace, known: CapturedProcess) -> CapturedProcess:
-    """Adds to what is known of its process. Raises TraceError."""
+    """Return the `known` process with its trace's figures added, or raise TraceError."""
     try:
         timeline = Timeline(trace.spans)
-        below, kernels = device_time_below(timeline), time_kernels(timeline)
+        device_ns, kernels = total_device_ns(timeline), time_kernels(timeline)
     except OverflowError:
         raise TraceError("is damaged: its events last for centuries.") from None
-    ops = time_ops(timeline, below, kernels)
+    ops = time_ops(timeline, device_ns, kernels)
     devices = split_device_time(timeline, trace)
-    roofline = find_roofline(timeline, below, ops, devices)
+    roofline = find_roofline(timeline, device_ns, ops, devices)
     framework = known.framework or trace.framework
     notes = [known.detail]
     if not ops and not kernels:
@@ -58,7 +58,7 @@ def summarize(trace: Trace, known: CapturedProcess) -> CapturedProcess:
 
 
 def merge_captures(processes: Iterable[CapturedProcess], peak_tflops: float | None = None) -> Capture:
-    """`peak_tflops` takes the place of the table's figure."""
+    """Return the capture of all processes together. `peak_tflops` replaces the built-in peak."""
 
     def rated(roofline: Roofline | None) -> Roofline | None:
         return with_peak(roofline, peak_tflops * 1e12, "option") if roofline and peak_tflops else roofline
@@ -85,7 +85,7 @@ def _merge_kernels(kernels: Iterable[Kernel]) -> tuple[Kernel, ...]:
 
 
 def _merge_rooflines(processes: Sequence[CapturedProcess]) -> Roofline | None:
-    """A rank that did no counted work in that time still had its device."""
+    """Return one roofline for all. The time of a rank without counted work counts too: it still had its device."""
     rooflines = [each.roofline for each in processes if each.roofline]
     if len(processes) == 1 or not rooflines:
         return next(iter(rooflines), None)

@@ -9,11 +9,11 @@ from itertools import chain
 from operator import add
 from typing import Generic, NamedTuple, TypeVar
 
-from mltop.analysis.capture.flops import Work, count, is_countable
+from mltop.analysis.capture.flops import Work, count_work, is_countable
 from mltop.hook.mltop_capture.protocol import EDGE
 from mltop.model.spans import DeviceSpan, HostSpan, Span, TraceError
 
-MOST_SPANS, MOST_NAMES = 10_000_000, 200_000
+MAX_SPANS, MAX_NAMES = 10_000_000, 200_000
 NONE = -1
 _NCCL = re.compile(r"(void |_Z\d+)?(nccl|rccl|msccl)", re.IGNORECASE)
 _LAUNCH = re.compile(r"Launch(?!HostFunc)")
@@ -28,21 +28,21 @@ class Name(NamedTuple):
     text: str
 
 
-class _Numbered(Generic[T]):
+class _Interner(Generic[T]):
     def __init__(self) -> None:
         self.values: list[T] = []
         self._numbers: dict[T, int] = {}
 
     def number(self, value: T) -> int:
         if (number := self._numbers.setdefault(value, len(self.values))) == len(self.values):
-            if number == MOST_NAMES:
-                raise TraceError(f"has more than {MOST_NAMES:,} different names, shapes or threads.")
+            if number == MAX_NAMES:
+                raise TraceError(f"has more than {MAX_NAMES:,} different names, shapes or threads.")
             self.values.append(value)
         return number
 
 
-class Calls:
-    """On the host. `order` lists them so that each comes after its parent."""
+class HostCalls:
+    """The calls on the host, as columns. `order` lists them so that each comes after its parent."""
 
     def __init__(self) -> None:
         self.name, self.thread, self.work, self.order, self.parent = (array("i") for _ in range(5))
@@ -50,8 +50,11 @@ class Calls:
         self.inside = array("q")  # the part of `length` that lies within its parent
 
 
-class Runs:
-    """On a device. `launch` is its runtime call, `call` the op that made that, `op` the name it is listed under."""
+class KernelRuns:
+    """The kernels and copies on devices, as columns.
+
+    `launch` is the runtime call, `call` the op that made it, and `op` the name that it is listed under.
+    """
 
     def __init__(self) -> None:
         self.name, self.op, self.call, self.launch = (array("i") for _ in range(4))
@@ -59,23 +62,24 @@ class Runs:
 
 
 class Timeline:
-    """`profiled_ns` is how long the profiler was on, and `start_ns` to `end_ns` the job's own part of that.
+    """A trace's calls and kernels, linked to one another.
 
+    `profiled_ns` is how long the profiler was on, and `start_ns` to `end_ns` the job's own part of that.
     `queued` are the last launches, whose kernels had not ended when the profiler did. It drops those.
     """
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._names: _Numbered[Name] = _Numbered()
-        self._works: _Numbered[Work] = _Numbered()
-        self._threads: _Numbered[object] = _Numbered()
+        self._names: _Interner[Name] = _Interner()
+        self._works: _Interner[Work] = _Interner()
+        self._threads: _Interner[object] = _Interner()
         self.names, self.works = self._names.values, self._works.values
-        self.calls, self.runs = Calls(), Runs()
+        self.calls, self.runs = HostCalls(), KernelRuns()
         self.lacks_shapes = False
         first, last = 2**63, -(2**63)
         edges = []
         for number, span in enumerate(spans):
-            if number == MOST_SPANS:
-                raise TraceError(f"has more than {MOST_SPANS:,} events. Profile fewer steps.")
+            if number == MAX_SPANS:
+                raise TraceError(f"has more than {MAX_SPANS:,} events. Profile fewer steps.")
             if (start := span.start_ns) < first:
                 first = start
             if (end := start + span.length_ns) > last:
@@ -100,7 +104,7 @@ class Timeline:
             return
         calls, work = self.calls, None
         if is_countable(span.name):
-            work = span.inputs and count(span.name, span.inputs)
+            work = span.inputs and count_work(span.name, span.inputs)
             self.lacks_shapes |= not span.inputs
         calls.name.append(self._names.number(_call_name(span.kind, span.name)))
         calls.thread.append(self._threads.number(span.thread))
@@ -123,12 +127,12 @@ class Timeline:
         calls = self.calls
         is_runtime = [name.kind == "runtime" for name in self.names]
 
-        def place(call: int) -> int:
-            """By thread, by start, and the outer one first. One number takes a third of a tuple's memory."""
+        def sort_key(call: int) -> int:
+            """Sort by thread, by start, and the outer call first. One number takes a third of a tuple's memory."""
             moment = (calls.thread[call] << 64) + calls.start[call]
             return (moment << 64) - 2 * calls.length[call] + is_runtime[calls.name[call]]
 
-        calls.order = array("i", sorted(range(len(calls.name)), key=place))
+        calls.order = array("i", sorted(range(len(calls.name)), key=sort_key))
         calls.parent, calls.inside = array("i", [NONE]) * len(calls.name), calls.length[:]
         outer = NONE
         for call in calls.order:
@@ -172,7 +176,7 @@ class Timeline:
                 runs.op[run] = calls.name[call]
 
     def _nearest(self, *kinds: str) -> "array[int]":
-        """For each call, itself or the next one above it of those kinds."""
+        """Return for each call the nearest call of those kinds: itself or an ancestor."""
         calls, is_wanted = self.calls, [name.kind in kinds for name in self.names]
         nearest = calls.parent[:]
         for call in calls.order if self.runs.name else ():
@@ -183,7 +187,7 @@ class Timeline:
         return nearest
 
     def _span_of_work(self) -> tuple[int, int]:
-        """From the first op or launch to the end of the last one, or of the last kernel.
+        """Return the start of the first op or launch, and the end of the last one or of the last kernel.
 
         Before and after that, a profiler takes up to seconds to start and stop, while threads such as NCCL's watchdog
         go on polling the driver.
@@ -205,9 +209,9 @@ class Timeline:
         )
         if (last := max(computed, default=None)) is None:
             return
-        answered = {launch for launch in runs.launch if launch != NONE and calls.start[launch] >= last}
+        finished = {launch for launch in runs.launch if launch != NONE and calls.start[launch] >= last}
         for call, start in enumerate(calls.start):
-            if start >= last and call not in answered and is_launch(*self.names[calls.name[call]]):
+            if start >= last and call not in finished and is_launch(*self.names[calls.name[call]]):
                 yield call
 
 
@@ -222,7 +226,7 @@ def _call_name(kind: str, text: str) -> Name:
 
 @lru_cache(maxsize=4096)
 def _run_name(is_copy: bool, text: str) -> Name:
-    """ROCm does some copies and fills with kernels of its own."""
+    """Classify a kernel as copy, NCCL or compute. ROCm does some copies and fills with kernels of its own."""
     if is_copy or text.startswith("__amd_rocclr_"):
         return Name("copy", text)
     return Name("nccl" if _NCCL.match(text) else "compute", text)

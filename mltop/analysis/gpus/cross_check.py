@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from mltop.model.checkup import Check
 from mltop.model.gpu import Gpu
 
-# The two are read a moment apart, so figures that move get room: an amount, and a share of their limit.
+# The two are read a moment apart, so changing figures get a tolerance: an amount, plus a share of their limit.
 _TOLERANCES: dict[str, tuple[float, float, str]] = {
     "memory_total_bytes": (2**20, 0, ""),
     "memory_used_bytes": (2**21, 0.02, "memory_total_bytes"),
@@ -46,11 +46,8 @@ def cross_check(gpus: Sequence[Gpu], theirs: Mapping[str, Mapping[str, float | N
             advice = "A changing load can explain this; if it stays so, please report it."
             yield Check(f"GPU {gpu.index}", "differs", f"{'; '.join(differences)}. {advice}")
         elif compared:
-            yield Check(
-                f"GPU {gpu.index}",
-                "ok",
-                f"All {len(compared)} figures agree." if len(compared) > 1 else "Its one figure agrees.",
-            )
+            agreed = f"All {len(compared)} figures agree." if len(compared) > 1 else "Its one figure agrees."
+            yield Check(f"GPU {gpu.index}", "ok", agreed)
         else:
             yield Check(f"GPU {gpu.index}", "unavailable", "Neither has any figure for it.")
 

@@ -10,14 +10,14 @@ from mltop.model.gpu import Gpu
 from mltop.model.process import GpuUse
 from mltop.model.readings import GpuReading, ProcessReading, Readings
 
-_AT_WORK_PCT = 10  # one SM at work for that long no longer rounds to zero
+_BUSY_PCT = 10  # at this utilization, even one busy SM no longer rounds to zero
 _ONLY_ZEROS = "DCGM reports only zeros for this GPU. If that outlasts a minute of work, restart DCGM or its exporter."
 
 
 def join_gpus(
     readings: Readings, processes: Mapping[int, ProcessReading]
 ) -> tuple[tuple[Gpu, ...], dict[int, list[GpuUse]]]:
-    """The GPUs, and each PID's uses of them."""
+    """Return the GPUs, and each PID's uses of them."""
     gpus, uses = [], defaultdict(list)
     for gpu, reading in zip(number_gpus(readings.gpus), readings.gpus, strict=True):
         age_s = None if reading.read_at is None else round(max(readings.now - reading.read_at, 0), 2)
@@ -50,7 +50,7 @@ def join_gpus(
 
 
 def number_gpus(readings: Sequence[GpuReading]) -> list[Gpu]:
-    """NVML's own indices, with other vendors' after them."""
+    """Return the GPUs with unique indices: NVML's own, and other vendors' after them."""
     offset = 1 + max((each.gpu.index for each in readings if each.gpu.vendor == "nvidia"), default=-1)
     gpus = (each.gpu for each in readings)
     return [gpu if gpu.vendor == "nvidia" else replace(gpu, index=gpu.index + offset) for gpu in gpus]
@@ -83,7 +83,7 @@ def _with_dcgm(gpu: Gpu, readings: Readings) -> Gpu:
     util_pct = own[None].util_pct if None in own else None
     # When DCGM's sampling fails, as after an Xid 31, it goes on reporting zeros without an error.
     if not any(values) and not util_pct:
-        if gpu.util_pct is None or gpu.util_pct >= _AT_WORK_PCT:
+        if gpu.util_pct is None or gpu.util_pct >= _BUSY_PCT:
             return replace(gpu, activity_detail=_ONLY_ZEROS)
         util_pct = 0
     return replace(

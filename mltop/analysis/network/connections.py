@@ -9,7 +9,7 @@ from mltop.model.arithmetic import rounded
 from mltop.model.process import Process, ProcessKey, TcpPeer
 from mltop.model.readings import ConnectionReading, TcpSocket
 
-MOST_PEERS = 32
+_MAX_PEERS = 32
 
 
 class Connections:
@@ -21,46 +21,33 @@ class Connections:
         if readings is not self._latest:  # a source that was not read again keeps its rates
             self._before, self._latest = self._latest, readings
 
-    def attach(self, process: Process, missing: str | None) -> Process:
-        """`missing` is the reason for a process that has no reading."""
+    def attach(self, process: Process, source_detail: str | None) -> Process:
+        """Return the process with its TCP figures. `source_detail` explains why one has no reading."""
         if (now := self._latest.get(process.key)) is None:
-            return replace(process, tcp_detail=missing)
-        process = replace(process, rdma_devices=now.rdma_devices, tcp_detail=now.detail)
+            return replace(process, tcp_detail=source_detail)
         if now.sockets is None:
-            return process
+            return replace(process, rdma_devices=now.rdma_devices, tcp_detail=now.detail)
         before = self._before.get(process.key)
-        if not now.sockets:
-            rate = None if before is None or before.sockets is None else 0
-            return replace(
-                process,
-                tcp_tx_bytes=0,
-                tcp_rx_bytes=0,
-                tcp_peers=(),
-                tcp_tx_bytes_per_s=rate,
-                tcp_rx_bytes_per_s=rate,
-                remote_tcp_tx_bytes_per_s=rate,
-                remote_tcp_rx_bytes_per_s=rate,
-            )
-        peers = _peers(now, before if before and before.sockets is not None else None)
-        process = replace(
-            process,
-            tcp_tx_bytes=sum(each.tx_bytes for each in now.sockets.values()),
-            tcp_rx_bytes=sum(each.rx_bytes for each in now.sockets.values()),
-            tcp_peers=tuple(peers[:MOST_PEERS]),
-        )
-        if before is None or before.sockets is None:
-            return process
+        if before and before.sockets is None:
+            before = None
+        peers = _peers(now, before) if now.sockets else []
+        remote = [peer for peer in peers if not peer.local]
         return replace(
             process,
-            tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in peers)),
-            tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in peers)),
-            remote_tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in peers if not peer.local)),
-            remote_tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in peers if not peer.local)),
+            rdma_devices=now.rdma_devices,
+            tcp_detail=now.detail,
+            tcp_tx_bytes=sum(each.tx_bytes for each in now.sockets.values()),
+            tcp_rx_bytes=sum(each.rx_bytes for each in now.sockets.values()),
+            tcp_peers=tuple(peers[:_MAX_PEERS]),
+            tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in peers)) if before else None,
+            tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in peers)) if before else None,
+            remote_tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in remote)) if before else None,
+            remote_tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in remote)) if before else None,
         )
 
 
 def _peers(now: ConnectionReading, before: ConnectionReading | None) -> list[TcpPeer]:
-    """Busiest first."""
+    """Return the addresses that the sockets connect to, busiest first."""
     by_address: defaultdict[str, dict[int, TcpSocket]] = defaultdict(dict)
     for inode, socket in (now.sockets or {}).items():
         by_address[socket.peer][inode] = socket

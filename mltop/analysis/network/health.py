@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from mltop.analysis.network.troubles import Past, find_troubles, group_siblings
+from mltop.analysis.network.link_checks import check_link, group_siblings
 from mltop.model.link import Link
 
 WINDOW_S = 300
@@ -13,23 +13,25 @@ WINDOW_S = 300
 
 class HealthHistory:
     def __init__(self) -> None:
-        self._logs: dict[str, _Log] = {}
+        self._histories: dict[str, _LinkHistory] = {}
 
-    def judge(self, links: Sequence[Link], read_at: Mapping[str, float | None], now: float) -> tuple[Link, ...]:
-        self._logs = {link.name: self._logs.get(link.name) or _Log() for link in links}
+    def update(self, links: Sequence[Link], read_at: Mapping[str, float | None], now: float) -> tuple[Link, ...]:
+        """Return the links with the growth of their error counters, and their problems."""
+        self._histories = {link.name: self._histories.get(link.name) or _LinkHistory() for link in links}
         siblings = group_siblings(links)
         bonded = {name for link in links if link.virtual == "bond" and not link.rdma for name in link.parents}
-        judged = []
+        checked = []
         for link in links:
-            log = self._logs[link.name]
-            log.add(link, read_at[link.name], now)
-            link = replace(link, error_growth=log.growth, error_window_s=log.window_s)
-            past = Past(log.was_up or link.name in bonded, len(log.outages))
-            judged.append(replace(link, troubles=find_troubles(link, past, siblings.get(link.name, ()))))
-        return tuple(judged)
+            seen = self._histories[link.name]
+            seen.add(link, read_at[link.name], now)
+            link = replace(link, error_growth=seen.growth, error_window_s=seen.window_s)
+            should_be_up = seen.was_up or link.name in bonded
+            troubles = check_link(link, siblings.get(link.name, ()), len(seen.outages), should_be_up=should_be_up)
+            checked.append(replace(link, troubles=troubles))
+        return tuple(checked)
 
 
-class _Log:
+class _LinkHistory:
     def __init__(self) -> None:
         self.growth: dict[str, int] | None = None
         self.window_s: float | None = None
@@ -38,7 +40,7 @@ class _Log:
         self._state: str | None = None
         self._totals: dict[str, int] = {}
         self._read_at: float | None = None
-        self._steps: deque[tuple[float, Counter[str]]] = deque()  # when each interval began, and what grew in it
+        self._intervals: deque[tuple[float, Counter[str]]] = deque()  # when each interval began, and what grew in it
 
     def add(self, link: Link, read_at: float | None, now: float) -> None:
         if self._state == "up" and link.state not in ("up", None):
@@ -55,9 +57,9 @@ class _Log:
         if self._read_at is not None:
             # A counter that fell was reset, and its interval is dropped.
             grown = +Counter({name: total - self._totals.get(name, total) for name, total in totals.items()})
-            self._steps.append((self._read_at, grown))
-            while len(self._steps) > 1 and read_at - self._steps[0][0] > WINDOW_S:
-                self._steps.popleft()
-            self.growth = dict(sum((grown for _, grown in self._steps if grown), Counter()))
-            self.window_s = round(read_at - self._steps[0][0], 1)
+            self._intervals.append((self._read_at, grown))
+            while len(self._intervals) > 1 and read_at - self._intervals[0][0] > WINDOW_S:
+                self._intervals.popleft()
+            self.growth = dict(sum((grown for _, grown in self._intervals if grown), Counter()))
+            self.window_s = round(read_at - self._intervals[0][0], 1)
         self._totals, self._read_at = totals, read_at

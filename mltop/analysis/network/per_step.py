@@ -1,4 +1,4 @@
-"""Bytes per step. Traffic comes in bursts, so its rate is averaged over many steps."""
+"""Estimates the bytes sent and received per step. Traffic comes in bursts, so it is averaged over many steps."""
 
 import math
 from collections import deque
@@ -14,10 +14,10 @@ from mltop.model.profile import LIVE_WINDOW_S
 from mltop.model.snapshot import Snapshot
 
 _WINDOW_S, _WINDOW_STEPS = 30, 10
-_FEWEST_STEPS = 3
-_SAME_PACE = 0.25
+_MIN_STEPS = 3
+_SAME_SPEED_TOLERANCE = 0.25
 
-_Pair = tuple[float | None, float | None]
+_TxRx = tuple[float | None, float | None]
 
 
 class _Interval(NamedTuple):
@@ -32,11 +32,11 @@ class StepTraffic:
         self._recent: dict[Hashable, deque[_Interval]] = {}
 
     def attach(self, snapshot: Snapshot) -> Snapshot:
-        """For a snapshot that has its profiles."""
+        """Return the snapshot with bytes per step for its processes and jobs. It must already have its profiles."""
         earlier, self._recent = self._recent, {}
         steps = {each.pid: each.profile.step_s for each in snapshot.processes if each.profile and each.profile.step_s}
 
-        def per_step(key: Hashable, tx: float | None, rx: float | None, step_s: float | None) -> _Pair:
+        def per_step(key: Hashable, tx: float | None, rx: float | None, step_s: float | None) -> _TxRx:
             recent = self._recent[key] = earlier.get(key, deque())
             if tx is None or rx is None:
                 return None, None
@@ -54,7 +54,7 @@ class StepTraffic:
         def of_job(job: Job) -> Job:
             known = [steps[pid] for pid in job.pids if pid in steps]
             step_s = round(median(known), 4) if known else None
-            tx, rx = per_step(job.key, *_leaving(job), step_s)
+            tx, rx = per_step(job.key, *_off_host_rates(job), step_s)
             return replace(job, step_s=step_s, tx_bytes_per_step=tx, rx_bytes_per_step=rx)
 
         return replace(
@@ -62,24 +62,24 @@ class StepTraffic:
         )
 
 
-def _bytes_per_step(recent: deque[_Interval], step_s: float | None) -> _Pair:
-    """Forgets what is too old, and what the step time no longer covers because the pace was another."""
+def _bytes_per_step(recent: deque[_Interval], step_s: float | None) -> _TxRx:
+    """Return the bytes sent and received per step, after dropping intervals that are old or had another step time."""
     seconds = sum(each.seconds for each in recent)
     while True:
         oldest = recent[0]
-        same_pace = not step_s or math.isclose(oldest.step_s or 0, step_s, rel_tol=_SAME_PACE)
-        window_s, steps = (_WINDOW_S, _WINDOW_STEPS) if same_pace else (LIVE_WINDOW_S, _FEWEST_STEPS)
+        same_speed = not step_s or math.isclose(oldest.step_s or 0, step_s, rel_tol=_SAME_SPEED_TOLERANCE)
+        window_s, steps = (_WINDOW_S, _WINDOW_STEPS) if same_speed else (LIVE_WINDOW_S, _MIN_STEPS)
         if seconds - oldest.seconds < max(window_s, steps * (step_s or 0)):
             break
         seconds -= recent.popleft().seconds
-    if not step_s or seconds < _FEWEST_STEPS * step_s:
+    if not step_s or seconds < _MIN_STEPS * step_s:
         return None, None
     sent = sum(each.tx_bytes_per_s * each.seconds for each in recent)
     received = sum(each.rx_bytes_per_s * each.seconds for each in recent)
     return round(sent / seconds * step_s), round(received / seconds * step_s)
 
 
-def _leaving(job: Job) -> _Pair:
+def _off_host_rates(job: Job) -> _TxRx:
     def both(rdma: float | None, tcp: float | None) -> float | None:
         if tcp is None or (rdma is None and (job.ports or job.rdma_detail)):
             return None

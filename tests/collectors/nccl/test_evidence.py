@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.analysis.network.nccl.collectives import collective_share
-from mltop.analysis.network.nccl.transport import Steady, Transport, from_evidence
+from mltop.analysis.network.nccl.transport import Transport, TransportDebouncer, from_evidence
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, Process, TcpPeer
@@ -54,8 +54,9 @@ def test_evidence(case):
 
 
 def test_a_verdict_outlasts_quiet_ticks_and_short_bursts():
-    steady, seen = Steady(), [None, "rdma", None, "socket", "socket", "rdma", "socket", "socket", "socket"]
-    assert [steady.follow(Transport(name, None, "")).name for name in seen] == [None, *["rdma"] * 7, "socket"]
+    debouncer = TransportDebouncer()
+    seen = [None, "rdma", None, "socket", "socket", "rdma", "socket", "socket", "socket"]
+    assert [debouncer.update(Transport(name, None, "")).name for name in seen] == [None, *["rdma"] * 7, "socket"]
 
 
 async def test_ranks_that_are_all_here_need_no_network(node):

@@ -1,1 +1,1 @@
-"""What follows from readings of NCCL: its transport, the time in collectives, and ranks that stay behind."""
+"""Derives NCCL's transport, the time in collectives, and lagging ranks from readings of NCCL."""

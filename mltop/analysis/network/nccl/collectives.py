@@ -1,4 +1,4 @@
-"""Inspector's calls over a trailing window, and a rank's share of time in collectives."""
+"""Sums the calls that NCCL Inspector records, and finds a rank's share of time in collectives."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from mltop.model.nccl import Call, Collective, InspectorReading
 from mltop.model.process import Process
 
 WINDOW_S = 30.0
-MOST_COLLECTIVES = 20
+_MAX_COLLECTIVES = 20
 _SHORTEST_SPAN_S = 1.0
 _COMPILED_PCT = 5
 
@@ -16,7 +16,7 @@ _LOWER_BOUND = "A lower bound: Inspector skips small and unfinished calls, and c
 _MEANS = "Means from Inspector's last Prometheus file, which covers 30 s or more and rounds sizes down."
 
 # The operation, the communicator, its ranks and nodes, and the message size.
-_Kind = tuple[str, str | None, int | None, int | None, int]
+_CallKey = tuple[str, str | None, int | None, int | None, int]
 
 
 class Share(NamedTuple):
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 UNKNOWN = Share()
 
 
-class Inspected(NamedTuple):
+class InspectorSummary(NamedTuple):
     collectives: tuple[Collective, ...] | None
     detail: str
     share: Share = UNKNOWN
@@ -40,63 +40,65 @@ class _Sums(NamedTuple):
     bus_bytes: float = 0
 
 
-class _Stretch(NamedTuple):
+class _Batch(NamedTuple):
     """Calls that were read together, with none missing between them."""
 
     start: float
     end: float
     busy_s: float
-    sums: dict[_Kind, _Sums]
+    sums: dict[_CallKey, _Sums]
 
 
 class CallWindow:
-    """The window ends at the latest call, so that a job that hangs still shows what it did last."""
+    """Inspector's recent calls. The window ends at the latest, so a job that hangs still shows what it did last."""
 
     def __init__(self) -> None:
-        self._stretches: list[_Stretch] = []
+        self._batches: list[_Batch] = []
         self._interval_s = 0.0
         self._gap = False
         self._collectives: tuple[Collective, ...] = ()
-        self._other: Inspected | None = None
+        self._without_calls: InspectorSummary | None = None
 
     def add(self, reading: InspectorReading) -> None:
         self._gap |= reading.after_gap
-        self._other = None
+        self._without_calls = None
         if reading.detail:
-            self._other = Inspected(None, reading.detail)
+            self._without_calls = InspectorSummary(None, reading.detail)
         elif reading.means is not None:
             share = Share(detail="Inspector's Prometheus files hold no call counts. Unset NCCL_INSPECTOR_PROM_DUMP.")
-            slowest = sorted(reading.means, key=lambda each: -(each.time_s or 0))[:MOST_COLLECTIVES]
-            self._other = Inspected(tuple(slowest), _MEANS, share) if slowest else None
+            slowest = sorted(reading.means, key=lambda each: -(each.time_s or 0))[:_MAX_COLLECTIVES]
+            self._without_calls = InspectorSummary(tuple(slowest), _MEANS, share) if slowest else None
         elif reading.calls:
             self._interval_s = reading.dump_interval_s
             self._add_calls(reading.calls)
 
-    def summarize(self, time: float) -> Inspected:
-        """`time` is Unix time."""
-        if self._other or not self._stretches:
+    def summarize(self, time: float) -> InspectorSummary:
+        """Return the collectives and their share of time, as of the Unix `time`."""
+        if self._without_calls or not self._batches:
             nothing = "Inspector's file holds no call so far. It skips messages under 8 KiB by default."
-            return self._other or Inspected(None, nothing, Share(detail=nothing))
-        span_s = sum(each.end - each.start for each in self._stretches)
-        quiet_s = time - self._stretches[-1].end - self._interval_s
+            return self._without_calls or InspectorSummary(None, nothing, Share(detail=nothing))
+        span_s = sum(each.end - each.start for each in self._batches)
+        quiet_s = time - self._batches[-1].end - self._interval_s
         covered = f"From {span_s:.3g} s of Inspector's records."
         if quiet_s > WINDOW_S:
             quiet = f"No collective has finished for {quiet_s:.0f} s."
-            return Inspected(self._collectives, f"{covered} {quiet}", Share(detail=quiet))
+            return InspectorSummary(self._collectives, f"{covered} {quiet}", Share(detail=quiet))
         if span_s < _SHORTEST_SPAN_S:
-            return Inspected(self._collectives, covered, Share(detail="Inspector's records cover too little time."))
+            return InspectorSummary(
+                self._collectives, covered, Share(detail="Inspector's records cover too little time.")
+            )
         # A pause shows only once it is clearly longer than the delay in reading.
         span_s += max(quiet_s - WINDOW_S / 6, 0)
-        pct = min(100 * sum(each.busy_s for each in self._stretches) / span_s, 100)
-        return Inspected(self._collectives, covered, Share(round(pct, 1), "inspector", _LOWER_BOUND))
+        pct = min(100 * sum(each.busy_s for each in self._batches) / span_s, 100)
+        return InspectorSummary(self._collectives, covered, Share(round(pct, 1), "inspector", _LOWER_BOUND))
 
     def _add_calls(self, calls: Sequence[Call]) -> None:
         end = calls[-1].written_at
         opening = end - WINDOW_S
-        self._stretches = [each for each in self._stretches if opening < each.end <= end]
+        self._batches = [each for each in self._batches if opening < each.end <= end]
         kept = [call for call in calls if opening < call.written_at <= end]
-        if self._stretches and not self._gap:
-            start = self._stretches[-1].end
+        if self._batches and not self._gap:
+            start = self._batches[-1].end
         else:
             start = min((call.written_at - call.time_s for call in kept), default=end) - self._interval_s
         sums = _add_up(
@@ -107,13 +109,13 @@ class CallWindow:
             for call in kept
         )
         self._gap = False
-        self._stretches.append(_Stretch(start, end, busy_s(kept, start), dict(_longest(sums, 10 * MOST_COLLECTIVES))))
-        overall = _add_up(item for each in self._stretches for item in each.sums.items())
-        self._collectives = tuple(_collective(*item) for item in _longest(overall, MOST_COLLECTIVES))
+        self._batches.append(_Batch(start, end, busy_s(kept, start), dict(_longest(sums, 10 * _MAX_COLLECTIVES))))
+        overall = _add_up(item for each in self._batches for item in each.sums.items())
+        self._collectives = tuple(_collective(*item) for item in _longest(overall, _MAX_COLLECTIVES))
 
 
 def busy_s(calls: Sequence[Call], start: float) -> float:
-    """The least time after `start` with a call running. Records say when they were written, not when they ran.
+    """Return a lower bound on the time in calls after `start`. Records say when they were written, not when they ran.
 
     With frequent dumps the two are close, and overlap shows. With rare ones, only the busiest lane is certain.
     """
@@ -127,7 +129,7 @@ def busy_s(calls: Sequence[Call], start: float) -> float:
 
 
 def collective_share(process: Process, inspected: Share = UNKNOWN, *, on_gpu: bool = False) -> Share:
-    """`on_gpu` is for a process that has a GPU although the driver does not list it."""
+    """Return a rank's share of time in collectives, or why it is unknown. `on_gpu` is from its memory maps."""
     if inspected.pct is not None:
         return inspected
     if process.rank is None:
@@ -147,19 +149,19 @@ def collective_share(process: Process, inspected: Share = UNKNOWN, *, on_gpu: bo
     return Share(profile.phases.get("communication"), "samples", detail)
 
 
-def _add_up(items: Iterable[tuple[_Kind, _Sums]]) -> dict[_Kind, _Sums]:
-    sums: defaultdict[_Kind, _Sums] = defaultdict(_Sums)
+def _add_up(items: Iterable[tuple[_CallKey, _Sums]]) -> dict[_CallKey, _Sums]:
+    sums: defaultdict[_CallKey, _Sums] = defaultdict(_Sums)
     for kind, more in items:
         calls, time_s, bus_bytes = sums[kind]
         sums[kind] = _Sums(calls + more.calls, time_s + more.time_s, bus_bytes + more.bus_bytes)
     return sums
 
 
-def _longest(sums: dict[_Kind, _Sums], most: int) -> list[tuple[_Kind, _Sums]]:
-    return sorted(sums.items(), key=lambda item: -item[1].time_s)[:most]
+def _longest(sums: dict[_CallKey, _Sums], limit: int) -> list[tuple[_CallKey, _Sums]]:
+    return sorted(sums.items(), key=lambda item: -item[1].time_s)[:limit]
 
 
-def _collective(kind: _Kind, sums: _Sums) -> Collective:
+def _collective(kind: _CallKey, sums: _Sums) -> Collective:
     name, communicator, ranks, nodes, size_bytes = kind
     return Collective(
         name=name,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from mltop.analysis.network.nccl.collectives import CallWindow, Share, collective_share
-from mltop.analysis.network.nccl.transport import Steady, Transport, from_evidence, from_log
+from mltop.analysis.network.nccl.transport import Transport, TransportDebouncer, from_evidence, from_log
 from mltop.model.job import Job
 from mltop.model.nccl import NcclLog, NcclReading
 from mltop.model.process import Process, ProcessKey
@@ -16,12 +16,12 @@ class NcclTracker:
     def __init__(self) -> None:
         self.readings: Mapping[ProcessKey, NcclReading] = {}
         self._windows: dict[ProcessKey, CallWindow] = {}
-        self._verdicts: dict[ProcessKey, Steady] = {}
+        self._debouncers: dict[ProcessKey, TransportDebouncer] = {}
 
     def add(self, readings: Mapping[ProcessKey, NcclReading]) -> None:
         self.readings = readings
         self._windows = {key: self._windows.get(key) or CallWindow() for key in readings}
-        self._verdicts = {key: self._verdicts.get(key) or Steady() for key in readings}
+        self._debouncers = {key: self._debouncers.get(key) or TransportDebouncer() for key in readings}
         for key, reading in readings.items():
             self._windows[key].add(reading.inspector)
 
@@ -62,11 +62,11 @@ class NcclTracker:
     def _transport(self, process: Process, job: Job | None, ranks: list[Process], snapshot: Snapshot) -> Transport:
         reading = self.readings[process.key]
         namespaces = {self.readings[each.key].network_namespace for each in ranks if each.key in self.readings}
-        together = len(namespaces) == 1 and len(job.pids if job else ranks) >= (process.world_size or float("inf"))
-        if reading.log and (logged := from_log(reading.log, together=together)):
+        single_host = len(namespaces) == 1 and len(job.pids if job else ranks) >= (process.world_size or float("inf"))
+        if reading.log and (logged := from_log(reading.log, single_host=single_host)):
             return logged
-        seen = from_evidence(process, reading.nccl.settings or {}, job, ranks, snapshot.links, together=together)
-        verdict = self._verdicts[process.key].follow(seen)
-        if verdict.name == "local" or process.role == "launcher" or not reading.log_detail:
-            return verdict
-        return verdict._replace(detail=f"{verdict.detail} {reading.log_detail}")
+        seen = from_evidence(process, reading.nccl.settings or {}, job, ranks, snapshot.links, single_host=single_host)
+        transport = self._debouncers[process.key].update(seen)
+        if transport.name == "local" or process.role == "launcher" or not reading.log_detail:
+            return transport
+        return transport._replace(detail=f"{transport.detail} {reading.log_detail}")

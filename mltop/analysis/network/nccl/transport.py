@@ -1,4 +1,4 @@
-"""How NCCL reaches other hosts: as its log says, or else as the job's traffic suggests."""
+"""Finds how NCCL reaches other hosts: from its log, or else from the job's traffic."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from mltop.model.link import Link
 from mltop.model.nccl import NcclLog
 from mltop.model.process import Process
 
-BUSY_BYTES_PER_S = 1e6  # far above heartbeats and the rendezvous store
+_BUSY_BYTES_PER_S = 1e6  # far above heartbeats and the rendezvous store
 _TICKS_TO_CHANGE = 3
 _PROVIDERS = {"efa": "efa", "tcp": "socket", "sockets": "socket", "verbs": "rdma"}
 
@@ -21,22 +21,22 @@ class Transport(NamedTuple):
     ports: tuple[str, ...] = ()
 
 
-def from_log(log: NcclLog, *, together: bool = False) -> Transport | None:
-    """`together` says that all ranks are on this host, in one network namespace."""
+def from_log(log: NcclLog, *, single_host: bool = False) -> Transport | None:
+    """Return the transport that the log names. `single_host` means all ranks are here, in one network namespace."""
     if not log.network:
         return None
     # NCCL picks a network even where it needs none.
-    if log.gpu_direct is None and (together if log.nodes is None or log.skipped else log.nodes == 1):
+    if log.gpu_direct is None and (single_host if log.nodes is None or log.skipped else log.nodes == 1):
         return Transport("local", "log", "Its log shows no channel through a network, and all ranks are on this host.")
-    said = f"Its log names the network {log.network}"
+    logged = f"Its log names the network {log.network}"
     if log.network == "Socket":
         cause = ", having found no RDMA device" if log.no_rdma_device else ""
-        return Transport("socket", "log", f"{said}{cause}.", log.interfaces)
+        return Transport("socket", "log", f"{logged}{cause}.", log.interfaces)
     if log.network.startswith("IB"):
-        return Transport("rdma", "log", f"{said}.", log.rdma_ports)
+        return Transport("rdma", "log", f"{logged}.", log.rdma_ports)
     if log.provider and ("Libfabric" in log.network or "OFI" in log.network):
-        return Transport(_PROVIDERS.get(log.provider, log.network), "log", f"{said}, with provider {log.provider}.")
-    return Transport(log.network, "log", f"{said}.", log.rdma_ports)
+        return Transport(_PROVIDERS.get(log.provider, log.network), "log", f"{logged}, with provider {log.provider}.")
+    return Transport(log.network, "log", f"{logged}.", log.rdma_ports)
 
 
 def from_evidence(
@@ -46,12 +46,12 @@ def from_evidence(
     ranks: Sequence[Process],
     links: Sequence[Link],
     *,
-    together: bool = False,
+    single_host: bool = False,
 ) -> Transport:
-    """`ranks` are the job's listed processes. Often only one of them carries the traffic of a host."""
+    """Infer the transport from settings and from the traffic of all local `ranks`. Often only one carries a host's."""
     if process.role == "launcher":
         return Transport(None, None, "A launcher runs no collectives.")
-    if together:
+    if single_host:
         return Transport("local", "evidence", "All its ranks are on this host.")
     distributed = process.job is not None
     network = settings.get("NCCL_NET", "").lower()
@@ -65,11 +65,11 @@ def from_evidence(
         tcp_tx = job.remote_tcp_tx_bytes_per_s
     sole_user = job is not None and job.rdma_tx_bytes_per_s is not None
     # TCP over IPoIB counts on the port too. Data arrives over TCP whatever NCCL uses, so only sending is compared.
-    if min(port_tx or 0, port_rx or 0) >= BUSY_BYTES_PER_S and (port_tx or 0) >= 4 * (tcp_tx or 0):
+    if min(port_tx or 0, port_rx or 0) >= _BUSY_BYTES_PER_S and (port_tx or 0) >= 4 * (tcp_tx or 0):
         name = "efa" if all(each.kind == "efa" for each in ports) else "rdma"
         if sole_user:
             return Transport(name, "evidence", "RDMA ports that only this job holds carry traffic both ways.")
-        if distributed and tcp_tx is not None and tcp_tx < BUSY_BYTES_PER_S:
+        if distributed and tcp_tx is not None and tcp_tx < _BUSY_BYTES_PER_S:
             return Transport(name, "evidence", "RDMA ports that it shares are busy, and it sends little over TCP.")
     if not distributed:
         return Transport(None, None, "It is no rank of a known job, and may only have loaded the library.")
@@ -85,25 +85,25 @@ def from_evidence(
 
 
 def _exchanges(ranks: Sequence[Process]) -> bool:
-    """Collectives send about as much as they receive, unlike fetching data or saving a checkpoint."""
+    """Return True if the ranks send about as much as they receive, as collectives do and downloads or saves do not."""
     tx = total(each.remote_tcp_tx_bytes_per_s for each in ranks)
     rx = total(each.remote_tcp_rx_bytes_per_s for each in ranks)
     # Next to a heavy download, a single peer can still show it.
     peers = [peer for each in ranks for peer in each.tcp_peers or () if not peer.local]
     flows = [(tx, rx), *((peer.tx_bytes_per_s, peer.rx_bytes_per_s) for peer in peers)]
-    return any(out and back and min(out, back) >= max(BUSY_BYTES_PER_S, out / 2, back / 2) for out, back in flows)
+    return any(out and back and min(out, back) >= max(_BUSY_BYTES_PER_S, out / 2, back / 2) for out, back in flows)
 
 
-class Steady:
-    """NCCL keeps its network for life, so a verdict outlasts quiet ticks, and gives way only to a lasting other."""
+class TransportDebouncer:
+    """Keeps an inferred transport until several ticks in a row show another. NCCL keeps its network for life."""
 
     def __init__(self) -> None:
-        self._held: Transport | None = None
-        self._contrary = 0
+        self._current: Transport | None = None
+        self._contrary_ticks = 0
 
-    def follow(self, seen: Transport) -> Transport:
-        if self._held and seen.name:
-            self._contrary = 0 if seen.name == self._held.name else self._contrary + 1
-        if seen.name and (not self._held or self._contrary >= _TICKS_TO_CHANGE):
-            self._held, self._contrary = seen, 0
-        return self._held or seen
+    def update(self, seen: Transport) -> Transport:
+        if self._current and seen.name:
+            self._contrary_ticks = 0 if seen.name == self._current.name else self._contrary_ticks + 1
+        if seen.name and (not self._current or self._contrary_ticks >= _TICKS_TO_CHANGE):
+            self._current, self._contrary_ticks = seen, 0
+        return self._current or seen

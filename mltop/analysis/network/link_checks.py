@@ -1,8 +1,7 @@
-"""What is wrong with a link, in words."""
+"""Checks one link's state, speed and error counters, and says in words what is wrong."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from mltop.model.finding import SEVERITIES
 from mltop.model.link import Link, LinkTrouble
@@ -29,21 +28,16 @@ _MEANINGS = {
 }
 
 
-class Past(NamedTuple):
-    should_be_up: bool
-    outages: int  # those seen within the window
-
-
-def find_troubles(link: Link, past: Past, siblings: Sequence[Link]) -> tuple[LinkTrouble, ...]:
-    """The most serious first."""
-    found = [*_state(link, past), *_speed(link, siblings), *_saturation(link)]
-    said = any(trouble.kind in ("down", "flapping") for trouble in found)
-    found += [trouble for trouble in _growth(link) if not (said and trouble.kind == "link_lost")]
+def check_link(link: Link, siblings: Sequence[Link], outages: int, *, should_be_up: bool) -> tuple[LinkTrouble, ...]:
+    """Return the link's problems, most serious first. `outages` is how often it was recently seen to go down."""
+    found = [*_check_state(link, outages, should_be_up), *_check_speed(link, siblings), *_check_saturation(link)]
+    reported = any(trouble.kind in ("down", "flapping") for trouble in found)
+    found += [trouble for trouble in _check_error_growth(link) if not (reported and trouble.kind == "link_lost")]
     return tuple(sorted(found, key=lambda trouble: -SEVERITIES.index(trouble.severity)))
 
 
 def group_siblings(links: Sequence[Link]) -> dict[str, list[Link]]:
-    """The working links that should be as fast as one another: ports on the same model of card, or in one bond."""
+    """Return for each link those that should be as fast: ports on the same model of card, or in one bond."""
     working = {link.name: link for link in links if link.state == "up" and link.speed_bits_per_s}
     groups: defaultdict[object, list[Link]] = defaultdict(list)
     for link in links:
@@ -58,33 +52,29 @@ def has_carried_traffic(port: Link) -> bool:
     return port.rdma and (port.rx_bytes or 0) + (port.tx_bytes or 0) > _MANAGEMENT_BYTES
 
 
-def _state(link: Link, past: Past) -> Iterator[LinkTrouble]:
+def _check_state(link: Link, outages: int, should_be_up: bool) -> Iterator[LinkTrouble]:
     if not link.counted and link.virtual not in (None, "bond"):
         return  # a container's interface goes down whenever the container ends
     severity = "critical" if link.rdma else "warning"
+    was_used = should_be_up or has_carried_traffic(link)  # a port that was never cabled is no fault
     if link.rdma and link.state in ("init", "armed"):
         text = "Its cable works, but no subnet manager has set it up. Check that one runs, with sminfo."
-        yield LinkTrouble(kind="down", severity=severity if _was_used(link, past) else "info", summary=text)
+        yield LinkTrouble(kind="down", severity=severity if was_used else "info", summary=text)
     elif link.state == "gone":
         text = "It was in use, and has vanished. The card may have failed or been reset. Look in dmesg."
         yield LinkTrouble(kind="down", severity=severity, summary=text)
-    elif link.state not in ("up", None) and _was_used(link, past):
+    elif link.state not in ("up", None) and was_used:
         advice = "Check what it runs on or connects to." if link.virtual else "Check its cable and switch port."
         text = f"It was in use, and is now {link.state}. {advice}"
         yield LinkTrouble(kind="down", severity=severity, summary=text)
     growth = link.error_growth or {}
     lost = tuple(name for name in growth if HEALTH_COUNTERS[name].kind == "link_lost")
-    if (times := max([past.outages, *(growth[name] for name in lost)])) > 1:
+    if (times := max([outages, *(growth[name] for name in lost)])) > 1:
         text = f"It went down {times} times within five minutes. {_CABLE}"
         yield LinkTrouble(kind="flapping", severity=severity, counters=lost, summary=text)
 
 
-def _was_used(link: Link, past: Past) -> bool:
-    """A port that was never cabled is no fault."""
-    return past.should_be_up or has_carried_traffic(link)
-
-
-def _speed(link: Link, siblings: Sequence[Link]) -> Iterator[LinkTrouble]:
+def _check_speed(link: Link, siblings: Sequence[Link]) -> Iterator[LinkTrouble]:
     speeds = Counter(each.speed_bits_per_s or 0 for each in siblings)
     usual = max(speeds, key=lambda speed: (speeds[speed], speed), default=0)
     if (own := link.speed_bits_per_s or usual) < usual:
@@ -99,7 +89,7 @@ def _speed(link: Link, siblings: Sequence[Link]) -> Iterator[LinkTrouble]:
         yield LinkTrouble(kind="narrow_pcie", severity="info", summary=text)
 
 
-def _saturation(link: Link) -> Iterator[LinkTrouble]:
+def _check_saturation(link: Link) -> Iterator[LinkTrouble]:
     totals = link.errors or {}
     if stuck := tuple(name for name, bits in COUNTER_BITS.items() if totals.get(name) == 2**bits - 1):
         figures = ", ".join(f"{name} {totals[name]:,}" for name in stuck)
@@ -107,7 +97,7 @@ def _saturation(link: Link) -> Iterator[LinkTrouble]:
         yield LinkTrouble(kind="saturated", severity="info", counters=stuck, summary=text)
 
 
-def _growth(link: Link) -> Iterator[LinkTrouble]:
+def _check_error_growth(link: Link) -> Iterator[LinkTrouble]:
     for kind, (meaning, advice) in _MEANINGS.items():
         if grown := {name: by for name, by in (link.error_growth or {}).items() if HEALTH_COUNTERS[name].kind == kind}:
             notable = any(by >= HEALTH_COUNTERS[name].warns_from for name, by in grown.items())
