@@ -4,13 +4,17 @@ import functools
 from datetime import datetime, timezone
 from unittest import mock
 
+import msgspec
+
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedOptions
 from mltop.model.codec import encode
+from mltop.model.snapshot import Snapshot
 from mltop.recording.reader import Recording
 from mltop.recording.writer import Writer
 
 START = datetime(2026, 1, 15, 12, tzinfo=timezone.utc)
+decode = msgspec.json.Decoder(Snapshot).decode
 
 
 @functools.cache

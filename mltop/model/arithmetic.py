@@ -8,23 +8,23 @@ def rounded(value: float | None, scale: float = 1) -> float | None:
 
 
 def to_digits(value: float | None, digits: int = 4) -> float | None:
-    """Significant ones."""
+    """Round to that many significant digits."""
     return None if value is None else float(f"{value:.{digits}g}")
 
 
 def total(values: Iterable[float | None]) -> float | None:
-    """The sum of the known values. Unknown where none is known."""
+    """Return the sum of the known values, or None if none is known."""
     known = [value for value in values if value is not None]
     return round(sum(known), 1) if known else None
 
 
 def whole(values: Iterable[float | None]) -> float | None:
-    """The sum. Unknown where any part is."""
+    """Return the sum, or None if any value is unknown."""
     parts = list(values)
     return None if None in parts else total(parts)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the known values. Unknown where none is known."""
+    """Return the mean of the known values, or None if none is known."""
     known = [value for value in values if value is not None]
     return round(sum(known) / len(known), 1) if known else None

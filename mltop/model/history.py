@@ -24,15 +24,15 @@ class History:
             self.snapshots.popleft()
 
     def until(self, count: int) -> "History":
-        """A copy of the first `count` snapshots."""
+        """Return a copy with the first `count` snapshots."""
         return History(deque(islice(self.snapshots, count)))
 
     def series(
         self, figure: Callable[[Snapshot], float | None], count: int, name: Hashable = None
     ) -> list[float | None]:
-        """Exactly `count` values, oldest first. Time before the first snapshot is a gap.
+        """Return the last `count` values of a figure, oldest first, padded with None before the first snapshot.
 
-        A figure with a `name` is worked out only for the snapshots that are new since the last call.
+        A figure with a `name` is cached, and computed only for the snapshots that are new since the last call.
         """
         last, kept = self._series.get((name, count), (None, []))
         values: list[float | None] = []

@@ -1,13 +1,15 @@
 """Host names as text."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Iterable
 
 _MOST_FOLDED = 40  # characters
 
 
 def host_ranges(names: Iterable[str]) -> str:
-    """`gpu7,node[01-64]`, or a few of them and the count of the rest."""
+    """Return the names as `gpu7,node[01-64]`, or if that is long, the first two and a count of the rest."""
     return _fold(tuple(dict.fromkeys(names)))
 
 
@@ -17,20 +19,11 @@ def _fold(names: tuple[str, ...]) -> str:
         return "".join(names)
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
-    try:
-        # Folding several numbers in a name, as in IP addresses, takes quadratic time.
-        simple = len(names) <= 64 or all(map(_has_one_number, names))
-        nodes = (
-            NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)
-            if simple and not any("[" in each for each in names)
-            else ()
-        )
-        if len(nodes) == len(names) and len(folded := str(nodes)) <= _MOST_FOLDED:
-            return folded
-    except NodeSetException:
-        pass
-    return f"{names[0]}, {names[1]}" + (f" and {len(names) - 2} more" if names[2:] else "")
-
-
-def _has_one_number(name: str) -> bool:
-    return len("".join(char if char.isdecimal() else " " for char in name).split()) <= 1
+    # Folding several numbers in a name, as in IP addresses, takes quadratic time.
+    simple = len(names) <= 64 or all(len(re.findall(r"\d+", each)) <= 1 for each in names)
+    if simple and not any("[" in each for each in names):
+        with contextlib.suppress(NodeSetException):
+            nodes = NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)
+            if len(nodes) == len(names) and len(folded := str(nodes)) <= _MOST_FOLDED:
+                return folded
+    return f"{names[0]}, {names[1]}" + (f" and {len(names) - 2} more" if len(names) > 2 else "")

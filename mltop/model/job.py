@@ -5,7 +5,7 @@ from mltop.model.record import Record, doc
 
 
 class Master(NamedTuple):
-    """Where a job's ranks meet, as this host was told. Other hosts may know the address under another name."""
+    """A job's rendezvous address, as this host was told it. Other hosts may know it under another name."""
 
     address: str | None  # None for loopback
     port: str  # a hash of it, and of whatever else names the job

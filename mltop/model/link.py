@@ -73,5 +73,5 @@ class Link(Record, frozen=True, kw_only=True):
 
     @property
     def device(self) -> str:
-        """Of an RDMA port."""
+        """An RDMA port's device: `mlx5_0` for `mlx5_0:1`."""
         return self.name.rpartition(":")[0]

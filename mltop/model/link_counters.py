@@ -49,7 +49,7 @@ COUNTER_BITS = {
 
 
 def count_faults(counts: dict[str, int] | None) -> int | None:
-    """Without congestion counters, which grow by the million on a healthy link."""
+    """Return the sum of the counters, without those for congestion, which grow by millions on a healthy link."""
     if counts is None:
         return None
     congestion = {name for name in counts if name in HEALTH_COUNTERS and HEALTH_COUNTERS[name].kind == "congestion"}

@@ -133,12 +133,12 @@ class Process(Record, frozen=True, kw_only=True):
 
     @property
     def on_gpu(self) -> bool:
-        """Whether it uses a GPU. In a container, `gpus` may not say which."""
+        """True if it uses a GPU. In a container, `gpus` may not say which."""
         return bool(self.gpus or self.gpu_context_count)
 
     @property
     def halted(self) -> bool:
-        """By a signal or a debugger."""
+        """True if a signal or a debugger has stopped it."""
         return self.state in ("stopped", "tracing-stop")
 
     @property

@@ -8,5 +8,5 @@ class Record(msgspec.Struct, frozen=True, gc=False):
 
 
 def doc(meaning: str) -> msgspec.Meta:
-    """The text that the JSON Schema and the field reference show. The unit is in the field's name."""
+    """Return a field's description, for the JSON Schema and the field reference. The unit is in the field's name."""
     return msgspec.Meta(description=meaning)

@@ -1,4 +1,4 @@
-"""When a round was, and for how long. Its hosts differ a little in both."""
+"""A round's time, interval and gaps. Its hosts differ a little in each."""
 
 from collections import deque
 from datetime import datetime
@@ -15,20 +15,20 @@ def time_of(snapshots: Round) -> datetime:
 
 
 def interval_of(snapshots: Round) -> float:
-    """0 where no host has new figures. One that missed a round covers two."""
+    """Return the hosts' median interval, since one that missed a round covers two. It is 0 without new figures."""
     return median_low([each.interval_s for each in snapshots if each.interval_s and each.reached] or [0])
 
 
 def unseen_of(snapshots: Round) -> float:
-    """Return the part of the round's interval in which nobody looked."""
+    """Return the part of the round's interval that mltop did not see."""
     return median_low([each.unseen_s for each in snapshots if each.interval_s and each.reached] or [0])
 
 
 class GapDetector:
-    """The usual time between two snapshots, by which a gap is told from a long interval."""
+    """Tells a gap from a long interval, by the usual time between two snapshots."""
 
     def __init__(self, usual_s: float, *, fixed: bool) -> None:
-        """Unless it is `fixed`, it follows the recent intervals."""
+        """Start with `usual_s`, which then follows the recent intervals unless it is `fixed`."""
         self._recent_s, self._fixed = deque([usual_s] * 5, maxlen=5), fixed
 
     def unseen_in(self, interval_s: float) -> float:

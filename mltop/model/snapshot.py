@@ -79,7 +79,7 @@ class Snapshot(Record, frozen=True, kw_only=True):
 
     @property
     def seen_s(self) -> float:
-        """The time that its figures stand for."""
+        """The part of the interval that its figures cover."""
         return self.interval_s - self.unseen_s
 
     @property

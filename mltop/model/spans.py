@@ -9,7 +9,7 @@ LATEST_NS = 2**62  # no start or length lies beyond
 
 
 class TraceError(Exception):
-    """Why a trace cannot be read, as the end of a sentence about it."""
+    """A trace cannot be read. The message continues a sentence that begins with its name."""
 
     @classmethod
     def truncated(cls) -> "TraceError":
@@ -48,7 +48,7 @@ class DeviceSpan(NamedTuple):
 
 
 class Window(NamedTuple):
-    """When the profiler was on."""
+    """The time in which the profiler was on."""
 
     start_ns: int
     length_ns: int
@@ -59,7 +59,7 @@ Span = HostSpan | DeviceSpan | Window
 
 @dataclass
 class Trace:
-    """`spans` come in any order, once, and raise TraceError. The rest is complete when they have been read."""
+    """A trace being read. `spans` yields in any order and can raise TraceError; the rest is complete after it."""
 
     spans: Iterator[Span]
     framework: str | None = None

@@ -20,7 +20,7 @@ def gib(count: float) -> str:
 
 
 def byte_count(count: float) -> str:
-    """Traffic is counted in powers of ten, as its rates are."""
+    """Format an amount of traffic in powers of ten, as its rates are."""
     return _scaled(count, 1000, ("B", "kB", "MB", "GB", "TB", "PB"))
 
 
@@ -52,16 +52,16 @@ def brief_time(seconds: float) -> str:
 
 
 def estimate(seconds: float) -> str:
-    """A short time that is not known exactly."""
+    """Format a short time that is an estimate, as `~830 ms`."""
     return f"~{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"~{seconds:.{2 if seconds < 9.995 else 0}f} s"
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """`0-2,5` for 0, 1, 2 and 5."""
+    """Return `0-2,5` for 0, 1, 2 and 5."""
     if len(ordered := sorted(set(numbers))) < 2:
         return str(ordered[0]) if ordered else ""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def plural(count: int, noun: str) -> str:
@@ -69,9 +69,9 @@ def plural(count: int, noun: str) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2,5`. Empty without a number."""
+    """Return `rank 3` or `ranks 0-2,5`, or an empty string without a number."""
     distinct = set(numbers)
-    return f"{noun}{'s' * (len(distinct) > 1)} {ranges(distinct)}" if distinct else ""
+    return f"{noun}{'s' if len(distinct) > 1 else ''} {ranges(distinct)}" if distinct else ""
 
 
 def said_of(things: Sized, sentence: str) -> str:

@@ -17,12 +17,11 @@ _LONG_EXPONENT = re.compile(rb"e(?<=[0.]e)[-+]?00+[,}]")
 
 
 def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None) -> None:
-    """`encoded` is the JSON that it came in, where that is at hand. Raises ValueError."""
+    """Raise ValueError unless mltop could have made the snapshot. `encoded` is its JSON, if the caller has that."""
     family = [each for process in snapshot.processes for each in (process, *process.workers)]
-    for time in (snapshot.time, *(each.start_time for each in family), *(each.since for each in snapshot.findings)):
-        check_time(time)
-    xids = (xid for gpu in snapshot.gpus for xid in gpu.xids or ())
-    for time in (*(each.time for each in xids), *(each.until for each in snapshot.findings if each.until)):
+    xid_times = (xid.time for gpu in snapshot.gpus for xid in gpu.xids or ())
+    finding_times = (time for each in snapshot.findings for time in (each.since, each.until) if time)
+    for time in (snapshot.time, *(each.start_time for each in family), *xid_times, *finding_times):
         check_time(time)
     if any(worker.workers for process in snapshot.processes for worker in process.workers):
         raise ValueError("a worker has workers")

@@ -1,5 +1,6 @@
-"""The little of a line that it takes to find one's way in a recording."""
+"""The few fields of a line that grouping, seeking and summarizing need. They decode much faster than a snapshot."""
 
+import contextlib
 from datetime import datetime
 from typing import Annotated
 
@@ -51,37 +52,32 @@ class LineHeader(msgspec.Struct):
     packed: _Tables | None = None
 
     @property
-    def seat(self) -> str:
-        """What tells it from the other lines of its round."""
+    def host_key(self) -> str:
+        """The host's name, or an empty string for the local host, whose name may change during a run."""
         return self.host.name if self.remote else ""
 
     @property
     def stands_alone(self) -> bool:
+        """True if the line needs no earlier line's tables."""
         return self.packed is None or self.packed.known == (0, 0)
 
 
 _HEADER = msgspec.json.Decoder(LineHeader)
+_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 def read_header(line: bytes) -> LineHeader | None:
-    """None if the line is no snapshot."""
+    """Return the line's header, or None if the line is no snapshot."""
     try:
         found = _HEADER.decode(line)
         check_schema(found.schema)
         for time in (found.time, *(each.since for each in found.findings)):
             check_time(time)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        check_version(line)
+    except _UNDECODABLE:
+        with contextlib.suppress(*_UNDECODABLE):  # a newer schema can differ in anything but that field
+            check_schema(msgspec.json.decode(line, type=_Version).schema)
         return None
     return found
-
-
-def check_version(line: bytes) -> None:
-    """A newer schema can differ in anything but that field."""
-    try:
-        check_schema(msgspec.json.decode(line, type=_Version).schema)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return
 
 
 def check_schema(schema: int) -> None:

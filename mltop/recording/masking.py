@@ -14,7 +14,7 @@ C = TypeVar("C", Op, Finding)
 
 
 def mask_snapshot(snapshot: Snapshot) -> Snapshot:
-    """The snapshot with this release's masking of its command lines, source lines and log lines."""
+    """Return the snapshot with this release's masking of its command lines, source lines and log lines."""
     return replace(
         snapshot,
         processes=tuple(map(_mask_process, snapshot.processes)),

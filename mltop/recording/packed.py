@@ -1,4 +1,4 @@
-"""What a stored line has besides a snapshot's fields, and which of those it may leave out. This is the format."""
+"""The format of a stored line: what it adds to a snapshot's fields, and which of those it may leave out."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""One host's snapshots into its lines of one segment."""
+"""Packs one host's snapshots into the lines of one segment."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -22,7 +22,8 @@ from mltop.recording.packed import (
     Stretch,
 )
 
-# Details cover a trailing window, so they change little, yet take most of the room. More processes wait for longer.
+# Details cover a trailing window, so they change little, yet take most of the room.
+# The more processes a host has, the less often they are stored.
 _HELD_S_EACH, _MOST_HELD_S = 4, 30
 _DRIFT_POINTS = 15
 _RATE_DIGITS = 3
@@ -35,6 +36,7 @@ class Packer:
         self._whole: Snapshot | None = None
 
     def pack(self, snapshot: Snapshot, most_held_s: float) -> bytes:
+        """Return the snapshot's line. It leaves out details that an earlier line has, for up to `most_held_s`."""
         age_s = (snapshot.time - self._whole.time).total_seconds() if self._whole else 0
         held_s = min(_HELD_S_EACH * (len(snapshot.processes) - 1), _MOST_HELD_S, most_held_s)
         if whole := self._whole is None or not 0.01 <= age_s < held_s or _differs(self._whole, snapshot):
@@ -66,8 +68,8 @@ class Packer:
         def number(stack: Stack | TimedStack) -> int:
             if (key := (stack.frames, stack.phase, stack.op)) not in seen:
                 frames = (profile.frames[index] for index in stack.frames[-STACK_DEPTH:])
-                entry = StackEntry(tuple(_enter(each, self._frames, packed.frames) for each in frames), *key[1:])
-                seen[key] = _enter(entry, self._stacks, packed.stacks)
+                entry = StackEntry(tuple(_intern(each, self._frames, packed.frames) for each in frames), *key[1:])
+                seen[key] = _intern(entry, self._stacks, packed.stacks)
             return seen[key]
 
         stretches: list[Stretch] = []
@@ -89,7 +91,7 @@ class Packer:
         return PackedProfile(pid, timeline, [*map(number, stacks)], [round(100 * each.pct) for each in stacks])
 
 
-def _enter(entry: Any, table: dict[Any, int], new: list[Any]) -> int:
+def _intern(entry: Any, table: dict[Any, int], new: list[Any]) -> int:
     if entry not in table:
         table[entry] = len(table)
         new.append(entry)
@@ -97,7 +99,7 @@ def _enter(entry: Any, table: dict[Any, int], new: list[Any]) -> int:
 
 
 def _differs(before: Snapshot, now: Snapshot) -> bool:
-    """Whether the earlier details would mislead."""
+    """Return whether so much has changed that the earlier details would mislead."""
 
     def shape(snapshot: Snapshot) -> object:
         return (
@@ -134,7 +136,7 @@ def _drop(record: dict[str, Any] | None, names: tuple[str, ...]) -> None:
 
 
 def _round_rates(record: dict[str, Any]) -> None:
-    """Their last digits are noise, and noise does not compress."""
+    """Round byte rates in place. Their last digits are noise, which does not compress."""
     for name, value in record.items():
         if value and name.endswith(("bytes_per_s", "bytes_per_step")):
             record[name] = type(value)(float(f"{value:.{_RATE_DIGITS}g}"))

@@ -15,9 +15,8 @@ from mltop.model.rounds import GapDetector, interval_of, time_of, unseen_of
 from mltop.model.run import GAP_OPENING
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import duration, plural
-from mltop.recording.grouping import Group, group_lines, headers_in
+from mltop.recording.grouping import Group, fill_missing_hosts, group_lines, headers_in
 from mltop.recording.limits import RecordingError
-from mltop.recording.seating import seat
 from mltop.recording.segment import MAGIC, Segment, open_regular
 from mltop.recording.summary import Summary
 from mltop.recording.text_file import Page, TextFile
@@ -28,10 +27,10 @@ _MOST_LOSSES = 10
 
 
 class Recording:
-    """Its rounds have positions, from 0. Every method can raise RecordingError."""
+    """A recording, whose rounds are addressed by position, from 0. Every method can raise RecordingError."""
 
     def __init__(self, path: Path, progress: Callable[[float], None] = lambda _: None) -> None:
-        """Without summaries, opening takes a pass over it, of which `progress` is told the share that is done."""
+        """Open it. A part without a stored summary is scanned, and `progress` gets the share that is done."""
         self.path = path
         self._segments: dict[int, Segment] = {}
         self._text: TextFile | None = None
@@ -46,12 +45,12 @@ class Recording:
                         self._text = TextFile(path)
         self.refresh(progress)
         if not self._parts:
-            if self._torn and not self.growing:
+            if self._last_round_incomplete and not self.growing:
                 raise RecordingError(f"{path} holds no complete round: the lines of some hosts are missing")
             if any(each.damaged for each in self._segments.values()) and path.is_dir():
                 raise self.explain_no_round(0, 1)
             if path.is_dir() and self._segments:
-                raise RecordingError(f"{path} holds no complete snapshot{' yet' * self.growing}")
+                raise RecordingError(f"{path} holds no complete snapshot{' yet' if self.growing else ''}")
             raise RecordingError(
                 f"{path} is no recording. That is a folder from `mltop record`, or the lines of `mltop --json --watch`"
             )
@@ -75,40 +74,40 @@ class Recording:
 
     @property
     def levels(self) -> str:
-        """As in a Summary."""
+        """The `Summary.levels` of all rounds."""
         return "".join(summary.levels for _, summary in self._parts)
 
     @property
     def alarms(self) -> str:
-        """As in a Summary."""
+        """The `Summary.alarms` of all rounds."""
         return "".join(summary.alarms for _, summary in self._parts)
 
     @property
     def growing(self) -> bool:
-        """Whether its recorder is known to run. `refresh` can find more without that."""
+        """True if the recorder is known to be running. `refresh` may find new rounds either way."""
         last = next(reversed(self._segments.values()), None)
         return last is not None and not last.finished and last.is_being_written()
 
     @property
     def losses(self) -> list[str]:
-        """Sentences. Gaps, and damage inside a finished segment, are found only once they have been read."""
+        """Sentences on what is lost. Gaps, and damage in a finished segment, show only once they have been read."""
         found = [*self._folder_losses(), *self._unreadable.values()]
         if self._text and self._text.skipped_count:
             found.append(f"Skipped {plural(self._text.skipped_count, 'line')} without a complete snapshot.")
         if self._text and self._text.cut_off:
             found.append("The last line is cut off, and that snapshot is lost.")
-        if self._torn and not found and not self.growing:
+        if self._last_round_incomplete and not found and not self.growing:
             found.append("The last round lacks the lines of some hosts, and is left out.")
         found += (
             f"{GAP_OPENING} for {duration(round(gap_s))} after {start.astimezone():%F %T}: "
             "mltop was suspended or held up."
             for start, gap_s in sorted(self._gaps.items())
         )
-        more = [f"And {plural(len(found) - _MOST_LOSSES, 'more such loss')}."] if found[_MOST_LOSSES:] else []
+        more = [f"And {plural(len(found) - _MOST_LOSSES, 'more such loss')}."] if len(found) > _MOST_LOSSES else []
         return found[:_MOST_LOSSES] + more
 
     def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
-        """Takes in what has been written since. Positions stay as they are."""
+        """Take in the rounds that were written since the last call. Positions stay as they are."""
         with self._explained():
             if self._text:
                 self._text.refresh(progress)
@@ -118,7 +117,7 @@ class Recording:
             numbered = sorted((int(name.partition(".")[0]), name) for name in names)
             # The one before the last is finished only after the last has begun.
             for segment in islice(reversed(self._segments.values()), 2):
-                with contextlib.suppress(FileNotFoundError):  # to retention
+                with contextlib.suppress(FileNotFoundError):  # deleted for --max-size
                     segment.refresh()
             for done, (number, name) in enumerate(numbered):
                 progress(done / len(numbered))
@@ -126,10 +125,10 @@ class Recording:
                     with contextlib.suppress(FileNotFoundError):
                         self._segments[number] = Segment(self.path / name)
                         if number != numbered[-1][0]:
-                            self._segments[number].rest()
+                            self._segments[number].stop_following()
 
     def position_at(self, time: datetime) -> int:
-        """Of the first round from that time on. After the end, the length."""
+        """Return the position of the first round at or after that time, or the length if there is none."""
         position = 0
         for part, summary in self._parts:
             if summary.end >= time:
@@ -146,20 +145,20 @@ class Recording:
         return self.position_at(time + timedelta(microseconds=1))
 
     def explain_no_round(self, first: int, stop: int) -> RecordingError:
-        """For positions between which `rounds` gave nothing."""
+        """Return the error for a range of positions in which `rounds` yielded nothing."""
         if first < stop:
             return RecordingError(" ".join([f"{self.path} has no whole snapshot.", *self.losses]))
         span = f"{self.start.astimezone():%F %T} to {self.end.astimezone():%F %T}"
         return RecordingError(f"{self.path} has no snapshot in that time. It runs from {span}")
 
     def rounds(self, first: int = 0, stop: int | None = None, hosts: Sequence[str] = ()) -> Iterator[tuple[int, Round]]:
-        """With their positions, and only of `hosts` if any are given. Damaged ones are left out."""
-        position, seats = 0, (hosts or self.hosts) if self.is_remote else ("",)
+        """Yield each undamaged round with its position. `hosts`, if given, selects among the hosts."""
+        position, host_keys = 0, (hosts or self.hosts) if self.is_remote else ("",)
         for part, summary in self._parts:
             count = len(summary.levels) if stop is None else min(len(summary.levels), stop - position)
             if count > max(first - position, 0):
                 with self._explained():
-                    for offset, snapshots in self._read(part, summary, first - position, count, seats):
+                    for offset, snapshots in self._read(part, summary, first - position, count, host_keys):
                         yield position + offset, snapshots
             position += len(summary.levels)
 
@@ -169,32 +168,36 @@ class Recording:
         return [(part, part.summary) for part in parts if part.summary]
 
     @property
-    def _torn(self) -> bool:
-        return self._text.torn if self._text else any(each.torn for each in self._segments.values())
+    def _last_round_incomplete(self) -> bool:
+        return (
+            self._text.last_round_incomplete
+            if self._text
+            else any(each.last_round_incomplete for each in self._segments.values())
+        )
 
     def _read(
-        self, part: Segment | Page, summary: Summary, first: int, count: int, seats: Sequence[str]
+        self, part: Segment | Page, summary: Summary, first: int, count: int, host_keys: Sequence[str]
     ) -> Iterator[tuple[int, Round]]:
         unpackers, offset = defaultdict[str, Unpacker](Unpacker), -1
         gap_detectors = defaultdict[str, GapDetector](lambda: GapDetector(summary.mean_interval_s, fixed=False))
         try:
             for offset, group in enumerate(islice(group_lines(part.lines()), count)):
-                self._note_strays(part, group)
+                self._note_unknown_hosts(part, group)
                 found: dict[str, Snapshot] = {}
-                for name in filter(group.__contains__, seats):
+                for name in filter(group.__contains__, host_keys):
                     header, line = group[name]
-                    # Where a line does not say what was unseen, its interval does.
+                    # Older lines have no `unseen_s`, so a gap is inferred from the interval.
                     unseen_s = gap_detectors[name].unseen_in(header.interval_s) if header.unseen_s is None else 0
                     try:
                         if offset < first:
-                            unpackers[name].pass_over(line)
+                            unpackers[name].skip(line)
                         else:
                             snapshot = unpackers[name].unpack(line)
                             found[name] = replace(snapshot, unseen_s=unseen_s) if unseen_s else snapshot
                     except ValueError as error:
                         self._unreadable[part.name] = f"{part.name} has damaged snapshots, which are left out: {error}."
                 if found:
-                    self._note_gap(snapshots := seat(found, seats))
+                    self._note_gap(snapshots := fill_missing_hosts(found, host_keys))
                     yield offset, snapshots
         except FileNotFoundError:
             self._unreadable[part.name] = f"{part.name} has been deleted meanwhile."
@@ -210,10 +213,10 @@ class Recording:
             start = time_of(snapshots) - timedelta(seconds=interval_of(snapshots))
             self._gaps[start.replace(microsecond=0)] = unseen_s
 
-    def _note_strays(self, part: Segment | Page, group: Group[bytes]) -> None:
+    def _note_unknown_hosts(self, part: Segment | Page, group: Group[bytes]) -> None:
         if group.keys() - (self.hosts if self.is_remote else ("",)):
-            strays = f"{part.name} has lines of other hosts than the recording begins with, which are left out."
-            self._unreadable.setdefault(part.name, strays)
+            loss = f"{part.name} has lines of other hosts than the recording begins with, which are left out."
+            self._unreadable.setdefault(part.name, loss)
 
     def _folder_losses(self) -> Iterator[str]:
         for before, later in pairwise(self._segments):

@@ -23,7 +23,7 @@ _OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 27}
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """A pipe would block, and a device may never end."""
+    """Open a regular file, and refuse any other: a pipe would block, and a device may never end."""
     file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -32,7 +32,7 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 class _Inflater:
-    """Goes on from where it stopped."""
+    """Decompresses a file into lines. Each call of `lines` continues where the last one stopped."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
@@ -90,7 +90,7 @@ class Segment:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.name
         self.summary: Summary | None = None
-        self.finished = self.damaged = self.torn = False  # torn: its last round lacks lines
+        self.finished = self.damaged = self.last_round_incomplete = False
         self.unchecked = False  # it is cut off before zstd's checksum, and its lines have none of their own
         self._has_trailer = False
         self._whole_pass: _Inflater | None = None
@@ -104,23 +104,23 @@ class Segment:
             trailer = read_trailer(file)
         self._has_trailer = trailer is not None
         if summary := trailer and summary_in(trailer):
-            self.summary, self.finished, self.torn, self._scan = summary, True, False, None
+            self.summary, self.finished, self.last_round_incomplete, self._scan = summary, True, False, None
             return
         inflater, grouper, summarizer = self._scan = self._scan or (_Inflater(self.path), Grouper(), Summarizer())
-        for line in self._sound_lines(inflater):
+        for line in self._verified_lines(inflater):
             if header := read_header(line):
                 for group in grouper.add(header, None):
                     summarizer.add(headers_in(group))
             else:
                 self.damaged = True
-        self.summary, self.torn = summarizer.summary, bool(grouper.pending)
+        self.summary, self.last_round_incomplete = summarizer.summary, bool(grouper.pending)
         self.finished = self._has_trailer or (bool(inflater.frames) and not (inflater.within_frame or inflater.damaged))
         self.unchecked &= not self.finished
         if self.finished:
-            self.rest()
+            self.stop_following()
 
-    def rest(self) -> None:
-        """Frees what following it takes."""
+    def stop_following(self) -> None:
+        """Free the memory that it takes to follow a growing file."""
         self._scan = None
 
     def is_being_written(self) -> bool:
@@ -133,18 +133,18 @@ class Segment:
 
     def lines(self) -> Iterator[bytes]:
         """Yield the lines that pass their checksum. Any other marks the segment as damaged."""
-        return self._sound_lines(_Inflater(self.path))
+        return self._verified_lines(_Inflater(self.path))
 
-    def _sound_lines(self, inflater: _Inflater) -> Iterator[bytes]:
+    def _verified_lines(self, inflater: _Inflater) -> Iterator[bytes]:
         for line in inflater.lines():
-            if passes_checksum(line) or self._is_vouched_for(inflater.count, line):
+            if passes_checksum(line) or self._passes_frame_checksum(inflater.count, line):
                 yield line
             else:
                 self.damaged = True
         self.damaged |= inflater.damaged
 
-    def _is_vouched_for(self, number: int, line: bytes) -> bool:
-        """Return whether zstd's checksum stands in for the line's own, as in a file that a user has compressed."""
+    def _passes_frame_checksum(self, number: int, line: bytes) -> bool:
+        """Return whether zstd's checksum covers a line without its own, as in a file that a user has compressed."""
         if (whole := self._whole_pass) is None:
             deque((whole := _Inflater(self.path)).lines(), maxlen=0)
             self._whole_pass = whole

@@ -1,4 +1,4 @@
-"""What is known of a part of a recording without reading it."""
+"""A segment's summary, which lets a reader seek and draw a run's outline without decoding snapshots."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _NEW_S = 20
 
 
 class Summary(msgspec.Struct):
-    """`levels` and `alarms` have a character for each round."""
+    """A time span, with a character for each of its rounds in `levels` and `alarms`."""
 
     schema: int
     start: datetime
@@ -36,9 +36,9 @@ class Summary(msgspec.Struct):
 
     @property
     def mean_interval_s(self) -> float:
-        """Infinite where it cannot be told."""
+        """The mean time between rounds, or infinity if it is unknown."""
         span_s = (self.end - self.start).total_seconds()
-        return span_s / (len(self.levels) - 1) if span_s > 0 and self.levels[1:] else math.inf
+        return span_s / (len(self.levels) - 1) if span_s > 0 and len(self.levels) > 1 else math.inf
 
 
 class Summarizer:
@@ -47,7 +47,7 @@ class Summarizer:
         self._findings: set[str] | None = None
 
     def add(self, headers: Sequence[LineHeader]) -> None:
-        """Those of one round."""
+        """Add the headers of one round."""
         time = max(each.time for each in headers)
         level, alarm = _level(headers), self._alarm(headers, time)
         if self.summary is None:

@@ -16,7 +16,7 @@ _MOST_OTHER_LINES = 1000  # before the first snapshot, as when a job's log was i
 
 
 class Page:
-    """A part that can be read by itself."""
+    """A stretch of the file that can be read without the lines before it."""
 
     def __init__(self, path: Path, start: int) -> None:
         self.path, self.name, self.start = path, path.name, start
@@ -39,11 +39,10 @@ class TextFile:
         self._path, self._next = path, 0
         self.pages: list[Page] = []
         self.skipped_count, self.cut_off = 0, False
-        self._grouper = Grouper[tuple[int, int]]()  # each line's place and size
+        self._grouper = Grouper[tuple[int, int]]()  # each line's offset and size
 
     @property
-    def torn(self) -> bool:
-        """Whether its last round lacks lines."""
+    def last_round_incomplete(self) -> bool:
         return bool(self._grouper.pending)
 
     def refresh(self, progress: Callable[[float], None] = lambda _: None) -> None:
@@ -71,7 +70,7 @@ class TextFile:
 
 
 def _read(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
-    """Each line as UTF-8, with the place of the next."""
+    """Yield the offset of the next line, and each line as UTF-8."""
     with open_regular(path) as file:
         encoding = json.detect_encoding(file.read(4))  # PowerShell writes UTF-16
         file.seek(0)

@@ -15,13 +15,13 @@ _MARK, _MOST_BYTES = b"mltp", 2**18
 
 
 def as_trailer(summary: Summary, offset: int) -> bytes:
-    """Its place in the file tells a whole segment from several that were joined with `cat`."""
+    """Return the trailer. Its `offset` in the file tells one segment from several that were joined with `cat`."""
     text = with_checksum(msgspec.json.encode(summary))
     return _HEADER.pack(_SKIPPABLE, len(text) + _FOOTER.size) + text + _FOOTER.pack(offset, len(text), _MARK)
 
 
 def read_trailer(file: BinaryIO) -> bytes | None:
-    """Return the text of the trailer, unchecked. None where the segment was not finished."""
+    """Return the unchecked text of the trailer, or None if the segment was not finished."""
     end = file.seek(0, os.SEEK_END) - _FOOTER.size
     if end < 0:
         return None

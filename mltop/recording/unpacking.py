@@ -1,4 +1,4 @@
-"""Stored lines back into snapshots. Lines of `mltop --json` pass through, once they are checked."""
+"""Unpacks stored lines into snapshots. Lines of `mltop --json` pass through, once they are checked."""
 
 from typing import Any, TypeVar
 
@@ -27,16 +27,16 @@ class _Line(msgspec.Struct):
     packed: Packed | None = None
 
 
-class _PassedLine(msgspec.Struct):
+class _SkippedLine(msgspec.Struct):
     details_age_s: float = 0
     packed: Tables | None = None
 
 
-_SNAPSHOT, _LINE, _PASSED_LINE = (msgspec.json.Decoder(each) for each in (Snapshot, _Line, _PassedLine))
+_SNAPSHOT, _LINE, _SKIPPED_LINE = (msgspec.json.Decoder(each) for each in (Snapshot, _Line, _SkippedLine))
 
 
 class _Numbering:
-    """A profile numbers its own frames."""
+    """Maps the host's shared frame numbers to one profile's own."""
 
     def __init__(self, frames: list[StackFrame], stacks: list[StackEntry]) -> None:
         self._frames, self._stacks = frames, stacks
@@ -60,28 +60,28 @@ class _Numbering:
 
 
 class Unpacker:
-    """Takes one host's lines in their order. One that is damaged raises ValueError."""
+    """Unpacks one host's lines in their order. A damaged line raises ValueError."""
 
     def __init__(self) -> None:
         self._frames: list[StackFrame] = []
         self._stacks: list[StackEntry] = []
         self._intact = True
         self._whole: Snapshot | None = None
-        self._passed_whole: bytes | None = None
+        self._skipped_whole: bytes | None = None
         self._numberings: dict[int, _Numbering] = {}
         self.lost_stacks = False
 
-    def pass_over(self, line: bytes) -> None:
-        """Takes only what later lines need."""
-        passed = _decode(_PASSED_LINE, line)
-        if passed.packed:
-            self._extend(passed.packed)
-            self._passed_whole = self._passed_whole if passed.details_age_s else line
+    def skip(self, line: bytes) -> None:
+        """Skip a line, and keep only what later lines need of it."""
+        skipped = _decode(_SKIPPED_LINE, line)
+        if skipped.packed:
+            self._extend(skipped.packed)
+            self._skipped_whole = self._skipped_whole if skipped.details_age_s else line
 
     def unpack(self, line: bytes) -> Snapshot:
-        if (passed := self._passed_whole) is not None:
-            self._passed_whole = None
-            self._restore(_decode(_SNAPSHOT, passed), _decode(_LINE, passed).packed)
+        if (skipped := self._skipped_whole) is not None:
+            self._skipped_whole = None
+            self._restore(_decode(_SNAPSHOT, skipped), _decode(_LINE, skipped).packed)
         packed = _decode(_LINE, line).packed
         if packed:
             self._extend(packed)

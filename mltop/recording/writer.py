@@ -23,7 +23,7 @@ SUFFIX = ".jsonl.zst"
 # A seek reads one segment.
 _SEGMENT_ROUNDS, _SEGMENT_LINES, _SEGMENT_BYTES = 600, SEGMENT_LINES // 4, SEGMENT_BYTES // 4
 _ROUND_BYTES = SEGMENT_BYTES - _SEGMENT_BYTES
-# Under a limit of so many first rounds, the newest rounds are also held in memory, up to a count of processes in them.
+# A size limit is tight below this many times a first round. `_refill` then needs the newest rounds kept in memory.
 _TIGHT_ROUNDS, _MOST_HELD_PROCESSES = 64, 4000
 _TRAILER_BYTES = 2 * _SEGMENT_ROUNDS + 200
 _OPTIONS: dict[int, int] = {
@@ -47,7 +47,7 @@ class _Segment:
             fcntl.flock(self.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def add(self, snapshots: Round, most_held_s: float) -> None:
-        lines = [self._packers[seat].pack(each, most_held_s) for seat, each in enumerate(snapshots)]
+        lines = [self._packers[number].pack(each, most_held_s) for number, each in enumerate(snapshots)]
         if max(map(len, lines)) > LINE_BYTES:
             raise RecordingError(f"a snapshot is over {LINE_BYTES >> 20} MiB. Record less, with --pid, --user or --gpu")
         if (size := sum(map(len, lines))) > _ROUND_BYTES:
@@ -86,13 +86,13 @@ class _Stored(NamedTuple):
 
 class Writer:
     def __init__(self, folder: Path, most_bytes: int | None = None) -> None:
-        """The folder must be new or empty. Past `most_bytes`, the oldest segments are deleted."""
+        """Start a recording in a new or empty folder. Past `most_bytes`, the oldest segments are deleted."""
         self.folder, self.count = folder, 0
         self._most_bytes = most_bytes
         self._finished: deque[_Stored] = deque()
         self._held: deque[Round] = deque()
         self.dropped_count = 0  # of the oldest rounds, for the sake of `most_bytes`
-        self._finished_bytes, self._number = 0, 0
+        self._number = 0
         self.start: datetime | None = None
         self.end: datetime | None = None
         self._writing = False  # stays set when a failure or a signal leaves the segment in an unknown state
@@ -106,7 +106,7 @@ class Writer:
 
     @property
     def stored_bytes(self) -> int:
-        return self._finished_bytes + self._segment.stored_bytes
+        return sum(each.size for each in self._finished) + self._segment.stored_bytes
 
     @property
     def kept_since(self) -> datetime | None:
@@ -122,7 +122,6 @@ class Writer:
                 self._segment = self._next_segment()  # first, since a finished last segment means the end
                 full.finish()
                 self._finished.append(full.describe())
-                self._finished_bytes += full.stored_bytes
             self._add_to(self._segment, snapshots)
             while self._finished and self._most_bytes and self.stored_bytes > self._most_bytes - _TRAILER_BYTES:
                 self._drop_oldest()
@@ -130,7 +129,7 @@ class Writer:
         self._writing, self.count = False, self.count + 1
 
     def close(self) -> None:
-        """Without any round, it leaves nothing behind."""
+        """Finish the recording, or remove it if it has no round."""
         with self._explained(), self._segment.file:
             if not self.count:
                 self._segment.path.unlink(missing_ok=True)
@@ -147,7 +146,6 @@ class Writer:
     def _drop_oldest(self) -> None:
         oldest = self._finished.popleft()
         oldest.path.unlink(missing_ok=True)
-        self._finished_bytes -= oldest.size
         self.dropped_count += oldest.rounds
 
     def _hold(self, snapshots: Round) -> None:
@@ -172,11 +170,11 @@ class Writer:
                     refilled.finish()
                 if refilled.stored_bytes <= self._most_bytes:
                     self._finished.append(self._segment.describe())
-                    # It takes the oldest one's name, so that a replay which follows does not take it for news.
+                    # It takes the oldest one's name, so that a replay which follows does not see new rounds.
                     refilled.path = scratch.replace(self._finished.popleft().path)
                     while self._finished:
                         self._drop_oldest()
-                    self._segment, self._finished_bytes, self.dropped_count = refilled, 0, self.count - count
+                    self._segment, self.dropped_count = refilled, self.count - count
                     return
                 scratch.unlink()
                 count = min(count * self._most_bytes // refilled.stored_bytes, count - 1)

@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 
-from mltop.model.codec import decode
 from mltop.recording.writer import Writer
-from tests.recordings import played, read, record, save_lines
+from tests.recordings import decode, played, read, record, save_lines
 from tests.running import MLTOP, run
 
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedOptions
-from mltop.model.codec import decode, encode
+from mltop.model.codec import encode
 from mltop.model.text import printable
+from tests.recordings import decode
 
 
 async def test_a_snapshot_survives_json_with_fields_and_values_from_the_future():

@@ -13,11 +13,12 @@ from mltop.feeds.capture.chunks import split, unpack
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import explain
 from mltop.model.capture import Capture
-from mltop.model.codec import decode, encode
+from mltop.model.codec import encode
 from mltop.model.snapshot import Snapshot
 from mltop.recording.zstd import zstd
 from tests.properties.generators import costly, damaged, foreign_text
 from tests.properties.records import records
+from tests.recordings import decode
 
 CONTENT = b"a trace " * 50
 PING = protocol.Ping(1.5)

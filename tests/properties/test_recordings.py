@@ -72,7 +72,7 @@ def test_packed_stacks_come_back_from_any_place_that_is_sought(ticks, first):
     for second, timeline in enumerate(ticks):
         line = packer.pack(snapshot := snapshot_of(second, timeline), 30)
         if second < first:
-            unpacker.pass_over(line)
+            unpacker.skip(line)
             continue
         found, written = unpacker.unpack(line).processes[0].profile, snapshot.processes[0].profile
         assert (each_millisecond(found), shares(found)) == (each_millisecond(written), shares(written))

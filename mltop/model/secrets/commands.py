@@ -1,4 +1,4 @@
-"""Command lines."""
+"""Masks secrets in command lines."""
 
 import functools
 import re
@@ -15,7 +15,7 @@ _PYTHON = re.compile(r"(?:.*/)?python[\d.]*t?")
 
 
 def mask_command(arguments: Iterable[str]) -> tuple[str, ...]:
-    """The same arguments, one for one, with what could be a secret hidden."""
+    """Return the arguments, one for one, with what could be a secret hidden."""
     return _mask_command(tuple(arguments))
 
 
@@ -45,7 +45,7 @@ def _mask_arguments(arguments: tuple[str, ...]) -> Iterator[str]:
 
 
 def _takes_password(arguments: tuple[str, ...], end: int) -> bool:
-    """Whether the `-p` that starts the last argument before `end` belongs to a program that reads a password there."""
+    """Return whether the `-p` that starts the last argument before `end` introduces a password."""
     text = " ".join([*arguments[max(end - 9, 0) : end - 1], "-p"])
     return any(found.end() == len(text) for found in re.finditer(PASSWORD_OPTION, text))
 

@@ -23,12 +23,12 @@ class Literal(NamedTuple):
 
     @property
     def blank(self) -> str:
-        """What stands before the mask."""
-        return " " * (self.opening == "#")
+        """The space between a comment's `#` and its mask."""
+        return " " if self.opening == "#" else ""
 
 
 def find_literals(source: str, stop: int) -> Iterator[Literal]:
-    """In order, all that start before the offset `stop`."""
+    """Yield, in order, the literals that start before the offset `stop`."""
     # What is open, the innermost last: brackets, strings by their openings, `field` in an f-string, and its `format`.
     opened: list[str] = []
     at = statement = 0
@@ -58,7 +58,7 @@ def find_literals(source: str, stop: int) -> Iterator[Literal]:
 
 
 def _read_string(source: str, start: int, opening: str) -> tuple[int, int, str]:
-    """Where the text ends, where code goes on, and the quotes or brace between the two: none if it is cut off."""
+    """Return where the text ends, where code resumes, and the quotes or brace between them (empty if cut off)."""
     quotes = opening.lstrip("rRfFtT")
     for found in _IN_STRING.finditer(source, start):
         if found[0].startswith(quotes):

@@ -1,4 +1,4 @@
-"""Secrets that their name or their place gives away. They can be weak, and then look like any word."""
+"""Masks secrets that their name or their place gives away. They can be weak, and then look like any word."""
 
 import functools
 import re
@@ -70,7 +70,7 @@ _FURTHER_VALUES = re.compile(rf"""(?: +(?:{FURTHER_VALUE}|"[^"\s]+"|'[^'\s]+'))*
 
 @functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    """Whether an option, variable or field of this name holds a secret."""
+    """Return whether an option, variable or field of this name holds a secret."""
     words = [word.lower() for word in _WORD.findall(name)]
     if not words:
         return False
@@ -88,17 +88,17 @@ def is_secret(name: str) -> bool:
 
 
 def holds_secret(name: str, value: str) -> bool:
-    """Whether the name is a secret's, and the value is neither a switch nor the field that a bare `key` selects."""
+    """Return whether the name is a secret's, and the value no switch and no field that a bare `key` selects."""
     return is_secret(name) and not (_SWITCH.fullmatch(value) or (name.strip("-") == "key" and _FIELD.fullmatch(value)))
 
 
 def takes_login(option: str) -> bool:
-    """Whether the option's value can be `name:password`."""
+    """Return whether the option's value can be `name:password`."""
     return bool(re.fullmatch(_LOGIN_OPTION, option))
 
 
 def mask_named(text: str) -> str:
-    """The text without the values of secret names, the passwords of URLs, and tokens with a well-known start."""
+    """Return the text without the values of secret names, the passwords of URLs, and tokens with a well-known start."""
     text = _KNOWN_TOKENS.sub(MASK, text)
     for place in _PLACES:
         text = place.sub(rf"\1{MASK}", text)

@@ -26,7 +26,7 @@ _LETTERS = re.compile(r"[A-Z]?[a-z]{4,}")
 
 
 def randomness(word: str) -> float:
-    """The score of the word's least word-like stretch. Names stay under about 6; a key gains 1 a character."""
+    """Return the score of the word's least word-like stretch. Names stay under about 6; a key gains 1 a character."""
     word = _IDENTIFIER.sub("", word)
     without_fractions = re.sub(r"\.\d+", ".", word)
     if any(len(found) >= 20 or not found.isdigit() for found in _ENCODED.findall(without_fractions)):
@@ -47,7 +47,7 @@ def _is_pronounceable(letters: str) -> bool:
 
 
 def _weight(first: str, second: str) -> float:
-    """Above 0 for a pair that is likelier in a secret than in a name."""
+    """Return a weight that is above 0 for a pair that is likelier in a secret than in a name."""
     pair = first + second
     if not pair.isascii():
         return -1

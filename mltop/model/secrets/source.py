@@ -1,4 +1,4 @@
-"""Python source, whose strings and comments are hidden unless they are plainly harmless."""
+"""Masks Python source: its strings and comments are hidden unless they are plainly harmless."""
 
 import functools
 import re
@@ -47,23 +47,20 @@ _LONG_WORD = re.compile(r"[\w+/]{16,}")
 
 @functools.lru_cache(maxsize=4096)
 def mask_source(code: str) -> str:
-    """Code that starts with a statement, with what could be a secret hidden."""
+    """Return the code, which starts with a statement, with what could be a secret hidden."""
     lines = code.split("\n")
     return "\n".join(mask_source_lines(code, range(1, len(lines) + 1), reopen=False).values())
 
 
 def mask_source_lines(source: str, numbers: Collection[int], *, reopen: bool = True) -> dict[int, str]:
-    """The lines of a whole file that have these numbers, from 1, as they may be shown.
+    """Return the masked lines of a whole file that have these numbers, from 1.
 
     With `reopen`, a line that begins inside a string gets that string's opening quotes, and so reads right alone.
     """
     starts = [0, *accumulate(len(line) + 1 for line in source.split("\n"))]
     wanted = sorted(number for number in numbers if 0 < number < len(starts))
-    literals = (
-        list(find_literals(source, min(starts[wanted[-1]], starts[wanted[-1] - 1] + _LONGEST_LINE + 1)))
-        if wanted
-        else []
-    )
+    stop = min(starts[wanted[-1]], starts[wanted[-1] - 1] + _LONGEST_LINE + 1) if wanted else 0
+    literals = list(find_literals(source, stop))
     ends = [each.end for each in literals]
     masked = {}
     for number in wanted:
@@ -73,7 +70,8 @@ def mask_source_lines(source: str, numbers: Collection[int], *, reopen: bool = T
             if literal.start > end:
                 break
             text = source[max(literal.start, at) : min(literal.end, end)]
-            parts.append(literal.opening * reopen if literal.start < at else _mask_code(source[at : literal.start]))
+            opening = literal.opening if reopen else ""
+            parts.append(opening if literal.start < at else _mask_code(source[at : literal.start]))
             parts.append(text if not text.strip() or _is_harmless(literal, source) else literal.blank + MASK)
             at = min(literal.end, end)
         masked[number] = _mask_numbers("".join(parts) + _mask_code(source[at:end]))
@@ -81,12 +79,12 @@ def mask_source_lines(source: str, numbers: Collection[int], *, reopen: bool = T
 
 
 def _mask_code(code: str) -> str:
-    """A key can be a number. And a frame can name a template, which has no quotes around its text."""
+    """Mask random words outside strings: a key can be a number, and a template has no quotes around its text."""
     return _LONG_WORD.sub(lambda word: MASK if randomness(word[0]) >= 2 * RANDOM else word[0], code)
 
 
 def _mask_numbers(line: str) -> str:
-    """The line without the number of a secret's name, and without any long number after such a name or a login."""
+    """Mask a number that is assigned to a secret's name, and any long number after such a name or a login."""
     hinted = False
 
     def mask(found: re.Match[str]) -> str:
@@ -120,7 +118,7 @@ def _is_harmless(literal: Literal, source: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_plain(text: str) -> bool:
-    """Whether it is a few words, a number, a device, a path or a model's name."""
+    """Return whether the text is a few words, a number, a device, a path or a model's name."""
     if _NOTATION.fullmatch(text):
         return True
     bare = _PLACEHOLDER.sub(" ", text).strip()

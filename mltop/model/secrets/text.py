@@ -1,4 +1,4 @@
-"""Free text, such as an argument, a shell's script, an environment's value or a line of a log."""
+"""Masks free text, such as an argument, a shell's script, an environment's value or a line of a log."""
 
 import functools
 import re
@@ -24,7 +24,7 @@ _LONG_COMPONENT = re.compile(r"[\w+-]{16,}")
 
 @functools.lru_cache(maxsize=256)  # a recording repeats its lines
 def mask_text(text: str, threshold: float = RANDOM) -> str:
-    """The text without its named secrets, and without any word that looks random and is no path."""
+    """Return the text without its named secrets, and without any word that looks random and is no path."""
     return _WORD.sub(lambda word: _mask_word(word[0], threshold), mask_named(text))
 
 
@@ -49,18 +49,18 @@ def _mask_word(word: str, threshold: float) -> str:
 
 
 def _is_key(component: str) -> bool:
-    """Whether a part of a path is random and rich in capitals, which hashes and the names of runs are not."""
+    """Return whether a part of a path is random and rich in capitals, unlike hashes and the names of runs."""
     return 6 * sum(map(str.isupper, component)) >= len(component) and randomness(component) >= _KEY_IN_PATH
 
 
 def _looks_random(text: str, threshold: float) -> bool:
-    """Also if only what follows an equals sign does, so that the words of a long URL do not excuse its query."""
+    """Return whether the text, or a value after an equals sign in it (as in a URL's query), looks random."""
     text = text.replace(MASK, " ")
     return any(randomness(part) >= threshold for part in {text, *re.findall(r"=([^=&]+)", text)})
 
 
 def _is_path(text: str) -> bool:
-    """Base64 has slashes too, but far more capitals than the hashes and temporary names in paths."""
+    """Return whether the text is a path. Base64 has slashes too, but far more capitals."""
     if not (found := _PATH.fullmatch(text)):
         return False
     return bool(_FOLDER_OR_EXTENSION.search(found[1])) or ("/" in text and 7 * sum(map(str.isupper, text)) < len(text))

@@ -8,13 +8,13 @@ from mltop.model.arithmetic import mean, total
 from mltop.model.finding import SEVERITIES, Finding
 from mltop.model.process import Process
 from mltop.model.profile import PHASES, Profile
+from mltop.model.rank_groups import role_of
 from mltop.model.run import HostRun, Run
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import byte_rate, duration, estimate, percent, ranges, size
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import DASH, Column, Form, Table, figure, left_out, phase_bar, phase_legend, section
 from mltop.recording.account.hosts import describe_absences, figures_of
-from mltop.recording.account.job import role_of
 
 _MOST_ROWS, _MOST_ABSENCES = 256, 20
 _UTIL = Column("Util", help="Time with any kernel running, as the mean of its GPUs")

@@ -1,23 +1,22 @@
-"""The account of a run."""
+"""The account of a run: its hosts, jobs and findings, added up over all snapshots."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from datetime import timedelta
 
+from msgspec.structs import replace
+
 from mltop.model.arithmetic import mean, total
-from mltop.model.exits import EXITED
 from mltop.model.hosts import host_ranges
-from mltop.model.process import SERVERS
+from mltop.model.process import SERVERS, Process
+from mltop.model.rank_groups import group_ranks
 from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.run import Run
 from mltop.model.snapshot import Round, Snapshot
 from mltop.recording.account.buckets import Buckets
 from mltop.recording.account.episodes import Episodes
-from mltop.recording.account.gaps import without_gap
 from mltop.recording.account.hosts import GPU_FIGURES, HOST_FIGURES, HostAccounts, figures_of
-from mltop.recording.account.job import JobAccount, role_of
-from mltop.recording.account.unchecked import UncheckedKinds
-from mltop.recording.account.waits import Placed
+from mltop.recording.account.job import JobAccount
+from mltop.recording.account.unchecked import UncheckedKinds, running_pids
 
 MOST_HOSTS_APART = 8
 SPREAD = ("highest", "mean", "lowest")
@@ -25,16 +24,20 @@ _MOST_JOBS, _MOST_LAUNCHERS, _BUCKETS = 64, 4096, 480
 
 
 class Account:
-    """Of one host, `buckets` has its figures by name, and each GPU's by (index, name). Of several, it has those of
-    `figures_of` by (the host's number, name), and of more than MOST_HOSTS_APART by (one of SPREAD, name)."""
+    """Adds up rounds of snapshots into a Run, and keeps the figures for its graphs in `buckets`.
+
+    Their keys are a host figure's name, or (GPU index, name). With several hosts, they are (the host's number, a name
+    from `figures_of`), and with more than MOST_HOSTS_APART they are (one of SPREAD, that name).
+    """
 
     def __init__(self, first: Round) -> None:
-        first = tuple(map(without_gap, first))
+        # A gap before the first snapshot is no part of the run.
+        first = tuple(replace(each, interval_s=each.seen_s, unseen_s=0) for each in first)
         self.buckets = Buckets(_BUCKETS)
         self.last = self.last_with_job = first
         self._start = time_of(first) - timedelta(seconds=interval_of(first))
         self._jobs: dict[str, JobAccount] = {}
-        self._launchers: set[str] = set()  # the keys of those that may have an account as a job
+        self._launchers: set[str] = set()  # their keys, in case they were first taken for jobs
         self._hosts = HostAccounts()
         self._episodes, self._unchecked = Episodes(), UncheckedKinds()
         self._count, self._wall_s, self._gpu_s, self._simulated = 0, 0.0, 0.0, False
@@ -44,7 +47,7 @@ class Account:
 
     @property
     def jobs(self) -> list[JobAccount]:
-        """In the order of a Run's. Servers come after their workers, however many they are."""
+        """The jobs, the busiest first. Parameter servers come after their workers, however many they are."""
 
         def order(job: JobAccount) -> tuple[float, bool]:
             workers = self._jobs.get(job.key.removesuffix(f"/{job.role}"), job) if job.role in SERVERS else job
@@ -56,38 +59,40 @@ class Account:
 
     def add(self, snapshots: Round) -> None:
         self.last = snapshots
-        reached, round_s = [each for each in snapshots if each.reached], self._hosts.add(snapshots)
-        self._unseen_s += (unseen_s := unseen_of(snapshots))
+        round_s, unseen_s = self._hosts.add(snapshots), unseen_of(snapshots)
+        self._unseen_s += unseen_s
         self.last_with_job = tuple(map(_with_job, self.last_with_job, snapshots))
         self._count, self._wall_s = self._count + 1, self._wall_s + round_s
         self._simulated |= any(each.simulated for each in snapshots)
-        for snapshot in reached:
+        for snapshot in (each for each in snapshots if each.reached):
             self._gpu_s += snapshot.interval_s * len(snapshot.gpus)
             if (power_w := total(gpu.power_w for gpu in snapshot.gpus if gpu.state == "ok")) is not None:
                 self._energy_j = (self._energy_j or 0) + power_w * snapshot.seen_s
-        graphed = _of_hosts(snapshots) if snapshots[1:] else _of_host(reached[0]) if reached else {}
+        graphed = _cluster_figures(snapshots) if len(snapshots) > 1 else _host_figures(snapshots[0])
         self.buckets.next(time_of(snapshots)).add_figures(graphed, round_s - unseen_s or 1)
         self._episodes.add(snapshots)
         self._unchecked.add(snapshots)
+        self._add_to_jobs(snapshots)
 
-        teams = _teams(reached)
-        launchers = (
-            Placed(each, process) for each in reached for process in each.processes if process.role == "launcher"
-        )
+    def _add_to_jobs(self, snapshots: Round) -> None:
+        reached = tuple(each for each in snapshots if each.reached)
+        groups = {str(each.key) if each.job else _lone_key(*each.members[0]): each for each in group_ranks(reached)}
         if len(self._launchers) > _MOST_LAUNCHERS:
             self._launchers &= self._jobs.keys()
-        self._launchers.update(map(_lone_key, launchers))
+        self._launchers.update(
+            _lone_key(each, process) for each in reached for process in each.processes if process.role == "launcher"
+        )
         if len(self._jobs) > 2 * _MOST_JOBS:
             kept = {job.key for job in self.jobs}
-            self._jobs = {key: job for key, job in self._jobs.items() if key in kept or key in teams}
-        silent = {each.host.name for each in snapshots if not each.reached}
+            self._jobs = {key: job for key, job in self._jobs.items() if key in kept or key in groups}
+        unreached = {each.host.name for each in snapshots if not each.reached}
         findings = [finding for each in snapshots for finding in each.findings]
-        for key, members in teams.items():
+        for key, group in groups.items():
             # Many hosts' lone processes must not crowd out a distributed job.
-            if key not in self._jobs and len(self._jobs) < (8 if members[1:] else 4) * _MOST_JOBS:
-                self._jobs[key] = JobAccount(key, members[0].process)
+            if key not in self._jobs and len(self._jobs) < (8 if len(group.members) > 1 else 4) * _MOST_JOBS:
+                self._jobs[key] = JobAccount(key, group)
             if key in self._jobs:
-                self._jobs[key].add(members, findings, silent)
+                self._jobs[key].add(group.members, findings, unreached)
 
     def result(self, losses: tuple[str, ...] = ()) -> Run:
         # With several jobs, a kind can have been found in one and not looked for in another.
@@ -111,19 +116,21 @@ class Account:
 
 
 def _with_job(before: Snapshot, now: Snapshot) -> Snapshot:
+    """Return the newer snapshot, unless only the older one still shows the job."""
     if not now.reached:
         return before if before.reached else now
-    running = any(each.state != EXITED and each.role != "launcher" for each in now.processes)
-    return now if running or not (before.processes and before.reached) else before
+    return now if running_pids(now) or not (before.processes and before.reached) else before
 
 
-def _of_host(snapshot: Snapshot) -> Mapping[Hashable, float | None]:
+def _host_figures(snapshot: Snapshot) -> Mapping[Hashable, float | None]:
+    if not snapshot.reached:
+        return {}
     figures: dict[Hashable, float | None] = {name: getattr(snapshot.host, name) for name in HOST_FIGURES}
     answering = (gpu for gpu in snapshot.gpus if gpu.state == "ok")
     return figures | {(gpu.index, name): getattr(gpu, name) for gpu in answering for name in GPU_FIGURES}
 
 
-def _of_hosts(snapshots: Round) -> Mapping[Hashable, float | None]:
+def _cluster_figures(snapshots: Round) -> Mapping[Hashable, float | None]:
     figures = list(map(figures_of, snapshots))
     if len(figures) <= MOST_HOSTS_APART:
         return {(number, name): value for number, own in enumerate(figures) for name, value in own.items()}
@@ -134,17 +141,7 @@ def _of_hosts(snapshots: Round) -> Mapping[Hashable, float | None]:
     return spread
 
 
-def _lone_key(placed: Placed) -> str:
-    host = f"@{placed.host}" if placed.host else ""
-    return f"{placed.process.pid}@{placed.process.start_time.timestamp():.0f}{host}"
-
-
-def _teams(snapshots: list[Snapshot]) -> dict[str, list[Placed]]:
-    teams = defaultdict(list)
-    everyone = (Placed(snapshot, process) for snapshot in snapshots for process in snapshot.processes)
-    for each in sorted(everyone, key=lambda each: each.process.rank or 0):
-        process = each.process
-        if process.role not in ("launcher", "loader"):
-            role = f"/{process.role}" if role_of(process) else ""
-            teams[f"{process.job}{role}" if process.job else _lone_key(each)].append(each)
-    return teams
+def _lone_key(snapshot: Snapshot, process: Process) -> str:
+    """Return the job id of a process outside any distributed job. Its start time guards against PID reuse."""
+    host = f"@{snapshot.host.name}" if snapshot.remote else ""
+    return f"{process.pid}@{process.start_time.timestamp():.0f}{host}"

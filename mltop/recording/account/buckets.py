@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import repeat
 from typing import Any
@@ -11,6 +11,8 @@ _MOST_KEYS = 400
 
 
 class Bucket:
+    """The weighted means and sampled seconds of some consecutive snapshots."""
+
     def __init__(self, start: datetime) -> None:
         self.start = self.end = start
         self.count = 0
@@ -57,9 +59,9 @@ class Buckets:
         self.all: list[Bucket] = []
 
     def next(self, time: datetime) -> Bucket:
-        """The one that the snapshot of this time belongs in."""
+        """Count a new snapshot, and return the bucket that it belongs in."""
         if len(self.all) == self._most and self.all[-1].count >= self._width:
-            self.all, self._width = self.grouped(self._most // 2), 2 * self._width
+            self.all, self._width = grouped(self.all, self._most // 2), 2 * self._width
         if not self.all or self.all[-1].count >= self._width:
             self.all.append(Bucket(time))
         last = self.all[-1]
@@ -84,22 +86,18 @@ class Buckets:
             at, start_s, end_s = at - 1, before_s, before_s
         yield self.all[at], -math.inf, end_s
 
-    def grouped(self, count: int) -> list[Bucket]:
-        """At most that many, of about equal length."""
-        return grouped(self.all, count)
-
     def total(self) -> Bucket:
         return _joined(self.all)
 
 
 def grouped(buckets: Sequence[Bucket], count: int) -> list[Bucket]:
+    """Merge the buckets into at most `count` of about equal length."""
     count = min(count, len(buckets))
     return [_joined(buckets[len(buckets) * at // count : len(buckets) * (at + 1) // count]) for at in range(count)]
 
 
-def _joined(buckets: Iterable[Bucket]) -> Bucket:
-    first, *rest = buckets
-    joined = Bucket(first.start)
-    for each in (first, *rest):
+def _joined(buckets: Sequence[Bucket]) -> Bucket:
+    joined = Bucket(buckets[0].start)
+    for each in buckets:
         joined.absorb(each)
     return joined

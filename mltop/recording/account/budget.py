@@ -1,4 +1,4 @@
-"""A job's wall time by what it went to.
+"""A job's time budget: how its wall time divides into productive work, waiting for data, stalls and so on.
 
 Ranks step together, so the job loses what its most delayed rank does. And on a GPU, the host's time is lost only while
 the GPU is idle. Waiting for peers is never productive, though it looks like backward on a CPU and like work on a GPU.
@@ -28,7 +28,7 @@ _DELAYS = (*_HIDEABLE, "evaluation")
 
 
 class Contribution(NamedTuple):
-    """What a rank adds in one snapshot."""
+    """One rank's part of a round."""
 
     key: Hashable
     process: Process
@@ -76,6 +76,8 @@ class _Slowest(NamedTuple):
 
 
 class Budget:
+    """Adds up the time budget in blocks of about a minute, each judged by its most delayed rank."""
+
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(BUDGET, 0.0)
         self._ranks: defaultdict[Hashable, _Rank] = defaultdict(_Rank)
@@ -84,19 +86,19 @@ class Budget:
         self._collectives_hidden = self._collectives_measured = False
 
     def add_gap(self, unseen_s: float) -> None:
-        """Add time that nobody saw. Nothing found after it reaches back to the time before."""
+        """Add unseen time. A stall that is found after it is not backdated across it."""
         self._close_block()
         self._seconds["unknown"] += unseen_s
 
     def add(
         self, ranks: Sequence[Contribution], interval_s: float, stalled_s: float | None, held_up_s: float | None
     ) -> None:
-        """`stalled_s` is the age of a stall, and `held_up_s` that of a finding that its ranks wait for their peers."""
+        """Add a round. `stalled_s` is the age of a stall, and `held_up_s` that of a finding of waits for peers."""
         before, ops = self._stalled_in, _current_ops(ranks)
         self._stalled_in = None if stalled_s is None else ops
         if stalled_s is not None and stalled_s >= interval_s:
             if before is None:
-                self._take_back(ops, stalled_s - interval_s)
+                self._count_as_stalled(ops, stalled_s - interval_s)
             self._seconds["stalled"] += interval_s
             return
         for key, process, phases, gpus in ranks:
@@ -117,12 +119,12 @@ class Budget:
         self._block_s += interval_s
         # A long interval can hold the end of one stall, work, and the beginning of the next.
         if before:
-            self._take_back(before, min(_stayed_s(ranks, before, interval_s), interval_s - (stalled_s or 0)))
+            self._count_as_stalled(before, min(_stayed_s(ranks, before, interval_s), interval_s - (stalled_s or 0)))
         if stalled_s:
-            self._take_back(ops, stalled_s)
+            self._count_as_stalled(ops, stalled_s)
         if held_up_s is not None:
             self._held_up_s = min(max(self._held_up_s + interval_s, held_up_s), self._block_s)
-        # What may turn out to be a stall stays in the block, from which it can be taken back.
+        # What may turn out to be a stall stays in the block, where it can still be counted as stalled.
         standing = all(process.profile and process.profile.unchanged_s > _STANDING_S for _, process, *_ in ranks)
         if self._block_s >= (_LONGEST_BLOCK_S if standing else _BLOCK_S):
             self._close_block()
@@ -143,8 +145,8 @@ class Budget:
         self._seconds, self._block_s, self._held_up_s = self._with_block(), 0, 0
         self._ranks.clear()
 
-    def _take_back(self, ops: Mapping[Hashable, Op], seconds: float) -> None:
-        """Count as stalled that much of the block, which each rank spent in its op."""
+    def _count_as_stalled(self, ops: Mapping[Hashable, Op], seconds: float) -> None:
+        """Move the block's last seconds to `stalled`, out of the phase of each rank's op."""
         seconds = min(max(seconds, 0), self._block_s)
         self._block_s -= seconds
         self._seconds["stalled"] += seconds
@@ -155,6 +157,7 @@ class Budget:
                 del pcts[round(len(pcts) * self._block_s / max(self._block_s + seconds, 1e-9)) :]
 
     def _with_block(self) -> dict[str, float]:
+        """Return the seconds so far, including the open block's."""
         ranks = [rank for rank in self._ranks.values() if any(rank.seconds.values())]
         shares = _shares_of_job(ranks) if ranks else {"unknown": 1.0}
         # Where no figure shows the wait that a finding tells of, it cannot be told from the work.
@@ -220,5 +223,5 @@ def _asleep_in_backward_pct(process: Process) -> float:
 
 
 def _delay(shares: Mapping[str, float]) -> float:
-    """A rank that has more to compute shows by waiting least."""
+    """Return a score of how much a rank delays the job. One with more to compute shows by waiting least."""
     return sum(shares[name] for name in _DELAYS) - shares["communication"]

@@ -17,15 +17,16 @@ def summarize(changes: Sequence[Change], cause: Change | None, uncompared: Seque
     if not compared:
         return "These runs are too short to compare, or share no figure."
     changed = _listed(each.kind for each in changes if each.significant)
-    none, missing = f"No significant change{' can be shown' * gaps}", f"{_listed(uncompared)} could not be compared"
+    none = "No significant change can be shown" if gaps else "No significant change"
+    missing = f"{_listed(uncompared)} could not be compared"
     if "phase" in uncompared and "step" in uncompared:
         rest = f"{capital(changed)} changed." if changed else f"Only {_listed(compared)} could: {none.lower()} there."
         return f"Cannot tell whether the speed changed: {missing}. {rest}"
     if changed:
-        found = f"{capital(changed)} changed{', and no phase did' * ('phase' in compared)}."
+        found = f"{capital(changed)} changed{', and no phase did' if 'phase' in compared else ''}."
     else:
         found = f"{none} in {_listed(compared)}." if uncompared else f"{none}."
-    evenly = ", so a job that is evenly slower looks the same" * ("step" in uncompared)
+    evenly = ", so a job that is evenly slower looks the same" if "step" in uncompared else ""
     return f"{found} But {missing}{evenly}." if uncompared else found
 
 
@@ -38,7 +39,7 @@ def _main_changes(step: Change, cause: Change | None) -> Iterator[str]:
         way = "rose" if (cause.change or 0) > 0 else "fell"
         unit = "% of the time" if cause.unit == "pct" else " ms a step"
         where = f" ({short_site(cause.site)})" if cause.site else ""
-        amounts = f"from {number(cause.before)}{'%' * (cause.unit == 'pct')} to {number(cause.after)}{unit}"
+        amounts = f"from {number(cause.before)}{'%' if cause.unit == 'pct' else ''} to {number(cause.after)}{unit}"
         yield f"The main change is in {PHASE_WORDS[cause.name]}{where}, which {way} {amounts}."
     if step.significant:
         way = "longer" if (step.change or 0) > 0 else "less time"

@@ -12,7 +12,7 @@ from mltop.model.profile import LIVE_WINDOW_S, PAUSES, PHASES
 from mltop.model.run import Run
 from mltop.model.shares import DEVICE_WAITS, MODEL
 from mltop.model.units import plural
-from mltop.recording.account.buckets import Bucket
+from mltop.recording.account.buckets import Bucket, grouped
 from mltop.recording.account.change_summary import number, summarize
 from mltop.recording.account.episodes import names_job
 from mltop.recording.account.gaps import describe_gaps
@@ -43,11 +43,13 @@ _WAITS = (*DEVICE_WAITS, "communication")
 
 
 class _Side:
+    """The compared job of one run, as a whole and cut into equal parts."""
+
     def __init__(self, account: JobAccount, run: Run) -> None:
         job, self._findings = run.jobs[0], run.findings
-        self.job, self.whole, self.parts = job, account.buckets.total(), account.buckets.grouped(_PARTS)
+        self.job, self.whole, self.parts = job, account.buckets.total(), grouped(account.buckets.all, _PARTS)
         # The estimate is a usual step's, so it leaves out pauses that come only now and then.
-        self._seldom = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
+        self._occasional = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
         self.step_s = job.step_s
 
     def step_ms(self, bucket: Bucket) -> float | None:
@@ -55,11 +57,11 @@ class _Side:
         return 1000 * step_s if step_s and self.step_s else None
 
     def ms_per_step(self, bucket: Bucket, key: Hashable, phase: str) -> float | None:
-        """A pause is spread over all steps. The rest is a part of the usual step."""
+        """Return a phase's or an op's time per step. An occasional pause is spread over all steps."""
         pct, step_ms = bucket.share_pct(key), self.step_ms(bucket) or 1000 * (self.step_s or 0)
-        stepping_pct = self._stepping_pct(self.whole if phase in self._seldom else bucket)
+        stepping_pct = self._stepping_pct(self.whole if phase in self._occasional else bucket)
         if pct is None or (
-            stepping_pct < _LEAST_STEPPING_PCT and bucket is not self.whole and phase not in self._seldom
+            stepping_pct < _LEAST_STEPPING_PCT and bucket is not self.whole and phase not in self._occasional
         ):
             return None
         return step_ms * pct / max(stepping_pct, 1)
@@ -73,7 +75,7 @@ class _Side:
         return 1000 * (self.step_s or 0) * job.unseen_s / max(stepping_s, 0.1)
 
     def _stepping_pct(self, bucket: Bucket) -> float:
-        return 100 - sum(bucket.share_pct(phase) or 0 for phase in self._seldom)
+        return 100 - sum(bucket.share_pct(phase) or 0 for phase in self._occasional)
 
     @property
     def straggler(self) -> str | None:
@@ -93,7 +95,7 @@ class _Pair(NamedTuple):
 
     @property
     def overlap(self) -> float:
-        """How many parts share one estimate of the step time."""
+        """The number of parts that share one estimate of the step time."""
         return max(1, *(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in self))
 
     def change(
@@ -130,7 +132,7 @@ class _Pair(NamedTuple):
 
 
 def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) -> Comparison:
-    """Each run needs a job."""
+    """Return what changed between the first jobs of two runs."""
     pair = _Pair(_Side(accounts[0], before), _Side(accounts[1], after))
     units = {side.job.step_unit for side in pair} - {"unknown", None}
     per_step = all(side.step_s for side in pair) and len(units) < 2
@@ -193,7 +195,7 @@ def _figures(pair: _Pair) -> Iterator[Change]:
 
 
 def _cause(phases: Sequence[Change], step: Change, ranks: int) -> Change | None:
-    """One rank's delay is every other rank's wait, which on a CPU looks like backward."""
+    """Return the phase that best explains the change. Waits weigh less, since one rank's delay is the others' wait."""
     changed = [each for each in phases if each.significant and each.change]
     if step.significant:
         changed = [each for each in changed if (each.change or 0) * (step.change or 0) > 0] or changed
@@ -214,7 +216,7 @@ def _uncompared(changes: Sequence[Change]) -> tuple[str, ...]:
 
 
 def _stragglers(pair: _Pair) -> Iterator[str]:
-    """Means over the ranks hide that one of them has the whole change."""
+    """Yield a sentence on a straggler that only one run has, which means over the ranks would hide."""
     before, after = (side.straggler for side in pair)
     if before and not after:
         yield f"Only in A: {before}"
@@ -230,7 +232,7 @@ def _gaps(pair: _Pair) -> Iterator[str]:
 
 def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]:
     for letter, side, run in zip("AB", pair, runs, strict=True):
-        if run.jobs[1:]:
+        if len(run.jobs) > 1:
             yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
         yield from (f"In {letter}, {each}" for each in describe_absences(run.hosts, reasons=False))
         if side.job.phases is None:
@@ -247,5 +249,5 @@ def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]
     before, after = (len({each.host for each in side.job.members}) for side in pair)
     if before != after:
         yield f"A's job was seen on {plural(before, 'host')}, and B's on {after}."
-    if pair.before.job.members[1:] or pair.after.job.members[1:]:
+    if any(len(side.job.members) > 1 for side in pair):
         yield "Times are means over the ranks, and memory and traffic are sums."

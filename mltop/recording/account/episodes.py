@@ -12,10 +12,12 @@ from mltop.model.run import JobRun, Member, Run
 from mltop.model.snapshot import Round
 from mltop.recording.account.finding_versions import FindingVersions
 
-_MOST, _MORE_FOR_A_HOST = 200, 2
+_MOST, _MORE_PER_HOST = 200, 2
 
 
 class Episodes:
+    """Tracks each finding from the first round that has it to the last."""
+
     def __init__(self) -> None:
         self._open: dict[str, Finding] = {}
         self._versions: dict[str, FindingVersions] = {}
@@ -24,16 +26,16 @@ class Episodes:
         self._most = _MOST
 
     def add(self, snapshots: Round) -> None:
-        before, self._most = self._open, _MOST + _MORE_FOR_A_HOST * (len(snapshots) - 1)
+        before, self._most = self._open, _MOST + _MORE_PER_HOST * (len(snapshots) - 1)
         for snapshot in snapshots:
             if snapshot.unseen_s or snapshot.host.name not in self._seen_since:
                 self._seen_since[snapshot.host.name] = snapshot.time - timedelta(seconds=snapshot.seen_s)
-        # That a host is silent does not end what it had found. A gap does: nothing is known to have lasted through it.
-        silent = {each.host.name for each in snapshots if not each.reached}
+        # An unreached host's findings stay open. A gap ends them, since nothing is known to have lasted through it.
+        unreached = {each.host.name for each in snapshots if not each.reached}
         resumed = {each.host.name for each in snapshots if each.unseen_s}
         self._ended += (each for each in before.values() if each.host in resumed)
         before = {key: each for key, each in before.items() if each.host not in resumed}
-        self._open = {key: each for key, each in before.items() if each.host in silent and not each.hosts}
+        self._open = {key: each for key, each in before.items() if each.host in unreached and not each.hosts}
         self._versions = {key: self._versions[key] for key in before}
         for snapshot in snapshots:
             for finding in snapshot.findings[:_MOST]:
@@ -46,8 +48,8 @@ class Episodes:
         for ended in [each for key, each in before.items() if key not in self._open]:
             if ended.hosts or ended.kind not in begun:
                 self._ended.append(ended)
-            elif ended.host in (heir := self._open[begun[ended.kind]]).hosts:
-                self._open[heir.id] = replace(heir, since=min(heir.since, ended.since))
+            elif ended.host in (successor := self._open[begun[ended.kind]]).hosts:
+                self._open[successor.id] = replace(successor, since=min(successor.since, ended.since))
         if len(self._ended) > 2 * self._most:
             self._ended = _by_importance(self._ended)[: self._most]
 
@@ -57,7 +59,7 @@ class Episodes:
 
 
 def names_member(finding: Finding, member: Member) -> bool:
-    """Whether it has that process among its causes. Of other hosts than its own, it knows only the ranks."""
+    """Return whether the finding names the member: by PID on its own host, and by rank on any other."""
     if member.host in (None, finding.host):
         return member.pid in finding.pids
     return member.host in finding.hosts and member.rank in finding.ranks
@@ -68,7 +70,7 @@ def names_job(finding: Finding, job: JobRun) -> bool:
 
 
 def gather_episodes(run: Run) -> tuple[Finding, ...]:
-    """For people. Each summary names its host, and what many hosts had alike at one time is said once."""
+    """Return the run's findings for display: each names its host, and like ones that overlap in time are merged."""
     if not run.hosts:
         return run.findings
     alike: defaultdict[object, list[Finding]] = defaultdict(list)
@@ -95,5 +97,5 @@ def _overlapping(findings: list[Finding]) -> Iterator[list[Finding]]:
 
 
 def _by_importance(findings: list[Finding]) -> list[Finding]:
-    """The most serious first, and then the longest."""
+    """Sort the findings, the most serious first and then the longest."""
     return sorted(findings, key=lambda each: (-each.seriousness, each.since - (each.until or each.since)))

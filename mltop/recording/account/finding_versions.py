@@ -1,4 +1,4 @@
-"""Which of a finding's changing figures stand for its whole time."""
+"""Picks the version of a changing finding that stands for its whole episode."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -15,10 +15,10 @@ _MOST_CAUSES, _MOST_FIGURES = 8, 200
 
 
 class FindingVersions:
-    """What the snapshots have said of one finding. Its summary, evidence and advice belong together, so one is chosen.
+    """The versions of one finding. Summary, evidence and advice belong together, so a whole version is picked.
 
-    That is one at its worst severity, and of the cause that it named for longest: the one whose leading figure is
-    nearest to its mean, or the latest if that figure only moves on.
+    The pick has the worst severity, the cause that was named for longest, and a first figure nearest to that figure's
+    mean. If the figure only grows, as a stall's length does, the pick is the latest version.
     """
 
     def __init__(self) -> None:

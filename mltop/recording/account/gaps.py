@@ -1,4 +1,4 @@
-"""Time in a run that nobody saw."""
+"""Gaps: the time in a run that mltop did not see."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
@@ -33,13 +33,8 @@ def with_lost_time(rounds: Iterable[Round], has_lost: Callable[[], bool]) -> Ite
         before = now
 
 
-def without_gap(snapshot: Snapshot) -> Snapshot:
-    """Return it as the first snapshot of an account, to which a gap before it does not belong."""
-    return replace(snapshot, interval_s=snapshot.seen_s, unseen_s=0)
-
-
 def gap_of(snapshot: Snapshot) -> tuple[datetime, datetime]:
-    """Return the start and the end of its unseen time."""
+    """Return the start and the end of the snapshot's unseen time."""
     return snapshot.time - timedelta(seconds=snapshot.interval_s), snapshot.time - timedelta(seconds=snapshot.seen_s)
 
 
@@ -59,4 +54,4 @@ def without_samples_in(gap: tuple[datetime, datetime], process: Process, now: da
 def describe_gaps(job: JobRun) -> str:
     """Return a sentence on the job's unseen time. Empty if there is none."""
     unseen, whole = duration(round(job.unseen_s)), duration(round(job.wall_s))
-    return f"mltop did not see {unseen} of {whole}. Phases and ops cover only the rest." * bool(job.unseen_s)
+    return f"mltop did not see {unseen} of {whole}. Phases and ops cover only the rest." if job.unseen_s else ""

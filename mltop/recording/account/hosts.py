@@ -22,7 +22,7 @@ HOST_FIGURES = (
     "rdma_tx_bytes_per_s",
 )
 GPU_FIGURES = ("util_pct", "sm_active_pct", "tensor_active_pct", "dram_active_pct", "memory_used_bytes", "power_w")
-_KEPT = {
+_RESULT_FIGURES = {
     "util_pct": "gpus.util_pct",
     "sm_active_pct": "gpus.sm_active_pct",
     "cpu_pct": "cpu_pct",
@@ -32,7 +32,7 @@ _KEPT = {
 
 
 def figures_of(snapshot: Snapshot) -> dict[str, float | None]:
-    """The host's by name, and the means of its GPUs' as `gpus.NAME`. None at all if it was not reached."""
+    """Return the host's figures by name, and its GPUs' means as `gpus.NAME`. An unreached host has none."""
     if not snapshot.reached:
         return {}
     answering = [gpu for gpu in snapshot.gpus if gpu.state == "ok"]
@@ -41,14 +41,14 @@ def figures_of(snapshot: Snapshot) -> dict[str, float | None]:
 
 
 class HostAccounts:
-    """Empty for a host that was watched by itself."""
+    """Adds up each remote host into a HostRun. A local run has none."""
 
     def __init__(self) -> None:
         self._hosts: list[_Host] = []
         self._time: datetime | None = None
 
     def add(self, snapshots: Round) -> float:
-        """Returns the time that the round stands for, even if no host was reached."""
+        """Add a round, and return the time that it stands for, even if no host was reached."""
         before, self._time = self._time, time_of(snapshots)
         round_s = interval_of(snapshots)
         if before and not any(each.reached for each in snapshots):
@@ -59,6 +59,7 @@ class HostAccounts:
         return round_s
 
     def passing(self, rounds: Iterable[Round]) -> Iterator[Round]:
+        """Yield the rounds, and add each as it passes."""
         for snapshots in rounds:
             self.add(snapshots)
             yield snapshots
@@ -86,7 +87,7 @@ class _Host:
         self._means.add_figures(figures_of(snapshot), snapshot.seen_s or round_s)
 
     def result(self) -> HostRun:
-        means = {name: to_digits(self._means.mean(key)) for name, key in _KEPT.items()}
+        means = {name: to_digits(self._means.mean(key)) for name, key in _RESULT_FIGURES.items()}
         return HostRun(
             name=self._name,
             wall_s=round(self._wall_s, 2),
@@ -99,7 +100,7 @@ class _Host:
 
 
 def describe_absences(hosts: Sequence[HostRun], *, reasons: bool = True) -> list[str]:
-    """Sentences on those that were not reached, the longest first. Hosts with the same cause share one."""
+    """Return a sentence for each cause for which hosts were not reached, the longest absence first."""
     alike: defaultdict[tuple[bool, str], list[HostRun]] = defaultdict(list)
     for host in sorted(hosts, key=lambda each: -each.unreached_s):
         if host.unreached_count:
@@ -110,5 +111,6 @@ def describe_absences(hosts: Sequence[HostRun], *, reasons: bool = True) -> list
         longest, shortest = (duration(round(each.unreached_s, 1)) for each in (group[0], group[-1]))
         when = "never reached" if never else f"not reached for {'up to ' * (longest != shortest)}{longest}"
         reason = f" {said_of(group, group[0].unreached_detail)}" if reasons and group[0].unreached_detail else ""
-        sentences.append(f"{host_ranges(each.name for each in group)} {'were' if group[1:] else 'was'} {when}.{reason}")
+        verb = "were" if len(group) > 1 else "was"
+        sentences.append(f"{host_ranges(each.name for each in group)} {verb} {when}.{reason}")
     return sentences

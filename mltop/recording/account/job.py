@@ -8,14 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mltop.model import run
 from mltop.model.arithmetic import mean, to_digits, total
 from mltop.model.exits import EXITED
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
 from mltop.model.process import Process
 from mltop.model.profile import PAUSES, PHASES, Profile
+from mltop.model.rank_groups import Member, RankGroup
 from mltop.model.rounds import interval_of, time_of, unseen_of
-from mltop.model.run import JobRun, Member
 from mltop.model.shares import MODEL
 from mltop.recording.account.buckets import Bucket, Buckets
 from mltop.recording.account.budget import Budget, Contribution
@@ -23,58 +24,63 @@ from mltop.recording.account.gaps import gap_of, without_samples_in
 from mltop.recording.account.last_op import LastOp
 from mltop.recording.account.stack_times import coarsened, largest_ops, ops_between, time_spent
 from mltop.recording.account.steps import StepCounter, is_paused, mean_step_s
-from mltop.recording.account.waits import Placed, held_up_s, is_called_stuck, stalled_s, stopped_s
+from mltop.recording.account.waits import held_up_s, is_called_stuck, stalled_s, stopped_s
 
 _MOST_CODES, _MOST_MEMBERS, _BUCKETS = 4000, 1024, 240
-_MEMBERS_FOR_A_HOST = 16
+_MEMBERS_PER_HOST = 16
 _STEP_COVERAGE = 0.6
 
 
 class JobAccount:
-    """`buckets` has figures by the names in `_means` and `_sums`, steps, and seconds by phase and by (phase, op)."""
+    """Adds up one rank group's rounds into a JobRun.
 
-    def __init__(self, key: str, first: Process) -> None:
-        self.key, self._command = key, first.command
-        self.role = role_of(first)
+    `buckets` holds the figures of `_means` and `_sums`, the steps, and the seconds by phase and by (phase, op).
+    """
+
+    def __init__(self, key: str, group: RankGroup) -> None:
+        self.key, self.role, self._command = key, group.role, group.processes[0].command
         self.buckets = Buckets(_BUCKETS)
         self.has_stacks = False  # a remote host's summaries have only ops
-        self.stack_seconds: Counter[Any] = Counter()  # seconds by CallStack
-        self.loader_stack_seconds: Counter[Any] = Counter()  # likewise, of its loader workers
-        self.wall_s = self.worked_s = self._gpu_s = self._lead_s = self._unseen_s = 0.0
+        self.stack_seconds: Counter[Any] = Counter()  # by CallStack
+        self.loader_stack_seconds: Counter[Any] = Counter()
+        self.worked_s = 0.0  # a weight by which jobs are ordered
+        self._wall_s = self._gpu_s = self._first_interval_s = self._unseen_s = 0.0
         self._energy_j: float | None = None
         self._budget, self._step_units = Budget(), Counter[str]()
-        self._members: dict[Hashable, tuple[Member, Bucket, StepCounter]] = {}
+        self._members: dict[Hashable, _MemberAccount] = {}
         self._hosts: set[str | None] = set()
-        self._codes: dict[str, str] = {}
+        self._code_by_site: dict[str, str] = {}
         self._last, self._steps = LastOp(), StepCounter()
-        self._gaps: dict[str | None, tuple[datetime, datetime]] = {}  # the last, by host
+        self._last_gaps: dict[str | None, tuple[datetime, datetime]] = {}  # by host
         self._exited = False
 
     @property
     def runs_model(self) -> bool:
-        return bool(self._gpu_s) or any(place.phase in MODEL for place in self.stack_seconds)
+        return bool(self._gpu_s) or any(stack.phase in MODEL for stack in self.stack_seconds)
 
-    def add(self, members: Sequence[Placed], findings: Sequence[Finding], silent: Collection[str]) -> None:
-        """`findings` are those of all hosts, and the `silent` ones were not reached."""
+    def add(self, members: Sequence[Member], findings: Sequence[Finding], unreached: Collection[str]) -> None:
+        """Add one round. `findings` come from all hosts, and `unreached` names the hosts that did not answer."""
         snapshots = tuple({each.host: each.snapshot for each in members}.values())
         processes = [each.process for each in members]
         # A gap before the job was first seen is not the job's.
         gap_s = unseen_of(snapshots)
-        seen_s, unseen_s = max(interval_of(snapshots) - gap_s, 0), gap_s if self.wall_s else 0
+        seen_s, unseen_s = max(interval_of(snapshots) - gap_s, 0), gap_s if self._wall_s else 0
         bucket = self.buckets.next(time_of(snapshots))
-        self._hosts.update(each.host for each in members)
+        self._hosts.update(map(_remote_host, members))
         for member in (each for each in members if each.snapshot.unseen_s):
             # Up to the snapshot, since the few samples just before it would pass for its whole interval.
-            self._gaps[member.host] = gap_of(member.snapshot)[0], member.snapshot.time
-        whole = self._hosts.isdisjoint(silent)
-        ranks, gpus = [], dict[tuple[str | None, int], Gpu]()
+            self._last_gaps[_remote_host(member)] = gap_of(member.snapshot)[0], member.snapshot.time
+        complete = self._hosts.isdisjoint(unreached)
+        ranks, gpus = [], dict[tuple[str, int], Gpu]()
         for member in members:
-            own = member.gpus
-            gpus |= {(member.host, gpu.index): gpu for gpu in own}
-            ranks.append(Contribution(member.key, member.process, self._add_member(member, own, bucket), own))
+            own_gpus = member.gpus
+            gpus |= {(member.host, gpu.index): gpu for gpu in own_gpus}
+            ranks.append(
+                Contribution(_key(member), member.process, self._add_member(member, own_gpus, bucket), own_gpus)
+            )
         answering = list(gpus.values())
         # A sum that lacks a host would pass for a change in the job.
-        bucket.add_figures(_means(processes, answering) | (_sums(members, answering) if whole else {}), seen_s)
+        bucket.add_figures(_means(processes, answering) | (_sums(members, answering) if complete else {}), seen_s)
         self._steps.add(processes, seen_s, self.buckets.by_snapshot())
         if unseen_s:
             self._budget.add_gap(unseen_s)
@@ -82,9 +88,9 @@ class JobAccount:
         still_s = max((each for each in (stall_s, stopped_s(processes, seen_s)) if each is not None), default=None)
         self._budget.add(ranks, seen_s, still_s, held_up_s(members, findings))
         self._last.add(processes, stuck=stall_s is not None or is_called_stuck(members, findings))
-        self._exited = whole and all(each.state == EXITED for each in processes)
-        self._lead_s = self._lead_s if self.wall_s else seen_s
-        self.wall_s, self._unseen_s = self.wall_s + seen_s + unseen_s, self._unseen_s + unseen_s
+        self._exited = complete and all(each.state == EXITED for each in processes)
+        self._first_interval_s = self._first_interval_s if self._wall_s else seen_s
+        self._wall_s, self._unseen_s = self._wall_s + seen_s + unseen_s, self._unseen_s + unseen_s
         used = {(each.host, use.index): each.snapshot.seen_s for each in members for use in each.process.gpus}
         self._gpu_s += sum(used.values()) + unseen_s * len(used)
         cpu_pct = min(sum(each.cpu_pct or 0 for each in processes), 100)
@@ -98,20 +104,20 @@ class JobAccount:
             coarsened(self.loader_stack_seconds),
         )
 
-    def result(self) -> JobRun:
+    def result(self) -> run.JobRun:
         whole, timed = self.buckets.total(), self._is_timed()
-        members = (_describe(member, own, timed=timed) for member, own, _ in self._members.values())
-        return JobRun(
+        members = (each.result(timed=timed) for each in self._members.values())
+        return run.JobRun(
             id=self.key,
             role=self.role,
             command=self._command,
-            start=whole.start - timedelta(seconds=self._lead_s),
+            start=whole.start - timedelta(seconds=self._first_interval_s),
             end=whole.end,
             exited=self._exited,
             last_op=self._last.op,
             last_op_s=self._last.seconds,
             last_stuck=self._last.stuck,
-            wall_s=round(self.wall_s, 2),
+            wall_s=round(self._wall_s, 2),
             unseen_s=round(self._unseen_s, 2),
             budget=self._budget.percentages(),
             gpu_hours=round(self._gpu_s / 3600, 5),
@@ -119,23 +125,24 @@ class JobAccount:
             step_s=to_digits(mean_step_s(whole)) if timed else None,
             step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
             phases=_phases(whole),
-            ops=largest_ops(self.stack_seconds, self._codes),
-            loader_ops=largest_ops(self.loader_stack_seconds, self._codes),
+            ops=largest_ops(self.stack_seconds, self._code_by_site),
+            loader_ops=largest_ops(self.loader_stack_seconds, self._code_by_site),
             members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
         )
 
-    def _add_member(self, member: Placed, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
+    def _add_member(self, member: Member, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
+        """Add one process's samples, and return its new seconds by phase."""
         snapshot, process = member
-        if gap := self._gaps.get(member.host):
+        if gap := self._last_gaps.get(_remote_host(member)):
             process = without_samples_in(gap, process, snapshot.time)
         if self.stack_seconds and stopped_s([process], snapshot.seen_s) == snapshot.seen_s:
             process = replace(process, profile=None)  # the op that the signal happened to hit did not take this time
         phases: defaultdict[str, float] = defaultdict(float)
         ops: defaultdict[tuple[str, str], float] = defaultdict(float)
-        for place, seconds in time_spent(process, snapshot.seen_s):
-            self.stack_seconds[place] += seconds  # type: ignore[assignment]
-            phases[place.phase] += seconds
-            ops[place.phase, place.op] += seconds
+        for stack, seconds in time_spent(process, snapshot.seen_s):
+            self.stack_seconds[stack] += seconds  # type: ignore[assignment]
+            phases[stack.phase] += seconds
+            ops[stack.phase, stack.op] += seconds
         sampled_s = sum(phases.values())
         if timeline := process.profile and process.profile.working_timeline:
             # Samples come a window at a time, so they belong to earlier buckets than the one that they arrive in.
@@ -151,33 +158,48 @@ class JobAccount:
         loaders = [each for each in process.workers if each.role == "loader"]
         for loader in loaders:
             self.loader_stack_seconds.update(dict(time_spent(loader, snapshot.seen_s)))
-        if not snapshot.details_age_s and len(self._codes) < _MOST_CODES:
+        if not snapshot.details_age_s and len(self._code_by_site) < _MOST_CODES:
             detailed = (op for each in (process, *loaders) if each.profile for op in each.profile.ops)
-            self._codes |= {op.site: op.code for op in detailed if op.site and op.code}
-        most = max(_MOST_MEMBERS, _MEMBERS_FOR_A_HOST * len(self._hosts))
-        if member.key in self._members or len(self._members) < most:
-            known, own, steps = self._members.get(member.key) or (None, Bucket(snapshot.time), StepCounter())
-            indices = sorted({*(known.gpus if known else ()), *(use.index for use in process.gpus)})
-            self._members[member.key] = (
-                Member(host=member.host, pid=process.pid, rank=process.rank, gpus=tuple(indices)),
-                own,
-                steps,
-            )
-            own.add_seconds(phases, sampled_s)
-            own.add_figures({"cpu_pct": process.cpu_pct} | _activity(gpus), snapshot.seen_s)
-            steps.add([process], snapshot.seen_s, repeat(own))
+            self._code_by_site |= {op.site: op.code for op in detailed if op.site and op.code}
+        key = _key(member)
+        if key not in self._members and len(self._members) < max(_MOST_MEMBERS, _MEMBERS_PER_HOST * len(self._hosts)):
+            self._members[key] = _MemberAccount(member)
+        if key in self._members:
+            self._members[key].add(Member(snapshot, process), phases, gpus)
         return phases
 
     def _is_timed(self) -> bool:
-        """Estimates take a few steps to come. Some that come and go do not stand for the run."""
+        """Return whether step times were estimated for most of the run, counting from the first estimate."""
         known = [part for each in self.buckets.all if (part := each.mean("step_known")) is not None]
         later = list(dropwhile(lambda part: not part, known))
         return sum(later) >= max(_STEP_COVERAGE * len(later), len(known) / 4)
 
 
-def role_of(process: Process) -> str | None:
-    """What sets it apart from the ranks that step together."""
-    return process.role if process.job and process.role not in ("chief", "worker") else None
+class _MemberAccount:
+    def __init__(self, first: Member) -> None:
+        self._known = run.Member(host=_remote_host(first), pid=first.process.pid)
+        self._bucket, self._steps = Bucket(first.snapshot.time), StepCounter()
+
+    def add(self, member: Member, phase_seconds: Mapping[str, float], gpus: Sequence[Gpu]) -> None:
+        snapshot, process = member
+        indices = sorted({*self._known.gpus, *(use.index for use in process.gpus)})
+        self._known = replace(self._known, rank=process.rank, gpus=tuple(indices))
+        self._bucket.add_seconds(phase_seconds, sum(phase_seconds.values()))
+        self._bucket.add_figures({"cpu_pct": process.cpu_pct} | _activity(gpus), snapshot.seen_s)
+        self._steps.add([process], snapshot.seen_s, repeat(self._bucket))
+
+    def result(self, *, timed: bool) -> run.Member:
+        figures = {name: to_digits(self._bucket.mean(name)) for name in ("cpu_pct", "util_pct", "sm_active_pct")}
+        figures["step_s"] = to_digits(mean_step_s(self._bucket)) if timed else None
+        return replace(self._known, phases=_phases(self._bucket), **figures)
+
+
+def _remote_host(member: Member) -> str | None:
+    return member.host if member.snapshot.remote else None
+
+
+def _key(member: Member) -> Hashable:
+    return _remote_host(member), member.process.key
 
 
 def _add_ops(bucket: Bucket, ops: Mapping[tuple[str, str], float]) -> None:
@@ -198,7 +220,7 @@ def _means(members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float |
     }
 
 
-def _sums(members: Sequence[Placed], gpus: Sequence[Gpu]) -> dict[str, float | None]:
+def _sums(members: Sequence[Member], gpus: Sequence[Gpu]) -> dict[str, float | None]:
     family = [each for _, process in members for each in (process, *process.workers)]
     firsts = {each.host: each for each in reversed(members)}.values()
     jobs = [next((job for job in snapshot.jobs if process.pid in job.pids), None) for snapshot, process in firsts]
@@ -227,12 +249,6 @@ def _is_in_each_step(profile: Profile, phase: str) -> bool:
     if phase == "evaluation" or again is None:
         return False
     return again.visits * (profile.step_s or 0) >= 0.7 * again.window_s
-
-
-def _describe(member: Member, bucket: Bucket, *, timed: bool) -> Member:
-    figures = {name: to_digits(bucket.mean(name)) for name in ("cpu_pct", "util_pct", "sm_active_pct")}
-    figures["step_s"] = to_digits(mean_step_s(bucket)) if timed else None
-    return replace(member, phases=_phases(bucket), **figures)
 
 
 def _phases(bucket: Bucket) -> dict[str, float] | None:

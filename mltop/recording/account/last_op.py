@@ -1,4 +1,4 @@
-"""Where a job was last seen."""
+"""The op in which a job was last seen."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from mltop.recording.account.stack_times import CallStack
 
 
 class LastOp:
-    """The first rank to exit tells why the others did. One that has been replaced since does not."""
+    """Follows the op of the first rank to exit, which tells why the others did, unless that rank was restarted."""
 
     def __init__(self) -> None:
         self.op: Op | None = None

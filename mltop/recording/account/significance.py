@@ -1,4 +1,4 @@
-"""Whether two runs differ by more than each varies within itself. The measurements are means over parts of a run."""
+"""Tests of whether two runs differ by more than each varies. Each value is the mean over one part of a run."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ _FAR = 1.5
 
 
 def margin_of(before: Sequence[float], after: Sequence[float], overlap: float = 1) -> float | None:
-    """Welch's test at about 99.9%, since many figures are compared at once. `overlap` parts share one estimate.
+    """Return the difference of means that noise could explain. `overlap` parts share one estimate.
 
-    A long run makes any difference certain. So the margin is never less than the usual swing of one part.
+    This is Welch's test at about 99.9%, since many figures are compared at once. A long run would make any difference
+    significant, so the margin is at least the standard deviation of one part.
     """
     if min(len(before), len(after)) < 2:
         return None
@@ -26,11 +27,11 @@ def margin_of(before: Sequence[float], after: Sequence[float], overlap: float = 
 
 
 def is_only_in_one(before: Sequence[float], after: Sequence[float]) -> bool:
-    """A cost that comes in lumps swings too much for a margin, yet its absence from a whole run is no chance."""
+    """Return whether a cost recurs in one run and is absent from the other. Bursts vary too much for a margin."""
     for present, absent in ((before, after), (after, before)):
         level = sum(present) / max(len(present), 1)
         seen = sum(each > level / 5 for each in present)
-        if absent and max(absent) <= level / 5 and _is_no_chance(seen, present, absent):
+        if absent and max(absent) <= level / 5 and _is_unlikely_by_chance(seen, present, absent):
             return True
     return False
 
@@ -43,9 +44,11 @@ def is_far_above(higher: Sequence[float], lower: Sequence[float], overlap: float
     if min(len(higher), len(lower)) < 2:
         return False
     above, below = sum(each > _FAR * max(lower) for each in higher), sum(_FAR * each < min(higher) for each in lower)
-    return _is_no_chance(above / overlap, higher, lower) or _is_no_chance(below / overlap, lower, higher)
+    return _is_unlikely_by_chance(above / overlap, higher, lower) or _is_unlikely_by_chance(
+        below / overlap, lower, higher
+    )
 
 
-def _is_no_chance(count: float, own: Sequence[float], other: Sequence[float]) -> bool:
+def _is_unlikely_by_chance(count: float, own: Sequence[float], other: Sequence[float]) -> bool:
     """Return whether that many unusual parts would seldom all fall into the one run by chance."""
     return math.pow(len(own) / max(len(own) + len(other), 1), count) < 0.07

@@ -1,4 +1,4 @@
-"""The time that a snapshot adds to a process's account."""
+"""Sampled time by call stack."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mltop.model.process import Process
 from mltop.model.profile import PHASES, Op, StackFrame, TimedStack
 
-_MOST_PLACES, _MOST_OPS = 4000, 100
+_MOST_STACKS, _MOST_OPS = 4000, 100
 
 
 class CallStack(NamedTuple):
@@ -17,12 +17,13 @@ class CallStack(NamedTuple):
 
     @property
     def site(self) -> str | None:
+        """The innermost line of the user's own code."""
         own = next((frame for frame in reversed(self.frames) if not frame.library), None)
         return f"{own.file}:{own.line}" if own else None
 
 
 def time_spent(process: Process, interval_s: float) -> list[tuple[CallStack, float]]:
-    """In seconds, with nothing counted twice. Without a timeline, the trailing window stands for the interval."""
+    """Return the seconds that this snapshot adds to each stack. Without a timeline, the window's shares are used."""
     if (profile := process.profile) is None:
         return []
     seconds: defaultdict[tuple[str, str, tuple[int, ...]], float] = defaultdict(float)
@@ -42,7 +43,7 @@ def time_spent(process: Process, interval_s: float) -> list[tuple[CallStack, flo
                 seconds[phase, "(other stacks)", ()] += interval_s * pct / 100
     frame = profile.frames.__getitem__
     sampled = [(CallStack(phase, op, tuple(map(frame, frames))), time) for (phase, op, frames), time in seconds.items()]
-    return [(place, time) for place, time in (*sampled, *summarized) if time]
+    return [(stack, time) for stack, time in (*sampled, *summarized) if time]
 
 
 def ops_between(timeline: Iterable[TimedStack], start_s: float, end_s: float) -> dict[tuple[str, str], float]:
@@ -54,21 +55,21 @@ def ops_between(timeline: Iterable[TimedStack], start_s: float, end_s: float) ->
     return seconds
 
 
-def coarsened(places: Counter[Any]) -> Counter[Any]:
-    """Return the seconds by CallStack in bounded room: of too many stacks, the small ones keep only their phase."""
-    if len(places) <= 2 * _MOST_PLACES:
-        return places
-    kept: Counter[Any] = Counter(dict(places.most_common(_MOST_PLACES)))
-    for place, seconds in places.most_common()[_MOST_PLACES:]:
-        kept[CallStack(place.phase if place.phase in PHASES else "other", "(other stacks)", ())] += seconds
+def coarsened(stack_seconds: Counter[Any]) -> Counter[Any]:
+    """Return the seconds by CallStack, with the smallest stacks merged by phase once there are too many."""
+    if len(stack_seconds) <= 2 * _MOST_STACKS:
+        return stack_seconds
+    kept: Counter[Any] = Counter(dict(stack_seconds.most_common(_MOST_STACKS)))
+    for stack, seconds in stack_seconds.most_common()[_MOST_STACKS:]:
+        kept[CallStack(stack.phase if stack.phase in PHASES else "other", "(other stacks)", ())] += seconds
     return kept
 
 
-def largest_ops(places: Counter[Any], codes: Mapping[str, str]) -> tuple[Op, ...]:
+def largest_ops(stack_seconds: Counter[Any], codes: Mapping[str, str]) -> tuple[Op, ...]:
     """Return the largest ops in the seconds by CallStack. `codes` has the text of each site."""
     seconds: Counter[tuple[str, str, str | None]] = Counter()
-    for place, time in places.items():
-        seconds[place.phase, place.op, place.site] += time
+    for stack, time in stack_seconds.items():
+        seconds[stack.phase, stack.op, stack.site] += time
     whole_s = seconds.total()
     return tuple(
         Op(name=op, phase=phase, pct=pct, site=site, code=codes.get(site or ""), source="run")

@@ -24,7 +24,7 @@ def mean_step_s(bucket: Bucket) -> float | None:
 
 
 def is_paused(process: Process) -> bool:
-    """Return whether it shows no steps, so that it lacks an estimate for good reason."""
+    """Return whether the process takes no steps now, which explains a missing step time."""
     profile = process.profile
     return profile is None or profile.unchanged_s >= STANDING_S or share(profile, "idle", *PAUSES) >= 50
 
@@ -37,7 +37,7 @@ class _Interval:
 
 
 class StepCounter:
-    """An estimate is the median of a trailing window, so it shows a change of speed late. This dates it back."""
+    """Counts steps into buckets. It backdates a change of speed, which the estimate, a trailing median, shows late."""
 
     def __init__(self) -> None:
         self._intervals: deque[_Interval] = deque(maxlen=_MOST_INTERVALS)  # the newest first

@@ -1,4 +1,4 @@
-"""What could not be looked for in a run."""
+"""The kinds of finding that could not be checked in a run."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -17,7 +17,7 @@ _NOTABLE_SHARE, _WARM_UP_S = 0.25, 6
 
 
 class UncheckedKinds:
-    """Counts by the host's number and the kind. A hang that may have begun just before the end always counts."""
+    """Counts the rounds in which each host could not check each kind. A possible hang at the end always counts."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[int, str]] = Counter()
@@ -30,10 +30,10 @@ class UncheckedKinds:
     def add(self, snapshots: Round) -> None:
         for number, snapshot in enumerate(snapshots):
             if snapshot.reached:
-                self._follow_standstill(number, snapshot)
+                self._track_possible_hang(number, snapshot)
         # Once the job has ended, nothing can be checked.
-        silent = not any(each.reached for each in snapshots)
-        running = any(map(_running_pids, snapshots)) or (silent and self._count > 0)
+        none_reached = not any(each.reached for each in snapshots)
+        running = any(map(running_pids, snapshots)) or (none_reached and self._count > 0)
         if running and self._watched_s < _WARM_UP_S:
             self._counts.clear()
             self._count, self._watched_s = 0, self._watched_s + interval_of(snapshots)
@@ -47,17 +47,17 @@ class UncheckedKinds:
     def result(self, last: Round, found: Collection[str]) -> tuple[Unchecked, ...]:
         """Return one entry for each kind, except those that were `found`."""
         least = max(_NOTABLE_SHARE * self._count, 1)
-        at_end = {number: gap for number, (_, gap) in self._may_hang.items()} | self._hung_at_exit
+        at_end = {number: unchecked for number, (_, unchecked) in self._may_hang.items()} | self._hung_at_exit
 
-        def of(number: int, snapshot: Snapshot) -> Snapshot:
-            gaps = {kind: self._reasons[number, kind] for kind in KINDS if self._counts[number, kind] >= least}
-            gaps |= {"stalled": at_end[number]} if number in at_end else {}
-            return replace(snapshot, unchecked=tuple(gaps[kind] for kind in KINDS if kind in gaps.keys() - found))
+        def with_unchecked(number: int, snapshot: Snapshot) -> Snapshot:
+            by_kind = {kind: self._reasons[number, kind] for kind in KINDS if self._counts[number, kind] >= least}
+            by_kind |= {"stalled": at_end[number]} if number in at_end else {}
+            return replace(snapshot, unchecked=tuple(by_kind[kind] for kind in KINDS if kind in by_kind.keys() - found))
 
-        return gather_unchecked(tuple(of(number, each) for number, each in enumerate(last)))
+        return gather_unchecked(tuple(with_unchecked(number, each) for number, each in enumerate(last)))
 
-    def _follow_standstill(self, number: int, snapshot: Snapshot) -> None:
-        running = _running_pids(snapshot)
+    def _track_possible_hang(self, number: int, snapshot: Snapshot) -> None:
+        running = running_pids(snapshot)
         if (before := self._may_hang.pop(number, None)) and not before[0] <= running:
             self._hung_at_exit[number] = before[1]
         since_s = self._since_gap_s.get(number, float("inf"))
@@ -67,9 +67,11 @@ class UncheckedKinds:
             for each in snapshot.processes
             if each.halted or since_s < _WARM_UP_S or (each.profile and each.profile.unchanged_s >= SHORTEST_S)
         }
-        if standing & running and (gap := next((each for each in snapshot.unchecked if each.kind == "stalled"), None)):
-            self._may_hang[number] = standing & running, gap
+        if standing & running and (
+            unchecked := next((each for each in snapshot.unchecked if each.kind == "stalled"), None)
+        ):
+            self._may_hang[number] = standing & running, unchecked
 
 
-def _running_pids(snapshot: Snapshot) -> set[int]:
+def running_pids(snapshot: Snapshot) -> set[int]:
     return {each.pid for each in snapshot.processes if each.state != EXITED and each.role != "launcher"}
