@@ -1,22 +1,21 @@
-"""The app: it takes in snapshots, and holds what all screens share."""
+"""The app: it takes in rounds and keys, and holds what all screens share."""
 
 import os
-from typing import ClassVar
+from typing import cast
 
 from textual import events
 from textual.app import App
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.message import Message
 
 from mltop.feeds.feed import Feed
 from mltop.tui.captures import Captures
-from mltop.tui.cluster.playback import ClusterPlayback
 from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.context import Context
 from mltop.tui.inbox import Inbox
 from mltop.tui.playback import Playback
 from mltop.tui.screens.base import BaseScreen
-from mltop.tui.screens.capture import CaptureScreen, show_capture
+from mltop.tui.screens.capture import show_capture
 from mltop.tui.screens.findings import FindingsScreen
 from mltop.tui.screens.help import HelpScreen
 from mltop.tui.screens.overview import OverviewScreen
@@ -40,13 +39,13 @@ class MltopApp(App[None]):
     CSS_PATH = "mltop.tcss"
     ENABLE_COMMAND_PALETTE = False
     ALLOW_SELECT = False
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("ctrl+c,f10", "quit", priority=True),
-        Binding("q", "quit"),
+        ("q", "quit"),
         Binding("ctrl+z", "suspend_process", priority=True),
-        Binding("question_mark,h,f1", "help"),
-        Binding("F", "findings"),
-        Binding("C", "latest_capture"),
+        ("question_mark,h,f1", "help"),
+        ("F", "findings"),
+        ("C", "latest_capture"),
     ]
 
     def __init__(self, feed: Feed, inbox: Inbox, settings: Settings, playback: Playback | None = None) -> None:
@@ -54,14 +53,18 @@ class MltopApp(App[None]):
         self._inbox = inbox
         self._playbacks: set[Playback] = set()
         colours = None if os.environ.get("NO_COLOR") else self.console.color_system
-        playback = playback or (ClusterPlayback() if settings.remote else Playback())
+        playback = playback or Playback()
         self._shared = Context(feed, settings, playback, Palette(colours, ascii_only=settings.ascii_only), Captures())
+
+    @property
+    def top_screen(self) -> BaseScreen:
+        return cast(BaseScreen, self.screen)
 
     def get_default_screen(self) -> BaseScreen:
         return ClusterScreen(self._shared) if self._shared.settings.remote else OverviewScreen(self._shared)
 
     def attached_context(self) -> Context:
-        """That of the host which `--pid` is about."""
+        """Return the context of the host that `--pid` refers to."""
         return self._shared
 
     def on_mount(self) -> None:
@@ -75,19 +78,22 @@ class MltopApp(App[None]):
 
     async def on_event(self, event: events.Event) -> None:
         # Textual would queue keys at the screen first, so that in a burst such as `/q` the `q` overtakes the `/`.
-        if not (isinstance(event, events.Key) and isinstance(screen := self.screen, BaseScreen)):
+        if not isinstance(event, events.Key):
             await super().on_event(event)
             return
         self._inbox.yield_to_key()
+        screen = self.top_screen
         bound = screen.active_bindings.get(event.key)
         taken = not (bound and bound.binding.priority) and screen.take_key(event)
         if bound and not taken:
             await self.run_action(bound.binding.action, bound.node)
+        if (bound or taken) and screen is self.screen:  # a screen that opens or resumes draws itself
+            screen.redraw()
 
     def on_arrived(self) -> None:
         arrivals, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
-        views = (each for each in self.screen_stack if isinstance(each, BaseScreen))
-        before, self._playbacks = self._playbacks, {self._shared.playback, *(view.context.playback for view in views)}
+        shown = (cast(BaseScreen, screen).context.playback for screen in self.screen_stack)
+        before, self._playbacks = self._playbacks, {self._shared.playback, *shown}
         for playback in before - self._playbacks:
             playback.forget()
         for playback in self._playbacks:
@@ -96,29 +102,19 @@ class MltopApp(App[None]):
                 playback.end()
         if self._inbox.failure:
             self.exit()
-        if isinstance(self.screen, BaseScreen):
-            self.show_arrivals(self.screen)
+        self.show_arrivals()
 
-    def show_arrivals(self, view: BaseScreen) -> None:
-        view.redraw()
+    def show_arrivals(self) -> None:
+        self.top_screen.redraw()
 
     def on_quit(self, message: Quit) -> None:
         self.exit(return_code=message.status)
 
     def action_findings(self) -> None:
-        if isinstance(self.screen, FindingsScreen):
-            self.pop_screen()
-        elif isinstance(self.screen, BaseScreen):
-            self.screen.open(FindingsScreen(self.screen))
+        self.top_screen.open(FindingsScreen(self.top_screen))
 
     def action_latest_capture(self) -> None:
-        if isinstance(self.screen, CaptureScreen):
-            self.pop_screen()
-        elif isinstance(self.screen, BaseScreen):
-            show_capture(self.screen)
+        show_capture(self.top_screen)
 
     def action_help(self) -> None:
-        if isinstance(self.screen, HelpScreen):
-            self.pop_screen()
-        elif isinstance(self.screen, BaseScreen):
-            self.screen.open(HelpScreen(self.screen.context))
+        self.top_screen.open(HelpScreen(self.top_screen.context))

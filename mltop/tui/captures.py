@@ -1,8 +1,6 @@
-"""The capture of ops that is running, and the latest ones. They outlast the screen that asked."""
+"""The capture of ops that is running, and the latest outcomes. They outlast the screen that started them."""
 
-import threading
-from collections.abc import Callable
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import NamedTuple
 
 from mltop.feeds.feed import Commands, FeedError
@@ -24,26 +22,18 @@ class Captures:
     def __init__(self) -> None:
         self.running: CaptureRequest | None = None
         self.result: tuple[CaptureRequest, Capture] | None = None
-        self.failure: tuple[CaptureRequest, str] | None = None  # since that result
+        self.failure: tuple[CaptureRequest, str] | None = None  # only if it came after `result`
 
-    def start(
-        self, commands: Commands, host: str | None, process: ProcessKey, deliver: Callable[[Capture | str], object]
-    ) -> None:
-        """`deliver` is called on another thread, with what `finish` takes."""
-        self.running = CaptureRequest(host, process, datetime.now(timezone.utc))
-        threading.Thread(target=lambda: deliver(_attempt(commands, process)), name="capture", daemon=True).start()
-
-    def finish(self, outcome: Capture | str) -> CaptureRequest:
-        assert self.running
-        request, self.running = self.running, None
+    def finish(self, request: CaptureRequest, outcome: Capture | str) -> None:
+        self.running = None
         if isinstance(outcome, str):
             self.failure = request, outcome
         else:
             self.result, self.failure = (request, outcome), None
-        return request
 
 
-def _attempt(commands: Commands, process: ProcessKey) -> Capture | str:
+def capture_ops(commands: Commands, process: ProcessKey) -> Capture | str:
+    """Return a capture, or the reason why it failed. Blocks."""
     try:
         capture = commands.capture_ops(process)
     except FeedError as error:

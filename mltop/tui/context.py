@@ -1,13 +1,25 @@
-"""What a screen is handed."""
+"""The state that a screen is handed."""
 
 from typing import NamedTuple
 
 from mltop.feeds.feed import Commands, Feed
+from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.tui.captures import Captures
 from mltop.tui.playback import Playback
 from mltop.tui.replay.playback import Replay
 from mltop.tui.settings import Settings
 from mltop.views.palette import Palette
+
+# The reasons why a key is refused.
+_REFUSED_IN_REPLAY = {
+    **dict.fromkeys(("k", "n", "c", "e"), NOT_LIVE),
+    "w": "A replay shows the shares over the window that they were recorded with.",
+}
+_REFUSED_IF_READONLY = {
+    "k": "mltop was started with --readonly, and sends no signals.",
+    "n": "mltop was started with --readonly, and a native capture stops the job.",
+    "c": "mltop was started with --readonly, and a capture slows the job.",
+}
 
 
 class Context(NamedTuple):
@@ -16,7 +28,7 @@ class Context(NamedTuple):
     playback: Playback
     palette: Palette
     captures: Captures
-    host: str | None = None  # one of a cluster's
+    host: str | None = None  # the remote host that the user has opened
 
     @property
     def commands(self) -> Commands:
@@ -28,3 +40,9 @@ class Context(NamedTuple):
     @property
     def replay(self) -> Replay | None:
         return self.playback if isinstance(self.playback, Replay) else None
+
+    def refusal(self, key: str) -> str | None:
+        """Return the reason why a replay or --readonly rules out this key, if it does."""
+        if self.replay:
+            return _REFUSED_IN_REPLAY.get(key)
+        return _REFUSED_IF_READONLY.get(key) if self.settings.readonly else None

@@ -20,10 +20,9 @@ from mltop.model.snapshot import Remote, Snapshot
 from mltop.outputs.text.cluster import draw_cluster_once
 from mltop.recording.checks import check_snapshot
 from mltop.tui.captures import Captures
-from mltop.tui.cluster.playback import ClusterPlayback
 from mltop.tui.cluster.screen import ClusterScreen
 from mltop.tui.context import Context
-from mltop.tui.playback import Arrival
+from mltop.tui.playback import Arrival, Playback
 from mltop.tui.settings import Settings
 from mltop.views.cluster.heat_cells import GPU_METRICS, RANK_METRICS
 from mltop.views.cluster.summary import summarize_cluster
@@ -284,7 +283,7 @@ def test_no_panel_fails_on_values_that_mltop_never_writes(seed):
         text = json.dumps(mutate(json.loads(encode(summarize(each))), rng.choice([0.02, 0.1, 0.3]), rng))
         check_snapshot(snapshot := msgspec.json.decode(text, type=Snapshot))
         snapshots.append(replace(snapshot, host=replace(snapshot.host, name=each.host.name), remote=each.remote))
-    playback = ClusterPlayback()
+    playback = Playback()
     playback.receive([Arrival(tuple(snapshots), summarize_cluster(tuple(snapshots)))])
     screen = ClusterScreen(Context(ScriptedCluster(), Settings(remote=True), playback, Palette("256"), Captures()))
     for panel in (None, *screen.panels):

@@ -91,7 +91,7 @@ async def test_the_arrows_reach_every_line_in_a_small_terminal_and_a_gap_is_said
         await user.press("F")
         seen = user.text
         for _ in range(16):
-            user.app.screen.action_move(1)
+            await user.press("down")
             seen += user.text
     assert all(text in seen for text in ("Advice on straggler", "Advice on link_down", "stalled: No", "tcp: It broke"))
     assert "stacks: Use" not in seen

@@ -1,6 +1,7 @@
 import json
 import re
 import signal
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -221,3 +222,20 @@ async def test_an_export_that_cannot_be_written_says_why(tmp_path, monkeypatch):
         tmp_path.rmdir()
         await user.press("x")
         assert "Cannot write a trace in this folder: No such file" in user.text
+
+
+async def test_an_environment_that_arrives_after_its_screen_has_closed_is_dropped():
+    closed, readers = threading.Event(), []
+
+    def read_environment(process):
+        readers.append(threading.current_thread())
+        closed.wait(30)
+        return {"LATE": "1"}
+
+    async with using() as user:
+        user.feed.read_environment = read_environment
+        await user.see("reading…", "enter", "e")
+        await user.see("Operations", "escape")
+        closed.set()
+        readers[0].join(30)
+        await user.see("2 Processes", "escape")

@@ -1,26 +1,17 @@
-"""How the cluster screen's height is shared."""
+"""Divides the cluster screen's height."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from mltop.tui.screens.overview_layout import SMALLEST_GRAPHS, TABLE_FRAME, TALLEST_GRAPHS, FindingLines
 
 _ROOM_FOR_MAP, _ROOM_FOR_GROUPS, _ROOM_FOR_TRAFFIC = 8, 13, 38
 
 
-class Heights(NamedTuple):
-    """Top to bottom. A height of 1 or 2 is text without a box, and 0 is left out."""
+def share_height(height: int, map_lines: Callable[[int], int], rows: Sequence[int], wanted: FindingLines) -> list[int]:
+    """Return the heights of the graphs, map, hosts, groups, traffic and findings. 1 or 2 is text without a box.
 
-    graphs: int
-    heat_map: int
-    hosts: int
-    groups: int
-    traffic: int
-    findings: int
-
-
-def share_height(height: int, map_lines: Callable[[int], int], rows: Sequence[int], wanted: FindingLines) -> Heights:
-    """`map_lines` is told the most that the map may have. `rows` are those of hosts, groups and traffic."""
+    `map_lines` gives the map's height within a limit. `rows` counts the rows of hosts, groups and traffic.
+    """
     findings = min(max(wanted.headline, 1), 1 + (height >= 20)) * (height > 4)
     traffic = int(height > _ROOM_FOR_GROUPS)
     room = height - findings - traffic
@@ -35,15 +26,14 @@ def share_height(height: int, map_lines: Callable[[int], int], rows: Sequence[in
     else:
         hosts, groups = _fairly(tables[:2], room)
         spare = room - hosts - groups
-    boxed = (wanted.full + 2, wanted.brief + 2) if wanted.brief else ()
-    if more := next((each - findings for each in boxed if each - findings <= spare), 0):
-        findings, spare = findings + more, spare - more
+    more = wanted.extra_height(findings, spare)
+    findings, spare = findings + more, spare - more
     graphs = min(spare, TALLEST_GRAPHS) if spare >= SMALLEST_GRAPHS and heat_map else 0
-    return Heights(graphs, heat_map, hosts + spare - graphs, groups, traffic, findings)
+    return [graphs, heat_map, hosts + spare - graphs, groups, traffic, findings]
 
 
 def _fairly(wanted: Sequence[int], room: int) -> list[int]:
-    """Equal shares, and what one does not need goes to the others."""
+    """Divide the room equally, and give what one panel does not need to the others."""
     given = [0] * len(wanted)
     for done, at in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         given[at] = min(wanted[at], room // (len(wanted) - done))

@@ -1,12 +1,9 @@
-"""Asks for a time, and goes there."""
-
-from collections.abc import Callable
-from datetime import datetime
+"""The dialog that asks for a time, and seeks to it."""
 
 from textual import events
 
 from mltop.feeds.replay.player import Player
-from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.base import BaseScreen, edit_text
 from mltop.tui.screens.dialog import dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
 from mltop.views.lines import Line, wrap
@@ -16,9 +13,9 @@ _LONGEST = 35
 
 
 class GoToScreen(BaseScreen):
-    def __init__(self, below: BaseScreen, player: Player, read_time: Callable[[str], datetime]) -> None:
+    def __init__(self, below: BaseScreen, player: Player) -> None:
         super().__init__(below.context)
-        self._below, self._player, self._read_time = below, player, read_time
+        self._below, self._player = below, player
         self._text, self._refused = "", False
 
     def paint(self, width: int, height: int) -> Sheet:
@@ -34,23 +31,21 @@ class GoToScreen(BaseScreen):
         elif event.key == "enter":
             self._go()
         else:
-            edits = {"backspace": self._text[:-1], "ctrl+u": ""}
-            self._edit(edits.get(event.key, self._text + (event.character or "") * event.is_printable))
+            self._edit(edit_text(self._text, event))
         return True
 
     def on_paste(self, event: events.Paste) -> None:
         self._edit(self._text + event.text.strip())
+        self.redraw()
 
     def _edit(self, text: str) -> None:
         self._text, self._refused = text[:_LONGEST], False
-        self.redraw()
 
     def _go(self) -> None:
         try:
-            time = self._read_time(self._text)
+            time = self.context.settings.read_time(self._text)
         except ValueError:
             self._refused = True
-            self.redraw()
             return
         self.app.pop_screen()
         self._player.seek("time", time.timestamp())

@@ -1,23 +1,19 @@
-"""Which moment the screens show in a replay. The player decides, on the feed's thread."""
+"""The moment that the screens show in a replay. The player chooses it, on the feed's thread."""
 
 from collections import deque
 from collections.abc import Sequence
 
 from mltop.feeds.replay.player import Player
 from mltop.model.history import History
-from mltop.tui.cluster.playback import outage_of, with_findings_elsewhere
-from mltop.tui.playback import Arrival, Playback
+from mltop.tui.playback import Arrival, Playback, outage_of, with_findings_elsewhere
 from mltop.tui.replay.seek_bar import SeekBar
-from mltop.views.cluster.summary import ClusterSummary, summarize_cluster
+from mltop.views.cluster.summary import summarize_cluster
 from mltop.views.lines import Line, dim
 
 
 class Replay(Playback):
     def __init__(self, player: Player, host: str | None = None) -> None:
-        """Without a `host`, it is of all that were recorded."""
-        super().__init__()
-        self._host = host
-        self._summary: ClusterSummary | None = None
+        super().__init__(host)
         self.player, self.showing, self.seek_bar = player, player.showing, SeekBar()
         self.receive(())
 
@@ -26,9 +22,9 @@ class Replay(Playback):
         return self.player.paused
 
     @property
-    def keys(self) -> Sequence[tuple[str, str]]:
-        pace = [("space", "play"), ("←→", "step")] if self.paused else [("space", "pause"), ("- +", "speed")]
-        return [*pace, ("{ }", "jump"), ("j", "finding"), ("g", "time")]
+    def keys(self) -> dict[str, str]:
+        pace = {"space": "play", "←→": "step"} if self.paused else {"space": "pause", "- +": "speed"}
+        return pace | {"{ }": "jump", "j": "finding", "g": "time"}
 
     @property
     def status(self) -> Line:
@@ -41,10 +37,6 @@ class Replay(Playback):
             state = [("following", "good")] if showing.growing else dim("end")
         return [(" REPLAY ", "selected"), (" ", ""), *state]
 
-    @property
-    def summary(self) -> ClusterSummary | None:
-        return self._summary
-
     def receive(self, arrivals: Sequence[Arrival]) -> None:
         before = self.showing
         showing = self.showing = self.player.showing
@@ -54,11 +46,12 @@ class Replay(Playback):
             self.outage = outage_of(now)
         elif showing.snapshots[0].remote is None:
             self.history = showing.history
-        elif self._summary is None or showing.snapshots is not before.snapshots:
+        elif self.summary is None or showing.snapshots is not before.snapshots:
             # Reading every host's past would make a seek slow, so the history is what has been played.
-            self._summary = summarize_cluster(showing.snapshots)
+            summary = summarize_cluster(showing.snapshots)
+            self._summaries = deque([summary])
             self.history = self.history if showing.position == before.position + 1 else History()
-            self.history.add(self._summary.merged)
+            self.history.add(summary.merged)
         self.live = self.history
 
     def of_host(self, host: str) -> Playback:

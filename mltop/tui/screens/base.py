@@ -1,13 +1,12 @@
-"""What all screens share: the heading, the top finding, the line of keys, panel focus, scrolling, zoom and pause."""
+"""The base of all screens: the heading, the top finding, the line of keys, panel focus, scrolling, zoom and pause."""
 
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import ClassVar, cast
+from typing import ClassVar, TypeVar, cast
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.geometry import Region
 from textual.screen import Screen
 
@@ -24,75 +23,84 @@ from mltop.tui.widgets.table import Pager
 from mltop.views.lines import Line, dim, join, join_fitting, spread, text_of, width_of
 from mltop.views.notices import find_notices
 
+T = TypeVar("T")
+
 _MESSAGE_S = 8
 _FAR = 10**6
-_TALL = 24  # from here on the top finding may take two lines
+_TALL = 24  # from this height on, the top finding may take two lines
 _NAME: Line = [(" mltop", "title")]
 
 
 class BaseScreen(Screen[None]):
-    """A subclass draws the whole screen from the snapshot shown, each time."""
+    """A screen that is drawn whole, from the snapshot shown, after each key and each round."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "move(-1)"),
-        Binding("down", "move(1)"),
-        Binding("pageup", "page(-1)"),
-        Binding("pagedown", "page(1)"),
-        Binding("home", f"move(-{_FAR})"),
-        Binding("end", f"move({_FAR})"),
-        Binding("tab", "next_panel(1)"),
-        Binding("shift+tab", "next_panel(-1)"),
-        *(Binding(str(number), f"zoom({number})") for number in range(1, 5)),
-        Binding("enter", "open"),
-        Binding("escape", "back"),
-        Binding("space", "pause"),
-        Binding("left", "step(-1)"),
-        Binding("right", "step(1)"),
-        Binding("x", "export"),
+    BINDINGS = [
+        ("up", "move(-1)"),
+        ("down", "move(1)"),
+        ("pageup", "page(-1)"),
+        ("pagedown", "page(1)"),
+        ("home", f"move(-{_FAR})"),
+        ("end", f"move({_FAR})"),
+        ("tab", "next_panel(1)"),
+        ("shift+tab", "next_panel(-1)"),
+        *((str(number), f"zoom({number})") for number in range(1, 5)),
+        ("enter", "open"),
+        ("escape", "back"),
+        ("space", "pause"),
+        ("left", "step(-1)"),
+        ("right", "step(1)"),
+        ("x", "export"),
     ]
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = ()
+    KEYS: ClassVar[dict[str, str]] = {}  # the footer's keys, and what each does
+    BREADCRUMB = ""  # the screen's name in the heading
     BLANK = True  # the canvas covers it, and Textual would keep the drawn background of a thousand closed screens
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self.context = context
         self.panels: Sequence[Pager] = ()  # in the order of their zoom keys
+        self.joined: Sequence[Pager] = ()  # an upper and a lower panel, between which the arrows move
         self.active: Pager | None = None
         self.zoomed: Pager | None = None
         self._canvas = Canvas(context.palette)
         self._message: Line = []
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
-        """Fills the region between the heading and the keys."""
+        """Fill the region between the heading and the keys."""
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
-        return [(snapshot.host.name, "bold")]
+        if not self.BREADCRUMB:
+            return [(snapshot.host.name, "bold")]
+        return [("› ", "dim"), (self.BREADCRUMB, "bold"), ("" if self.context.host else f"  {snapshot.host.name}", "")]
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
-        """The first is shown above the keys, and the others are counted. Empty where `draw` shows them."""
+        """Return the findings for the line above the keys, which shows the first and counts the others."""
         return snapshot.findings
 
     def is_live(self) -> bool:
-        """False while it shows an earlier measurement in place of the snapshot's own figures."""
+        """Return False while the screen shows an earlier measurement in place of the snapshot's own figures."""
         return True
 
     def border_of(self, panel: Pager, name: str) -> Border:
-        """With the panel's zoom key."""
+        """Return a panel's border, with its name and its zoom key."""
         return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
 
     def footer(self, width: int) -> Line:
-        keys = [("←→", "step"), ("space", "resume")] if self.context.playback.paused else []
-        keys = [*replay.keys] if (replay := self.context.replay) else keys
-        keys += [("esc", "unzoom")] if self.zoomed else []
-        keys += [(key, does) for key, does in self.KEYS if key not in dict(keys)]
+        keys = self.context.playback.keys | ({"esc": "unzoom"} if self.zoomed else {})
+        keys |= {key: does for key, does in self.KEYS.items() if key not in keys}
         always = join(key_hints([("?", "help"), ("q", "quit")]))
-        offered = key_hints([each for each in keys if self.offers(each[0])])
+        offered = key_hints((key, does) for key, does in keys.items() if self.offers(key))
         return self._message or join([join_fitting(offered, width - width_of(always) - 2), always])
 
     def offers(self, key: str) -> bool:
-        if self.context.replay:
-            return key not in ("k", "n", "c", "e", "w")
-        return not (key in ("k", "n", "c") and self.context.settings.readonly)
+        """Return True if the footer lists this key."""
+        return not self.context.refusal(key)
+
+    def allows(self, key: str) -> bool:
+        """Return True if this key may act. Otherwise, show the reason."""
+        if refusal := self.context.refusal(key):
+            self.warn(refusal)
+        return not refusal
 
     def paint(self, width: int, height: int) -> Sheet:
         sheet, snapshot, replay = Sheet(width, height), self.context.playback.snapshot, self.context.replay
@@ -119,12 +127,12 @@ class BaseScreen(Screen[None]):
     def redraw(self) -> None:
         self._canvas.show(self.paint(*self.app.size).lines)
 
-    def open(self, view: "BaseScreen") -> None:
-        self.app.push_screen(view)
-        view.paint(*self.app.size)  # the next key may come before it is mounted, and needs its rows
+    def open(self, screen: "BaseScreen") -> None:
+        self.app.push_screen(screen)
+        screen.paint(*self.app.size)  # the next key may come before it is mounted, and needs its rows
 
     def take_key(self, event: events.Key) -> bool:
-        """Sees each key before the bindings do. True keeps it from them."""
+        """Handle a key before the bindings do. Return True to keep it from them."""
         if self._message:
             self._message = []
             self.redraw()
@@ -147,9 +155,14 @@ class BaseScreen(Screen[None]):
     def warn(self, text: str) -> None:
         self.show_message(text, "warning")
 
+    def in_background(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
+        """Run `work` on a daemon thread, which cannot hold up the exit, and pass its result to `done` on the app's."""
+        app = self.app
+        threading.Thread(target=lambda: app.call_later(done, work()), name="command", daemon=True).start()
+
     def command(self, act: Callable[[Commands], None], done: Callable[[], None]) -> None:
-        """A refusal is shown. A remote host may take seconds to answer, and the keys do not wait for it."""
-        commands, app = self.context.commands, self.app
+        """Send a command, then call `done` or show the refusal. Keys do not wait for a remote host's answer."""
+        commands = self.context.commands
 
         def attempt() -> Callable[[], None]:
             try:
@@ -162,10 +175,14 @@ class BaseScreen(Screen[None]):
             attempt()()
         else:
             self.show_message(f"Asking {self.context.host}…")
-            threading.Thread(target=lambda: app.call_later(attempt()), name="command", daemon=True).start()
+            self.in_background(attempt, lambda outcome: outcome())
 
     def selection_moved(self) -> None:
-        self.redraw()
+        """React to a key, a click or the wheel having moved the active panel's selection."""
+
+    def enter_panel(self, panel: Pager) -> None:
+        """Make a joined panel active, after the arrows have run off the end of the other."""
+        self.active = panel
 
     def compose(self) -> ComposeResult:
         yield self._canvas
@@ -186,6 +203,7 @@ class BaseScreen(Screen[None]):
             if panel.click(event.screen_x, event.screen_y) and was_active:
                 self.action_open()
             self.selection_moved()
+            self.redraw()
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         self._wheel(event, -1)
@@ -194,9 +212,11 @@ class BaseScreen(Screen[None]):
         self._wheel(event, 1)
 
     def action_move(self, count: int) -> None:
-        if self.active:
-            self.active.move(count)
-            self.selection_moved()
+        if self.active and not self.active.move(count) and abs(count) == 1 and self.active in self.joined:
+            neighbour = self.joined[0 if count < 0 else 1]
+            if neighbour is not self.active and neighbour.region:
+                self.enter_panel(neighbour)
+        self.selection_moved()
 
     def action_page(self, count: int) -> None:
         self.action_move(count * max(self.active.region.height - 3, 1) if self.active else 0)
@@ -206,13 +226,11 @@ class BaseScreen(Screen[None]):
         if self.active in shown:
             self.active = shown[(shown.index(self.active) + count) % len(shown)]
             self.zoomed = self.zoomed and self.active
-            self.redraw()
 
     def action_zoom(self, number: int) -> None:
         if number <= len(self.panels):
             self.active = self.panels[number - 1]
             self.zoomed = None if self.zoomed is self.active else self.active
-            self.redraw()
 
     def action_open(self) -> None:
         pass
@@ -220,21 +238,18 @@ class BaseScreen(Screen[None]):
     def action_back(self) -> None:
         if self.zoomed:
             self.zoomed = None
-            self.redraw()
         elif len(self.app.screen_stack) > 1 and self.is_active:
             self.app.pop_screen()
 
     def action_pause(self) -> None:
         self.context.playback.toggle_pause()
-        self.redraw()
 
     def action_step(self, count: int) -> None:
         self.context.playback.step(count)
-        self.redraw()
 
     def action_export(self) -> None:
         try:
-            path = write_trace(self.context.playback.whole.snapshots)
+            path = write_trace(self.context.playback.full_history.snapshots)
         except OSError as error:
             self.warn(f"Cannot write a trace in this folder: {error.strerror}.")
         else:
@@ -245,6 +260,23 @@ class BaseScreen(Screen[None]):
         if self.active:
             self.active.move(count)
             self.selection_moved()
+            self.redraw()
 
     def _panel_at(self, event: events.MouseEvent) -> Pager | None:
         return next((panel for panel in self.panels if panel.region.contains(event.screen_x, event.screen_y)), None)
+
+
+class TextScreen(BaseScreen):
+    """A screen with one panel of text that scrolls."""
+
+    KEYS = {"esc": "back", "↑↓": "scroll"}
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.pager = self.active = Pager()
+
+
+def edit_text(text: str, event: events.Key) -> str:
+    """Return a line of input after one more key."""
+    typed = event.character if event.character and event.is_printable else ""
+    return {"backspace": text[:-1], "ctrl+u": ""}.get(event.key, text + typed)

@@ -1,24 +1,19 @@
 """The latest capture of ops, or the reason why there is none."""
 
-from collections.abc import Sequence
-from typing import ClassVar
-
 from textual.geometry import Region
 
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
-from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.base import BaseScreen, TextScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
-from mltop.tui.widgets.table import Pager
 from mltop.views.lines import Line, dim, hanging, wrap
 
 
-class CaptureScreen(BaseScreen):
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
+class CaptureScreen(TextScreen):
+    BINDINGS = [("C", "back")]
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._pager = self.active = Pager()
         self._drawn_for: object = None
         self._lines: list[Line] = []
 
@@ -35,10 +30,11 @@ class CaptureScreen(BaseScreen):
                 top_right=dim(f"captured at {request.time.astimezone():%H:%M:%S}"),
                 bottom=dim(f"For --html {where}: mltop capture --pid {request.process[0]}"),
             )
-        self._pager.show(sheet, region, border, self._lines)
+        self.pager.show(sheet, region, border, self._lines)
 
     def show_from_top(self) -> None:
-        self.action_move(-len(self._lines))
+        self.pager.move(-len(self._lines))
+        self.redraw()
 
     def _describe(self, width: int) -> list[Line]:
         from mltop.outputs.text.capture import draw_capture
@@ -56,9 +52,9 @@ class CaptureScreen(BaseScreen):
         return lines
 
 
-def show_capture(view: BaseScreen) -> None:
-    captures = view.context.captures
+def show_capture(screen: BaseScreen) -> None:
+    captures = screen.context.captures
     if captures.running or captures.result or captures.failure:
-        view.open(CaptureScreen(view.context))
+        screen.open(CaptureScreen(screen.context))
     else:
-        view.warn("There is no capture yet. On a live process's screen, c makes one.")
+        screen.warn("There is no capture yet. On a live process's screen, c makes one.")

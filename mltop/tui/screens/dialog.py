@@ -1,4 +1,4 @@
-"""A question that only `y` answers with yes."""
+"""Dialogs, which are drawn over the screen that opened them."""
 
 from collections.abc import Callable
 
@@ -13,6 +13,7 @@ _WIDTH = 60
 
 
 def dialog_room(width: int) -> int:
+    """Return the width of the text in a dialog, on a screen of this width."""
     return min(_WIDTH, width) - 4
 
 
@@ -27,6 +28,8 @@ def draw_dialog(
 
 
 class ConfirmScreen(BaseScreen):
+    """A question that only `y` answers with yes."""
+
     def __init__(self, below: BaseScreen, heading: str, about: str, question: str, act: Callable[[], None]) -> None:
         super().__init__(below.context)
         self._below = below

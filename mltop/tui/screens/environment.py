@@ -1,43 +1,27 @@
 """A process's environment, read on demand and never kept in a snapshot."""
 
-import threading
-from collections.abc import Sequence
-from typing import ClassVar
-
 from textual.geometry import Region
-from textual.message import Message
 
 from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
-from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.base import TextScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
-from mltop.tui.widgets.table import Pager
 from mltop.views.lines import Line, clipped, dim, head, tail, width_of, wrap
 
 _VALUE_LIMIT = 2000
 
 
-class Loaded(Message):
-    pass
-
-
-class EnvironmentScreen(BaseScreen):
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
-
+class EnvironmentScreen(TextScreen):
     def __init__(self, context: Context, process: Process) -> None:
         super().__init__(context)
         self._process = process
         self._found: dict[str, str] | str = "reading…"
-        self._pager = self.active = Pager()
 
     def on_mount(self) -> None:
         # The read blocks for as long as the process holds its memory lock, which a hung one can do for good.
-        threading.Thread(target=self._read, name="environment", daemon=True).start()
-
-    def on_loaded(self) -> None:
-        self.redraw()
+        self.in_background(self._read, lambda _: self.is_active and self.redraw())
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         width = max(inside(region).width, 2)
@@ -47,14 +31,13 @@ class EnvironmentScreen(BaseScreen):
             lines = [line for name, value in self._found.items() for line in _variable(name, value, width)]
         note = dim("As it was when the process started. Secrets are masked.")
         border = Border(title(f"Environment of PID {self._process.pid}"), bottom=note, focused=True)
-        self._pager.show(sheet, region, border, lines)
+        self.pager.show(sheet, region, border, lines)
 
     def _read(self) -> None:
         try:
             self._found = self.context.commands.read_environment(self._process.key) or "It is empty."
         except FeedError as error:
             self._found = str(error)
-        self.post_message(Loaded())
 
 
 def _variable(name: str, value: str, width: int) -> list[Line]:

@@ -1,7 +1,6 @@
-"""All findings, from whichever screen."""
+"""The screen of all findings, which `F` opens from any other."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from textual.geometry import Region
 
@@ -11,28 +10,26 @@ from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.widgets.sheet import Border, Sheet, title
-from mltop.views.lines import Line
 
 
 class FindingsScreen(BaseScreen):
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
-        ("esc", "back"),
-        ("↑↓", "select"),
-        ("enter", "evidence"),
-        ("space", "pause"),
-    ]
+    BINDINGS = [("F", "back")]
+    BREADCRUMB = "Findings"
+    KEYS = {
+        "esc": "back",
+        "↑↓": "select",
+        "enter": "evidence",
+        "space": "pause",
+    }
 
     def __init__(self, below: BaseScreen) -> None:
-        """It opens on the finding that the screen below shows."""
+        """Open on the finding that the screen below shows."""
         super().__init__(below.context)
         self._list = self.active = FindingList()
         self.panels = (self._list,)
         if snapshot := self.context.playback.snapshot:
             self._list.update(self.context.playback.history, follow=False)
             self._list.select(next(iter(below.headline_findings(snapshot)), None))
-
-    def heading(self, snapshot: Snapshot, width: int) -> Line:
-        return [("› ", "dim"), ("Findings", "bold"), ("  ", ""), ("" if self.context.host else snapshot.host.name, "")]
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
         return ()
@@ -46,4 +43,4 @@ class FindingsScreen(BaseScreen):
             open_evidence(self, self._list.selected)
 
     def action_zoom(self, number: int) -> None:
-        pass
+        """Do nothing: its one panel already fills the screen."""

@@ -1,11 +1,9 @@
-"""One GPU: its history, its figures, its health, what bounds it, and who uses it."""
+"""One GPU: its history, its figures, its health, what bounds it, and the processes that use it."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable
 
 from msgspec.structs import replace
-from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.model.gpu import Gpu
@@ -32,19 +30,19 @@ _DETAIL_HEIGHT = 21
 
 
 class GpuScreen(ProcessActions):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left_square_bracket", "neighbour(-1)"),
-        Binding("right_square_bracket", "neighbour(1)"),
+    BINDINGS = [
+        ("left_square_bracket", "neighbour(-1)"),
+        ("right_square_bracket", "neighbour(1)"),
     ]
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
-        ("esc", "back"),
-        ("[ ]", "GPU"),
-        ("enter", "attach"),
-        ("tab", "panel"),
-        ("1-4", "zoom"),
-        ("space", "pause"),
-        ("k", "signal"),
-    ]
+    KEYS = {
+        "esc": "back",
+        "[ ]": "GPU",
+        "enter": "attach",
+        "tab": "panel",
+        "1-4": "zoom",
+        "space": "pause",
+        "k": "signal",
+    }
 
     def __init__(self, context: Context, key: str) -> None:
         super().__init__(context)
@@ -99,13 +97,12 @@ class GpuScreen(ProcessActions):
         snapshot = self.context.playback.snapshot
         if keys := [gpu.key for gpu in snapshot.gpus] if snapshot else []:
             self._key = keys[((keys.index(self._key) if self._key in keys else 0) + count) % len(keys)]
-            self.redraw()
 
     def _find(self, snapshot: Snapshot) -> Gpu | None:
         return next((gpu for gpu in snapshot.gpus if gpu.key == self._key), None)
 
     def _arrange(self, region: Region, gpu: Gpu, process_count: int) -> tuple[list[Region], list[Region]]:
-        """The rows of graphs, and each panel's region."""
+        """Return the regions of the rows of graphs, and of the panels."""
         if self.zoomed:
             return [], [region if panel is self.zoomed else Region() for panel in self.panels]
         processes = min(max(process_count, 1) + 3, max(region.height // 4, 4))

@@ -1,16 +1,14 @@
 """The keys, and what each figure means."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from textual.geometry import Region
 
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Snapshot
-from mltop.tui.context import Context
-from mltop.tui.screens.base import BaseScreen
+from mltop.tui.screens.base import TextScreen
 from mltop.tui.widgets.sheet import Border, Sheet, inside, title
-from mltop.tui.widgets.table import Pager
 from mltop.views.bars import phase_bar, phase_name
 from mltop.views.cluster.groups import GROUP_COLUMNS
 from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, SILENT
@@ -100,12 +98,8 @@ _HOST_TIME = (
 _TERM_WIDTH = 17
 
 
-class HelpScreen(BaseScreen):
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [("esc", "back"), ("↑↓", "scroll")]
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._pager = self.active = Pager()
+class HelpScreen(TextScreen):
+    BINDINGS = [("question_mark,h,f1", "back")]
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         width = inside(region).width
@@ -145,4 +139,4 @@ class HelpScreen(BaseScreen):
             *section("Network", explained([*link_columns(), *JOB_COLUMNS])),
             *wrap("A dash is a figure that is unknown. It never means zero.", width),
         ]
-        self._pager.show(sheet, region, Border(title("Help"), focused=True), lines)
+        self.pager.show(sheet, region, Border(title("Help"), focused=True), lines)

@@ -1,7 +1,6 @@
-"""The network: every link, each job's traffic, and all about the selected ones."""
+"""The network: every link, each job's traffic, and the details of the selected link and job."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar
 
 from textual.geometry import Region
 
@@ -18,7 +17,7 @@ from mltop.tui.widgets.sheet import Sheet, inside, side_by_side, stacked
 from mltop.tui.widgets.table import Pager, Table
 from mltop.views.job_facts import job_lines
 from mltop.views.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
-from mltop.views.lines import Line, dim, wrap
+from mltop.views.lines import dim, wrap
 from mltop.views.link_facts import link_lines
 from mltop.views.link_table import link_columns, link_figure, network_summary
 from mltop.views.link_tree import LinkRow, link_rows
@@ -29,13 +28,14 @@ _BOTH_DETAILS_WIDTH = 120
 
 
 class NetworkScreen(ProcessActions):
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
-        ("esc", "back"),
-        ("tab", "panel"),
-        ("enter", "open"),
-        ("1-4", "zoom"),
-        ("space", "pause"),
-    ]
+    BREADCRUMB = "Network"
+    KEYS = {
+        "esc": "back",
+        "tab": "panel",
+        "enter": "open",
+        "1-4": "zoom",
+        "space": "pause",
+    }
 
     def __init__(
         self,
@@ -45,13 +45,14 @@ class NetworkScreen(ProcessActions):
         link: str | None = None,
         process: Process | None = None,
     ) -> None:
-        """It opens on the `link` or the `process`, or else on the link with the worst trouble."""
+        """Open on the `link` or the `process`, or else on the link with the worst trouble."""
         super().__init__(context)
         self._process_screen = process_screen  # handed in, because that screen opens this one
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._jobs: Table[JobRow] = Table(key=lambda row: row.key)
         self._about_link, self._about_job = Pager(), Pager()
         self.panels = self._links, self._jobs, self._about_link, self._about_job
+        self.joined = self._links, self._jobs
         self.active: Pager | None = self._links
         if snapshot := context.playback.snapshot:
             self._links.rows, self._jobs.rows = link_rows(snapshot.links), job_rows(snapshot)
@@ -59,9 +60,6 @@ class NetworkScreen(ProcessActions):
             for row in (row for row in self._jobs.rows if process and row.members[0].key == process.key):
                 self._jobs.select(row.key)
                 self.active = self._jobs
-
-    def heading(self, snapshot: Snapshot, width: int) -> Line:
-        return [("› ", "dim"), ("Network", "bold"), ("  ", ""), ("" if self.context.host else snapshot.host.name, "")]
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         links, jobs, history = link_rows(snapshot.links), job_rows(snapshot), self.context.playback.history
@@ -89,16 +87,11 @@ class NetworkScreen(ProcessActions):
 
     def chosen_process(self) -> Process | None:
         row = self._jobs.selected
-        return row.members[0] if row and not row.members[1:] and self._on_jobs else None
+        return row.members[0] if row and len(row.members) == 1 and self._on_jobs else None
 
-    def action_move(self, count: int) -> None:
-        """The arrows run on from one table into the other."""
-        if self.active and not self.active.move(count):
-            if self.active is self._links and count == 1 and self._jobs.region and self._jobs.rows:
-                self.active = self._jobs
-            elif self.active is self._jobs and count == -1 and self._links.region:
-                self.active = self._links
-        self.redraw()
+    def enter_panel(self, panel: Pager) -> None:
+        if panel is self._links or self._jobs.rows:
+            self.active = panel
 
     def action_open(self) -> None:
         if process := self.chosen_process():
@@ -116,7 +109,7 @@ class NetworkScreen(ProcessActions):
         return self.active in (self._jobs, self._about_job)
 
     def _arrange(self, region: Region, link_count: int, job_count: int) -> tuple[Region, list[Region]]:
-        """The graphs' region, and each panel's."""
+        """Return the graphs' region, and each panel's."""
         if self.zoomed:
             return Region(), [region if panel is self.zoomed else Region() for panel in self.panels]
         room = region.height - (_SMALLEST_DETAIL if region.height >= 16 else 0)
@@ -136,7 +129,7 @@ class NetworkScreen(ProcessActions):
 
 
 def _name(row: JobRow) -> str:
-    return f"{'Job of' if row.is_job and row.job.pids[1:] else 'PID'} {job_title(row)}"
+    return f"{'Job of' if row.is_job and len(row.job.pids) > 1 else 'PID'} {job_title(row)}"
 
 
 def _most_troubled(links: Sequence[Link]) -> str | None:

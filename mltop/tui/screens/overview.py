@@ -1,27 +1,22 @@
 """The first screen: GPUs, processes, network and findings."""
 
+import functools
 from collections.abc import Sequence
-from typing import ClassVar
 
-from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
-from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
 from mltop.tui.screens.dashboard import Dashboard
-from mltop.tui.screens.evidence import open_evidence
-from mltop.tui.screens.finding_list import FindingList
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
-from mltop.tui.screens.overview_layout import Heights, share_height
+from mltop.tui.screens.overview_layout import share_height
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.screens.process_list import ProcessList
-from mltop.tui.widgets.graph import draw_graphs
-from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
+from mltop.tui.widgets.sheet import Sheet, inside
 from mltop.tui.widgets.table import Pager, Table
 from mltop.views.gpu_table import GpuRow, gpu_columns, gpu_rows
 from mltop.views.heading import describe_gpus, describe_host
@@ -33,66 +28,52 @@ from mltop.views.outliers import odd_ranks
 
 
 class OverviewScreen(Dashboard, ProcessActions):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("u", "only_mine"),
-        Binding("t,f5", "tree"),
-        Binding("N", "network"),
-    ]
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
-        ("esc", "cluster"),
-        ("enter", "attach"),
+    BINDINGS = [
+        ("u", "only_mine"),
+        ("t,f5", "tree"),
         ("N", "network"),
-        ("/", "filter"),
-        ("k", "signal"),
-        ("space", "pause"),
-        ("1-4", "zoom"),
-        ("t", "tree"),
-        (", .", "sort"),
-        ("u", "mine"),
-        ("e", "environment"),
-        ("x", "export trace"),
     ]
+    KEYS = {
+        "esc": "cluster",
+        "enter": "attach",
+        "N": "network",
+        "/": "filter",
+        "k": "signal",
+        "space": "pause",
+        "1-4": "zoom",
+        "t": "tree",
+        ", .": "sort",
+        "u": "mine",
+        "e": "environment",
+        "x": "export trace",
+    }
 
     def __init__(self, context: Context, start_at: ProcessKey | None = None) -> None:
         self._processes = ProcessList()
         self._processes.start_at = start_at
         super().__init__(context, self._processes)
         self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
-        self.active: Pager | None = self._processes
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
-        self._findings = FindingList()
-        self.panels = self._gpus, self._processes, self._links, self._findings
+        self.panels = self._gpus, self._processes, self._links, self.findings
+        self.joined = self._gpus, self._processes
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         return join_fitting(describe_host(snapshot), width)
 
-    def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
-        return () if self.zoomed in (None, self._findings) else snapshot.findings
-
     def offers(self, key: str) -> bool:
         if key == "esc":
             return bool(self.zoomed or self.context.host)
-        return super().offers(key) and not (key in ("enter", "k") and self.active is self._findings)
+        return super().offers(key) and not (key in ("enter", "k") and self.active is self.findings)
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         gpus, rows = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot)
         links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
-        self._findings.update(self.context.playback.history, follow=self.active is self._findings)
-        wanted = self._findings.wanted(region.width)
-        if self.zoomed:
-            heights = Heights(0, *(region.height * (panel is self.zoomed) for panel in self.panels))
-        else:
-            heights = share_height(region.height, len(gpus), len(rows) or 4, len(links), wanted)
-            if heights[1 + self.panels.index(self.active or self._processes)] < 3:
-                self.active = self._processes
-        graphs, gpu_area, process_area, network_area, finding_area = stacked(region, heights)
-        draw_graphs(sheet, graphs, overview_graphs(snapshot), self.context.playback.history)
+        heights = functools.partial(share_height, region.height, len(gpus), len(rows) or 4, len(links))
+        gpu_area, process_area, network_area = self.draw_frame(sheet, region, overview_graphs(snapshot), heights)
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:
             self._processes.show_processes(sheet, process_area, snapshot, rows, focused=self.active is self._processes)
         self._draw_network(sheet, network_area, snapshot, links)
-        border = Border(title("Findings", 4), focused=self.active is self._findings)
-        self._findings.draw_fitting(sheet, finding_area, border, wanted, zoomed=bool(self.zoomed))
 
     def chosen_process(self) -> Process | None:
         row = self._processes.selected
@@ -102,15 +83,10 @@ class OverviewScreen(Dashboard, ProcessActions):
         if self.is_active:
             self.context.commands.focus(())
 
-    def action_move(self, count: int) -> None:
-        """The arrows run on from one table into the other."""
-        if self.active and not self.active.move(count):
-            if self.active is self._processes and count == -1 and self._gpus.region:
-                self.active = self._gpus
-                self._gpus.click(0, self._gpus.region.bottom - 2)
-            elif self.active is self._gpus and count == 1 and self._processes.region:
-                self.active = self._processes
-        self.redraw()
+    def enter_panel(self, panel: Pager) -> None:
+        self.active = panel
+        if panel is self._gpus:
+            panel.click(0, panel.region.bottom - 2)  # selects its last visible row
 
     def action_open(self) -> None:
         if self.active is self._gpus and (gpu := self._gpus.selected):
@@ -119,8 +95,8 @@ class OverviewScreen(Dashboard, ProcessActions):
             self.open(ProcessScreen(self.context, (odd_ranks(row.members) or row.members)[0]))
         elif self.active is self._links:
             self.action_network()
-        elif self.active is self._findings and self._findings.selected:
-            open_evidence(self, self._findings.selected)
+        else:
+            super().action_open()
 
     def action_network(self) -> None:
         row = self._links.selected if self.active is self._links else None
@@ -128,14 +104,12 @@ class OverviewScreen(Dashboard, ProcessActions):
 
     def action_only_mine(self) -> None:
         self._processes.toggle_only_mine()
-        self.redraw()
 
     def action_tree(self) -> None:
         self._processes.tree = not self._processes.tree
-        self.redraw()
 
     def _draw_gpus(self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[GpuRow]) -> None:
-        border = Border(title("GPUs", 1), focused=self.active is self._gpus)
+        border = self.border_of(self._gpus, "GPUs")
         if region.height == 1:
             about = join(describe_gpus(snapshot)) if rows else dim(explain_no_gpu(snapshot))
             sheet.write(region, [join([plain(" ") + border.title, about])])
@@ -147,16 +121,14 @@ class OverviewScreen(Dashboard, ProcessActions):
             self._gpus.draw(sheet, border._replace(top_right=about, bottom=dim(explain_no_activity(snapshot))))
 
     def _draw_network(self, sheet: Sheet, region: Region, snapshot: Snapshot, links: Sequence[LinkRow]) -> None:
-        heading, summary = title("Network", 3), network_summary(snapshot, region.width - 13)
+        border = self.border_of(self._links, "Network")
         if region.height == 1:
-            sheet.write(region, [join([plain(" ") + heading, summary])])
+            sheet.write(region, [join([plain(" ") + border.title, network_summary(snapshot, region.width - 13)])])
         elif region:
             rdma = snapshot.source("rdma")
             note = dim(rdma.detail or "") if rdma and self.zoomed else []
             self._links.update(links, region, link_columns(self.context.playback.history))
-            border = Border(
-                heading, network_summary(snapshot, region.width - 20), note, focused=self.active is self._links
-            )
+            border = border._replace(top_right=network_summary(snapshot, region.width - 20), bottom=note)
             if links:
                 self._links.draw(sheet, border)
             else:

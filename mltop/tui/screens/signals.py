@@ -9,6 +9,7 @@ from mltop.model.process import Process
 from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.dialog import ConfirmScreen, dialog_room, draw_dialog
 from mltop.tui.widgets.sheet import Sheet
+from mltop.tui.widgets.table import Table
 from mltop.views.lines import dim, fit, plain
 from mltop.views.process_rows import short_command
 
@@ -29,7 +30,8 @@ class SignalScreen(BaseScreen):
         super().__init__(below.context)
         self._below = below
         self._process = process
-        self._index = 0
+        self._menu = self.active = Table[signal.Signals](key=int)
+        self._menu.rows = list(_SIGNALS)
         self._target = f"PID {process.pid}" + (f" on {self.context.host}" if self.context.host else "")
         self._heading, self._about = f"Signal PID {process.pid}", f"{process.user}: {short_command(process)[:200]}"
         self._choices = Region()
@@ -37,15 +39,15 @@ class SignalScreen(BaseScreen):
 
     @property
     def _signal(self) -> signal.Signals:
-        return list(_SIGNALS)[self._index]
+        return self._menu.selected or signal.SIGTERM
 
     def paint(self, width: int, height: int) -> Sheet:
-        sheet = self._below.paint(width, height)
+        sheet, index = self._below.paint(width, height), self._menu.rows.index(self._signal)
         choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
-        choices[self._index] = [(text, "selected") for text, _ in fit(choices[self._index], dialog_room(width))]
-        self._first = max(self._index - (height - 4), 0)
+        choices[index] = [(text, "selected") for text, _ in fit(choices[index], dialog_room(width))]
+        self._first = max(index - (height - 4), 0)
         lines, keys = [dim(self._about), *choices[self._first :]], {"enter": "choose", "esc": "cancel"}
-        region = draw_dialog(sheet, self._heading, lines, keys, self._index - self._first + 1)
+        region = draw_dialog(sheet, self._heading, lines, keys, index - self._first + 1)
         self._choices = region.shrink((2, 1, 1, 1))
         return sheet
 
@@ -54,18 +56,8 @@ class SignalScreen(BaseScreen):
 
     def on_click(self, event: events.Click) -> None:
         if self._choices.contains(event.screen_x, event.screen_y):
-            self._index = self._first + event.screen_y - self._choices.y
+            self._menu.select(self._menu.rows[self._first + event.screen_y - self._choices.y])
             self.action_open()
-
-    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
-        self.action_move(-1)
-
-    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
-        self.action_move(1)
-
-    def action_move(self, count: int) -> None:
-        self._index = max(min(self._index + count, len(_SIGNALS) - 1), 0)
-        self.redraw()
 
     def action_open(self) -> None:
         self.app.pop_screen()

@@ -11,9 +11,9 @@ from mltop.views.lines import Line, clipped, fit, head, tail, width_of
 
 class Border(NamedTuple):
     title: Line
-    top_right: Line = []  # noqa: RUF012 (never changed)
-    bottom: Line = []  # noqa: RUF012
-    bottom_right: Line = []  # noqa: RUF012
+    top_right: Line = []
+    bottom: Line = []
+    bottom_right: Line = []
     focused: bool = False
 
 

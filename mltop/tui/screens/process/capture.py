@@ -1,7 +1,10 @@
 """The `c` key: asks before a capture of ops, and shows the result when it comes."""
 
+from datetime import datetime, timezone
+
 from mltop.model.capture import CAPTURE_DEFAULT_S, CAPTURE_WARNING, Capture
 from mltop.model.process import Process
+from mltop.tui.captures import CaptureRequest, capture_ops
 from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.capture import CaptureScreen
 from mltop.tui.screens.dialog import ConfirmScreen
@@ -10,9 +13,7 @@ from mltop.views.lines import Line
 
 def ask_to_capture(screen: BaseScreen, process: Process) -> None:
     snapshot = screen.context.playback.snapshot
-    if screen.context.settings.readonly:
-        screen.warn("mltop was started with --readonly, and a capture slows the job.")
-    elif snapshot and snapshot.simulated:
+    if snapshot and snapshot.simulated:
         screen.warn("This process is simulated, and has no profiler.")
     elif running := screen.context.captures.running:
         screen.warn(f"The capture of {running.name} is still running.")
@@ -31,18 +32,17 @@ def capture_badge(screen: BaseScreen, process: Process) -> Line:
 
 def _start(screen: BaseScreen, process: Process) -> None:
     app, context = screen.app, screen.context
+    request = context.captures.running = CaptureRequest(context.host, process.key, datetime.now(timezone.utc))
 
     def finish(outcome: Capture | str) -> None:
-        request, view = context.captures.finish(outcome), app.screen
-        if view is screen:
+        context.captures.finish(request, outcome)
+        if app.screen is screen:
             screen.open(CaptureScreen(context))
-        elif isinstance(view, CaptureScreen):
-            view.show_from_top()
-        elif isinstance(view, BaseScreen):
-            if isinstance(outcome, str):
-                view.warn(f"The capture of {request.name} has failed. C shows why.")
-            else:
-                view.show_message(f"The capture of {request.name} is ready. C shows it.")
+        elif isinstance(app.screen, CaptureScreen):
+            app.screen.show_from_top()
+        elif isinstance(outcome, str):
+            screen.warn(f"The capture of {request.name} has failed. C shows why.")
+        else:
+            screen.show_message(f"The capture of {request.name} is ready. C shows it.")
 
-    context.captures.start(context.commands, context.host, process.key, lambda each: app.call_later(finish, each))
-    screen.redraw()
+    screen.in_background(lambda: capture_ops(context.commands, process.key), finish)

@@ -10,18 +10,13 @@ from mltop.views.lines import Line
 
 
 class NativeControl:
-    def __init__(self, screen: BaseScreen, *, offer: bool) -> None:
-        """With `offer`, as under --native, it asks as soon as there is a process to ask about."""
+    def __init__(self, screen: BaseScreen) -> None:
         self._screen = screen
-        self._offer = offer
         self._shown_for: ProcessKey | None = None
 
     def toggle(self, process: Process) -> None:
-        if self._screen.context.settings.readonly:
-            self._screen.warn("mltop was started with --readonly, and a native capture stops the job.")
-        elif self._shown_for == process.key and process.native and process.native.state != "running":
+        if self._shown_for == process.key and process.native and process.native.state != "running":
             self._shown_for = None
-            self._screen.redraw()
         else:
             question = f"Capture the native stacks of PID {process.pid}?"
             self._screen.open(
@@ -29,13 +24,8 @@ class NativeControl:
             )
 
     def profile(self, process: Process) -> Profile | None:
-        if self._offer:
-            self._offer = False
-            self._screen.call_later(self.toggle, process)
+        """Return the native profile, if it is to be shown in place of the live one."""
         return process.native.profile if process.native and self._shown_for == process.key else None
-
-    def shows(self, process: Process) -> bool:
-        return bool(process.native and process.native.profile) and self._shown_for == process.key
 
     def badge(self, process: Process) -> Line:
         if (native := process.native) is None:

@@ -1,13 +1,10 @@
-"""The process screen itself: its keys, and which panel draws where."""
+"""The process screen: its keys and its panels."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
-from textual.binding import Binding, BindingType
 from textual.geometry import Region
 
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Profile
@@ -43,45 +40,46 @@ from mltop.views.process_rows import short_command
 from mltop.views.process_table import STALE_PROFILE_S
 
 WINDOWS_S = (10, 30, 120)
-_OLD_DETAILS_S = WINDOWS_S[0] / 2  # from here on, most samples behind the phases are not in the ops
+_OLD_DETAILS_S = WINDOWS_S[0] / 2  # past this age, the ops lack most of the samples behind the phases
 
 
 class ProcessScreen(ProcessActions):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left_square_bracket", "peer(-1)"),
-        Binding("right_square_bracket", "peer(1)"),
-        Binding("f", "fold"),
-        Binding("5", "zoom(5)"),
-        Binding("6,T", "zoom(6)"),
-        Binding("w", "window"),
-        Binding("n", "native"),
-        Binding("c", "capture"),
-        Binding("N", "network"),
-    ]
-    KEYS: ClassVar[Sequence[tuple[str, str]]] = [
-        ("esc", "back"),
-        ("[ ]", "rank"),
-        ("5", "flame"),
-        ("T", "threads"),
-        ("c", "capture"),
-        ("C", "last capture"),
-        ("n", "native"),
+    BINDINGS = [
+        ("left_square_bracket", "peer(-1)"),
+        ("right_square_bracket", "peer(1)"),
+        ("f", "fold"),
+        ("5", "zoom(5)"),
+        ("6,T", "zoom(6)"),
         ("w", "window"),
+        ("n", "native"),
+        ("c", "capture"),
         ("N", "network"),
-        ("tab", "panel"),
-        ("1-6", "zoom"),
-        ("f", "unfold"),
-        ("space", "pause"),
-        ("x", "export trace"),
-        ("e", "environment"),
-        ("k", "signal"),
     ]
+    KEYS = {
+        "esc": "back",
+        "[ ]": "rank",
+        "5": "flame",
+        "T": "threads",
+        "c": "capture",
+        "C": "last capture",
+        "n": "native",
+        "w": "window",
+        "N": "network",
+        "tab": "panel",
+        "1-6": "zoom",
+        "f": "unfold",
+        "space": "pause",
+        "x": "export trace",
+        "e": "environment",
+        "k": "signal",
+    }
 
     def __init__(self, context: Context, process: Process | None, *, site: str | None = None) -> None:
-        """It opens with the largest op at the `site` selected."""
+        """Open on the process, with the largest op at `site` selected."""
         super().__init__(context)
         self._followed = FollowedProcess(process)
-        self._native = NativeControl(self, offer=process is None and context.settings.native)
+        self._native = NativeControl(self)
+        self._offer_native = process is None and context.settings.native  # once the process has appeared
         self._phases, self._threads = Pager(), Pager()
         self._ranks: Table[Process] = Table(key=lambda each: each.key)
         self._ops = OpList(load_ruleset(context.settings.rule_files))
@@ -121,6 +119,9 @@ class ProcessScreen(ProcessActions):
         about = describe_process(process, followed.seen or snapshot.time)
         about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if followed.exited else about
         sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
+        if self._offer_native:
+            self._offer_native = False
+            self.call_later(self.action_native)
         profile = self._native.profile(process) or process.profile
         if profile is None or (process.profile_detail and not followed.exited):
             self._draw_without_stacks(sheet, region, process)
@@ -128,7 +129,7 @@ class ProcessScreen(ProcessActions):
             self._draw_profile(sheet, region, process, profile)
 
     def is_live(self) -> bool:
-        return not (self._followed.process and self._native.shows(self._followed.process))
+        return not (self._followed.process and self._native.profile(self._followed.process))
 
     def chosen_process(self) -> Process | None:
         return self._followed.process
@@ -143,7 +144,6 @@ class ProcessScreen(ProcessActions):
     def selection_moved(self) -> None:
         if self.active is self._ranks and self._ranks.region:
             self._followed.process = self._ranks.selected or self._followed.process
-        self.redraw()
 
     def on_unmount(self) -> None:
         self.context.commands.set_window(WINDOWS_S[0])
@@ -160,50 +160,38 @@ class ProcessScreen(ProcessActions):
         elif self.active is self._ops and process and op and op.phase == "data":
             loaders = (each for each in process.workers if each.profile)
             self._followed.process = max(loaders, key=lambda each: each.cpu_pct or 0, default=process)
-        self.redraw()
 
     def action_back(self) -> None:
-        followed = self._followed
         if self.active is self._flame and self._flame.zoom_out():
-            self.redraw()
-        elif not self.zoomed and followed.process is not followed.trainer:
-            followed.process = followed.trainer
-            self.redraw()
+            return
+        if not self.zoomed and self._followed.process is not self._followed.trainer:
+            self._followed.process = self._followed.trainer
         else:
             super().action_back()
 
     def action_step(self, count: int) -> None:
         if self.active is self._flame:
             self._flame.move_sideways(count)
-            self.redraw()
         else:
             super().action_step(count)
 
     def action_peer(self, count: int) -> None:
         self._followed.step(count)
-        self.redraw()
 
     def action_fold(self) -> None:
         self._folded = not self._folded
-        self.redraw()
 
     def action_window(self) -> None:
-        if self.context.replay:
-            self.warn("A replay shows the shares over the window that they were recorded with.")
-            return
-        self._window_s = WINDOWS_S[(WINDOWS_S.index(self._window_s) + 1) % len(WINDOWS_S)]
-        self.show_message(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
+        if self.allows("w"):
+            self._window_s = WINDOWS_S[(WINDOWS_S.index(self._window_s) + 1) % len(WINDOWS_S)]
+            self.show_message(f"Shares cover the last {duration(self._window_s)} from the next snapshot on.")
 
     def action_native(self) -> None:
-        if self.context.replay:
-            self.warn(NOT_LIVE)
-        elif self._followed.process and not self._followed.exited:
+        if self.allows("n") and self._followed.process and not self._followed.exited:
             self._native.toggle(self._followed.process)
 
     def action_capture(self) -> None:
-        if self.context.replay:
-            self.warn(NOT_LIVE)
-        elif self._followed.process and not self._followed.exited:
+        if self.allows("c") and self._followed.process and not self._followed.exited:
             ask_to_capture(self, self._followed.process)
 
     def border_of(self, panel: Pager, name: str) -> Border:
@@ -214,12 +202,8 @@ class ProcessScreen(ProcessActions):
 
     def _draw_without_stacks(self, sheet: Sheet, region: Region, process: Process) -> None:
         width, history = inside(region).width, self.context.playback.history
-        missing_reason = self._followed.missing_reason
-        reason = (
-            wrap(f"It has {missing_reason}. Esc goes back.", width)
-            if missing_reason
-            else explain_no_profile(process, width)
-        )
+        missing = self._followed.missing_reason
+        reason = wrap(f"It has {missing}. Esc goes back.", width) if missing else explain_no_profile(process, width)
         top = min(len(reason) + 2, region.height)
         graphs = min((region.height - top) // 3, 12) if region.height >= 26 else 0
         message, graph_area, threads = stacked(region, [top, graphs, region.height - top - graphs])
