@@ -10,8 +10,9 @@ from pathlib import Path
 
 from benchmarks.soak.gauges import read_gauge
 from mltop.analysis.selection import Selection
-from mltop.feeds.feed import Feed, FeedOptions
-from mltop.feeds.local import open_feed
+from mltop.feeds.feed import FeedOptions
+from mltop.feeds.local import open_local_feed
+from mltop.feeds.ticks import TickingFeed
 from mltop.model.snapshot import Round
 from mltop.tui.session import run_tui
 from mltop.tui.settings import Settings
@@ -21,7 +22,7 @@ _TICKS_A_GAUGE = 50
 
 
 class _Gauged:
-    def __init__(self, feed: Feed, log: Path) -> None:
+    def __init__(self, feed: TickingFeed, log: Path) -> None:
         self._feed, self._log = feed, log
         self.commands, self.look_at = feed.commands, feed.look_at
 
@@ -40,7 +41,7 @@ class _Gauged:
 def main(log: str, sysfs: str, *gpus: str) -> None:
     gc.set_threshold(20_000)  # as the command line does
     wanted = FeedOptions(selection=Selection((), gpus), interval_s=_INTERVAL_S, timeline=True, interactive=True)
-    feed = open_feed(wanted, None, Path(sysfs), None, None)
+    feed = open_local_feed(wanted, None, Path(sysfs), None, None)
     run_tui(_Gauged(feed, Path(log)), Settings(interval_s=_INTERVAL_S, readonly=True))
 
 

@@ -1,22 +1,31 @@
 """`mltop capture`."""
 
+import contextlib
+import functools
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, Any
 
 import click
 
 from mltop.cli import options
-from mltop.cli.running import unwind_on_signals, writing_stdout
-from mltop.cli.target import Target, is_remote
-from mltop.model.capture import CAPTURE_DEFAULT_S, Capture
-from mltop.model.codec import encode
-from mltop.model.text import printable
+from mltop.cli.destination import open_destination
+from mltop.cli.printing import (
+    print_message,
+    print_result,
+    stderr_is_terminal,
+)
+from mltop.cli.signals import run_until_signalled, unwind_on_signals
+from mltop.cli.target import Target, open_cluster, open_feed
+from mltop.cli.trace_files import TraceWriter, check_writable
+from mltop.feeds.feed import FeedError
+from mltop.model.capture import CAPTURE_DEFAULT_S, Capture, CapturedProcess
 from mltop.model.units import plural
 
-if TYPE_CHECKING:
-    from mltop.model.capture import CapturedProcess
+_LISTING_S = 0.1
 
 
 @click.command()
@@ -35,12 +44,6 @@ if TYPE_CHECKING:
 @options.together(options.peak, options.as_json, options.ascii_only)
 def capture(
     *,
-    pids: tuple[int, ...],
-    hosts: tuple[str, ...],
-    slurm_job: str | None,
-    users: tuple[str, ...],
-    via: tuple[str, ...],
-    remote_command: str | None,
     duration_s: float | None,
     output: str | None,
     traces: tuple[Path, ...],
@@ -48,6 +51,7 @@ def capture(
     peak_tflops: float | None,
     as_json: bool,
     ascii_only: bool,
+    **watched: Any,
 ) -> None:
     """Measure exact op and kernel times.
 
@@ -55,48 +59,80 @@ def capture(
     The job is slower for that time, and then stands still while it writes the trace.
     """
     from mltop.analysis.capture.summary import merge_captures
-    from mltop.cli.trace_files import capture_job, check_writable
     from mltop.feeds.capture.local import read_file
+    from mltop.outputs.text.capture import draw_capture, notes
 
-    target = Target(
-        pids=pids,
-        users=users,
-        gpus=(),
-        demo=None,
-        hosts=hosts,
-        slurm_job=slurm_job,
-        via=via,
-        remote_command=remote_command,
-        sysfs=Path("/sys"),
-        dcgm_url=None,
-    )
-    if traces and (any((pids, users, via, remote_command, duration_s)) or output is not None or is_remote(target)):
+    target = Target(**watched, no_stacks=True)
+    if traces and (any(watched.values()) or duration_s or output is not None):
         raise click.UsageError("--trace reads a file, so it goes only with --html, --peak-tflops, --json and --ascii.")
-    if not (traces or pids or is_remote(target)):
+    if not (traces or target.pids or target.is_remote):
         raise click.UsageError("Say what to capture: --pid PID, --slurm JOBID, --hosts HOSTS or --trace FILE.")
     check_writable({"-o": output, "--html": report}, traces)
     unwind_on_signals()
-    problems: list[str] = []
+    problems: list[str] = []  # why traces or figures are missing
     if traces:
-        processes: list[CapturedProcess] = list(
-            map(read_file, {os.path.realpath(each): each for each in traces}.values())
-        )
+        distinct = {os.path.realpath(each): each for each in traces}
+        processes = [read_file(each) for each in distinct.values()]
     else:
-        processes, problems = capture_job(target, duration_s or CAPTURE_DEFAULT_S, output)
+        run = _capture_hosts if target.is_remote else _capture_here
+        processes, problems = run(target, duration_s or CAPTURE_DEFAULT_S, output)
     result = merge_captures(processes, peak_tflops)
     succeeded = any(each.state == "ok" for each in processes)
-    _print(result, succeeded=succeeded, remote=is_remote(target), as_json=as_json, ascii_only=ascii_only)
-    if succeeded and (failed := [each for each in processes if each.state != "ok"]):
+    if as_json or succeeded:
+        draw = functools.partial(draw_capture, result, remote=target.is_remote)
+        print_result(result, draw, as_json=as_json, ascii_only=ascii_only)
+    if not succeeded:
+        problems = [*(text for text, _ in notes(result, remote=target.is_remote)), *problems]
+    elif failed := [each for each in processes if each.state != "ok"]:
         problems.append(f"the result is incomplete: {_lacking(failed, files=bool(traces))}")
     for problem in problems:
-        click.echo(f"mltop: {printable(problem)}", err=True)
+        print_message(problem)
     if report and succeeded:
         _write_report(result, report)
     sys.exit(0 if succeeded and not problems else 1)
 
 
-def _lacking(failed: "list[CapturedProcess]", *, files: bool) -> str:
-    """Returns how many processes, hosts or files gave no figures, in words."""
+def _capture_here(target: Target, duration_s: float, output: str | None) -> tuple[list[CapturedProcess], list[str]]:
+    """Return the captured processes of this machine, and why traces could not be kept."""
+    from mltop.feeds.capture.local import Captures, choose_targets
+
+    (snapshot,) = run_until_signalled(open_feed(target, target.feed_options()).measure(_LISTING_S))
+    if not (ranks := choose_targets(snapshot.processes)):
+        raise FeedError("there is no such process any more, or --user leaves it out")
+    with Captures(snapshot.host.name, ranks, duration_s, threading.Event()) as captures:
+        _announce(duration_s, captures.arm())
+        captures.record()
+        writer = TraceWriter(output, several=len(ranks) > 1)
+        return [
+            writer.keep(process, _read_blocks(file) if file else None) for process, file in captures.results()
+        ], writer.problems
+
+
+def _capture_hosts(target: Target, duration_s: float, output: str | None) -> tuple[list[CapturedProcess], list[str]]:
+    """Return the captured processes of the remote hosts, and why traces could not be kept."""
+    from mltop.feeds.capture.chunks import Spool
+
+    feed = open_cluster(target, target.feed_options())
+    with Spool(os.path.dirname(os.path.realpath(output))) if output else contextlib.nullcontext() as spool:
+        hosts = run_until_signalled(feed.capture(duration_s, spool, functools.partial(_announce, duration_s)))
+        results = [result for host in hosts for result in host.results()]
+        writer = TraceWriter(output, several=len(results) > 1)
+        processes = [writer.keep(process, trace) for process, trace in results]
+        return processes, [*(problem for host in hosts for problem in host.problems), *writer.problems]
+
+
+def _read_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(2**20), b"")
+
+
+def _announce(duration_s: float, ready: int) -> None:
+    if ready and stderr_is_terminal():
+        processes = f"{ready} processes " if ready > 1 else ""
+        print_message(f"Capturing {processes}for {duration_s:g} s.")
+
+
+def _lacking(failed: list[CapturedProcess], *, files: bool) -> str:
+    """Return how many processes, hosts or files gave no figures, in words."""
     if files:
         return f"{plural(len(failed), 'file')} could not be read"
     hosts = sum(each.pid is None for each in failed)
@@ -104,21 +140,7 @@ def _lacking(failed: "list[CapturedProcess]", *, files: bool) -> str:
     return f"{' and '.join(plural(count, noun) for count, noun in counts if count)} could not be captured"
 
 
-def _print(result: Capture, *, succeeded: bool, remote: bool, as_json: bool, ascii_only: bool) -> None:
-    from mltop.outputs.text.capture import draw_capture, notes
-    from mltop.outputs.text.terminal import print_lines, terminal_width
-
-    with writing_stdout():
-        if as_json:
-            click.echo(encode(result))
-        elif succeeded:
-            print_lines(draw_capture(result, terminal_width(), remote=remote), ascii_only=ascii_only)
-    for text, _ in () if succeeded else notes(result, remote=remote):
-        click.echo(f"mltop: {printable(text)}", err=True)
-
-
 def _write_report(result: Capture, name: str) -> None:
-    from mltop.cli.destination import open_destination
     from mltop.outputs.html.capture import capture_report
 
     with open_destination(name) as destination:

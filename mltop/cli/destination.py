@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mltop.cli.running import unwind_on_signals
+from mltop.cli.signals import unwind_on_signals
 from mltop.recording.limits import RecordingError
 
 _STANDARD = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}

@@ -1,14 +1,16 @@
 """`mltop diff`."""
 
+import functools
 from pathlib import Path
 
 import click
 
 from mltop.cli import options
+from mltop.cli.printing import (
+    print_result,
+)
 from mltop.cli.recordings import open_recording, read_account, state_losses
-from mltop.cli.running import writing_stdout
 from mltop.cli.times import TimeOption
-from mltop.model.codec import encode
 from mltop.recording.limits import RecordingError
 
 
@@ -24,7 +26,6 @@ def diff(
     It says what changed from A to B, and whether that is significant.
     """
     from mltop.outputs.text.comparison import draw_comparison
-    from mltop.outputs.text.terminal import print_lines, terminal_width
     from mltop.recording.account.comparison import compare
 
     runs, jobs = [], []
@@ -36,8 +37,5 @@ def diff(
         runs.append(account.result(tuple(recording.losses)))
         jobs.append(account.jobs[0])
     comparison = compare(runs[0], runs[1], (jobs[0], jobs[1]))
-    with writing_stdout():
-        if as_json:
-            click.echo(encode(comparison))
-        else:
-            print_lines(draw_comparison(comparison, (str(a), str(b)), terminal_width()), ascii_only=ascii_only)
+    draw = functools.partial(draw_comparison, comparison, (str(a), str(b)))
+    print_result(comparison, draw, as_json=as_json, ascii_only=ascii_only)

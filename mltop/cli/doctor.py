@@ -5,9 +5,11 @@ from pathlib import Path
 import click
 
 from mltop.cli import options
-from mltop.cli.running import run_until_signalled, writing_stdout
+from mltop.cli.printing import (
+    print_result,
+)
+from mltop.cli.signals import run_until_signalled
 from mltop.cli.target import require_sysfs
-from mltop.model.codec import encode
 
 
 @click.command()
@@ -20,12 +22,7 @@ def doctor(*, sysfs: Path, dcgm_url: str | None, duration_s: float | None, as_js
     from mltop.feeds.live.checkup import check_up
     from mltop.feeds.live.machine import MachineOptions
     from mltop.outputs.text.checkup import draw_checkup, with_health
-    from mltop.outputs.text.terminal import print_lines, terminal_width
 
     require_sysfs(sysfs)
     checkup = with_health(*run_until_signalled(check_up(MachineOptions(sysfs, dcgm_url), duration_s)))
-    with writing_stdout():
-        if as_json:
-            click.echo(encode(checkup))
-        else:
-            print_lines(draw_checkup(checkup, terminal_width()), ascii_only=ascii_only)
+    print_result(checkup, lambda width: draw_checkup(checkup, width), as_json=as_json, ascii_only=ascii_only)

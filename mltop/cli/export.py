@@ -1,21 +1,27 @@
 """`mltop export`."""
 
+import itertools
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
+from mltop.analysis.selection import Selection, select, with_peers
 from mltop.cli import options
+from mltop.cli.destination import Destination, open_destination
+from mltop.cli.printing import (
+    print_message,
+)
 from mltop.cli.recordings import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
 from mltop.cli.times import TimeOption
 from mltop.model.snapshot import Round
-from mltop.model.text import printable
 from mltop.model.units import byte_count
 from mltop.recording.limits import RecordingError
 
 if TYPE_CHECKING:
-    from mltop.cli.destination import Destination
     from mltop.outputs.export.tracks import Window
     from mltop.recording.reader import Recording
 
@@ -53,7 +59,6 @@ def export(
     pids: tuple[int, ...],
 ) -> None:
     """Convert a recording into a trace, profile, table or report."""
-    from mltop.cli.destination import open_destination
     from mltop.outputs.export.tracks import Window
     from mltop.recording.account.hosts import HostAccounts, describe_absences
 
@@ -71,23 +76,20 @@ def export(
     reached = HostAccounts()
     with open_destination(output, path) as destination:
         notes = _write(form, reached.passing(rounds), destination, window, recording)
-    notes += map(printable, describe_absences(reached.result()))
+    notes += describe_absences(reached.result())
     state_losses(recording)
     most_bytes, remedy = _LIMITS.get(form, (destination.size, ""))
     if destination.size > most_bytes:
         size = f"At {byte_count(destination.size)}, it may be too large for a browser, which takes about"
-        choices = f"--since, --until{', --hosts' * bool(hosts[1:])} or --pid"
+        choices = f"--since, --until{', --hosts' if len(hosts) > 1 else ''} or --pid"
         notes.append(f"{size} {byte_count(most_bytes)}. Choose a part with {choices}{remedy}.")
     for note in notes:
-        click.echo(f"mltop: {note}", err=True)
+        print_message(note)
 
 
 def _write(
-    form: str, rounds: Iterator[Round], destination: "Destination", window: "Window", recording: "Recording"
+    form: str, rounds: Iterator[Round], destination: Destination, window: "Window", recording: "Recording"
 ) -> list[str]:
-    import itertools
-    import tempfile
-
     first = next(rounds)  # so that an empty choice fails before anything is written
     whole = itertools.chain([first], rounds)
     if form == "chrome":
@@ -125,9 +127,6 @@ def _with_next(
 
 def _only(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterator[Round]:
     """Findings of other jobs are left out."""
-    from msgspec.structs import replace
-
-    from mltop.analysis.selection import Selection, select, with_peers
     from mltop.feeds.replay.filter import stood_for
 
     found, peers = False, set(pids)

@@ -6,7 +6,7 @@ import signal
 
 import click
 
-from mltop.cli.running import run_until_signalled
+from mltop.cli.signals import run_until_signalled
 
 
 @click.command(hidden=True)

@@ -5,27 +5,25 @@ import math
 import os
 import re
 import select
-import signal
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mltop.cli import options
-from mltop.cli.running import run_until_signalled
-from mltop.cli.target import Watching, open_headless_feed
+from mltop.cli.signals import deferring_signals, run_until_signalled
+from mltop.cli.target import Target, open_feed
 from mltop.diagnosis.gathering import gather_findings, gather_transports
-from mltop.feeds.feed import Feed, FeedError
+from mltop.feeds.feed import FeedError
+from mltop.feeds.ticks import TickingFeed
 from mltop.model.snapshot import Round
 from mltop.model.text import printable
 from mltop.model.units import byte_count, duration, plural
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from mltop.recording.account.hosts import HostAccounts
     from mltop.recording.writer import Writer
 
@@ -33,7 +31,6 @@ _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
 _LEAST_BYTES = 10_000
 _FIRST_HOST_S = 30
 _ERASE = "\r\x1b[K"
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> int | None:
@@ -62,7 +59,8 @@ def record(
     *,
     output: Path,
     max_size: int | None,
-    **watching: "Unpack[Watching]",
+    duration_s: float | None,
+    **watched: Any,
 ) -> None:
     """Record snapshots, without a screen.
 
@@ -71,21 +69,22 @@ def record(
     from mltop.recording.account.hosts import HostAccounts, describe_absences
     from mltop.recording.writer import Writer
 
-    feed = open_headless_feed(watching, list_exited=True)
+    target = Target(**watched)
+    feed = open_feed(target, target.feed_options(timeline=True, list_exited=True))
     writer, hosts = Writer(output, max_size), HostAccounts()
     try:
-        run_until_signalled(_record(feed, writer, hosts, bool(watching["pids"]), watching["duration_s"] or math.inf))
+        run_until_signalled(_record(feed, writer, hosts, bool(target.pids), duration_s or math.inf))
     finally:
-        with _uninterrupted():
+        with deferring_signals():
             writer.close()
         if writer.count:
             known = hosts.result()
             what = (
                 f"{plural(writer.count, 'round')} of {len(known)} hosts"
-                if known[1:]
+                if len(known) > 1
                 else plural(writer.count, "snapshot")
             )
-            _tell(f"Recorded {what} to {printable(str(output))} ({byte_count(writer.stored_bytes)}).\n")
+            _show_status(f"Recorded {what} to {printable(str(output))} ({byte_count(writer.stored_bytes)}).\n")
             for sentence in (*_describe_drop(writer, max_size), *describe_absences(known, reasons=False)):
                 _warn(sentence)
     if not writer.count:
@@ -96,7 +95,9 @@ def record(
         )
 
 
-async def _record(feed: Feed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float) -> None:
+async def _record(
+    feed: TickingFeed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float
+) -> None:
     """It begins with the first round in which a host is reached."""
     began, told = time.monotonic(), set[str]()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
@@ -106,7 +107,7 @@ async def _record(feed: Feed, writer: "Writer", hosts: "HostAccounts", ends_with
             reached, elapsed_s = sum(each.reached for each in snapshots), time.monotonic() - began
             if reached or writer.count:
                 was_whole = not writer.dropped_count
-                with _uninterrupted():
+                with deferring_signals():
                     writer.add(snapshots)
                 if was_whole and writer.dropped_count:
                     _warn(f"--max-size is reached after {duration(round(elapsed_s))}. The oldest part now makes room.")
@@ -115,9 +116,9 @@ async def _record(feed: Feed, writer: "Writer", hosts: "HostAccounts", ends_with
             if ends_with_job and not feed.commands(snapshots[0].host.name).attached:
                 return
             state = [duration(round(elapsed_s)), byte_count(writer.stored_bytes)]
-            state += [f"{reached} of {len(snapshots)} hosts"] if snapshots[1:] else []
+            state += [f"{reached} of {len(snapshots)} hosts"] if len(snapshots) > 1 else []
             state += [printable(each.kind) for each in gather_findings(snapshots)[:1]]
-            _tell(f"Recording: {', '.join(state)}. Ctrl-C ends it.")
+            _show_status(f"Recording: {', '.join(state)}. Ctrl-C ends it.")
 
 
 def _describe_drop(writer: "Writer", max_size: int | None) -> Iterator[str]:
@@ -146,21 +147,7 @@ def _warn(text: str) -> None:
     _write(f"{_ERASE * os.isatty(2)}mltop: {printable(text)}\n")
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A signal waits until the line is written."""
-    arrived: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: arrived.append(number)) for number in _ENDING}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for each in arrived:
-            signal.raise_signal(each)
-
-
-def _tell(text: str) -> None:
+def _show_status(text: str) -> None:
     """Only in the foreground of a terminal."""
     with contextlib.suppress(OSError):
         if os.tcgetpgrp(2) == os.getpgrp():

@@ -1,7 +1,6 @@
 """What the commands that read a recording share."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,10 @@ import click
 from msgspec.structs import replace
 
 from mltop.cli import options
+from mltop.cli.printing import (
+    print_message,
+    stderr_is_terminal,
+)
 from mltop.cli.times import TimeOption
 from mltop.model.finding import Unchecked
 from mltop.model.hosts import host_ranges
@@ -49,7 +52,7 @@ def recorded_hosts(command: options.Command) -> options.Command:
 def progress(title: str) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the share that is done. It shows on a terminal, once that takes long."""
     due = time.monotonic() + _QUIET_S
-    began, shown, terminal = time.monotonic(), False, bool(sys.stderr and sys.stderr.isatty())
+    began, shown, terminal = time.monotonic(), False, stderr_is_terminal()
 
     def show(share: float) -> None:
         nonlocal due, shown
@@ -80,7 +83,7 @@ def choose_hosts(recording: "Recording", asked: Sequence[str], pids: Sequence[in
             f"{recording.path} has no host {host_ranges(missing)}. It has {host_ranges(recording.hosts)}"
         )
     hosts = tuple(each for each in recording.hosts if not asked or each.lower() in wanted)
-    if pids and hosts[1:]:
+    if pids and len(hosts) > 1:
         raise click.UsageError(
             printable(f"Each host has its own PIDs. Choose one of {host_ranges(hosts)} with --hosts.")
         )
@@ -139,4 +142,4 @@ def read_account(
 
 def state_losses(recording: "Recording") -> None:
     for loss in recording.losses:
-        click.echo(f"mltop: {printable(f'{recording.path}: {loss}')}", err=True)
+        print_message(f"{recording.path}: {loss}")

@@ -9,10 +9,13 @@ import click
 
 from mltop.analysis.selection import Selection
 from mltop.cli import options
+from mltop.cli.printing import (
+    has_terminal,
+    print_table,
+    writing_stdout,
+)
 from mltop.cli.recordings import choose_hosts, open_recording, recorded_hosts, state_losses
-from mltop.cli.running import writing_stdout
 from mltop.cli.times import TimeOption, TimeType
-from mltop.cli.top import has_terminal, print_table
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.model.codec import encode
 
@@ -50,10 +53,10 @@ def replay(
     if (watch or timeline) and not as_json:
         raise click.UsageError("--watch and --timeline go with --json.")
     interactive = not as_json and has_terminal()
-    wanted = FeedOptions(pids, Selection(users, gpus), timeline=timeline or interactive, interactive=interactive)
+    feed_options = FeedOptions(pids, Selection(users, gpus), timeline=timeline or interactive, interactive=interactive)
     recording = open_recording(path)
     first, last = (each.within(recording.start, recording.end) if each else None for each in (since, until))
-    excerpt = Excerpt(recording, wanted, first, last, choose_hosts(recording, hosts, pids))
+    excerpt = Excerpt(recording, feed_options, first, last, choose_hosts(recording, hosts, pids))
     try:
         if interactive:
             _play(excerpt, pids, ascii_only=ascii_only)
@@ -96,5 +99,4 @@ def _print_last(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) 
     snapshots = excerpt.last()
     if pids and not excerpt.filter.attached(snapshots[0]):
         raise FeedError(f"the last snapshot has no process with PID {pids[0]}. Choose an earlier one with --until")
-    with writing_stdout():
-        print_table(snapshots, attached=bool(pids), ascii_only=ascii_only)
+    print_table(snapshots, attached=bool(pids), ascii_only=ascii_only)

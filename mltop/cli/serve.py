@@ -7,18 +7,16 @@ import os
 import re
 import sys
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mltop.cli import options
-from mltop.cli.running import run_until_signalled
-from mltop.cli.target import Watching, open_headless_feed, require_answer
-from mltop.feeds.feed import Feed
+from mltop.cli.signals import run_until_signalled
+from mltop.cli.target import Target, open_feed, require_answer
+from mltop.feeds.ticks import TickingFeed
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from mltop.outputs.server.site import Site
 
 _TOKEN_VARIABLE = "MLTOP_TOKEN"
@@ -72,7 +70,8 @@ def serve(
     port: int,
     address: IPv4Address | IPv6Address,
     token: str | None,
-    **watching: "Unpack[Watching]",
+    duration_s: float | None,
+    **watched: Any,
 ) -> None:
     """Serve a read-only web page, JSON and metrics.
 
@@ -86,18 +85,20 @@ def serve(
     from mltop.outputs.server.listener import Listener
     from mltop.outputs.server.site import Site
 
-    feed, site = open_headless_feed(watching, summaries=len(watching["hosts"]) != 1), Site(watching["interval_s"])
+    target = Target(**watched)
+    feed = open_feed(target, target.feed_options(timeline=True), summaries=len(target.hosts) != 1)
+    site = Site(target.interval_s)
     try:
         listener = Listener(address, port, site, token)
     except OSError as error:
         reason = _REMEDIES.get(error.errno or 0, error.strerror)
         sys.exit(f"mltop: cannot listen on {address}, port {port}: {reason}")
     with listener:
-        run_until_signalled(_follow(feed, site, listener.url, watching["duration_s"] or math.inf))
+        run_until_signalled(_follow(feed, site, listener.url, duration_s or math.inf))
     require_answer(feed)
 
 
-async def _follow(feed: Feed, site: "Site", url: str, duration_s: float) -> None:
+async def _follow(feed: TickingFeed, site: "Site", url: str, duration_s: float) -> None:
     click.echo(f"mltop: Serving on {url}", err=True)
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
         async for snapshots in rounds:

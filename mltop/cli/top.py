@@ -4,27 +4,26 @@ import contextlib
 import functools
 import importlib
 import math
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from mltop import __version__
-from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.running import run_until_signalled, writing_stdout
-from mltop.cli.target import LONGEST_WINDOW_S, Target, is_remote, open_rounds, require_answer
-from mltop.feeds.feed import Feed, FeedOptions
+from mltop.cli.printing import (
+    has_terminal,
+    print_message,
+    print_table,
+    writing_stdout,
+)
+from mltop.cli.signals import run_until_signalled
+from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
+from mltop.feeds.ticks import TickingFeed
 from mltop.model.codec import encode
 from mltop.model.native import NATIVE_DEFAULT_S, NATIVE_LONGEST_S, NATIVE_WARNING
 from mltop.model.process import Process
-from mltop.model.snapshot import Round, Snapshot
-from mltop.model.text import printable
+from mltop.model.snapshot import Snapshot
 from mltop.outputs.export.gpustat import as_gpustat
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 ATTACHED_WINDOW_S = 3.0
 # Long enough for rates: NVML's activity counters need more than 0.1 s between two samples.
@@ -32,7 +31,7 @@ RATE_WINDOW_S = 0.15
 
 
 class _Commands(click.Group):
-    """Each is in the module of its name, which is loaded only when it is needed."""
+    """The subcommands. Each is in the module of its name, which is loaded only when it is needed."""
 
     _NAMES = ("capture", "diff", "doctor", "export", "node", "record", "replay", "run", "serve", "why")
 
@@ -70,17 +69,12 @@ def top(
     json_format: str,
     watch: bool,
     count: int | None,
-    interval_s: float,
     duration_s: float | None,
-    no_stacks: bool,
-    budget_pct: float | None,
-    rule_files: tuple[Path, ...],
     native: bool,
-    nccl_ras: bool,
     timeline: bool,
     readonly: bool,
     ascii_only: bool,
-    **target: "Unpack[Target]",
+    **watched: Any,
 ) -> None:
     """See what ML jobs are doing: GPUs, where each process spends its time, and the network.
 
@@ -90,8 +84,9 @@ def top(
         if any(ctx.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT for name in ctx.params):
             raise click.UsageError(f"Options follow the command: mltop {ctx.invoked_subcommand} [OPTIONS]")
         return
-    pids, demo = target["pids"], target["demo"]
-    attached = bool(pids or target["slurm_job"])
+    target = Target(**watched)
+    pids, demo, interval_s = target.pids, target.demo, target.interval_s
+    attached = bool(pids or target.slurm_job)
     watch = watch or count is not None
     interactive = not (once or as_json) and has_terminal()
     one_shot = not (watch or interactive)
@@ -103,38 +98,36 @@ def top(
         raise click.UsageError(f"One measurement lasts at most {LONGEST_WINDOW_S} s. For longer, use --json --watch.")
     if native and not pids:
         raise click.UsageError("--native pauses a job, so it needs --pid to say which.")
-    if native and (no_stacks or demo or json_format != "mltop"):
+    if native and (target.no_stacks or demo or json_format != "mltop"):
         raise click.UsageError("--native does not go with --no-stacks, --demo or --format gpustat.")
     if native and one_shot and (duration_s or 0) > NATIVE_LONGEST_S:
         raise click.UsageError(f"A native capture lasts at most {NATIVE_LONGEST_S} s.")
-    if nccl_ras and (demo or json_format != "mltop"):
+    if target.nccl_ras and (demo or json_format != "mltop"):
         raise click.UsageError("--nccl-ras does not go with --demo or --format gpustat.")
 
     if one_shot:
         native_s = duration_s or NATIVE_DEFAULT_S
     else:  # it has to end well before the run does, or the job was paused for nothing
         native_s = min(NATIVE_DEFAULT_S, (duration_s or math.inf) / 2, (count or math.inf) * interval_s / 2)
-    wanted = FeedOptions(
-        pids=pids,
-        selection=Selection(target["users"], target["gpus"]),
-        interval_s=interval_s,
-        stacks=not no_stacks and json_format == "mltop" and (not one_shot or bool(demo or attached or duration_s)),
+    if json_format != "mltop" or (one_shot and not (demo or attached or duration_s)):
+        target = target._replace(no_stacks=True)
+    feed_options = target.feed_options(
         timeline=timeline or interactive,
-        rule_files=rule_files,
         interactive=interactive,
         native_s=native_s,
         announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
-        nccl_ras=nccl_ras,
     )
-    feed = open_rounds(wanted, target, budget_pct, summaries=interactive)
+    feed = open_feed(target, feed_options, summaries=interactive)
 
-    if wanted.announce_native:
-        click.echo(f"mltop: {NATIVE_WARNING}", err=True)
+    if feed_options.announce_native:
+        print_message(NATIVE_WARNING)
     if interactive:
         from mltop.tui.session import run_tui
         from mltop.tui.settings import Settings
 
-        settings = Settings(pids, interval_s, duration_s, readonly, ascii_only, native, is_remote(target), rule_files)
+        settings = Settings(
+            pids, interval_s, duration_s, readonly, ascii_only, native, target.is_remote, target.rule_files
+        )
         run_tui(feed, settings)
     elif watch:
         run_until_signalled(_stream(feed, json_format, count, duration_s, interval_s))
@@ -151,24 +144,21 @@ def top(
     require_answer(feed)
 
 
-def has_terminal() -> bool:
-    # Textual reads stdin and draws on stderr.
-    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
-
-
 def _announce_native(duration_s: float, process: Process) -> None:
     rank = "" if process.rank is None else f" (rank {process.rank})"
-    click.echo(f"mltop: Capturing PID {process.pid}{rank} for {duration_s:g} s.", err=True)
+    print_message(f"Capturing PID {process.pid}{rank} for {duration_s:g} s.")
 
 
 def _report_native(snapshot: Snapshot) -> None:
     capture = next((process.native for process in snapshot.processes if process.native), None)
     if detail := capture.detail if capture else "The process has exited, or --user or --gpu leaves it out.":
         outcome = "Native capture" if capture and capture.profile else "No native capture"
-        click.echo(f"mltop: {outcome}: {printable(detail)}", err=True)
+        print_message(f"{outcome}: {detail}")
 
 
-async def _stream(feed: Feed, json_format: str, count: int | None, duration_s: float | None, interval_s: float) -> None:
+async def _stream(
+    feed: TickingFeed, json_format: str, count: int | None, duration_s: float | None, interval_s: float
+) -> None:
     remaining = min(count or math.inf, max(math.floor(duration_s / interval_s + 1e-6), 1) if duration_s else math.inf)
     async with contextlib.aclosing(feed.rounds()) as rounds:
         async for snapshots in rounds:
@@ -186,17 +176,4 @@ def _print_json(snapshot: Snapshot, json_format: str) -> None:
     source = snapshot.source("nvml" if snapshot.reached else "transport")
     if source and source.state != "ok" and not snapshot.gpus:  # gpustat's format has no place for the reason
         where = f"{snapshot.host.name}: " if snapshot.remote else ""
-        click.echo(f"mltop: {printable(where + (source.detail or source.state))}", err=True)
-
-
-def print_table(snapshots: Round, *, attached: bool, ascii_only: bool) -> None:
-    from mltop.outputs.text.once import draw_once
-    from mltop.outputs.text.terminal import print_lines, terminal_width
-
-    if snapshots[0].remote:
-        from mltop.outputs.text.cluster import draw_cluster_once
-
-        lines = draw_cluster_once(snapshots, terminal_width())
-    else:
-        lines = draw_once(snapshots[0], terminal_width(), attached=attached)
-    print_lines(lines, ascii_only=ascii_only)
+        print_message(where + (source.detail or source.state))

@@ -1,25 +1,25 @@
 """`mltop why`."""
 
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from mltop.analysis.selection import Selection
 from mltop.cli import options
+from mltop.cli.printing import (
+    print_message,
+    print_result,
+    stderr_is_terminal,
+)
 from mltop.cli.recordings import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
-from mltop.cli.running import run_until_signalled, writing_stdout
-from mltop.cli.target import LONGEST_WINDOW_S, Target, open_rounds, require_answer
+from mltop.cli.signals import run_until_signalled
+from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
 from mltop.cli.times import TimeOption
-from mltop.feeds.feed import FeedOptions
-from mltop.model.codec import encode
 from mltop.model.finding import SEVERITIES, Finding
 from mltop.model.verdict import Verdict
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 WATCH_S, BUDGET_PCT = 10, 100
 FOUND, NOT_ASSESSED = 3, 4
@@ -43,14 +43,10 @@ def why(
     since: TimeOption | None,
     until: TimeOption | None,
     duration_s: float | None,
-    no_stacks: bool,
-    budget_pct: float | None,
-    rule_files: tuple[Path, ...],
-    nccl_ras: bool,
     fail_on: str | None,
     as_json: bool,
     ascii_only: bool,
-    **target: "Unpack[Target]",
+    **watched: Any,
 ) -> None:
     """Say what is slow or stuck, and on which line.
 
@@ -58,36 +54,26 @@ def why(
     those on other hosts. With PATH, it diagnoses that recording instead, and --hosts chooses among its hosts.
     """
     from mltop.diagnosis.verdict import judge
-    from mltop.outputs.text.terminal import print_lines, terminal_width
     from mltop.outputs.text.why import as_report, draw_why
 
+    target = Target(**watched)
     if path:
         _check_options_for(path)
-        _diagnose_recording(path, since, until, target["hosts"], fail_on, as_json=as_json, ascii_only=ascii_only)
+        _diagnose_recording(path, since, until, target.hosts, fail_on, as_json=as_json, ascii_only=ascii_only)
         return
     if since or until:
         raise click.UsageError("--since and --until go with a recording: mltop why PATH")
     duration_s = duration_s or WATCH_S
     if duration_s > LONGEST_WINDOW_S:
         raise click.UsageError(f"It watches for at most {LONGEST_WINDOW_S} s. For longer, use mltop --json --watch.")
-    wanted = FeedOptions(
-        pids=target["pids"],
-        selection=Selection(target["users"], target["gpus"]),
-        stacks=not no_stacks,
-        rule_files=rule_files,
-        nccl_ras=nccl_ras,
-        thorough=True,
-    )
-    feed = open_rounds(wanted, target, budget_pct or BUDGET_PCT)
-    if not target["demo"] and sys.stderr and sys.stderr.isatty():
-        click.echo(f"mltop: Watching for {duration_s:g} s.", err=True)
+    target = target._replace(budget_pct=target.budget_pct or BUDGET_PCT)
+    feed = open_feed(target, target.feed_options(thorough=True))
+    if not target.demo and stderr_is_terminal():
+        print_message(f"Watching for {duration_s:g} s.")
     snapshots = run_until_signalled(feed.measure(duration_s))
     verdict = judge(snapshots)
-    with writing_stdout():
-        if as_json:
-            click.echo(encode(as_report(snapshots) | {"verdict": verdict}))
-        else:
-            print_lines(draw_why(snapshots, terminal_width()), ascii_only=ascii_only)
+    report = as_report(snapshots) | {"verdict": verdict}
+    print_result(report, functools.partial(draw_why, snapshots), as_json=as_json, ascii_only=ascii_only)
     if fail_on:
         sys.exit(_status((finding for each in snapshots for finding in each.findings), verdict, fail_on))
     require_answer(feed)
@@ -117,7 +103,6 @@ def _diagnose_recording(
 ) -> None:
     from mltop.diagnosis.verdict import judge
     from mltop.outputs.text.run import draw_run
-    from mltop.outputs.text.terminal import print_lines, terminal_width
     from mltop.outputs.text.why import as_report
 
     recording = open_recording(path)
@@ -126,13 +111,10 @@ def _diagnose_recording(
     verdict = judge(run)
     state_losses(recording)
     if 0 < len(hosts) < len(recording.hosts):
-        click.echo("mltop: Findings whose cause is on a host that --hosts leaves out are not shown.", err=True)
-    with writing_stdout():
-        if as_json:
-            report = as_report(account.last_with_job) | {"verdict": verdict}
-            click.echo(encode(report | {"findings": run.findings, "unchecked": run.unchecked, "run": run}))
-        else:
-            print_lines(draw_run(run, terminal_width()), ascii_only=ascii_only)
+        print_message("Findings whose cause is on a host that --hosts leaves out are not shown.")
+    report = as_report(account.last_with_job)
+    report |= {"verdict": verdict, "findings": run.findings, "unchecked": run.unchecked, "run": run}
+    print_result(report, functools.partial(draw_run, run), as_json=as_json, ascii_only=ascii_only)
     if fail_on:
         sys.exit(_status(run.findings, verdict, fail_on))
 

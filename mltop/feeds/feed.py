@@ -1,6 +1,5 @@
 """What every feed offers. Snapshots flow out, and only a few commands travel back."""
 
-import math
 from collections.abc import AsyncGenerator, Callable, Collection
 from typing import TYPE_CHECKING, Protocol
 
@@ -63,13 +62,8 @@ class Commands(Protocol):
 class Feed(Protocol):
     """A supplier of rounds. A round has a snapshot of each host, and a local feed has one host."""
 
-    answered: bool  # whether any host has, in any round so far
-
-    def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
-        """One for each interval. They end early when the job of `--slurm` does."""
-
-    async def measure(self, duration_s: float) -> Round:
-        """One that covers the next `duration_s`."""
+    def rounds(self) -> AsyncGenerator[Round, None]:
+        """Yield the rounds to show. They end when the job of `--slurm` does."""
 
     def commands(self, host: str) -> Commands: ...
 

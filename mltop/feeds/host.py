@@ -17,8 +17,6 @@ from mltop.model.snapshot import Snapshot
 class HostFeed(TickingFeed, Commands):
     """Takes readings through the pipeline and the diagnosis. A subclass supplies the readings."""
 
-    answered = True
-
     def __init__(self, options: FeedOptions) -> None:
         super().__init__(options.interval_s)
         self._options = options

@@ -1,4 +1,4 @@
-"""The feed of this machine, or of the simulated one."""
+"""Opens the feed of this machine, or of the simulated one."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,33 +10,28 @@ if TYPE_CHECKING:
     from mltop.feeds.host import HostFeed
 
 
-class NoSysfsError(FeedError):
-    """On the machine where mltop was started, that is wrong usage."""
-
-
 def check_sysfs(sysfs: Path) -> None:
-    """Raise NoSysfsError unless it is a folder. Any other would read as a host without links or AMD GPUs."""
+    """Raise FeedError unless `sysfs` is a folder. Anything else would read as a host without links or AMD GPUs."""
     if not sysfs.is_dir():
-        raise NoSysfsError(f"there is no folder {sysfs}, which --sysfs names")
+        raise FeedError(f"there is no folder {sysfs}, which --sysfs names")
 
 
-def open_feed(
-    wanted: FeedOptions,
+def open_local_feed(
+    options: FeedOptions,
     demo: str | None,
     sysfs: Path,
     dcgm_url: str | None,
     budget_pct: float | None,
     node_rank: "NodeRank | None" = None,
 ) -> "HostFeed":
-    check_sysfs(sysfs)
     if demo:
         from mltop.feeds.demo.feed import DemoFeed
 
-        return DemoFeed(wanted, scene=demo, node_rank=node_rank)
+        return DemoFeed(options, scene=demo, node_rank=node_rank)
     from mltop.collectors.nvml.collector import NvmlCollector
 
     (nvml := NvmlCollector()).start()  # the driver gets ready while the rest of mltop loads
     from mltop.feeds.live.feed import LiveFeed
     from mltop.feeds.live.machine import MachineOptions
 
-    return LiveFeed(wanted, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100, nvml))
+    return LiveFeed(options, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100, nvml))

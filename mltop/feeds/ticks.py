@@ -22,12 +22,14 @@ class Delay(NamedTuple):
 class TickingFeed(Feed):
     """A feed that takes a round in each tick."""
 
+    answered = True  # False until some host has answered
     _simulates_time = False  # then a late tick does not count towards the duration
 
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
 
     def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
+        """Yield a round for each interval. The last of a `duration_s` has all samples up to its time."""
         due, elapsed_s = None, 0.0
 
         async def next_tick() -> bool:
@@ -52,6 +54,10 @@ class TickingFeed(Feed):
                 if not (snapshots := await self._tick(last=last)):
                     return
                 yield snapshots
+
+    @abstractmethod
+    async def measure(self, duration_s: float) -> Round:
+        """Return one round that covers the next `duration_s`."""
 
     def _running(self) -> AbstractAsyncContextManager[object]:
         """Return a context in which the sources or connections are open."""

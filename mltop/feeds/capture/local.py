@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from pathlib import Path
@@ -23,12 +23,14 @@ from mltop.model.readings import SourceError
 from mltop.model.spans import TraceError
 from mltop.model.text import valid
 
+Ranks = Sequence[tuple[ProcessKey, int | None]]
 
-def choose_targets(processes: Iterable[Process]) -> list[Process]:
-    """Without the launchers and shells that a PID may also stand for, unless there is nothing else."""
-    listed = list(processes)
-    working = [each for each in listed if each.role != "launcher"]
-    return [each for each in working if each.loaded_frameworks] or working or listed
+
+def choose_targets(processes: Sequence[Process]) -> Ranks:
+    """Return the processes to capture, with their ranks. Launchers and shells count only if there is nothing else."""
+    working = [each for each in processes if each.role != "launcher"]
+    chosen = [each for each in working if each.loaded_frameworks] or working or processes
+    return [(each.key, each.rank) for each in chosen]
 
 
 class _ProcessCapture:
@@ -80,13 +82,7 @@ class _ProcessCapture:
 class Captures(contextlib.AbstractContextManager["Captures"]):
     """Call `arm`, `record` and `results` in turn. Each blocks, and a process that fails holds up no other."""
 
-    def __init__(
-        self,
-        host: str | None,
-        ranks: Sequence[tuple[ProcessKey, int | None]],
-        duration_s: float,
-        cancelled: threading.Event,
-    ) -> None:
+    def __init__(self, host: str | None, ranks: Ranks, duration_s: float, cancelled: threading.Event) -> None:
         """Setting `cancelled`, from any thread, ends a step at once."""
         self._parts = [
             _ProcessCapture(key, CapturedProcess(host=host, pid=key[0], rank=rank), duration_s, cancelled)

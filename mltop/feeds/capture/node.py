@@ -4,22 +4,20 @@ import contextlib
 import io
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import IO
 
 import msgspec
 import psutil
 
 from mltop.feeds.capture.chunks import split
-from mltop.feeds.capture.local import Captures, choose_targets
+from mltop.feeds.capture.local import Captures, Ranks, choose_targets
 from mltop.feeds.cluster.protocol import Arm, Armed, Chunk, Finished, Start, ToHub
 from mltop.feeds.feed import FeedError
 from mltop.hook.mltop_capture.protocol import ARMED_S
-from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 from mltop.model.text import valid
 
-Ranks = Sequence[tuple[ProcessKey, int | None]]
 _LEAVING_S = 1
 
 
@@ -35,7 +33,7 @@ def find_ranks(snapshot: Snapshot, start: Start) -> Ranks:
         processes = tuple(each for each in processes if each.user == whose)
     if not (targets := choose_targets(processes)):
         raise FeedError(f"No ML process of {whose} runs there.")
-    return [(each.key, each.rank) for each in targets]
+    return targets
 
 
 class _Cancelled(Exception):

@@ -24,11 +24,12 @@ from mltop.feeds.cluster.summary import summarize
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import NodeRank
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.local import open_feed
+from mltop.feeds.local import check_sysfs, open_local_feed
 from mltop.model.text import valid
 
 if TYPE_CHECKING:
-    from mltop.feeds.capture.node import NodeCapture, Ranks
+    from mltop.feeds.capture.local import Ranks
+    from mltop.feeds.capture.node import NodeCapture
     from mltop.feeds.host import HostFeed
 
 # A connection can die without either end being told.
@@ -185,12 +186,13 @@ class Node:
 
 
 def _open(start: Start, name: str | None) -> "HostFeed":
+    check_sysfs(Path(start.sysfs))
     with contextlib.ExitStack() as cleanup:
         files = []
         for file_name, content in start.rules:
             files.append(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), Path(file_name).name))
             files[-1].write_bytes(content)
-        wanted = FeedOptions(
+        options = FeedOptions(
             selection=Selection(start.users, start.gpus),
             interval_s=start.interval_s,
             stacks=start.stacks,
@@ -202,8 +204,8 @@ def _open(start: Start, name: str | None) -> "HostFeed":
             slurm=SlurmScope(start.slurm_job, name) if start.slurm_job else None,
             joined=True,
         )
-        return open_feed(
-            wanted, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, NodeRank(*start.node_rank)
+        return open_local_feed(
+            options, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, NodeRank(*start.node_rank)
         )
 
 

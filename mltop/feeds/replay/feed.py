@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import AsyncGenerator, Collection
 from typing import NoReturn
@@ -17,14 +16,13 @@ NOT_LIVE = "A replay cannot reach the recorded processes."
 
 
 class ReplayFeed:
-    answered = True
+    """A feed that follows its player rather than the clock. It is also the `Commands` of every recorded host."""
 
     def __init__(self, excerpt: Excerpt) -> None:
         self.player = Player(excerpt)
-        self._excerpt = excerpt
 
-    async def rounds(self, duration_s: float = math.inf) -> AsyncGenerator[Round, None]:
-        """The one shown, whenever the player's `showing` changes. Reading blocks this loop."""
+    async def rounds(self) -> AsyncGenerator[Round, None]:
+        """Yield the round to show whenever the player's `showing` changes. Reading blocks the event loop."""
         loop, woken, shown = asyncio.get_running_loop(), asyncio.Event(), None
 
         def wake() -> None:
@@ -32,10 +30,9 @@ class ReplayFeed:
                 loop.call_soon_threadsafe(woken.set)
 
         self.player.wake = wake
-        deadline = time.monotonic() + duration_s
-        while (now := time.monotonic()) < deadline:
+        while True:
             woken.clear()
-            rest_s = self.player.advance(now)
+            rest_s = self.player.advance(time.monotonic())
             if self.player.showing is not shown:
                 shown = self.player.showing
                 yield shown.snapshots
@@ -43,39 +40,23 @@ class ReplayFeed:
             await woken.wait()
             timer.cancel()
 
-    async def measure(self, duration_s: float) -> Round:
-        return self._excerpt.last()
-
     def commands(self, host: str) -> Commands:
-        return _Recorded(self.player)
+        return self
 
     def look_at(self, host: str | None) -> None:
-        """Its history is read, for `Showing.history_of`."""
         self.player.look_at(host)
-
-
-class _Recorded:
-    def __init__(self, player: Player) -> None:
-        self._player = player
 
     @property
     def attached(self) -> Collection[int]:
-        return self._player.showing.attached
+        return self.player.showing.attached
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
-        """The samples have been taken."""
+        """Do nothing: the samples have been taken."""
 
     def set_window(self, window_s: float) -> None:
-        """The shares are as they were recorded."""
+        """Do nothing: the shares are as they were recorded."""
 
-    def capture_native(self, process: ProcessKey) -> None:
+    def _refuse(self, process: ProcessKey, number: int = 0) -> NoReturn:
         raise FeedError(NOT_LIVE)
 
-    def capture_ops(self, process: ProcessKey) -> NoReturn:
-        raise FeedError(NOT_LIVE)
-
-    def send_signal(self, process: ProcessKey, number: int) -> None:
-        raise FeedError(NOT_LIVE)
-
-    def read_environment(self, process: ProcessKey) -> dict[str, str]:
-        raise FeedError(NOT_LIVE)
+    capture_native = capture_ops = send_signal = read_environment = _refuse
