@@ -118,5 +118,5 @@ def explain_no_process(snapshot: Snapshot) -> list[str]:
         "No ML process to show.",
         *([] if snapshot.gpus else ["mltop --demo     shows a simulated 8-GPU node"]),
         "mltop --pid PID  watches any Python program",
-        "A process is listed once it uses a GPU or loads PyTorch, JAX, TensorFlow or XGBoost.",
+        "A process is listed once it uses a GPU or loads an ML framework, such as PyTorch or JAX.",
     ]
