@@ -7,7 +7,7 @@ import itertools
 import statistics
 import sys
 
-from tests.analysis.simulated_loops import LAYOUTS, Job, steady, watch
+from tests.analysis.profile.simulated_loops import LAYOUTS, Job, steady, watch
 
 STEPS_S = (0.1, 0.3, 1, 3)
 JITTERS = (0.02, 0.1)

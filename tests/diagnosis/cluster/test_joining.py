@@ -12,7 +12,7 @@ from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.diagnosis.cluster.facts import Facts
 from mltop.model.readings import ConnectionReading, Readings, TcpSocket
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
-from tests.analysis.test_jobs import NOW, process
+from tests.analysis.jobs.test_tracker import NOW, process
 
 RULEBOOK = load_ruleset()
 

@@ -9,7 +9,7 @@ from mltop.analysis.profile.steps.history import MAX_INTERVALS, StackHistory
 from mltop.analysis.profile.steps.source_lines import runs_once
 from mltop.collectors.stacks.counters import parse_counters
 from mltop.model.readings import Frame, LocalCounter, Span
-from tests.analysis.simulated_loops import (
+from tests.analysis.profile.simulated_loops import (
     BACKWARD,
     CALL,
     FILE,

@@ -75,7 +75,7 @@ def test_a_rule_cannot_refer_to_what_does_not_exist(tmp_path):
 
 def test_the_manuals_example_is_valid(tmp_path):
     example = re.search(
-        r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/rules.md").read_text("utf-8"), re.S
+        r"```toml\n(.*?)```", (Path(__file__).parents[3] / "docs/reference/rules.md").read_text("utf-8"), re.S
     )[1]
     assert read_rules(write(tmp_path, example)).rules[0].phase == "data"
 

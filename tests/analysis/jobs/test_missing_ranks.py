@@ -8,7 +8,7 @@ from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Owner
 from mltop.model.readings import Readings
-from tests.analysis.test_jobs import GROUP, NOW, SPAWNED, process, tf
+from tests.analysis.jobs.test_tracker import GROUP, NOW, SPAWNED, process, tf
 from tests.pretenders import Pretenders, tell
 from tests.running import eventually
 
