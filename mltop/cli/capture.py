@@ -60,7 +60,8 @@ def capture(
     """
     from mltop.analysis.capture.summary import merge_captures
     from mltop.feeds.capture.local import read_file
-    from mltop.outputs.text.capture import draw_capture, notes
+    from mltop.outputs.text.capture import draw_capture
+    from mltop.views.capture.notes import notes
 
     target = Target(**watched, no_stacks=True)
     if traces and (any(watched.values()) or duration_s or output is not None):

@@ -20,36 +20,30 @@ _SHORT_PHASES = {
 def meter(value: float | None, limit: float | None, width: int, role: str) -> Line:
     if value is None or not limit:
         return []
-    filled = min(max(round(width * value / limit), 0), width)
+    filled = round(min(max(width * value / limit, 0), width))
     return [("■" * filled, role), ("·" * (width - filled), "dim")]
 
 
 def sparkline(values: Sequence[float | None], limit: float, role: str) -> Line:
-    """Zero is the lowest block, and a gap is blank. The top block stays free so that rows do not touch."""
+    """Return a block for each value, and a blank for a gap. The top block stays unused so that rows do not touch."""
     levels = [None if value is None else round(7 * value / limit) for value in values]
-    return [
-        (
-            "".join(
-                [" " if level is None else BLOCKS[7 if level > 7 else level if level > 1 else 1] for level in levels]
-            ),
-            role,
-        )
-    ]
+    blocks = [" " if level is None else BLOCKS[7 if level > 7 else level if level > 1 else 1] for level in levels]
+    return [("".join(blocks), role)]
 
 
 def phase_bar(phases: Mapping[str, float], width: int) -> Line:
     bar: Line = []
-    whole, reached, drawn = sum(phases.values()) or 1, 0.0, 0
+    total, reached, drawn = sum(phases.values()) or 1, 0.0, 0
     for phase in _in_order(phases):
         reached += phases[phase]
-        if cells := round(width * reached / whole) - drawn:
+        if cells := round(width * reached / total) - drawn:
             bar += [(_letter(phase), f"label.{phase}"), (_letter(phase) * (cells - 1), f"bar.{phase}")]
             drawn += cells
     return bar
 
 
 def labelled_phase_bar(phases: Mapping[str, float], width: int) -> Line:
-    """The bar, and then its largest phase in words."""
+    """Return the bar, followed by the name and share of its largest phase."""
     if not phases:
         return []
     top = max(phases, key=phases.__getitem__)
@@ -62,7 +56,7 @@ def phase_name(phase: str) -> Line:
 
 
 def legend(shares: Iterable[Mapping[str, float]], width: int) -> Line:
-    """For the phases that are large enough to show in any of the bars."""
+    """Return the legend of the phases that are large enough to show in any of the bars."""
     shown = {phase for phases in shares for phase, pct in phases.items() if pct >= 2}
     entries = ([(_letter(phase), f"label.{phase}"), (f" {phase}", "dim")] for phase in _in_order(shown))
     return join_fitting(entries, width, gap=" ")

@@ -1,29 +1,70 @@
-"""Tables. A column is data, and the width decides which columns appear."""
+"""Columns, which describe a table once for the terminal and the web page, and their layout in a terminal."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from mltop.views.figures import Form, show
 from mltop.views.lines import Line, fit, join, width_of
 
 Row = TypeVar("Row")
 
-EXTRA = 10  # columns of this priority and above are extras
+EXTRA = 10  # a column of this priority or above appears whole or not at all, once the others have their ideal width
 
 
 @dataclass(frozen=True)
 class Column(Generic[Row]):
     title: str
-    help: str
-    cell: Callable[[Row, int], Line]  # is told its width
-    width: int
-    priority: int  # the lowest are the last to go
+    help: str  # for the TUI's help screen, and the heading's tooltip on the page
+    cell: Callable[[Row, int], Line]  # is given the row and the column's width
+    width: int  # the least
+    priority: int  # where room is short, the highest number goes first
     right: bool = True
     fit_to: int = 0  # it widens to hold its text, up to this
-    ideal: int = 0  # it widens to this before any of the extras is added
+    ideal: int = 0  # it widens to this before any extra column is added
     grow_to: int = 0  # it takes spare room, up to this
-    relevant: Callable[[Row], object] | None = None  # it appears only if this holds for some row
-    order: Callable[[Row], Any] | None = None
+    relevant: Callable[[Row], object] | None = None  # it appears only if this is true of some row
+    order: Callable[[Row], Any] | None = None  # the key to sort by in the TUI
+    code: bool = False  # the page sets it in a fixed-width font
+    tooltip: Callable[[Row], str | None] | None = None  # for the page: what the cell shortens or leaves out
+    page_only: bool = False
+
+    def applies_to(self, rows: Sequence[Row]) -> bool:
+        return self.relevant is None or any(map(self.relevant, rows))
+
+
+def number_column(
+    title: str,
+    help: str,
+    value: Callable[[Row], float | None],
+    form: Form,
+    width: int,
+    priority: int,
+    *,
+    always: bool = False,
+    **options: Any,
+) -> Column[Row]:
+    """Return a column of numbers that sorts largest first. It appears if some row has a value, or `always`."""
+
+    def largest_first(row: Row) -> tuple[bool, float]:
+        number = value(row)
+        return number is None, -(number or 0)
+
+    options.setdefault("relevant", None if always else lambda row: value(row) is not None)
+    return Column(title, help, lambda row, _: show(value(row), form), width, priority, order=largest_first, **options)
+
+
+def text_column(
+    title: str, help: str, text: Callable[[Row], str | None], width: int, priority: int, role: str = "", **options: Any
+) -> Column[Row]:
+    """Return a column of left-aligned text in one style. It appears if some row has text, unless told otherwise."""
+    options = {"relevant": text, "order": lambda row: text(row) or ""} | options
+    return Column(title, help, lambda row, _: [(text(row) or "", role)], width, priority, right=False, **options)
+
+
+def with_priorities(columns: Sequence[Column[Row]], priorities: Mapping[str, int]) -> list[Column[Row]]:
+    """Return the columns, with new priorities for those whose titles are given."""
+    return [replace(each, priority=priorities.get(each.title, each.priority)) for each in columns]
 
 
 @dataclass(frozen=True)
@@ -54,6 +95,8 @@ class Layout(Generic[Row]):
 
 
 def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> Layout[Row]:
+    """Choose the columns that fit in a terminal of this width, and their widths."""
+    columns = [each for each in columns if not each.page_only]
     gap = 2 if width >= min(15 * len(columns), 100) else 1
     widths: dict[int, int] = {}
 
@@ -62,9 +105,8 @@ def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> 
 
     def add(position: int) -> None:
         column = columns[position]
-        if column.relevant and not any(map(column.relevant, rows)):
+        if not column.applies_to(rows):
             return
-        # An extra appears whole or not at all.
         needed = _needed(column, rows)
         if (needed if column.priority >= EXTRA else column.width) + gap <= room() or not widths:
             widths[position] = max(min(needed, room() - gap), column.width)

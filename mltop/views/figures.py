@@ -1,21 +1,27 @@
-"""Figures in a line. An unknown one is a dim dash."""
+"""Numbers as styled text. An unknown one is a dim dash."""
 
 from collections.abc import Callable
 
 from mltop.views.lines import Line
 
+Form = Callable[[float], str] | str  # a function, or a format string for the value
+
 DASH: Line = [("-", "dim")]
+ABSURD = 1e18  # a recording can hold any number, and sums of such numbers overflow
 
 
-def show(value: float | None, form: Callable[[float], str] | str, role: str = "") -> Line:
-    """`form` is a function, or a format string for the value."""
-    if value is None:
+def show(value: float | None, form: Form, role: str = "") -> Line:
+    if value is None or not abs(value) < ABSURD:
         return DASH
     return [(form.format(value) if isinstance(form, str) else form(value), role)]
 
 
-def pair(first: float | None, second: float | None, form: Callable[[float], str] | str) -> Line:
-    """A figure against its limit."""
-    if first is None and second is None:
+def pair(value: float | None, limit: float | None, form: Form) -> Line:
+    """Return `value/limit`."""
+    if value is None and limit is None:
         return DASH
-    return [*show(first, form), ("/", "dim"), *show(second, form, "dim")]
+    return [*show(value, form), ("/", "dim"), *show(limit, form, "dim")]
+
+
+def pct_of(value: float | None, total: float | None) -> float | None:
+    return 100 * value / total if value is not None and total else None

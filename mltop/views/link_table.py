@@ -143,6 +143,11 @@ def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
 
 
 def network_summary(snapshot: Snapshot, width: int) -> Line:
+    return join_fitting(network_parts(snapshot), width, gap="   ")
+
+
+def network_parts(snapshot: Snapshot) -> list[Line]:
+    """Return the host's RDMA, IP and NVLink traffic, the most important first."""
     host, ports = snapshot.host, [link for link in snapshot.links if link.rdma]
     ip = join([plain("IP"), _rates(host.network_rx_bytes_per_s, host.network_tx_bytes_per_s)], " ")
     nvlink = total(gpu.nvlink_tx_bytes_per_s for gpu in snapshot.gpus)
@@ -157,7 +162,7 @@ def network_summary(snapshot: Snapshot, width: int) -> Line:
         parts.insert(0, join([states, _rates(host.rdma_rx_bytes_per_s, host.rdma_tx_bytes_per_s), partial], " "))
     elif rdma := snapshot.source("rdma"):
         parts.append(dim("no InfiniBand" if rdma.state == "unavailable" else f"InfiniBand {rdma.state}"))
-    return join_fitting(parts, width, gap="   ")
+    return parts
 
 
 def _rates(received: float | None, sent: float | None) -> Line:

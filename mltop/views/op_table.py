@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.model.units import duration, percent, plural, short_site
-from mltop.views.bars import phase_name
-from mltop.views.columns import Column
-from mltop.views.figures import DASH
-from mltop.views.lines import Line, dim, plain
+from mltop.views.bars import meter, phase_name
+from mltop.views.columns import Column, text_column
+from mltop.views.figures import DASH, show
+from mltop.views.lines import Line, plain
 
 
 def share(pct: float) -> str:
@@ -44,7 +44,7 @@ def step_word(profile: Profile) -> str:
 
 
 def loader_ops(process: Process) -> list[Op]:
-    """The ops of its sampled loader workers, as shares of their time together, largest first."""
+    """Return the ops of its sampled loader workers, as shares of their time together, largest first."""
     profiles = [worker.profile for worker in process.workers if worker.profile]
     merged: dict[tuple[str, str, str | None], Op] = {}
     for op in (op for profile in profiles for op in profile.ops):
@@ -65,13 +65,16 @@ def _site(op: Op, _: int) -> Line:
     return DASH if op.site is None else plain(short_site(op.site))
 
 
+def _meter(op: Op, width: int) -> Line:
+    return meter(op.pct, 100, width, f"phase.{op.phase}")
+
+
 OP_COLUMNS: list[Column[Op]] = [
-    Column("TIME", "", lambda op, _: plain(share(op.pct)), 4, 0),
+    Column("TIME", "", lambda op, _: show(op.pct, share), 4, 0),
+    Column("", "", _meter, 10, 10, page_only=True),
     Column("PHASE", "", lambda op, _: phase_name(op.phase), 9, 3, right=False, fit_to=13),
-    Column("OPERATION", "", lambda op, _: plain(op.name), 12, 2, right=False, fit_to=30),
-    Column(
-        "MODULE", "", lambda op, _: dim(op.module or ""), 6, 10, right=False, fit_to=22, relevant=lambda op: op.module
-    ),
-    Column("YOUR LINE", "", _site, 10, 1, right=False, fit_to=24),
-    Column("CODE", "", lambda op, _: dim(op.code or ""), 18, 11, right=False, grow_to=400, relevant=lambda op: op.code),
+    text_column("OPERATION", "", lambda op: op.name, 12, 2, fit_to=30, relevant=None, code=True),
+    text_column("MODULE", "", lambda op: op.module, 6, 10, "dim", fit_to=22, code=True),
+    Column("YOUR LINE", "", _site, 10, 1, right=False, fit_to=24, code=True, tooltip=lambda op: op.site),
+    text_column("CODE", "", lambda op: op.code, 18, 11, "dim", grow_to=400, code=True),
 ]

@@ -1,4 +1,4 @@
-"""Processes as rows: ranks under their launcher, and like ranks as one row when room is short."""
+"""Processes as rows: ranks under their launcher, and similar ranks as one row when room is short."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mltop.model.arithmetic import mean, total
 from mltop.model.process import Process
-from mltop.views.outliers import gpu_util, odd_ranks
+from mltop.views.rank_figures import mean_phases, odd_ranks
 
 
 class ProcessRow(NamedTuple):
@@ -30,26 +30,19 @@ class ProcessRow(NamedTuple):
 
     @property
     def own_process(self) -> bool:
-        """Whether the row stands for one PID, which can then be signalled."""
+        """True if the row stands for one PID, which can then be signalled."""
         return self.kind == "process" or self.process.role == "launcher"
 
     @property
-    def util_pct(self) -> float | None:
-        return mean(map(gpu_util, self.members))
+    def phases(self) -> dict[str, float]:
+        return {phase: round(pct, 1) for phase, pct in mean_phases(self.members).items()}
 
     @property
     def gpu_memory_bytes(self) -> float | None:
         return self.combine(lambda each: total(use.memory_bytes for use in each.gpus))
 
-    @property
-    def phases(self) -> dict[str, float] | None:
-        profiles = [each.profile for each in self.members if each.profile]
-        if len(profiles) < 2:
-            return profiles[0].phases if profiles else None
-        return {phase: mean(each.phases.get(phase) for each in profiles) or 0 for phase in profiles[0].phases}
-
     def combine(self, figure: Callable[[Process], float | None]) -> float | None:
-        """A job shows its ranks' sum, and like ranks their mean."""
+        """Return the figure's sum over a job's ranks, or its mean over folded ranks."""
         return (mean if self.kind == "alike" else total)(map(figure, self.members))
 
 
@@ -59,7 +52,7 @@ def short_command(process: Process) -> str:
 
 @functools.lru_cache(maxsize=512)
 def shorten_command(command: tuple[str, ...]) -> str:
-    """Without the folders of the interpreter and the script, which would fill the column."""
+    """Return the command without the folders of the interpreter and the script, which would fill the column."""
     program, *arguments = command or [""]
     program = os.path.basename(program) if program.startswith("/") and " " not in program else program
     if re.fullmatch(r"python[\d.]*", program):
@@ -86,7 +79,7 @@ def process_rows(
     room: int | None = None,
     followed: Hashable = None,
 ) -> list[ProcessRow]:
-    """Like ranks are folded only if the rows would not fit in `room`. The `followed` row stays out of the fold."""
+    """Return the table's rows. If they exceed `room`, similar ranks are folded into one, except the `followed` row."""
     jobs: defaultdict[str | None, list[Process]] = defaultdict(list)
     for process in processes:
         jobs[process.job].append(process)
@@ -113,7 +106,7 @@ def process_rows(
             odd = odd_ranks(row.members) if fold else row.members
             apart = {each.pid for each in row.members if each.key == followed}.union(each.pid for each in odd)
             usual = tuple(each for each in row.members if each.pid not in apart)
-            alike = [ProcessRow("alike", usual[0], usual, 1)] if usual[1:] else []
+            alike = [ProcessRow("alike", usual[0], usual, 1)] if len(usual) > 1 else []
             children += [single(each, 1) for each in row.members if each.pid in apart or not alike]
         children.sort(key=order, reverse=reverse)
         return [row, *(each for child in children for each in below(child, fold)), *alike]

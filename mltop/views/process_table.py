@@ -4,20 +4,23 @@ import os
 import re
 from collections.abc import Callable
 from datetime import datetime
-from statistics import median
 
 from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.model.arithmetic import mean
 from mltop.model.process import Process
 from mltop.model.units import duration, estimate, percent, plural, ranges, size
 from mltop.views.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
-from mltop.views.columns import Column
+from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
-from mltop.views.lines import Line, dim, join, plain
+from mltop.views.lines import Line, dim, join, plain, text_of
 from mltop.views.process_rows import ProcessRow, by_gpu, short_command
+from mltop.views.rank_figures import gpu_util, median_step_s
 
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
 _NARROW_COMMAND = 24  # below this, the interpreter would crowd out the script
+_CPU_HELP = "100% is one core. Workers count apart: press t"
+_STEP_HELP = "Median step time, estimated from the samples"
 
 
 def describe_owner(process: Process) -> str:
@@ -63,13 +66,16 @@ def _numbers(row: ProcessRow, numbers: list[int]) -> Line:
 
 
 def _role(process: Process) -> str:
-    """The others show in the tree."""
+    """Return the role, unless the tree already shows it."""
     return process.role or "" if process.role not in ("launcher", "loader", "subprocess") else ""
 
 
-def _step_s(row: ProcessRow) -> float | None:
-    steps = [each.profile.step_s for each in row.members if each.profile and each.profile.step_s]
-    return median(steps) if steps else None
+def _util_pct(row: ProcessRow) -> float | None:
+    return mean(map(gpu_util, row.members))
+
+
+def _by_command(row: ProcessRow) -> str:
+    return short_command(row.process)
 
 
 def _kinds(row: ProcessRow, _: int = 0) -> Line:
@@ -91,7 +97,8 @@ def _time_goes_to(row: ProcessRow, width: int) -> Line:
     if not (phases := row.phases):
         return dim("sampling…" if process.profile_state == "pending" else process.role or "-")
     if process.profile and process.profile.age_s > STALE_PROFILE_S and row.kind == "process":
-        return phase_bar(phases, width - LABEL_WIDTH) + dim(f" {duration(process.profile.age_s)} ago")
+        age = show(process.profile.age_s, lambda age_s: f" {duration(age_s)} ago", "dim")
+        return phase_bar(phases, width - LABEL_WIDTH) + age
     return labelled_phase_bar(phases, width)
 
 
@@ -102,79 +109,38 @@ def _command(row: ProcessRow, width: int) -> Line:
     return [(command, "dim" if row.depth else "")]
 
 
-def _number_column(
-    title: str,
-    help: str,
-    figure: Callable[[ProcessRow], float | None],
-    form: Callable[[float], str],
-    width: int,
-    priority: int,
-    relevant: Callable[[ProcessRow], object] | None = None,
-) -> Column[ProcessRow]:
-    def largest_first(row: ProcessRow) -> tuple[bool, float]:
-        value = figure(row)
-        return value is None, -(value or 0)
-
-    return Column(
-        title, help, lambda row, _: show(figure(row), form), width, priority, relevant=relevant, order=largest_first
-    )
-
-
-def _text_column(title: str, help: str, text: Callable[[Process], str], most: int, priority: int) -> Column[ProcessRow]:
-    def of_row(row: ProcessRow) -> str:
-        return text(row.members[0])
-
-    def cell(row: ProcessRow, _: int) -> Line:
-        return plain(of_row(row))
-
-    return Column(title, help, cell, len(title), priority, right=False, fit_to=most, relevant=of_row, order=of_row)
+def _text(title: str, help: str, text: Callable[[Process], str], most: int, priority: int) -> Column[ProcessRow]:
+    return text_column(title, help, lambda row: text(row.members[0]), len(title), priority, fit_to=most)
 
 
 def process_columns(now: datetime) -> list[Column[ProcessRow]]:
-    def on_gpu(row: ProcessRow) -> bool:
+    def listed_on_gpu(row: ProcessRow) -> bool:
         return any(each.gpus for each in row.members)
 
-    def sampled(row: ProcessRow) -> bool:
-        return row.process.profile_state != "off"
+    def ranked(row: ProcessRow) -> bool:
+        return row.process.rank is not None
+
+    def age_s(row: ProcessRow) -> float:
+        return (now - row.process.start_time).total_seconds()
+
+    def not_only_compute(row: ProcessRow) -> bool:
+        return text_of(_kinds(row)) not in ("", "C")
 
     return [
         Column("  PID", "", _pid, 9, 0, right=False, fit_to=13, order=lambda row: row.process.pid),
-        _text_column("USER", "", lambda process: process.user or "", 8, 4),
+        _text("USER", "", lambda process: process.user or "", 8, 4),
         Column("GPU", "", _gpus, 3, 3, fit_to=7, relevant=lambda row: row.on_gpu, order=by_gpu),
-        Column(
-            "TYPE",
-            "Compute, Graphics or MPS",
-            _kinds,
-            4,
-            13,
-            fit_to=5,
-            relevant=lambda row: _kinds(row)[0][0].strip("C"),
-        ),
-        Column(
-            "RANK",
-            "With ~, a guess from the process tree",
-            _ranks,
-            4,
-            7,
-            fit_to=7,
-            relevant=lambda row: row.process.rank is not None,
-        ),
-        _text_column("ROLE", "", _role, 9, 7),
-        _number_column("UTIL", "Time with one of its kernels running", lambda row: row.util_pct, percent, 4, 5, on_gpu),
-        _number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, on_gpu),
-        _number_column(
-            "CPU",
-            "100% is one core. Workers count apart: press t",
-            lambda row: row.combine(lambda each: each.cpu_pct),
-            percent,
-            5,
-            6,
-        ),
-        _number_column("STEP", "Median step time, estimated from the samples", _step_s, estimate, 7, 8, _step_s),
-        _number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10),
-        _number_column("UP", "", lambda row: (now - row.process.start_time).total_seconds(), duration, 6, 10),
-        _text_column("FRAMEWORK", "", framework_title, 12, 12),
-        _text_column("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
+        Column("TYPE", "Compute, Graphics or MPS", _kinds, 4, 13, fit_to=5, relevant=not_only_compute),
+        Column("RANK", "With ~, a guess from the process tree", _ranks, 4, 7, fit_to=7, relevant=ranked),
+        _text("ROLE", "", _role, 9, 7),
+        number_column("UTIL", "Time with one of its kernels running", _util_pct, percent, 4, 5, relevant=listed_on_gpu),
+        number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, relevant=listed_on_gpu),
+        number_column("CPU", _CPU_HELP, lambda row: row.combine(lambda each: each.cpu_pct), percent, 5, 6, always=True),
+        number_column("STEP", _STEP_HELP, lambda row: median_step_s(row.members), estimate, 7, 8),
+        number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10, always=True),
+        number_column("UP", "", age_s, duration, 6, 10),
+        _text("FRAMEWORK", "", framework_title, 12, 12),
+        _text("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
         Column(
             "TIME GOES TO",
             "The working thread's wall time by phase: host time, not kernel time",
@@ -184,17 +150,8 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
             right=False,
             ideal=30,
             grow_to=60,
-            relevant=sampled,
+            relevant=lambda row: row.process.profile_state != "off",
+            tooltip=lambda row: row.process.profile_detail,
         ),
-        Column(
-            "COMMAND",
-            "",
-            _command,
-            12,
-            8,
-            right=False,
-            ideal=24,
-            grow_to=10_000,
-            order=lambda row: short_command(row.process),
-        ),
+        Column("COMMAND", "", _command, 12, 8, right=False, ideal=24, grow_to=10_000, order=_by_command, code=True),
     ]

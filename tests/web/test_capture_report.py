@@ -62,7 +62,7 @@ def test_thousands_are_all_there_and_folded(show):
     page = show(capture)
     names = [each.name for each in capture.kernels]
     assert page.texts("#kernels pre") == page.texts("#device-ops pre") == names
-    assert page.texts("#host-ops td.name") == [each.name for each in capture.ops]
+    assert page.texts("#host-ops td.wide") == [each.name for each in capture.ops]
     assert page.execute_script("return document.body.offsetHeight") < 4000
     assert len(boxes(page, "#device-ops .card > .scrolls tbody:first-of-type .kernel")) == 3
     page.one("#device-ops .fold summary").click()

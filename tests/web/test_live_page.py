@@ -17,7 +17,7 @@ def test_it_updates_and_keeps_its_place(browser):
     with serving(played()[:10]) as (url, site):
         browser.visit(url)
         assert len(browser.all("#now-gpus tbody tr")) == 8
-        assert "48214" in browser.texts("#now-processes td")
+        assert "48214" in map(str.strip, browser.texts("#now-processes td"))
         assert browser.texts("#now .sentence") == [played()[9].findings[0].summary]
         browser.one("#now .finding summary").click()
         forward = browser.one(".job[open] .frames .phase.p-forward")
@@ -45,7 +45,7 @@ def test_it_works_with_a_token_and_hostile_text_stays_text(browser):
     with serving([first], TOKEN) as (url, site):
         browser.visit(url.replace("//", f"//anyone:{quote(TOKEN)}@"))
         catch_up(browser, site, [second])
-        assert "</script><img" in browser.texts("#now-processes .cut")[0]
+        assert "</script><img" in browser.texts("#now-processes td.code")[0]
         assert browser.all("img, #evil") == []
         assert browser.complaints() == []
         assert {each.rpartition("/")[0].rpartition("@")[2].removeprefix("http://") for each in browser.requests()} == {

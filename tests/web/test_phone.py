@@ -39,7 +39,7 @@ def test_a_tap_shows_figures_until_the_next(show):
         ("#graphs .plot", r"#7"),
         ("#now-processes .bar", "optimizer"),
         ("#graphs .mark", "holds up the job"),
-        ("#now-gpus th[title]", "Time with any kernel running"),
+        ("#now-gpus th[title^=Time]", "Time with any kernel running"),
         (".job[open] .frames .phase.p-forward", "%"),
     ):
         page.tap(page.one(selector))
@@ -62,7 +62,8 @@ def test_a_job_without_a_gpu_shows_its_phases_and_nothing_about_gpus(show):
     process = replace(snapshot.processes[0], job=None, gpus=())
     missing = Source(name="nvml", state="unavailable", detail="If there is a GPU, install its driver.")
     page = show(account_of([made.snapshot(processes=(process,), sources=(missing,))]))
+    assert visible(page, "#now-processes th") == ["PID", "CPU", "TIME GOES TO", "COMMAND"]
+    assert visible(page, "[data-key=Process] th") == ["PID", "TIME GOES TO", "CPU"]
     for table in ("#now-processes", "[data-key=Process]"):
-        assert visible(page, f"{table} th") == ["PID", "HOST TIME", "CPU"]
         assert "forward" in page.one(f"{table} .phases").text
     assert "GPU" not in page.texts("main")[0]

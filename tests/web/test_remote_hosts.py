@@ -59,8 +59,9 @@ def test_the_page_has_a_row_for_each_host_which_opens_and_keeps_updating(browser
     with serving([]) as (url, site):
         site.add(first)
         browser.visit(url)
-        assert browser.texts("#now-hosts td:nth-child(2)") == ["0", "ps 0", "–"]
-        assert set(browser.texts("#now-hosts tr:nth-child(3) td")) == {"n3", "late", "–"}
+        assert browser.texts("#now-hosts td:nth-child(2)") == ["straggler", "ok", "connecting"]
+        assert browser.texts("#now-hosts td:nth-child(3)") == ["ps 0", "0", "–"]
+        assert set(browser.texts("#now-hosts tr:nth-child(3) td")[:-1]) == {"n3", "connecting", "–"}
         assert browser.texts("#now .sentence")[0].endswith(": It is straggler.")
         assert browser.all("img, #evil") == []
         browser.all("#now-hosts a")[2].click()
@@ -68,7 +69,7 @@ def test_the_page_has_a_row_for_each_host_which_opens_and_keeps_updating(browser
         site.add(second)
         eventually(lambda: browser.all("#now-gpus"))
         browser.one("header a").click()
-        browser.all("#now-hosts a")[1].click()
+        browser.all("#now-hosts a")[0].click()
         assert browser.texts("#now .sentence") == ["It is straggler."]
         assert (browser.all("img, #evil"), browser.complaints()) == ([], [])
 

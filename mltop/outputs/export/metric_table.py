@@ -10,7 +10,7 @@ from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.profile import PHASES, Profile
 from mltop.model.snapshot import Host, Source
-from mltop.views.outliers import gpu_util
+from mltop.views.rank_figures import gpu_util
 
 T = TypeVar("T")
 # The factor to Prometheus's base unit, by the suffix of a field's name.

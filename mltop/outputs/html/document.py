@@ -8,6 +8,7 @@ from importlib.resources import files
 from rich.color import Color
 
 from mltop.outputs.html.markup import Content, Html, markup, tag
+from mltop.outputs.html.table import COLUMN_STYLE
 from mltop.views.palette import PHASE_LOOKS
 
 
@@ -34,7 +35,8 @@ def policy(*, live: bool) -> str:
 def _style() -> Html:
     colours = {phase: Color.from_ansi(look.colour.of_256).get_truecolor().hex for phase, look in PHASE_LOOKS.items()}
     colours["productive"] = colours["forward"]
-    return Html(_asset("page.css") + "".join(f".p-{name} {{ --colour: {each}; }}\n" for name, each in colours.items()))
+    phase_style = "".join(f".p-{name} {{ --colour: {each}; }}\n" for name, each in colours.items())
+    return Html(_asset("page.css") + phase_style + COLUMN_STYLE)
 
 
 @functools.cache

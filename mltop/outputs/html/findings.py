@@ -12,8 +12,8 @@ from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import DASH, dim, known, left_out, moment, section
-from mltop.outputs.text.run import lasted
 from mltop.views.findings import concerned, evidence_figure, standing_in, who_stands
+from mltop.views.run import lasted
 from mltop.views.verdict import word_verdict
 
 _MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 16

@@ -10,13 +10,13 @@ from mltop.model.arithmetic import total
 from mltop.model.run import JobRun, Run
 from mltop.model.snapshot import Round
 from mltop.model.units import duration, estimate, percent, plural, size
-from mltop.outputs.html.job import energy, gpu_hours, step_name
+from mltop.outputs.html.job import step_name
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import figure, known
-from mltop.outputs.text.run import period
 from mltop.recording.account.episodes import gather_episodes
 from mltop.views.heading import describe_gpus
 from mltop.views.lines import text_of
+from mltop.views.run import energy, gpu_hours, period
 
 
 def header(run: Run, hosts: Round) -> Html:

@@ -1,62 +1,44 @@
-"""The latest round: findings, hosts, GPUs, processes, and what is in the way."""
+"""The latest round: findings, hosts, GPUs, processes, and notices."""
 
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from mltop.diagnosis.gathering import gather_findings, gather_transports
-from mltop.model.arithmetic import total
 from mltop.model.finding import Finding
-from mltop.model.gpu import Gpu
-from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
-from mltop.model.units import byte_rate, estimate, gib, percent, ranges, size
 from mltop.outputs.html.findings import cards, verdict
-from mltop.outputs.html.hosts import hosts_now
-from mltop.outputs.html.markup import Content, Html, clip, tag
-from mltop.outputs.html.parts import (
-    DASH,
-    Column,
-    Form,
-    Table,
-    dim,
-    figure,
-    known,
-    left_out,
-    note,
-    pair,
-    phase_bar,
-    phase_legend,
-    section,
-    stacked_bar,
-)
-from mltop.views.gpu_health import worst_trouble
-from mltop.views.gpu_table import short_name
+from mltop.outputs.html.markup import Content, Html, tag
+from mltop.outputs.html.parts import left_out, note, phase_legend, section
+from mltop.outputs.html.table import Table, styled
+from mltop.views.cluster.hosts import HOST_COLUMNS, HostRow, host_rows
+from mltop.views.columns import with_priorities
+from mltop.views.gpu_table import gpu_columns, gpu_rows
+from mltop.views.heading import describe_host
+from mltop.views.link_table import network_parts
 from mltop.views.notices import explain_no_gpu, find_notices
-from mltop.views.outliers import gpu_util
-from mltop.views.process_rows import by_gpu, process_rows, short_command
+from mltop.views.process_rows import process_rows
+from mltop.views.process_table import process_columns
 
-_MOST_ROWS, _MOST_NOTICES = 128, 12
-_LOOKS = {"fault": "critical", "warning": "warning"}
+_MOST_ROWS, _MOST_HOSTS, _MOST_NOTICES = 128, 256, 12
 
 
 def cluster_section(snapshots: Round) -> Html:
     findings = tag("div", verdict(snapshots), cards(gather_findings(snapshots)), id="now-findings")
-    return section("now", "Now", findings, _transports(snapshots), tag("div", hosts_now(snapshots), id="now-hosts"))
+    return section("now", "Now", findings, _transports(snapshots), tag("div", _hosts(snapshots), id="now-hosts"))
 
 
 def present_section(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: bool = False) -> Html:
-    """A host `among_others` gets no verdict: its job may be held up by another."""
+    """Return one host's present. `among_others`, it gets no verdict, as another host may hold up its job."""
     if not snapshot.reached:
         return section("now", "Now", _transports((snapshot,)), tag("div", cards(findings), id="now-findings"))
-    gpus = snapshot.gpus
-    rows = process_rows(snapshot.processes, order=lambda row: (row.process.rank or 0,) if row.depth else by_gpu(row))
-    processes = [row.process for row in rows if row.kind == "process" and row.process.role != "launcher"]
     parts: dict[str, Content] = {
         "findings": (None if among_others else verdict((snapshot,)), cards(findings)),
-        "gpus": (_GPUS.of(gpus[:_MOST_ROWS]), left_out(gpus, _MOST_ROWS, "GPU")) if gpus else None,
-        "processes": _processes(processes) if processes else None,
+        "gpus": _gpus(snapshot) if snapshot.gpus else None,
+        "processes": _processes(snapshot) if snapshot.processes else None,
     }
     panels = (tag("div", part, id=f"now-{name}") for name, part in parts.items() if part)
-    return section("now", "Now", _host(snapshot), panels, _notices(snapshot))
+    facts = (tag("span", styled(each)) for each in (*describe_host(snapshot)[1:], *network_parts(snapshot)) if each)
+    return section("now", "Now", tag("p", facts, class_="facts usage"), panels, _notices(snapshot))
 
 
 def _transports(snapshots: Round) -> Html:
@@ -65,27 +47,26 @@ def _transports(snapshots: Round) -> Html:
     return tag("div", shown, id="now-transports")
 
 
-def _host(snapshot: Snapshot) -> Html:
-    host = snapshot.host
-    facts: dict[str, Content] = {
-        "CPU": figure(host.cpu_pct, percent),
-        "RAM": pair(host.memory_used_bytes, host.memory_total_bytes, gib, "GiB"),
-        "Network": _traffic(host.network_tx_bytes_per_s, host.network_rx_bytes_per_s),
-        "RDMA": _traffic(host.rdma_tx_bytes_per_s, host.rdma_rx_bytes_per_s),
-    }
-    return tag("p", (tag("span", f"{name} ", tag("b", value)) for name, value in facts.items()), class_="facts")
+def _hosts(snapshots: Round) -> Content:
+    def link(row: HostRow) -> Html:
+        return tag("a", tag("b", row.name), href=f"?host={quote(row.name, safe='')}")
+
+    rows = host_rows(snapshots)[:_MOST_HOSTS]
+    table = Table(HOST_COLUMNS, rows, {"HOST": link})
+    return table.draw(), phase_legend(row.phases for row in rows), left_out(snapshots, _MOST_HOSTS, "host")
 
 
-def _traffic(sent: float | None, received: float | None) -> Content:
-    if sent is None and received is None:
-        return DASH
-    return "↑ ", figure(sent, byte_rate), " ↓ ", figure(received, byte_rate)
+def _gpus(snapshot: Snapshot) -> Content:
+    table = Table(gpu_columns(snapshot.gpus), gpu_rows(snapshot.gpus[:_MOST_ROWS]))
+    return table.draw(), left_out(snapshot.gpus, _MOST_ROWS, "GPU")
 
 
-def _processes(processes: list[Process]) -> Content:
-    shown = processes[:_MOST_ROWS]
-    names = phase_legend(each.profile.phases for each in shown if each.profile)
-    return _PROCESSES.of(shown), names, left_out(processes, _MOST_ROWS, "process")
+def _processes(snapshot: Snapshot) -> Content:
+    rows = process_rows(snapshot.processes)
+    shown = rows[:_MOST_ROWS]
+    # A phone has room for four columns, and findings name ranks and GPUs.
+    table = Table(with_priorities(process_columns(snapshot.time), {"RANK": 1, "GPU": 1, "USER": 8}), shown)
+    return table.draw(), phase_legend(row.phases for row in shown), left_out(rows, _MOST_ROWS, "process")
 
 
 def _notices(snapshot: Snapshot) -> Content:
@@ -93,53 +74,3 @@ def _notices(snapshot: Snapshot) -> Content:
     texts = [] if snapshot.gpus or on_cpus else [explain_no_gpu(snapshot)]
     texts += (each.message for each in find_notices(snapshot))
     return tag("div", map(note, texts[:_MOST_NOTICES]), id="now-notices")
-
-
-def _fresh(gpu: Gpu, field: str) -> float | None:
-    """A stalled GPU's last figures would pass for new ones."""
-    return known(getattr(gpu, field)) if gpu.state == "ok" else None
-
-
-def _gpu_figure(gpu: Gpu, field: str, form: Form = percent) -> Html:
-    return figure(_fresh(gpu, field), form)
-
-
-def _memory_meter(gpu: Gpu) -> Content:
-    used, whole = _fresh(gpu, "memory_used_bytes"), known(gpu.memory_total_bytes)
-    return stacked_bar({"memory": 100 * used / whole}, "bar memory") if used is not None and whole else None
-
-
-def _trouble(gpu: Gpu) -> Content:
-    return [tag("span", text, class_=f"flag {_LOOKS.get(role, 'info')}") for text, role in worst_trouble(gpu)]
-
-
-def _host_time(process: Process) -> Content:
-    if process.profile and process.profile_state == "ok":
-        return phase_bar(process.profile.phases)
-    return tag("span", DASH, dim(" ", clip(process.profile_state, 20)), title=process.profile_detail)
-
-
-_GPUS = Table[Gpu](
-    (Column("GPU"), lambda gpu: tag("b", figure(gpu.index, str))),
-    (Column("Name", "text minor"), lambda gpu: clip(short_name(gpu), 40)),
-    (Column("Util", help="Time with any kernel running"), lambda gpu: _gpu_figure(gpu, "util_pct")),
-    (Column("SM", help="SMs with work"), lambda gpu: _gpu_figure(gpu, "sm_active_pct")),
-    (Column("Tensor", "number minor"), lambda gpu: _gpu_figure(gpu, "tensor_active_pct")),
-    (Column("", "wide minor"), _memory_meter),
-    (Column("Memory"), lambda gpu: pair(_fresh(gpu, "memory_used_bytes"), gpu.memory_total_bytes, gib, "GiB")),
-    (Column("Temp", "number minor"), lambda gpu: _gpu_figure(gpu, "temperature_c", "{:.0f}°C".format)),
-    (Column("Power"), lambda gpu: pair(_fresh(gpu, "power_w"), gpu.power_limit_w, "{:.0f}".format, "W")),
-    (Column("", "text"), _trouble),
-)
-_PROCESSES = Table[Process](
-    (Column("PID"), lambda each: tag("b", figure(each.pid, str))),
-    (Column("User", "text minor"), lambda each: clip(each.user or "", 20) or DASH),
-    (Column("Rank"), lambda each: figure(each.rank, str)),
-    (Column("GPU"), lambda each: clip(ranges(use.index for use in each.gpus), 30) or DASH),
-    (Column("Host time", "wide"), _host_time),
-    (Column("Step", "number spare"), lambda each: figure(each.profile.step_s if each.profile else None, estimate)),
-    (Column("Util", "number minor"), lambda each: figure(gpu_util(each), percent)),
-    (Column("GPU mem", "number minor"), lambda each: figure(total(use.memory_bytes for use in each.gpus), size)),
-    (Column("CPU", "number spare", "100% is one core"), lambda each: figure(each.cpu_pct, percent)),
-    (Column("Command", "code minor"), lambda each: tag("span", clip(short_command(each), 200), class_="cut")),
-)

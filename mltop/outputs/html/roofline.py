@@ -1,4 +1,4 @@
-"""The roofline as SVG. Places are percentages, so that its text keeps its size at any width."""
+"""The roofline as SVG. Positions are percentages, so that its text keeps its size at any width."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,16 @@ from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import legend, swatch
 from mltop.views.capture.figures import exact_time, per_byte
 from mltop.views.capture.names import short_op
-from mltop.views.capture.roofline import Scale, Spot, intensity_tick, rate_tick, ridge, roof, scales, spots
+from mltop.views.capture.roofline import (
+    PlottedPoint,
+    Scale,
+    intensity_tick,
+    plotted_points,
+    rate_tick,
+    ridge,
+    roof,
+    scales,
+)
 
 _COLOURS = {"matmul": "s0", "convolution": "s2", "attention": "s3"}
 # In pixels, as page.css has them. Labels are kept apart at each of the widths that the plot can have.
@@ -21,7 +30,7 @@ _GAPS, _DIRECTIONS = (3, 14, 28, 44, 62, 82, 104), (0, 180, 45, 135, 90, -45, -1
 
 
 class _Box(NamedTuple):
-    """Around a place on the plot, which goes from 0 to 1. The rest is in pixels."""
+    """A rectangle on the plot. `x` and `y` go from 0 to 1, and the offsets and sizes are in pixels."""
 
     x: float
     y: float
@@ -37,8 +46,8 @@ class _Box(NamedTuple):
         return min(apart) < self.half_width + other.half_width
 
     def is_inside(self, widths: range) -> bool:
-        across = self.half_width <= self.x * widths[0] + self.dx <= widths[0] - self.half_width
-        return across and self.half_height <= self.y * _HEIGHT + self.dy <= _HEIGHT - self.half_height
+        fits_x = self.half_width <= self.x * widths[0] + self.dx <= widths[0] - self.half_width
+        return fits_x and self.half_height <= self.y * _HEIGHT + self.dy <= _HEIGHT - self.half_height
 
 
 def kind_colour(kind: str) -> str:
@@ -46,25 +55,28 @@ def kind_colour(kind: str) -> str:
 
 
 def roofline_plot(roofline: Roofline) -> Content:
-    if not (drawn := spots(roofline)):
+    if not (drawn := plotted_points(roofline)):
         return None
-    across, up = scales(roofline, drawn)
+    x_axis, y_axis = scales(roofline, drawn)
     longest_s = max(each.point.time_s for each in drawn)
     discs = []
-    for spot in drawn:
-        radius = round(3 + 5 * math.sqrt(spot.point.time_s / longest_s), 1)
-        discs.append(_Box(across.place(spot.intensity), 1 - up.place(spot.rate), 0, 0, radius, radius))
-    marked = [(spot, disc) for spot, disc in zip(drawn, discs, strict=True) if spot.mark]
+    for plotted in drawn:
+        radius = round(3 + 5 * math.sqrt(plotted.point.time_s / longest_s), 1)
+        discs.append(_Box(x_axis.position(plotted.intensity), 1 - y_axis.position(plotted.rate), 0, 0, radius, radius))
+    lettered = [(plotted, disc) for plotted, disc in zip(drawn, discs, strict=True) if plotted.letter]
     taken = discs[:_KEPT_CLEAR]
     if peak := roofline.peak_flops_per_s:
-        taken += [_Box(1, 1 - up.place(peak), -70, -10, 70, 8), _Box(0.5, 1 - up.place(peak), 0, 0, _WIDE[-1], 1)]
+        taken += [
+            _Box(1, 1 - y_axis.position(peak), -70, -10, 70, 8),
+            _Box(0.5, 1 - y_axis.position(peak), 0, 0, _WIDE[-1], 1),
+        ]
     plot = tag(
         "svg",
-        _grid(across, up),
-        _roof(roofline, across, up),
+        _grid(x_axis, y_axis),
+        _roof(roofline, x_axis, y_axis),
         map(_disc, drawn, discs),
-        tag("g", _labels(marked, taken, _WIDE, named=True), class_="minor"),
-        tag("g", _labels(marked, taken, _NARROW, named=False), class_="slim"),
+        tag("g", _labels(lettered, taken, _WIDE, named=True), class_="minor"),
+        tag("g", _labels(lettered, taken, _NARROW, named=False), class_="slim"),
         role="img",
         aria_label="FLOP/s against FLOP/byte, both logarithmic. The table below has the same points.",
     )
@@ -81,49 +93,51 @@ def _percent(place: float) -> str:
     return f"{100 * place:.2f}%"
 
 
-def _grid(across: Scale, up: Scale) -> Iterator[Html]:
-    for scale, ends, whole in ((across, ("x1", "x2"), "y2"), (up, ("y1", "y2"), "x2")):
+def _grid(x_axis: Scale, y_axis: Scale) -> Iterator[Html]:
+    for scale, ends, whole in ((x_axis, ("x1", "x2"), "y2"), (y_axis, ("y1", "y2"), "x2")):
         steps = range(1, 10) if scale.high - scale.low <= 4 else (1,)
         for value, step in ((tick * step, step) for tick in scale.ticks(13) for step in steps):
-            if (place := scale.place(value)) < 1.001:
-                where = dict.fromkeys(ends, _percent(place if scale is across else 1 - place)) | {whole: "100%"}
+            if (place := scale.position(value)) < 1.001:
+                where = dict.fromkeys(ends, _percent(place if scale is x_axis else 1 - place)) | {whole: "100%"}
                 yield tag("line", class_="grid" if step == 1 else "grid fine", **where)
-    for tick in across.ticks(6):
-        yield tag("text", intensity_tick(tick), x=_percent(across.place(tick)), y="100%", dy="14", class_="across")
-    for tick in up.ticks(13):
-        yield tag("text", rate_tick(tick), x="-8", y=_percent(1 - up.place(tick)), class_="up")
+    for tick in x_axis.ticks(6):
+        yield tag("text", intensity_tick(tick), x=_percent(x_axis.position(tick)), y="100%", dy="14", class_="across")
+    for tick in y_axis.ticks(13):
+        yield tag("text", rate_tick(tick), x="-8", y=_percent(1 - y_axis.position(tick)), class_="up")
     yield tag("text", "FLOP per byte of inputs and outputs", x="50%", y="100%", dy="32", class_="across")
 
 
-def _roof(roofline: Roofline, across: Scale, up: Scale) -> Content:
+def _roof(roofline: Roofline, x_axis: Scale, y_axis: Scale) -> Content:
     if not (peak := roofline.peak_flops_per_s):
         return None
-    height, corner = _percent(1 - up.place(peak)), ridge(roofline)
-    bend = _percent(across.place(corner) if corner else 0)
+    height, corner = _percent(1 - y_axis.position(peak)), ridge(roofline)
+    bend = _percent(x_axis.position(corner) if corner else 0)
     parts = [tag("line", x1=bend, y1=height, x2="100%", y2=height)]
     if corner:
-        start = max(across.value(0), corner * up.value(0) / peak)  # at the left edge, or at the bottom
-        foot = _percent(1 - up.place(roof(roofline, start) or peak))
-        parts.append(tag("line", x1=_percent(across.place(start)), y1=foot, x2=bend, y2=height))
+        start = max(x_axis.value(0), corner * y_axis.value(0) / peak)  # at the left edge, or at the bottom
+        foot = _percent(1 - y_axis.position(roof(roofline, start) or peak))
+        parts.append(tag("line", x1=_percent(x_axis.position(start)), y1=foot, x2=bend, y2=height))
     return tag("g", parts, tag("text", f"peak {flop_rate(peak)}", x="100%", y=height, dx="-4", dy="-10"), class_="roof")
 
 
-def _disc(spot: Spot, disc: _Box) -> Html:
-    point = spot.point
+def _disc(plotted: PlottedPoint, disc: _Box) -> Html:
+    point = plotted.point
     about = (
-        f"{clip(point.op, 100)}, {clip(point.shapes, 200)}, {point.dtype}: {flop_rate(spot.rate)} at "
-        f"{per_byte(spot.intensity)} FLOP/byte, {exact_time(point.time_s)} in {plural(point.calls, 'call')}"
+        f"{clip(point.op, 100)}, {clip(point.shapes, 200)}, {point.dtype}: {flop_rate(plotted.rate)} at "
+        f"{per_byte(plotted.intensity)} FLOP/byte, {exact_time(point.time_s)} in {plural(point.calls, 'call')}"
     )
     place = {"cx": _percent(disc.x), "cy": _percent(disc.y), "r": f"{disc.half_width}"}
     return tag("circle", tag("title", about), class_=kind_colour(point.kind), **place)
 
 
-def _labels(marked: Sequence[tuple[Spot, _Box]], fixed: Sequence[_Box], widths: range, *, named: bool) -> list[Html]:
-    """Each takes the nearest free place, with a line to its point."""
+def _labels(
+    lettered: Sequence[tuple[PlottedPoint, _Box]], fixed: Sequence[_Box], widths: range, *, named: bool
+) -> list[Html]:
+    """Return each point's label, at the nearest free position, with a line to the point."""
     labels: list[_Box] = []
     lines, texts = [], []
-    for spot, disc in marked:
-        name = f" {clip(short_op(spot.point.op), 26)}" if named else ""
+    for plotted, disc in lettered:
+        name = f" {clip(short_op(plotted.point.op), 26)}" if named else ""
         places = list(_around(disc, _LETTER_WIDTH * (1 + len(name)) / 2 + 2))
         free = (
             (box, end)
@@ -139,7 +153,7 @@ def _labels(marked: Sequence[tuple[Spot, _Box]], fixed: Sequence[_Box], widths: 
         ends = {name: f"{each:.1f}" for name, each in (("x1", x * rim), ("y1", y * rim), ("x2", x), ("y2", y))}
         lines.append(tag("svg", tag("line", class_="leader", **ends), **origin))
         offset = {"dx": f"{box.dx:.0f}", "dy": f"{box.dy:.0f}"}
-        texts.append(tag("text", tag("tspan", spot.mark), name, class_="label", **origin, **offset))
+        texts.append(tag("text", tag("tspan", plotted.letter), name, class_="label", **origin, **offset))
     return lines + texts
 
 
@@ -149,7 +163,7 @@ def _crosses(disc: _Box, end: tuple[float, float], labels: Sequence[_Box], width
 
 
 def _around(disc: _Box, half_width: float) -> Iterator[tuple[_Box, tuple[float, float]]]:
-    """Places for a label, each with the end of its line."""
+    """Yield the possible boxes of a label, nearest first, each with the end of its line."""
     for gap in _GAPS:
         for angle in map(math.radians, _DIRECTIONS):
             x, y = ((disc.half_width + gap) * turn(angle) for turn in (math.cos, math.sin))

@@ -18,8 +18,8 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
     layout = lay_out([each for each in HOST_COLUMNS if each.title != "REMARK"], hosts, width)
     key = legend([row.phases for row in hosts] + [row.phases for row in summary.groups], width)
     unsampled = all(each.profile_state == "off" for snapshot in snapshots for each in snapshot.processes)
-    # Without samples there is one group for each team, which says nothing more than the team's own row.
-    groups = [row for row in summary.groups if not (unsampled and row.key[2] and row.key[2].role == "dim")]
+    # Without samples all ranks of a group share one row, which says nothing more than the group's own.
+    groups = [row for row in summary.groups if not (unsampled and row.location and row.location.role == "dim")]
     if groups:
         ranks = draw_table(GROUP_COLUMNS, groups, width)
         ranks += (

@@ -1,12 +1,10 @@
 """One snapshot as compact text."""
 
-from dataclasses import replace
-
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import estimate
 from mltop.views.bars import legend, phase_name
-from mltop.views.columns import draw_table
+from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
 from mltop.views.gpu_table import gpu_columns, gpu_rows
 from mltop.views.heading import SIMULATED, describe_gpus, describe_host
@@ -63,9 +61,7 @@ def _processes(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         return [line for reason in reasons for line in wrap(reason, width, "dim")]
     rows = process_rows(snapshot.processes)
     # With no screen to select a row on, the command is what tells processes apart.
-    columns = [
-        replace(each, priority=4) if each.title == "COMMAND" else each for each in process_columns(snapshot.time)
-    ]
+    columns = with_priorities(process_columns(snapshot.time), {"COMMAND": 4})
     key = legend((phases for row in rows if (phases := row.phases)), width)
     return draw_table(columns, rows, width) + ([key] if key else [])
 

@@ -2,26 +2,35 @@
 
 from mltop.model.capture import Roofline
 from mltop.model.units import byte_rate, flop_rate
-from mltop.views.capture.roofline import MARKS, Scale, Spot, intensity_tick, rate_tick, roof, scales, spots
+from mltop.views.capture.roofline import (
+    LETTERS,
+    PlottedPoint,
+    Scale,
+    intensity_tick,
+    plotted_points,
+    rate_tick,
+    roof,
+    scales,
+)
 from mltop.views.lines import Line, Piece, dim, fit, join, width_of
 
 _ROWS, _WIDEST, _LABEL_WIDTH = 12, 100, 11
-_NARROWEST = len(MARKS) + 2
+_NARROWEST = len(LETTERS) + 2
 Cells = dict[tuple[int, int], Piece]  # by row from the bottom, and column
 
 
 def draw_plot(roofline: Roofline, width: int) -> list[Line]:
     columns = min(width, _WIDEST) - _LABEL_WIDTH - 2
-    if columns < _NARROWEST or not (drawn := spots(roofline)):
+    if columns < _NARROWEST or not (drawn := plotted_points(roofline)):
         return []
-    across, up = scales(roofline, drawn)
-    powers = up.high - up.low
+    x_axis, y_axis = scales(roofline, drawn)
+    powers = y_axis.high - y_axis.low
     top = _ROWS // powers * powers or _ROWS  # so that each power of ten has its row
-    cells = _roof(roofline, across, up, top, columns)
-    _add_spots(cells, drawn, across, up, top, columns)
-    heights = up.ticks(top + 1)
+    cells = _roof(roofline, x_axis, y_axis, top, columns)
+    _add_points(cells, drawn, x_axis, y_axis, top, columns)
+    heights = y_axis.ticks(top + 1)
     heights += [3 * each for each in heights[:-1]] if powers <= 2 else []
-    labels = {round(up.place(height) * top): rate_tick(height) for height in heights}
+    labels = {round(y_axis.position(height) * top): rate_tick(height) for height in heights}
     lines = [
         [
             *fit(dim(labels.get(row, "")), _LABEL_WIDTH, right=True),
@@ -31,50 +40,56 @@ def draw_plot(roofline: Roofline, width: int) -> list[Line]:
         for row in range(top, -1, -1)
     ]
     axis = dim(f"{'':{_LABEL_WIDTH}} └{'─' * columns}")
-    ticks = dim(f"{'FLOP/byte':>{_LABEL_WIDTH}}  {_ticks(across, columns)}")
+    ticks = dim(f"{'FLOP/byte':>{_LABEL_WIDTH}}  {_ticks(x_axis, columns)}")
     return [*lines, axis, ticks, *_legend(roofline, drawn, width)]
 
 
-def _roof(roofline: Roofline, across: Scale, up: Scale, top: int, columns: int) -> Cells:
-    heights = {column: roof(roofline, across.value(column / (columns - 1))) for column in range(columns)}
+def _roof(roofline: Roofline, x_axis: Scale, y_axis: Scale, top: int, columns: int) -> Cells:
+    heights = {column: roof(roofline, x_axis.value(column / (columns - 1))) for column in range(columns)}
     slope: Cells = {}
     if bandwidth := roofline.peak_bytes_per_s:  # a steep one would skip rows
         for row in range(top + 1):
-            if (rate := up.value(row / top)) < (roofline.peak_flops_per_s or 0):
-                slope[row, round(across.place(rate / bandwidth) * (columns - 1))] = "·", "warning"
+            if (rate := y_axis.value(row / top)) < (roofline.peak_flops_per_s or 0):
+                slope[row, round(x_axis.position(rate / bandwidth) * (columns - 1))] = "·", "warning"
     return slope | {
-        (round(up.place(height) * top), column): ("─" if height == roofline.peak_flops_per_s else "·", "warning")
+        (round(y_axis.position(height) * top), column): (
+            "─" if height == roofline.peak_flops_per_s else "·",
+            "warning",
+        )
         for column, height in heights.items()
         if height
     }
 
 
-def _add_spots(cells: Cells, drawn: list[Spot], across: Scale, up: Scale, top: int, columns: int) -> None:
-    places = [(round(up.place(each.rate) * top), round(across.place(each.intensity) * (columns - 1))) for each in drawn]
+def _add_points(cells: Cells, drawn: list[PlottedPoint], x_axis: Scale, y_axis: Scale, top: int, columns: int) -> None:
+    places = [
+        (round(y_axis.position(each.rate) * top), round(x_axis.position(each.intensity) * (columns - 1)))
+        for each in drawn
+    ]
     cells |= dict.fromkeys(places, ("○", "dim"))
-    for spot, (row, column) in zip(drawn, places, strict=True):
-        if spot.mark:
+    for plotted, (row, column) in zip(drawn, places, strict=True):
+        if plotted.letter:
             # Letters that would hide one another stand side by side.
-            free = (each for each in range(columns) if cells.get((row, each), " ")[0] not in MARKS)
-            cells[row, min(free, key=lambda each: (abs(each - column), -each))] = spot.mark, "title"
+            free = (each for each in range(columns) if cells.get((row, each), " ")[0] not in LETTERS)
+            cells[row, min(free, key=lambda each: (abs(each - column), -each))] = plotted.letter, "title"
 
 
 def _ticks(scale: Scale, columns: int) -> str:
     text = ""
     for tick in scale.ticks(columns):
         label = intensity_tick(tick)
-        start = min(max(round(scale.place(tick) * (columns - 1)) - len(label) // 2, 0), columns - len(label))
+        start = min(max(round(scale.position(tick) * (columns - 1)) - len(label) // 2, 0), columns - len(label))
         if start > len(text) or not text:
             text = text.ljust(start) + label
     return text
 
 
-def _legend(roofline: Roofline, drawn: list[Spot], width: int) -> list[Line]:
+def _legend(roofline: Roofline, drawn: list[PlottedPoint], width: int) -> list[Line]:
     peak, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
     entries: list[Line] = [
         [("···", "warning"), (f" memory, {byte_rate(bandwidth)}", "dim")] if peak and bandwidth else [],
         [("───", "warning"), (f" peak, {flop_rate(peak)}", "dim")] if peak else [],
-        dim("○ less time") if any(not each.mark for each in drawn) else [],
+        dim("○ less time") if any(not each.letter for each in drawn) else [],
     ]
     indent, together = dim(" " * (_LABEL_WIDTH + 2)), join(entries, "   ")
     lines = [together] if width_of(indent + together) <= width else entries

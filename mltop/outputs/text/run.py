@@ -1,13 +1,10 @@
 """A run in words: its findings with their times, and each job's time budget."""
 
-from datetime import datetime
-
 from mltop.diagnosis.verdict import judge
 from mltop.diagnosis.words import job_name
 from mltop.model.finding import Finding
-from mltop.model.profile import NO_FRAMES
 from mltop.model.run import BUDGET, JobRun, Run
-from mltop.model.units import duration, estimate, percent, plural, short_site
+from mltop.model.units import duration, estimate, percent, plural
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
@@ -16,53 +13,14 @@ from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, clipped, dim, fit, hanging, join, labelled, paragraphs, plain, width_of, wrap
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import shorten_command
+from mltop.views.run import cost, ending, lasted, period
+from mltop.views.run_tables import HIDDEN_COLLECTIVES, budget_rows
 from mltop.views.verdict import verdict_lines
 
 _MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
-_BAR, _STANDING_S = 30, 3
-_WIDEST = 110
+_BAR, _WIDEST = 30, 110
 # The budget's names that are no phases.
 _BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "held_up": "warning", "unknown": "dim"}
-HIDDEN_COLLECTIVES = "unknown on a GPU without NCCL's Inspector"
-
-
-def period(start: datetime, end: datetime) -> str:
-    """In local time."""
-    start, end = start.astimezone(), end.astimezone()
-    return f"{start:%F %T} to {end:{'%T' if start.date() == end.date() else '%F %T'}}"
-
-
-def lasted(finding: Finding) -> str:
-    until = finding.until or finding.since
-    at = f", figures from {finding.figures_at.astimezone():%T}" if finding.figures_at else ""
-    return f"{period(finding.since, until)}, {duration(round((until - finding.since).total_seconds()))}{at}"
-
-
-def cost(account: Run | JobRun) -> str:
-    """Return its GPU-hours, and its energy where that is known."""
-    hours, energy_wh = account.gpu_hours, account.energy_wh
-    energy = (
-        None if energy_wh is None else f"{energy_wh / 1000:,.1f} kWh" if energy_wh >= 1000 else f"{energy_wh:.3g} Wh"
-    )
-    return ", ".join(filter(None, [f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours", energy]))
-
-
-def ending(job: JobRun) -> str:
-    """Empty for a job that was running as usual when the recording ended."""
-    op, stood_s = job.last_op, job.last_op_s or 0
-    where = op and f"in {op.name}{f' ({short_site(op.site)})' if op.site else ''}"
-    if op and op.name == NO_FRAMES:
-        where = "outside Python"
-    stood = (
-        f"It had stood {where} for {duration(stood_s)}."
-        if where and job.last_stuck and _STANDING_S <= stood_s < 10**9
-        else ""
-    )
-    if not job.exited:
-        return stood
-    return (
-        f"It exited by {job.end.astimezone():%F %T}. {stood or (f'It was last seen {where}.' if where else '')}".strip()
-    )
 
 
 def draw_run(run: Run, width: int) -> list[Line]:
@@ -119,12 +77,12 @@ def _account(job: JobRun, width: int) -> list[Line]:
 
 def _budget(job: JobRun, width: int) -> list[Line]:
     lines: list[Line] = []
-    for name, pct in job.budget.items():
+    for name, _, pct, time_s, _ in budget_rows(job):
         label = fit(dim(name), max(map(len, BUDGET)))
-        if pct is None and name == "communication" and job.phases:
+        if pct is None:
             lines.append(join([label, dim(HIDDEN_COLLECTIVES)]))
-        elif pct and pct >= 0.5:
+        elif pct >= 0.5:
             bar = [("█" * round(pct / 100 * min(_BAR, width - 30)), _BUDGET_ROLES.get(name, f"phase.{name}"))]
-            time = duration(round(job.wall_s * pct / 100))
+            time = duration(round(time_s or 0))
             lines.append(join([label, fit(plain(percent(pct)), 4, right=True), fit(dim(time), 6, right=True), bar]))
     return lines

@@ -24,7 +24,7 @@ from mltop.views.lines import Line, dim, join, join_fitting, plain, wrap
 from mltop.views.link_table import link_columns, network_summary
 from mltop.views.link_tree import LinkRow, link_rows, shown_links
 from mltop.views.notices import explain_no_activity, explain_no_gpu
-from mltop.views.outliers import odd_ranks
+from mltop.views.rank_figures import odd_ranks
 
 
 class OverviewScreen(Dashboard, ProcessActions):

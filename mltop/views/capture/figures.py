@@ -1,4 +1,4 @@
-"""What the terminal and the report work out from a capture, and how they write it."""
+"""Figures derived from a capture, and their formats."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mltop.model.capture import DeviceTime, Roofline, TimedOp
 from mltop.model.units import brief_time
 
-# By the phases whose colours they take: a title, and what it means.
+# The parts of device time, each with a title and its meaning. A key is the phase whose colour the part takes.
 DEVICE_PARTS = {
     "compute": ("compute", "With a kernel running that is not NCCL's"),
     "communication": ("NCCL", "With NCCL running and no compute, waiting for peers included"),
@@ -17,7 +17,7 @@ ABOUT_NCCL = "NCCL and copy: only while no compute runs. Overlap: NCCL hidden by
 
 
 def exact_time(seconds: float) -> str:
-    """With three digits, as ranks and runs are compared by a few percent."""
+    """Return a time with three digits, as ranks and runs are compared by a few percent."""
     for unit, value in (("s", seconds), ("ms", 1000 * seconds)):
         if 0.9995 <= value < 9.995:
             return f"{value:.2f} {unit}"
@@ -25,7 +25,7 @@ def exact_time(seconds: float) -> str:
 
 
 def exact_share(pct: float) -> str:
-    """Among thousands, most are too small to be rounded up."""
+    """Return a percentage. Among thousands of ops most are tiny, so those are not rounded up."""
     return "<0.1%" if 0 < pct < 0.05 else f"{pct:,.{int(pct < 9.95)}f}%"
 
 
@@ -33,12 +33,8 @@ def per_byte(flops: float) -> str:
     return f"{flops:,.0f}" if flops >= 9.95 else f"{flops:.2g}"
 
 
-def part(value: float | None, whole: float) -> float | None:
-    return 100 * value / whole if value is not None and whole else None
-
-
 def device_shares(device: DeviceTime) -> dict[str, float]:
-    """Empty without a window."""
+    """Return the percentage of each of DEVICE_PARTS, or nothing if the window has no length."""
     times = device.compute_s, device.nccl_s, device.copy_s, device.idle_s
     pairs = zip(DEVICE_PARTS, times, strict=True)
     return {phase: 100 * time / device.window_s for phase, time in pairs} if device.window_s else {}
@@ -49,7 +45,7 @@ def by_host_time(ops: Sequence[TimedOp]) -> list[TimedOp]:
 
 
 def op_rates(roofline: Roofline | None) -> dict[str, float]:
-    """The FLOP/s of each counted op, while it ran."""
+    """Return the FLOP/s of each counted op, while it ran."""
     flops, times = defaultdict[str, float](float), defaultdict[str, float](float)
     for point in roofline.points if roofline else ():
         flops[point.op] += point.flops

@@ -1,4 +1,4 @@
-"""The roofline: what it says, and its scales."""
+"""The roofline: its points, scales and sentences."""
 
 import math
 from typing import NamedTuple
@@ -6,36 +6,35 @@ from typing import NamedTuple
 from mltop.model.capture import Capture, Roofline, RooflinePoint
 from mltop.model.units import byte_rate, flop_rate
 from mltop.views.capture.figures import exact_share
+from mltop.views.figures import pct_of
 
-MARKS = "ABCDEFGH"
+LETTERS = "ABCDEFGH"
 NOTHING_COUNTED = "FLOPs and MFU are unknown: they need the shapes of PyTorch's matmuls, convolutions or attention."
 _MOST_PCT = 50  # in eager training, norms and activations take up to half of the time with next to no FLOPs
 _SMALLEST_SHARE = 0.001  # of the counted time, for a point to be drawn
 
 
 class Scale(NamedTuple):
-    """Logarithmic, between two powers of ten."""
+    """A logarithmic axis between two powers of ten."""
 
     low: int
     high: int
 
-    def place(self, value: float) -> float:
-        """From 0 to 1."""
+    def position(self, value: float) -> float:
+        """Return where the value lies on the axis, from 0 to 1."""
         return (math.log10(value) - self.low) / (self.high - self.low)
 
-    def value(self, place: float) -> float:
-        return float(10 ** (self.low + place * (self.high - self.low)))
+    def value(self, position: float) -> float:
+        return float(10 ** (self.low + position * (self.high - self.low)))
 
     def ticks(self, most: int) -> list[float]:
         step = math.ceil((self.high - self.low) / max(most - 1, 1))
         return [10.0**power for power in range(self.low, self.high + 1, step)]
 
 
-class Spot(NamedTuple):
-    """A point that is drawn."""
-
+class PlottedPoint(NamedTuple):
     point: RooflinePoint
-    mark: str
+    letter: str  # empty for all but the longest few
     intensity: float
     rate: float
 
@@ -48,35 +47,35 @@ def rate(point: RooflinePoint) -> float | None:
     return point.flops / point.time_s if point.time_s else None
 
 
-def marks(roofline: Roofline) -> dict[RooflinePoint, str]:
-    return dict(zip(roofline.points, MARKS, strict=False))
+def letters(roofline: Roofline) -> dict[RooflinePoint, str]:
+    return dict(zip(roofline.points, LETTERS, strict=False))
 
 
-def spots(roofline: Roofline) -> list[Spot]:
-    """Longest first. The tiny ones would stretch the scales, which have no place for zero."""
-    least_s, marked = _SMALLEST_SHARE * sum(point.time_s for point in roofline.points), marks(roofline)
+def plotted_points(roofline: Roofline) -> list[PlottedPoint]:
+    """Return the points to plot, longest first. Tiny ones would stretch the scales, and zero has no logarithm."""
+    least_s, lettered = _SMALLEST_SHARE * sum(point.time_s for point in roofline.points), letters(roofline)
     return [
-        Spot(point, marked.get(point, ""), across, up)
+        PlottedPoint(point, lettered.get(point, ""), x, y)
         for point in roofline.points
-        if (point in marked or point.time_s >= least_s) and (across := intensity(point)) and (up := rate(point))
+        if (point in lettered or point.time_s >= least_s) and (x := intensity(point)) and (y := rate(point))
     ]
 
 
 def ridge(roofline: Roofline) -> float | None:
-    """The intensity below which memory sets the limit."""
+    """Return the intensity below which memory sets the limit."""
     peak, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
     return peak / bandwidth if peak and bandwidth else None
 
 
-def scales(roofline: Roofline, drawn: list[Spot]) -> tuple[Scale, Scale]:
-    """Of intensity and of rate. They take in the roof's corner, and some of each side of it."""
-    across, up = [each.intensity for each in drawn], [each.rate for each in drawn]
+def scales(roofline: Roofline, drawn: list[PlottedPoint]) -> tuple[Scale, Scale]:
+    """Return the scales of intensity and of rate. They include the roof's corner, with some room on each side."""
+    xs, ys = [each.intensity for each in drawn], [each.rate for each in drawn]
     if peak := roofline.peak_flops_per_s:
-        up.append(peak)
+        ys.append(peak)
         if corner := ridge(roofline):
-            across += [corner / 3, 2 * corner]
-            up.append(peak / 3)
-    return _scale(across), _scale(up)
+            xs += [corner / 3, 2 * corner]
+            ys.append(peak / 3)
+    return _scale(xs), _scale(ys)
 
 
 def roof(roofline: Roofline, at_intensity: float) -> float | None:
@@ -85,10 +84,10 @@ def roof(roofline: Roofline, at_intensity: float) -> float | None:
 
 
 def share_of_roof(roofline: Roofline, point: RooflinePoint) -> float | None:
-    """The roof is that of one type, and says nothing of the others."""
-    across, up = intensity(point), rate(point)
-    height = roof(roofline, across) if across and point.dtype == roofline.dtype else None
-    return 100 * up / height if up and height else None
+    """Return the point's rate as a percentage of the roof. The roof holds for one dtype, so other dtypes get None."""
+    flops_per_byte = intensity(point)
+    height = roof(roofline, flops_per_byte) if flops_per_byte and point.dtype == roofline.dtype else None
+    return pct_of(rate(point) or None, height)
 
 
 def rate_tick(value: float) -> str:
@@ -100,14 +99,14 @@ def intensity_tick(value: float) -> str:
 
 
 def rate_basis(capture: Capture) -> str:
-    """What the achieved rate is the mean of, where there are several."""
+    """Return ` per device` or ` per process` if the achieved rate is a mean over several."""
     if sum(len(each.devices) for each in capture.processes) > 1:
         return " per device"
     return " per process" if sum(each.state == "ok" for each in capture.processes) > 1 else ""
 
 
 def is_lower_bound(roofline: Roofline) -> bool:
-    """Whether most of the busy time was in ops whose FLOPs are unknown, so that the true rate may be far higher."""
+    """Return whether most of the busy time was in ops with unknown FLOPs, so that the true rate may be far higher."""
     return roofline.counted_pct < _MOST_PCT
 
 

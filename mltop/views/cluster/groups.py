@@ -1,29 +1,31 @@
-"""Each team, and its ranks grouped by where they are in the code."""
+"""The cluster's table of ranks: a row for each job and role, and under it the ranks by where they are in the code."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median
 from typing import NamedTuple
 
 from mltop.model.arithmetic import mean
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
-from mltop.model.profile import Op
+from mltop.model.rank_groups import Member, RankGroup, is_rank, rank_order
 from mltop.model.shares import margin
+from mltop.model.snapshot import Round
 from mltop.model.units import duration, estimate, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
-from mltop.views.cluster.teams import Member, Team, mean_phases
 from mltop.views.columns import Column
 from mltop.views.figures import show
 from mltop.views.lines import Line, clipped, dim, join, plain, width_of
 from mltop.views.process_rows import short_command
+from mltop.views.rank_figures import mean_phases, median_step_s
 
-_STILL_S = 5  # from here on a rank is where it stands, and not where most of its time went
+_STILL_S = 5  # a rank whose stack is unchanged for this long is shown at that op, not at its largest one
 _MOST_RANKS = 100_000  # a process chooses its own WORLD_SIZE
 _MOST_NAMED_HOSTS, _SHORTEST_OP = 16, 10
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """The op that ranks are in, or the reason why it is unknown."""
+
     words: str
     role: str = ""
     site: str | None = None
@@ -31,7 +33,7 @@ class Place(NamedTuple):
 
 
 class GroupRow(NamedTuple):
-    key: tuple[str | None, str | None, Place | None]  # a team's own row has no place
+    key: tuple[str | None, str | None, Location | None]  # a group's own row has no location
     who: str
     where: Line
     time: str = ""
@@ -40,78 +42,95 @@ class GroupRow(NamedTuple):
     cpu_pct: float | None = None
     phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
 
+    @property
+    def location(self) -> Location | None:
+        return self.key[2]
 
-def group_rows(teams: Sequence[Team]) -> list[GroupRow]:
-    """Under each team, the smallest group comes first, as it is the odd one."""
-    rows, last_workers = [], {team.job: team for team in teams if team.job and team.role not in SERVERS}
-    for team in teams:
-        rows.append(_team_row(team))
-        rows += _groups(team)
-        if team.job and last_workers.get(team.job) is team and (unseen := _unseen(team.job, teams)):
-            place = Place("not seen on these hosts", "warning")
-            rows.append(GroupRow((team.job, team.role, place), numbered("rank", unseen), _describe(place)))
+
+def groups_by_role(snapshots: Round) -> list[RankGroup]:
+    """Return a group for each job and role, and one for all processes of no job, with their members by host.
+
+    Unlike in `group_ranks`, a chief is apart from its workers. The largest job comes first, and its servers last.
+    """
+    members: defaultdict[tuple[str | None, str | None], list[Member]] = defaultdict(list)
+    for snapshot in snapshots:
+        for process in sorted(filter(is_rank, snapshot.processes), key=rank_order):
+            members[process.job, process.role if process.job else None].append(Member(snapshot, process))
+    sizes = Counter(job for (job, _), found in members.items() for _ in found if job)
+    order = sorted(members, key=lambda key: (-sizes[key[0] or ""], key[0] or "", key[1] in SERVERS, key[1] or ""))
+    return [RankGroup(job, role, members[job, role]) for job, role in order]
+
+
+def group_rows(groups: Sequence[RankGroup]) -> list[GroupRow]:
+    """Return the table's rows. Under each group, the location with the fewest ranks comes first, as the odd one."""
+    rows, last_workers = [], {group.job: group for group in groups if group.job and group.role not in SERVERS}
+    for group in groups:
+        rows.append(_group_row(group))
+        rows += _location_rows(group)
+        if group.job and last_workers.get(group.job) is group and (unseen := _unseen_ranks(group.job, groups)):
+            location = Location("not seen on these hosts", "warning")
+            rows.append(GroupRow((group.job, group.role, location), numbered("rank", unseen), _describe(location)))
     return rows
 
 
-def _team_row(team: Team) -> GroupRow:
-    processes = [each.process for each in team.members]
-    if team.job is None:
-        return _row(team, None, team.members, plural(len(processes), "process"), dim("of no job"), "")
-    who = f"{len(processes):,} {team.role}" if team.role == "ps" else plural(len(processes), team.role or "rank")
-    steps = [each.profile.step_s for each in processes if each.profile and each.profile.step_s]
-    step = f"step {estimate(median(steps))}" if steps else ""
-    return _row(team, None, team.members, who, plain(short_command(processes[0])), step)
+def _group_row(group: RankGroup) -> GroupRow:
+    processes = group.processes
+    if group.job is None:
+        return _row(group, None, group.members, plural(len(processes), "process"), dim("of no job"), "")
+    who = f"{len(processes):,} {group.role}" if group.role == "ps" else plural(len(processes), group.role or "rank")
+    step = f"step {estimate(step_s)}" if (step_s := median_step_s(processes)) else ""
+    return _row(group, None, group.members, who, plain(short_command(processes[0])), step)
 
 
-def _groups(team: Team) -> Iterator[GroupRow]:
-    profiles = (each.process.profile for each in team.members)
+def _location_rows(group: RankGroup) -> Iterator[GroupRow]:
+    profiles = (each.process.profile for each in group.members)
     largest = Counter((each.ops[0].name, each.ops[0].site) for each in profiles if each and each.ops)
     usual = largest.most_common(1)[0][0] if largest else None
-    groups: defaultdict[Place, list[tuple[Member, float]]] = defaultdict(list)
-    for member in team.members:
-        place, amount = _locate(member, usual)
-        groups[place].append((member, amount))
-    for place, found in sorted(groups.items(), key=lambda each: len(each[1])):
+    located: defaultdict[Location, list[tuple[Member, float]]] = defaultdict(list)
+    for member in group.members:
+        location, amount = _locate(member, usual)
+        located[location].append((member, amount))
+    for location, found in sorted(located.items(), key=lambda each: len(each[1])):
         members, amounts = [each for each, _ in found], [amount for _, amount in found]
-        if place.still:
+        if location.still:
             time = f"for {duration(round(min(amounts)))}"
         else:
             time = percent(sum(amounts) / len(amounts)) if any(amounts) else ""
-        yield _row(team, place, members, _name(team, [each.process for each in members]), _describe(place), time)
+        yield _row(
+            group, location, members, _name(group, [each.process for each in members]), _describe(location), time
+        )
 
 
-def _locate(member: Member, usual: tuple[str, str | None] | None) -> tuple[Place, float]:
-    """With its share of time there, or for how long it has stood still."""
+def _locate(member: Member, usual: tuple[str, str | None] | None) -> tuple[Location, float]:
+    """Return the rank's location, with its share of time there or, if it is stuck, the seconds it has been there."""
     process, profile = member.process, member.process.profile
-    if not member.reached:
-        return Place("no answer from the host", "warning"), 0
+    if not member.snapshot.reached:
+        return Location("no answer from the host", "warning"), 0
     if process.state == "stopped":
-        return Place("stopped by a signal", "warning"), 0
+        return Location("stopped by a signal", "warning"), 0
     if profile is None or not profile.ops:
         state = "sampling…" if process.profile_state in ("pending", "ok") else "not sampled"
-        return Place((process.profile_detail or state).partition(". ")[0], "dim"), 0
-    if profile.current_op and profile.unchanged_s >= _STILL_S:
-        return _place(profile.current_op)._replace(still=True), profile.unchanged_s
+        return Location((process.profile_detail or state).partition(". ")[0], "dim"), 0
+    if (op := profile.current_op) and profile.unchanged_s >= _STILL_S:
+        return Location(op.name, f"phase.{op.phase}", op.site, still=True), profile.unchanged_s
     top = profile.ops[0]
-    if (top.name, top.site) != usual:  # sampling error alone must not split a team
+    if (top.name, top.site) != usual:  # sampling error alone must not split a group
         near = (op for op in profile.ops if top.pct - op.pct <= margin(profile, top.pct))
         top = next((op for op in near if (op.name, op.site) == usual), top)
-    return _place(top), top.pct
+    return Location(top.name, f"phase.{top.phase}", top.site), top.pct
 
 
-def _place(op: Op) -> Place:
-    return Place(op.name, f"phase.{op.phase}", op.site)
+def _describe(location: Location) -> Line:
+    lead = dim("in") if location.role.startswith("phase.") else []
+    return join([lead, [(location.words, location.role)]], " ")
 
 
-def _describe(place: Place) -> Line:
-    lead = dim("in") if place.role.startswith("phase.") else []
-    return join([lead, [(place.words, place.role)]], " ")
-
-
-def _row(team: Team, place: Place | None, members: list[Member], who: str, where: Line, time: str) -> GroupRow:
-    current = [each.process for each in members if each.reached]
+def _row(
+    group: RankGroup, location: Location | None, members: list[Member], who: str, where: Line, time: str
+) -> GroupRow:
+    current = [each.process for each in members if each.snapshot.reached]
     return GroupRow(
-        (team.job, team.role, place),
+        (group.job, group.role, location),
         who,
         where,
         time,
@@ -122,35 +141,33 @@ def _row(team: Team, place: Place | None, members: list[Member], who: str, where
     )
 
 
-def _name(team: Team, processes: list[Process]) -> str:
+def _name(group: RankGroup, processes: list[Process]) -> str:
     numbers = [each.rank for each in processes if each.rank is not None]
-    if team.job and len(numbers) == len(processes):
-        return f"{team.role} {ranges(numbers)}" if team.role in SERVERS else numbered("rank", numbers)
-    return plural(len(processes), "process") if processes[1:] else f"PID {processes[0].pid}"
+    if group.job and len(numbers) == len(processes):
+        return f"{group.role} {ranges(numbers)}" if group.role in SERVERS else numbered("rank", numbers)
+    return plural(len(processes), "process") if len(processes) > 1 else f"PID {processes[0].pid}"
 
 
-def _unseen(job: str, teams: Sequence[Team]) -> list[int]:
-    processes = [
-        each.process for team in teams if team.job == job and team.role not in SERVERS for each in team.members
-    ]
+def _unseen_ranks(job: str, groups: Sequence[RankGroup]) -> list[int]:
+    processes = [each for group in groups if group.job == job and group.role not in SERVERS for each in group.processes]
     seen = {each.rank for each in processes}
     return [] if None in seen else [n for n in range(min(processes[0].world_size or 0, _MOST_RANKS)) if n not in seen]
 
 
 def _who(row: GroupRow, _: int) -> Line:
-    return plain(f"  {row.who}") if row.key[2] else [("▾ ", "dim"), (row.who, "bold")]
+    return plain(f"  {row.who}") if row.location else [("▾ ", "dim"), (row.who, "bold")]
 
 
 def _where(row: GroupRow, width: int) -> Line:
-    """The op gives way to the user's own line."""
-    site = row.key[2] and row.key[2].site
+    """Return the op and the user's own line. If room is short, the op is cut."""
+    site = row.location and row.location.site
     line = plain(f" {short_site(site)}") if site else []
     return clipped(row.where, max(width - width_of(line), _SHORTEST_OP)) + line
 
 
 def _hosts(row: GroupRow, width: int) -> Line:
     named = host_ranges(row.hosts) if len(row.hosts) <= _MOST_NAMED_HOSTS else None
-    fits = named is not None and (len(named) <= width or not row.hosts[1:])
+    fits = named is not None and (len(named) <= width or len(row.hosts) < 2)
     return plain(named) if named is not None and fits else dim(plural(len(row.hosts), "host"))
 
 

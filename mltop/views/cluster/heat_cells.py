@@ -1,4 +1,4 @@
-"""What a heat map can show of each GPU and each rank."""
+"""The heat map's metrics, and its cell for each GPU and each rank."""
 
 from collections.abc import Callable
 from itertools import groupby
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from mltop.model.gpu import Gpu
 from mltop.model.process import SERVERS, Process, ProcessKey
+from mltop.model.rank_groups import Member, RankGroup
 from mltop.model.shares import DEVICE_WAITS, asleep_in_backward, share
 from mltop.model.snapshot import Round
 from mltop.model.units import byte_rate, estimate, percent, size
-from mltop.views.cluster.teams import Member, Team
+from mltop.views.figures import pct_of
 from mltop.views.process_rows import short_command
 
 
@@ -22,16 +23,12 @@ class HeatMetric(NamedTuple):
     width: int = 4
 
 
-def _part(value: float | None, limit: float | None) -> float | None:
-    return 100 * value / limit if value is not None and limit else None
-
-
 def _share(*phases: str) -> Callable[[Process], float | None]:
     return lambda process: share(process.profile, *phases) if process.profile else None
 
 
 def _waiting_pct(process: Process) -> float | None:
-    """Without a GPU, DDP waits inside backward."""
+    """Return the share of time spent waiting for peers or the device. Without a GPU, DDP waits inside backward."""
     if not (profile := process.profile):
         return None
     seen_pct = share(profile, "communication", *DEVICE_WAITS)
@@ -47,10 +44,10 @@ def _step_s(process: Process) -> float | None:
 GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
     HeatMetric("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
     HeatMetric("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
-    HeatMetric("memory", "In use, of the total"): lambda gpu: _part(gpu.memory_used_bytes, gpu.memory_total_bytes),
-    HeatMetric("power", "Draw, of the limit"): lambda gpu: _part(gpu.power_w, gpu.power_limit_w),
+    HeatMetric("memory", "In use, of the total"): lambda gpu: pct_of(gpu.memory_used_bytes, gpu.memory_total_bytes),
+    HeatMetric("power", "Draw, of the limit"): lambda gpu: pct_of(gpu.power_w, gpu.power_limit_w),
     HeatMetric("temperature", "Of the chip", "{:.0f}°C".format, width=5): lambda gpu: gpu.temperature_c,
-    HeatMetric("clock", "SM clock, of its highest"): lambda gpu: _part(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
+    HeatMetric("clock", "SM clock, of its highest"): lambda gpu: pct_of(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
 }
 RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
     HeatMetric("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
@@ -67,7 +64,7 @@ class Cell(NamedTuple):
     host: str
     name: str
     key: str | ProcessKey | None  # a GPU's or a process's; None stands for a host that has sent nothing
-    values: tuple[float | None, ...]  # in the order of the figures
+    values: tuple[float | None, ...]  # in the order of GPU_METRICS or RANK_METRICS
     mark: str = ""
     trouble: str = ""
 
@@ -96,24 +93,24 @@ def gpu_sections(snapshots: Round) -> tuple[CellGroup, ...]:
     return (CellGroup("", tuple(blocks)),)
 
 
-def rank_sections(teams: list[Team]) -> tuple[CellGroup, ...]:
-    several_jobs = len({team.job for team in teams if team.job}) > 1
+def rank_sections(groups: list[RankGroup]) -> tuple[CellGroup, ...]:
+    several_jobs = len({group.job for group in groups if group.job}) > 1
     return tuple(
         CellGroup(
-            _label(team, several_jobs=several_jobs),
-            tuple(tuple(map(_rank_cell, members)) for _, members in groupby(team.members, lambda each: each.host)),
+            _label(group, several_jobs=several_jobs),
+            tuple(tuple(map(_rank_cell, members)) for _, members in groupby(group.members, lambda each: each.host)),
         )
-        for team in teams
+        for group in groups
     )
 
 
-def _label(team: Team, *, several_jobs: bool) -> str:
-    if team.job is None:
+def _label(group: RankGroup, *, several_jobs: bool) -> str:
+    if group.job is None:
         return "no job"
     if not several_jobs:
-        return team.role or "ranks"
-    words = short_command(team.members[0].process).split() or [""]
-    return f"{team.role or ''} {next((each for each in words if each.endswith('.py')), words[0])}".strip()
+        return group.role or "ranks"
+    words = short_command(group.members[0].process).split() or [""]
+    return f"{group.role or ''} {next((each for each in words if each.endswith('.py')), words[0])}".strip()
 
 
 def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
@@ -126,7 +123,7 @@ def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
 
 
 def _rank_cell(member: Member) -> Cell:
-    host, process, reached = member
+    host, process, reached = member.host, member.process, member.snapshot.reached
     # Only servers are numbered by role. With a chief, TensorFlow's worker 0 is rank 1.
     noun = process.role if process.role in SERVERS else "rank"
     name = f"PID {process.pid}" if process.rank is None else f"{noun} {process.rank}"

@@ -1,22 +1,22 @@
 """A row for each host."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import median
 from typing import NamedTuple
 
 from mltop.model.arithmetic import mean, total
 from mltop.model.finding import Finding
 from mltop.model.process import SERVERS, Process
+from mltop.model.rank_groups import is_rank
 from mltop.model.snapshot import Host, Round, Snapshot
 from mltop.model.units import byte_rate, estimate, percent, ranges, size
 from mltop.views.bars import labelled_phase_bar
-from mltop.views.cluster.teams import mean_phases, working
-from mltop.views.columns import Column, Layout
-from mltop.views.figures import DASH, show
+from mltop.views.columns import Column, Layout, number_column, text_column
+from mltop.views.figures import DASH
 from mltop.views.findings import finding_role
-from mltop.views.lines import Line, dim, fit, plain
+from mltop.views.lines import Line, fit, plain
+from mltop.views.rank_figures import mean_phases, median_step_s
 from mltop.views.severity import ROLES
 
 
@@ -25,7 +25,8 @@ class HostRow(NamedTuple):
     state: str
     role: str  # of the state
     remark: str  # on the connection
-    host: Host | None = None  # None where it does not answer
+    host: Host | None = None  # None if it does not answer
+    finding: str = ""  # the summary of the finding that `state` names
     ranks: str = ""
     first_rank: int | None = None
     commands: str = ""
@@ -44,16 +45,22 @@ class HostRow(NamedTuple):
 
 
 def host_rows(snapshots: Round) -> list[HostRow]:
-    """Those in trouble first, and otherwise as they were given."""
-    worst: dict[str, Finding] = {}
-    for finding in sorted((each for host in snapshots for each in host.findings), key=lambda each: -each.seriousness):
-        for host in finding.hosts or (finding.host,):
-            worst.setdefault(host, finding)
+    """Return a row for each host: those in trouble first, and otherwise in the order given."""
+    worst = worst_by_host(finding for each in snapshots for finding in each.findings)
     return sorted((_host_row(each, worst.get(each.host.name)) for each in snapshots), key=lambda row: row.urgency)
 
 
+def worst_by_host(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """Return, by host name, the most serious warning or critical finding whose cause is on that host."""
+    worst: dict[str, Finding] = {}
+    for finding in sorted((each for each in findings if each.severity != "info"), key=lambda each: -each.seriousness):
+        for host in finding.hosts or (finding.host,):
+            worst.setdefault(host, finding)
+    return worst
+
+
 def connection_state(snapshot: Snapshot) -> tuple[str, str, str]:
-    """A word, its role, and the reason or remark."""
+    """Return the state of the connection as a word, that word's role, and the reason or remark."""
     transport = snapshot.source("transport")
     detail = (transport.detail if transport else None) or ""
     if transport is None or transport.state == "ok":
@@ -67,18 +74,18 @@ def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
     state, role, remark = connection_state(snapshot)
     if not snapshot.reached:
         return HostRow(snapshot.host.name, state, role, remark)
-    if finding and finding.severity != "info":
+    if finding:
         state, role = finding.kind, finding_role(finding)
-    processes, gpus = list(working(snapshot)), [each for each in snapshot.gpus if each.state == "ok"]
+    processes, gpus = list(filter(is_rank, snapshot.processes)), [each for each in snapshot.gpus if each.state == "ok"]
     in_jobs = [each for each in processes if each.job]
     workers = [each for each in in_jobs if each.role not in SERVERS] or in_jobs or processes
-    steps = [each.profile.step_s for each in workers if each.profile and each.profile.step_s]
     return HostRow(
         snapshot.host.name,
         state,
         role,
         remark,
         snapshot.host,
+        finding.summary if finding else "",
         _ranks(in_jobs),
         min([each.rank for each in workers if each.rank is not None], default=None),
         " ".join({word: None for each in processes for word in (each.user or "", *each.command[:4])}),
@@ -88,13 +95,13 @@ def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
         total([each.memory_used_bytes for each in gpus]),
         total([each.power_w for each in gpus]),
         max([each.temperature_c for each in gpus if each.temperature_c is not None], default=None),
-        median(steps) if steps else None,
+        median_step_s(workers),
         mean_phases(workers),
     )
 
 
 def _ranks(processes: Sequence[Process]) -> str:
-    """`8-15`, or `ps 1, worker 2-3`."""
+    """Return `8-15`, or `ps 1, worker 2-3`."""
     by_role: defaultdict[str, list[int]] = defaultdict(list)
     for each in processes:
         if each.rank is not None:
@@ -102,31 +109,12 @@ def _ranks(processes: Sequence[Process]) -> str:
     return ", ".join(f"{role} {ranges(numbers)}".strip() for role, numbers in sorted(by_role.items()))
 
 
-def _number(
-    title: str,
-    help: str,
-    figure: Callable[[HostRow], float | None],
-    form: Callable[[float], str] | str,
-    width: int,
-    priority: int,
-) -> Column[HostRow]:
-    return Column(
-        title,
-        help,
-        lambda row, _: show(figure(row), form),
-        width,
-        priority,
-        relevant=lambda row: figure(row) is not None,
-        order=lambda row: ((value := figure(row)) is None, -(value or 0)),
-    )
-
-
 def _of_host(field: str) -> Callable[[HostRow], float | None]:
     return lambda row: getattr(row.host, field, None)
 
 
 HOST_COLUMNS: list[Column[HostRow]] = [
-    Column("HOST", "", lambda row, _: [(row.name, "bold")], 4, 0, right=False, fit_to=24, order=lambda row: row.name),
+    text_column("HOST", "", lambda row: row.name, 4, 0, "bold", fit_to=24),
     Column(
         "STATE",
         "`connecting`, `late` or `failed`; the worst finding with its cause there; `remark` for a banner or a version",
@@ -136,6 +124,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         right=False,
         fit_to=19,
         order=lambda row: (row.urgency, row.state == "ok", row.state),
+        tooltip=lambda row: row.finding or row.remark,
     ),
     Column(
         "RANKS",
@@ -148,17 +137,17 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         relevant=lambda row: row.ranks,
         order=lambda row: (row.first_rank is None, row.first_rank or 0),
     ),
-    _number("GPUS", "", lambda row: row.gpu_count or None, "{}", 4, 10),
-    _number("UTIL", "With SM, the mean of its GPUs", lambda row: row.util_pct, percent, 4, 2),
-    _number("SM", "", lambda row: row.sm_active_pct, percent, 4, 4),
-    _number("GPU MEM", "With POWER, the sum of its GPUs", lambda row: row.gpu_memory_bytes, size, 8, 10),
-    _number("POWER", "", lambda row: row.power_w, "{:.0f} W", 6, 6),
-    _number("TEMP", "Its hottest GPU", lambda row: row.temperature_c, "{:.0f}°C", 5, 7),
-    _number("CPU", "Of all its cores", _of_host("cpu_pct"), percent, 4, 5),
-    _number("RAM", "", _of_host("memory_used_bytes"), size, 8, 11),
-    _number("RDMA TX", "", _of_host("rdma_tx_bytes_per_s"), byte_rate, 9, 12),
-    _number("IP TX", "", _of_host("network_tx_bytes_per_s"), byte_rate, 9, 13),
-    _number("STEP", "", lambda row: row.step_s, estimate, 7, 8),
+    number_column("GPUS", "", lambda row: row.gpu_count or None, "{}", 4, 10),
+    number_column("UTIL", "With SM, the mean of its GPUs", lambda row: row.util_pct, percent, 4, 2),
+    number_column("SM", "", lambda row: row.sm_active_pct, percent, 4, 4),
+    number_column("GPU MEM", "With POWER, the sum of its GPUs", lambda row: row.gpu_memory_bytes, size, 8, 10),
+    number_column("POWER", "", lambda row: row.power_w, "{:.0f} W", 6, 6),
+    number_column("TEMP", "Its hottest GPU", lambda row: row.temperature_c, "{:.0f}°C", 5, 7),
+    number_column("CPU", "Of all its cores", _of_host("cpu_pct"), percent, 4, 5),
+    number_column("RAM", "", _of_host("memory_used_bytes"), size, 8, 11),
+    number_column("RDMA TX", "", _of_host("rdma_tx_bytes_per_s"), byte_rate, 9, 12),
+    number_column("IP TX", "", _of_host("network_tx_bytes_per_s"), byte_rate, 9, 13),
+    number_column("STEP", "", lambda row: row.step_s, estimate, 7, 8),
     Column(
         "TIME GOES TO",
         "The mean of its workers, without any servers beside them",
@@ -169,15 +158,13 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         grow_to=50,
         relevant=lambda row: row.phases,
     ),
-    Column(
-        "REMARK", "", lambda row, _: dim(row.remark), 16, 14, right=False, grow_to=200, relevant=lambda row: row.remark
-    ),
+    text_column("REMARK", "", lambda row: row.remark, 16, 14, "dim", grow_to=200, order=None),
 ]
 
 
 @dataclass(frozen=True)
 class HostLayout(Layout[HostRow]):
-    """A host that does not answer has the reason in place of its figures."""
+    """A layout in which a host that does not answer shows the reason in place of its figures."""
 
     width: int
 

@@ -6,8 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.outputs.html.report import render_report
-from mltop.outputs.text.run import draw_run, ending
+from mltop.outputs.text.run import draw_run
 from mltop.recording.account.comparison import compare
+from mltop.views.run import ending
 from tests import made_rounds
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, Program, between, only, step

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from mltop.outputs.html.report import render_report
 from mltop.outputs.text.comparison import draw_comparison
-from mltop.outputs.text.run import draw_run, ending
+from mltop.outputs.text.run import draw_run
 from mltop.outputs.text.why import draw_why
+from mltop.views.run import ending
 from tests import made_rounds
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import Program, between, only, step

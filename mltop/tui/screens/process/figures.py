@@ -16,8 +16,8 @@ from mltop.views.columns import Column
 from mltop.views.figures import DASH, show
 from mltop.views.lines import Line, dim, fit, join, plain, wrap
 from mltop.views.op_table import share, step_word
-from mltop.views.outliers import gpu_util
 from mltop.views.process_table import describe_owner, framework_title, rank_text
+from mltop.views.rank_figures import gpu_util
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5

@@ -6,7 +6,7 @@ from datetime import datetime
 from mltop.model.finding import Finding
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
-from mltop.views.outliers import odd_ranks
+from mltop.views.rank_figures import odd_ranks
 
 
 class FollowedProcess:

@@ -1,4 +1,4 @@
-"""Which ranks of a job behave unlike the others."""
+"""Figures over several ranks, and the ranks that differ from the others."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -15,8 +15,21 @@ def gpu_util(process: Process) -> float | None:
     return mean(use.sm_util_pct for use in process.gpus)
 
 
+def median_step_s(ranks: Sequence[Process]) -> float | None:
+    steps = [each.profile.step_s for each in ranks if each.profile and each.profile.step_s]
+    return median(steps) if steps else None
+
+
+def mean_phases(ranks: Sequence[Process]) -> dict[str, float]:
+    """Return each phase's mean share over the sampled ranks. It is empty if none is sampled."""
+    shares = [each.profile.phases for each in ranks if each.profile]
+    if len(shares) < 2:
+        return shares[0] if shares else {}
+    return {phase: sum([each.get(phase, 0) for each in shares]) / len(shares) for phase in shares[0]}
+
+
 def odd_ranks(ranks: Sequence[Process]) -> list[Process]:
-    """Those whose phases or GPU use lie far from the median, beyond what sampling error explains."""
+    """Return the ranks whose phases or GPU use lie far from the median, beyond what sampling error explains."""
     profiles = [rank.profile for rank in ranks if rank.profile]
     usual = {phase: median(each.phases.get(phase, 0) for each in profiles) for phase in PHASES if profiles}
     utils = [util for rank in ranks if (util := gpu_util(rank)) is not None]

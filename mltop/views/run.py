@@ -1,0 +1,51 @@
+"""A run's times, costs and ending, in words."""
+
+from datetime import datetime
+
+from mltop.model.finding import Finding
+from mltop.model.profile import NO_FRAMES
+from mltop.model.run import JobRun, Run
+from mltop.model.units import duration, short_site
+
+_STUCK_S = 3
+
+
+def period(start: datetime, end: datetime) -> str:
+    """Return `START to END` in local time."""
+    start, end = start.astimezone(), end.astimezone()
+    return f"{start:%F %T} to {end:{'%T' if start.date() == end.date() else '%F %T'}}"
+
+
+def lasted(finding: Finding) -> str:
+    until = finding.until or finding.since
+    at = f", figures from {finding.figures_at.astimezone():%T}" if finding.figures_at else ""
+    return f"{period(finding.since, until)}, {duration(round((until - finding.since).total_seconds()))}{at}"
+
+
+def gpu_hours(hours: float) -> str:
+    """Return hours with up to three decimals, which line up in a column."""
+    decimals = sum(hours < limit for limit in (100, 10, 1))
+    return "<0.001" if 0 < hours < 0.001 else f"{hours:,.{decimals}f}"
+
+
+def energy(watt_hours: float) -> str:
+    return f"{watt_hours / 1000:,.1f} kWh" if watt_hours >= 999.5 else f"{watt_hours:.3g} Wh"
+
+
+def cost(account: Run | JobRun) -> str:
+    """Return the GPU-hours, and the energy if it is known."""
+    hours = account.gpu_hours
+    text = f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours"
+    return text if account.energy_wh is None else f"{text}, {energy(account.energy_wh)}"
+
+
+def ending(job: JobRun) -> str:
+    """Return how the job ended, or nothing if it was running as usual when the recording ended."""
+    exited = f"It exited by {job.end.astimezone():%F %T}." if job.exited else ""
+    if not (op := job.last_op):
+        return exited
+    site = f" ({short_site(op.site)})" if op.site else ""
+    where = "outside Python" if op.name == NO_FRAMES else f"in {op.name}{site}"
+    if job.last_stuck and _STUCK_S <= (stuck_s := job.last_op_s or 0) < 10**9:
+        return f"{exited} It had stood {where} for {duration(stuck_s)}.".strip()
+    return exited and f"{exited} It was last seen {where}."
