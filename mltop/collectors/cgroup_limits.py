@@ -26,7 +26,7 @@ class _Group(NamedTuple):
     v2: bool
 
 
-class _Limited(NamedTuple):
+class _LimitedGroups(NamedTuple):
     """Among a cgroup and its ancestors."""
 
     cpu: dict[_Group, float]
@@ -37,44 +37,44 @@ class CgroupLimits:
     def __init__(self, sysfs: Path) -> None:
         self._root = f"{sysfs}/fs/cgroup"
         self._refresh_at = 0.0
-        self._limited: dict[str, _Limited] = {}
+        self._limited_groups: dict[str, _LimitedGroups] = {}
         # Many processes share a cgroup, and many cgroups an ancestor. Each is read once in a tick.
         self._periods, self._held_bytes = functools.cache(_read_periods), functools.cache(_read_held)
-        self._read: dict[str, Limits] = {}
+        self._limits: dict[str, Limits] = {}
 
     def begin_tick(self) -> None:
         self._periods.cache_clear()
         self._held_bytes.cache_clear()
-        self._read.clear()
+        self._limits.clear()
         if (now := time.monotonic()) >= self._refresh_at:
-            self._refresh_at, self._limited = now + _REFRESH_S, {}
+            self._refresh_at, self._limited_groups = now + _REFRESH_S, {}
 
     def read(self, pid: int, cgroups: str) -> Limits:
         """`cgroups` is the text of /proc/PID/cgroup."""
-        if cgroups not in self._read:
-            self._read[cgroups] = self._read_limits(pid, cgroups)
-        return self._read[cgroups]
+        if cgroups not in self._limits:
+            self._limits[cgroups] = self._read_limits(pid, cgroups)
+        return self._limits[cgroups]
 
     def _read_limits(self, pid: int, cgroups: str) -> Limits:
-        if cgroups not in self._limited:
-            self._limited[cgroups] = _Limited(
-                _limited(self._lineage(pid, cgroups, "cpu"), _read_cores),
-                _limited(self._lineage(pid, cgroups, "memory"), _read_memory_limit),
+        if cgroups not in self._limited_groups:
+            self._limited_groups[cgroups] = _LimitedGroups(
+                _limited_groups(self._group_and_ancestors(pid, cgroups, "cpu"), _read_cores),
+                _limited_groups(self._group_and_ancestors(pid, cgroups, "memory"), _read_memory_limit),
             )
-        cpu, memory = self._limited[cgroups]
+        cpu, memory = self._limited_groups[cgroups]
         cores = min(cpu.values(), default=None)
         # A pod often has the same quota as its container, and either can be the one that runs out.
         periods = tuple(self._periods(group) for group, quota in cpu.items() if quota == cores)
         # An ancestor holds other groups too, so its larger limit can be the nearer one.
-        rooms = [(int(limit), self._read_left(group, int(limit))) for group, limit in memory.items()]
-        nearest = min(rooms, key=lambda room: room[0] if room[1] is None else room[1], default=(None, None))
+        limits_and_left = [(int(limit), self._read_left(group, int(limit))) for group, limit in memory.items()]
+        nearest = min(limits_and_left, key=lambda pair: pair[0] if pair[1] is None else pair[1], default=(None, None))
         return Limits(cores, periods, *nearest)
 
     def _read_left(self, group: _Group, limit: int) -> int | None:
         held = self._held_bytes(group)
         return None if held is None else max(limit - held, 0)
 
-    def _lineage(self, pid: int, cgroups: str, controller: str) -> list[_Group]:
+    def _group_and_ancestors(self, pid: int, cgroups: str, controller: str) -> list[_Group]:
         """The process's group and the ancestors that can be seen from here."""
         entries = [line.split(":", 2)[1:] for line in cgroups.split("\n") if line.count(":") >= 2]
         v1 = [entry for entry in entries if controller in entry[0].split(",")]
@@ -101,7 +101,7 @@ def _locate(pid: int, mount: str, path: str) -> list[str] | None:
     return None
 
 
-def _limited(groups: list[_Group], read: Callable[[_Group], float | None]) -> dict[_Group, float]:
+def _limited_groups(groups: list[_Group], read: Callable[[_Group], float | None]) -> dict[_Group, float]:
     return {group: limit for group in groups if (limit := read(group)) is not None}
 
 

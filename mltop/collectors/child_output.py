@@ -12,7 +12,7 @@ class TooMuchOutput(Exception):
 
 
 def run_capped(
-    command: Sequence[str], most_bytes: int, timeout_s: float, env: Mapping[str, str] | None = None
+    command: Sequence[str], max_bytes: int, timeout_s: float, env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[bytes]:
     """Run a program to its end. Raises OSError, TooMuchOutput or TimeoutExpired.
 
@@ -33,7 +33,7 @@ def run_capped(
                         pipe.data.extend(chunk)
                     else:
                         pipes.unregister(pipe.fd)
-                if len(output) + len(errors) > most_bytes:
+                if len(output) + len(errors) > max_bytes:
                     raise TooMuchOutput
             child.wait(deadline - time.monotonic())
         finally:

@@ -85,7 +85,7 @@ class DcgmCollector:
             if 0 <= ratio <= 1:
                 figures.setdefault(_FIELDS[name], round(100.0 * ratio, 1))
         if not any(devices.values()):
-            raise self._explain_emptiness(text, bool(exported))
+            raise self._explain_no_data(text, bool(exported))
         missing = " and ".join(name for name in _FIELDS if name not in exported)
         # The default counters file has SM_ACTIVE and SM_OCCUPANCY commented out.
         detail = f"The dcgm-exporter leaves out {missing}. Add what is missing {_TURN_ON}." if missing else None
@@ -100,7 +100,7 @@ class DcgmCollector:
             for (uuid, instance), figures in devices.items()
         )
 
-    def _explain_emptiness(self, text: str, exported: bool) -> SourceError:
+    def _explain_no_data(self, text: str, exported: bool) -> SourceError:
         if exported:
             return SourceError(
                 "unavailable",
@@ -121,8 +121,10 @@ class DcgmCollector:
         import http.client
         import ssl
 
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        connection = kind(self._url.hostname or "", self._url.port or kind.default_port, timeout=TIMEOUT_S)
+        connection_class = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        connection = connection_class(
+            self._url.hostname or "", self._url.port or connection_class.default_port, timeout=TIMEOUT_S
+        )
         try:
             with contextlib.closing(connection):
                 connection.connect()

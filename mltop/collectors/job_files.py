@@ -12,7 +12,7 @@ from mltop.collectors.sysfs import read_fields
 _LINKS_PER_PATH = 40
 
 # A path as the process would give it, or the number of one of its open descriptors.
-Place = str | int
+PathOrFd = str | int
 
 
 class JobFile(NamedTuple):
@@ -21,9 +21,9 @@ class JobFile(NamedTuple):
     handle: int
     status: os.stat_result
 
-    def read(self, most_bytes: int, offset: int = 0) -> bytes:
+    def read(self, max_bytes: int, offset: int = 0) -> bytes:
         # Files in /proc have size 0, and some never end.
-        if (size := min(most_bytes, self.status.st_size - offset)) <= 0:
+        if (size := min(max_bytes, self.status.st_size - offset)) <= 0:
             return b""
         descriptor = os.open(f"/proc/self/fd/{self.handle}", os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -45,23 +45,23 @@ class JobFiles:
         self._groups = frozenset(map(int, [self.status["Gid"][0], *self.status.get("Groups", ())]))
 
     @contextmanager
-    def open(self, place: Place) -> Iterator[JobFile]:
+    def open(self, location: PathOrFd) -> Iterator[JobFile]:
         with ExitStack() as handles:
-            if isinstance(place, int):
-                found = _enter(handles, f"/proc/{self.pid}/fd/{place}", 0)
+            if isinstance(location, int):
+                handle = _open_path(handles, f"/proc/{self.pid}/fd/{location}", 0)
             else:
-                found = self._resolve(place, handles)
-            status = os.fstat(found)
+                handle = self._resolve(location, handles)
+            status = os.fstat(handle)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "not a regular file")
             self._require(status, stat.S_IROTH)
-            yield JobFile(found, status)
+            yield JobFile(handle, status)
 
     def list_folder(self, path: str) -> list[str]:
         with ExitStack() as handles:
-            found = self._resolve(path, handles)
-            self._require(os.fstat(found), stat.S_IROTH)
-            return os.listdir(f"/proc/self/fd/{found}")
+            handle = self._resolve(path, handles)
+            self._require(os.fstat(handle), stat.S_IROTH)
+            return os.listdir(f"/proc/self/fd/{handle}")
 
     @contextmanager
     def folder(self, path: str) -> Iterator[str]:
@@ -74,38 +74,38 @@ class JobFiles:
         root = os.readlink(f"/proc/{self.pid}/root").rstrip("/")
         return (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
 
-    def _require(self, status: os.stat_result, right: int) -> None:
-        """`right` is a permission bit for others. Where mltop runs as the owner, the kernel decides."""
+    def _require(self, status: os.stat_result, permission: int) -> None:
+        """`permission` is a permission bit for others. Where mltop runs as the owner, the kernel decides."""
         shift = 6 if status.st_uid == self.uid else 3 if status.st_gid in self._groups else 0
-        if self.uid not in (0, os.geteuid()) and not status.st_mode & (right << shift):
+        if self.uid not in (0, os.geteuid()) and not status.st_mode & (permission << shift):
             raise PermissionError(errno.EACCES, "the job's owner may not read it")
 
     def _resolve(self, path: str, handles: ExitStack) -> int:
         """Walks the path by hand: the kernel would follow an absolute link out of a container into our root."""
         if not path.startswith("/"):
             path = os.path.join(self.own_path(os.readlink(f"/proc/{self.pid}/cwd")), path)
-        trail = [_enter(handles, f"/proc/{self.pid}/root", os.O_DIRECTORY)]
-        ahead, links = path.split("/")[::-1], 0
-        while ahead:
-            name = ahead.pop()
+        resolved = [_open_path(handles, f"/proc/{self.pid}/root", os.O_DIRECTORY)]
+        remaining, links = path.split("/")[::-1], 0
+        while remaining:
+            name = remaining.pop()
             if name in ("", "."):
                 continue
-            self._require(os.fstat(trail[-1]), stat.S_IXOTH)
+            self._require(os.fstat(resolved[-1]), stat.S_IXOTH)
             if links > _LINKS_PER_PATH:
                 raise OSError(errno.ELOOP, "too many links")
             if name == "..":
-                trail = trail[:-1] or trail
-            elif stat.S_ISLNK(os.fstat(entry := _enter(handles, name, os.O_NOFOLLOW, trail[-1])).st_mode):
-                target = os.readlink(name, dir_fd=trail[-1])
-                trail = trail[:1] if target.startswith("/") else trail
-                ahead += target.split("/")[::-1]
+                resolved = resolved[:-1] or resolved
+            elif stat.S_ISLNK(os.fstat(entry := _open_path(handles, name, os.O_NOFOLLOW, resolved[-1])).st_mode):
+                target = os.readlink(name, dir_fd=resolved[-1])
+                resolved = resolved[:1] if target.startswith("/") else resolved
+                remaining += target.split("/")[::-1]
                 links += 1
             else:
-                trail.append(entry)
-        return trail[-1]
+                resolved.append(entry)
+        return resolved[-1]
 
 
-def _enter(handles: ExitStack, name: str, flags: int, folder: int | None = None) -> int:
+def _open_path(handles: ExitStack, name: str, flags: int, folder: int | None = None) -> int:
     try:
         handle = os.open(name, os.O_PATH | flags, dir_fd=folder)
     except ValueError:  # it has a NUL, or cannot be encoded

@@ -31,26 +31,26 @@ class NetdevCollector:
         self._root = sysfs / "class/net"
         self._pci = PciTree(sysfs)
         self._names: list[str] = []
-        self._surveyed: dict[str, LinkReading] = {}
-        self._surveyed_at = -math.inf
+        self._scanned: dict[str, LinkReading] = {}
+        self._scanned_at = -math.inf
 
     def read(self, health_age_s: float = SURVEY_INTERVAL_S) -> tuple[LinkReading, ...]:
         """Error counters are read if they are older than `health_age_s`."""
         names = list_names(self._root)
         if not names:
             raise SourceError("unavailable", f"No interfaces in {self._root}. Point --sysfs at the host's /sys.")
-        if names != self._names or time.monotonic() - self._surveyed_at > health_age_s:
-            self._names, self._surveyed, self._surveyed_at = names, self._survey(names), time.monotonic()
-        return tuple(_read_traffic(f"{self._root}/{name}", reading) for name, reading in self._surveyed.items())
+        if names != self._names or time.monotonic() - self._scanned_at > health_age_s:
+            self._names, self._scanned, self._scanned_at = names, self._scan(names), time.monotonic()
+        return tuple(_read_traffic(f"{self._root}/{name}", reading) for name, reading in self._scanned.items())
 
-    def _survey(self, names: list[str]) -> dict[str, LinkReading]:
+    def _scan(self, names: list[str]) -> dict[str, LinkReading]:
         folders = (self._root / name for name in names if name != "lo")
         links = {
             folder.name: _identify(folder)
             for folder in folders
             if folder.is_dir() and read_int(folder / "type") != _LOOPBACK
         }
-        return {name: self._with_health(self._root / name, link) for name, link in _count_once(links).items()}
+        return {name: self._with_health(self._root / name, link) for name, link in _mark_counted(links).items()}
 
     def _with_health(self, folder: Path, link: Link) -> LinkReading:
         now = time.monotonic()
@@ -118,7 +118,7 @@ def _physical_function(device: Path) -> tuple[str, ...]:
     return tuple(valid(name) for name in list_names(siblings) if not _is_representor(siblings / name))[:1]
 
 
-def _count_once(links: dict[str, Link]) -> dict[str, Link]:
+def _mark_counted(links: dict[str, Link]) -> dict[str, Link]:
     """Each byte passes the lowest layer once. That is the hardware, or in a container whatever is lowest there."""
     by_name = {link.name: link for link in links.values()}
     # Once the card works as a switch, its uplink counts the whole physical port.
@@ -127,12 +127,12 @@ def _count_once(links: dict[str, Link]) -> dict[str, Link]:
         if link.virtual == "vf" and uplinks.intersection(link.parents):
             by_name[link.name] = replace(link, within_parents=True)
         elif link.driver == "hv_netvsc":  # on Azure it counts its accelerated function's traffic with its own
-            _turn_over(by_name, link, [name for name in link.parents if name in by_name])
+            _swap_parents(by_name, link, [name for name in link.parents if name in by_name])
         elif link.virtual == "bridge":
             guests = [
                 name for name in link.parents if name in by_name and by_name[name].virtual in ("veth", "software")
             ]
-            _turn_over(by_name, link, guests)
+            _swap_parents(by_name, link, guests)
     lowest = {
         name
         for name, link in by_name.items()
@@ -143,7 +143,7 @@ def _count_once(links: dict[str, Link]) -> dict[str, Link]:
     return {key: replace(by_name[link.name], counted=link.name in counted) for key, link in links.items()}
 
 
-def _turn_over(links: dict[str, Link], upper: Link, lowers: list[str]) -> None:
+def _swap_parents(links: dict[str, Link], upper: Link, lowers: list[str]) -> None:
     """Puts under an interface those that the kernel lists as its foundation."""
     parents = tuple(name for name in upper.parents if name not in lowers)
     links[upper.name] = replace(upper, parents=parents, within_parents=bool(parents))
@@ -151,12 +151,12 @@ def _turn_over(links: dict[str, Link], upper: Link, lowers: list[str]) -> None:
         links[name] = replace(links[name], parents=(upper.name,), within_parents=upper.virtual != "bridge")
 
 
-def _read_traffic(folder: str, surveyed: LinkReading) -> LinkReading:
+def _read_traffic(folder: str, scanned: LinkReading) -> LinkReading:
     state = read_text(f"{folder}/operstate")
     if state == "unknown":  # drivers that do not track it, such as tun
         state = "up" if read_int(f"{folder}/carrier") else None
     tx, rx = read_int(f"{folder}/statistics/tx_bytes"), read_int(f"{folder}/statistics/rx_bytes")
     detail = "Its byte counters cannot be read." if tx is None or rx is None else None
     state = "down" if state == "lowerlayerdown" else state
-    link = replace(surveyed.link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail)
-    return replace(surveyed, link=link, read_at=time.monotonic())
+    link = replace(scanned.link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail)
+    return replace(scanned, link=link, read_at=time.monotonic())

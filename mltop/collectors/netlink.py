@@ -23,10 +23,10 @@ def connect(protocol: int) -> socket.socket:
     return kernel
 
 
-def ask(kernel: socket.socket, kind: int, question: bytes, *, dump: bool = True) -> Iterator[bytes]:
+def ask(kernel: socket.socket, kind: int, request: bytes, *, dump: bool = True) -> Iterator[bytes]:
     """The body of each reply. Raises OSError."""
     flags = _REQUEST | _DUMP if dump else _REQUEST
-    kernel.send(_HEADER.pack(_HEADER.size + len(question), kind, flags, 1, 0) + question)
+    kernel.send(_HEADER.pack(_HEADER.size + len(request), kind, flags, 1, 0) + request)
     while True:
         for reply_kind, body in _replies(kernel.recv(_DATAGRAM_BYTES)):
             if reply_kind in (_ERROR, _DONE):

@@ -10,7 +10,7 @@ from mltop.model.readings import SourceError
 
 TIMEOUT_S = 15
 _MIB = 2**20
-_MOST_MIB = 32
+_MAX_MIB = 32
 
 # Each field of `Gpu` with its places in the document, which differ between driver versions.
 _FIGURES = {
@@ -46,12 +46,12 @@ def read_nvidia_smi() -> dict[str, Figures]:
     if program is None:
         raise SourceError("unavailable", "nvidia-smi is not on PATH, so there is nothing to compare with.")
     try:
-        child = run_capped([program, "-q", "-x"], _MOST_MIB * _MIB, TIMEOUT_S)
+        child = run_capped([program, "-q", "-x"], _MAX_MIB * _MIB, TIMEOUT_S)
         return parse_report(child.stdout)
     except OSError as error:
         raise SourceError("failed", f"nvidia-smi does not start: {error.strerror}.") from None
     except TooMuchOutput:
-        raise SourceError("failed", f"nvidia-smi prints more than {_MOST_MIB} MiB. Run it to see why.") from None
+        raise SourceError("failed", f"nvidia-smi prints more than {_MAX_MIB} MiB. Run it to see why.") from None
     except subprocess.TimeoutExpired:
         raise SourceError("stalled", f"nvidia-smi gave no answer in {TIMEOUT_S} s. Look for Xid in dmesg.") from None
     except (ElementTree.ParseError, ValueError, LookupError):  # the last two for an encoding that it cannot read

@@ -17,7 +17,7 @@ PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GPU_CLASSES = ("0x03", "0x12")  # display controllers and processing accelerators
 
 
-class _Place(NamedTuple):
+class _PciLocation(NamedTuple):
     steps: tuple[str, ...]  # the host bridge, then each bridge down to the function
     numa_node: int | None
 
@@ -32,10 +32,10 @@ class PciTree:
         return {gpu.steps[-1]: _path(start, gpu) for gpu in self._gpus} if start else {}
 
     @functools.cached_property
-    def _gpus(self) -> list[_Place]:
+    def _gpus(self) -> list[_PciLocation]:
         folders = (self._devices / name for name in list_names(self._devices))
         gpus = (folder for folder in folders if (read_text(folder / "class") or "").startswith(_GPU_CLASSES))
-        return [place for folder in gpus if (place := _locate(folder))]
+        return [location for folder in gpus if (location := _locate(folder))]
 
 
 def with_hardware(link: Link, device: Path) -> Link:
@@ -58,16 +58,16 @@ def _lanes(file: Path) -> int | None:
     return count if count and count <= 32 else None  # a virtual machine shows 0, 63 or 255
 
 
-def _locate(device: Path) -> _Place | None:
+def _locate(device: Path) -> _PciLocation | None:
     steps = tuple(
         step
         for step in os.path.realpath(device).split("/")
         if PCI_ADDRESS.fullmatch(step) or re.match(r"pci\w+:", step)
     )
-    return _Place(steps, read_int(device / "numa_node")) if len(steps) > 1 else None
+    return _PciLocation(steps, read_int(device / "numa_node")) if len(steps) > 1 else None
 
 
-def _path(start: _Place, end: _Place) -> GpuPath:
+def _path(start: _PciLocation, end: _PciLocation) -> GpuPath:
     shared = next((at for at, (a, b) in enumerate(zip(start.steps, end.steps, strict=False)) if a != b), 0)
     # Below the host bridge and a root port, a switch is two steps: its upstream port and a downstream one.
     if shared > 1:

@@ -15,7 +15,7 @@ from mltop import hook
 from mltop.model.secrets import mask_command
 from mltop.model.text import valid
 
-_LONGEST = 400
+_MAX_LENGTH = 400
 # A batch script, an interactive shell and a login have steps with names.
 _TASKS_PARENT = re.compile(r"slurmstepd: \[\d+(\+\d+)?\.\d+")
 _PYTHON = re.compile(r"python[\d.]*t?")
@@ -75,5 +75,5 @@ def _as_typed(words: Sequence[str]) -> list[str]:
 def _quoted(words: Sequence[str]) -> str:
     """It ends early where it gets long, or where a line end in a script would be shown as a space."""
     quoted = [shlex.quote(word) for word in takewhile(str.isprintable, words)]
-    count = sum(length <= _LONGEST for length in accumulate(len(word) + 1 for word in quoted))
+    count = sum(length <= _MAX_LENGTH for length in accumulate(len(word) + 1 for word in quoted))
     return " ".join(quoted if count == len(words) else [*quoted[:count], "..."])

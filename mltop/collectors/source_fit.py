@@ -88,7 +88,7 @@ def _outline(source: bytes) -> _Outline:
         pending += ((child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
         if not isinstance(node, ast.stmt | ast.ExceptHandler) or _is_docstring(node):
             continue
-        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         body = getattr(node, "body", None)
         last = max(body[0].lineno - 1, node.lineno) if body else node.end_lineno or first
         code = {at: lines[at - 1] for at in range(first, last + 1) if lines[at - 1].strip()[:1] not in ("", "#")}

@@ -13,7 +13,7 @@ from mltop.model.secrets import mask_source_lines
 
 FILE_LIMIT_BYTES = 4 * 2**20
 LINE_LIMIT = 400
-_LOOP_REACH_LINES, _LOOP_LIMIT = 200, 8000
+_LOOP_SEARCH_LINES, _LOOP_LIMIT = 200, 8000
 _LOOP, _FUNCTION = re.compile(rb"\s*(async )?(for|while)\b"), re.compile(rb"\s*(async )?def\b")
 _LINES_PER_PROCESS = 20_000
 _CLOCK_SLACK_S = 0.05  # start times come in clock ticks
@@ -51,16 +51,16 @@ class SourceLineCollector:
             lines.clear()
             after_edit.clear()
         for path, group in groupby(sorted(missing, key=attrgetter("file")), key=attrgetter("file")):
-            own, (source, changed) = list(group), _read_source(key, path)
+            file_frames, (source, changed) = list(group), _read_source(key, path)
             if changed and not self._is_generated(path):
-                after_edit.update(own)
+                after_edit.update(file_frames)
                 if not any(frame.file == path for stack in stacks for frame in stack):
-                    lines |= {frame: known.get(frame, "") for frame in own}
+                    lines |= {frame: known.get(frame, "") for frame in file_frames}
                     continue
                 source = source if fits_stacks(source, path, stacks) else b""
             text = source.splitlines()
-            masked = _mask(text, [frame.line for frame in own if frame.name == SHOWN])
-            lines |= {frame: _text_of(frame, text, masked).decode(errors="replace") for frame in own}
+            masked = _mask(text, [frame.line for frame in file_frames if frame.name == SHOWN])
+            lines |= {frame: _text_of(frame, text, masked).decode(errors="replace") for frame in file_frames}
         return lines
 
 
@@ -82,14 +82,14 @@ def _text_of(frame: Frame, text: Sequence[bytes], masked: Mapping[int, str]) -> 
 def _loop_around(text: Sequence[bytes], index: int) -> list[bytes]:
     """By indentation, since the job's Python may be newer than ours."""
     start, depth = None, float("inf")
-    for number in range(index, max(index - _LOOP_REACH_LINES, -1), -1):
+    for number in range(index, max(index - _LOOP_SEARCH_LINES, -1), -1):
         if (indent := _indent(text[number])) < depth:
             if _FUNCTION.match(text[number]):
                 break
             start, depth = number if _LOOP.match(text[number]) else start, indent
     if start is None:
         return []
-    head, *rest = text[start : index + _LOOP_REACH_LINES]
+    head, *rest = text[start : index + _LOOP_SEARCH_LINES]
     return [head, *takewhile(lambda line: _indent(line) > _indent(head), rest)]
 
 

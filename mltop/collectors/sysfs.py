@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def read_text(path: Path | str) -> str | None:
@@ -45,5 +45,5 @@ def list_names(folder: Path | str) -> list[str]:
 
 
 def read_thread_names(pid: int) -> Iterator[str]:
-    for tid in list_names(f"/proc/{pid}/task")[:MOST_THREADS]:
+    for tid in list_names(f"/proc/{pid}/task")[:MAX_THREADS]:
         yield read_text(f"/proc/{pid}/task/{tid}/comm") or ""

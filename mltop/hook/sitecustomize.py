@@ -49,12 +49,12 @@ def start() -> None:
 
 
 def _on_signal(number: int, frame: object) -> None:
-    if errand := getattr(sys.modules.get(f"{_PACKAGE}.main_thread"), "waiting", None):
+    if pending_call := getattr(sys.modules.get(f"{_PACKAGE}.main_thread"), "waiting", None):
         # torch.compile would otherwise try to compile it.
         set_compiler = getattr(sys.modules.get("torch._C._dynamo.eval_frame"), "set_eval_frame", bool)
         compiler = set_compiler(None)
         try:
-            return errand(frame)  # type: ignore[no-any-return]
+            return pending_call(frame)  # type: ignore[no-any-return]
         finally:
             set_compiler(compiler)
     try:  # noqa: SIM105  # `contextlib` is slow to import
@@ -77,20 +77,20 @@ def _answer() -> None:
         pass
 
 
-def _hand_over() -> None:
+def _import_shadowed_module() -> None:
     """To the module that this one hides. `site` treats its absence or its error just as it would without us."""
-    places = [place for place, entry in enumerate(sys.path) if entry == _FOLDER]
-    if not places:
+    indices = [index for index, entry in enumerate(sys.path) if entry == _FOLDER]
+    if not indices:
         return
-    for place in reversed(places):
-        del sys.path[place]
+    for index in reversed(indices):
+        del sys.path[index]
     del sys.modules[__name__]
     try:
         __import__(__name__)
     finally:
-        sys.path.insert(places[0], _FOLDER)  # some launchers make their workers' PYTHONPATH from it
+        sys.path.insert(indices[0], _FOLDER)  # some launchers make their workers' PYTHONPATH from it
 
 
 if __name__ == "sitecustomize":
     start()
-    _hand_over()
+    _import_shadowed_module()

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from mltop.collectors.job_files import JobFile
 from mltop.collectors.nccl.inspector_formats import parse_calls, parse_means
-from mltop.collectors.nccl.log import MOST_WARNINGS, DebugLog
+from mltop.collectors.nccl.log import MAX_WARNINGS, DebugLog
 from mltop.collectors.nccl.ras_report import parse_report
 from mltop.collectors.nccl.settings import parse_conf
-from mltop.collectors.nccl.tail import Reach, Tail
+from mltop.collectors.nccl.tail import ReadLimits, Tail
 from mltop.model.codec import encode
 from mltop.model.readings import SourceError
 from tests.properties.generators import altered, costly, damaged, pieces
@@ -35,7 +35,7 @@ logs = st.lists(st.sampled_from(MESSAGES), max_size=12)
 def learnt(*batches):
     log = DebugLog(7, ["n1.lab"], 0)
     for batch in batches:
-        log.take(batch)
+        log.parse(batch)
     return log.facts, log.settings
 
 
@@ -81,13 +81,13 @@ def test_the_ports_in_a_log_are_those_it_lists(ports, more):
 def test_a_damaged_log_gives_facts_that_can_be_sent(content):
     facts, _ = learnt(content)
     encode(facts)  # raises on text that is not valid Unicode
-    assert facts is None or len(facts.warnings) <= MOST_WARNINGS
+    assert facts is None or len(facts.warnings) <= MAX_WARNINGS
 
 
 @costly
 @given(st.lists(pieces("a", "bc", "\n", most=6), max_size=6))
 def test_a_growing_file_is_followed_in_whole_lines_without_loss(folder, writes):
-    tail, followed = Tail(Reach(64, 2**20, 2**20), 0), b""
+    tail, followed = Tail(ReadLimits(64, 2**20, 2**20), 0), b""
     with (folder / "log").open("wb", buffering=0) as file:
         for text in writes:
             file.write(text.encode())

@@ -10,9 +10,9 @@ _ROCM_IDLE_BYTES = 16 * 2**20
 
 
 def join_clients(
-    compute: Mapping[int, kfd.Use],
+    compute: Mapping[int, kfd.Usage],
     occupancy_pct: Mapping[int, float],
-    graphics: Mapping[int, fdinfo.Use],
+    graphics: Mapping[int, fdinfo.Usage],
     kfd_pids: Collection[int],
     unified: bool,
 ) -> tuple[GpuClient, ...]:
@@ -20,21 +20,21 @@ def join_clients(
     clients = {
         pid: GpuClient(
             pid=pid,
-            kinds=("compute", "graphics") if pid in graphics and graphics[pid].worked else ("compute",),
-            memory_bytes=use.memory_bytes,
+            kinds=("compute", "graphics") if pid in graphics and graphics[pid].used_engine else ("compute",),
+            memory_bytes=usage.memory_bytes,
             occupancy_pct=occupancy_pct.get(pid),
         )
-        for pid, use in compute.items()
+        for pid, usage in compute.items()
     }
     for pid in graphics.keys() - compute.keys():
-        use = graphics[pid]
-        memory = use.vram_bytes
+        usage = graphics[pid]
+        memory = usage.vram_bytes
         if unified and memory is not None:
-            memory += use.gtt_bytes or 0
-        if use.rocm and pid not in kfd_pids and not use.worked:
+            memory += usage.gtt_bytes or 0
+        if usage.rocm and pid not in kfd_pids and not usage.used_engine:
             # In a container, KFD knows the process by another PID.
             if memory and memory > _ROCM_IDLE_BYTES:
                 clients[pid] = GpuClient(pid=pid, memory_bytes=memory)
-        elif use.worked or (memory and not use.rocm):
-            clients[pid] = GpuClient(pid=pid, kinds=("graphics",), memory_bytes=memory, sm_util_pct=use.busy_pct)
+        elif usage.used_engine or (memory and not usage.rocm):
+            clients[pid] = GpuClient(pid=pid, kinds=("graphics",), memory_bytes=memory, sm_util_pct=usage.busy_pct)
     return tuple(clients[pid] for pid in sorted(clients))

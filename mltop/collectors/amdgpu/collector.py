@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mltop.collectors.amdgpu.clients import join_clients
 from mltop.collectors.amdgpu.devices import Device, Fields, find_cards
 from mltop.collectors.amdgpu.fdinfo import DrmClients
-from mltop.collectors.amdgpu.kfd import Compute, Kfd, Occupancy
+from mltop.collectors.amdgpu.kfd import Kfd, KfdGpu, Occupancy
 from mltop.collectors.sysfs import read_text
 from mltop.model.gpu import Gpu
 from mltop.model.readings import GpuReading, SourceError
@@ -41,22 +41,22 @@ class AmdgpuCollector:
         for address, folder in folders.items():
             if address not in self._cards or self._cards[address].device.folder != folder:
                 self._cards[address] = _Card(Device(folder))
-        compute = self._kfd.read(folders)
+        kfd_gpus = self._kfd.read(folders)
         deadline = time.monotonic() + ANSWER_TIMEOUT_S
-        threads = [self._cards[address].ask(compute.get(address)) for address in folders]
+        threads = [self._cards[address].start_read(kfd_gpus.get(address)) for address in folders]
         for thread in filter(None, threads):
             thread.join(max(deadline - time.monotonic(), 0))
         graphics = self._drm.read()
 
-        kfd_pids = {pid for card in compute.values() for pid in card.uses}
+        kfd_pids = {pid for card in kfd_gpus.values() for pid in card.usages}
         # Virtual functions of one card can share its id, which then identifies none of them.
         uuids = Counter(card.device.uuid for card in self._cards.values())
         # Only the out-of-tree module has a version of its own.
         version = read_text(self._sysfs / "module/amdgpu/version") or read_text(self._proc / "sys/kernel/osrelease")
         readings = []
         for index, address in enumerate(sorted(self._cards, key=lambda address: (len(address), address))):
-            card, seen = self._cards[address], compute.get(address)
-            answer = card.answer() if address in folders else _Answer({"state": "lost", "detail": _GONE}, {}, None)
+            card, kfd_gpu = self._cards[address], kfd_gpus.get(address)
+            latest = card.latest() if address in folders else _CardReading({"state": "lost", "detail": _GONE}, {}, None)
             gpu = Gpu(
                 index=index,
                 uuid=card.device.uuid if uuids[card.device.uuid] == 1 else None,
@@ -65,17 +65,21 @@ class AmdgpuCollector:
                 pci_bus_id=address,
                 driver_version=version,
                 activity_detail=_NO_ACTIVITY,
-                **answer.fields,
+                **latest.fields,
             )
-            uses = seen.uses if seen else {}
-            clients = join_clients(uses, answer.occupancy_pct, graphics.get(address, {}), kfd_pids, gpu.memory_unified)
-            if seen is None:
+            usages = kfd_gpu.usages if kfd_gpu else {}
+            clients = join_clients(
+                usages, latest.occupancy_pct, graphics.get(address, {}), kfd_pids, gpu.memory_unified
+            )
+            if kfd_gpu is None:
                 gpu = replace(gpu, detail=gpu.detail or _NOT_IN_KFD)
-            readings.append(GpuReading(gpu=gpu, read_at=answer.read_at, clients=clients if seen else clients or None))
+            readings.append(
+                GpuReading(gpu=gpu, read_at=latest.read_at, clients=clients if kfd_gpu else clients or None)
+            )
         return tuple(readings)
 
 
-class _Answer(NamedTuple):
+class _CardReading(NamedTuple):
     fields: Fields
     occupancy_pct: dict[int, float]
     read_at: float | None
@@ -86,7 +90,7 @@ class _Card:
         self.device = device
         self._architecture: str | None = None
         self._occupancy = Occupancy()
-        self._latest = _Answer({}, {}, None)
+        self._latest = _CardReading({}, {}, None)
         self._thread: threading.Thread | None = None
 
     @property
@@ -95,16 +99,16 @@ class _Card:
         model = f"AMD GPU {self.device.pci_id}".strip()
         return self.device.product or (f"{model} ({self._architecture})" if self._architecture else model)
 
-    def ask(self, compute: Compute | None) -> threading.Thread | None:
+    def start_read(self, kfd_gpu: KfdGpu | None) -> threading.Thread | None:
         """Starts a read, unless the previous one is still stuck."""
-        self._architecture = compute.architecture if compute else self._architecture
+        self._architecture = kfd_gpu.architecture if kfd_gpu else self._architecture
         if self._busy:
             return None
-        self._thread = threading.Thread(target=self._read, args=(compute,), name="amdgpu card", daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(kfd_gpu,), name="amdgpu card", daemon=True)
         self._thread.start()
         return self._thread
 
-    def answer(self) -> _Answer:
+    def latest(self) -> _CardReading:
         if self._busy:
             return self._latest._replace(fields=self._latest.fields | {"state": "stalled", "detail": _STALLED})
         return self._latest
@@ -113,14 +117,14 @@ class _Card:
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _read(self, compute: Compute | None) -> None:
+    def _read(self, kfd_gpu: KfdGpu | None) -> None:
         shares: dict[int, float] = {}
         try:
             fields = self.device.read()
             # Counting waves reads the GPU's registers.
-            if compute and fields.get("state") != "lost" and not self.device.asleep:
-                total, shares = self._occupancy.read(compute)
+            if kfd_gpu and fields.get("state") != "lost" and not self.device.asleep:
+                total, shares = self._occupancy.read(kfd_gpu)
                 fields |= {"sm_occupancy_pct": total, "activity_source": None if total is None else "kfd"}
         except Exception as error:
             fields = {"detail": f"Unexpected {error!a:.200}. Please report this, with the output of: mltop doctor"}
-        self._latest = _Answer(fields, shares, time.monotonic())
+        self._latest = _CardReading(fields, shares, time.monotonic())

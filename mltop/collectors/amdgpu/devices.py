@@ -60,8 +60,8 @@ class Device:
         before, self._metrics = self._metrics, Metrics({})
         self._failures, self._answered = [], False
         figures = {} if self.asleep else self._read_sensors(before)
-        if not self._answered and (silence := self._explain_silence()):
-            figures, self._health_at = silence, -math.inf
+        if not self._answered and (explanation := self._explain_no_sensors()):
+            figures, self._health_at = explanation, -math.inf
         return figures | self._read_memory()
 
     def _identify(self) -> None:
@@ -70,7 +70,7 @@ class Device:
         if self.uuid is None and re.fullmatch(r"(?!0+$)[0-9a-f]{1,16}", serial := self._text("unique_id")):
             self.uuid = f"GPU-{serial:0>16}"  # as ROCR_VISIBLE_DEVICES spells it
 
-    def _explain_silence(self) -> Fields:
+    def _explain_no_sensors(self) -> Fields:
         if self.asleep:
             return {"detail": "It is powered down while idle, and reading its sensors would wake it."}
         if faults := [error for error in self._failures if error.errno not in _NOT_OFFERED]:
@@ -81,17 +81,19 @@ class Device:
     def _read_sensors(self, before: Metrics) -> Fields:
         """Up to Linux 6.12, any of these reads wakes a suspended GPU."""
         hwmon = self.folder / "hwmon" / next(iter(list_names(self.folder / "hwmon")), "")
-        self._metrics = metrics = gpu_metrics.decode(self._ask(self.folder / "gpu_metrics"))
+        self._metrics = metrics = gpu_metrics.decode(self._read_sensor(self.folder / "gpu_metrics"))
         self._integrated = self._integrated or metrics.integrated or read_text(hwmon / "in1_label") == "vddnb"
         degrees = self._read_temperatures(hwmon)
         microwatts = self._number(hwmon / "power1_average") or self._number(hwmon / "power1_input")
         figures = {
-            "util_pct": _first(self._percent("gpu_busy_percent"), _within(metrics.get("busy_pct"), 100)),
-            "memory_util_pct": _first(self._percent("mem_busy_percent"), _within(metrics.get("memory_busy_pct"), 100)),
+            "util_pct": _first_known(self._percent("gpu_busy_percent"), _at_most(metrics.get("busy_pct"), 100)),
+            "memory_util_pct": _first_known(
+                self._percent("mem_busy_percent"), _at_most(metrics.get("memory_busy_pct"), 100)
+            ),
             "decoder_util_pct": gpu_metrics.video_pct(metrics),
             "temperature_c": degrees.get("junction") or _celsius(metrics.get("hotspot_c")) or degrees.get("edge"),
             "memory_temperature_c": degrees.get("mem") or _celsius(metrics.get("memory_c")),
-            "fan_pct": _scaled(_within(self._number(hwmon / "pwm1"), 255), 100 / 255),
+            "fan_pct": _scaled(_at_most(self._number(hwmon / "pwm1"), 255), 100 / 255),
             "power_w": _scaled(microwatts, 1e-6) or _scaled(metrics.get("power_w") or None, 1),
             "power_limit_w": _scaled(self._number(hwmon / "power1_cap") or None, 1e-6),
             "sm_clock_mhz": self._read_clock(hwmon / "freq1_input", "pp_dpm_sclk"),
@@ -103,7 +105,7 @@ class Device:
         }
         if time.monotonic() - self._health_at > HEALTH_INTERVAL_S:
             self._health, self._health_at = self._read_health(), time.monotonic()
-        replays = _first(metrics.get("pcie_replays"), self._health["pcie_replays"])
+        replays = _first_known(metrics.get("pcie_replays"), self._health["pcie_replays"])
         return figures | self._health | self._read_link(metrics) | {"pcie_replays": replays}
 
     def _detail(self, metrics: Metrics) -> str | None:
@@ -152,7 +154,7 @@ class Device:
         generation = _PCIE_GENERATIONS.get(metrics.get("pcie_speed") or 0)
         return {
             "pcie_generation": generation or _generation(self._port, "current"),
-            "pcie_width": _within(metrics.get("pcie_width"), 32) or _width(self._port, "current"),
+            "pcie_width": _at_most(metrics.get("pcie_width"), 32) or _width(self._port, "current"),
         }
 
     def _read_health(self) -> Fields:
@@ -160,17 +162,17 @@ class Device:
         counts = "\n".join(read_text(ras / name) or "" for name in list_names(ras) if name.endswith("_err_count"))
         ends = () if self._integrated else (self._port, self._port.parent)
         return {
-            "ecc_corrected_errors": _total(r"(?m)^ce: (\d{1,20})$", counts),
+            "ecc_corrected_errors": _sum_matches(r"(?m)^ce: (\d{1,20})$", counts),
             # `de` counts uncorrectable errors whose handling was deferred.
-            "ecc_uncorrected_errors": _total(r"(?m)^[ud]e: (\d{1,20})$", counts),
+            "ecc_uncorrected_errors": _sum_matches(r"(?m)^[ud]e: (\d{1,20})$", counts),
             "pcie_replays": read_int(self.folder / "pcie_replay_count"),
             "pcie_generation_max": min(filter(None, (_generation(end, "max") for end in ends)), default=None),
             "pcie_width_max": min(filter(None, (_width(end, "max") for end in ends)), default=None),
-            "sm_clock_max_mhz": _top_level(self._text("pp_dpm_sclk")),
-            "memory_clock_max_mhz": _top_level(self._text("pp_dpm_mclk")),
+            "sm_clock_max_mhz": _max_clock_mhz(self._text("pp_dpm_sclk")),
+            "memory_clock_max_mhz": _max_clock_mhz(self._text("pp_dpm_mclk")),
         }
 
-    def _ask(self, sensor: Path) -> bytes:
+    def _read_sensor(self, sensor: Path) -> bytes:
         """Unlike `read_text`, notes how a read failed, which tells a reset from a sensor that is not there."""
         try:
             with open(sensor, "rb", buffering=0) as file:
@@ -184,10 +186,10 @@ class Device:
         return data
 
     def _number(self, sensor: Path) -> int | None:
-        return parse_int(self._ask(sensor).decode(errors="replace").strip())
+        return parse_int(self._read_sensor(sensor).decode(errors="replace").strip())
 
     def _percent(self, name: str) -> float | None:
-        return _scaled(_within(self._number(self.folder / name), 100), 1)
+        return _scaled(_at_most(self._number(self.folder / name), 100), 1)
 
     def _text(self, name: str) -> str:
         return read_text(self.folder / name) or ""
@@ -207,14 +209,14 @@ def _generation(port: Path, which: str) -> int | None:
 
 
 def _width(port: Path, which: str) -> int | None:
-    return _within(read_int(port / f"{which}_link_width"), 32) or None
+    return _at_most(read_int(port / f"{which}_link_width"), 32) or None
 
 
-def _top_level(levels: str) -> int | None:
+def _max_clock_mhz(levels: str) -> int | None:
     return max(map(int, re.findall(r"(?i)\b(\d{1,6})Mhz", levels)), default=0) or None
 
 
-def _total(pattern: str, text: str) -> int | None:
+def _sum_matches(pattern: str, text: str) -> int | None:
     counts = re.findall(pattern, text)
     return sum(map(int, counts)) if counts else None
 
@@ -224,7 +226,7 @@ def _celsius(degrees: float | None) -> float | None:
     return float(degrees) if degrees and degrees < 200 else None
 
 
-def _within(value: int | None, limit: int) -> int | None:
+def _at_most(value: int | None, limit: int) -> int | None:
     return value if value is not None and value <= limit else None
 
 
@@ -232,5 +234,5 @@ def _scaled(value: int | None, factor: float) -> float | None:
     return None if value is None else round(float(value * factor), 1)
 
 
-def _first(preferred: T | None, other: T | None) -> T | None:
+def _first_known(preferred: T | None, other: T | None) -> T | None:
     return other if preferred is None else preferred

@@ -44,7 +44,7 @@ def _video_of_partitions(offset: int, stride: int) -> tuple[int, str]:
 
 
 def _residencies(offset: int, *causes: str) -> _Layout:
-    return {cause: (offset + 4 * place, "I") for place, cause in enumerate(causes)}
+    return {cause: (offset + 4 * index, "I") for index, cause in enumerate(causes)}
 
 
 # Counters that run while a limit holds the clocks down, with the model's name for that reason.
@@ -124,15 +124,15 @@ class Metrics(NamedTuple):
 def decode(data: bytes) -> Metrics:
     if len(data) < 4:
         return Metrics({})
-    size, form, content = struct.unpack_from("<HBB", data)
-    integrated = form in (2, 3)
+    size, format_revision, content_revision = struct.unpack_from("<HBB", data)
+    integrated = format_revision in (2, 3)
     try:
-        if (form, content) == (1, 9):
+        if (format_revision, content_revision) == (1, 9):
             return Metrics(_attributes(data[:size]))
-        layout = _LAYOUTS[form, content, len(data[:size])]
+        layout = _LAYOUTS[format_revision, content_revision, len(data[:size])]
     except (LookupError, struct.error):
-        return Metrics({}, integrated, f"{form}.{content}")
-    return Metrics({name: _unpack(data, *place) for name, place in layout.items()}, integrated)
+        return Metrics({}, integrated, f"{format_revision}.{content_revision}")
+    return Metrics({name: _unpack(data, *field) for name, field in layout.items()}, integrated)
 
 
 def video_pct(metrics: Metrics) -> float | None:
@@ -141,7 +141,7 @@ def video_pct(metrics: Metrics) -> float | None:
 
 
 def xgmi_rate(name: str, before: Metrics, now: Metrics) -> float | None:
-    elapsed_ns, kib = _growth("clock_ns", before, now), _growth(name, before, now)
+    elapsed_ns, kib = _delta("clock_ns", before, now), _delta(name, before, now)
     return round(kib * 1024 * 1e9 / elapsed_ns, 1) if elapsed_ns and kib is not None else None
 
 
@@ -149,11 +149,11 @@ def throttle(before: Metrics, now: Metrics) -> tuple[str, ...] | None:
     if (mask := now.get("throttlers")) is not None:
         if (now.get("hotspot_c") or _HOT_C) < _HOT_C:
             mask &= ~(1 << _HOTSPOT_BIT)
-        return _once(_THROTTLER_REASONS.get(bit, hex(1 << bit)) for bit in range(64) if mask >> bit & 1)
-    growths = {cause: _growth(cause, before, now) for cause in _RESIDENCY_REASONS if now.get(cause) is not None}
-    if not growths or None in growths.values():
+        return _unique(_THROTTLER_REASONS.get(bit, hex(1 << bit)) for bit in range(64) if mask >> bit & 1)
+    deltas = {cause: _delta(cause, before, now) for cause in _RESIDENCY_REASONS if now.get(cause) is not None}
+    if not deltas or None in deltas.values():
         return None
-    return _once(_RESIDENCY_REASONS[cause] for cause, growth in growths.items() if growth)
+    return _unique(_RESIDENCY_REASONS[cause] for cause, delta in deltas.items() if delta)
 
 
 def _attributes(data: bytes) -> Table:
@@ -161,25 +161,25 @@ def _attributes(data: bytes) -> Table:
     table: Table = {}
     for _ in range(count):
         (word,) = struct.unpack_from("<Q", data, offset)
-        form = f"{word & 0x3FF}{_ATTRIBUTE_TYPES[word >> 20 & 0xF]}"
-        values = _unpack(data, offset + 8, form)
-        offset += 8 + struct.calcsize(f"<{form}")
+        format_code = f"{word & 0x3FF}{_ATTRIBUTE_TYPES[word >> 20 & 0xF]}"
+        values = _unpack(data, offset + 8, format_code)
+        offset += 8 + struct.calcsize(f"<{format_code}")
         if name := _ATTRIBUTES.get(word >> 10 & 0x3FF):
             table[name] = values
     return table
 
 
-def _unpack(data: bytes, offset: int, form: str) -> tuple[int | None, ...]:
-    blank = 256 ** struct.calcsize(f"<{form[-1]}") - 1
-    return tuple(None if value == blank else value for value in struct.unpack_from(f"<{form}", data, offset))
+def _unpack(data: bytes, offset: int, format_code: str) -> tuple[int | None, ...]:
+    blank = 256 ** struct.calcsize(f"<{format_code[-1]}") - 1
+    return tuple(None if value == blank else value for value in struct.unpack_from(f"<{format_code}", data, offset))
 
 
-def _growth(name: str, before: Metrics, now: Metrics) -> int | None:
+def _delta(name: str, before: Metrics, now: Metrics) -> int | None:
     """Summed over the field's counters. Unknown when one went backwards, as after a reset."""
     pairs = zip(before.table.get(name, ()), now.table.get(name, ()), strict=False)
     steps = [new - old for old, new in pairs if old is not None and new is not None]
     return sum(steps) if steps and min(steps) >= 0 else None
 
 
-def _once(reasons: Iterable[str]) -> tuple[str, ...]:
+def _unique(reasons: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reasons))

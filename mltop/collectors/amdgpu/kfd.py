@@ -25,18 +25,18 @@ class Node(NamedTuple):
     gfx_version: int | None  # 90010 is gfx90a
 
 
-class Use(NamedTuple):
+class Usage(NamedTuple):
     """One process on one physical GPU."""
 
     memory_bytes: int | None
     occupancy_files: tuple[str, ...]
 
 
-class Compute(NamedTuple):
+class KfdGpu(NamedTuple):
     """One physical GPU as KFD sees it."""
 
     nodes: tuple[Node, ...]
-    uses: dict[int, Use]
+    usages: dict[int, Usage]
 
     @property
     def architecture(self) -> str | None:
@@ -51,7 +51,7 @@ class Kfd:
         self._topology_of: tuple[set[str], list[str]] | None = None
         self._topology_at = -math.inf
 
-    def read(self, addresses: Collection[str]) -> dict[str, Compute]:
+    def read(self, addresses: Collection[str]) -> dict[str, KfdGpu]:
         """By PCI address, without the cards whose processes KFD does not list."""
         layout = set(addresses), list_names(f"{self._root}/topology/nodes")
         if layout != self._topology_of or time.monotonic() - self._topology_at > TOPOLOGY_INTERVAL_S:
@@ -61,10 +61,10 @@ class Kfd:
             names = os.listdir(f"{self._root}/proc")
         except OSError:
             return {}
-        cards = {address: Compute(nodes, {}) for address, nodes in self._nodes.items()}
+        cards = {address: KfdGpu(nodes, {}) for address, nodes in self._nodes.items()}
         for pid in filter(None, map(parse_int, names)):
-            for address, use in self._read_uses(f"{self._root}/proc/{pid}"):
-                cards[address].uses[pid] = use
+            for address, usage in self._read_usages(f"{self._root}/proc/{pid}"):
+                cards[address].usages[pid] = usage
         return cards
 
     def _read_topology(self, addresses: Collection[str], names: list[str]) -> dict[str, tuple[Node, ...]]:
@@ -72,26 +72,28 @@ class Kfd:
         for folder in (f"{self._root}/topology/nodes/{name}" for name in names):
             # These reads fail for a GPU outside the device cgroup.
             fields = read_fields(f"{folder}/properties", " ")
-            facts = {key: number for key, text in fields.items() if (number := parse_int(text)) is not None}
+            properties = {key: number for key, text in fields.items() if (number := parse_int(text)) is not None}
             gpu_id = read_int(f"{folder}/gpu_id")
-            if not gpu_id or not facts.get("simd_count") or "location_id" not in facts:
+            if not gpu_id or not properties.get("simd_count") or "location_id" not in properties:
                 continue
-            bus, slot = divmod(facts["location_id"], 256)
-            device = f"{facts.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}"
+            bus, slot = divmod(properties["location_id"], 256)
+            device = f"{properties.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}"
             # A partition has its number where the PCI function would be.
-            if address := next((each for each in (f"{device}.{slot & 7}", f"{device}.0") if each in addresses), None):
-                units = facts["simd_count"] // facts["simd_per_cu"] if facts.get("simd_per_cu") else None
-                nodes[address] = (*nodes.get(address, ()), Node(gpu_id, units, facts.get("gfx_target_version")))
+            if address := next(
+                (candidate for candidate in (f"{device}.{slot & 7}", f"{device}.0") if candidate in addresses), None
+            ):
+                units = properties["simd_count"] // properties["simd_per_cu"] if properties.get("simd_per_cu") else None
+                nodes[address] = (*nodes.get(address, ()), Node(gpu_id, units, properties.get("gfx_target_version")))
         return nodes
 
-    def _read_uses(self, folder: str) -> Iterator[tuple[str, Use]]:
+    def _read_usages(self, folder: str) -> Iterator[tuple[str, Usage]]:
         """A process has files for every GPU that it may use. Only memory or a queue shows that it does."""
         queued = {read_int(f"{folder}/queues/{name}/gpuid") for name in list_names(f"{folder}/queues")}
         for address, nodes in self._nodes.items():
             sizes = {node.gpu_id: read_int(f"{folder}/vram_{node.gpu_id}") for node in nodes}
             if used := {gpu_id: size for gpu_id, size in sizes.items() if size or gpu_id in queued}:
                 memory = sum_if_known(used.values())
-                yield address, Use(memory, tuple(f"{folder}/stats_{gpu_id}/cu_occupancy" for gpu_id in used))
+                yield address, Usage(memory, tuple(f"{folder}/stats_{gpu_id}/cu_occupancy" for gpu_id in used))
 
 
 class Occupancy:
@@ -100,26 +102,26 @@ class Occupancy:
     def __init__(self) -> None:
         self._samples: defaultdict[int, deque[tuple[float, float]]] = defaultdict(deque)
 
-    def read(self, compute: Compute) -> tuple[float | None, dict[int, float]]:
+    def read(self, kfd_gpu: KfdGpu) -> tuple[float | None, dict[int, float]]:
         """The GPU's, and each process's."""
-        now, sizes = time.monotonic(), [node.compute_units for node in compute.nodes]
+        now, sizes = time.monotonic(), [node.compute_units for node in kfd_gpu.nodes]
         units = sum(filter(None, sizes)) if all(sizes) else 0
         shares = {}
-        for pid, use in compute.uses.items():
-            busy_units = sum_if_known([read_int(file) for file in use.occupancy_files])
+        for pid, usage in kfd_gpu.usages.items():
+            busy_units = sum_if_known([read_int(file) for file in usage.occupancy_files])
             if units and busy_units is not None:
                 samples = self._samples[pid]
                 samples.append((now, min(100 * busy_units / units, 100)))
                 while now - samples[0][0] >= OCCUPANCY_WINDOW_S:
                     samples.popleft()
                 shares[pid] = fmean(share for _, share in samples)
-        for pid in self._samples.keys() - compute.uses.keys():
+        for pid in self._samples.keys() - kfd_gpu.usages.keys():
             del self._samples[pid]
         # With no process there is no file to ask, so the architecture decides between 0 and unknown.
-        known = shares.keys() == compute.uses.keys() if compute.uses else _counts_waves(compute)
+        known = shares.keys() == kfd_gpu.usages.keys() if kfd_gpu.usages else _counts_waves(kfd_gpu)
         total = round(min(sum(shares.values()), 100.0), 1) if known else None
         return total, {pid: round(share, 1) for pid, share in shares.items()}
 
 
-def _counts_waves(compute: Compute) -> bool:
-    return all((node.gfx_version or 0) // 10000 == 9 for node in compute.nodes)
+def _counts_waves(kfd_gpu: KfdGpu) -> bool:
+    return all((node.gfx_version or 0) // 10000 == 9 for node in kfd_gpu.nodes)

@@ -27,7 +27,7 @@ def check_capturable(process: psutil.Process) -> None:
     mark = _MARK.search(maps := Path(f"/proc/{process.pid}/maps").read_bytes())
     if process.status() == psutil.STATUS_ZOMBIE:
         raise psutil.NoSuchProcess(process.pid)
-    instead = f"For ops without a restart, run: mltop --pid {process.pid} --native"
+    alternative = f"For ops without a restart, run: mltop --pid {process.pid} --native"
     if not mark and was_started_by_run(process):
         cause = "The hook of `mltop run` is not in it: it is no Python, runs with -E, -I or -S, or ignores SIGURG."
     elif not mark:
@@ -40,4 +40,4 @@ def check_capturable(process: psutil.Process) -> None:
         raise SourceError("unavailable", "It has not loaded PyTorch, JAX or TensorFlow.")
     else:
         return
-    raise SourceError("unavailable", f"{cause} {instead}")
+    raise SourceError("unavailable", f"{cause} {alternative}")

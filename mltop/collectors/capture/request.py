@@ -21,10 +21,10 @@ from mltop.model.secrets import mask_text
 
 ANSWER_S, PREPARE_S = 10, 30
 _WRITE_S, _WRITE_S_PER_S = 30, 10
-_LOOK_S, _SIGNAL_S = 0.05, 0.5
+_POLL_S, _SIGNAL_S = 0.05, 0.5
 
 
-class Handover(NamedTuple):
+class CaptureResult(NamedTuple):
     trace: BinaryIO  # it has no name any more
     paused_s: float
     note: str | None
@@ -38,48 +38,50 @@ class Request:
         self._answer_s = max(ANSWER_S, duration_s)
         self._cleanup = contextlib.ExitStack()
         self._cancelled = cancelled
-        self._cut_short: str | None = None
+        self._stop_reason: str | None = None
 
     def arm(self) -> str:
         """Returns the framework, once its profiler can start at a word."""
-        with self._explained():
+        with self._as_source_errors():
             check_capturable(self._process)
             if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 raise SourceError("stalled", f"It is stopped. To let it go on, run: kill -CONT {self._process.pid}")
-            self._connection = self._cleanup.enter_context(self._call())
+            self._connection = self._cleanup.enter_context(self._connect())
             self._connection.send(f"capture {self._duration_s}".encode())
-            return self._expect("ready", PREPARE_S, self._hung(PREPARE_S, "Nothing was started."))[0]
+            return self._expect("ready", PREPARE_S, self._hang_message(PREPARE_S, "Nothing was started."))[0]
 
     def start(self) -> None:
-        with self._explained():
+        with self._as_source_errors():
             self._free_memory = FreeMemoryWatch(self._process.pid)
             self._connection.send(b"go")
-            self._expect("recording", self._answer_s, self._hung(self._answer_s, "Nothing was recorded."))
+            self._expect("recording", self._answer_s, self._hang_message(self._answer_s, "Nothing was recorded."))
 
-    def receive(self) -> Handover:
-        with self._explained():
-            hung = self._hung(self._answer_s, "Its profiler stops as soon as it does, and the trace is dropped.")
-            self._expect("writing", self._duration_s + self._answer_s, hung, self._protect)
+    def receive(self) -> CaptureResult:
+        with self._as_source_errors():
+            hung = self._hang_message(
+                self._answer_s, "Its profiler stops as soon as it does, and the trace is dropped."
+            )
+            self._expect("writing", self._duration_s + self._answer_s, hung, self._stop_if_memory_is_short)
             write_s = _WRITE_S + _WRITE_S_PER_S * self._duration_s
             slow = f"It has not written its trace in {write_s:.0f} s, and will drop it. Try a shorter --duration."
             words, files = self._expect("done", write_s, slow)
             paused_s, _, note = words.partition(" ")
-            return Handover(files[0], float(paused_s), note or self._cut_short)
+            return CaptureResult(files[0], float(paused_s), note or self._stop_reason)
 
     def close(self) -> None:
         """Hanging up ends the job's part too."""
         self._cleanup.close()
 
-    def _protect(self) -> None:
-        if not self._cut_short and (reason := self._free_memory.shortage()):
-            self._cut_short = reason
+    def _stop_if_memory_is_short(self) -> None:
+        if not self._stop_reason and (reason := self._free_memory.shortage()):
+            self._stop_reason = reason
             with contextlib.suppress(ConnectionError):  # it may have sent its trace and exited
                 self._connection.send(b"stop")
 
-    def _call(self) -> socket.socket:
-        until, signalled = time.monotonic() + self._answer_s, 0.0
+    def _connect(self) -> socket.socket:
+        deadline, signalled = time.monotonic() + self._answer_s, 0.0
         with _listening(self._process.pid) as listener:
-            while (now := time.monotonic()) < until and not self._cancelled.is_set():
+            while (now := time.monotonic()) < deadline and not self._cancelled.is_set():
                 if now > signalled + _SIGNAL_S:  # one that arrives while the hook is ending a capture is lost
                     check_capturable(self._process)
                     self._process.send_signal(signal.SIGURG)
@@ -87,52 +89,54 @@ class Request:
                 with contextlib.suppress(TimeoutError):
                     connection, _ = listener.accept()
                     if peer_of(connection) == (self._process.pid, os.geteuid()):
-                        connection.settimeout(_LOOK_S)
+                        connection.settimeout(_POLL_S)
                         return connection
                     connection.close()
-        raise SourceError("stalled", self._hung(self._answer_s, "Nothing was started."))
+        raise SourceError("stalled", self._hang_message(self._answer_s, "Nothing was started."))
 
     def _expect(
-        self, wanted: str, timeout_s: float, silence: str, meanwhile: Callable[[], None] = lambda: None
+        self, wanted: str, timeout_s: float, timeout_message: str, on_poll: Callable[[], None] = lambda: None
     ) -> tuple[str, list[BinaryIO]]:
-        until = time.monotonic() + timeout_s
-        while time.monotonic() < until and not self._cancelled.is_set():
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline and not self._cancelled.is_set():
             try:
                 message, descriptors, _, _ = socket.recv_fds(self._connection, LONGEST_MESSAGE, 1)
             except (TimeoutError, ConnectionResetError):  # a `stop` came too late, but what it said is still there
-                meanwhile()
+                on_poll()
                 continue
-            files: list[BinaryIO] = [self._cleanup.enter_context(os.fdopen(each, "rb")) for each in descriptors]
+            files: list[BinaryIO] = [
+                self._cleanup.enter_context(os.fdopen(descriptor, "rb")) for descriptor in descriptors
+            ]
             word, _, rest = message.decode(errors="replace").partition(" ")
             if word == wanted:
                 return rest, files
             if word in ("unavailable", "failed"):
                 raise SourceError(word, mask_text(rest))  # it can quote an exception
             if not word:
-                raise self._ended()
-        raise SourceError("stalled", silence)
+                raise self._disconnect_error()
+        raise SourceError("stalled", timeout_message)
 
-    def _ended(self) -> SourceError:
-        time.sleep(_LOOK_S)  # its descriptors close before it counts as ended
+    def _disconnect_error(self) -> SourceError:
+        time.sleep(_POLL_S)  # its descriptors close before it counts as ended
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._process.status() != psutil.STATUS_ZOMBIE:
                 return SourceError("unavailable", "It began to exit, or started a profiler of its own.")
         return SourceError("unavailable", "It exited before the capture was done.")
 
-    def _hung(self, waited_s: float, outcome: str) -> str:
+    def _hang_message(self, waited_s: float, outcome: str) -> str:
         return (
             f"Its main thread has not come back to Python for {waited_s:.0f} s: it hangs, is in one long call, or "
             f"waits for another thread. {outcome} To see where it is, run: mltop why --pid {self._process.pid}"
         )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_source_errors(self) -> Iterator[None]:
         try:
             yield
         except (psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
             raise SourceError("unavailable", "It has exited.") from None
         except ConnectionError:
-            raise self._ended() from None
+            raise self._disconnect_error() from None
         except (psutil.AccessDenied, PermissionError):
             raise SourceError("denied", "It changed its privileges, so that even its owner cannot reach it.") from None
 
@@ -171,6 +175,6 @@ def _bind(path: str) -> socket.socket:
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(path)
         listener.listen()
-        listener.settimeout(_LOOK_S)
+        listener.settimeout(_POLL_S)
         cleanup.pop_all()
     return listener

@@ -22,21 +22,23 @@ class NcclReadings(NamedTuple):
 class NcclCollector:
     def __init__(self) -> None:
         self._versions = Versions()
-        self._known: dict[ProcessKey, NcclProcess] = {}
+        self._processes: dict[ProcessKey, NcclProcess] = {}
 
     def read(self, gpu_uuids: Mapping[ProcessKey, Sequence[str]]) -> NcclReadings:
         """Looks at the processes that are due, for a bounded time. The rest come first in the next read."""
-        known = self._known = {key: self._known.get(key) or NcclProcess(key, self._versions) for key in gpu_uuids}
+        processes = self._processes = {
+            key: self._processes.get(key) or NcclProcess(key, self._versions) for key in gpu_uuids
+        }
         began = time.monotonic()
-        for each in known.values():
-            each.forget_calls()
-        for key in sorted(known, key=lambda key: known[key].due_at):
-            if known[key].due_at > began or time.monotonic() > began + _BUDGET_S:
+        for process in processes.values():
+            process.forget_calls()
+        for key in sorted(processes, key=lambda key: processes[key].due_at):
+            if processes[key].due_at > began or time.monotonic() > began + _BUDGET_S:
                 break
-            known[key].update(gpu_uuids[key])
+            processes[key].update(gpu_uuids[key])
         return NcclReadings(
-            found={key: each.reading for key, each in known.items() if each.reading},
-            denied=frozenset(key for key, each in known.items() if each.denied),
-            on_gpu=frozenset(key for key, each in known.items() if each.maps_gpu),
-            unfinished=sum(each.unfinished for each in known.values()),
+            found={key: process.reading for key, process in processes.items() if process.reading},
+            denied=frozenset(key for key, process in processes.items() if process.denied),
+            on_gpu=frozenset(key for key, process in processes.items() if process.maps_gpu),
+            unfinished=sum(process.unfinished for process in processes.values()),
         )

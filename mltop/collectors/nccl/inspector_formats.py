@@ -12,7 +12,7 @@ from mltop.collectors.sysfs import parse_int
 from mltop.model.nccl import Call, Collective
 
 _NAME_LIMIT = 80
-_MOST_SERIES = 1024
+_MAX_SERIES = 1024
 _GBS = 1e9  # the plugin's `gbs` are bytes, not bits
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -90,13 +90,13 @@ def parse_calls(lines: bytes) -> tuple[Call, ...]:
 
 def parse_means(content: bytes) -> list[Collective]:
     figures: defaultdict[tuple[tuple[str, str], ...], dict[str, Any]] = defaultdict(dict)
-    lines = islice(_SERIES.finditer(content.decode(errors="replace")), _MOST_SERIES)
+    lines = islice(_SERIES.finditer(content.decode(errors="replace")), _MAX_SERIES)
     for sample in parse_samples(line[0] for line in lines):
         if 0 <= sample.value < 1e17:
             timed = sample.name.endswith("microseconds")
             figure = {"time_s": round(sample.value / 1e6, 9)} if timed else {"bus_bytes_per_s": sample.value * _GBS}
             figures[tuple(sorted(sample.labels.items()))] |= figure
-    described = ((dict(labels), found) for labels, found in figures.items())
+    described = ((dict(labels), values) for labels, values in figures.items())
     return [
         Collective(
             name=name[:_NAME_LIMIT],
@@ -104,9 +104,9 @@ def parse_means(content: bytes) -> list[Collective]:
             ranks=parse_int(labels.get("nranks", "")[:9]),
             nodes=parse_int(labels.get("n_nodes", "")[:9]),
             size_bytes=_size_bytes(labels.get("message_size", "")),
-            **found,
+            **values,
         )
-        for labels, found in described
+        for labels, values in described
         if (name := labels.get("collective") or labels.get("p2p_operation"))
     ]
 

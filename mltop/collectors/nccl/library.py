@@ -15,10 +15,10 @@ _CACHED_FILES = 256
 _LIBRARY = re.compile(r"lib[nr]ccl(-[0-9a-f]{8})?\.so[.\d]*")
 _FRAMEWORK = re.compile(r"libtorch_cuda(_cpp)?\.so")
 # RCCL's file name carries the version of ROCm instead.
-_IN_NAME = re.compile(r"libnccl(?:-\w+)?\.so\.(\d+\.\d+\.\d+)")
-_IN_WHEEL = re.compile(r"nvidia_nccl_cu\d+-(\d+\.\d+\.\d+)[\w.]*\.dist-info")
-_IN_FILE = re.compile(rb"CCL version (?:: )?(\d{1,3}\.\d{1,3}\.\d{1,3})(?:[\w.-]{0,40}\+(?:cuda|hip)|[-\0])")
-_SIGNS = (b"/dev/shm/nccl-", b"/libnccl-net", b"/libnccl-profiler")
+_VERSION_IN_NAME = re.compile(r"libnccl(?:-\w+)?\.so\.(\d+\.\d+\.\d+)")
+_VERSION_IN_WHEEL = re.compile(r"nvidia_nccl_cu\d+-(\d+\.\d+\.\d+)[\w.]*\.dist-info")
+_VERSION_IN_FILE = re.compile(rb"CCL version (?:: )?(\d{1,3}\.\d{1,3}\.\d{1,3})(?:[\w.-]{0,40}\+(?:cuda|hip)|[-\0])")
+_IN_USE_MARKERS = (b"/dev/shm/nccl-", b"/libnccl-net", b"/libnccl-profiler")
 _GPU_DEVICES = (b" /dev/nvidia", b" /dev/kfd", b" /dev/dri/render")
 
 
@@ -42,7 +42,7 @@ def read_mappings(pid: int) -> Mappings:
     return Mappings(
         libraries=_find(maps, b"/libnccl", _LIBRARY) + _find(maps, b"/librccl", _LIBRARY),
         frameworks=_find(maps, b"/libtorch_cuda", _FRAMEWORK),
-        in_use=any(sign in maps for sign in _SIGNS),
+        in_use=any(marker in maps for marker in _IN_USE_MARKERS),
         inspector=b"-profiler-inspector" in maps,
         gpu=any(device in maps for device in _GPU_DEVICES),
     )
@@ -66,10 +66,10 @@ class Versions:
         """A process can hold two copies, and the older decides what is safe to ask of it."""
         versions = [self._version(files, library, started) for library in libraries]
         known = [version for version in versions if version]
-        return min(known, key=as_numbers) if known and known == versions else None
+        return min(known, key=parse_version) if known and known == versions else None
 
     def _version(self, files: JobFiles, library: Mapped, started: float) -> str | None:
-        if named := _IN_NAME.fullmatch(os.path.basename(library.path)):
+        if named := _VERSION_IN_NAME.fullmatch(os.path.basename(library.path)):
             return named[1]
         if library.deleted:  # after an upgrade, the path leads to another version than the one that runs
             return None
@@ -85,13 +85,15 @@ class Versions:
         return None
 
 
-def as_numbers(version: str) -> tuple[int, ...]:
+def parse_version(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", version)[:3]))
 
 
 def _wheel_version(files: JobFiles, path: str) -> str | None:
     packages, found, _ = path.rpartition("/nvidia/nccl/lib/")
-    versions = {match[1] for match in map(_IN_WHEEL.fullmatch, files.list_folder(packages) if found else ()) if match}
+    versions = {
+        match[1] for match in map(_VERSION_IN_WHEEL.fullmatch, files.list_folder(packages) if found else ()) if match
+    }
     # The wheels for different CUDA releases overwrite one another's library.
     return versions.pop() if len(versions) == 1 else None
 
@@ -99,16 +101,16 @@ def _wheel_version(files: JobFiles, path: str) -> str | None:
 def _scan(file: JobFile) -> str | None:
     """Searches the constants only, since nearly all of the file is device code."""
     try:
-        start, size = _constants(file)
+        start, size = _find_rodata(file)
     except (struct.error, LookupError):
         return None
     for offset in range(0, min(size, SCAN_LIMIT_BYTES), 2**20):
-        if found := _IN_FILE.search(file.read(min(2**20 + 100, size - offset), start + offset)):
+        if found := _VERSION_IN_FILE.search(file.read(min(2**20 + 100, size - offset), start + offset)):
             return found[1].decode()
     return None
 
 
-def _constants(file: JobFile) -> tuple[int, int]:
+def _find_rodata(file: JobFile) -> tuple[int, int]:
     """The offset and size of a 64-bit ELF file's `.rodata` section."""
     table_at, count, names_index = struct.unpack("=40xQ12xHH", file.read(64))
     sections = list(struct.iter_unpack("=I20xQQ24x", file.read(64 * count, table_at)))

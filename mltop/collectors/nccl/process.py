@@ -12,32 +12,32 @@ from mltop.collectors.job_files import JobFiles
 from mltop.collectors.nccl.inspector import InspectorFiles
 from mltop.collectors.nccl.library import Mappings, Versions, read_mappings
 from mltop.collectors.nccl.log import DebugLog
-from mltop.collectors.nccl.settings import Settings, read_settings, shown
+from mltop.collectors.nccl.settings import Settings, for_display, read_settings
 from mltop.collectors.sysfs import read_thread_names
 from mltop.model.nccl import InspectorReading, Nccl, NcclReading
 from mltop.model.process import ProcessKey
 
 FILES_EVERY_S = 2.0
 # A young process may still be loading its libraries. An old one seldom does, but a notebook can.
-_LONGEST_PAUSE_S = 20
+_MAX_INTERVAL_S = 20
 _TORCH_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
 
 
 class NcclProcess:
     def __init__(self, key: ProcessKey, versions: Versions) -> None:
         self._pid, self._started = key[0], key[1].timestamp()
-        self._born_at = time.monotonic() - max(time.time() - self._started, 0)  # the wall clock can be set back
+        self._started_at = time.monotonic() - max(time.time() - self._started, 0)  # the wall clock can be set back
         self._versions = versions
         self._examine_at = self._read_at = 0.0
         self._code_size: list[str] | None = None
         self._mappings = Mappings()
-        self._user: _User | None = None
+        self._nccl_user: _NcclUser | None = None
         self.reading: NcclReading | None = None
         self.denied = False
 
     @property
     def due_at(self) -> float:
-        return min(self._examine_at, self._read_at) if self._user else self._examine_at
+        return min(self._examine_at, self._read_at) if self._nccl_user else self._examine_at
 
     @property
     def maps_gpu(self) -> bool:
@@ -45,20 +45,20 @@ class NcclProcess:
 
     @property
     def unfinished(self) -> bool:
-        return not self._examine_at or bool(self._user and self._user.log.behind)
+        return not self._examine_at or bool(self._nccl_user and self._nccl_user.log.behind)
 
     def update(self, gpu_uuids: Sequence[str]) -> None:
         now = time.monotonic()
-        age_s = now - self._born_at
+        age_s = now - self._started_at
         try:
             if now >= self._examine_at:
-                self._examine_at = now + min(age_s / 4, _LONGEST_PAUSE_S)
+                self._examine_at = now + min(age_s / 4, _MAX_INTERVAL_S)
                 self._examine(gpu_uuids)
-            self.reading = self._user.read(self._mappings) if self._user else None
+            self.reading = self._nccl_user.read(self._mappings) if self._nccl_user else None
             self.denied = False
         except OSError as error:
             self.denied = isinstance(error, PermissionError)
-            self._user = self.reading = self._code_size = None
+            self._nccl_user = self.reading = self._code_size = None
         self._read_at = now if self.unfinished else now + min(age_s / 4, FILES_EVERY_S)
 
     def forget_calls(self) -> None:
@@ -73,15 +73,15 @@ class NcclProcess:
         if code_size != self._code_size:
             before, self._code_size, self._mappings = self._mappings, code_size, read_mappings(self._pid)
             if (before.libraries, before.frameworks) != (self._mappings.libraries, self._mappings.frameworks):
-                self._user = None
+                self._nccl_user = None
         mappings = self._mappings
-        if not self._user and (mappings.libraries or mappings.frameworks or mappings.in_use or mappings.gpu):
-            self._user = _User(files, self._started, self._versions)
-        if self._user:
-            self._user.examine(files, mappings, gpu_uuids)
+        if not self._nccl_user and (mappings.libraries or mappings.frameworks or mappings.in_use or mappings.gpu):
+            self._nccl_user = _NcclUser(files, self._started, self._versions)
+        if self._nccl_user:
+            self._nccl_user.examine(files, mappings, gpu_uuids)
 
 
-class _User:
+class _NcclUser:
     """A process that has NCCL, or that may have it linked in."""
 
     def __init__(self, files: JobFiles, started: float, versions: Versions) -> None:
@@ -111,7 +111,7 @@ class _User:
             self._nccl = Nccl(version=version, settings_detail=self._settings.detail)
         if self._logged != self.log.settings:
             self._logged = self.log.settings
-            self._nccl = replace(self._nccl, settings=shown({**self._settings.values, **self._logged}))
+            self._nccl = replace(self._nccl, settings=for_display({**self._settings.values, **self._logged}))
         return NcclReading(
             nccl=self._nccl,
             log=self.log.facts,

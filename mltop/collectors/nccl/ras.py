@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from mltop.collectors.nccl.library import as_numbers
+from mltop.collectors.nccl.library import parse_version
 from mltop.collectors.nccl.ras_rate_limit import RateLimit
 from mltop.collectors.nccl.ras_report import RasReport, parse_report
 from mltop.collectors.nccl.settings import as_integer
@@ -21,14 +21,14 @@ from mltop.model.readings import SourceError
 OLDEST_VERSION = "2.29.2"
 DEFAULT_PORT = 28028
 STARTUP_S = 60.0
-APART_S = 15.0
-CALM_S = 2.0
+QUERY_INTERVAL_S = 15.0
+SETTLE_S = 2.0
 BACK_OFF_S = 60.0
 REPLY_S = 15.0  # NCCL waits 5 s for a silent rank, and can extend that once
 REPLY_LIMIT_BYTES = 64 * 2**20
 CONNECT_S = 5.0
 _ACCEPT_S = 0.5
-_MOST_CONNECTIONS = 32
+_MAX_CONNECTIONS = 32
 
 _STARTING = "Not asked while the job sets up communicators, when queries have crashed jobs."
 _TOO_OLD = f"a query can crash releases before {OLDEST_VERSION}. Upgrade NCCL."
@@ -43,8 +43,8 @@ class RasTarget(NamedTuple):
     def port(self) -> int:
         """Only the port is taken from the job's settings. The address is that of the job's own socket."""
         address = (self.members[0][1].nccl.settings or {}).get("NCCL_RAS_ADDR") or f":{DEFAULT_PORT}"
-        found = re.search(r":(\d{1,5})\s*$", address, re.ASCII)
-        return int(found[1]) if found else 0
+        match = re.search(r":(\d{1,5})\s*$", address, re.ASCII)
+        return int(match[1]) if match else 0
 
 
 def check_askable(target: RasTarget) -> None:
@@ -56,7 +56,7 @@ def check_askable(target: RasTarget) -> None:
         if not version:
             detail = f"Not asked: its NCCL version is unknown, and a query can crash releases before {OLDEST_VERSION}."
             raise SourceError("unavailable", f"{detail} A log with NCCL_DEBUG=INFO would tell it.")
-        if as_numbers(version) < as_numbers(OLDEST_VERSION):
+        if parse_version(version) < parse_version(OLDEST_VERSION):
             raise SourceError("unavailable", f"Not asked: it runs NCCL {version}, and {_TOO_OLD}")
     if all(process.rank not in (None, 0, reading.local_rank) for process, reading in target.members):
         raise SourceError("unavailable", "One query covers the whole job, so it is asked only on the host of rank 0.")
@@ -81,18 +81,18 @@ class RasClient:
 
     def ask(self, target: RasTarget) -> RasReport:
         """Blocks, and raises SourceError. Not to be called before `due_at`."""
-        self._pause(APART_S / 15)
+        self._delay_next_query(QUERY_INTERVAL_S / 15)
         if self._refusal:
             raise SourceError("unavailable", self._refusal)
         check_askable(target)
         port = f"{os.stat('/proc/self/ns/net').st_ino}:{target.port}"
         # Ranks that are not recognized as one job still share a port.
-        rate_limit = RateLimit([target.id, port], APART_S)
+        rate_limit = RateLimit([target.id, port], QUERY_INTERVAL_S)
         rate_limit.check()
         try:
-            server = self._find_calm_server(target)
-            with rate_limit.take():
-                self._pause(BACK_OFF_S)
+            server = self._find_settled_server(target)
+            with rate_limit.acquire():
+                self._delay_next_query(BACK_OFF_S)
                 with _connect(target.pids, server) as connection:
                     report = parse_report(self._query(connection))
         except PermissionError:
@@ -104,29 +104,33 @@ class RasClient:
         ranks = [rank for communicator in report.communicators for rank in communicator.ranks]
         if ranks and {reading.own_pid for _, reading in target.members}.isdisjoint(rank.pid for rank in ranks):
             raise SourceError("failed", "The reply names none of this job's PIDs. Give each job its own NCCL_RAS_ADDR.")
-        if as_numbers(report.version) < as_numbers(OLDEST_VERSION):
+        if parse_version(report.version) < parse_version(OLDEST_VERSION):
             self._refusal = f"Not asked again: its reply came from an older NCCL than its library, and {_TOO_OLD}"
         # The tenth more gives whoever else waits for this port a turn.
-        self._pause(BACK_OFF_S if self._refusal or any(rank.state == "starting" for rank in ranks) else APART_S * 1.1)
+        self._delay_next_query(
+            BACK_OFF_S if self._refusal or any(rank.state == "starting" for rank in ranks) else QUERY_INTERVAL_S * 1.1
+        )
         return report
 
-    def _pause(self, seconds: float) -> None:
+    def _delay_next_query(self, seconds: float) -> None:
         self.due_at = time.monotonic() + seconds
 
-    def _find_calm_server(self, target: RasTarget) -> Listener:
+    def _find_settled_server(self, target: RasTarget) -> Listener:
         """Each new communicator opens listening sockets, so a change in them shows set-up even without a log."""
         before = self._listeners
         if before is None and (before := listeners(target.pids)):
-            self._closed.wait(CALM_S)
+            self._closed.wait(SETTLE_S)
         self._listeners = listeners(target.pids)
-        self._pause(APART_S)
-        server = next((each for each in self._listeners if each.port == target.port and each.way_in), None)
+        self._delay_next_query(QUERY_INTERVAL_S)
+        server = next(
+            (listener for listener in self._listeners if listener.port == target.port and listener.local_address), None
+        )
         if not server:
             detail = f"It does not listen on port {target.port} of this host. It may have no communicator yet."
             raise SourceError("unavailable", f"{detail} Otherwise check NCCL_RAS_ADDR.")
         if self._listeners != before:
             raise SourceError("pending", _STARTING)
-        self._pause(APART_S / 15)
+        self._delay_next_query(QUERY_INTERVAL_S / 15)
         return server
 
     def _query(self, connection: socket.socket) -> bytes:
@@ -148,9 +152,9 @@ def _connect(pids: Collection[int], server: Listener) -> socket.socket:
     """
     deadline = time.monotonic() + CONNECT_S
     owners: list[bool | None] = []
-    while len(owners) < _MOST_CONNECTIONS and time.monotonic() < deadline:
+    while len(owners) < _MAX_CONNECTIONS and time.monotonic() < deadline:
         with ExitStack() as attempt:
-            connection = attempt.enter_context(socket.create_connection((server.way_in, server.port), CONNECT_S))
+            connection = attempt.enter_context(socket.create_connection((server.local_address, server.port), CONNECT_S))
             ours, wait_s = None, _ACCEPT_S / 128
             while ours is None and wait_s < _ACCEPT_S:
                 time.sleep(wait_s)

@@ -19,34 +19,35 @@ _KEEP_S = 600
 class RateLimit:
     """Each subject, a job or a port, has an empty file for each user. Its time is that of the last query."""
 
-    def __init__(self, subjects: Sequence[str], apart_s: float) -> None:
-        self._names = [_PREFIX + hashlib.sha256(subject.encode()).hexdigest()[:16] for subject in subjects]
-        self._apart_s = apart_s
-        self._taken = SourceError(
-            "pending", f"It was asked less than {apart_s:g} s ago, or a job that shares its port was. Try again then."
+    def __init__(self, keys: Sequence[str], interval_s: float) -> None:
+        self._names = [_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:16] for key in keys]
+        self._interval_s = interval_s
+        self._too_soon = SourceError(
+            "pending",
+            f"It was asked less than {interval_s:g} s ago, or a job that shares its port was. Try again then.",
         )
 
     def check(self) -> None:
         """Raises SourceError if it is too soon."""
-        with _explained():
+        with _as_source_error():
             for name in os.listdir(FOLDER):
                 if name.startswith(_PREFIX):
                     self._check(name)
 
     @contextmanager
-    def take(self) -> Iterator[None]:
+    def acquire(self) -> Iterator[None]:
         with ExitStack() as held:
-            with _explained():
+            with _as_source_error():
                 for name in self._names:
                     # An abstract socket is a lock that all users can take, and that ends with its holder.
                     lock = held.enter_context(socket.socket(socket.AF_UNIX))
                     try:
                         lock.bind(f"\0{name}")
                     except OSError as error:
-                        raise (self._taken if error.errno == errno.EADDRINUSE else error) from None
+                        raise (self._too_soon if error.errno == errno.EADDRINUSE else error) from None
             self.check()
-            self._stamp()
-            held.callback(self._stamp)
+            self._touch()
+            held.callback(self._touch)
             yield
 
     def _check(self, name: str) -> None:
@@ -54,13 +55,13 @@ class RateLimit:
         with suppress(FileNotFoundError):
             status = os.lstat(path)
             age_s = abs(time.time() - status.st_mtime)
-            if age_s < self._apart_s and name.rpartition("-")[0] in self._names:
-                raise self._taken.with_traceback(None)
+            if age_s < self._interval_s and name.rpartition("-")[0] in self._names:
+                raise self._too_soon.with_traceback(None)
             if age_s > _KEEP_S and status.st_uid == os.geteuid():
                 os.unlink(path)
 
-    def _stamp(self) -> None:
-        with _explained():
+    def _touch(self) -> None:
+        with _as_source_error():
             for name in self._names:
                 path = os.path.join(FOLDER, f"{name}-{os.geteuid()}")
                 with suppress(FileExistsError):
@@ -69,7 +70,7 @@ class RateLimit:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_source_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:

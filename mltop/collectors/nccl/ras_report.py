@@ -65,25 +65,25 @@ def parse_report(reply: bytes) -> RasReport:
     return RasReport(report.nccl_version, tuple(map(_communicator, report.communicators)))
 
 
-def _communicator(found: _Communicator) -> RasCommunicator:
-    ranks = [_rank(each, _state(each.status)) for each in found.ranks]
-    ranks += [_rank(each, "dead" if each.status.considered_dead else "missing") for each in found.missing_ranks]
+def _communicator(reported: _Communicator) -> RasCommunicator:
+    ranks = [_rank(rank, _state(rank.status)) for rank in reported.ranks]
+    ranks += [_rank(rank, "dead" if rank.status.considered_dead else "missing") for rank in reported.missing_ranks]
     return RasCommunicator(
-        id=f"{found.hash}:{found.secondary_hash}",
-        size=found.size,
-        ranks=tuple(sorted(ranks, key=lambda each: each.rank)),
-        missing_count=len(found.missing_ranks),
+        id=f"{reported.hash}:{reported.secondary_hash}",
+        size=reported.size,
+        ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
+        missing_count=len(reported.missing_ranks),
     )
 
 
-def _rank(found: _Rank, state: str) -> RasRank:
+def _rank(reported: _Rank, state: str) -> RasRank:
     return RasRank(
-        rank=found.rank,
-        host=None if found.host in ("", "unknown") else found.host,
-        pid=found.pid if found.pid > 0 else None,
-        gpu=found.nvml_dev if found.nvml_dev >= 0 else None,
+        rank=reported.rank,
+        host=None if reported.host in ("", "unknown") else reported.host,
+        pid=reported.pid if reported.pid > 0 else None,
+        gpu=reported.nvml_dev if reported.nvml_dev >= 0 else None,
         state=state,
-        counts=found.collective_counts,
+        counts=reported.collective_counts,
     )
 
 

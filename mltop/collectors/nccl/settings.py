@@ -13,7 +13,7 @@ from mltop.model.text import valid
 
 VALUE_LIMIT = 200
 _FILE_LIMIT_BYTES = 2**20
-_MOST_REMARKS = 3
+_MAX_REMARKS = 3
 
 _NAMES_BY_PREFIX = {
     "NCCL_": "ALGO ASYNC_ERROR_HANDLING BLOCKING_WAIT BUFFSIZE COLLNET_ENABLE CONF_FILE CROSS_NIC CUMEM_ENABLE DEBUG "
@@ -32,7 +32,7 @@ _NAMES_BY_PREFIX = {
 NAMES = frozenset(prefix + name for prefix, names in _NAMES_BY_PREFIX.items() for name in names.split())
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _KEPT = NAMES | {"HOSTNAME", "SLURM_JOBID", *_LOCAL_RANKS}
-_MEANT_NAME = re.compile(r"\ufeff?\s*(?:export\s+)?(\w+)")
+_INTENDED_NAME = re.compile(r"\ufeff?\s*(?:export\s+)?(\w+)")
 
 
 class Settings(NamedTuple):
@@ -55,7 +55,7 @@ def as_integer(value: str | None, default: int) -> int:
     return int(number[1]) if number else 0
 
 
-def shown(values: Mapping[str, str]) -> dict[str, str]:
+def for_display(values: Mapping[str, str]) -> dict[str, str]:
     return {name: shorten(name, value, VALUE_LIMIT) for name, value in sorted(values.items()) if name in NAMES}
 
 
@@ -85,7 +85,7 @@ def read_settings(files: JobFiles, started: float) -> Settings:
         remarks += [f"{label}, {fault}" for fault in faults]
         if file.status.st_mtime > started + 1:
             remarks.append(f"{label} changed after the process started, so NCCL may have read other values.")
-    return Settings(values, " ".join(remarks[:_MOST_REMARKS]) or None)
+    return Settings(values, " ".join(remarks[:_MAX_REMARKS]) or None)
 
 
 def parse_conf(content: bytes) -> tuple[dict[str, str], list[str]]:
@@ -100,7 +100,7 @@ def parse_conf(content: bytes) -> tuple[dict[str, str], list[str]]:
         if "\r" in line.rstrip("\r"):
             faults.setdefault("\r", f"line {number}: a carriage return ends no line for NCCL. Use Unix line ends.")
         if name not in NAMES or not equals:
-            if (meant := _MEANT_NAME.match(line)) and meant[1] in NAMES:
+            if (intended := _INTENDED_NAME.match(line)) and intended[1] in NAMES:
                 mark = ", in a file without a byte order mark" if line.startswith("\ufeff") else ""
                 fault = f"NCCL ignores it. Write NAME=value and nothing else{mark}."
         elif name in values:

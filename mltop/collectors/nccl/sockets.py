@@ -20,11 +20,11 @@ class Listener(NamedTuple):
     inode: int
 
     @property
-    def way_in(self) -> str | None:
+    def local_address(self) -> str | None:
         """None where connecting would leave this host: a program can bind an address that its host does not have."""
         if self.address.is_unspecified:
             return "127.0.0.1" if self.address.version == 4 else "::1"
-        own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
+        own = (entry.address for addresses in psutil.net_if_addrs().values() for entry in addresses)
         return str(self.address) if self.address.is_loopback or str(self.address) in own else None
 
 

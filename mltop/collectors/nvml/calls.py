@@ -57,7 +57,7 @@ class CallError(Exception):
         )
 
 
-class _Gate:
+class _CrashTracer:
     """Makes a crash in one call traceable to it."""
 
     def __init__(self, name: str) -> None:
@@ -81,7 +81,7 @@ def _enter(function: Callable[..., Any], args: tuple[object, ...]) -> Any:
     return function(*args)
 
 
-_gates: dict[str, _Gate] = {}
+_tracers: dict[str, _CrashTracer] = {}
 _avoided: frozenset[str] = frozenset()
 
 
@@ -93,9 +93,9 @@ def avoid(names: frozenset[str]) -> None:
 def _guarded(name: str, function: Callable[..., Any], *args: object) -> Any:
     if name in _avoided:
         raise CallError(name, Code.AVOIDED)
-    gate = _gates.get(name) or _gates.setdefault(name, _Gate(name))
+    tracer = _tracers.get(name) or _tracers.setdefault(name, _CrashTracer(name))
     try:
-        return gate.enter(function, args)
+        return tracer.enter(function, args)
     except pynvml.NVMLError as error:
         raise CallError(name, error.value) from None
 

@@ -14,12 +14,12 @@ import msgspec
 from mltop.collectors.nvml import calls
 from mltop.collectors.nvml.calls import CallError, Code
 from mltop.collectors.nvml.device import Device
-from mltop.collectors.nvml.protocol import Identified, Refused, Reply, Request, Started
+from mltop.collectors.nvml.protocol import Identified, Reply, Request, Started, StartFailed
 from mltop.model.readings import Gap
 
 _PR_SET_PDEATHSIG = 1
 
-_REFUSALS: dict[int, Gap] = {
+_START_FAILURES: dict[int, Gap] = {
     Code.LIBRARY_NOT_FOUND: Gap(
         "unavailable",
         "NVIDIA's library libnvidia-ml.so.1 was not found. "
@@ -61,7 +61,7 @@ class _Server:
             gpu_count = calls.start()
         except CallError as error:
             other = Gap("failed", f"NVML failed to start ({error}). See whether `nvidia-smi` works.")
-            self._send(Refused(_REFUSALS.get(error.code, other)))
+            self._send(StartFailed(_START_FAILURES.get(error.code, other)))
             os._exit(0)
         self._inboxes = [queue.SimpleQueue() for _ in range(gpu_count)]
         for index in range(gpu_count):
@@ -86,17 +86,17 @@ def main(reply_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     # The parent drains stderr only while it reads, so a talkative library must not be able to fill it.
-    last_words = os.dup(2)
+    crash_fd = os.dup(2)
     os.dup2(1, 2)
-    faulthandler.enable(last_words, all_threads=False)
+    faulthandler.enable(crash_fd, all_threads=False)
 
-    def give_up(failure: threading.ExceptHookArgs) -> None:
+    def exit_with_error(failure: threading.ExceptHookArgs) -> None:
         try:
-            os.write(last_words, f"{failure.exc_value!r}\n".encode(errors="replace"))
+            os.write(crash_fd, f"{failure.exc_value!r}\n".encode(errors="replace"))
         finally:
             os._exit(1)
 
-    threading.excepthook = give_up
+    threading.excepthook = exit_with_error
     _Server(reply_fd).serve()
     # An orderly exit would run the library's own handlers, which wait for any call that hangs.
     os._exit(0)

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from mltop.collectors.nvml.crashes import Crashes
 from mltop.collectors.nvml.process import ChildProcess
-from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, Refused, Request, Started
+from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, StartFailed, Request, Started
 from mltop.collectors.nvml.xids import tally
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap, GpuReading, SourceError
 
 _STALLED_AFTER_S = 1.0
 _DELAYS_AFTER_CRASH_S = (0.0, 0.0, 1.0, 2.0, 5.0, 15.0, 60.0)
-_DELAYS_AFTER_REFUSAL_S = (5.0, 30.0, 120.0, 300.0)
+_DELAYS_AFTER_FAILED_START_S = (5.0, 30.0, 120.0, 300.0)
 _STABLE_AFTER_S = 120.0
-_REFUSAL_STANDS_S = 10.0
+_FAILED_START_KEPT_S = 10.0
 
 _SLOW_START = Gap(
     "stalled",
@@ -30,7 +30,7 @@ _CLOSED = Gap("unavailable", "The NVML reader was closed. Start mltop again.")
 _STALLED_DETAIL = "The driver is not answering for this GPU. If that lasts, look for `Xid` in `dmesg`."
 
 
-class _Slot:
+class _TrackedGpu:
     """One GPU's latest reading and its open request."""
 
     def __init__(self, index: int) -> None:
@@ -69,7 +69,7 @@ class _Slot:
 class NvmlCollector:
     def __init__(self) -> None:
         self._child: ChildProcess | None = None
-        self._slots: list[_Slot] = []
+        self._gpus: list[_TrackedGpu] = []
         self._started = False
         self._has_read = False
         self._closed = False
@@ -100,12 +100,12 @@ class NvmlCollector:
                 if time.monotonic() >= deadline:
                     # A driver that was missing a moment ago is not slow just because a new child is.
                     refused = self._gap.state in ("unavailable", "denied")
-                    gap = self._gap if refused and deadline - self._spawned_at < _REFUSAL_STANDS_S else _SLOW_START
+                    gap = self._gap if refused and deadline - self._spawned_at < _FAILED_START_KEPT_S else _SLOW_START
                     raise SourceError(gap.state, gap.detail)
                 self._receive(child, deadline - time.monotonic())
             self._collect(child, deadline, answers_wanted, whole_read=began_with_gpus)
             now = time.monotonic()
-            return tuple(slot.report(now) for slot in self._slots)
+            return tuple(tracked.report(now) for tracked in self._gpus)
 
     @property
     def restarts_at_once(self) -> bool:
@@ -129,21 +129,21 @@ class NvmlCollector:
         began = time.monotonic()
         # The answer to a request from an earlier read is not fresh, so such a GPU owes two.
         targets = {
-            slot: max(answers_wanted, slot.answers + (1 if slot.asked_at is None else 2))
-            for slot in self._slots
-            if not (slot.overdue or slot.is_late(began))
+            tracked: max(answers_wanted, tracked.answers + (1 if tracked.asked_at is None else 2))
+            for tracked in self._gpus
+            if not (tracked.overdue or tracked.is_late(began))
         }
-        answers_before = {slot: slot.answers for slot in targets}
-        while waiting := [slot for slot, target in targets.items() if slot.answers < target]:
+        answers_before = {tracked: tracked.answers for tracked in targets}
+        while waiting := [tracked for tracked, target in targets.items() if tracked.answers < target]:
             now = time.monotonic()
-            if idle := [slot for slot in waiting if slot.asked_at is None]:
-                for slot in idle:
-                    slot.asked_at = now
-                indices = tuple(slot.reading.gpu.index for slot in idle)
+            if idle := [tracked for tracked in waiting if tracked.asked_at is None]:
+                for tracked in idle:
+                    tracked.asked_at = now
+                indices = tuple(tracked.reading.gpu.index for tracked in idle)
                 child.send(Request(indices, self._crashes.calls_to_avoid(now)))
             if now >= deadline:
-                for slot in waiting:
-                    slot.overdue = whole_read and slot.answers == answers_before[slot]
+                for tracked in waiting:
+                    tracked.overdue = whole_read and tracked.answers == answers_before[tracked]
                 return
             self._receive(child, deadline - now)
 
@@ -168,7 +168,7 @@ class NvmlCollector:
         try:
             replies = child.receive(timeout_s)
         except msgspec.DecodeError as error:
-            _end(child)
+            _kill(child)
             detail = "The NVML reader sent a damaged reply. mltop restarts it; report this if it recurs."
             raise self._back_off(Gap("failed", detail), _DELAYS_AFTER_CRASH_S) from error
         for reply in replies:
@@ -176,23 +176,23 @@ class NvmlCollector:
                 case Started(gpu_count):
                     self._start(gpu_count)
                 case Identified(gpu):
-                    self._slots[gpu.index].identify(gpu)
+                    self._gpus[gpu.index].identify(gpu)
                 case Answer(reading):
-                    self._slots[reading.gpu.index].accept(reply)
-                case Refused(gap):
-                    _end(child)
-                    raise self._back_off(gap, _DELAYS_AFTER_REFUSAL_S)
+                    self._gpus[reading.gpu.index].accept(reply)
+                case StartFailed(gap):
+                    _kill(child)
+                    raise self._back_off(gap, _DELAYS_AFTER_FAILED_START_S)
         if child.ended:
-            status = _end(child, timeout_s)
+            status = _kill(child, timeout_s)
             gap = _CLOSED if self._closed else self._crashes.record(status, child.stderr_tail, time.monotonic())
             raise self._back_off(gap, _DELAYS_AFTER_CRASH_S)
 
     def _start(self, gpu_count: int) -> None:
         self._started = True
-        earlier, self._slots = self._slots, [_Slot(index) for index in range(gpu_count)]
+        earlier, self._gpus = self._gpus, [_TrackedGpu(index) for index in range(gpu_count)]
         if len(earlier) == gpu_count:
-            for slot, old in zip(self._slots, earlier, strict=True):
-                slot.reading = old.reading
+            for tracked, old in zip(self._gpus, earlier, strict=True):
+                tracked.reading = old.reading
 
     def _back_off(self, gap: Gap, delays_s: tuple[float, ...]) -> SourceError:
         now = time.monotonic()
@@ -205,7 +205,7 @@ class NvmlCollector:
         return SourceError(gap.state, gap.detail)
 
 
-def _end(child: ChildProcess, timeout_s: float = 0) -> int | None:
+def _kill(child: ChildProcess, timeout_s: float = 0) -> int | None:
     child.kill()
     child.close_pipes()
     return child.wait(max(timeout_s, 0.1))

@@ -20,8 +20,8 @@ class Crashes:
     def record(self, status: int | None, stderr: bytes, now: float) -> Gap:
         text = stderr.decode(errors="replace")
         killer = _SIGNAL_NAMES.get(-status, f"signal {-status}") if status is not None and status < 0 else None
-        if found := re.search(rf" in {CALL_FRAME}(\S+)\n", text):
-            call = found[1]
+        if match := re.search(rf" in {CALL_FRAME}(\S+)\n", text):
+            call = match[1]
             # A crash can be a passing fault, so the call gets more chances, ever further apart.
             self._avoid_until[call] = now + _FIRST_AVOIDANCE_S * _AVOIDANCE_GROWTH ** self._counts[call]
             self._counts[call] += 1

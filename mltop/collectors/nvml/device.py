@@ -8,13 +8,13 @@ from mltop.collectors.nvml import figures, mig, traffic
 from mltop.collectors.nvml.calls import CallError, Code, Handle, handle_of
 from mltop.collectors.nvml.clients import Clients
 from mltop.collectors.nvml.events import XidEvents
-from mltop.collectors.nvml.gpm import SHORTEST_GAP_S, Gpm
+from mltop.collectors.nvml.gpm import MIN_INTERVAL_S, Gpm
 from mltop.collectors.nvml.probe import Cadence, Fields, Probe, Table, explain
 from mltop.collectors.nvml.protocol import Answer
 from mltop.model.gpu import Gpu
 from mltop.model.readings import GpuClient, GpuReading
 
-_SETTLED_PERIOD_S = 1.0
+_SLOW_PERIOD_S = 1.0
 _PCIE_PERIOD_S = 2.0
 _MIG_PERIOD_S = 3.0
 _HEALTH_PERIOD_S = 5.0
@@ -82,7 +82,7 @@ class _Session:
         self.probe = Probe()
         self.constants: Fields = {}
         self._constants_known: set[str] = set()
-        self._settled = _Polled(figures.SETTLED_SENSORS, _SETTLED_PERIOD_S)
+        self._slow = _Polled(figures.SLOW_SENSORS, _SLOW_PERIOD_S)
         self._health = _Polled(figures.HEALTH, _HEALTH_PERIOD_S)
         self._pcie = _Polled({"PCIe traffic": traffic.pcie}, _PCIE_PERIOD_S)
         self._constants_cadence = Cadence(_HEALTH_PERIOD_S)
@@ -98,12 +98,12 @@ class _Session:
     def read(self) -> tuple[Fields, tuple[GpuClient, ...] | None]:
         if self._reads == 1:
             # The second reading is the first with rates, and must not come too soon to have them.
-            time.sleep(max(self._read_at + SHORTEST_GAP_S - time.monotonic(), 0))
+            time.sleep(max(self._read_at + MIN_INTERVAL_S - time.monotonic(), 0))
         fields = self._sensors()
         if self._constants_cadence.due():
             self.read_constants({**figures.IDENTITY, **figures.MAXIMA})
         fields = self.constants | fields
-        fields |= self._settled.read(self.probe, self.handle) | self._health.read(self.probe, self.handle)
+        fields |= self._slow.read(self.probe, self.handle) | self._health.read(self.probe, self.handle)
         fields |= self._activity()
         fields = self._traffic(fields) | fields
         clients = self._clients.read(self._mig_devices if self._mig_enabled else None, bool(fields.get("util_pct")))

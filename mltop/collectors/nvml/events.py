@@ -10,7 +10,7 @@ from mltop.collectors.nvml.calls import CallError, Code, Handle, call, call_any_
 from mltop.collectors.nvml.probe import Cadence
 
 _XID_EVENT = 8
-_MOST_PER_READ = 256
+_MAX_PER_READ = 256
 _REGISTRATION_PERIOD_S = 5.0
 
 # An event names its GPU by handle, and handles are equal only by address.
@@ -23,7 +23,7 @@ class XidEvents:
     def __init__(self) -> None:
         self._set: Handle | None = None
         self._registered: Handle | None = None
-        self._inbox: deque[int] = deque(maxlen=_MOST_PER_READ)
+        self._inbox: deque[int] = deque(maxlen=_MAX_PER_READ)
         self._registration = Cadence(_REGISTRATION_PERIOD_S)
 
     def register(self, handle: Handle) -> None:
@@ -43,7 +43,7 @@ class XidEvents:
 
     def take(self) -> tuple[int, ...] | None:
         """The codes since the last call, or None where they cannot be known."""
-        for _ in range(_MOST_PER_READ if self._set is not None else 0):
+        for _ in range(_MAX_PER_READ if self._set is not None else 0):
             event = pynvml.c_nvmlEventData_t()
             try:
                 call_any_symbol(("nvmlEventSetWait_v2", "nvmlEventSetWait"), self._set, ctypes.byref(event), 0)

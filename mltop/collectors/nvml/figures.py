@@ -33,7 +33,7 @@ _THROTTLE_NAMES = {
 }
 
 
-def known(value: int) -> int | None:
+def available(value: int) -> int | None:
     return None if value in _NOT_AVAILABLE else value
 
 
@@ -42,7 +42,7 @@ def _percent(value: int) -> float | None:
 
 
 def _scaled(value: int, divisor: int = 1) -> float | None:
-    return None if known(value) is None else value / divisor
+    return None if available(value) is None else value / divisor
 
 
 def _field(handle: Handle, field_id: int) -> int:
@@ -50,7 +50,7 @@ def _field(handle: Handle, field_id: int) -> int:
 
 
 def _integer(field: str, name: str, *args: int) -> Callable[[Handle], Fields]:
-    return lambda handle: {field: known(call(name, handle, *args))}
+    return lambda handle: {field: available(call(name, handle, *args))}
 
 
 def _name(handle: Handle) -> Fields:
@@ -181,7 +181,7 @@ SENSORS: Table = {
     "throttle reasons": _throttle,
 }
 
-SETTLED_SENSORS: Table = {
+SLOW_SENSORS: Table = {
     "the power limit": _power_limit,
     "the performance state": _performance_state,
     "memory temperature": _memory_temperature,

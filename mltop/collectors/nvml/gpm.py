@@ -12,7 +12,7 @@ from mltop.collectors.nvml.calls import CallError, Code, Handle, call, first_sup
 from mltop.collectors.nvml.probe import Fields, explain
 
 # The counters refresh every 100 ms, and samples must be further apart than that.
-SHORTEST_GAP_S = 0.11
+MIN_INTERVAL_S = 0.11
 
 ACTIVITY_METRICS = {2: "sm_active_pct", 3: "sm_occupancy_pct", 5: "tensor_active_pct", 10: "dram_active_pct"}
 # NVLink's two ids come in the opposite order to PCIe's.
@@ -46,7 +46,7 @@ class Sampler:
 
     def read(self) -> Fields | None:
         """None until there are two samples."""
-        if self._sampled_at is not None and time.monotonic() - self._sampled_at < SHORTEST_GAP_S:
+        if self._sampled_at is not None and time.monotonic() - self._sampled_at < MIN_INTERVAL_S:
             return self._fields
         while len(self._samples) < 2:
             self._samples.append(call("nvmlGpmSampleAlloc"))

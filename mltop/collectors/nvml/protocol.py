@@ -19,7 +19,7 @@ class Started(Record, frozen=True, tag=True):
     gpu_count: int
 
 
-class Refused(Record, frozen=True, tag=True):
+class StartFailed(Record, frozen=True, tag=True):
     """NVML did not start, and the child is about to exit."""
 
     gap: Gap
@@ -36,4 +36,4 @@ class Answer(Record, frozen=True, tag=True):
     new_xids: tuple[int, ...] | None  # None where the driver does not report them
 
 
-Reply = Started | Refused | Identified | Answer
+Reply = Started | StartFailed | Identified | Answer

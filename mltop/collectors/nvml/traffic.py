@@ -3,7 +3,7 @@
 import time
 
 from mltop.collectors.nvml.calls import CallError, Code, Handle, call, field_values, first_supported
-from mltop.collectors.nvml.figures import known
+from mltop.collectors.nvml.figures import available
 from mltop.collectors.nvml.probe import Fields
 
 _PCIE_COUNTERS = {"pcie_tx_bytes_per_s": 0, "pcie_rx_bytes_per_s": 1}
@@ -17,7 +17,7 @@ _ALL_LINKS = 2**32 - 1
 
 def pcie(handle: Handle) -> Fields:
     """Blocks for 20 ms in each direction, and sees only those."""
-    rates = {field: known(call("nvmlDeviceGetPcieThroughput", handle, id)) for field, id in _PCIE_COUNTERS.items()}
+    rates = {field: available(call("nvmlDeviceGetPcieThroughput", handle, id)) for field, id in _PCIE_COUNTERS.items()}
     return {field: None if kib is None else kib * 1024.0 for field, kib in rates.items()}
 
 
@@ -49,7 +49,7 @@ def _summed_by_driver(handle: Handle) -> list[tuple[float, int]]:
 
 def _summed_by_link(handle: Handle) -> list[tuple[float, int]]:
     links = int(field_values(handle, [(_LINK_COUNT_FIELD, 0)])[0][0])
-    if not known(links):
+    if not available(links):
         raise CallError("nvmlDeviceGetFieldValues", Code.NOT_SUPPORTED)
     directions = [field_values(handle, [(field, link) for link in range(links)]) for field in _NVLINK5_BYTE_FIELDS]
     return [(sum(total for total, _ in values), values[0][1]) for values in directions]

@@ -14,7 +14,7 @@ from mltop.collectors.nvml.calls import CallError, Code, Handle, array, call, ca
 
 # Drivers sample every 1/6 s to 1 s and skip idle processes, so only a longer silence than this means idle.
 _SILENCE_S = 1.5
-_LONGEST_PERIOD_S = 1.0
+_MAX_PERIOD_S = 1.0
 _REPEAT_WITHIN_S = 0.1
 
 
@@ -40,7 +40,7 @@ class Utilization:
             return {}
 
         samples = _samples(handle, window_s)
-        measured = {pid: _figure(samples[pid], window_s) for pid in pids if pid in samples}
+        measured = {pid: _mean_pct(samples[pid], window_s) for pid in pids if pid in samples}
         unmatched = any(pid not in self._listed_at for pid in samples)
         unexplained = device_busy and all(pct is None for pct in measured.values())
         idle = {} if unmatched or unexplained else {pid: 0.0 for pid in pids if pid not in measured}
@@ -61,9 +61,9 @@ def _samples(handle: Handle, window_s: float) -> dict[int, list[_Sample]]:
             samples[entry.pid].append(_Sample(age_s, entry.smUtil))
     # An old sample counts as part of a series. Alone, it is only the last sign of a process that has gone quiet.
     return {
-        pid: found
-        for pid, found in samples.items()
-        if found[0].age_s < _SILENCE_S or found[-1].age_s - found[0].age_s > _REPEAT_WITHIN_S
+        pid: series
+        for pid, series in samples.items()
+        if series[0].age_s < _SILENCE_S or series[-1].age_s - series[0].age_s > _REPEAT_WITHIN_S
     }
 
 
@@ -83,7 +83,7 @@ def _entries(handle: Handle, since_us: int) -> list[Any]:
         raise
 
 
-def _figure(samples: list[_Sample], window_s: float) -> float | None:
+def _mean_pct(samples: list[_Sample], window_s: float) -> float | None:
     series: list[_Sample] = []
     for sample in samples:
         if sample.pct <= 100 and (not series or sample.age_s - series[-1].age_s > _REPEAT_WITHIN_S):
@@ -94,7 +94,7 @@ def _figure(samples: list[_Sample], window_s: float) -> float | None:
         return float(series[0].pct) if series[0].age_s < _SILENCE_S else None
     # The time before the oldest sample is left out: it may have been idle, or have dropped out of the buffer.
     spacings = [older.age_s - newer.age_s for newer, older in pairwise(series)]
-    period_s = min(median(spacings), _LONGEST_PERIOD_S)
+    period_s = min(median(spacings), _MAX_PERIOD_S)
     idle_s = sum(spacing - period_s for spacing in spacings if spacing > _SILENCE_S)
     if series[0].age_s > _SILENCE_S:
         idle_s += series[0].age_s

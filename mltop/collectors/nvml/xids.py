@@ -6,7 +6,7 @@ from datetime import datetime
 from mltop.model.finding import SEVERITIES
 from mltop.model.gpu import Xid
 
-_MOST_KEPT = 16
+_MAX_KEPT = 16
 
 _DEBUG = "Usually the application's fault; run it under compute-sanitizer."
 _RESET = "Reset the GPU or reboot."
@@ -80,14 +80,14 @@ _MEANINGS = {code: meaning for codes, meaning in _CATALOG.items() for code in co
 _UNLISTED = ("warning", "mltop does not know this error. Look it up in NVIDIA's Xid catalog.")
 
 
-def tally(known: tuple[Xid, ...], codes: Iterable[int], time: datetime) -> tuple[Xid, ...]:
+def tally(previous: tuple[Xid, ...], codes: Iterable[int], time: datetime) -> tuple[Xid, ...]:
     """One entry for each code, the most recent last. The oldest of the least severe give way first."""
-    entries = {xid.code: xid for xid in known}
+    entries = {xid.code: xid for xid in previous}
     for code in codes:
         earlier = entries.pop(code, None)
         severity, meaning = _MEANINGS.get(code, _UNLISTED)
         count = earlier.count + 1 if earlier else 1
         entries[code] = Xid(code=code, time=time, count=count, severity=severity, meaning=meaning)
-        if len(entries) > _MOST_KEPT:
+        if len(entries) > _MAX_KEPT:
             del entries[min(entries.values(), key=lambda xid: SEVERITIES.index(xid.severity)).code]
     return tuple(entries.values())

@@ -46,7 +46,7 @@ class ProcessCollector:
         self._rank_variables = rank_variables
         self._limits = CgroupLimits(sysfs)
         self._descendants = Descendants()
-        self._known: dict[int, TrackedProcess] = {}
+        self._tracked: dict[int, TrackedProcess] = {}
         self._gpu_check = GpuPidCheck()
         self._lineages: dict[int, tuple[int, ...]] = {}
         self.detailed_pids: Collection[int] = ()  # whose threads are read
@@ -57,81 +57,85 @@ class ProcessCollector:
         self._limits.begin_tick()
         self._gpu_check.begin_tick()
         children: defaultdict[int, list[int]] = defaultdict(list)
-        for pid, known in self._known.items():
-            children[known.ppid].append(pid)
-        ml_pids = {pid for pid, known in self._known.items() if known.frameworks or pid in gpu_pids}
-        pids = ml_pids | {self._known[pid].ppid for pid in ml_pids} | set(asked_pids)
-        pids.update(self._fellow_ranks(ml_pids, children))
+        for pid, tracked in self._tracked.items():
+            children[tracked.ppid].append(pid)
+        ml_pids = {pid for pid, tracked in self._tracked.items() if tracked.frameworks or pid in gpu_pids}
+        pids = ml_pids | {self._tracked[pid].ppid for pid in ml_pids} | set(asked_pids)
+        pids.update(self._sibling_ranks(ml_pids, children))
         if asked_pids:
             pids |= {
                 pid
-                for pid, known in self._known.items()
-                if known.python and self._is_below(pid, asked_pids) and not self._is_below(pid, [os.getpid()])
+                for pid, tracked in self._tracked.items()
+                if tracked.python and self._is_below(pid, asked_pids) and not self._is_below(pid, [os.getpid()])
             }
-        found = {pid: each for pid in sorted(pids & self._known.keys()) if (each := self._read(pid, pid in gpu_pids))}
-        times = {pid: each for pid, (_, each) in found.items()}
+        found = {
+            pid: result for pid in sorted(pids & self._tracked.keys()) if (result := self._read(pid, pid in gpu_pids))
+        }
+        times = {pid: result for pid, (_, result) in found.items()}
         below_s = self._descendants.read(ml_pids.union(asked_pids) & found.keys(), children, times)
         return tuple(replace(reading, children_cpu_s=below_s.get(pid)) for pid, (reading, _) in found.items())
 
     def find(self, key: ProcessKey) -> psutil.Process:
         """Raises NoSuchProcess if the PID has passed to another process."""
-        if (known := self._known.get(key[0])) and known.start_time == key[1]:
+        if (tracked := self._tracked.get(key[0])) and tracked.start_time == key[1]:
             with contextlib.suppress(OSError):
-                known.read()
-                return known.handle
+                tracked.read()
+                return tracked.handle
         raise psutil.NoSuchProcess(key[0])
 
     def _scan(self) -> None:
         found, now = {}, time.monotonic()
         for pid in psutil.pids():
             try:
-                known = self._known.get(pid) or TrackedProcess(pid)
-                if known.examine_at <= now:
+                tracked = self._tracked.get(pid) or TrackedProcess(pid)
+                if tracked.examine_at <= now:
                     try:
-                        known.examine(self._libraries)
+                        tracked.examine(self._libraries)
                     except ProcessLookupError:
-                        (known := TrackedProcess(pid)).examine(self._libraries)
-                found[pid] = known
+                        (tracked := TrackedProcess(pid)).examine(self._libraries)
+                found[pid] = tracked
             except OSError:
                 continue  # it has just ended, or /proc hides it
-        self._known, self._lineages = found, {}
+        self._tracked, self._lineages = found, {}
 
-    def _fellow_ranks(self, pids: Iterable[int], children: Mapping[int, Sequence[int]]) -> Iterator[int]:
+    def _sibling_ranks(self, pids: Iterable[int], children: Mapping[int, Sequence[int]]) -> Iterator[int]:
         """What their launchers started as ranks. One that has yet to load its framework must not pass for missing."""
         launchers = set()
         for pid in pids:
             if rank := self._rank(pid):
-                launchers.add(next((above for above in self._ancestors(pid) if self._rank(above) != rank), None))
+                launchers.add(
+                    next((ancestor for ancestor in self._ancestors(pid) if self._rank(ancestor) != rank), None)
+                )
         for launcher in filter(None, launchers):
             inherited = self._rank(launcher)
             yield from (pid for pid in children.get(launcher, ()) if self._rank(pid) not in ({}, inherited))
 
     def _rank(self, pid: int) -> dict[str, str]:
         try:
-            environment = self._known[pid].environment(self._variables)
+            environment = self._tracked[pid].environment(self._variables)
         except (psutil.Error, OSError):
             return {}
         return {name: value for name, value in environment.items() if name in self._rank_variables}
 
     def _read(self, pid: int, listed_by_driver: bool) -> tuple[ProcessReading, Stat] | None:
-        known = self._known[pid]
+        tracked = self._tracked[pid]
         try:
-            stat, read_at = known.read(), time.monotonic()
+            stat, read_at = tracked.read(), time.monotonic()
             if stat.state == psutil.STATUS_ZOMBIE:
                 return None
-            cpu_wait_s = read_cpu_wait_s(known.folder)
-            rss_bytes, anonymous_bytes = read_memory(known.folder)
-            process, environment = known.describe(stat), known.environment(self._variables)
-            threads = known.count_threads((*self._group_threads, _CUDA_THREAD, _NCCL_THREAD))
-            disk_read_bytes, read_bytes, write_bytes = read_io(known.folder)
+            cpu_wait_s = read_cpu_wait_s(tracked.folder)
+            rss_bytes, anonymous_bytes = read_memory(tracked.folder)
+            process, environment = tracked.describe(stat), tracked.environment(self._variables)
+            threads = tracked.count_threads((*self._group_threads, _CUDA_THREAD, _NCCL_THREAD))
+            disk_read_bytes, read_bytes, write_bytes = read_io(tracked.folder)
         except (psutil.Error, OSError):
-            known.examine_soon()  # the PID may have passed to another process
+            tracked.examine_soon()  # the PID may have passed to another process
             return None
-        cpus, limits = _read_allowed_cpus(pid), self._limits.read(pid, known.cgroups)
+        cpus, limits = _read_allowed_cpus(pid), self._limits.read(pid, tracked.cgroups)
         reading = ProcessReading(
             process=replace(
                 process,
-                ppid=known.ppid,
+                ppid=tracked.ppid,
                 state=stat.state,
                 allowed_cpus=_cached_ranges(cpus) if cpus else None,
                 allowed_cpu_count=len(cpus) or None,
@@ -154,8 +158,8 @@ class ProcessCollector:
             ancestors=self._ancestors(pid),
             environment=environment,
             has_group_thread=any(threads[name] for name in self._group_threads),
-            python=known.python,
-            may_use_gpu=not listed_by_driver or self._gpu_check.accepts(known),
+            python=tracked.python,
+            may_use_gpu=not listed_by_driver or self._gpu_check.accepts(tracked),
         )
         return reading, stat
 
@@ -164,12 +168,12 @@ class ProcessCollector:
 
     def _ancestors(self, pid: int) -> tuple[int, ...]:
         """Nearest first. Siblings share one tuple."""
-        if (parent := self._known[pid].ppid) not in self._lineages:
-            lineage, above = {}, parent
+        if (parent := self._tracked[pid].ppid) not in self._lineages:
+            lineage, ancestor = {}, parent
             # Parents are read at different times, so reused PIDs can form a loop.
-            while above in self._known and above not in lineage:
-                lineage[above] = self._known[above].ppid
-                above = lineage[above]
+            while ancestor in self._tracked and ancestor not in lineage:
+                lineage[ancestor] = self._tracked[ancestor].ppid
+                ancestor = lineage[ancestor]
             self._lineages[parent] = tuple(lineage)
         return self._lineages[parent]
 

@@ -24,12 +24,12 @@ class GpuPidCheck:
     def begin_tick(self) -> None:
         self._has_devices = any(map(os.path.exists, _CONTROL_NODES))
 
-    def accepts(self, known: TrackedProcess) -> bool:
+    def accepts(self, tracked: TrackedProcess) -> bool:
         # Without devices, no process can be expected to hold one, so the driver's list is all there is.
-        if known.holds_gpu or not self._has_devices:
+        if tracked.holds_gpu or not self._has_devices:
             return True
         try:
-            known.holds_gpu = any(target.startswith(_DEVICES) for _, target in held_by(known.pid))
+            tracked.holds_gpu = any(target.startswith(_DEVICES) for _, target in held_by(tracked.pid))
         except OSError:  # another user's process
             return self._on_host
-        return known.holds_gpu
+        return tracked.holds_gpu

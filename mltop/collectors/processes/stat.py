@@ -69,16 +69,16 @@ def read_io(folder: str) -> tuple[int | None, int | None, int | None]:
 def read_cpu_wait_s(folder: str) -> float | None:
     """One thread's time on a run queue; in a process's folder, the main thread's."""
     try:
-        _, wait_ns, turns = read_small(f"{folder}/schedstat").split()[:3]
+        _, wait_ns, timeslices = read_small(f"{folder}/schedstat").split()[:3]
         # A kernel that has the file but keeps no statistics prints three zeros.
-        return None if turns == b"0" else int(wait_ns) / 1e9
+        return None if timeslices == b"0" else int(wait_ns) / 1e9
     except (OSError, ValueError):
         return None
 
 
-def read_small(path: str, most_bytes: int = 2048) -> bytes:
+def read_small(path: str, max_bytes: int = 2048) -> bytes:
     file = os.open(path, os.O_RDONLY)
     try:
-        return os.read(file, most_bytes)
+        return os.read(file, max_bytes)
     finally:
         os.close(file)

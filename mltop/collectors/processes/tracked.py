@@ -20,7 +20,7 @@ COMMAND_LIMIT = 8192
 # TF_CONFIG lists every task of a cluster. With 4 KiB pages, Linux refuses a longer variable.
 VALUE_LIMIT = 128 * 1024
 # A young process may still be importing its framework. An old one seldom changes, but a notebook can.
-_LONGEST_PAUSE_S = 10
+_MAX_INTERVAL_S = 10
 _STARTUP_S = 60
 
 
@@ -43,7 +43,7 @@ class TrackedProcess:
         self._program: str | None = None
         self._description: Process | None = None
         self._described: tuple[object, ...] | None = None  # what that was made from
-        self._in_doubt = True
+        self._may_have_changed = True
         self._environment: dict[str, str] | None = None
         self._name = b""
         self._thread_counts: Counter[str] = Counter()
@@ -67,8 +67,8 @@ class TrackedProcess:
     def examine(self, libraries: Mapping[str, str]) -> None:
         stat = self.read()
         age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - stat.started_ticks / TICKS_PER_S
-        self.examine_at = time.monotonic() + min(age_s / 4, _LONGEST_PAUSE_S)
-        self._in_doubt = True
+        self.examine_at = time.monotonic() + min(age_s / 4, _MAX_INTERVAL_S)
+        self._may_have_changed = True
         if self._description is None:
             self._environment = None
         if not self._thread_counts or age_s < _STARTUP_S:
@@ -86,9 +86,9 @@ class TrackedProcess:
         """The process without its changing figures."""
         if self._description and stat.name != self._name:
             self.examine_soon()  # a new name can mean a new program
-        elif self._description and not self._in_doubt:
+        elif self._description and not self._may_have_changed:
             return self._description
-        self._name, self._in_doubt = stat.name, False
+        self._name, self._may_have_changed = stat.name, False
         self.cgroups = read_text(f"{self.folder}/cgroup") or ""
         command = read_small(f"{self.folder}/cmdline", COMMAND_LIMIT)
         sources = stat.name, stat.layout, command, self.cgroups, os.stat(self.folder).st_uid, self.frameworks
@@ -99,7 +99,7 @@ class TrackedProcess:
                 start_time=self.start_time,
                 user=valid(self.handle.username()),
                 name=valid(self.handle.name()),
-                command=_limited(self.handle.cmdline()),
+                command=_masked_command(self.handle.cmdline()),
                 owner=parse_owner(self.cgroups),
                 framework=self.frameworks[0] if self.frameworks else None,
                 loaded_frameworks=self.frameworks,
@@ -144,7 +144,7 @@ class TrackedProcess:
         self.python = b"/libpython" in maps or b"/bin/python" in maps or b".cpython-" in maps
 
 
-def _limited(arguments: list[str]) -> tuple[str, ...]:
+def _masked_command(arguments: list[str]) -> tuple[str, ...]:
     # Masking sees a little more than is kept, so that a secret across the limit is still recognized.
     masked = mask_command(map(valid, _cut(arguments, COMMAND_LIMIT + 1024)))
     return tuple(_cut(masked, COMMAND_LIMIT))

@@ -53,7 +53,7 @@ class CounterGroup:
         return values
 
 
-class _HiddenGroup(CounterGroup):
+class _NetlinkGroup(CounterGroup):
     """`hw_counters/` as a container has to read it."""
 
     def __init__(self, folder: Path) -> None:
@@ -70,5 +70,5 @@ class _HiddenGroup(CounterGroup):
 
 
 def open_group(port: Path, name: str) -> CounterGroup:
-    hidden = name == "hw_counters" and not any((port / each).exists() for each in ("counters", "hw_counters"))
-    return _HiddenGroup(port / name) if hidden else CounterGroup(port / name)
+    hidden = name == "hw_counters" and not any((port / folder).exists() for folder in ("counters", "hw_counters"))
+    return _NetlinkGroup(port / name) if hidden else CounterGroup(port / name)

@@ -36,8 +36,8 @@ def read_counters(device: str, port: int) -> dict[str, int]:
     with netlink.connect(_PROTOCOL) as kernel:
         if (index := _devices(kernel).get(device)) is None:
             raise OSError(errno.ENODEV, "no such device")
-        question = netlink.number_attribute(_DEVICE_INDEX, index) + netlink.number_attribute(_PORT, port)
-        replies = netlink.ask(kernel, _GET_STATISTICS, question, dump=False)
+        request = netlink.number_attribute(_DEVICE_INDEX, index) + netlink.number_attribute(_PORT, port)
+        replies = netlink.ask(kernel, _GET_STATISTICS, request, dump=False)
         entries = (entry for reply in replies for entry in _table(reply, _COUNTERS))
         return {_text(entry[_COUNTER_NAME]): _number(entry[_COUNTER_VALUE]) for entry in entries}
 

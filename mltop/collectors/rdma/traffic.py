@@ -73,7 +73,7 @@ class _ByteMeter(Meter):
         return Traffic(tx, rx, "Its driver gives no value for a byte counter." if None in (tx, rx) else None)
 
 
-class _SoftMeter(Meter):
+class _SoftRoceMeter(Meter):
     """Soft-RoCE counts only packets, so it is given that share of its interface's bytes."""
 
     estimated = True
@@ -88,23 +88,25 @@ class _SoftMeter(Meter):
     def read(self) -> Traffic:
         if (own := self.group.read(_SOFT_PACKETS.values())) is None:
             return _FAILS
-        tx, rx = (self._total(way, own.get(name)) for way, name in _SOFT_PACKETS.items())
+        tx, rx = (self._total(direction, own.get(name)) for direction, name in _SOFT_PACKETS.items())
         if tx is None or rx is None:
             return _HIDDEN
         return Traffic(tx, rx, parent_bytes=(self._before["tx"][2], self._before["rx"][2]))
 
-    def _total(self, way: str, own_packets: int | None) -> int | None:
-        packets, size = (read_int(self._statistics / f"{way}_{unit}") for unit in ("packets", "bytes"))
+    def _total(self, direction: str, own_packets: int | None) -> int | None:
+        packets, size = (read_int(self._statistics / f"{direction}_{unit}") for unit in ("packets", "bytes"))
         if own_packets is None or packets is None or size is None:
             return None
         now = own_packets, packets, size
-        own_packets, packets, size = (after - before for before, after in zip(self._before[way], now, strict=True))
-        self._before[way] = now
+        own_packets, packets, size = (
+            after - before for before, after in zip(self._before[direction], now, strict=True)
+        )
+        self._before[direction] = now
         if min(own_packets, packets, size) < 0:
-            self._totals[way] = 0
+            self._totals[direction] = 0
         elif packets:
-            self._totals[way] += min(own_packets * size // packets, own_packets * _LARGEST_PACKET_BYTES)
-        return self._totals[way]
+            self._totals[direction] += min(own_packets * size // packets, own_packets * _LARGEST_PACKET_BYTES)
+        return self._totals[direction]
 
 
 def choose_meter(port: Path, interface: Path | None) -> Meter:
@@ -113,5 +115,5 @@ def choose_meter(port: Path, interface: Path | None) -> Meter:
         if counters.tx[0] in groups[counters.folder].names:
             return _ByteMeter(groups[counters.folder], counters)
     if interface and _SOFT_PACKETS["tx"] in groups["hw_counters"].names:
-        return _SoftMeter(groups["hw_counters"], interface)
+        return _SoftRoceMeter(groups["hw_counters"], interface)
     return Meter()

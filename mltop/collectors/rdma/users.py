@@ -53,7 +53,7 @@ class RdmaUserCollector:
                 complete = False
             except OSError:
                 continue  # it has just ended
-        return {device: Holders(_in_order(users[device]), complete) for device in devices}
+        return {device: Holders(_sorted(users[device]), complete) for device in devices}
 
 
 def _ask_kernel() -> dict[str, Holders]:
@@ -63,14 +63,14 @@ def _ask_kernel() -> dict[str, Holders]:
         return {}
     return {
         device: Holders(
-            _in_order(
+            _sorted(
                 LinkUser(name=owner.module, kernel=True) if owner.module else _process(owner.thread_id)
-                for owner in found
+                for owner in device_owners
                 if not _IDLE_MODULES.fullmatch(owner.module or "")
             ),
             complete=True,
         )
-        for device, found in owners.items()
+        for device, device_owners in owners.items()
     }
 
 
@@ -82,5 +82,5 @@ def _process(thread_id: int | None) -> LinkUser:
     return LinkUser(pid=pid, name=read_text(f"/proc/{pid}/comm"))
 
 
-def _in_order(users: Iterable[LinkUser]) -> tuple[LinkUser, ...]:
+def _sorted(users: Iterable[LinkUser]) -> tuple[LinkUser, ...]:
     return tuple(sorted(set(users), key=lambda user: (user.pid or math.inf, user.name or "")))

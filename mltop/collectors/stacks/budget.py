@@ -7,13 +7,13 @@ MAX_RATE_HZ = 100
 MIN_RATE_HZ = 5
 MIN_WINDOW_S = 1.0
 MAX_WINDOW_S = 4.0
-MAX_LANES = 16
+MAX_SAMPLERS = 16
 ATTACH_CPU_S = 0.02
 _ATTACH_SHARE = 0.25  # the most of a sampler's CPU time that should go to starting it
 
 # A process's first window is short and fast, so that it has a breakdown at once. It runs on credit.
-GLANCE_S = 0.35
-_GLANCE_CPU_S = 0.04
+FIRST_WINDOW_S = 0.35
+_FIRST_WINDOW_CPU_S = 0.04
 _CREDIT_S = 10
 _REPAY_S = 20
 
@@ -34,13 +34,13 @@ def measure_sample_cost(cpu_s: float, samples: int) -> float:
     return max(cpu_s - ATTACH_CPU_S, cpu_s / 4) / max(samples, 1)
 
 
-def count_lanes(cores: float, sample_costs: list[float]) -> int:
+def count_samplers(cores: float, sample_costs: list[float]) -> int:
     """Samplers to run at once. With fewer than there are processes, they take turns."""
     if not sample_costs:
         return 0
     mean_cost = sum(sample_costs) / len(sample_costs)
     least = max(ATTACH_CPU_S / MAX_WINDOW_S / _ATTACH_SHARE, MIN_RATE_HZ * mean_cost / (1 - _ATTACH_SHARE))
-    return max(1, min(int(cores / least), len(sample_costs), MAX_LANES))
+    return max(1, min(int(cores / least), len(sample_costs), MAX_SAMPLERS))
 
 
 def plan_window(cores: float, sample_cost: float) -> Plan:
@@ -50,16 +50,16 @@ def plan_window(cores: float, sample_cost: float) -> Plan:
     return Plan(rate_hz, window_s, max(cpu_s / cores - window_s, 0), cpu_s)
 
 
-def plan_glance(sample_cost: float) -> Plan:
-    rate_hz = max(_rate(_GLANCE_CPU_S, GLANCE_S, sample_cost), 20)
-    return Plan(rate_hz, GLANCE_S, 0, ATTACH_CPU_S + rate_hz * GLANCE_S * sample_cost)
+def plan_first_window(sample_cost: float) -> Plan:
+    rate_hz = max(_rate(_FIRST_WINDOW_CPU_S, FIRST_WINDOW_S, sample_cost), 20)
+    return Plan(rate_hz, FIRST_WINDOW_S, 0, ATTACH_CPU_S + rate_hz * FIRST_WINDOW_S * sample_cost)
 
 
 def _rate(cpu_s: float, window_s: float, sample_cost: float) -> int:
     return min(max(int(cpu_s / window_s / sample_cost), MIN_RATE_HZ), MAX_RATE_HZ)
 
 
-class Account:
+class CpuAccount:
     """CPU time earned against CPU time spent. A debt lowers the plans until it is repaid."""
 
     def __init__(self, cores: float, now: float) -> None:

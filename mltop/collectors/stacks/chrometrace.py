@@ -12,7 +12,7 @@ SUMMARY = re.compile(rb"Samples: (\d+) Errors: (\d+)")
 _THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?", re.DOTALL)
 
 
-class _Place(msgspec.Struct, gc=False):
+class _SourceLocation(msgspec.Struct, gc=False):
     filename: str
     line: int | None = None
 
@@ -22,7 +22,7 @@ class _Event(msgspec.Struct, gc=False):
     ph: str
     tid: int
     ts: int
-    args: _Place
+    args: _SourceLocation
 
 
 _DECODER = msgspec.json.Decoder(list[_Event])
@@ -39,7 +39,7 @@ def parse_window(output: bytes, process: ProcessKey, started_at: float) -> Stack
     for event in _DECODER.decode(trace):
         if event.ph in ("B", "E"):
             events[event.tid].append(event)
-    threads = [_parse_thread(tid, own, process[0], started_at) for tid, own in events.items()]
+    threads = [_parse_thread(tid, thread_events, process[0], started_at) for tid, thread_events in events.items()]
     threads = [thread for thread in threads if thread.spans]
     start = min((thread.spans[0].start for thread in threads), default=started_at)
     end = max((thread.spans[-1].end for thread in threads), default=started_at)
@@ -72,8 +72,8 @@ def _parse_thread(tid: int, events: list[_Event], pid: int, started_at: float) -
 
 
 def label_thread(label: str, tid: int, pid: int, spans: tuple[Span, ...]) -> ThreadTrace:
-    found = _THREAD.fullmatch(label)
-    os_id, name = found.groups() if found else (str(tid), None)
+    match = _THREAD.fullmatch(label)
+    os_id, name = match.groups() if match else (str(tid), None)
     main = name == "MainThread" or os_id == str(pid)
     return ThreadTrace(
         id=0 if main else tid,  # the main thread's own id changes with an exec

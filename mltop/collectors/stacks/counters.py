@@ -29,8 +29,8 @@ _OPTIONS = ("--json", "--locals", "--nonblocking", "--full-filenames")
 _OUTPUT_LIMIT_BYTES = 8 * 2**20
 _TIMEOUT_S = 5
 _FIRST_WAIT_S, _LAST_WAIT_S = 0.45, 1.5
-_STILL_WAIT_S, _NO_COUNTER_WAIT_S = 10, 60
-_FRUITLESS_DUMPS = 4
+_UNCHANGED_WAIT_S, _NO_COUNTER_WAIT_S = 10, 60
+_UNCHANGED_DUMPS = 4
 _INTEGER = re.compile(r"\d{1,12}", re.ASCII)
 
 
@@ -53,14 +53,14 @@ class _Thread(msgspec.Struct, gc=False):
 class _Schedule:
     due_at: float = -math.inf
     wait_s: float = _FIRST_WAIT_S
-    fruitless: int = 0
+    unchanged: int = 0
     last: tuple[LocalCounter, ...] = ()
 
     def advance(self, dump: CounterDump) -> None:
-        self.fruitless = self.fruitless + 1 if dump.locals in ((), self.last) else 0
+        self.unchanged = self.unchanged + 1 if dump.locals in ((), self.last) else 0
         self.last = dump.locals or self.last
-        if self.fruitless >= _FRUITLESS_DUMPS:
-            self.wait_s = min(self.wait_s * 1.5, _STILL_WAIT_S if self.last else _NO_COUNTER_WAIT_S)
+        if self.unchanged >= _UNCHANGED_DUMPS:
+            self.wait_s = min(self.wait_s * 1.5, _UNCHANGED_WAIT_S if self.last else _NO_COUNTER_WAIT_S)
         else:
             self.wait_s = min(self.wait_s * 1.15, _LAST_WAIT_S)
         # At even intervals, the counter of an inner loop could alias to a steady rise.
@@ -99,8 +99,8 @@ class CounterReader:
                 self._child.send_signal(signal.SIGKILL)
 
     def _run(self) -> None:
-        rested_at = -math.inf
-        while key := self._next(rested_at):
+        not_before = -math.inf
+        while key := self._next(not_before):
             try:
                 output, read_at, cpu_s = self._dump(key[0])
             except (OSError, SourceError):  # the sampler meets the same failure, and explains it
@@ -110,13 +110,13 @@ class CounterReader:
             with self._changed:
                 self._dumps.append(dump)
                 self._schedules.get(key, _Schedule()).advance(dump)
-                rested_at = read_at + cpu_s / self._cores
+                not_before = read_at + cpu_s / self._cores
 
-    def _next(self, rested_at: float) -> ProcessKey | None:
+    def _next(self, not_before: float) -> ProcessKey | None:
         with self._changed:
             while not self._stopping:
                 key = min(self._schedules, key=lambda key: self._schedules[key].due_at, default=None)
-                wait_s = key and max(self._schedules[key].due_at, rested_at) - time.monotonic()
+                wait_s = key and max(self._schedules[key].due_at, not_before) - time.monotonic()
                 if wait_s is not None and wait_s <= 0:
                     return key
                 self._changed.wait(wait_s)
@@ -156,4 +156,4 @@ def parse_counters(output: bytes, names: Names) -> tuple[LocalCounter, ...]:
                 for local in frame.locals or ():
                     if local.name in names(frame.filename, frame.name) and _INTEGER.fullmatch(local.repr or ""):
                         values.setdefault((frame.filename, frame.name, local.name), set()).add(int(local.repr or ""))
-    return tuple(LocalCounter(*key, *found) for key, found in values.items() if len(found) == 1)
+    return tuple(LocalCounter(*key, *numbers) for key, numbers in values.items() if len(numbers) == 1)

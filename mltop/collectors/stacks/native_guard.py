@@ -12,9 +12,9 @@ import subprocess
 import sys
 import time
 
-LONGEST_PAUSE_S = 15
+MAX_PAUSE_S = 15
 _POLL_S = 0.02
-_DEAD_MAN_S = 2
+_WATCHDOG_S = 2
 _START_AND_END_S = 30
 _PR_SET_PDEATHSIG = 1
 _BANNER = b"Sampling process"
@@ -26,7 +26,7 @@ class _SignalEvent(ctypes.Structure):
     _fields_ = (("value", ctypes.c_void_p), ("number", ctypes.c_int), ("rest", ctypes.c_int * 16))
 
 
-class _DeadMan:
+class _Watchdog:
     """A kernel timer that kills this process unless it is put off. SIGKILL also reaches a process that is stopped."""
 
     def __init__(self) -> None:
@@ -35,8 +35,8 @@ class _DeadMan:
         event = _SignalEvent(number=signal.SIGKILL)
         _check(self._library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)))
 
-    def put_off(self) -> None:
-        _check(self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, _DEAD_MAN_S, 0), None))
+    def reset(self) -> None:
+        _check(self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, _WATCHDOG_S, 0), None))
 
 
 def read_status(pid: int) -> dict[str, str]:
@@ -59,12 +59,12 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _watch(sampler: int, target: int, duration_s: float, dead_man: _DeadMan) -> dict[str, object]:
+def _watch(sampler: int, target: int, duration_s: float, watchdog: _Watchdog) -> dict[str, object]:
     launched = now = free_at = time.monotonic()
     started: float | None = None
     ending, paused_s, freeze_s = None, 0.0, 0.0
     while True:
-        dead_man.put_off()
+        watchdog.reset()
         time.sleep(_POLL_S)
         before, now = now, time.monotonic()
         if change := os.waitid(os.P_PID, sampler, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
@@ -75,7 +75,7 @@ def _watch(sampler: int, target: int, duration_s: float, dead_man: _DeadMan) -> 
             free_at = now
         else:
             paused_s, freeze_s = paused_s + now - before, max(freeze_s, now - free_at)
-        if freeze_s > LONGEST_PAUSE_S or now > launched + duration_s + _START_AND_END_S:
+        if freeze_s > MAX_PAUSE_S or now > launched + duration_s + _START_AND_END_S:
             ending = "stuck"
             break
         if started is None:
@@ -91,8 +91,8 @@ def _watch(sampler: int, target: int, duration_s: float, dead_man: _DeadMan) -> 
 def _main(parent: str, target: str, duration_s: str, output: str, *command: str) -> None:
     _die_with(int(parent))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was inherited as ignored, there would be nothing to wait for
-    dead_man, guard = _DeadMan(), os.getpid()
-    dead_man.put_off()
+    watchdog, guard = _Watchdog(), os.getpid()
+    watchdog.reset()
     sampler = subprocess.Popen(
         command,
         stderr=subprocess.STDOUT,
@@ -102,7 +102,7 @@ def _main(parent: str, target: str, duration_s: str, output: str, *command: str)
         preexec_fn=lambda: _die_with(guard),
     )
     try:
-        report = _watch(sampler.pid, int(target), float(duration_s), dead_man)
+        report = _watch(sampler.pid, int(target), float(duration_s), watchdog)
     finally:
         sampler.kill()
     print(json.dumps(report | {"status": sampler.wait()}), file=sys.stderr)

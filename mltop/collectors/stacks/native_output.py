@@ -45,8 +45,8 @@ def parse_recording(
         # The format has no times. A thread with fewer samples is taken to have started late, as autograd's do.
         samples = thread.samples[-kept:]
         spans = tuple(
-            Span(end + place * step_s, end + (place + 1) * step_s, tuple(frames[index] for index in sample[1:]))
-            for place, sample in enumerate(samples, start=-len(samples))
+            Span(end + position * step_s, end + (position + 1) * step_s, tuple(frames[index] for index in sample[1:]))
+            for position, sample in enumerate(samples, start=-len(samples))
         )
         threads.append(label_thread(frames[samples[0][0]].name, number, process[0], spans))
     summary = SUMMARY.search(messages)

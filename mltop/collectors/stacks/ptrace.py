@@ -69,12 +69,12 @@ def sudo_command() -> str:
 def _explain_yama(rights: Rights, process: psutil.Process, as_root: str) -> str:
     """At scope 1 a process may consent. That comes first, since it is all that a cluster's user can do."""
     if was_started_by_run(process):
-        consent = "`mltop run` has not opened it: Python skips that with -E, -I or -S, or it changed its privileges."
+        remedy = "`mltop run` has not opened it: Python skips that with -E, -I or -S, or it changed its privileges."
     else:
-        consent = f"Start the job with `{relaunch_line(process)}`."
+        remedy = f"Start the job with `{relaunch_line(process)}`."
     if rights.could_gain_capability:
-        return f"{_YAMA.format(1)} {consent} With sudo, it needs no restart: {as_root}  {_FOR_ALL}"
-    return f"{_YAMA.format(1)} {consent} Or give this container the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
+        return f"{_YAMA.format(1)} {remedy} With sudo, it needs no restart: {as_root}  {_FOR_ALL}"
+    return f"{_YAMA.format(1)} {remedy} Or give this container the SYS_PTRACE capability. {_CONTAINER_REMEDY}"
 
 
 def _explain_other(rights: Rights, pid: int) -> str:

@@ -29,11 +29,11 @@ class Target(NamedTuple):
 
 
 @dataclass
-class _Followed:
+class _TargetState:
     key: ProcessKey
     sample_cost: float
     python: bool = True
-    in_lane: bool = False
+    assigned: bool = False
     sampled_at: float = -math.inf
     gap: Gap | None = None
     retry_s: float = _FIRST_RETRY_S
@@ -44,19 +44,19 @@ class _Followed:
         return self.python and time.monotonic() >= self.retry_at
 
 
-class _Turn(NamedTuple):
-    followed: _Followed
+class _Assignment(NamedTuple):
+    state: _TargetState
     plan: budget.Plan
-    account: budget.Account
+    account: budget.CpuAccount
 
 
 class StackSampler:
     def __init__(self) -> None:
         self._program: str | None = None
         self._changed = threading.Condition()
-        self._followed: dict[ProcessKey, _Followed] = {}
-        self._account = budget.Account(1, time.monotonic())
-        self._lanes = 0
+        self._states: dict[ProcessKey, _TargetState] = {}
+        self._account = budget.CpuAccount(1, time.monotonic())
+        self._thread_count = 0
         self._runs: set[PySpyRun] = set()
         self._windows: list[StackWindow] = []
         self._stopping = False
@@ -66,12 +66,12 @@ class StackSampler:
         self._program = self._program or find_pyspy()
         with self._changed:
             if cores != self._account.cores:
-                self._account = budget.Account(cores, time.monotonic())
-            self._followed = {target.key: self._follow(target) for target in targets}
-            self._start_lanes()
+                self._account = budget.CpuAccount(cores, time.monotonic())
+            self._states = {target.key: self._state_of(target) for target in targets}
+            self._start_threads()
             self._changed.notify_all()
             windows, self._windows = tuple(self._windows), []
-            gaps = {key: each.gap if each.python else not_python(key[0]) for key, each in self._followed.items()}
+            gaps = {key: state.gap if state.python else not_python(key[0]) for key, state in self._states.items()}
         return StackReading(windows, gaps)
 
     def charge(self, cpu_s: float) -> None:
@@ -93,96 +93,98 @@ class StackSampler:
             for run in self._runs:
                 run.send_signal(signal.SIGKILL)
 
-    def _follow(self, target: Target) -> _Followed:
-        followed = self._followed.get(target.key) or _Followed(
-            target.key, budget.guess_sample_cost(target.thread_count)
-        )
-        followed.python = target.python
-        return followed
+    def _state_of(self, target: Target) -> _TargetState:
+        state = self._states.get(target.key) or _TargetState(target.key, budget.guess_sample_cost(target.thread_count))
+        state.python = target.python
+        return state
 
-    def _start_lanes(self) -> None:
-        while turn := self._take_turn(other_lanes=self._lanes):
-            self._lanes += 1
-            threading.Thread(target=self._run_lane, args=(turn,), name="sampler", daemon=True).start()
+    def _start_threads(self) -> None:
+        while assignment := self._assign(other_threads=self._thread_count):
+            self._thread_count += 1
+            threading.Thread(target=self._run_thread, args=(assignment,), name="sampler", daemon=True).start()
 
-    def _take_turn(self, other_lanes: int) -> _Turn | None:
-        ready = [each for each in self._followed.values() if each.ready]
-        followed = min((each for each in ready if not each.in_lane), key=lambda each: each.sampled_at, default=None)
-        if followed is None or self._stopping:
+    def _assign(self, other_threads: int) -> _Assignment | None:
+        ready = [state for state in self._states.values() if state.ready]
+        state = min((state for state in ready if not state.assigned), key=lambda state: state.sampled_at, default=None)
+        if state is None or self._stopping:
             return None
         now = time.monotonic()
         cores = self._account.allowance(now)
-        lanes = budget.count_lanes(cores, [each.sample_cost for each in ready])
-        if followed.sampled_at == -math.inf and self._account.has_credit(now) and other_lanes < budget.MAX_LANES:
-            plan = budget.plan_glance(followed.sample_cost)
-        elif other_lanes < lanes:
-            plan = budget.plan_window(cores / lanes, followed.sample_cost)
+        samplers = budget.count_samplers(cores, [state.sample_cost for state in ready])
+        if state.sampled_at == -math.inf and self._account.has_credit(now) and other_threads < budget.MAX_SAMPLERS:
+            plan = budget.plan_first_window(state.sample_cost)
+        elif other_threads < samplers:
+            plan = budget.plan_window(cores / samplers, state.sample_cost)
         else:
             return None
-        followed.in_lane, followed.sampled_at = True, now
+        state.assigned, state.sampled_at = True, now
         self._account.charge(plan.cpu_s, now)
-        return _Turn(followed, plan, self._account)
+        return _Assignment(state, plan, self._account)
 
-    def _run_lane(self, turn: _Turn | None) -> None:
-        ending: tuple[_Turn, PySpyRun] | None = None
-        while turn:
-            run = self._start(turn)
+    def _run_thread(self, assignment: _Assignment | None) -> None:
+        previous: tuple[_Assignment, PySpyRun] | None = None
+        while assignment:
+            run = self._start(assignment)
             sampling = run is not None and run.wait_until_sampling()
-            if ending:
-                self._collect(*ending)
-            ending = (turn, run) if run else None
+            if previous:
+                self._collect(*previous)
+            previous = (assignment, run) if run else None
             if sampling:
-                self._wait(turn, turn.plan.window_s)
-            if ending and (turn.plan.rest_s or not sampling):
-                self._collect(*ending)
-                ending = None
-                self._wait(turn, turn.plan.rest_s if sampling else 0)
+                self._wait(assignment, assignment.plan.window_s)
+            if previous and (assignment.plan.rest_s or not sampling):
+                self._collect(*previous)
+                previous = None
+                self._wait(assignment, assignment.plan.rest_s if sampling else 0)
             with self._changed:
-                turn.followed.in_lane = False
-                turn = self._take_turn(other_lanes=self._lanes - 1)
-                if turn is None:
-                    self._lanes -= 1
-        if ending:
-            self._collect(*ending)
+                assignment.state.assigned = False
+                assignment = self._assign(other_threads=self._thread_count - 1)
+                if assignment is None:
+                    self._thread_count -= 1
+        if previous:
+            self._collect(*previous)
 
-    def _start(self, turn: _Turn) -> PySpyRun | None:
+    def _start(self, assignment: _Assignment) -> PySpyRun | None:
         assert self._program
         with self._changed:
             if self._stopping:
                 return None
             try:
-                run = PySpyRun(self._program, turn.followed.key, turn.plan.rate_hz, turn.plan.window_s)
+                run = PySpyRun(self._program, assignment.state.key, assignment.plan.rate_hz, assignment.plan.window_s)
             except OSError as error:
-                self._fail(turn.followed, Gap("failed", f"py-spy does not start: {error.strerror}. Reinstall it."))
+                self._fail(assignment.state, Gap("failed", f"py-spy does not start: {error.strerror}. Reinstall it."))
                 return None
             self._runs.add(run)
             return run
 
-    def _wait(self, turn: _Turn, seconds: float) -> None:
+    def _wait(self, assignment: _Assignment, seconds: float) -> None:
         with self._changed:
             self._changed.wait_for(
-                lambda: self._stopping or turn.followed.key not in self._followed or turn.account is not self._account,
+                lambda: (
+                    self._stopping
+                    or assignment.state.key not in self._states
+                    or assignment.account is not self._account
+                ),
                 seconds,
             )
 
-    def _collect(self, turn: _Turn, run: PySpyRun) -> None:
+    def _collect(self, assignment: _Assignment, run: PySpyRun) -> None:
         try:
             result = run.finish()
         except Exception as error:
             result = Gap("failed", f"py-spy's output cannot be read ({error}). Report this, with py-spy's version.")
-        followed = turn.followed
+        state = assignment.state
         with self._changed:
             self._runs.discard(run)
-            turn.account.charge(run.cpu_s - turn.plan.cpu_s, time.monotonic())
+            assignment.account.charge(run.cpu_s - assignment.plan.cpu_s, time.monotonic())
             if isinstance(result, StackWindow):
                 self._windows.append(result)
-                followed.gap, followed.retry_s = None, _FIRST_RETRY_S
+                state.gap, state.retry_s = None, _FIRST_RETRY_S
                 cost = budget.measure_sample_cost(run.cpu_s, result.samples + result.errors)
-                followed.sample_cost = (followed.sample_cost + cost) / 2
+                state.sample_cost = (state.sample_cost + cost) / 2
             else:
-                self._fail(followed, result)
+                self._fail(state, result)
             self._changed.notify_all()
 
-    def _fail(self, followed: _Followed, gap: Gap | None) -> None:
-        followed.gap, followed.retry_at = gap or followed.gap, time.monotonic() + followed.retry_s
-        followed.retry_s = min(followed.retry_s * 2, _LAST_RETRY_S)
+    def _fail(self, state: _TargetState, gap: Gap | None) -> None:
+        state.gap, state.retry_at = gap or state.gap, time.monotonic() + state.retry_s
+        state.retry_s = min(state.retry_s * 2, _LAST_RETRY_S)

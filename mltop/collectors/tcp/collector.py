@@ -37,7 +37,7 @@ class TcpCollector:
                 continue  # it has just ended
         own = os.stat("/proc/self/ns/net").st_ino
         self._namespaces = {
-            each: self._namespaces.get(each) or _Namespace(self._sysfs, each == own) for each in members
+            inode: self._namespaces.get(inode) or _Namespace(self._sysfs, inode == own) for inode in members
         }
         for number, namespace in self._namespaces.items():
             readings |= namespace.read(members[number])
@@ -50,7 +50,7 @@ class _Namespace:
         self._descriptors: dict[ProcessKey, Descriptors | None] = {}
         self._previous: Collection[int] | None = None
         self._matched: Collection[int] = ()
-        self._matched_at = self._rested_at = -math.inf
+        self._matched_at = self._not_before = -math.inf
 
     def read(self, members: list[ProcessKey]) -> dict[ProcessKey, ConnectionReading]:
         try:
@@ -80,8 +80,8 @@ class _Namespace:
     def _match(self, members: list[ProcessKey], inodes: frozenset[int]) -> None:
         """Reading descriptors costs more than reading sockets, so it waits until there is a reason."""
         now, work_s = time.monotonic(), time.thread_time()
-        again = now >= self._rested_at and (now - self._matched_at > _RESCAN_S or not inodes.issubset(self._matched))
-        known = {} if again else self._descriptors
+        rescan = now >= self._not_before and (now - self._matched_at > _RESCAN_S or not inodes.issubset(self._matched))
+        known = {} if rescan else self._descriptors
         self._descriptors = {}
         for key in members:
             try:
@@ -90,6 +90,6 @@ class _Namespace:
                 self._descriptors[key] = None
             except OSError:
                 continue
-        if again:
+        if rescan:
             self._matched, self._matched_at = inodes, now
-            self._rested_at = now + (time.thread_time() - work_s) * _REST_PER_WORK
+            self._not_before = now + (time.thread_time() - work_s) * _REST_PER_WORK

@@ -14,7 +14,7 @@ from mltop.model.readings import TcpSocket
 _PROTOCOL, _BY_FAMILY, _INFO = 4, 20, 2
 # Established and closing connections. Listeners have no traffic, and those in TIME_WAIT no owner.
 _STATES = sum(1 << state for state in (1, 4, 5, 8, 9, 11))
-_QUESTION = struct.Struct("=BBBxI48x")  # family, protocol, extensions, states
+_REQUEST = struct.Struct("=BBBxI48x")  # family, protocol, extensions, states
 _REPLY = struct.Struct("=4xH2x16s16s28xI")  # own port in network order, own address, peer's address, inode
 _COUNTERS = struct.Struct("=68xI48xQQ")  # round trip in microseconds, bytes acknowledged, bytes received
 _RESENT = struct.Struct("=208xQ")  # from Linux 4.19 on
@@ -30,8 +30,8 @@ def read_sockets(namespace_of: int | None = None) -> dict[int, TcpSocket]:
     found = []
     with netlink.connect(_PROTOCOL) if namespace_of is None else _connect_inside(namespace_of) as kernel:
         for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
-            question = _QUESTION.pack(family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
-            for reply in netlink.ask(kernel, _BY_FAMILY, question):
+            request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _STATES)
+            for reply in netlink.ask(kernel, _BY_FAMILY, request):
                 port, own, peer, inode = _REPLY.unpack_from(reply)
                 info = dict(netlink.attributes(reply, _REPLY.size)).get(_INFO, b"")
                 if len(info) >= _COUNTERS.size:
@@ -46,10 +46,12 @@ def read_peer_uid(connection: socket.socket) -> int | None:
     family = connection.family
     try:
         (peer, peer_port, *_), (own, own_port, *_) = connection.getpeername(), connection.getsockname()
-        ends = _ENDS.pack(peer_port, own_port, *(socket.inet_pton(family, each) for each in (peer, own)), _ANY_COOKIE)
-        question = _QUESTION.pack(family, socket.IPPROTO_TCP, 0, _STATES)[: -_ENDS.size] + ends
+        ends = _ENDS.pack(
+            peer_port, own_port, *(socket.inet_pton(family, address) for address in (peer, own)), _ANY_COOKIE
+        )
+        request = _REQUEST.pack(family, socket.IPPROTO_TCP, 0, _STATES)[: -_ENDS.size] + ends
         with netlink.connect(_PROTOCOL) as kernel:
-            state, uid, inode = _OWNER.unpack_from(next(netlink.ask(kernel, _BY_FAMILY, question, dump=False), b""))
+            state, uid, inode = _OWNER.unpack_from(next(netlink.ask(kernel, _BY_FAMILY, request, dump=False), b""))
     except (OSError, struct.error):
         return None
     # A closed socket lingers with UID 0 and no inode. For one that is gone, the kernel gives a listener on its port.

@@ -14,7 +14,7 @@ from mltop.model.spans import TraceError
 LARGEST_EVENT_BYTES = 16 * 10**6
 _START = b'{"traceEvents":['
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _NAME = re.compile(r'("cat": "\w+",\s*"name": )"((?:(?!"cat": ).){,65536}?)"(?=,\s*"pid": )', re.DOTALL)
 _NO_NUMBER = re.compile(r'(?<=": )-?(inf|nan|Infinity|NaN)(?=\s*[,}])')
 # What a truncated file can end in: an open string, or part of an escape, a number or a keyword.
@@ -77,7 +77,7 @@ def read_parts(chunks: Iterator[bytes]) -> Iterator[Part]:
         # Trying a huge event again after each chunk would take quadratic time.
         due = len(rest) >= 2 * tried_bytes or len(rest) + len(chunk) > LARGEST_EVENT_BYTES
         # A cut within an event, or after the last, does not decode. Nor does damage, which `_last_part` reports.
-        if due and (cut := _BETWEEN.search(chunk)):
+        if due and (cut := _BETWEEN_EVENTS.search(chunk)):
             try:
                 yield Part(_decode(_BATCH, b"[%b%b}]" % (rest, chunk[: cut.start()])))
                 rest, chunk, tried_bytes = b"", chunk[cut.end() :], 0
@@ -139,7 +139,7 @@ def _decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
 def _repaired(text: bytes) -> bytes:
     """Kineto writes names and floats as they are, valid in JSON or not, and one release left out a value."""
     valid = text.decode(errors="replace").replace('"Process Group Description": ,', "")
-    return _NAME.sub(lambda found: found[1] + _quoted(found[2]), _NO_NUMBER.sub("null", valid)).encode()
+    return _NAME.sub(lambda match: match[1] + _quoted(match[2]), _NO_NUMBER.sub("null", valid)).encode()
 
 
 def _quoted(name: str) -> str:

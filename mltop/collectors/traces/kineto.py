@@ -17,7 +17,7 @@ _KINDS: dict[str | None, str] = {
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), "copy"),
     "Trace": "window",
 }
-_FOREIGN = (
+_NOT_KINETO = (
     "is not a trace from PyTorch's profiler. It should be what export_chrome_trace() writes,"
     " or an .xplane.pb of JAX or TensorFlow, gzipped or not."
 )
@@ -32,20 +32,20 @@ def read_kineto(chunks: Iterator[bytes]) -> Trace:
 
 
 def _spans(parts: Iterator[Part], trace: Trace) -> Iterator[Span]:
-    is_known, number = False, 0
+    is_kineto, number = False, 0
     try:
         for part in parts:
             _describe(trace, part)
-            is_known |= part.devices is not None
+            is_kineto |= part.devices is not None
             for event in part.events:
                 number += 1
                 if event.ph == "X" and (kind := _KINDS.get(event.cat)) and (span := _span(kind, event, number)):
-                    is_known = True
+                    is_kineto = True
                     yield span
     except Malformed as error:
-        raise TraceError(f"is damaged: {error}." if is_known else _FOREIGN) from None
-    if not is_known:
-        raise TraceError(_FOREIGN)
+        raise TraceError(f"is damaged: {error}." if is_kineto else _NOT_KINETO) from None
+    if not is_kineto:
+        raise TraceError(_NOT_KINETO)
 
 
 def _describe(trace: Trace, part: Part) -> None:

@@ -18,7 +18,7 @@ from mltop.model.spans import Trace, TraceError
 LARGEST_BYTES = 4 * 10**9
 _CHUNK = 2**18
 # Real traces shrink to between a 5th and a 50th.
-_MOST_PACKED, _ANY_PACKING_BYTES = 200, 32 * 10**6
+_MAX_COMPRESSION_RATIO, _ANY_RATIO_BYTES = 200, 32 * 10**6
 # The first plane's tag and length, and then the tag of its id or name. JSON never holds those two bytes.
 _XPLANE = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f][\x08\x12]")
 
@@ -31,13 +31,13 @@ def read_trace(file: BinaryIO) -> Trace:
     if _XPLANE.match(start):
         with contextlib.suppress(OSError, ValueError):  # a pipe cannot be mapped
             return read_xplane(_mapped(file.fileno()))
-    chunks = _read_chunks(_Resumed(start, file), gzipped=start.startswith(b"\x1f\x8b"))
+    chunks = _read_chunks(_Rewound(start, file), gzipped=start.startswith(b"\x1f\x8b"))
     start = next(chunks, b"")
     chunks = chain([start], chunks)
     return read_xplane(_spooled(chunks)) if _XPLANE.match(start) else read_kineto(chunks)
 
 
-class _Resumed:
+class _Rewound:
     """A file from its beginning, of which `start` has been read. A pipe can neither seek nor tell."""
 
     def __init__(self, start: bytes, file: BinaryIO) -> None:
@@ -51,14 +51,16 @@ class _Resumed:
         return part
 
 
-def _read_chunks(file: _Resumed, *, gzipped: bool) -> Iterator[bytes]:
+def _read_chunks(file: _Rewound, *, gzipped: bool) -> Iterator[bytes]:
     content = gzip.GzipFile(fileobj=file, mode="rb") if gzipped else file  # type: ignore[call-overload]
     size = 0
     try:
         while chunk := content.read(_CHUNK):
             size += len(chunk)
-            if size > max(_ANY_PACKING_BYTES, _MOST_PACKED * file.read_bytes):
-                raise TraceError(f"unpacks to over {_MOST_PACKED} times its size, which no profiler's trace does.")
+            if size > max(_ANY_RATIO_BYTES, _MAX_COMPRESSION_RATIO * file.read_bytes):
+                raise TraceError(
+                    f"unpacks to over {_MAX_COMPRESSION_RATIO} times its size, which no profiler's trace does."
+                )
             _check_size(size)
             yield chunk
     except EOFError:

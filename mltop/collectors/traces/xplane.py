@@ -43,8 +43,8 @@ def read_xplane(space: memoryview) -> Trace:
 def _spans(planes: list[_Plane]) -> Iterator[Span]:
     try:
         for plane in planes:
-            facts = _plane_stats(plane)
-            if 0 < (length := facts.get("profile_stop_time", 0) - facts.get("profile_start_time", 0)) < LATEST_NS:
+            stats = _plane_stats(plane)
+            if 0 < (length := stats.get("profile_stop_time", 0) - stats.get("profile_start_time", 0)) < LATEST_NS:
                 yield Window(0, length)  # where it has these, events count from the start
             if gpu := _GPU.match(plane.name):
                 yield from _device_spans(plane, int(gpu[1]))
@@ -57,14 +57,14 @@ def _spans(planes: list[_Plane]) -> Iterator[Span]:
 def _host_spans(plane: _Plane) -> Iterator[HostSpan]:
     """Most events are the runtime's own bookkeeping."""
     for thread, line in enumerate(plane.lines):
-        for (name, shown), start, length, stats in _events(plane, line):
+        for (name, display_name), start, length, stats in _events(plane, line):
             if "correlation_id" in stats:
                 # A launch has the name of its kernel, and the stats of the op around it.
-                kind, name = "runtime", found[0] if (found := _DRIVER_CALL.match(name)) else "KernelLaunch"
+                kind, name = "runtime", match[0] if (match := _DRIVER_CALL.match(name)) else "KernelLaunch"
             elif "hlo_op" in stats:
                 kind = "op"
-            elif found := _TF_OP.fullmatch(name):
-                kind, name = "op", shown or found[1]
+            elif match := _TF_OP.fullmatch(name):
+                kind, name = "op", display_name or match[1]
             elif name.startswith(_EAGER) and not name.startswith(f"{_EAGER}__inference"):
                 kind, name = "op", name.removeprefix(_EAGER)
             elif name.startswith(_REGIONS) or "step_num" in stats:
@@ -113,8 +113,8 @@ def _plane(message: memoryview) -> _Plane:
             lines.append(value)
         elif number == 4:
             entry = dict(_fields(value))
-            about = dict(_fields(entry[2]))
-            events[entry.get(1, 0)] = _text(about.get(2, b"")), _text(about.get(4, b""))
+            metadata = dict(_fields(entry[2]))
+            events[entry.get(1, 0)] = _text(metadata.get(2, b"")), _text(metadata.get(4, b""))
         elif number == 5:
             entry = dict(_fields(value))
             stat_names[entry.get(1, 0)] = _text(dict(_fields(entry[2])).get(2, b""))
@@ -143,25 +143,25 @@ def _text(value: memoryview | bytes) -> str:
 
 def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
     """Each field's number, with a signed integer or its bytes."""
-    place, end = 0, len(message)
-    while place < end:
-        tag, place = (tag, place + 1) if (tag := message[place]) < 0x80 else _varint(message, place)
+    offset, end = 0, len(message)
+    while offset < end:
+        tag, offset = (tag, offset + 1) if (tag := message[offset]) < 0x80 else _varint(message, offset)
         if (wire := tag & 7) == 0:
-            value, place = _varint(message, place)
+            value, offset = _varint(message, offset)
             yield tag >> 3, value - 2**64 if value >= 2**63 else value
         else:
-            size, place = _varint(message, place) if wire == 2 else ({1: 8, 5: 4}[wire], place)
-            if (place := place + size) > end:
+            size, offset = _varint(message, offset) if wire == 2 else ({1: 8, 5: 4}[wire], offset)
+            if (offset := offset + size) > end:
                 raise ValueError
-            yield tag >> 3, message[place - size : place]
+            yield tag >> 3, message[offset - size : offset]
 
 
-def _varint(message: memoryview, place: int) -> tuple[int, int]:
-    if (byte := message[place]) < 0x80:
-        return byte, place + 1
+def _varint(message: memoryview, offset: int) -> tuple[int, int]:
+    if (byte := message[offset]) < 0x80:
+        return byte, offset + 1
     value = 0
-    for count, byte in enumerate(message[place : place + 10]):
+    for count, byte in enumerate(message[offset : offset + 10]):
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
-            return value % 2**64, place + count + 1
+            return value % 2**64, offset + count + 1
     raise ValueError

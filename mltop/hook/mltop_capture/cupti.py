@@ -14,12 +14,12 @@ _SAFE_FROM = (12, 6)  # as in PyTorch: before that, detaching crashes jobs with 
 _DRAIN_S, _DETACH_S = 5, 2
 
 
-def is_ours_to_detach(torch: Any) -> bool:
+def should_detach(torch: Any) -> bool:
     """ROCm has no CUPTI, and in a job that has turned the switch on, Kineto detaches it unasked."""
     return bool(torch.version.cuda) and os.environ.get(_SWITCH) != "1"
 
 
-def obstacle(torch: Any) -> str | None:
+def why_not_detach(torch: Any) -> str | None:
     """Why CUPTI must stay attached, or None once the GPUs have finished what was launched."""
     if _SWITCH in os.environ:
         return f"it has set {_SWITCH}"
@@ -38,8 +38,8 @@ def detaching(torch: Any) -> Iterator[None]:
     try:
         yield
         # Kineto has started a thread, which ends after a later call to CUDA. A profiler that starts sooner can crash.
-        started, until = _threads() - before, time.monotonic() + _DETACH_S
-        while started & _threads() and time.monotonic() < until:
+        started, deadline = _threads() - before, time.monotonic() + _DETACH_S
+        while started & _threads() and time.monotonic() < deadline:
             torch.cuda.current_stream().query()
             time.sleep(0.001)
     finally:

@@ -7,8 +7,8 @@ from collections import deque
 
 # PyTorch holds 0.55 kB for each op while it records, and needs 15 µs for each to stop.
 BYTES_PER_S = 40_000_000
-_LEAST_S = 2
-_LOOKS = 3  # a tensor comes and goes, and the events stay
+_MIN_DURATION_S = 2
+_SAMPLES = 3  # a tensor comes and goes, and the events stay
 
 _libc = ctypes.CDLL(None)
 
@@ -17,20 +17,20 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = (("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("after", ctypes.c_int * 2))
 
 
-class Growth:
+class HeapGrowth:
     """RSS would not do: under the profiler, a CPU job's freed tensors leave holes of hundreds of MB a second."""
 
     def __init__(self, duration_s: float) -> None:
-        self._most_bytes = BYTES_PER_S * max(duration_s, _LEAST_S)
+        self._max_bytes = BYTES_PER_S * max(duration_s, _MIN_DURATION_S)
         self._start_bytes = _in_use()
-        self._recent = deque([0], _LOOKS)
+        self._recent = deque([0], _SAMPLES)
 
     def is_excessive(self) -> bool:
         self._recent.append(ctypes.c_int(_in_use() - self._start_bytes).value)  # the count wraps
-        return min(self._recent) > self._most_bytes
+        return min(self._recent) > self._max_bytes
 
 
-def give_back() -> None:
+def trim() -> None:
     """glibc would keep the events' blocks, and the holes between them."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

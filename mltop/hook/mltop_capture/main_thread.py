@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-_LOOK_S = 0.01
+_POLL_S = 0.01
 _BETWEEN_TRIES_S = 0.001
 
-waiting: Errand | None = None  # the signal handler calls it
+waiting: MainThreadCall | None = None  # the signal handler calls it
 
 
-class Errand:
+class MainThreadCall:
     """`work` returns False where the main thread is at a bad place for it, and is then tried again."""
 
     def __init__(self, work: Callable[[FrameType], bool]) -> None:
@@ -26,7 +26,7 @@ class Errand:
         self._tried: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an event, safe in a signal handler
         self._error: BaseException | None = None
 
-    def run(self, handler: object, give_up: Callable[[], bool]) -> bool:
+    def run(self, handler: object, is_cancelled: Callable[[], bool]) -> bool:
         """From another thread. Whether it was done; raises what `work` did."""
         global waiting
         waiting = self
@@ -37,11 +37,11 @@ class Errand:
                     self._due = False
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
                     time.sleep(_BETWEEN_TRIES_S)
-                if give_up() and self._claim.acquire(blocking=False):
+                if is_cancelled() and self._claim.acquire(blocking=False):
                     break
                 # The next try follows at once: a rank that waits for a slower one is soon back in its collective.
                 with contextlib.suppress(queue.Empty):
-                    self._tried.get(timeout=_LOOK_S)
+                    self._tried.get(timeout=_POLL_S)
         finally:
             waiting = None
         if self._error:
@@ -54,7 +54,7 @@ class Errand:
         try:
             self._done = frame is not None and self._work(frame)
         except BaseException as error:
-            if not isinstance(error, Exception) or _is_the_jobs(error):
+            if not isinstance(error, Exception) or _came_from_jobs_handler(error):
                 self._error, self._done = InterruptedError("one of the job's signal handlers raised an error"), True
                 raise
             self._error, self._done = error.with_traceback(None), True
@@ -70,10 +70,12 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_the_jobs(error: Exception) -> bool:
+def _came_from_jobs_handler(error: Exception) -> bool:
     """One of the job's own signal handlers can run inside ours. It is known by the frame that it is given."""
-    link = error.__traceback__
-    while link and (link := link.tb_next):
-        if (caller := link.tb_frame.f_back) and any(value is caller for value in link.tb_frame.f_locals.values()):
+    traceback = error.__traceback__
+    while traceback and (traceback := traceback.tb_next):
+        if (caller := traceback.tb_frame.f_back) and any(
+            value is caller for value in traceback.tb_frame.f_locals.values()
+        ):
             return True
     return False

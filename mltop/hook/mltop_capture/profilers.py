@@ -21,7 +21,7 @@ class Profiler:
     in_main_thread = False
     note = ""  # what the user should know once it has stopped
 
-    def entries(self) -> list[tuple[Any, str]]:
+    def entry_points(self) -> list[tuple[Any, str]]:
         """The functions with which the job would start a profiler of its own, by their owners and names."""
         raise NotImplementedError
 
@@ -50,10 +50,10 @@ class Profiler:
         """Frees what it recorded."""
         vars(self).clear()
 
-    def silence(self) -> None:
+    def disable_in_child(self) -> None:
         """In a child that was forked while it ran."""
 
-    def undo_silence(self) -> None:
+    def reset_in_child(self) -> None:
         """That child is about to start a profiler of its own."""
 
 
@@ -65,15 +65,15 @@ class Jax(Profiler):
         return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
     def __init__(self) -> None:
-        self._own = sys.modules["jax._src.profiler"]
-        self._xla = getattr(self._own, "_profiler", None) or self._own.xla_client.profiler
+        self._module = sys.modules["jax._src.profiler"]
+        self._xla = getattr(self._module, "_profiler", None) or self._module.xla_client.profiler
         self._open = self._xla.ProfilerSession
 
-    def entries(self) -> list[tuple[Any, str]]:
+    def entry_points(self) -> list[tuple[Any, str]]:
         return [(self._xla, "ProfilerSession")]
 
     def prepare(self, folder: str) -> None:
-        if self._own._profile_state.profile_session is not None:
+        if self._module._profile_state.profile_session is not None:
             raise Refusal(BUSY)
 
     def start(self) -> None:
@@ -104,14 +104,14 @@ class TensorFlow(Profiler):
         return bool(context and (context._initialized or not context.executing_eagerly()))
 
     def __init__(self) -> None:
-        self._own = sys.modules["tensorflow.python.profiler.profiler_v2"]
-        self._open = self._own._pywrap_profiler.ProfilerSession
+        self._module = sys.modules["tensorflow.python.profiler.profiler_v2"]
+        self._open = self._module._pywrap_profiler.ProfilerSession
 
-    def entries(self) -> list[tuple[Any, str]]:
-        return [(self._own._pywrap_profiler, "ProfilerSession")]
+    def entry_points(self) -> list[tuple[Any, str]]:
+        return [(self._module._pywrap_profiler, "ProfilerSession")]
 
     def prepare(self, folder: str) -> None:
-        if self._own._profiler is not None:
+        if self._module._profiler is not None:
             raise Refusal(BUSY)
         self._folder = folder
 

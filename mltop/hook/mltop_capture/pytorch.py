@@ -15,7 +15,7 @@ from .profilers import BUSY, Profiler, Refusal
 
 _PROFILING = ("torch/autograd/profiler.py", "torch/profiler/profiler.py")
 # In the middle of these, a collective is in flight with its region open, or a module is half imported.
-_BRITTLE = ("torch/distributed/distributed_c10d.py", "importlib._bootstrap>", "importlib._bootstrap_external>")
+_UNSAFE_FILES = ("torch/distributed/distributed_c10d.py", "importlib._bootstrap>", "importlib._bootstrap_external>")
 # Below these, C++ holds a region open. It must not end in a later capture than the one that it began in.
 _IN_REGION = ("torch/autograd/function.py", "torch/_ops.py", "torch/_dynamo/eval_frame.py")
 _REGION_S = 5
@@ -48,13 +48,13 @@ class PyTorch(Profiler):
         self._on_gpu = self.uses_gpu()
         self._detaches = False
 
-    def entries(self) -> list[tuple[Any, str]]:
+    def entry_points(self) -> list[tuple[Any, str]]:
         return [(self._module, "_prepare_profiler"), (self._module, "_enable_profiler")]
 
     def allows(self, frame: FrameType, *, starting: bool, waited_s: float) -> bool:
         global _stopped_in_region
-        files = [each.f_code.co_filename for each in callers(frame)]
-        if files[0].endswith(_BRITTLE) or any(file.endswith(_PROFILING) for file in files):
+        files = [caller.f_code.co_filename for caller in callers(frame)]
+        if files[0].endswith(_UNSAFE_FILES) or any(file.endswith(_PROFILING) for file in files):
             return False
         # When backward returns, it puts back the profiler state that it found.
         if getattr(self._torch._C, "_current_graph_task_id", lambda: -1)() != -1:
@@ -69,7 +69,8 @@ class PyTorch(Profiler):
 
     def prepare(self, folder: str) -> None:
         warming = (
-            getattr(each, "entered", False) and each.kineto_results is None for each in _instances(self._module.profile)
+            getattr(profile, "entered", False) and profile.kineto_results is None
+            for profile in _instances(self._module.profile)
         )
         if self._torch.autograd._profiler_enabled() or any(warming):
             raise Refusal(BUSY)
@@ -77,7 +78,7 @@ class PyTorch(Profiler):
         if self._on_gpu and self._torch.autograd.ProfilerActivity.CUDA in self._torch.autograd._supported_activities():
             if int((self._torch.version.cuda or "12").split(".")[0]) < 12 and _instances(self._torch.cuda.CUDAGraph):
                 raise Refusal("It uses CUDA graphs, and with those the profiler of CUDA 11 can crash a job.")
-            self._detaches = cupti.is_ours_to_detach(self._torch)
+            self._detaches = cupti.should_detach(self._torch)
             device = {"use_device": "cuda"} if self._torch.__version__ >= (2, 4) else {"use_cuda": True}
         self._profile = self._module.profile(use_kineto=True, record_shapes=True, **device)
         self._profile._prepare_trace()
@@ -86,8 +87,8 @@ class PyTorch(Profiler):
         self._profile._start_trace()
         distributed = self._torch.distributed
         if distributed.is_available() and distributed.is_initialized():
-            about = f'{{"rank": {distributed.get_rank()}, "world_size": {distributed.get_world_size()}}}'
-            self._torch.autograd._add_metadata_json("distributedInfo", about)
+            metadata = f'{{"rank": {distributed.get_rank()}, "world_size": {distributed.get_world_size()}}}'
+            self._torch.autograd._add_metadata_json("distributedInfo", metadata)
 
     def mark(self, name: str) -> None:
         autograd = self._torch.autograd  # unlike `record_function`, these pass by the job's dispatch modes
@@ -97,7 +98,7 @@ class PyTorch(Profiler):
         with contextlib.ExitStack() as afterwards:
             try:
                 self._end_regions()
-                if self._detaches and (cause := cupti.obstacle(self._torch)):
+                if self._detaches and (cause := cupti.why_not_detach(self._torch)):
                     self.note = f"Its kernel launches stay slower from now on: CUPTI is left attached, as {cause}."
                 elif self._detaches:
                     afterwards.enter_context(cupti.detaching(self._torch))
@@ -110,11 +111,11 @@ class PyTorch(Profiler):
         self._result.save(path := os.path.join(folder, "trace.json"))
         return path
 
-    def silence(self) -> None:
+    def disable_in_child(self) -> None:
         self._detaches = False  # a forked child cannot use CUDA
         self._torch.autograd._enable_record_function(False)
 
-    def undo_silence(self) -> None:
+    def reset_in_child(self) -> None:
         self._torch.autograd._enable_record_function(True)
         if self._torch.autograd._profiler_enabled():  # only in the thread that forked
             self.stop()
@@ -131,4 +132,4 @@ class PyTorch(Profiler):
 
 def _instances(kind: type) -> list[Any]:
     # Unlike `isinstance`, this runs no code of the objects, some of which are proxies that import or warn.
-    return [each for each in gc.get_referrers(kind, *kind.__subclasses__()) if issubclass(type(each), kind)]
+    return [referrer for referrer in gc.get_referrers(kind, *kind.__subclasses__()) if issubclass(type(referrer), kind)]

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from types import FrameType
 
 from . import heap, main_thread
-from .entries import Entries
-from .folders import choose_folder, is_full
+from .entry_points import EntryPoints
 from .profilers import BUSY, Jax, Profiler, Refusal, TensorFlow
 from .protocol import ARMED_S, EDGE, FOLDERS, LONGEST_MESSAGE, peer_of, socket_name
 from .pytorch import PyTorch
+from .trace_folder import choose_folder, is_full
 
-_LONGEST_S = 60
-_LOOK_S = 0.05
+_MAX_DURATION_S = 60
+_POLL_S = 0.05
 _HOLD_S = 60  # the longest that the job waits for a capture to get out of its way
 _OWN_PROFILER = "It ended early, because the job started a profiler of its own."
 
@@ -32,7 +32,7 @@ def answer(handler: object) -> None:
     name = socket_name(os.stat("/proc/self/ns/pid").st_ino, os.getpid())
     for folder in FOLDERS:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(_LOOK_S)
+            connection.settimeout(_POLL_S)
             if connection.connect_ex(f"{folder}/{name}") == 0 and peer_of(connection)[1] == os.geteuid():
                 _Session(connection, handler).run()
                 return
@@ -43,83 +43,83 @@ class _Session:
         self._connection, self._handler = connection, handler
         self._profiler: Profiler | None = None
         self._cleanup = contextlib.ExitStack()
-        self._entries = Entries()
+        self._entry_points = EntryPoints()
         self._prepared = self._started = self._hung_up = False
-        self._cut_short = ""  # why, if the job needs it to end now
+        self._stop_reason = ""  # why, if the job needs it to end now
         self._note = ""
         self._paused_s = 0.0
 
     def run(self) -> None:
         with self._cleanup:
             try:
-                request = self._hear(time.monotonic() + ARMED_S).split()
+                request = self._receive(time.monotonic() + ARMED_S).split()
                 if request[:1] == ["capture"]:
                     if _current.setdefault("", self) is not self:
                         raise Refusal(BUSY)
                     self._cleanup.callback(_current.clear)
-                    self._capture(min(_LONGEST_S, float(request[1])))
+                    self._capture(min(_MAX_DURATION_S, float(request[1])))
             except Refusal as refusal:
-                last_words = f"unavailable {refusal}"
+                error_message = f"unavailable {refusal}"
             except Exception as error:
-                last_words = f"failed Its profiler failed, and the job goes on: {type(error).__name__}: {error}"
+                error_message = f"failed Its profiler failed, and the job goes on: {type(error).__name__}: {error}"
             else:
                 return
-        self._say(last_words)
+        self._send(error_message)
 
-    def make_way(self, reason: str) -> None:
+    def stop_and_wait(self, reason: str) -> None:
         """From a thread of the job's. Where that is the main thread, it stops the profiler while it sleeps."""
-        self._cut_short, until = reason, time.monotonic() + _HOLD_S
-        while _current.get("") is self and time.monotonic() < until:
-            time.sleep(_LOOK_S / 10)
+        self._stop_reason, deadline = reason, time.monotonic() + _HOLD_S
+        while _current.get("") is self and time.monotonic() < deadline:
+            time.sleep(_POLL_S / 10)
 
-    def disown(self) -> None:
+    def detach_in_child(self) -> None:
         """In a forked child, which has the session's state but not its thread."""
         self._cleanup.pop_all()
-        self._entries.restore()
+        self._entry_points.restore()
         self._connection.close()
         if (profiler := self._profiler) and self._started:
-            profiler.silence()
+            profiler.disable_in_child()
 
-            def give_way() -> None:
-                self._entries.restore()
-                profiler.undo_silence()
+            def stop_capture() -> None:
+                self._entry_points.restore()
+                profiler.reset_in_child()
 
-            self._entries.guard(profiler, give_way)
+            self._entry_points.guard(profiler, stop_capture)
 
     def _capture(self, duration_s: float) -> None:
-        profiler = self._profiler = _choose()
+        profiler = self._profiler = _choose_profiler()
         folder = choose_folder(duration_s)
-        self._cleanup.callback(heap.give_back)
+        self._cleanup.callback(heap.trim)
         self._cleanup.callback(profiler.forget)
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._cleanup.callback(self._entries.restore)
+        self._cleanup.callback(self._entry_points.restore)
         self._cleanup.callback(self._abandon, profiler)
 
         def prepare() -> None:
             profiler.prepare(folder)
             self._prepared = True
-            self._entries.guard(profiler, lambda: self.make_way(_OWN_PROFILER))
+            self._entry_points.guard(profiler, lambda: self.stop_and_wait(_OWN_PROFILER))
 
-        if not self._do(prepare, starting=True):
+        if not self._call_profiler(prepare, starting=True):
             return
-        self._say(f"ready {profiler.name}")
-        if self._hear(time.monotonic() + ARMED_S) != "go":
+        self._send(f"ready {profiler.name}")
+        if self._receive(time.monotonic() + ARMED_S) != "go":
             return
         common_end = time.monotonic() + duration_s
-        if not self._do(self._start, starting=True):
+        if not self._call_profiler(self._start, starting=True):
             return
-        self._say("recording")
-        self._record(max(common_end, time.monotonic() + duration_s / 2), heap.Growth(duration_s))
+        self._send("recording")
+        self._record(max(common_end, time.monotonic() + duration_s / 2), heap.HeapGrowth(duration_s))
         if self._hung_up:
             return
         os.mkdir(folder, 0o700)  # no sooner, or a job that is killed would leave it behind
-        self._do(self._stop, starting=False)
+        self._call_profiler(self._stop, starting=False)
         if not self._hung_up:
-            self._hand_over(profiler, folder)
+            self._send_trace(profiler, folder)
 
-    def _record(self, until: float, growth: heap.Growth) -> None:
-        while not self._hear(min(until, time.monotonic() + 2 * _LOOK_S)):
-            if self._hung_up or self._cut_short or time.monotonic() >= until:
+    def _record(self, deadline: float, growth: heap.HeapGrowth) -> None:
+        while not self._receive(min(deadline, time.monotonic() + 2 * _POLL_S)):
+            if self._hung_up or self._stop_reason or time.monotonic() >= deadline:
                 return
             if growth.is_excessive():
                 self._note = "It ended early, because the job ran so many ops that more would hold it up for long."
@@ -135,7 +135,7 @@ class _Session:
     def _stop(self) -> None:
         assert self._profiler
         self._started = False
-        self._say("writing")
+        self._send("writing")
         try:
             self._profiler.mark(EDGE)
         finally:
@@ -151,17 +151,17 @@ class _Session:
 
         if self._started or (self._prepared and profiler.in_main_thread):
             with contextlib.suppress(Exception):
-                self._do(undo, starting=False)
+                self._call_profiler(undo, starting=False)
 
-    def _hand_over(self, profiler: Profiler, folder: str) -> None:
+    def _send_trace(self, profiler: Profiler, folder: str) -> None:
         start = time.monotonic()
         try:
             with open(profiler.write(folder), "rb") as trace:
                 self._paused_s += time.monotonic() - start
                 if not is_full(folder):
                     shutil.rmtree(folder)
-                    note = f"{self._cut_short or self._note} {profiler.note}".strip()
-                    self._say(f"done {self._paused_s:.3f} {note}", trace.fileno())
+                    note = f"{self._stop_reason or self._note} {profiler.note}".strip()
+                    self._send(f"done {self._paused_s:.3f} {note}", trace.fileno())
                     return
         except Exception as error:
             if not is_full(folder):
@@ -170,36 +170,36 @@ class _Session:
                 raise
         raise Refusal(f"{os.path.dirname(folder)} filled up with its trace, now removed. Try a shorter --duration.")
 
-    def _do(self, work: Callable[[], None], *, starting: bool) -> bool:
+    def _call_profiler(self, work: Callable[[], None], *, starting: bool) -> bool:
         """Whether it was done. Starting is given up when nobody wants it any more, and stopping never."""
         profiler, asked = self._profiler, time.monotonic()
         assert profiler
 
         def attempt(frame: FrameType | None) -> bool:
-            urgent = self._cut_short and not starting
+            urgent = self._stop_reason and not starting
             waited_s = time.monotonic() - asked
             if frame and not urgent and not profiler.allows(frame, starting=starting, waited_s=waited_s):
                 return False
             start = time.monotonic()
             try:
-                self._entries.let_through(work)
+                self._entry_points.call_unguarded(work)
             finally:
                 self._paused_s += time.monotonic() - start
             return True
 
-        def unwanted() -> bool:
+        def is_cancelled() -> bool:
             if starting:
-                self._hear(time.monotonic() + _LOOK_S / 100)
-            return starting and bool(self._hung_up or self._cut_short)
+                self._receive(time.monotonic() + _POLL_S / 100)
+            return starting and bool(self._hung_up or self._stop_reason)
 
         if profiler.in_main_thread:
-            return main_thread.Errand(attempt).run(self._handler, unwanted)
+            return main_thread.MainThreadCall(attempt).run(self._handler, is_cancelled)
         return attempt(None)
 
-    def _hear(self, until: float) -> str:
+    def _receive(self, deadline: float) -> str:
         """Nothing, when the time is up or the capture is over."""
-        while not (self._hung_up or self._cut_short) and (left := until - time.monotonic()) > 0:
-            self._connection.settimeout(min(left, _LOOK_S))
+        while not (self._hung_up or self._stop_reason) and (left := deadline - time.monotonic()) > 0:
+            self._connection.settimeout(min(left, _POLL_S))
             try:
                 message = self._connection.recv(LONGEST_MESSAGE)
             except socket.timeout:  # noqa: UP041  # no TimeoutError before Python 3.10
@@ -210,7 +210,7 @@ class _Session:
             return message.decode(errors="replace")
         return ""
 
-    def _say(self, words: str, descriptor: int | None = None) -> None:
+    def _send(self, words: str, descriptor: int | None = None) -> None:
         rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
         try:
             self._connection.sendmsg([words.encode(errors="replace")[:LONGEST_MESSAGE]], rights, socket.MSG_NOSIGNAL)
@@ -218,7 +218,7 @@ class _Session:
             self._hung_up = True
 
 
-def _choose() -> Profiler:
+def _choose_profiler() -> Profiler:
     """A job often loads a second framework for its data or its logs."""
     if PyTorch.uses_gpu():
         return PyTorch()
@@ -233,14 +233,14 @@ def _choose() -> Profiler:
 
 def _at_exit() -> None:
     if session := _current.get(""):
-        session.make_way("It ended early, because the job did.")
+        session.stop_and_wait("It ended early, because the job did.")
 
 
 def _after_fork() -> None:
     if session := _current.pop("", None):
         main_thread.waiting = None
         with contextlib.suppress(Exception):
-            session.disown()
+            session.detach_in_child()
 
 
 atexit.register(_at_exit)

@@ -56,7 +56,7 @@ async def test_a_library_that_is_loaded_later_is_found(node, tmp_path):
 async def test_the_maps_are_read_again_only_when_code_was_loaded(node, monkeypatch):
     reads, read = [], nccl_process.read_mappings
     monkeypatch.setattr(nccl_process, "read_mappings", lambda pid: reads.append(pid) or read(pid))
-    monkeypatch.setattr(nccl_process, "_LONGEST_PAUSE_S", 0)
+    monkeypatch.setattr(nccl_process, "_MAX_INTERVAL_S", 0)
     rank = node.start()
     watch = node.watch(rank)
     for _ in range(3):

@@ -50,7 +50,7 @@ async def test_the_log_tells_the_transport(logged, messages, transport, ports, g
 
 def after(*messages):
     log = DebugLog(7, [HOST], 0)
-    log.take(info(7, *messages).encode())
+    log.parse(info(7, *messages).encode())
     return log
 
 

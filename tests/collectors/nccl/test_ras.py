@@ -17,12 +17,12 @@ QUERY = ["CLIENT PROTOCOL 2", "SET FORMAT json", "STATUS"]
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(ras_rate_limit, "FOLDER", str(tmp_path))
-    monkeypatch.setattr(ras, "CALM_S", 0)
+    monkeypatch.setattr(ras, "SETTLE_S", 0)
 
 
 @pytest.fixture
 def often(monkeypatch):
-    monkeypatch.setattr(ras, "APART_S", 0.05)
+    monkeypatch.setattr(ras, "QUERY_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

@@ -9,29 +9,29 @@ from typing import Any
 from .profilers import Profiler
 
 
-class Entries:
+class EntryPoints:
     """The functions with which the job would start its own."""
 
     def __init__(self) -> None:
         self._originals: list[tuple[Any, str, Any]] = []
         self._inside = threading.local()
 
-    def guard(self, profiler: Profiler, give_way: Callable[[], None]) -> None:
-        """Until `restore`, each calls `give_way` first."""
+    def guard(self, profiler: Profiler, stop_capture: Callable[[], None]) -> None:
+        """Until `restore`, each calls `stop_capture` first."""
 
         def guarded(entry: Callable[..., Any]) -> Callable[..., Any]:
             def enter(*arguments: Any, **options: Any) -> Any:
                 if not getattr(self._inside, "now", False):
-                    give_way()
+                    stop_capture()
                 return entry(*arguments, **options)
 
             return enter
 
-        for owner, name in profiler.entries():
+        for owner, name in profiler.entry_points():
             self._originals.append((owner, name, getattr(owner, name)))
             setattr(owner, name, guarded(getattr(owner, name)))
 
-    def let_through(self, work: Callable[[], None]) -> None:
+    def call_unguarded(self, work: Callable[[], None]) -> None:
         """For the capture's own calls."""
         self._inside.now = True
         try:

@@ -5,7 +5,7 @@ import shutil
 
 from .profilers import Refusal
 
-_ROOM_BYTES_PER_S, _FULL_BYTES = 20_000_000, 2**20
+_TRACE_BYTES_PER_S, _FULL_BYTES = 20_000_000, 2**20
 
 
 def choose_folder(duration_s: float) -> str:
@@ -13,7 +13,7 @@ def choose_folder(duration_s: float) -> str:
     parent = os.environ.get("TMPDIR") or "/tmp"
     folder = os.path.abspath(f"{parent}/mltop-capture-{os.urandom(8).hex()}")
     try:
-        if (free := shutil.disk_usage(parent).free) < (needed := _ROOM_BYTES_PER_S * max(duration_s, 1)):
+        if (free := shutil.disk_usage(parent).free) < (needed := _TRACE_BYTES_PER_S * max(duration_s, 1)):
             raise Refusal(
                 f"Its trace may take {needed / 1e6:.0f} MB, and {parent} has {free / 1e6:.0f} MB free. "
                 "Make room there, or try a shorter --duration."
