@@ -1,1 +1,1 @@
-"""One source each, read into readings. Blocking code."""
+"""Collectors, each of which reads one data source into readings. All of them block."""

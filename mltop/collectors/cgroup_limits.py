@@ -11,7 +11,7 @@ from mltop.collectors.sysfs import parse_int, read_fields, read_int, read_text
 from mltop.model.readings import QuotaPeriods
 
 _REFRESH_S = 5
-_UNLIMITED_BYTES = 2**62  # v1 says so with the largest count of pages that it can hold
+_UNLIMITED_BYTES = 2**62  # v1 reports no limit as the largest count of pages that it can hold
 
 
 class Limits(NamedTuple):
@@ -27,7 +27,7 @@ class _Group(NamedTuple):
 
 
 class _LimitedGroups(NamedTuple):
-    """Among a cgroup and its ancestors."""
+    """The cgroups that set a limit, among a process's own and its ancestors."""
 
     cpu: dict[_Group, float]
     memory: dict[_Group, float]
@@ -50,7 +50,7 @@ class CgroupLimits:
             self._refresh_at, self._limited_groups = now + _REFRESH_S, {}
 
     def read(self, pid: int, cgroups: str) -> Limits:
-        """`cgroups` is the text of /proc/PID/cgroup."""
+        """Return a process's limits. `cgroups` is the text of /proc/PID/cgroup."""
         if cgroups not in self._limits:
             self._limits[cgroups] = self._read_limits(pid, cgroups)
         return self._limits[cgroups]
@@ -75,7 +75,7 @@ class CgroupLimits:
         return None if held is None else max(limit - held, 0)
 
     def _group_and_ancestors(self, pid: int, cgroups: str, controller: str) -> list[_Group]:
-        """The process's group and the ancestors that can be seen from here."""
+        """Return the process's cgroup, followed by its ancestors that are visible here."""
         entries = [line.split(":", 2)[1:] for line in cgroups.split("\n") if line.count(":") >= 2]
         v1 = [entry for entry in entries if controller in entry[0].split(",")]
         for controllers, path in v1 or [entry for entry in entries if not entry[0]]:
@@ -87,7 +87,7 @@ class CgroupLimits:
 
 
 def _locate(pid: int, mount: str, path: str) -> list[str] | None:
-    """The steps from the mount to the group. None for one outside the mount, as of another container."""
+    """Return the path from the mount to the cgroup, or None if it lies outside, as another container's does."""
     steps = [step for step in path.split("/") if step]
     if ".." in steps:
         return None
@@ -121,7 +121,7 @@ def _read_memory_limit(group: _Group) -> int | None:
 
 
 def _read_held(group: _Group) -> int | None:
-    """What the kernel cannot take back. `file` and `cache` would not do: they include /dev/shm, which it cannot."""
+    """Return the bytes that the kernel cannot reclaim. They include /dev/shm, so `file` and `cache` are no guide."""
     usage, prefix = ("memory.current", "") if group.v2 else ("memory.usage_in_bytes", "total_")
     used = read_int(f"{group.folder}/{usage}")
     stat = read_fields(f"{group.folder}/memory.stat", " ")

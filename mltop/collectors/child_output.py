@@ -1,4 +1,4 @@
-"""What a program prints, within a size and a time."""
+"""Runs a program, with limits on its output and its time."""
 
 import os
 import selectors

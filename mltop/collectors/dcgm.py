@@ -45,7 +45,7 @@ _TURN_ON = "to its counters file (-f, by default /etc/dcgm-exporter/default-coun
 
 
 def normalize_url(text: str) -> str:
-    """`host`, `host:9400` or an http(s) URL, as the URL of the metrics. Errors never repeat it: it may hold a key."""
+    """Return the metrics URL for `host`, `host:9400` or a URL. Errors never quote it: it may hold a key."""
     text = text.strip()
     problem = ValueError(f"Expected HOST:PORT or an http(s) URL, such as http://localhost:{DEFAULT_PORT}/metrics.")
     try:
@@ -63,7 +63,7 @@ def normalize_url(text: str) -> str:
 
 
 class DcgmCollector:
-    """Connects straight to the address given: the exporter is this node's, so no proxy or redirect is followed."""
+    """Reads a dcgm-exporter. It is this node's own, so no proxy or redirect is followed."""
 
     def __init__(self, url: str) -> None:
         self._url = urlsplit(normalize_url(url))
@@ -169,7 +169,7 @@ class DcgmCollector:
 
 @contextlib.contextmanager
 def _deadline(connection: socket.socket, timeout_s: float) -> Iterator[None]:
-    """A socket's own timeout starts again with every byte, so a reply that trickles would never meet it."""
+    """Raise TimeoutError after `timeout_s`. A socket's own timeout restarts with every byte that trickles in."""
     expired = threading.Event()
 
     def hang_up() -> None:
@@ -189,7 +189,7 @@ def _deadline(connection: socket.socket, timeout_s: float) -> Iterator[None]:
 
 
 def _series(text: str) -> Iterator[tuple[str, str, int | None, float]]:
-    """Field, GPU UUID, MIG GPU instance id and value."""
+    """Yield each series as its field, GPU UUID, MIG GPU instance id and value."""
     for sample in parse_samples(line[0] for line in islice(_WANTED.finditer(text), _MAX_SERIES)):
         uuid, instance = sample.labels.get("UUID") or sample.labels.get("uuid"), sample.labels.get("GPU_I_ID")
         if uuid and (not instance or parse_int(instance) is not None):

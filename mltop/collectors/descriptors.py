@@ -1,4 +1,4 @@
-"""What a process has open."""
+"""The file descriptors that a process has open."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ class Descriptors(NamedTuple):
 
 
 def held_by(pid: int) -> Iterator[tuple[int, str]]:
-    """Each descriptor, and where it leads. Only the links are read, so no file is touched. Raises OSError."""
+    """Yield each descriptor's number and target. Only the links are read, so no file is touched. Raises OSError."""
     folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in os.listdir(folder):
@@ -28,7 +28,7 @@ def held_by(pid: int) -> Iterator[tuple[int, str]]:
 
 
 def read_descriptors(pid: int, sysfs: Path) -> Descriptors:
-    """Raises OSError."""
+    """Return the sockets and RDMA devices that a process has open. Raises OSError."""
     targets = {target for _, target in held_by(pid)}
     verbs = (os.path.basename(target) for target in targets if target.startswith(_VERBS))
     devices = {read_text(sysfs / "class/infiniband_verbs" / name / "ibdev") for name in verbs}

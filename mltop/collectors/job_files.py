@@ -1,4 +1,4 @@
-"""Files that a process names. It chooses them, so they are opened as it would see them, where its owner could."""
+"""Opens files that a job names. It chooses the paths, so they resolve in its own root and with its owner's rights."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ PathOrFd = str | int
 
 
 class JobFile(NamedTuple):
-    """A regular file. Until `read`, it is not really open."""
+    """A regular file, held by an O_PATH handle. Only `read` really opens it."""
 
     handle: int
     status: os.stat_result
@@ -33,7 +33,7 @@ class JobFile(NamedTuple):
 
 
 class JobFiles:
-    """Everything here raises OSError, and can block for as long as a file system does."""
+    """One process's view of the file system. Every method raises OSError, and can block on a hung mount."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -65,23 +65,23 @@ class JobFiles:
 
     @contextmanager
     def folder(self, path: str) -> Iterator[str]:
-        """A short path to it, which holds inside the block."""
+        """Yield a short path to a folder of the job's, which is valid inside the block."""
         with ExitStack() as handles:
             yield f"/proc/self/fd/{self._resolve(path, handles)}"
 
     def own_path(self, path: str) -> str:
-        """A path from /proc as the process would give it. The two differ under chroot."""
+        """Return a path from /proc as the process would give it. The two differ under chroot."""
         root = os.readlink(f"/proc/{self.pid}/root").rstrip("/")
         return (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
 
     def _require(self, status: os.stat_result, permission: int) -> None:
-        """`permission` is a permission bit for others. Where mltop runs as the owner, the kernel decides."""
+        """Raise unless the job's owner has `permission`, an S_I*OTH bit. If we are the owner, the kernel checks."""
         shift = 6 if status.st_uid == self.uid else 3 if status.st_gid in self._groups else 0
         if self.uid not in (0, os.geteuid()) and not status.st_mode & (permission << shift):
             raise PermissionError(errno.EACCES, "the job's owner may not read it")
 
     def _resolve(self, path: str, handles: ExitStack) -> int:
-        """Walks the path by hand: the kernel would follow an absolute link out of a container into our root."""
+        """Return a handle for a path, walked by hand: the kernel would follow an absolute link out of a container."""
         if not path.startswith("/"):
             path = os.path.join(self.own_path(os.readlink(f"/proc/{self.pid}/cwd")), path)
         resolved = [_open_path(handles, f"/proc/{self.pid}/root", os.O_DIRECTORY)]

@@ -22,7 +22,7 @@ _ERRORS = (
     *(f"statistics/{name}_errors" for name in ("rx", "tx", "rx_crc", "rx_missed", "tx_carrier")),
 )
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+[vs]f\d+")
-# The kernel makes up a speed for the others.
+# Kinds of interface with a real speed. The kernel makes one up for the others.
 _WITH_SPEED = (None, "vf", "bond", "vlan", "partition")
 
 
@@ -35,7 +35,7 @@ class NetdevCollector:
         self._scanned_at = -math.inf
 
     def read(self, health_age_s: float = SURVEY_INTERVAL_S) -> tuple[LinkReading, ...]:
-        """Error counters are read if they are older than `health_age_s`."""
+        """Return the interfaces' readings. Error counters are read again if they are older than `health_age_s`."""
         names = list_names(self._root)
         if not names:
             raise SourceError("unavailable", f"No interfaces in {self._root}. Point --sysfs at the host's /sys.")
@@ -119,7 +119,7 @@ def _physical_function(device: Path) -> tuple[str, ...]:
 
 
 def _mark_counted(links: dict[str, Link]) -> dict[str, Link]:
-    """Each byte passes the lowest layer once. That is the hardware, or in a container whatever is lowest there."""
+    """Mark the links that count toward the host's total: the hardware, or a container's lowest layer."""
     by_name = {link.name: link for link in links.values()}
     # Once the card works as a switch, its uplink counts the whole physical port.
     uplinks = {parent for link in links.values() if link.virtual == "representor" for parent in link.parents}
@@ -144,7 +144,7 @@ def _mark_counted(links: dict[str, Link]) -> dict[str, Link]:
 
 
 def _swap_parents(links: dict[str, Link], upper: Link, lowers: list[str]) -> None:
-    """Puts under an interface those that the kernel lists as its foundation."""
+    """Make `upper` the parent of `lowers`, which the kernel lists the other way round."""
     parents = tuple(name for name in upper.parents if name not in lowers)
     links[upper.name] = replace(upper, parents=parents, within_parents=bool(parents))
     for name in lowers:

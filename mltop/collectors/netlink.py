@@ -1,4 +1,4 @@
-"""Questions to the kernel over netlink. A library for it would take longer to import than mltop takes to start."""
+"""A minimal netlink client. A library for it would take longer to import than mltop takes to start."""
 
 import errno
 import os
@@ -17,14 +17,14 @@ _DATAGRAM_BYTES = 65536  # the kernel fills at most 32 KiB
 
 
 def connect(protocol: int) -> socket.socket:
-    """The socket belongs to the network namespace of the calling thread."""
+    """Return a netlink socket, which belongs to the network namespace of the calling thread."""
     kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
     kernel.settimeout(_TIMEOUT_S)
     return kernel
 
 
 def ask(kernel: socket.socket, kind: int, request: bytes, *, dump: bool = True) -> Iterator[bytes]:
-    """The body of each reply. Raises OSError."""
+    """Send a request, and yield the body of each reply. Raises OSError."""
     flags = _REQUEST | _DUMP if dump else _REQUEST
     kernel.send(_HEADER.pack(_HEADER.size + len(request), kind, flags, 1, 0) + request)
     while True:

@@ -1,4 +1,4 @@
-"""NVIDIA's own account of its GPUs, `nvidia-smi -q -x`, to check ours against."""
+"""Reads `nvidia-smi -q -x`, which `mltop doctor` compares with mltop's own readings."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ TIMEOUT_S = 15
 _MIB = 2**20
 _MAX_MIB = 32
 
-# Each field of `Gpu` with its places in the document, which differ between driver versions.
+# Each field of `Gpu` with its paths in the XML, which differ between driver versions.
 _FIGURES = {
     "memory_total_bytes": ("fb_memory_usage/total",),
     "memory_used_bytes": ("fb_memory_usage/used",),
@@ -41,7 +41,7 @@ Figures = dict[str, float | None]
 
 
 def read_nvidia_smi() -> dict[str, Figures]:
-    """By UUID, or by position where there is none."""
+    """Return each GPU's values by UUID, or by position if it has no UUID."""
     program = shutil.which("nvidia-smi")
     if program is None:
         raise SourceError("unavailable", "nvidia-smi is not on PATH, so there is nothing to compare with.")

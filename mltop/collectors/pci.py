@@ -27,7 +27,7 @@ class PciTree:
         self._devices = sysfs / "bus/pci/devices"
 
     def paths_to_gpus(self, device: Path) -> dict[str, GpuPath]:
-        """By each GPU's address. `device` is the link of that name in a port's or an interface's folder."""
+        """Return the path to each GPU by PCI address. `device` is that link in a port's or an interface's folder."""
         start = _locate(device)
         return {gpu.steps[-1]: _path(start, gpu) for gpu in self._gpus} if start else {}
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def parse_samples(lines: Iterable[str]) -> Iterator["Sample"]:
-    """A broken line costs only itself."""
+    """Yield the sample of each line, skipping invalid lines."""
     from prometheus_client.parser import text_string_to_metric_families
 
     for line in lines:

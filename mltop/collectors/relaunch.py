@@ -1,4 +1,4 @@
-"""The line that would start a process's job through `mltop run`."""
+"""Builds the command line that would restart a process's job through `mltop run`."""
 
 import contextlib
 import os
@@ -22,13 +22,13 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 
 
 def own_command() -> list[str]:
-    """Starts this installation."""
+    """Return the command that starts this installation of mltop."""
     script = os.path.abspath(sys.argv[0])
     return [script] if os.path.basename(script) == "mltop" else [sys.executable, "-m", "mltop"]
 
 
 def relaunch_line(process: psutil.Process) -> str:
-    """What cannot be known is left as COMMAND."""
+    """Return the `mltop run` line for a process's job, with COMMAND for a command that cannot be known."""
     before, command = [], "COMMAND"
     with contextlib.suppress(psutil.Error):
         launcher = _launcher_of(process)
@@ -51,7 +51,7 @@ def was_started_by_run(process: psutil.Process) -> bool:
 
 
 def _launcher_of(process: psutil.Process) -> psutil.Process:
-    """torchrun, accelerate, deepspeed and a script that spawns its ranks all run in their ranks' interpreter."""
+    """Return the topmost ancestor in the same interpreter: torchrun, accelerate, deepspeed or a spawning script."""
     with contextlib.suppress(psutil.AccessDenied):
         while (parent := process.parent()) and parent.exe() == process.exe() and parent.uids() == process.uids():
             process = parent
@@ -64,7 +64,7 @@ def _is_program(word: str, process: psutil.Process) -> bool:
 
 
 def _as_typed(words: Sequence[str]) -> list[str]:
-    """The kernel puts the interpreter before a script such as torchrun, and srun makes a program's path absolute."""
+    """Return a command as typed. The kernel adds a script's interpreter, and srun makes the path absolute."""
     folder = os.path.dirname(words[0])
     if folder and len(words) > 1 and os.path.dirname(words[1]) == folder:
         words = words[1:]
@@ -73,7 +73,7 @@ def _as_typed(words: Sequence[str]) -> list[str]:
 
 
 def _quoted(words: Sequence[str]) -> str:
-    """It ends early where it gets long, or where a line end in a script would be shown as a space."""
+    """Return a command quoted for the shell, cut where it gets long or has an unprintable character."""
     quoted = [shlex.quote(word) for word in takewhile(str.isprintable, words)]
     count = sum(length <= _MAX_LENGTH for length in accumulate(len(word) + 1 for word in quoted))
     return " ".join(quoted if count == len(words) else [*quoted[:count], "..."])

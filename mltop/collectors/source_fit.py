@@ -1,4 +1,4 @@
-"""Whether a file that changed after its process started still has the running code on the same lines."""
+"""Checks that a file which changed after its process started still has the running code on the same lines."""
 
 import ast
 import functools
@@ -53,7 +53,7 @@ def fits_stacks(source: bytes, path: str, stacks: Mapping[tuple[Frame, ...], flo
 
 
 def _fit(outline: _Outline, frame: Frame, callees: Sequence[Frame]) -> _Fit:
-    """A frame fits a statement of its function, unless what it calls is called on another line and not on this one."""
+    """Rate a frame against its line. It is wrong outside its function, or if its callee is named only elsewhere."""
     if frame.line <= 0:  # Python has no line for some instructions
         return _Fit.POSSIBLE
     statement, function = outline.statements.get(frame.line), _function(frame)

@@ -24,7 +24,7 @@ _Stacks = Mapping[tuple[Frame, ...], float]
 
 class SourceLineCollector:
     def __init__(self, is_generated: Callable[[str], bool] = lambda _: False) -> None:
-        """A compiler's output is newer than the process, but is never edited."""
+        """`is_generated` tells a compiler's output, which is newer than the process but is never edited."""
         self._is_generated = is_generated
         self._lines: dict[ProcessKey, SourceLines] = {}
         self._after_edit: dict[ProcessKey, set[Frame]] = {}  # the frames first wanted after their file had changed
@@ -65,7 +65,7 @@ class SourceLineCollector:
 
 
 def _mask(text: Sequence[bytes], numbers: Sequence[int]) -> dict[int, str]:
-    """Only the lines above tell whether a line is inside a string, or inside a call that takes a password."""
+    """Return these lines with secrets masked. Only the lines above tell if one is inside a string or a call."""
     return mask_source_lines(b"\n".join(text).decode(errors="replace"), numbers) if numbers else {}
 
 
@@ -80,7 +80,7 @@ def _text_of(frame: Frame, text: Sequence[bytes], masked: Mapping[int, str]) -> 
 
 
 def _loop_around(text: Sequence[bytes], index: int) -> list[bytes]:
-    """By indentation, since the job's Python may be newer than ours."""
+    """Return the lines of the outermost loop around a line. It uses indentation: the job's Python may be newer."""
     start, depth = None, float("inf")
     for number in range(index, max(index - _LOOP_SEARCH_LINES, -1), -1):
         if (indent := _indent(text[number])) < depth:
@@ -94,7 +94,7 @@ def _loop_around(text: Sequence[bytes], index: int) -> list[bytes]:
 
 
 def _indent(line: bytes) -> float:
-    """Blank lines, comments and closing brackets end no block."""
+    """Return a line's indentation. It is infinite for blanks, comments and closing brackets, which end no block."""
     code = line.lstrip()
     return float("inf") if code[:1] in b"#)]}" else len(line) - len(code)
 

@@ -1,4 +1,4 @@
-"""Reading the kernel's small files. Any of them can be missing, fail to read, or hold text such as `N/A`."""
+"""Reads small files in /sys and /proc. Any of them can be missing, fail to read, or hold text such as `N/A`."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -26,7 +26,7 @@ def read_fields(path: Path | str, separator: str) -> dict[str, str]:
 
 
 def parse_int(text: str | None) -> int | None:
-    """A count or a measurement. Negative values are the kernel's way to say unknown."""
+    """Return a count or a measurement, or None. A negative value is the kernel's way to say unknown."""
     return int(text) if text and text.isdecimal() and len(text) <= 20 else None
 
 
@@ -36,7 +36,7 @@ def sum_if_known(counts: Collection[int | None]) -> int | None:
 
 
 def list_names(folder: Path | str) -> list[str]:
-    """In natural order for names that end in a number: `mlx5_2` before `mlx5_10`."""
+    """Return a folder's entries in natural order, `mlx5_2` before `mlx5_10`, or none if it cannot be read."""
     try:
         names = os.listdir(folder)
     except OSError:

@@ -21,7 +21,7 @@ def start() -> None:
         prctl, mmap, mprotect = [function(_ctypes.dlsym(libc, name)) for name in ("prctl", "mmap", "mprotect")]
 
         def allow_attaching() -> None:
-            """The permission outlives exec, but not fork. Without Yama the call fails, and nothing is needed."""
+            """Let this user's processes attach. That outlives exec, but not fork. Without Yama it fails harmlessly."""
             prctl(*map(word, (_PR_SET_PTRACER, _PR_SET_PTRACER_ANY, 0, 0, 0)))
 
         allow_attaching()
@@ -37,7 +37,7 @@ def start() -> None:
         os.close(file)
 
         def signal(number: int, handler: object) -> object:
-            """The mark becomes readable while the signal is the job's own."""
+            """Set a handler as `signal.signal` does, and make the mark readable while SIGURG is the job's own."""
             before = set_handler(number, handler)
             if number == _signal.SIGURG:
                 mprotect(*map(word, (mark, 1, handler is not _on_signal)))
@@ -78,7 +78,7 @@ def _answer() -> None:
 
 
 def _import_shadowed_module() -> None:
-    """To the module that this one hides. `site` treats its absence or its error just as it would without us."""
+    """Import the `sitecustomize` that this one hides. `site` treats its absence or error as it would without us."""
     indices = [index for index, entry in enumerate(sys.path) if entry == _FOLDER]
     if not indices:
         return

@@ -1,4 +1,4 @@
-"""One list of a GPU's processes, from KFD's and fdinfo's."""
+"""Merges the processes that KFD and fdinfo list for a GPU."""
 
 from collections.abc import Collection, Mapping
 
@@ -16,7 +16,7 @@ def join_clients(
     kfd_pids: Collection[int],
     unified: bool,
 ) -> tuple[GpuClient, ...]:
-    """ROCm's work is missing from fdinfo's engine counters, and its memory is in both lists."""
+    """Return a GPU's processes. fdinfo's engine counters miss ROCm's work, and both lists have its memory."""
     clients = {
         pid: GpuClient(
             pid=pid,

@@ -95,12 +95,12 @@ class _Card:
 
     @property
     def name(self) -> str:
-        """Most Radeon cards do not know their own name."""
+        """The product name, or the PCI id and architecture: most Radeon cards report no name."""
         model = f"AMD GPU {self.device.pci_id}".strip()
         return self.device.product or (f"{model} ({self._architecture})" if self._architecture else model)
 
     def start_read(self, kfd_gpu: KfdGpu | None) -> threading.Thread | None:
-        """Starts a read, unless the previous one is still stuck."""
+        """Start a read and return its thread, or None if the previous read is still stuck."""
         self._architecture = kfd_gpu.architecture if kfd_gpu else self._architecture
         if self._busy:
             return None

@@ -1,4 +1,4 @@
-"""The cards under `class/drm`, and what each one's sysfs folder tells about it."""
+"""Finds the AMD cards under `class/drm`, and reads each one's sysfs folder."""
 
 import errno
 import math
@@ -21,12 +21,12 @@ HEALTH_INTERVAL_S = 10
 _MI300A = "74a0"
 # By speed, in tenths of GT/s.
 _PCIE_GENERATIONS = {25: 1, 50: 2, 80: 3, 160: 4, 320: 5, 640: 6}
-# A virtual function or a sandbox answers these for ever. A reset gives EPERM or EBUSY, a dead firmware others.
+# A virtual function or a sandbox always gives these errors. A reset gives EPERM or EBUSY, a dead firmware others.
 _NOT_OFFERED = {errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES}
 
 
 def find_cards(sysfs: Path) -> dict[str, Path]:
-    """Folders by PCI address. Connectors and MI300's extra partitions are under `class/drm` too, but are not cards."""
+    """Return the cards' folders by PCI address, without the connectors and extra MI300 partitions beside them."""
     root, cards = f"{sysfs}/class/drm", {}
     for name in filter(re.compile(r"card\d+").fullmatch, list_names(root)):
         event = read_fields(f"{root}/{name}/device/uevent", "=")
@@ -65,7 +65,7 @@ class Device:
         return figures | self._read_memory()
 
     def _identify(self) -> None:
-        """What was once read is kept, since these files fail during a reset."""
+        """Read the name and UUID until they are known. These files fail during a reset."""
         self.product = self.product or read_text(self.folder / "product_name") or None
         if self.uuid is None and re.fullmatch(r"(?!0+$)[0-9a-f]{1,16}", serial := self._text("unique_id")):
             self.uuid = f"GPU-{serial:0>16}"  # as ROCR_VISIBLE_DEVICES spells it
@@ -79,7 +79,7 @@ class Device:
         return {}
 
     def _read_sensors(self, before: Metrics) -> Fields:
-        """Up to Linux 6.12, any of these reads wakes a suspended GPU."""
+        """Return the sensors' values. Up to Linux 6.12, any of these reads wakes a suspended GPU."""
         hwmon = self.folder / "hwmon" / next(iter(list_names(self.folder / "hwmon")), "")
         self._metrics = metrics = gpu_metrics.decode(self._read_sensor(self.folder / "gpu_metrics"))
         self._integrated = self._integrated or metrics.integrated or read_text(hwmon / "in1_label") == "vddnb"
@@ -119,7 +119,7 @@ class Device:
         return None
 
     def _read_temperatures(self, hwmon: Path) -> dict[str, float | None]:
-        """By label, since MI300 has no `temp1`. Old kernels have one sensor and no label."""
+        """Return the temperatures by label, since MI300 has no `temp1`. Old kernels have one sensor and no label."""
         labels = {number: read_text(hwmon / f"temp{number}_label") for number in (1, 2, 3)}
         labels[1] = labels[1] or "edge"
         return {
@@ -135,7 +135,7 @@ class Device:
         return int(current[1]) if current else None
 
     def _read_memory(self) -> Fields:
-        """The driver's own books, which it keeps while the GPU sleeps or resets."""
+        """Return the driver's own memory counts, which stay readable while the GPU sleeps or resets."""
         # An APU's VRAM is a small part of RAM that is set aside. The rest of what it uses is GTT.
         pools = ("vram", "gtt") if self._integrated else ("vram",)
         used, total = (
@@ -173,7 +173,7 @@ class Device:
         }
 
     def _read_sensor(self, sensor: Path) -> bytes:
-        """Unlike `read_text`, notes how a read failed, which tells a reset from a sensor that is not there."""
+        """Return a sensor's bytes, and record any error: that tells a reset from a sensor that is not there."""
         try:
             with open(sensor, "rb", buffering=0) as file:
                 data: bytes = file.read(65536)
@@ -196,7 +196,7 @@ class Device:
 
 
 def _outer_port(folder: Path) -> Path:
-    """Many cards hold a PCIe switch, behind which the GPU's own link always looks perfect."""
+    """Return the card's outermost PCIe port. Behind a card's own switch, the GPU's link always looks perfect."""
     port = folder.resolve()
     while read_text(port.parent / "vendor") == "0x1002":
         port = port.parent
@@ -222,7 +222,7 @@ def _sum_matches(pattern: str, text: str) -> int | None:
 
 
 def _celsius(degrees: float | None) -> float | None:
-    """A sensor that is not fitted reads 0, and one on a dead bus 511."""
+    """Return a plausible temperature or None. A sensor that is not fitted reads 0, and one on a dead bus 511."""
     return float(degrees) if degrees and degrees < 200 else None
 
 

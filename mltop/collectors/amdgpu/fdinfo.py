@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mltop.collectors.sysfs import parse_int, read_fields, sum_if_known
 
-# The search for descriptors is spread over as many reads as it takes, and then rests. New processes go first.
+# The search for descriptors is spread over as many reads as it takes, and then pauses. New processes go first.
 LINKS_PER_READ = 5000
 LINKS_PER_PROCESS = 2048
 SEARCH_INTERVAL_S = 10
@@ -22,7 +22,7 @@ _SHADER_ENGINES = ("gfx", "compute")
 
 
 class _Client(NamedTuple):
-    """One opening of a device, which any number of descriptors and processes can share."""
+    """One open handle of a DRM device, which any number of descriptors and processes can share."""
 
     address: str
     id: str
@@ -35,7 +35,7 @@ class _Process(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """One process on one GPU."""
+    """One process's use of one GPU."""
 
     vram_bytes: int | None
     gtt_bytes: int | None
@@ -62,7 +62,7 @@ class DrmClients:
         self._samples: dict[_Client, _Sample] = {}
 
     def read(self) -> dict[str, dict[int, Usage]]:
-        """By PCI address and PID."""
+        """Return the usage by PCI address and PID."""
         self._search()
         pids_by_client = defaultdict(set)
         for pid, process in self._processes.items():
@@ -103,7 +103,10 @@ class DrmClients:
             self._searched_at = min(self._searched_at, time.monotonic())
 
     def _search_process(self, pid: int) -> int:
-        """Returns the number of links read. A link is never followed: its file may be on a hung mount."""
+        """Find a process's DRM clients, and return the number of links read.
+
+        A link is never followed: its file may be on a hung mount.
+        """
         targets = {}
         with contextlib.suppress(OSError), os.scandir(f"{self._proc}/{pid}/fd") as entries:
             for entry in islice(entries, LINKS_PER_PROCESS):

@@ -97,7 +97,7 @@ _ATTRIBUTES = {
     30: "xgmi_write_kib",
     42: "video_pct",
 }
-_ATTRIBUTE_TYPES = "BBHHIIQQ"  # unsigned and signed take turns; none that is read here is negative
+_ATTRIBUTE_TYPES = "BBHHIIQQ"  # unsigned and signed alternate; no value that is read here is negative
 
 _THROTTLER_REASONS = {
     **dict.fromkeys((*range(8), 56), "sw_power_cap"),
@@ -175,7 +175,7 @@ def _unpack(data: bytes, offset: int, format_code: str) -> tuple[int | None, ...
 
 
 def _delta(name: str, before: Metrics, now: Metrics) -> int | None:
-    """Summed over the field's counters. Unknown when one went backwards, as after a reset."""
+    """Return the increase of a field's counters, summed. It is None if one went backwards, as after a reset."""
     pairs = zip(before.table.get(name, ()), now.table.get(name, ()), strict=False)
     steps = [new - old for old, new in pairs if old is not None and new is not None]
     return sum(steps) if steps and min(steps) >= 0 else None

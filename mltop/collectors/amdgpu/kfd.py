@@ -1,4 +1,4 @@
-"""ROCm's processes, from `class/kfd`. It names them by their PID on the host."""
+"""ROCm's processes, from KFD (the kernel's compute driver) in `class/kfd`. It lists them by their PID on the host."""
 
 import math
 import os
@@ -26,7 +26,7 @@ class Node(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """One process on one physical GPU."""
+    """One process's use of one physical GPU."""
 
     memory_bytes: int | None
     occupancy_files: tuple[str, ...]
@@ -52,7 +52,7 @@ class Kfd:
         self._topology_at = -math.inf
 
     def read(self, addresses: Collection[str]) -> dict[str, KfdGpu]:
-        """By PCI address, without the cards whose processes KFD does not list."""
+        """Return the GPUs by PCI address, without the cards whose processes KFD does not list."""
         layout = set(addresses), list_names(f"{self._root}/topology/nodes")
         if layout != self._topology_of or time.monotonic() - self._topology_at > TOPOLOGY_INTERVAL_S:
             self._topology_of, self._topology_at = layout, time.monotonic()
@@ -87,7 +87,7 @@ class Kfd:
         return nodes
 
     def _read_usages(self, folder: str) -> Iterator[tuple[str, Usage]]:
-        """A process has files for every GPU that it may use. Only memory or a queue shows that it does."""
+        """Yield the GPUs on which a process has memory or a queue. It has files for every GPU that it may use."""
         queued = {read_int(f"{folder}/queues/{name}/gpuid") for name in list_names(f"{folder}/queues")}
         for address, nodes in self._nodes.items():
             sizes = {node.gpu_id: read_int(f"{folder}/vram_{node.gpu_id}") for node in nodes}
@@ -103,7 +103,7 @@ class Occupancy:
         self._samples: defaultdict[int, deque[tuple[float, float]]] = defaultdict(deque)
 
     def read(self, kfd_gpu: KfdGpu) -> tuple[float | None, dict[int, float]]:
-        """The GPU's, and each process's."""
+        """Return the GPU's occupancy in percent, and each process's by PID."""
         now, sizes = time.monotonic(), [node.compute_units for node in kfd_gpu.nodes]
         units = sum(filter(None, sizes)) if all(sizes) else 0
         shares = {}
@@ -117,7 +117,7 @@ class Occupancy:
                 shares[pid] = fmean(share for _, share in samples)
         for pid in self._samples.keys() - kfd_gpu.usages.keys():
             del self._samples[pid]
-        # With no process there is no file to ask, so the architecture decides between 0 and unknown.
+        # An idle GPU has no file to read, so the architecture decides between 0 and unknown.
         known = shares.keys() == kfd_gpu.usages.keys() if kfd_gpu.usages else _counts_waves(kfd_gpu)
         total = round(min(sum(shares.values()), 100.0), 1) if known else None
         return total, {pid: round(share, 1) for pid, share in shares.items()}

@@ -1,4 +1,4 @@
-"""The memory that is free for a job, which its profiler must not use up."""
+"""Watches the memory that is free for a job, which its profiler must not use up."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _MIN_FREE_SHARE = 0.9  # to stop, PyTorch's profiler takes eight times what it h
 
 
 class FreeMemoryWatch:
-    """It is shared with the other ranks, and so their profilers count too."""
+    """Compares free memory with that at the start. The ranks share it, so the others' profilers count too."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._cgroups = pid, read_text(f"/proc/{pid}/cgroup") or ""
@@ -19,7 +19,7 @@ class FreeMemoryWatch:
         self._start_bytes = self._free_bytes()
 
     def shortage(self) -> str | None:
-        """Why the capture must end now, if it must."""
+        """Return the reason to end the capture now, or None while enough memory is free."""
         if (free := self._free_bytes()) >= _MIN_FREE_SHARE * self._start_bytes:
             return None
         return (

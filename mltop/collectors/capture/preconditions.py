@@ -1,4 +1,4 @@
-"""Whether a process may be signalled for a capture."""
+"""Checks that a process can safely be signalled for a capture."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _FRAMEWORK = re.compile(rb"/libtorch|/jaxlib/|/libtensorflow|_pywrap_tensorflow"
 
 
 def check_capturable(process: psutil.Process) -> None:
-    """Raises SourceError unless it is ours, and the hook is what would get the signal."""
+    """Raise SourceError unless the process is this user's, and the hook would receive the signal."""
     if process.uids().effective != os.geteuid():
         user = process.username()
         as_owner = shlex.join(["sudo", "-u", user, *own_command(), "capture", "--pid", str(process.pid)])

@@ -25,13 +25,13 @@ _POLL_S, _SIGNAL_S = 0.05, 0.5
 
 
 class CaptureResult(NamedTuple):
-    trace: BinaryIO  # it has no name any more
+    trace: BinaryIO  # already unlinked
     paused_s: float
     note: str | None
 
 
 class Request:
-    """`arm`, `start` and `receive` block, and raise SourceError. They end early once `cancelled` is set."""
+    """A capture request. `arm`, `start` and `receive` block until done or `cancelled`, and raise SourceError."""
 
     def __init__(self, process: psutil.Process, duration_s: float, cancelled: threading.Event) -> None:
         self._process, self._duration_s = process, duration_s
@@ -41,7 +41,7 @@ class Request:
         self._stop_reason: str | None = None
 
     def arm(self) -> str:
-        """Returns the framework, once its profiler can start at a word."""
+        """Have the job prepare its profiler, and return the name of its framework."""
         with self._as_source_errors():
             check_capturable(self._process)
             if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
@@ -69,7 +69,7 @@ class Request:
             return CaptureResult(files[0], float(paused_s), note or self._stop_reason)
 
     def close(self) -> None:
-        """Hanging up ends the job's part too."""
+        """Close the connection, which also ends the capture in the job."""
         self._cleanup.close()
 
     def _stop_if_memory_is_short(self) -> None:
@@ -101,7 +101,7 @@ class Request:
         while time.monotonic() < deadline and not self._cancelled.is_set():
             try:
                 message, descriptors, _, _ = socket.recv_fds(self._connection, LONGEST_MESSAGE, 1)
-            except (TimeoutError, ConnectionResetError):  # a `stop` came too late, but what it said is still there
+            except (TimeoutError, ConnectionResetError):  # a `stop` came too late, but its replies are still queued
                 on_poll()
                 continue
             files: list[BinaryIO] = [
@@ -143,7 +143,7 @@ class Request:
 
 @contextlib.contextmanager
 def _listening(pid: int) -> Iterator[socket.socket]:
-    """In a folder of the job's, since it may have its own mounts and its own network."""
+    """Yield a listening socket in one of the job's folders, since it may have its own mounts and network."""
     files = JobFiles(pid)
     name = socket_name(os.stat(f"/proc/{pid}/ns/pid").st_ino, files.own_pid)
     problems = []

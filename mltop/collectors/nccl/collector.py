@@ -25,7 +25,7 @@ class NcclCollector:
         self._processes: dict[ProcessKey, NcclProcess] = {}
 
     def read(self, gpu_uuids: Mapping[ProcessKey, Sequence[str]]) -> NcclReadings:
-        """Looks at the processes that are due, for a bounded time. The rest come first in the next read."""
+        """Update the processes that are due, for a bounded time. The rest come first in the next read."""
         processes = self._processes = {
             key: self._processes.get(key) or NcclProcess(key, self._versions) for key in gpu_uuids
         }

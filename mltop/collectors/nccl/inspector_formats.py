@@ -1,4 +1,4 @@
-"""The two forms in which NCCL's Inspector plugin writes. A line that makes no sense is passed over."""
+"""Parses the JSON and Prometheus files of NCCL's Inspector plugin. Invalid lines are skipped."""
 
 import re
 from collections import defaultdict
@@ -116,6 +116,6 @@ def _communicator(name: str, identity: str | None) -> str | None:
 
 
 def _size_bytes(label: str) -> int | None:
-    """From a range such as `4-5GB`, or from the `4.00GB` of earlier releases. Both count in powers of 1,024."""
+    """Return the bytes in a range such as `4-5GB`, or in earlier releases' `4.00GB`. Both use powers of 1,024."""
     size = _SIZE.fullmatch(label)
     return round(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")) if size else None

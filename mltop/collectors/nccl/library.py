@@ -1,4 +1,4 @@
-"""Which NCCL a process has mapped, and its version. The library is never loaded or run."""
+"""Finds the NCCL library that a process has mapped, and its version. The library is never loaded or run."""
 
 import os
 import re
@@ -63,7 +63,7 @@ class Versions:
         self._scanned: dict[tuple[int, ...], str | None] = {}
 
     def oldest(self, files: JobFiles, libraries: tuple[Mapped, ...], started: float) -> str | None:
-        """A process can hold two copies, and the older decides what is safe to ask of it."""
+        """Return the oldest version, or None if any is unknown. Of two copies, the older decides if RAS is safe."""
         versions = [self._version(files, library, started) for library in libraries]
         known = [version for version in versions if version]
         return min(known, key=parse_version) if known and known == versions else None
@@ -99,7 +99,7 @@ def _wheel_version(files: JobFiles, path: str) -> str | None:
 
 
 def _scan(file: JobFile) -> str | None:
-    """Searches the constants only, since nearly all of the file is device code."""
+    """Return the version string in the library's `.rodata`. Nearly all the rest of the file is device code."""
     try:
         start, size = _find_rodata(file)
     except (struct.error, LookupError):
@@ -111,7 +111,7 @@ def _scan(file: JobFile) -> str | None:
 
 
 def _find_rodata(file: JobFile) -> tuple[int, int]:
-    """The offset and size of a 64-bit ELF file's `.rodata` section."""
+    """Return the offset and size of a 64-bit ELF file's `.rodata` section."""
     table_at, count, names_index = struct.unpack("=40xQ12xHH", file.read(64))
     sections = list(struct.iter_unpack("=I20xQQ24x", file.read(64 * count, table_at)))
     names = file.read(65536, sections[names_index][1])

@@ -14,7 +14,7 @@ from mltop.collectors.nccl.settings import NAMES, Settings, shorten
 from mltop.collectors.nccl.tail import ReadLimits, Tail
 from mltop.model.nccl import NcclLog
 
-# The transport is told at the start of a run, and warnings come at the end.
+# NCCL logs its transport at the start of a run, and warnings come at the end.
 READ_LIMITS = ReadLimits(step_bytes=2 * 2**20, head_bytes=16 * 2**20, backlog_bytes=16 * 2**20)
 MAX_WARNINGS = 5
 _WARNING_LIMIT = 300
@@ -45,7 +45,7 @@ _FACTS: dict[str, Callable[[NcclLog, re.Match[str]], dict[str, Any]]] = {
 _PATTERNS = [(re.compile(pattern), change) for pattern, change in _FACTS.items()]
 # From 2.29 on, a START has the rank in front. That of a split has no space before its dash.
 _STAGE = re.compile(r"(?:\[Rank \d+\] )?(?:\w+ )?comm (\S{1,20}) .*- (?:Init|Abort|Destroy) (START|COMPLETE)")
-# Said once by a process. With NCCL_OOB_NET_ENABLE, a second line names a device and a port instead of an address.
+# A process logs this once. With NCCL_OOB_NET_ENABLE, a second line names a device and port instead of an address.
 _BOOTSTRAP = re.compile(r"Bootstrap ?: Using .*<\d+>")
 _SETTING = re.compile(r"(\w+) set by environment to (.*?)\.?$")
 # Lines for each collective can run to millions, so the search passes over all that cannot match the above.
@@ -66,9 +66,9 @@ class DebugLog:
         self._location: PathOrFd | None = None
         self._skipped = False
         self._starting: set[str] = set()  # communicators, of which several can be set up at once
-        self._last_settings: dict[str, str] = {}  # those since the last fact
+        self._last_settings: dict[str, str] = {}  # the settings logged since the last other known message
         self.facts: NcclLog | None = None
-        self.settings: dict[str, str] = {}  # also those that the program set itself, which /proc does not show
+        self.settings: dict[str, str] = {}  # including those set by the program, which /proc does not show
         self.detail = _ENABLE
 
     @property
@@ -116,7 +116,7 @@ class DebugLog:
                 continue
             message = (line[1] or b"").decode(errors="replace").strip()
             if _BOOTSTRAP.match(message):
-                # But for the settings that chose its interface, what came before is of an earlier run with this PID.
+                # Earlier lines are from an earlier run with this PID, except the settings that chose the interface.
                 self.facts, self.settings, self._skipped, self._starting = None, self._last_settings, False, set()
                 warnings = []
             self.facts = self.facts or NcclLog(skipped=self._skipped)

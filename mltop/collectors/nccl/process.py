@@ -1,4 +1,4 @@
-"""NCCL in one process: what is known, and when to look again."""
+"""Tracks NCCL in one process, with checks that grow rarer as the process ages."""
 
 import os
 import socket
@@ -62,7 +62,7 @@ class NcclProcess:
         self._read_at = now if self.unfinished else now + min(age_s / 4, FILES_EVERY_S)
 
     def forget_calls(self) -> None:
-        """They are reported once."""
+        """Drop Inspector's calls from the reading, so that each is reported once."""
         if self.reading and self.reading.inspector.calls:
             self.reading = replace(self.reading, inspector=InspectorReading())
 
@@ -82,7 +82,7 @@ class NcclProcess:
 
 
 class _NcclUser:
-    """A process that has NCCL, or that may have it linked in."""
+    """The settings, log and Inspector files of a process that has loaded NCCL, or may have it linked in."""
 
     def __init__(self, files: JobFiles, started: float, versions: Versions) -> None:
         self._files, self._started, self._versions = files, started, versions
@@ -124,7 +124,7 @@ class _NcclUser:
 
 
 def _host_names(files: JobFiles, settings: Settings) -> list[str]:
-    """The likeliest first. The kernel does not tell the name in another UTS namespace."""
+    """Return the job's possible host names, likeliest first. The kernel hides that of another UTS namespace."""
     names = []
     if os.stat(f"/proc/{files.pid}/ns/uts").st_ino != os.stat("/proc/self/ns/uts").st_ino:
         names.append(settings.values.get("HOSTNAME", "")[:64])

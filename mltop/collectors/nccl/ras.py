@@ -41,14 +41,14 @@ class RasTarget(NamedTuple):
 
     @property
     def port(self) -> int:
-        """Only the port is taken from the job's settings. The address is that of the job's own socket."""
+        """The port of the RAS service, from the job's settings. Its address is taken from the job's own socket."""
         address = (self.members[0][1].nccl.settings or {}).get("NCCL_RAS_ADDR") or f":{DEFAULT_PORT}"
         match = re.search(r":(\d{1,5})\s*$", address, re.ASCII)
         return int(match[1]) if match else 0
 
 
 def check_askable(target: RasTarget) -> None:
-    """Raises SourceError with the reason against a query, from what is known already."""
+    """Raise SourceError if what is already known about the job rules out a query."""
     for _, reading in target.members:
         version = reading.nccl.version or (reading.log and reading.log.version)
         if as_integer((reading.nccl.settings or {}).get("NCCL_RAS_ENABLE"), 1) != 1:
@@ -80,7 +80,7 @@ class RasClient:
         self._closed.set()
 
     def ask(self, target: RasTarget) -> RasReport:
-        """Blocks, and raises SourceError. Not to be called before `due_at`."""
+        """Query the service and return its report. Blocks, and raises SourceError. Do not call before `due_at`."""
         self._delay_next_query(QUERY_INTERVAL_S / 15)
         if self._refusal:
             raise SourceError("unavailable", self._refusal)
@@ -106,7 +106,7 @@ class RasClient:
             raise SourceError("failed", "The reply names none of this job's PIDs. Give each job its own NCCL_RAS_ADDR.")
         if parse_version(report.version) < parse_version(OLDEST_VERSION):
             self._refusal = f"Not asked again: its reply came from an older NCCL than its library, and {_TOO_OLD}"
-        # The tenth more gives whoever else waits for this port a turn.
+        # The extra tenth lets another mltop that waits for this port go first.
         self._delay_next_query(
             BACK_OFF_S if self._refusal or any(rank.state == "starting" for rank in ranks) else QUERY_INTERVAL_S * 1.1
         )
@@ -116,7 +116,7 @@ class RasClient:
         self.due_at = time.monotonic() + seconds
 
     def _find_settled_server(self, target: RasTarget) -> Listener:
-        """Each new communicator opens listening sockets, so a change in them shows set-up even without a log."""
+        """Return the RAS listener, unless the job's listeners are changing: each new communicator opens some."""
         before = self._listeners
         if before is None and (before := listeners(target.pids)):
             self._closed.wait(SETTLE_S)
@@ -146,9 +146,9 @@ class RasClient:
 
 
 def _connect(pids: Collection[int], server: Listener) -> socket.socket:
-    """All ranks of a user share the port, and the kernel picks one: of another job perhaps, or one that is stopped.
+    """Return a connection that a process of this job has accepted. Nothing is sent before that.
 
-    So nothing is sent until a process of this job is seen to hold the other end.
+    All ranks of a user share the port, and the kernel picks one: perhaps of another job, or one that is stopped.
     """
     deadline = time.monotonic() + CONNECT_S
     owners: list[bool | None] = []

@@ -1,4 +1,4 @@
-"""Keeps status queries apart, across all mltop processes of this host and from one run to the next."""
+"""Limits the rate of RAS queries, across all mltop processes of this host and from one run to the next."""
 
 import errno
 import hashlib
@@ -17,7 +17,7 @@ _KEEP_S = 600
 
 
 class RateLimit:
-    """Each subject, a job or a port, has an empty file for each user. Its time is that of the last query."""
+    """Keeps an empty file for each key (a job or a port) and user, whose mtime is that of the last query."""
 
     def __init__(self, keys: Sequence[str], interval_s: float) -> None:
         self._names = [_PREFIX + hashlib.sha256(key.encode()).hexdigest()[:16] for key in keys]
@@ -28,7 +28,7 @@ class RateLimit:
         )
 
     def check(self) -> None:
-        """Raises SourceError if it is too soon."""
+        """Raise SourceError if the last query was too recent."""
         with _as_source_error():
             for name in os.listdir(FOLDER):
                 if name.startswith(_PREFIX):

@@ -55,7 +55,7 @@ class RasReport(NamedTuple):
 
 
 def parse_report(reply: bytes) -> RasReport:
-    """Raises SourceError."""
+    """Return the report in a reply. Raises SourceError."""
     try:
         report = msgspec.json.decode(_LOST_COMMA.sub(rb"\1,", reply), type=_Report)
     except (msgspec.DecodeError, ValueError, RecursionError):

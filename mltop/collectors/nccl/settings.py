@@ -1,4 +1,4 @@
-"""The settings that matter, as NCCL takes them: the environment, then the user's conf file, then the system's."""
+"""Reads NCCL's settings in NCCL's own order: the environment, then the user's conf file, then the system's."""
 
 import os
 import pwd
@@ -48,7 +48,7 @@ class Settings(NamedTuple):
 
 
 def as_integer(value: str | None, default: int) -> int:
-    """As C reads it: up to the first character that is no digit, and 0 for a word."""
+    """Parse an integer as C does: up to the first character that is no digit, and 0 for a word."""
     if not value:
         return default
     number = re.match(r"\s*([+-]?\d{1,18})", value, re.ASCII)
@@ -89,7 +89,10 @@ def read_settings(files: JobFiles, started: float) -> Settings:
 
 
 def parse_conf(content: bytes) -> tuple[dict[str, str], list[str]]:
-    """NCCL trims and unquotes nothing, and the first value of a name holds. Also tells where that will surprise."""
+    """Return a conf file's values as NCCL reads them, and remarks on lines that will surprise their author.
+
+    NCCL trims and unquotes nothing, and the first value of a name holds.
+    """
     values: dict[str, str] = {}
     faults: dict[str, str] = {}
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -117,7 +120,7 @@ def parse_conf(content: bytes) -> tuple[dict[str, str], list[str]]:
 
 
 def _users_file(files: JobFiles) -> str | None:
-    """NCCL asks the user database, which a container has its own of, and ignores HOME."""
+    """Return the path of the user's conf file. NCCL ignores HOME and asks the (container's) user database."""
     with suppress(OSError), files.open("/etc/passwd") as file:
         if entry := re.search(rb"(?m)^[^:\n]*:[^:\n]*:%d:(?:[^:\n]*:){2}([^:\n]*)" % files.uid, file.read(2**22)):
             return f"{os.fsdecode(entry[1])}/.nccl.conf"

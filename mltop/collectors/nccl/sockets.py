@@ -1,4 +1,4 @@
-"""Which TCP sockets of our network namespace belong to a job."""
+"""Finds a job's TCP sockets in our network namespace."""
 
 import ipaddress
 import struct
@@ -21,7 +21,7 @@ class Listener(NamedTuple):
 
     @property
     def local_address(self) -> str | None:
-        """None where connecting would leave this host: a program can bind an address that its host does not have."""
+        """The address to connect to, or None if it is not this host's: a program can bind any address."""
         if self.address.is_unspecified:
             return "127.0.0.1" if self.address.version == 4 else "::1"
         own = (entry.address for addresses in psutil.net_if_addrs().values() for entry in addresses)
@@ -38,7 +38,7 @@ def listeners(pids: Collection[int]) -> frozenset[Listener]:
 
 
 def accepted_by(pids: Collection[int], server: Listener, client: tuple[str, int]) -> bool | None:
-    """Whether one of these processes took our connection. None while nobody has."""
+    """Return whether one of these processes accepted our connection, or None while no process has."""
     own = ipaddress.ip_address(client[0]), client[1]
     for local, remote, _, inode in _rows():
         if inode and local.endswith(f":{server.port:04X}") and _endpoint(remote) == own:

@@ -12,7 +12,7 @@ _CLOCK_SLACK_S = 2  # a file server stamps files by its own clock
 class ReadLimits(NamedTuple):
     step_bytes: int  # read at once
     head_bytes: int  # read at the start of a file, however large it is
-    backlog_bytes: int  # what lies further from the end than this is passed over
+    backlog_bytes: int  # anything further from the end than this is skipped
 
 
 def predates(file: JobFile, started: float) -> bool:
@@ -25,11 +25,11 @@ class Tail:
         self._started = started
         self._signature: tuple[int, ...] = ()
         self._start = self._offset = 0
-        self._last_bytes = b""  # what was read last, to notice a file that was written anew
+        self._last_bytes = b""  # to notice a file that was rewritten
         self.behind = False
 
     def read(self, file: JobFile) -> tuple[bytes, bool]:
-        """New lines, of which the first may lack its start, and whether some were passed over to reach them."""
+        """Return the new lines, of which the first may lack its start, and whether any were skipped to reach them."""
         size = file.status.st_size
         previous, self._signature = (
             self._signature,

@@ -58,7 +58,7 @@ class CallError(Exception):
 
 
 class _CrashTracer:
-    """Makes a crash in one call traceable to it."""
+    """Runs an NVML call in a frame named after it, so that a crash dump tells which call it was."""
 
     def __init__(self, name: str) -> None:
         self._frame = types.FunctionType(_enter.__code__.replace(co_name=CALL_FRAME + name), {})
@@ -131,7 +131,7 @@ def call_any_symbol(symbols: tuple[str, ...], *args: object, known_as: str | Non
 
 
 def start() -> int:
-    """Initializes NVML and counts the GPUs."""
+    """Initialize NVML, and return the number of GPUs."""
     first_supported(lambda: call("nvmlInit"), lambda: call_any_symbol(("nvmlInit_v2", "nvmlInit")))
     count = ctypes.c_uint()
     call_any_symbol(("nvmlDeviceGetCount_v2", "nvmlDeviceGetCount"), ctypes.byref(count))
@@ -147,14 +147,14 @@ def handle_of(index: int) -> Handle:
 
 
 def text(symbol: str, *args: object) -> str | None:
-    """pynvml's own getters raise on bytes that are not UTF-8, which some WSL2 drivers return."""
+    """Return a string from NVML. pynvml's getters raise on bytes that are not UTF-8, as from some WSL2 drivers."""
     buffer = ctypes.create_string_buffer(96)
     call_symbol(symbol, *args, buffer, ctypes.c_uint(len(buffer)))
     return buffer.value.decode(errors="replace").strip() or None
 
 
 def array(entry: Any, fill: Callable[[Any, Any], None]) -> list[Any]:
-    """NVML's sizing protocol, through `fill(entries, count)`. pynvml gives up when the list grows between calls."""
+    """Return the list that `fill(entries, count)` writes. pynvml gives up when a list grows between two calls."""
     entries = None
     count = ctypes.c_uint(0)
     for _ in range(_SIZING_ATTEMPTS):
@@ -174,7 +174,7 @@ def array(entry: Any, fill: Callable[[Any, Any], None]) -> list[Any]:
 
 
 def field_values(handle: Handle, fields: list[tuple[int, int]]) -> list[tuple[float, int]]:
-    """The value and the time in microseconds of each (id, scope). One that fails fails them all."""
+    """Return the value and the time in microseconds of each (id, scope). If one fails, all do."""
     values = []
     for field in call("nvmlDeviceGetFieldValues", handle, fields):
         if field.nvmlReturn:

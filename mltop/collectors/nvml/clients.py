@@ -44,7 +44,7 @@ class Clients:
         self._slow_alive: set[int] = set()
 
     def read(self, mig_devices: Sequence[MigDevice] | None, device_busy: bool) -> tuple[GpuClient, ...] | None:
-        """`mig_devices` is None unless MIG is on."""
+        """Return the GPU's processes, or None if they cannot be listed. `mig_devices` is None unless MIG is on."""
 
         def listed(kind: str) -> list[GpuClient] | None:
             return self._probe.attempt(f"{kind} processes", self._list, kind, mig_devices or ())
@@ -65,7 +65,7 @@ class Clients:
         return tuple(_with_share(client, (shares or {}).get(client.pid), device_busy) for client in clients)
 
     def _list(self, kind: str, mig_devices: Sequence[MigDevice]) -> list[GpuClient]:
-        """Under MIG the parent lists processes only to the privileged, and each MIG device lists its own."""
+        """Return the processes of one kind. Under MIG each instance lists its own, and the GPU only to root."""
         clients: list[GpuClient] = []
         errors = []
         sources = [*((device.handle, device.instance) for device in mig_devices), (self._handle, None)]
@@ -102,7 +102,7 @@ def _clients(kind: str, handle: Handle, instance: int | None) -> list[GpuClient]
 
 
 def _merged(clients: Iterable[GpuClient]) -> tuple[GpuClient, ...]:
-    """Every list gives a process's whole memory, so the figures are not added."""
+    """Return one entry for each process and instance. Every list has its whole memory, so sizes are not added."""
     merged: dict[tuple[int, int | None], GpuClient] = {}
     for client in clients:
         key = (client.pid, client.instance)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mltop.collectors.nvml.crashes import Crashes
 from mltop.collectors.nvml.process import ChildProcess
-from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, StartFailed, Request, Started
+from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, Request, Started, StartFailed
 from mltop.collectors.nvml.xids import tally
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap, GpuReading, SourceError
@@ -82,14 +82,14 @@ class NvmlCollector:
         self._restart_is_immediate = False
 
     def start(self) -> None:
-        """Optional, and only from a thread that lasts. The first read reports what goes wrong."""
+        """Start the child early, from a thread that lasts. This is optional, and the first read reports any error."""
         with contextlib.suppress(SourceError):
             self._running_child()
 
     def read(self, timeout_s: float) -> tuple[GpuReading, ...]:
-        """Blocks for at most `timeout_s`. Always call it from one thread: the child ends when that thread does."""
+        """Return each GPU's reading within `timeout_s`. Call it from one thread: the child ends with that thread."""
         deadline = time.monotonic() + timeout_s
-        # Rates need two answers, which every read but the first makes up for if an earlier one got none.
+        # Rates need two answers from each GPU. Any read but the first asks twice if it has to.
         answers_wanted = 2 if self._has_read else 1
         self._has_read = True
         with self._busy:
@@ -109,7 +109,7 @@ class NvmlCollector:
 
     @property
     def restarts_at_once(self) -> bool:
-        """The child has just died, and the next read starts another without a pause."""
+        """True if the child has just died, and the next read starts another without a delay."""
         return bool(self._child and self._child.ended) and self._restart_is_immediate
 
     def close(self) -> None:
@@ -127,7 +127,7 @@ class NvmlCollector:
 
     def _collect(self, child: ChildProcess, deadline: float, answers_wanted: int, whole_read: bool) -> None:
         began = time.monotonic()
-        # The answer to a request from an earlier read is not fresh, so such a GPU owes two.
+        # The answer to a request from an earlier read is stale, so such a GPU must answer twice.
         targets = {
             tracked: max(answers_wanted, tracked.answers + (1 if tracked.asked_at is None else 2))
             for tracked in self._gpus

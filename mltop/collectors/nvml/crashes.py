@@ -1,4 +1,4 @@
-"""What a dead child's last words mean, and which calls the next one should leave alone."""
+"""Explains a child's crash from its stderr, and tracks the calls that the next child should avoid."""
 
 import re
 import signal

@@ -1,4 +1,4 @@
-"""One GPU: what is read when, and what becomes of its row when it fails."""
+"""Reads one GPU: schedules the calls, and reports the GPU as lost or denied when they fail."""
 
 import contextlib
 import time
@@ -62,7 +62,7 @@ class Device:
 
     def _open(self) -> "_Session":
         session = _Session(handle_of(self._index))
-        # A lost GPU may still tell some of who it is, from what the library has cached.
+        # The library may have cached part of a lost GPU's identity.
         for figure, read in figures.IDENTITY.items():
             with contextlib.suppress(CallError):
                 session.read_constants({figure: read})
@@ -75,7 +75,7 @@ class Device:
 
 
 class _Session:
-    """All that is known through one handle. Raises `CallError` once the GPU as a whole is out of reach."""
+    """The state that belongs to one NVML handle. Raises `CallError` once the whole GPU is unreachable."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
@@ -172,7 +172,7 @@ class _Session:
 
 
 class _Polled:
-    """A table of figures that are read now and then, and repeated in between."""
+    """A table of fields that are read once in a period, and cached in between."""
 
     def __init__(self, table: Table, period_s: float) -> None:
         self._table = table

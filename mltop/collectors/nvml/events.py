@@ -18,7 +18,7 @@ _inboxes: dict[int | None, deque[int]] = {}
 
 
 class XidEvents:
-    """Has an event set of its own, so that a GPU that hangs or is lost does not silence the others."""
+    """One GPU's Xid events. It has its own event set, so that a hung or lost GPU does not silence the others."""
 
     def __init__(self) -> None:
         self._set: Handle | None = None
@@ -27,7 +27,7 @@ class XidEvents:
         self._registration = Cadence(_REGISTRATION_PERIOD_S)
 
     def register(self, handle: Handle) -> None:
-        """Does so again for every new handle, since a reset may have cleared the registration."""
+        """Register for events, again for every new handle: a reset may have cleared the registration."""
         if handle is self._registered or not self._registration.due():
             return
         try:
@@ -42,7 +42,7 @@ class XidEvents:
             _inboxes[_address(handle)] = self._inbox
 
     def take(self) -> tuple[int, ...] | None:
-        """The codes since the last call, or None where they cannot be known."""
+        """Return the Xid codes since the last call, or None if they cannot be known."""
         for _ in range(_MAX_PER_READ if self._set is not None else 0):
             event = pynvml.c_nvmlEventData_t()
             try:

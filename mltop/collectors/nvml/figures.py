@@ -1,4 +1,4 @@
-"""The figures that take one call and no history, as fields of `Gpu`, in tables by how often they change."""
+"""The fields of `Gpu` that take one NVML call and no history, in tables by how often they change."""
 
 import ctypes
 import re
@@ -88,7 +88,7 @@ def memory(handle: Handle) -> Fields:
 
 
 class _Temperature(ctypes.Structure):
-    """Declared here because older bindings lack it, while newer libraries may lack the call that it replaces."""
+    """nvmlTemperature_t. Older bindings lack it, while newer libraries may lack the call that it replaces."""
 
     _fields_ = (("version", ctypes.c_uint), ("sensor", ctypes.c_uint), ("celsius", ctypes.c_int))
 

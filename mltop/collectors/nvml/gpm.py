@@ -34,7 +34,7 @@ _USE_POWER = "Judge its load by power and memory utilization."
 
 
 class Sampler:
-    """For a whole GPU or, given its id, for one MIG instance of it."""
+    """Takes GPM samples of a whole GPU or, given its id, of one MIG instance."""
 
     def __init__(self, handle: Handle, instance: int | None = None) -> None:
         self._handle = handle
@@ -45,7 +45,7 @@ class Sampler:
         self._fields: Fields | None = None
 
     def read(self) -> Fields | None:
-        """None until there are two samples."""
+        """Return the metrics between the last two samples, or None until there are two."""
         if self._sampled_at is not None and time.monotonic() - self._sampled_at < MIN_INTERVAL_S:
             return self._fields
         while len(self._samples) < 2:
@@ -87,7 +87,7 @@ class Sampler:
 
 
 class Gpm:
-    """One GPU's samplers, and the reason where they give nothing."""
+    """One GPU's samplers, and the reason if they give nothing."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -99,7 +99,7 @@ class Gpm:
         self._no_instances = False
 
     def read(self, instances: list[int | None]) -> dict[int | None, Fields]:
-        """The figures of each MIG instance, or under None those of the whole GPU."""
+        """Return the metrics of each MIG instance by id, or those of the whole GPU under None."""
         for gone in self._samplers.keys() - instances:
             self._samplers.pop(gone).close()
         results: dict[int | None, Fields] = {}
@@ -119,7 +119,7 @@ class Gpm:
         return results
 
     def provenance(self, name: str | None) -> Fields:
-        """Where the latest activity came from, or why there was none."""
+        """Return the fields that say where the latest activity came from, or why there was none."""
         if self._measured:
             return {"activity_source": "gpm"}
         if self._no_instances:
@@ -146,7 +146,7 @@ class Gpm:
 
     def _sampler(self, instance: int | None) -> Sampler:
         if self._supported is None:
-            # Where the driver cannot be asked, the samples themselves will tell.
+            # If the driver lacks this query, the samples themselves will tell.
             self._supported = first_supported(
                 lambda: bool(call("nvmlGpmQueryDeviceSupport", self._handle).isSupportedDevice), lambda: True
             )

@@ -1,4 +1,4 @@
-"""Reads one GPU's figures so that each fails alone, and remembers why."""
+"""Reads one GPU's fields so that each can fail alone, and remembers why it did."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ class Probe:
         self.failures: dict[str, Exception] = {}
 
     def attempt(self, figure: str, read: Callable[..., T], *args: object) -> T | None:
-        """Only the loss of the GPU gets through, since no later call can succeed either."""
+        """Return the result of `read`, or None if it fails. Only a lost GPU raises: no later call can succeed."""
         try:
             value = read(*args)
         except Exception as error:
@@ -36,11 +36,11 @@ class Probe:
         return fields
 
     def forget(self, prefix: str) -> None:
-        """For figures that are no longer read, whose failures would otherwise stay for good."""
+        """Drop the failures of fields that are no longer read, which would otherwise be reported for ever."""
         self.failures = {figure: error for figure, error in self.failures.items() if not figure.startswith(prefix)}
 
     def detail(self) -> str | None:
-        """Why the first of the figures that this GPU should have is missing."""
+        """Return why the first field that this GPU should have is missing, or None if none is."""
         return next((explain(figure, error) for figure, error in self.failures.items()), None)
 
 
@@ -57,7 +57,7 @@ def explain(figure: str, error: Exception) -> str:
 
 
 class Cadence:
-    """For what is too costly to poll on every read. The first two are always due: one-shot output shows the second."""
+    """Tells when a costly call is due. It is due on the first two reads, since one-shot output shows the second."""
 
     def __init__(self, period_s: float) -> None:
         self._period_s = period_s

@@ -22,7 +22,7 @@ _decoder: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(Reply)
 
 
 class ChildProcess:
-    """The kernel kills the child when the thread that created this object ends."""
+    """The NVML child. The kernel kills it when the thread that created this object ends."""
 
     def __init__(self) -> None:
         self.ended = False
@@ -53,12 +53,12 @@ class ChildProcess:
         self._poll.register(self._stderr, select.POLLIN)
 
     def send(self, request: Request) -> None:
-        # A dead child shows in `receive`, after whatever it still had to say.
+        # `receive` reports a dead child, after its last replies.
         with contextlib.suppress(BrokenPipeError):
             self._stdin.write(msgspec.json.encode(request) + b"\n")
 
     def receive(self, timeout_s: float) -> list[Reply]:
-        """All that has arrived, after waiting up to `timeout_s` for the first byte."""
+        """Return the replies that have arrived, after waiting up to `timeout_s` for the first byte."""
         while not self.ended and (ready := self._poll.poll(max(timeout_s, 0) * 1000)):
             timeout_s = 0
             for fd, _ in ready:
@@ -77,7 +77,7 @@ class ChildProcess:
         self._process.kill()
 
     def wait(self, timeout_s: float | None) -> int | None:
-        """The exit status, or None while it lives: a process stuck in the kernel outlasts SIGKILL."""
+        """Return the exit status, or None while it lives: a process stuck in the kernel outlasts SIGKILL."""
         try:
             return self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
@@ -92,7 +92,7 @@ class ChildProcess:
 
 
 def _import_path() -> list[str]:
-    """Our own, without the working directory, unless that is where Python or our dependencies are installed."""
+    """Return `sys.path` without the working directory, unless Python or our dependencies are installed there."""
     installed = {Path(os.__file__).parent.resolve(), Path(msgspec.__file__).parent.parent.resolve()}
     try:
         unwanted = {Path.cwd()} - installed

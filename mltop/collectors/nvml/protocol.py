@@ -1,4 +1,4 @@
-"""What the collector and its child tell each other, as one line of JSON a message."""
+"""The messages between the collector and its child, each one line of JSON."""
 
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap, GpuReading
@@ -26,14 +26,14 @@ class StartFailed(Record, frozen=True, tag=True):
 
 
 class Identified(Record, frozen=True, tag=True):
-    """Sent ahead of a GPU's first answer, so that it has a name even if that answer never comes."""
+    """A GPU's identity. It precedes the first answer, so that the GPU has a name even if that never comes."""
 
     gpu: Gpu
 
 
 class Answer(Record, frozen=True, tag=True):
     reading: GpuReading
-    new_xids: tuple[int, ...] | None  # None where the driver does not report them
+    new_xids: tuple[int, ...] | None  # the new Xid codes, or None if the driver does not report them
 
 
 Reply = Started | StartFailed | Identified | Answer

@@ -16,13 +16,13 @@ _ALL_LINKS = 2**32 - 1
 
 
 def pcie(handle: Handle) -> Fields:
-    """Blocks for 20 ms in each direction, and sees only those."""
+    """Return the PCIe rates. The driver measures each direction for 20 ms, and blocks meanwhile."""
     rates = {field: available(call("nvmlDeviceGetPcieThroughput", handle, id)) for field, id in _PCIE_COUNTERS.items()}
     return {field: None if kib is None else kib * 1024.0 for field, kib in rates.items()}
 
 
 class Nvlink:
-    """The fields are running totals, although NVML calls them throughput."""
+    """Computes NVLink rates. NVML's fields are running totals, although it calls them throughput."""
 
     def __init__(self) -> None:
         self._earlier: dict[str, tuple[float, int]] = {}

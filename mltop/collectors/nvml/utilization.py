@@ -29,7 +29,7 @@ class Utilization:
         self._listed_at: dict[int, float] = {}
 
     def read(self, handle: Handle, pids: Collection[int], device_busy: bool) -> dict[int, float]:
-        """Leaves out the PIDs whose figure is unknown."""
+        """Return the utilization in percent by PID, without the PIDs for which it is unknown."""
         now = time.monotonic()
         window_s = _SILENCE_S if self._read_at is None else max(now - self._read_at, _SILENCE_S)
         self._read_at = now
@@ -48,12 +48,12 @@ class Utilization:
 
 
 def _samples(handle: Handle, window_s: float) -> dict[int, list[_Sample]]:
-    """By PID, newest first. The window is measured back from now, so that a step of the wall clock does no harm."""
+    """Return the samples by PID, newest first. The window ends now, so a step of the wall clock does no harm."""
     now_us = time.time_ns() // 1000
     entries = _entries(handle, max(now_us - round(window_s * 1e6), 0))
     future_us = time.time_ns() // 1000 + _SILENCE_S * 1e6
     samples = defaultdict(list)
-    # Of two entries with one timestamp, the later in the buffer is taken for the newer.
+    # If two entries have one timestamp, the later in the buffer is taken for the newer.
     for entry in sorted(entries, key=lambda entry: entry.timeStamp)[::-1]:
         age_s = (now_us - entry.timeStamp) / 1e6
         # Drivers pad the buffer with PID 0 and return entries that are older than asked for.

@@ -1,4 +1,4 @@
-"""What Xid numbers mean, and the running tally of those that a GPU has reported."""
+"""The meanings of Xid error codes, and the running tally of those that a GPU has reported."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -52,7 +52,7 @@ _CATALOG: dict[tuple[int, ...], tuple[str, str]] = {
     (140,): ("critical", f"The driver could not recover from an ECC error. {_RESET}"),
     (141,): ("info", f"CUDA's fast path had an error. {_HARMLESS}"),
     (143,): ("critical", f"The GPU failed to initialize. {_RESET}"),
-    # Whether these are fatal depends on a status word that only the kernel's log has.
+    # These can be fatal or not. Only a status word in the kernel's log tells which.
     (144,): ("warning", f"NVLink's SAW unit had an error. {_FATAL_OR_NOT}"),
     (145,): ("warning", f"NVLink's RLW unit had an error. {_FATAL_OR_NOT}"),
     (146,): ("warning", f"NVLink's TLW unit had an error. {_FATAL_OR_NOT}"),
@@ -81,7 +81,7 @@ _UNLISTED = ("warning", "mltop does not know this error. Look it up in NVIDIA's 
 
 
 def tally(previous: tuple[Xid, ...], codes: Iterable[int], time: datetime) -> tuple[Xid, ...]:
-    """One entry for each code, the most recent last. The oldest of the least severe give way first."""
+    """Return one entry for each code, the most recent last. Past the limit, the oldest of the least severe go."""
     entries = {xid.code: xid for xid in previous}
     for code in codes:
         earlier = entries.pop(code, None)

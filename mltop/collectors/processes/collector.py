@@ -49,10 +49,10 @@ class ProcessCollector:
         self._tracked: dict[int, TrackedProcess] = {}
         self._gpu_check = GpuPidCheck()
         self._lineages: dict[int, tuple[int, ...]] = {}
-        self.detailed_pids: Collection[int] = ()  # whose threads are read
+        self.detailed_pids: Collection[int] = ()  # the processes whose threads are read
 
     def read(self, asked_pids: Collection[int], gpu_pids: Collection[int]) -> tuple[ProcessReading, ...]:
-        """ML processes, their parents and fellow ranks, and the asked PIDs with the Python processes below them."""
+        """Return the ML processes, their parents and sibling ranks, and the asked PIDs with Python below them."""
         self._scan()
         self._limits.begin_tick()
         self._gpu_check.begin_tick()
@@ -76,7 +76,7 @@ class ProcessCollector:
         return tuple(replace(reading, children_cpu_s=below_s.get(pid)) for pid, (reading, _) in found.items())
 
     def find(self, key: ProcessKey) -> psutil.Process:
-        """Raises NoSuchProcess if the PID has passed to another process."""
+        """Return a handle for a process. Raises NoSuchProcess if the PID has passed to another process."""
         if (tracked := self._tracked.get(key[0])) and tracked.start_time == key[1]:
             with contextlib.suppress(OSError):
                 tracked.read()
@@ -99,7 +99,7 @@ class ProcessCollector:
         self._tracked, self._lineages = found, {}
 
     def _sibling_ranks(self, pids: Iterable[int], children: Mapping[int, Sequence[int]]) -> Iterator[int]:
-        """What their launchers started as ranks. One that has yet to load its framework must not pass for missing."""
+        """Yield all ranks of these processes' launchers. One that is still importing must not pass for missing."""
         launchers = set()
         for pid in pids:
             if rank := self._rank(pid):
@@ -167,7 +167,7 @@ class ProcessCollector:
         return pid in roots or any(ancestor in roots for ancestor in self._ancestors(pid))
 
     def _ancestors(self, pid: int) -> tuple[int, ...]:
-        """Nearest first. Siblings share one tuple."""
+        """Return a process's ancestors, nearest first. Siblings share one tuple."""
         if (parent := self._tracked[pid].ppid) not in self._lineages:
             lineage, ancestor = {}, parent
             # Parents are read at different times, so reused PIDs can form a loop.

@@ -1,4 +1,4 @@
-"""The CPU time of everything below a process. What lives too briefly to be seen shows in its parent's reaped time."""
+"""The CPU time of a process's descendants. Children too brief to be seen count in their parent's reaped time."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +13,7 @@ class Descendants:
     def read(
         self, roots: Collection[int], children: Mapping[int, Sequence[int]], already_read: Mapping[int, Stat]
     ) -> dict[int, float]:
-        """The total below each of the `roots`, which must be `already_read`."""
+        """Return the CPU seconds of all descendants of each of the `roots`, which must be in `already_read`."""
         times = {pid: already_read[pid] for pid in roots}
         order = list(times)
         for pid in order:
@@ -33,5 +33,5 @@ class Descendants:
                 below[above] += spent_s
 
         before, self._previous = self._previous, {pid: round(below[pid], 2) for pid in roots}
-        # A child that is reaped between two reads is in neither. Counted from such a dip, its whole life would be news.
+        # A child that is reaped during a read is missed. After such a dip, its whole life would count as new CPU time.
         return {pid: total_s for pid, total_s in self._previous.items() if total_s >= before.get(pid, 0)}

@@ -1,4 +1,4 @@
-"""Whether a PID that a GPU driver lists is the process that has this PID here.
+"""Checks that a PID which a GPU driver lists is the process that has this PID here.
 
 Many drivers list the host's PIDs, which inside a container can belong to an unrelated process.
 """

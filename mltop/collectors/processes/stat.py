@@ -19,7 +19,7 @@ _STATES = {
 
 
 class Stat(NamedTuple):
-    """Of a process, or of one thread."""
+    """The fields of /proc/PID/stat, for a process or one thread."""
 
     name: bytes
     state: str
@@ -33,7 +33,7 @@ class Stat(NamedTuple):
 
 
 def read_stat(folder: str) -> Stat:
-    """Raises OSError."""
+    """Parse the `stat` file in a process's or a thread's folder. Raises OSError."""
     head, _, rest = read_small(f"{folder}/stat").rpartition(b")")
     if not head:
         raise ProcessLookupError
@@ -52,13 +52,13 @@ def read_stat(folder: str) -> Stat:
 
 
 def read_memory(folder: str) -> tuple[int, int]:
-    """Resident bytes, and those that no file backs. Raises OSError."""
+    """Return the resident bytes, and those of them that no file backs. Raises OSError."""
     _, resident, shared, _ = read_small(f"{folder}/statm").split(None, 3)
     return int(resident) * _PAGE_BYTES, max(int(resident) - int(shared), 0) * _PAGE_BYTES
 
 
 def read_io(folder: str) -> tuple[int | None, int | None, int | None]:
-    """Bytes fetched from storage, read and written. Only its owner may know, and only if the kernel counts."""
+    """Return the bytes fetched from storage, read and written. They are unknown for another user's process."""
     try:
         fields = read_small(f"{folder}/io").split()
         return int(fields[9]), int(fields[1]), int(fields[3])
@@ -67,7 +67,7 @@ def read_io(folder: str) -> tuple[int | None, int | None, int | None]:
 
 
 def read_cpu_wait_s(folder: str) -> float | None:
-    """One thread's time on a run queue; in a process's folder, the main thread's."""
+    """Return a thread's time on a run queue. In a process's folder, that is the main thread's."""
     try:
         _, wait_ns, timeslices = read_small(f"{folder}/schedstat").split()[:3]
         # A kernel that has the file but keeps no statistics prints three zeros.

@@ -1,4 +1,4 @@
-"""What /proc tells of a process's threads. None of it needs the right to attach."""
+"""A process's threads, from /proc. This needs no right to attach."""
 
 from mltop.collectors.processes.stat import read_cpu_wait_s, read_stat
 from mltop.collectors.sysfs import MAX_THREADS, list_names, read_text
@@ -9,7 +9,7 @@ _MIN_CPU_S = 0.1  # most of a rank's threads only ever sleep, and are not worth 
 
 
 def read_threads(pid: int) -> tuple[ThreadReading, ...]:
-    """psutil gives threads' CPU time, but not their names or states."""
+    """Return a process's threads. psutil gives their CPU time, but not their names or states."""
     readings = (_read_thread(pid, int(tid)) for tid in list_names(f"/proc/{pid}/task")[:MAX_THREADS])
     return tuple(reading for reading in readings if reading)
 

@@ -1,4 +1,4 @@
-"""What seldom changes about one process, and when to look again."""
+"""Caches what seldom changes about a process, with checks that grow rarer as the process ages."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ _STARTUP_S = 60
 
 
 class TrackedProcess:
-    """Raises OSError or psutil.Error once the process has ended, even where another has its PID."""
+    """One process. Its methods raise OSError or psutil.Error once it has ended, even if its PID is reused."""
 
     def __init__(self, pid: int) -> None:
         self.pid, self.folder = pid, f"/proc/{pid}"
@@ -42,7 +42,7 @@ class TrackedProcess:
         self._mapped_bytes = 0  # as for kernel threads, which are never searched
         self._program: str | None = None
         self._description: Process | None = None
-        self._described: tuple[object, ...] | None = None  # what that was made from
+        self._described: tuple[object, ...] | None = None  # the inputs of the description
         self._may_have_changed = True
         self._environment: dict[str, str] | None = None
         self._name = b""
@@ -83,7 +83,7 @@ class TrackedProcess:
             self._search_maps(libraries, stat.name)
 
     def describe(self, stat: Stat) -> Process:
-        """The process without its changing figures."""
+        """Return the process's identity (user, command, owner, frameworks), without its counters."""
         if self._description and stat.name != self._name:
             self.examine_soon()  # a new name can mean a new program
         elif self._description and not self._may_have_changed:
@@ -118,7 +118,7 @@ class TrackedProcess:
         return self._environment
 
     def count_threads(self, names: Collection[str]) -> Counter[str]:
-        """Returns the most threads of each of these names that an ML process has had at once."""
+        """Return the most threads of each of these names that an ML process has had at once."""
         # The link count follows the number of threads, and costs far less than their names.
         if self.frameworks and (count := os.stat(f"{self.folder}/task").st_nlink) != self._searched_threads:
             self._searched_threads = count
@@ -156,7 +156,7 @@ def _cut(arguments: Collection[str], limit: int) -> list[str]:
 
 
 def _boot_time() -> float:
-    """It holds still, so that a process always gets the same start, unless the clock is set."""
+    """Return the boot time. It changes only when the clock is set, so a process keeps its start time."""
     if abs(_first_boot_time() - _first_boot_time.__wrapped__()) > 1:
         _first_boot_time.cache_clear()
     return _first_boot_time()
@@ -164,5 +164,5 @@ def _boot_time() -> float:
 
 @functools.cache
 def _first_boot_time() -> float:
-    """psutil's is in whole seconds, too coarse to tell whether a file changed after a start."""
+    """Return the boot time. psutil's whole seconds are too coarse to tell if a file changed after a start."""
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)

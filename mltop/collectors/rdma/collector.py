@@ -25,7 +25,7 @@ class RdmaCollector:
         self._ports: dict[Path, _Port] = {}
 
     def read(self, health_age_s: float = HEALTH_INTERVAL_S) -> tuple[LinkReading, ...]:
-        """Health counters are read if they are older than `health_age_s`."""
+        """Return the ports' readings. Health counters are read again if they are older than `health_age_s`."""
         folders = [
             self._root / device / "ports" / number
             for device in list_names(self._root)

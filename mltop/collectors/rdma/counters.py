@@ -14,7 +14,7 @@ _FIRST_RETRY_S = 5  # for a group that has worked, as before a reset of the card
 
 
 class CounterGroup:
-    """Counters that are read together, and left alone together once they fail."""
+    """Counters that are read together, and retried together after a pause if they fail."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -27,7 +27,7 @@ class CounterGroup:
         return time.monotonic() < self._retry_at
 
     def read(self, names: Iterable[str], *, optional: bool = False) -> dict[str, int | None] | None:
-        """None while the group fails. Of `optional` counters, one may fail without the others."""
+        """Return the counters, or None while the group fails. If `optional`, one may fail without the others."""
         if self.failing:
             return None
         try:
@@ -54,7 +54,7 @@ class CounterGroup:
 
 
 class _NetlinkGroup(CounterGroup):
-    """`hw_counters/` as a container has to read it."""
+    """`hw_counters/` through netlink, since a container cannot see that folder."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

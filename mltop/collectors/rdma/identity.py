@@ -1,4 +1,4 @@
-"""What kind of port this is, and what it runs on."""
+"""Identifies an RDMA port: its kind, its speed, and the interface or port that it runs on."""
 
 import re
 from pathlib import Path

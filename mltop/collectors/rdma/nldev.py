@@ -16,14 +16,14 @@ _COUNTERS, _COUNTER_NAME, _COUNTER_VALUE = 80, 82, 83
 
 
 class DomainOwner(NamedTuple):
-    """With neither, it is a thread that has ended or that lies outside this PID namespace."""
+    """The owner of a protection domain. Both fields are None for a thread that has ended or is in another namespace."""
 
     thread_id: int | None
     module: str | None
 
 
 def read_owners() -> dict[str, set[DomainOwner]]:
-    """Whoever moves data over a device needs a protection domain on it.
+    """Return the owners of each device's protection domains. Whoever moves data over a device needs one.
 
     Queue pairs would tell the port too, but listing them costs a firmware command for each of thousands.
     """
@@ -32,7 +32,7 @@ def read_owners() -> dict[str, set[DomainOwner]]:
 
 
 def read_counters(device: str, port: int) -> dict[str, int]:
-    """What `hw_counters/` holds. That folder is hidden in a network namespace, and this is not."""
+    """Return the counters of `hw_counters/`. A network namespace hides that folder, but not this interface."""
     with netlink.connect(_PROTOCOL) as kernel:
         if (index := _devices(kernel).get(device)) is None:
             raise OSError(errno.ENODEV, "no such device")

@@ -38,7 +38,7 @@ _HIDDEN = Traffic(detail="It shows no byte counters. In a container, use host ne
 
 
 class Meter:
-    """For a port without byte counters."""
+    """Reads a port's traffic. This base class is for a port without byte counters."""
 
     estimated = False
     group: CounterGroup | None = None
@@ -74,7 +74,7 @@ class _ByteMeter(Meter):
 
 
 class _SoftRoceMeter(Meter):
-    """Soft-RoCE counts only packets, so it is given that share of its interface's bytes."""
+    """Estimates Soft-RoCE's bytes. It counts only packets, so it is given that share of its interface's bytes."""
 
     estimated = True
     group: CounterGroup

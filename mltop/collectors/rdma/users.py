@@ -1,4 +1,4 @@
-"""Who holds each RDMA device, among all processes and the kernel's modules."""
+"""Finds the processes and kernel modules that have each RDMA device open."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ class RdmaUserCollector:
         self._due_at = -math.inf
 
     def read(self) -> dict[str, Holders]:
-        """By device."""
+        """Return the users of each device, by device name."""
         if not (devices := list_names(self._sysfs / "class/infiniband")):
             raise SourceError("unavailable", "There is no RDMA device to hold.")
         if (began := time.monotonic()) >= self._due_at:
@@ -40,7 +40,7 @@ class RdmaUserCollector:
         return self._holders
 
     def _search(self, devices: list[str]) -> dict[str, Holders]:
-        """Kernels before 4.17 and sandboxes do not answer, which leaves the descriptors that we may read."""
+        """Return the users found in /proc/PID/fd. Kernels before 4.17 and sandboxes do not answer over netlink."""
         users: defaultdict[str, list[LinkUser]] = defaultdict(list)
         complete = False
         with contextlib.suppress(OSError):
@@ -75,7 +75,7 @@ def _ask_kernel() -> dict[str, Holders]:
 
 
 def _process(thread_id: int | None) -> LinkUser:
-    """The kernel names the thread that asked, which in NCCL is not the main one."""
+    """Return the process of a thread. The kernel names the calling thread, which in NCCL is not the main one."""
     if thread_id is None:
         return LinkUser()
     pid = parse_int(read_fields(f"/proc/{thread_id}/status", ":").get("Tgid")) or thread_id

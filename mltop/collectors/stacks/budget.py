@@ -1,4 +1,4 @@
-"""How fast, for how long and how many at once to sample, within a share of the CPU."""
+"""Plans the rate, the window and the number of samplers, within a share of the CPU."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ MAX_SAMPLERS = 16
 ATTACH_CPU_S = 0.02
 _ATTACH_SHARE = 0.25  # the most of a sampler's CPU time that should go to starting it
 
-# A process's first window is short and fast, so that it has a breakdown at once. It runs on credit.
+# A process's first window is short and fast, so that it has a breakdown at once. It may overdraw the budget.
 FIRST_WINDOW_S = 0.35
 _FIRST_WINDOW_CPU_S = 0.04
 _CREDIT_S = 10
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 def guess_sample_cost(thread_count: int) -> float:
-    """CPU seconds a sample, until measured. py-spy reads every thread's state for each one."""
+    """Return a first guess at a sample's CPU seconds. py-spy reads every thread's state for each one."""
     return 0.0005 + 0.000022 * thread_count
 
 
@@ -35,7 +35,7 @@ def measure_sample_cost(cpu_s: float, samples: int) -> float:
 
 
 def count_samplers(cores: float, sample_costs: list[float]) -> int:
-    """Samplers to run at once. With fewer than there are processes, they take turns."""
+    """Return how many samplers to run at once. If there are more processes, they are sampled in rotation."""
     if not sample_costs:
         return 0
     mean_cost = sum(sample_costs) / len(sample_costs)
@@ -60,7 +60,7 @@ def _rate(cpu_s: float, window_s: float, sample_cost: float) -> int:
 
 
 class CpuAccount:
-    """CPU time earned against CPU time spent. A debt lowers the plans until it is repaid."""
+    """The balance of CPU time budgeted and spent. A deficit lowers the plans until it is made up."""
 
     def __init__(self, cores: float, now: float) -> None:
         self.cores = cores
@@ -72,7 +72,7 @@ class CpuAccount:
         self._updated_at = now
 
     def allowance(self, now: float) -> float:
-        """The cores to plan with."""
+        """Return the cores to plan with, which are fewer while there is a deficit."""
         return self.cores * min(max(1 + self._balance(now) / (_REPAY_S * self.cores), 0.1), 1)
 
     def has_credit(self, now: float) -> bool:

@@ -29,7 +29,7 @@ _DECODER = msgspec.json.Decoder(list[_Event])
 
 
 def parse_window(output: bytes, process: ProcessKey, started_at: float) -> StackWindow | None:
-    """None if py-spy wrote no trace. Its timestamps count from its own start, `started_at`."""
+    """Return the window in py-spy's output, or None if it has no trace. Timestamps count from `started_at`."""
     trace = next((line for line in output.split(b"\n") if line.startswith(b"[")), None)
     summaries = list(SUMMARY.finditer(output[-400:]))
     if trace is None or not summaries:

@@ -69,7 +69,7 @@ class _Schedule:
 
 class CounterReader:
     def __init__(self, names: Names, charge: Callable[[float], None]) -> None:
-        """`charge` is told the CPU time of each dump."""
+        """`charge` is called with the CPU time of each dump."""
         self._names = names
         self._charge = charge
         self._changed = threading.Condition()
@@ -80,7 +80,7 @@ class CounterReader:
         self._started = self._stopping = False
 
     def read(self, targets: Sequence[ProcessKey], cores: float) -> tuple[CounterDump, ...]:
-        """Reads `targets` from now on, using at most `cores`, and hands over the dumps so far."""
+        """Return the dumps since the last call, and read `targets` from now on, using at most `cores`."""
         with self._changed:
             self._schedules = {key: self._schedules.get(key) or _Schedule() for key in targets}
             self._cores = cores
@@ -135,7 +135,7 @@ class CounterReader:
 
 
 def _read_all(pipe: int) -> tuple[bytes, float]:
-    """With the time of the first byte, which follows the read of the locals more closely than py-spy's start does."""
+    """Return a pipe's output and the time of its first byte, which is closest to when the locals were read."""
     output, first_at, deadline = bytearray(), None, time.monotonic() + _TIMEOUT_S
     poll = select.poll()
     poll.register(pipe, select.POLLIN)
@@ -148,7 +148,7 @@ def _read_all(pipe: int) -> tuple[bytes, float]:
 
 
 def parse_counters(output: bytes, names: Names) -> tuple[LocalCounter, ...]:
-    """A name that has several values, in several threads or by recursion, is left out."""
+    """Return the wanted integers in a dump, without names that have several values in threads or by recursion."""
     values: dict[tuple[str, str, str], set[int]] = {}
     with contextlib.suppress(msgspec.MsgspecError, RecursionError, UnicodeError):
         for thread in msgspec.json.decode(output, type=list[_Thread]):

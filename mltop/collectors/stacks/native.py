@@ -50,7 +50,7 @@ class NativeRun:
         self._cancelled = False
 
     def record(self) -> Recording:
-        """Blocks, and raises SourceError. The sampler dies with the calling thread."""
+        """Record native stacks and return them. Blocks, and raises SourceError. py-spy dies with the calling thread."""
         pid = self._process[0]
         _check_target(pid)
         try:

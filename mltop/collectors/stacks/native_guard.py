@@ -27,7 +27,7 @@ class _SignalEvent(ctypes.Structure):
 
 
 class _Watchdog:
-    """A kernel timer that kills this process unless it is put off. SIGKILL also reaches a process that is stopped."""
+    """A kernel timer that kills this process unless it is reset. SIGKILL also reaches a process that is stopped."""
 
     def __init__(self) -> None:
         self._library = _libc if hasattr(_libc, "timer_create") else ctypes.CDLL("librt.so.1", use_errno=True)
@@ -40,7 +40,7 @@ class _Watchdog:
 
 
 def read_status(pid: int) -> dict[str, str]:
-    """Empty once the process is gone."""
+    """Return the fields of /proc/PID/status, or none once the process is gone."""
     try:
         with open(f"/proc/{pid}/status", encoding="ascii", errors="replace") as file:
             return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}

@@ -29,9 +29,10 @@ class _File(msgspec.Struct):
 def parse_recording(
     data: bytes, messages: bytes, process: ProcessKey, start: float, end: float, skip: int
 ) -> StackWindow | None:
-    """Each sample is a span of the same length, so spans with the same start show the same moment.
+    """Return the window in a recording, or None if it has no samples. Raises SourceError.
 
-    The first `skip` samples are left out, but never more than half. Raises SourceError.
+    Each sample is a span of the same length, so spans with the same start show the same moment. The first `skip`
+    samples are left out, but never more than half.
     """
     file = _decode(data)
     taken = max((len(thread.samples) for thread in file.profiles), default=0)

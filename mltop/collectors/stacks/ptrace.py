@@ -1,4 +1,4 @@
-"""Why a process's memory cannot be read, and the command that helps."""
+"""Explains why a process's memory cannot be read, and names the command that helps."""
 
 import os
 import shlex
@@ -48,7 +48,7 @@ def explain_denial(pid: int) -> Gap | None:
 
 
 def find_obstacle(rights: Rights, foreign: str | None, as_root: str) -> str | None:
-    """Cause and remedy if a process cannot be sampled. `foreign` is the cause to give for another user's."""
+    """Return the cause and remedy if sampling is forbidden, or None. `foreign` is the cause for another user's job."""
     if rights.yama_scope >= 3:
         return "Yama forbids attaching until the next boot. An admin must set kernel.yama.ptrace_scope below 3 for it."
     if rights.has_capability or not (foreign or rights.yama_scope):
@@ -61,13 +61,13 @@ def find_obstacle(rights: Rights, foreign: str | None, as_root: str) -> str | No
 
 
 def sudo_command() -> str:
-    """Starts this installation as root, whose PATH and user packages differ."""
+    """Return the command that starts this installation as root, whose PATH and user packages differ."""
     user_packages = ["env", f"PYTHONUSERBASE={site.USER_BASE}"] if __file__.startswith(f"{site.USER_SITE}/") else []
     return valid(shlex.join(["sudo", *user_packages, *own_command()]))
 
 
 def _explain_yama(rights: Rights, process: psutil.Process, as_root: str) -> str:
-    """At scope 1 a process may consent. That comes first, since it is all that a cluster's user can do."""
+    """Return the remedies for Yama's scope 1. `mltop run` comes first, since a cluster's user can do no more."""
     if was_started_by_run(process):
         remedy = "`mltop run` has not opened it: Python skips that with -E, -I or -S, or it changed its privileges."
     else:

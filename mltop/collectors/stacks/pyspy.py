@@ -1,4 +1,4 @@
-"""One run of py-spy."""
+"""Finds py-spy, runs it, and explains its failures."""
 
 import math
 import os
@@ -45,7 +45,7 @@ def not_python(pid: int) -> Gap:
 
 
 def explain_failure(pid: int, output: str, status: int) -> Gap | None:
-    """None where there is nothing to tell, as when the process has exited."""
+    """Return why py-spy failed, or None if there is nothing to report, as when the process has exited."""
     if status == -signal.SIGINT or not os.path.exists(f"/proc/{pid}/maps"):
         return None
     if "permission denied" in output.lower() or "not permitted" in output:
@@ -98,7 +98,7 @@ class PySpyRun(PySpyProcess):
         super().__init__([program, "record", *limits, *_OPTIONS, "--type-check"], subprocess.STDOUT)
 
     def wait_until_sampling(self) -> bool:
-        """False if py-spy gave up instead."""
+        """Return True once py-spy samples, or False if it gave up."""
         while line := self.stdout.readline(OUTPUT_LIMIT_BYTES - len(self._output)):
             if b"Sampling process" in line:
                 return True
@@ -106,7 +106,7 @@ class PySpyRun(PySpyProcess):
         return False
 
     def finish(self) -> StackWindow | Gap | None:
-        """Ends the window. None where there is nothing to tell, as when the process has exited."""
+        """End the window, and return it or why it failed. The result is None if the process has exited."""
         self.send_signal(signal.SIGINT)  # any other signal loses the samples
         with self.stdout:
             self._output += self.stdout.read(OUTPUT_LIMIT_BYTES)

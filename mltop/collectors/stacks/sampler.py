@@ -1,7 +1,7 @@
 """Keeps py-spy running on the processes of interest.
 
-A lane is a thread that runs one window after another, each on the process that has waited longest. It starts the
-next window before it ends the last, so a process that has a lane to itself is covered without gaps.
+Each sampler thread runs one window after another, on the process that has waited longest. It starts the next window
+before it ends the last, so a process that has a thread to itself is covered without gaps.
 """
 
 import math
@@ -62,7 +62,7 @@ class StackSampler:
         self._stopping = False
 
     def read(self, targets: Sequence[Target], cores: float) -> StackReading:
-        """Samples `targets` from now on, using `cores` between them, and hands over the windows finished so far."""
+        """Return the windows finished since the last call, and sample `targets` from now on, within `cores`."""
         self._program = self._program or find_pyspy()
         with self._changed:
             if cores != self._account.cores:
@@ -75,12 +75,12 @@ class StackSampler:
         return StackReading(windows, gaps)
 
     def charge(self, cpu_s: float) -> None:
-        """For other work that shares the budget."""
+        """Charge the budget with the CPU time of other work that shares it."""
         with self._changed:
             self._account.charge(cpu_s, time.monotonic())
 
     def finish(self, timeout_s: float) -> None:
-        """Ends the running windows, so that the next read has all samples up to now."""
+        """End the running windows, so that the next read has all samples up to now."""
         with self._changed:
             self._stopping = True
             self._changed.notify_all()

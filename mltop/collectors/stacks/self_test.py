@@ -1,4 +1,4 @@
-"""Tries sampling for real, on a process of our own."""
+"""Tests that py-spy can sample here, on a process that it starts for the purpose."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ _WAITER = "import sys; print(flush=True); sys.stdin.read()"
 
 
 def try_sampling() -> Gap | None:
-    """To py-spy the process is a sibling and not a child, so Yama treats it as it does a real job."""
+    """Return why sampling fails, or None. The process is py-spy's sibling, so Yama treats it as a real job."""
     try:
         program = find_pyspy()
     except SourceError as error:

@@ -78,7 +78,7 @@ class _Namespace:
         return readings
 
     def _match(self, members: list[ProcessKey], inodes: frozenset[int]) -> None:
-        """Reading descriptors costs more than reading sockets, so it waits until there is a reason."""
+        """Find each process's sockets. That is costly, so it is redone only for new sockets or after `_RESCAN_S`."""
         now, work_s = time.monotonic(), time.thread_time()
         rescan = now >= self._not_before and (now - self._matched_at > _RESCAN_S or not inodes.issubset(self._matched))
         known = {} if rescan else self._descriptors

@@ -26,7 +26,7 @@ _LISTENING = 10
 
 
 def read_sockets(namespace_of: int | None = None) -> dict[int, TcpSocket]:
-    """By inode, for our own namespace or for that of a PID. Raises OSError."""
+    """Return the TCP sockets by inode, in our own network namespace or in that of a PID. Raises OSError."""
     found = []
     with netlink.connect(_PROTOCOL) if namespace_of is None else _connect_inside(namespace_of) as kernel:
         for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
@@ -42,7 +42,7 @@ def read_sockets(namespace_of: int | None = None) -> dict[int, TcpSocket]:
 
 
 def read_peer_uid(connection: socket.socket) -> int | None:
-    """The UID of the socket at the other end. None unless a process of this network namespace holds it open."""
+    """Return the UID at the other end, or None unless a process of this network namespace holds that end open."""
     family = connection.family
     try:
         (peer, peer_port, *_), (own, own_port, *_) = connection.getpeername(), connection.getsockname()
@@ -71,7 +71,7 @@ def _address(packed: bytes) -> str:
 
 
 def _connect_inside(pid: int) -> socket.socket:
-    """A thread enters, and ends there. The socket is not kept either, as it would keep the namespace alive."""
+    """Return a netlink socket in a process's network namespace. Close it soon: it keeps the namespace alive."""
 
     def enter() -> socket.socket:
         with open(f"/proc/{pid}/ns/net", "rb") as namespace:

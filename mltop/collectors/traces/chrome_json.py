@@ -49,7 +49,7 @@ class Event(msgspec.Struct, gc=False):
 
 
 class Part(msgspec.Struct):
-    """Of the document. What describes the trace may come before its events, or after them."""
+    """A part of the document. The trace's metadata may come before its events, or after them."""
 
     events: list[Event] = msgspec.field(name="traceEvents", default=[])
     devices: Any = msgspec.field(name="deviceProperties", default=None)
@@ -58,7 +58,7 @@ class Part(msgspec.Struct):
 
 
 class Malformed(Exception):
-    """What is wrong. The caller knows whether that makes it a damaged trace, or no trace."""
+    """The JSON is not a valid trace. The caller knows whether that means damage, or another kind of file."""
 
 
 # A float cannot hold the nanoseconds of a time since 1970.
@@ -66,7 +66,7 @@ _PART, _BATCH = msgspec.json.Decoder(Part, float_hook=Decimal), msgspec.json.Dec
 
 
 def read_parts(chunks: Iterator[bytes]) -> Iterator[Part]:
-    """Raises Malformed, and TraceError for what is empty or truncated."""
+    """Yield the document in parts. Raises Malformed, or TraceError if it is empty or truncated."""
     head, rest = _find_events(chunks)
     try:
         yield _decode(_PART, head + b"]}")
@@ -91,7 +91,7 @@ def read_parts(chunks: Iterator[bytes]) -> Iterator[Part]:
 
 
 def _find_events(chunks: Iterator[bytes]) -> tuple[bytes, bytes]:
-    """What has been read, up to the first event and from there on."""
+    """Read up to the first event, and return the bytes before it and the bytes read from there on."""
     text = next(chunks).removeprefix(b"\xef\xbb\xbf")
     searched = 0
     while not (opening := _OPENING.search(text, searched)):
@@ -137,7 +137,7 @@ def _decode(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
 
 
 def _repaired(text: bytes) -> bytes:
-    """Kineto writes names and floats as they are, valid in JSON or not, and one release left out a value."""
+    """Return valid JSON for Kineto's faults: unescaped names, `nan` and `inf`, and one release's missing value."""
     valid = text.decode(errors="replace").replace('"Process Group Description": ,', "")
     return _NAME.sub(lambda match: match[1] + _quoted(match[2]), _NO_NUMBER.sub("null", valid)).encode()
 

@@ -81,5 +81,5 @@ def _span(kind: str, event: Event, number: int) -> Span | None:
 
 
 def _number(value: Any) -> int:
-    """A trace that went through a data frame has its ids as 7.0."""
+    """Return an id as an integer, or 0. A trace that went through a data frame has its ids as 7.0."""
     return int(value) if type(value) in (int, Decimal) and 0 <= value < 2**63 else 0

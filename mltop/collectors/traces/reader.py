@@ -24,7 +24,7 @@ _XPLANE = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f][\x08\x12]")
 
 
 def read_trace(file: BinaryIO) -> Trace:
-    """Raises TraceError, and so do its spans. `file` must stay open until they are read."""
+    """Return the trace in a file, which must stay open until its spans are read. Both can raise TraceError."""
     with contextlib.suppress(OSError):  # one in memory has no descriptor
         _check_size(os.fstat(file.fileno()).st_size)
     start = file.read(_CHUNK)
@@ -38,7 +38,7 @@ def read_trace(file: BinaryIO) -> Trace:
 
 
 class _Rewound:
-    """A file from its beginning, of which `start` has been read. A pipe can neither seek nor tell."""
+    """A file that reads from its beginning again, although `start` has been read. A pipe cannot seek."""
 
     def __init__(self, start: bytes, file: BinaryIO) -> None:
         self._start, self._file = start, file

@@ -55,7 +55,7 @@ def _spans(planes: list[_Plane]) -> Iterator[Span]:
 
 
 def _host_spans(plane: _Plane) -> Iterator[HostSpan]:
-    """Most events are the runtime's own bookkeeping."""
+    """Yield the host's ops, launches and annotations. Most other events are the runtime's own bookkeeping."""
     for thread, line in enumerate(plane.lines):
         for (name, display_name), start, length, stats in _events(plane, line):
             if "correlation_id" in stats:
@@ -75,7 +75,7 @@ def _host_spans(plane: _Plane) -> Iterator[HostSpan]:
 
 
 def _device_spans(plane: _Plane, device: int) -> Iterator[DeviceSpan]:
-    """The other lines repeat the streams' events, grouped."""
+    """Yield the kernels and copies of a GPU's streams. Its other lines repeat the same events, grouped."""
     for line in plane.lines:
         if _text(dict(_fields(line)).get(2, b"")).startswith("Stream"):
             for (name, _), start, length, stats in _events(plane, line):
@@ -129,7 +129,7 @@ def _plane_stats(plane: _Plane) -> dict[str, Any]:
 
 
 def _stat(plane: _Plane, message: memoryview) -> dict[str, Any]:
-    """An integer or a text. A text that comes often is stored as the name of another stat."""
+    """Return a wanted stat's integer or text by name. A frequent text is stored as the name of another stat."""
     stat = dict(_fields(message))
     if (number := stat.get(1, 0)) not in plane.wanted:
         return {}
@@ -142,7 +142,7 @@ def _text(value: memoryview | bytes) -> str:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with a signed integer or its bytes."""
+    """Yield each field of a protobuf message as its number and its value: a signed integer, or bytes."""
     offset, end = 0, len(message)
     while offset < end:
         tag, offset = (tag, offset + 1) if (tag := message[offset]) < 0x80 else _varint(message, offset)

@@ -15,12 +15,12 @@ _DRAIN_S, _DETACH_S = 5, 2
 
 
 def should_detach(torch: Any) -> bool:
-    """ROCm has no CUPTI, and in a job that has turned the switch on, Kineto detaches it unasked."""
+    """Return whether the hook must detach CUPTI. ROCm has none, and Kineto does it if the job set the switch."""
     return bool(torch.version.cuda) and os.environ.get(_SWITCH) != "1"
 
 
 def why_not_detach(torch: Any) -> str | None:
-    """Why CUPTI must stay attached, or None once the GPUs have finished what was launched."""
+    """Return why CUPTI must stay attached, or None once the GPUs have finished what was launched."""
     if _SWITCH in os.environ:
         return f"it has set {_SWITCH}"
     if tuple(map(int, torch.version.cuda.split(".")[:2])) < _SAFE_FROM:
@@ -32,7 +32,7 @@ def why_not_detach(torch: Any) -> str | None:
 
 @contextlib.contextmanager
 def detaching(torch: Any) -> Iterator[None]:
-    """Around the profiler's stop. The switch is on for no longer, so the job's own profiler works as it would have."""
+    """Make Kineto detach CUPTI if it stops within the block. The job's own profiler never sees the switch on."""
     before = _threads()
     os.putenv(_SWITCH, "1")
     try:
@@ -47,7 +47,7 @@ def detaching(torch: Any) -> Iterator[None]:
 
 
 def _drain(torch: Any) -> bool:
-    """Whether the GPUs became idle. Another thread waits, as a kernel may need a peer that waits for this one."""
+    """Return whether the GPUs became idle. Another thread waits, as a kernel may need a peer that waits for us."""
     idle = threading.Event()
 
     def wait() -> None:

@@ -1,4 +1,4 @@
-"""A process has room for one profiler, and the job's own comes first."""
+"""Stops a capture when the job starts its own profiler, since a process can run only one."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from .profilers import Profiler
 
 
 class EntryPoints:
-    """The functions with which the job would start its own."""
+    """Wraps the functions with which the job would start its own profiler."""
 
     def __init__(self) -> None:
         self._originals: list[tuple[Any, str, Any]] = []
         self._inside = threading.local()
 
     def guard(self, profiler: Profiler, stop_capture: Callable[[], None]) -> None:
-        """Until `restore`, each calls `stop_capture` first."""
+        """Make each entry point call `stop_capture` first, until `restore`."""
 
         def guarded(entry: Callable[..., Any]) -> Callable[..., Any]:
             def enter(*arguments: Any, **options: Any) -> Any:
@@ -32,7 +32,7 @@ class EntryPoints:
             setattr(owner, name, guarded(getattr(owner, name)))
 
     def call_unguarded(self, work: Callable[[], None]) -> None:
-        """For the capture's own calls."""
+        """Call `work` with the guards off in this thread, for the capture's own use of the profiler."""
         self._inside.now = True
         try:
             work()

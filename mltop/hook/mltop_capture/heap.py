@@ -18,7 +18,7 @@ class _Mallinfo(ctypes.Structure):
 
 
 class HeapGrowth:
-    """RSS would not do: under the profiler, a CPU job's freed tensors leave holes of hundreds of MB a second."""
+    """Watches the heap's growth. RSS would mislead: a profiled CPU job leaves holes of hundreds of MB a second."""
 
     def __init__(self, duration_s: float) -> None:
         self._max_bytes = BYTES_PER_S * max(duration_s, _MIN_DURATION_S)
@@ -31,7 +31,7 @@ class HeapGrowth:
 
 
 def trim() -> None:
-    """glibc would keep the events' blocks, and the holes between them."""
+    """Return freed memory to the system. glibc would keep the events' blocks, and the holes between them."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

@@ -1,4 +1,4 @@
-"""Work that only the job's main thread can do. It does it in the hook's signal handler, between two Python lines."""
+"""Runs a function in the job's main thread, from the hook's signal handler, between two Python lines."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ waiting: MainThreadCall | None = None  # the signal handler calls it
 
 
 class MainThreadCall:
-    """`work` returns False where the main thread is at a bad place for it, and is then tried again."""
+    """One call of `work` in the main thread. It is retried while it returns False, at an unsafe frame."""
 
     def __init__(self, work: Callable[[FrameType], bool]) -> None:
         self._work = work
@@ -27,7 +27,7 @@ class MainThreadCall:
         self._error: BaseException | None = None
 
     def run(self, handler: object, is_cancelled: Callable[[], bool]) -> bool:
-        """From another thread. Whether it was done; raises what `work` did."""
+        """Wait for the call, from another thread. Return False if cancelled first, and raise what `work` raised."""
         global waiting
         waiting = self
         try:
@@ -71,7 +71,7 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _came_from_jobs_handler(error: Exception) -> bool:
-    """One of the job's own signal handlers can run inside ours. It is known by the frame that it is given."""
+    """Return whether a signal handler of the job raised this inside ours. A handler is passed its caller's frame."""
     traceback = error.__traceback__
     while traceback and (traceback := traceback.tb_next):
         if (caller := traceback.tb_frame.f_back) and any(

@@ -1,4 +1,4 @@
-"""What a framework's profiler must offer, and those of JAX and TensorFlow. No framework is imported here."""
+"""The interface to a framework's profiler, and those of JAX and TensorFlow. No framework is imported here."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Refusal(Exception):
-    """Why there is no capture, as a sentence for the user."""
+    """A capture is not possible. The message says why, as a sentence for the user."""
 
 
 BUSY = "It is already being profiled, by its own code or by another capture. Try again when that has ended."
@@ -22,11 +22,11 @@ class Profiler:
     note = ""  # what the user should know once it has stopped
 
     def entry_points(self) -> list[tuple[Any, str]]:
-        """The functions with which the job would start a profiler of its own, by their owners and names."""
+        """Return the owner and name of each function with which the job would start its own profiler."""
         raise NotImplementedError
 
     def allows(self, frame: FrameType, *, starting: bool, waited_s: float) -> bool:
-        """Whether the main thread may start or stop it at that place."""
+        """Return whether the main thread may start or stop the profiler at this frame."""
         return True
 
     def prepare(self, folder: str) -> None:
@@ -36,25 +36,25 @@ class Profiler:
         raise NotImplementedError
 
     def mark(self, name: str) -> None:
-        """Puts an empty region of that name into the trace."""
+        """Put an empty region of that name into the trace."""
         raise NotImplementedError
 
     def stop(self) -> None:
         raise NotImplementedError
 
     def write(self, folder: str) -> str:
-        """Returns the trace's path."""
+        """Write the trace into `folder`, and return its path."""
         raise NotImplementedError
 
     def forget(self) -> None:
-        """Frees what it recorded."""
+        """Free what was recorded."""
         vars(self).clear()
 
     def disable_in_child(self) -> None:
-        """In a child that was forked while it ran."""
+        """Stop recording in a child that was forked during the capture."""
 
     def reset_in_child(self) -> None:
-        """That child is about to start a profiler of its own."""
+        """Undo `disable_in_child`, because that child is about to start its own profiler."""
 
 
 class Jax(Profiler):
@@ -99,7 +99,7 @@ class TensorFlow(Profiler):
 
     @staticmethod
     def is_in_use() -> bool:
-        """Many programs import it only to write summaries."""
+        """Return whether TensorFlow has run anything. Many programs import it only to write summaries."""
         context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
         return bool(context and (context._initialized or not context.executing_eagerly()))
 

@@ -1,4 +1,4 @@
-"""What mltop and a job say to each other, through a socket that mltop opens before it signals the job.
+"""The messages between mltop and a job, on a socket that mltop opens before it signals the job.
 
     mltop: capture SECONDS    job: ready FRAMEWORK
     mltop: go                 job: recording, then writing, then done PAUSED_SECONDS NOTE with the trace's descriptor
@@ -17,11 +17,11 @@ ARMED_S = 120  # the longest that a job waits for `go`
 
 
 def socket_name(pid_namespace: int, pid: int) -> str:
-    """Containers can share a folder, and each has its own PID 1."""
+    """Return the socket's file name. It has the namespace, since containers can share a folder and a PID."""
     return f"mltop-{pid_namespace}-{pid}"
 
 
 def peer_of(connection: socket.socket) -> "tuple[int, int]":
-    """Its PID and UID, as the kernel has them."""
+    """Return the PID and UID of the process at the other end, as the kernel reports them."""
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid

@@ -1,4 +1,4 @@
-"""PyTorch's profiler, below `torch.profiler`, which imports the compiler, waits for the GPU and parses in the job."""
+"""PyTorch's profiler. It bypasses `torch.profiler`, which imports the compiler, waits for the GPU and parses."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _stopped_in_region = False
 
 
 class PyTorch(Profiler):
-    """It records the thread that starts it, and autograd's. With `profile_all_threads`, running threads crash."""
+    """Records the thread that starts it, and autograd's. With `profile_all_threads`, running threads crash."""
 
     name = "pytorch"
     in_main_thread = True
@@ -122,7 +122,7 @@ class PyTorch(Profiler):
             self.forget()
 
     def _end_regions(self) -> None:
-        """One that ends during a later capture writes to this one's memory, which is freed by then."""
+        """End the open `record_function` regions. One that ended in a later capture would write to freed memory."""
         end = self._torch.ops.profiler._record_function_exit
         with self._torch._C.DisableTorchFunction(), self._torch._C._DisableTorchDispatch():
             for region in _instances(self._module.record_function):

@@ -1,4 +1,4 @@
-"""One capture, in a thread of its own, which keeps the time whatever becomes of mltop."""
+"""Runs one capture in a thread of its own, and ends it on time even if mltop dies."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _current: dict[str, _Session] = {}
 
 
 def answer(handler: object) -> None:
-    """`handler` is the hook's. A signal that mltop did not send finds no socket, and nothing happens."""
+    """Connect to mltop and run a capture. `handler` is the hook's. A stray signal finds no socket, and is ignored."""
     name = socket_name(os.stat("/proc/self/ns/pid").st_ino, os.getpid())
     for folder in FOLDERS:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
@@ -67,13 +67,13 @@ class _Session:
         self._send(error_message)
 
     def stop_and_wait(self, reason: str) -> None:
-        """From a thread of the job's. Where that is the main thread, it stops the profiler while it sleeps."""
+        """End the capture from a job's thread, and wait. A main thread stops the profiler during this sleep."""
         self._stop_reason, deadline = reason, time.monotonic() + _HOLD_S
         while _current.get("") is self and time.monotonic() < deadline:
             time.sleep(_POLL_S / 10)
 
     def detach_in_child(self) -> None:
-        """In a forked child, which has the session's state but not its thread."""
+        """Drop the session in a forked child, which has its state but not its thread."""
         self._cleanup.pop_all()
         self._entry_points.restore()
         self._connection.close()
@@ -142,7 +142,7 @@ class _Session:
             self._profiler.stop()
 
     def _abandon(self, profiler: Profiler) -> None:
-        """Only stopping undoes what preparing did."""
+        """Stop a profiler that is still running or prepared. Only starting and stopping it undoes `prepare`."""
 
         def undo() -> None:
             if self._prepared:
@@ -171,7 +171,7 @@ class _Session:
         raise Refusal(f"{os.path.dirname(folder)} filled up with its trace, now removed. Try a shorter --duration.")
 
     def _call_profiler(self, work: Callable[[], None], *, starting: bool) -> bool:
-        """Whether it was done. Starting is given up when nobody wants it any more, and stopping never."""
+        """Run `work` in the profiler's thread, and return whether it ran. A start can be cancelled, a stop never."""
         profiler, asked = self._profiler, time.monotonic()
         assert profiler
 
@@ -197,7 +197,7 @@ class _Session:
         return attempt(None)
 
     def _receive(self, deadline: float) -> str:
-        """Nothing, when the time is up or the capture is over."""
+        """Return mltop's next message, or "" when the time is up or the capture is over."""
         while not (self._hung_up or self._stop_reason) and (left := deadline - time.monotonic()) > 0:
             self._connection.settimeout(min(left, _POLL_S))
             try:
@@ -219,7 +219,7 @@ class _Session:
 
 
 def _choose_profiler() -> Profiler:
-    """A job often loads a second framework for its data or its logs."""
+    """Return the profiler of the job's main framework. Jobs often load a second one for data or logs."""
     if PyTorch.uses_gpu():
         return PyTorch()
     if Jax.is_in_use():

@@ -1,4 +1,4 @@
-"""Where a job writes its trace."""
+"""Chooses the temporary folder that a job writes its trace to."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ _TRACE_BYTES_PER_S, _FULL_BYTES = 20_000_000, 2**20
 
 
 def choose_folder(duration_s: float) -> str:
-    """One that does not exist yet, and can be made."""
+    """Return the path of a folder that does not exist yet, can be made, and has room for the trace."""
     parent = os.environ.get("TMPDIR") or "/tmp"
     folder = os.path.abspath(f"{parent}/mltop-capture-{os.urandom(8).hex()}")
     try:
