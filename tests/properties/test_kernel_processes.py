@@ -64,7 +64,7 @@ def test_a_rocm_process_is_on_its_card_with_its_memory_or_an_unknown(folder, siz
     write(folder / "class/kfd/kfd/topology/nodes/1", node)
     write(folder / "class/kfd/kfd/proc/7", {"vram_9": size, "queues/0/gpuid": 9})
     address = f"0000:{bus:02x}:{slot:02x}.0"
-    assert Kfd(folder).read([address])[address].uses[7].memory_bytes == (size if isinstance(size, int) else None)
+    assert Kfd(folder).read([address])[address].usages[7].memory_bytes == (size if isinstance(size, int) else None)
 
 
 @given(st.ip_addresses(), ids, counts, counts, st.sampled_from([0, 104, 136, 215, 216, 280]))

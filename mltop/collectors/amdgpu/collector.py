@@ -68,14 +68,12 @@ class AmdgpuCollector:
                 **latest.fields,
             )
             usages = kfd_gpu.usages if kfd_gpu else {}
-            clients = join_clients(
-                usages, latest.occupancy_pct, graphics.get(address, {}), kfd_pids, gpu.memory_unified
-            )
+            drm_usages = graphics.get(address, {})
+            clients = join_clients(usages, latest.occupancy_pct, drm_usages, kfd_pids, gpu.memory_unified)
             if kfd_gpu is None:
                 gpu = replace(gpu, detail=gpu.detail or _NOT_IN_KFD)
-            readings.append(
-                GpuReading(gpu=gpu, read_at=latest.read_at, clients=clients if kfd_gpu else clients or None)
-            )
+            listed = clients if kfd_gpu or clients else None  # without KFD, an empty list proves nothing
+            readings.append(GpuReading(gpu=gpu, read_at=latest.read_at, clients=listed))
         return tuple(readings)
 
 

@@ -157,14 +157,10 @@ class StackSampler:
             return run
 
     def _wait(self, assignment: _Assignment, seconds: float) -> None:
+        key, account = assignment.state.key, assignment.account
         with self._changed:
             self._changed.wait_for(
-                lambda: (
-                    self._stopping
-                    or assignment.state.key not in self._states
-                    or assignment.account is not self._account
-                ),
-                seconds,
+                lambda: self._stopping or key not in self._states or account is not self._account, seconds
             )
 
     def _collect(self, assignment: _Assignment, run: PySpyRun) -> None:
