@@ -32,10 +32,14 @@ class Poller(Generic[T]):
         self._requests: queue.SimpleQueue[Callable[[], T] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._idle.is_set()
+
     async def poll(self, read: Callable[[], T], timeout_s: float) -> T | None:
         """The latest reading, which is an earlier one if this one is late, and None if the source fails."""
         # A source that is stuck is left alone until it returns.
-        if not self._idle.is_set() or time.monotonic() - self._asked_at < self._every_s:
+        if not self.is_idle or time.monotonic() - self._asked_at < self._every_s:
             return self.latest
         if self._thread is None:
             loop = asyncio.get_running_loop()
@@ -57,7 +61,7 @@ class Poller(Generic[T]):
         now = time.monotonic()
         age_s = None if self._read_at is None else round(now - self._read_at, 2)
         gap, waited_s = self._gap, now - self._asked_at
-        if not self._idle.is_set() and (waited_s > STALLED_AFTER_S or (self._read_at is None and gap is None)):
+        if not self.is_idle and (waited_s > STALLED_AFTER_S or (self._read_at is None and gap is None)):
             gap = Gap("stalled", f"No answer for {waited_s:.1f} s. It is read again as soon as it answers.")
         return Source(name=self.name, state=gap.state if gap else "ok", age_s=age_s, detail=gap.detail if gap else None)
 

@@ -163,7 +163,7 @@ def test_a_host_that_dies_or_hangs_once_armed_costs_only_its_own_part(job, nodes
             node.send_signal(fate)
             if fate == signal.SIGSTOP:
                 cleanup.callback(node.resume)
-                feed._members[1].missed_pings = 100  # as if it had been silent for long
+                feed._hosts[1].missed_pings = 100  # as if it had been silent for long
 
         hosts = asyncio.run(feed.capture(0.2, None, strike))
     good, lost = (each for host in hosts for each, _ in host.results())

@@ -48,17 +48,17 @@ def test_a_message_to_the_hub_is_one_marked_line_whose_only_tab_ends_it(message)
 @given(st.lists(records(protocol.ToNode), max_size=4), st.integers(1, 200))
 def test_orders_arrive_whole_in_chunks_of_any_size(orders, size):
     stream = io.BytesIO(b"".join(map(protocol.to_node, orders)))
-    assert list(protocol.read_orders(iter(lambda: stream.read(size), b""))) == orders
+    assert list(protocol.read_requests(iter(lambda: stream.read(size), b""))) == orders
 
 
 @given(damaged(protocol.to_node(protocol.Start(host="n1", users=("ada",)))) | st.just(b'{"a":' + b"[" * 10**5))
 def test_a_damaged_order_costs_only_itself(line):
-    assert list(protocol.read_orders([line, b"\n", protocol.to_node(PING)]))[-1] == PING
+    assert list(protocol.read_requests([line, b"\n", protocol.to_node(PING)]))[-1] == PING
 
 
 def test_an_order_that_never_ends_is_refused():
     with pytest.raises(ValueError, match="longer than 64 MiB"):
-        list(protocol.read_orders(itertools.repeat(bytes(2**20))))
+        list(protocol.read_requests(itertools.repeat(bytes(2**20))))
 
 
 @costly

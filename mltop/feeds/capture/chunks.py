@@ -41,13 +41,12 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._cleanup = contextlib.ExitStack()
         self._file: IO[bytes] | None = None
 
     def add(self, chunk: bytes) -> Extent:
         """Raises OSError."""
         if self._file is None:
-            self._file = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0, dir=self._folder))  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         extent, rest = Extent(self._file.tell(), len(chunk)), memoryview(chunk)
         while rest:
             rest = rest[self._file.write(rest) :]
@@ -59,4 +58,5 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
             yield unpack(os.pread(self._file.fileno(), size, offset))
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        if self._file:
+            self._file.close()

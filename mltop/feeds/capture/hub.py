@@ -18,71 +18,69 @@ _OLDER = "It runs an older mltop, which cannot capture. Install the same version
 
 
 class ClusterCapture:
-    def __init__(
-        self, connections: Connections, members: Sequence[RemoteHost], order: Arm, spool: Spool | None
-    ) -> None:
-        self._connections, self._members, self._order = connections, members, order
-        self._hosts = {each.name: CaptureReceiver(each.name, spool) for each in members}
-        self._active = dict(self._hosts)
+    def __init__(self, connections: Connections, hosts: Sequence[RemoteHost], arm: Arm, spool: Spool | None) -> None:
+        self._connections, self._hosts, self._request = connections, hosts, arm
+        self._receivers = {each.name: CaptureReceiver(each.name, spool) for each in hosts}
+        self._active = dict(self._receivers)
 
     async def run(self, announce: Callable[[int], None] | None = None) -> list[CaptureReceiver]:
         """`announce` is told how many processes are about to start."""
-        self._connections.captures[self._order.number] = self
+        self._connections.captures[self._request.number] = self
         try:
             await self._arm()
             if announce:
                 announce(sum(each.armed.ready for each in self._active.values() if each.armed))
-            self._connections.send(Go(self._order.number), self._active)
+            self._connections.send(Go(self._request.number), self._active)
             await self._receive()
         finally:
-            del self._connections.captures[self._order.number]
-            self._connections.send(Cancel(self._order.number), self._active)
-        return list(self._hosts.values())
+            del self._connections.captures[self._request.number]
+            self._connections.send(Cancel(self._request.number), self._active)
+        return list(self._receivers.values())
 
-    def replied(self, member: RemoteHost, reply: CaptureReply) -> None:
-        if host := self._active.get(member.name):
-            host.take(reply)
-            if host.ended and isinstance(reply, Finished):
-                del self._active[host.name]
-            elif host.ended:
-                self._release(host)
+    def replied(self, host: RemoteHost, reply: CaptureReply) -> None:
+        if receiver := self._active.get(host.name):
+            receiver.take(reply)
+            if receiver.ended and isinstance(reply, Finished):
+                del self._active[receiver.name]
+            elif receiver.ended:
+                self._release(receiver)
 
-    def dropped(self, member: RemoteHost) -> None:
-        if host := self._active.get(member.name):
-            self._give_up(host, "failed", member.failure.detail if member.failure else "The connection was lost.")
+    def dropped(self, host: RemoteHost) -> None:
+        if receiver := self._active.get(host.name):
+            self._give_up(receiver, "failed", host.failure.detail if host.failure else "The connection was lost.")
 
     async def _arm(self) -> None:
-        self._connections.send(self._order, {each.name for each in self._members if each.ready})
-        for member in self._members:
-            if member.hello and not member.hello.captures:
-                self._give_up(self._hosts[member.name], "unavailable", _OLDER)
-            elif not member.ready:
-                state = "failed" if member.failure else "stalled"
-                self._give_up(self._hosts[member.name], state, member.absence(0).detail or "")
-        timeout_s = max(ANSWER_S, self._order.duration_s) + _ARMING_S
+        self._connections.send(self._request, {each.name for each in self._hosts if each.ready})
+        for host in self._hosts:
+            if host.hello and not host.hello.captures:
+                self._give_up(self._receivers[host.name], "unavailable", _OLDER)
+            elif not host.ready:
+                state = "failed" if host.failure else "stalled"
+                self._give_up(self._receivers[host.name], state, host.absence(0).detail or "")
+        timeout_s = max(ANSWER_S, self._request.duration_s) + _ARMING_S
         await self._wait(lambda: all(each.armed for each in self._active.values()), time.monotonic() + timeout_s)
-        for host in [each for each in self._active.values() if not each.armed]:
-            self._give_up(host, "stalled", f"It was not ready within {duration(timeout_s)}, and was left out.")
+        for receiver in [each for each in self._active.values() if not each.armed]:
+            self._give_up(receiver, "stalled", f"It was not ready within {duration(timeout_s)}, and was left out.")
 
     async def _receive(self) -> None:
-        timeout_s, began = _QUIET_S + _QUIET_S_PER_S * self._order.duration_s, time.monotonic()
+        timeout_s, began = _QUIET_S + _QUIET_S_PER_S * self._request.duration_s, time.monotonic()
 
-        def due(host: CaptureReceiver) -> float:
-            return max(began, host.heard_at) + timeout_s
+        def due(receiver: CaptureReceiver) -> float:
+            return max(began, receiver.heard_at) + timeout_s
 
         while self._active:
             await self._wait(lambda: not self._active, min(map(due, self._active.values())))
-            for host in [each for each in self._active.values() if due(each) <= time.monotonic()]:
-                self._give_up(host, "stalled", f"It has sent nothing of its capture for {duration(timeout_s)}.")
+            for receiver in [each for each in self._active.values() if due(each) <= time.monotonic()]:
+                self._give_up(receiver, "stalled", f"It has sent nothing of its capture for {duration(timeout_s)}.")
 
     async def _wait(self, done: Callable[[], bool], until: float) -> None:
         await self._connections.wait(done, lambda: until)
 
-    def _give_up(self, host: CaptureReceiver, state: str, detail: str) -> None:
-        host.fail(state, detail)
-        self._release(host)
+    def _give_up(self, receiver: CaptureReceiver, state: str, detail: str) -> None:
+        receiver.fail(state, detail)
+        self._release(receiver)
 
-    def _release(self, host: CaptureReceiver) -> None:
+    def _release(self, receiver: CaptureReceiver) -> None:
         """Through srun, even a host that is left out hears what the others are told."""
-        del self._active[host.name]
-        self._connections.send(Cancel(self._order.number, host.name), [host.name])
+        del self._active[receiver.name]
+        self._connections.send(Cancel(self._request.number, receiver.name), [receiver.name])

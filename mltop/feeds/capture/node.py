@@ -41,23 +41,23 @@ class _Cancelled(Exception):
 
 
 class NodeCapture:
-    def __init__(self, order: Arm, send: Callable[[ToHub], None]) -> None:
-        self._order, self._send = order, send
+    def __init__(self, arm: Arm, send: Callable[[ToHub], None]) -> None:
+        self._request, self._send = arm, send
         self._cancelled, self._decided = threading.Event(), threading.Event()
         self._arming = threading.Lock()
         self._serials = itertools.count()
 
-    def run(self, find: Callable[[], Ranks]) -> None:
+    def run(self, find_targets: Callable[[], Ranks]) -> None:
         """Blocks. `find` raises FeedError where there is nothing to capture."""
-        finished = Finished(self._order.number)
+        finished = Finished(self._request.number)
         try:
-            self._capture(find())
+            self._capture(find_targets())
         except _Cancelled:
             return
         except FeedError as error:
-            finished = Finished(self._order.number, "unavailable", str(error))
+            finished = Finished(self._request.number, "unavailable", str(error))
         except Exception as error:
-            finished = Finished(self._order.number, "failed", f"Unexpected {error!a:.200}. Please report this.")
+            finished = Finished(self._request.number, "failed", f"Unexpected {error!a:.200}. Please report this.")
         with contextlib.suppress(OSError):  # the hub has gone
             self._send(finished)
 
@@ -72,11 +72,11 @@ class NodeCapture:
             self._arming.release()
 
     def _capture(self, ranks: Ranks) -> None:
-        with Captures(None, ranks, self._order.duration_s, self._cancelled) as captures:
+        with Captures(None, ranks, self._request.duration_s, self._cancelled) as captures:
             with self._arming:
                 self._check_wanted()
                 ready = captures.arm()
-            self._send(Armed(self._order.number, len(ranks), ready))
+            self._send(Armed(self._request.number, len(ranks), ready))
             if not self._decided.wait(ARMED_S):
                 raise FeedError(f"It was ready, but not told to start within {ARMED_S} s.")
             self._check_wanted()
@@ -87,13 +87,13 @@ class NodeCapture:
                 traces.append(trace)
             # Last, so that a connection that breaks under them does not cost the figures.
             for index, trace in enumerate(traces):
-                if trace and self._order.traces:
+                if trace and self._request.traces:
                     self._send_file(index, trace, trace=True)
 
     def _send_file(self, index: int, file: IO[bytes], *, trace: bool) -> None:
         for data, last in split(file):
             self._check_wanted()
-            self._send(Chunk(self._order.number, next(self._serials), index, trace, data, last))
+            self._send(Chunk(self._request.number, next(self._serials), index, trace, data, last))
 
     def _check_wanted(self) -> None:
         if self._cancelled.is_set():

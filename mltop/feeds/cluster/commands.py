@@ -1,23 +1,27 @@
-"""What the screens ask of a remote host."""
+"""Carries out the screens' commands on a remote host."""
 
-from collections.abc import Callable, Collection
+import asyncio
+import concurrent.futures
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from mltop.feeds.cluster.protocol import Answer
+from mltop.feeds.cluster.connections import Connections
+from mltop.feeds.cluster.protocol import Answer, Arm, Call
+from mltop.feeds.cluster.remote_host import RemoteHost
+from mltop.feeds.feed import Commands, FeedError
 from mltop.model.process import ProcessKey
 
 if TYPE_CHECKING:
     from mltop.model.capture import Capture
 
+_CALL_S, _POLL_S = 4, 0.1
 
-class RemoteCommands:
+
+class RemoteCommands(Commands):
     attached: Collection[int] = ()
 
-    def __init__(
-        self, call: Callable[[str, ProcessKey, int], Answer], capture: Callable[[ProcessKey], "Capture"]
-    ) -> None:
-        """Both block, and raise FeedError."""
-        self._call, self._capture = call, capture
+    def __init__(self, connections: Connections, host: RemoteHost) -> None:
+        self._connections, self._host, self._name = connections, host, host.name
         # These two travel with each tick, and so outlast a connection.
         self.focused: tuple[ProcessKey, ...] = ()
         self.window_s: float | None = None
@@ -29,13 +33,47 @@ class RemoteCommands:
         self.window_s = window_s
 
     def capture_native(self, process: ProcessKey) -> None:
-        self._call("native", process, 0)
+        self._call("native", process)
 
     def capture_ops(self, process: ProcessKey) -> "Capture":
-        return self._capture(process)
+        from mltop.analysis.capture.summary import merge_captures
+        from mltop.feeds.capture.hub import ClusterCapture
+        from mltop.model.capture import CAPTURE_DEFAULT_S
+
+        loop, connections = self._require_connection(), self._connections
+        arm = Arm(number=next(connections.numbers), duration_s=CAPTURE_DEFAULT_S, host=self._name, process=process)
+        running = asyncio.run_coroutine_threadsafe(ClusterCapture(connections, [self._host], arm, None).run(), loop)
+        while connections.loop and not running.done():
+            concurrent.futures.wait([running], _POLL_S)
+        if not running.done() or running.cancelled():
+            raise FeedError(f"{self._name} is no longer connected.")
+        captured, _ = next(running.result()[0].results())
+        if captured.pid is None:
+            raise FeedError(f"{self._name}: {captured.detail}")
+        return merge_captures([captured])
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
         self._call("signal", process, number)
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
-        return self._call("environment", process, 0).environment
+        return self._call("environment", process).environment
+
+    def _require_connection(self) -> asyncio.AbstractEventLoop:
+        """Return the event loop that serves the host. Raises FeedError if it is not connected."""
+        if not ((loop := self._connections.loop) and self._host.ready):
+            raise FeedError(f"{self._name} is not connected.")
+        return loop
+
+    def _call(self, action: str, process: ProcessKey, signal: int = 0) -> Answer:
+        loop, connections = self._require_connection(), self._connections
+        call = Call(next(connections.numbers), self._name, action, process, signal)
+        waiting = connections.answers[call.number] = concurrent.futures.Future()
+        loop.call_soon_threadsafe(connections.send, call, [self._name])
+        try:
+            answer = waiting.result(_CALL_S)
+        except concurrent.futures.TimeoutError:
+            connections.answers.pop(call.number, None)
+            raise FeedError(f"{self._name} has not answered within {_CALL_S} s. It may still do it.") from None
+        if answer.error:
+            raise FeedError(answer.error)
+        return answer

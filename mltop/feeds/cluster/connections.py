@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import resource
 import shutil
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Container, Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -20,34 +21,33 @@ from mltop.feeds.cluster.protocol import Answer, CaptureReply, Start
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
+from mltop.feeds.poller import Poller
+
+if TYPE_CHECKING:
+    from mltop.feeds.capture.hub import ClusterCapture
 
 OPENED_PER_S = 40
-_LOOK_S = 0.2
+_POLL_S = 0.2
 _GRACE_S, _ASKING_S = 1.5, 0.5
 
 
-class CaptureListener(Protocol):
-    def replied(self, member: RemoteHost, reply: CaptureReply) -> None: ...
-
-    def dropped(self, member: RemoteHost) -> None: ...
-
-
 class Connections:
-    def __init__(self, hosts: Sequence[str], transport: Transport) -> None:
-        if not shutil.which(transport.program.replace("{host}", hosts[0])):
+    def __init__(self, names: Sequence[str], transport: Transport) -> None:
+        if not shutil.which(transport.program.replace("{host}", names[0])):
             raise FeedError(f"the hosts are reached with {transport.program}, which is not on the PATH")
-        self.members = [RemoteHost(name, number) for number, name in enumerate(hosts)]
-        self._ended = self._in_doubt = False
+        self.hosts = [RemoteHost(name, number) for number, name in enumerate(names)]
+        self._in_doubt = False  # a host has dropped out since the scheduler was last asked
         self.progressed_at = 0.0
         self.answers: dict[int, Future[Answer]] = {}
-        self.captures: dict[int, CaptureListener] = {}
-        self.is_open = False
+        self.captures: dict[int, ClusterCapture] = {}
+        self.numbers = itertools.count()  # for calls and captures
+        self.loop: asyncio.AbstractEventLoop | None = None  # while the connections are open
         self._transport = transport
         self._start = Start()
-        self._waiting = dict.fromkeys(self.members)
+        self._waiting = dict.fromkeys(self.hosts)
         self._channels: set[Channel] = set()
         self._changed = asyncio.Event()
-        self._asking: threading.Thread | None = None
+        self._job_ended: Poller[bool] = Poller("job")
 
     @contextlib.asynccontextmanager
     async def open(self, start: Start) -> AsyncIterator[None]:
@@ -56,22 +56,23 @@ class Connections:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three for each host
         self.progressed_at = time.monotonic()
         tasks = [asyncio.create_task(self._keep_opening()), asyncio.create_task(self._keep_pinging())]
-        self.is_open = True
+        self.loop = asyncio.get_running_loop()
         try:
             yield
         finally:
-            self.is_open = False
+            self.loop = None
+            self._job_ended.close()
             for task in tasks:
                 task.cancel()
-            running = [(each.pipe, any(member.hello for member in each.members.values())) for each in self._channels]
+            running = [(each.pipe, any(host.hello for host in each.hosts.values())) for each in self._channels]
             for pipe, _ in running:
                 pipe.close()
             end_all((pipe.process for pipe, greeted in running if not greeted), 0)
             end_all((pipe.process for pipe, _ in running), _GRACE_S)
 
-    def send(self, message: protocol.ToNode, hosts: Container[str] | None = None) -> None:
+    def send(self, message: protocol.ToNode, names: Container[str] | None = None) -> None:
         for channel in self._channels:
-            if hosts is None or any(name in hosts for name in channel.members):
+            if names is None or any(name in names for name in channel.hosts):
                 channel.send(message)
 
     async def wait(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
@@ -85,24 +86,18 @@ class Connections:
     async def have_ended(self) -> bool:
         """Whether hosts have dropped out because their job is over. A slow answer counts the next time."""
 
-        def ask(has_ended: Callable[[], bool]) -> None:
-            self._ended = has_ended()
+        if self._in_doubt and self._transport.has_ended and self._job_ended.is_idle:
+            self._in_doubt = False
+            await self._job_ended.poll(self._transport.has_ended, _ASKING_S)
+        return bool(self._job_ended.latest)
 
-        if self._in_doubt and self._transport.has_ended and not (self._asking and self._asking.is_alive()):
-            self._in_doubt, deadline = False, time.monotonic() + _ASKING_S
-            self._asking = threading.Thread(target=ask, args=(self._transport.has_ended,), name="job", daemon=True)
-            self._asking.start()
-            while self._asking.is_alive() and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)
-        return self._ended
-
-    def start_for(self, member: RemoteHost | None) -> Start:
+    def start_for(self, host: RemoteHost | None) -> Start:
         self.progressed_at = time.monotonic()
-        if member is None:
+        if host is None:
             return self._start
-        return replace(self._start, host=member.name, node_rank=(member.number, *self._start.node_rank[1:]))
+        return replace(self._start, host=host.name, node_rank=(host.number, *self._start.node_rank[1:]))
 
-    def progressed(self, member: RemoteHost) -> None:
+    def progressed(self) -> None:
         self.progressed_at = time.monotonic()
         self._changed.set()
 
@@ -110,15 +105,15 @@ class Connections:
         if waiting := self.answers.pop(answer.number, None):
             waiting.set_result(answer)
 
-    def replied(self, member: RemoteHost, reply: CaptureReply) -> None:
+    def replied(self, host: RemoteHost, reply: CaptureReply) -> None:
         if capture := self.captures.get(reply.number):
-            capture.replied(member, reply)
+            capture.replied(host, reply)
             self._changed.set()
 
-    def dropped(self, member: RemoteHost) -> None:
+    def dropped(self, host: RemoteHost) -> None:
         for capture in self.captures.values():
-            capture.dropped(member)
-        self._waiting[member] = None
+            capture.dropped(host)
+        self._waiting[host] = None
         self._in_doubt = True
         self._changed.set()
 
@@ -127,26 +122,26 @@ class Connections:
         threading.Thread(target=end_all, args=([channel.pipe.process], 0), name="hang up", daemon=True).start()
 
     async def _keep_opening(self) -> None:
-        while not self._ended:
+        while not self._job_ended.latest:
             # Hosts that failed together share a step again.
-            soon = time.monotonic() + _LOOK_S * self._transport.shared
-            due = {member.name: member for member in self._waiting if member.retry_at <= soon}
-            for hosts in self._transport.groups(list(due)):
-                self._open([due[host] for host in hosts])
+            soon = time.monotonic() + _POLL_S * self._transport.shared
+            due = {host.name: host for host in self._waiting if host.retry_at <= soon}
+            for names in self._transport.groups(list(due)):
+                self._open([due[name] for name in names])
                 await asyncio.sleep(1 / OPENED_PER_S)
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
 
-    def _open(self, members: list[RemoteHost]) -> None:
+    def _open(self, hosts: list[RemoteHost]) -> None:
         try:
-            self._channels.add(Channel(self._transport, members, self))
+            self._channels.add(Channel(self._transport, hosts, self))
         except OSError as error:
-            for member in members:
-                member.fail(Failure(f"{self._transport.program} cannot be run: {error.strerror}."), time.monotonic())
+            for host in hosts:
+                host.fail(Failure(f"{self._transport.program} cannot be run: {error.strerror}."), time.monotonic())
             self._changed.set()
             return
-        for member in members:
-            del self._waiting[member]
-            if not member.failure:
+        for host in hosts:
+            del self._waiting[host]
+            if not host.failure:
                 self.progressed_at = time.monotonic()
 
     async def _keep_pinging(self) -> None:

@@ -1,9 +1,5 @@
 """Rounds of snapshots from many hosts."""
 
-import asyncio
-import concurrent.futures
-import functools
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,18 +11,15 @@ from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
 from mltop.diagnosis.diagnosis import WINDOW_S
 from mltop.feeds.cluster.commands import RemoteCommands
 from mltop.feeds.cluster.connections import Connections
-from mltop.feeds.cluster.protocol import Answer, Arm, Call, Measure, Start, Tick
+from mltop.feeds.cluster.protocol import Arm, Measure, Start, Tick
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
-from mltop.feeds.feed import FeedError
 from mltop.feeds.ticks import Delay, TickingFeed
-from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Remote, Round
 
 if TYPE_CHECKING:
     from mltop.feeds.capture.chunks import Spool
     from mltop.feeds.capture.receiver import CaptureReceiver
-    from mltop.model.capture import Capture
 
 # How long the first host may take, and then each next one, before the rest start without them.
 _FIRST_HOST_S, _NEXT_HOST_S = 20, 3
@@ -34,14 +27,13 @@ _NEXT_CAPTURED_HOST_S = 10  # since it cannot join later
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
 _MOST_BUSY = 0.4  # the share of a core at which the interval lengthens
-_TAKING_S = 0.01  # the most that one report takes us
-_CALL_S, _LOOK_S = 4, 0.1
+_DECODING_S = 0.01  # the most that the hub needs for one report
 
 
 class ClusterFeed(TickingFeed):
     def __init__(
         self,
-        hosts: Sequence[str],
+        names: Sequence[str],
         transport: Transport,
         start: Start,
         *,
@@ -52,38 +44,33 @@ class ClusterFeed(TickingFeed):
         """An `interactive` one waits for no host. With `summaries`, only the host that is looked at sends details.
         `whole` says that every rank of the job is on these hosts."""
         super().__init__(start.interval_s)
-        self._connections = Connections(hosts, transport)
-        self._members = self._connections.members
-        self._start = replace(start, node_rank=(0, len(hosts), min(1, len(hosts) - 1)))
+        self._connections = Connections(names, transport)
+        self._hosts = self._connections.hosts
+        self._start = replace(start, node_rank=(0, len(names), min(1, len(names) - 1)))
         self._interactive, self._summaries, self._whole = interactive, summaries, whole
-        self._commands = {
-            host: RemoteCommands(functools.partial(self._call, host), functools.partial(self._capture_one, host))
-            for host in hosts
-        }
+        self._commands = {each.name: RemoteCommands(self._connections, each) for each in self._hosts}
         self.answered = False
         self._looked_at: str | None = None
         self._number = 0  # of the latest round
         self._cpu_before_s = 0.0  # this thread's CPU time when that round began
         self._diagnosis = ClusterDiagnosis(max(WINDOW_S, 3 * start.interval_s), whole=whole)
-        self._call_numbers = itertools.count()
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def measure(self, duration_s: float) -> Round:
         async with self._connections.open(replace(self._start, streaming=False)):
-            await self._gather()
+            await self._await_hosts()
             ends_at = time.monotonic() + duration_s
-            told = {each for each in self._members if each.ready}
-            self._connections.send(Measure(duration_s), {each.name for each in told})
+            asked = {each for each in self._hosts if each.ready}
+            self._connections.send(Measure(duration_s), {each.name for each in asked})
 
             def all_reported() -> bool:
                 left_s = ends_at - time.monotonic()
-                for late in [each for each in self._members if each.ready and each not in told and left_s > 1]:
-                    told.add(late)
+                for late in [each for each in self._hosts if each.ready and each not in asked and left_s > 1]:
+                    asked.add(late)
                     self._connections.send(Measure(left_s), [late.name])
-                return all(each.report or not each.ready for each in told)
+                return all(each.report or not each.ready for each in asked)
 
             def deadline() -> float:
-                if not any(each.report for each in told):
+                if not any(each.report for each in asked):
                     return ends_at + _LAST_REPORT_S
                 return max(ends_at, self._connections.progressed_at) + _NEXT_HOST_S
 
@@ -97,10 +84,10 @@ class ClusterFeed(TickingFeed):
         """Of the selected processes, or else the login's own. Their traces travel only where there is a `spool`."""
         from mltop.feeds.capture.hub import ClusterCapture
 
-        order = Arm(number=next(self._call_numbers), duration_s=duration_s, traces=spool is not None)
+        arm = Arm(number=next(self._connections.numbers), duration_s=duration_s, traces=spool is not None)
         async with self._connections.open(replace(self._start, streaming=False)):
-            await self._gather(_NEXT_CAPTURED_HOST_S)
-            return await ClusterCapture(self._connections, self._members, order, spool).run(announce)
+            await self._await_hosts(_NEXT_CAPTURED_HOST_S)
+            return await ClusterCapture(self._connections, self._hosts, arm, spool).run(announce)
 
     def commands(self, host: str) -> RemoteCommands:
         return self._commands[host]
@@ -109,13 +96,12 @@ class ClusterFeed(TickingFeed):
         self._looked_at = host
 
     def _running(self) -> AbstractAsyncContextManager[None]:
-        self._loop = asyncio.get_running_loop()
         return self._connections.open(self._start)
 
     async def _begin(self) -> list[Round]:
         if self._interactive:
             return [await self._tick(last=False)]
-        await self._gather()
+        await self._await_hosts()
         await self._request_reports(0, _FIRST_REPORT_S)  # from here on, all hosts' figures cover the same time
         self._collect(0)
         self._cpu_before_s = time.thread_time()
@@ -132,11 +118,11 @@ class ClusterFeed(TickingFeed):
         return Delay(max(interval_s, (time.thread_time() - self._cpu_before_s) / _MOST_BUSY), quick_s / 2)
 
     def _diagnose(self, snapshots: Round) -> Round:
-        return self._diagnosis.attach(snapshots, [each.facts for each in self._members])
+        return self._diagnosis.attach(snapshots, [each.facts for each in self._hosts])
 
-    async def _gather(self, next_host_s: float = _NEXT_HOST_S) -> None:
+    async def _await_hosts(self, next_host_s: float = _NEXT_HOST_S) -> None:
         """Until every host is ready or has failed, or the rest take much longer than the others did."""
-        waiting, began = list(self._members), time.monotonic()
+        waiting, began = list(self._hosts), time.monotonic()
 
         def settled() -> bool:
             while waiting and (waiting[-1].ready or waiting[-1].failure):
@@ -145,7 +131,7 @@ class ClusterFeed(TickingFeed):
 
         def deadline() -> float:
             last = self._connections.progressed_at
-            if not any(each.ready for each in self._members):
+            if not any(each.ready for each in self._hosts):
                 return last + _FIRST_HOST_S
             return last + min(max(next_host_s, last - began), _FIRST_HOST_S)
 
@@ -154,10 +140,10 @@ class ClusterFeed(TickingFeed):
     async def _request_reports(self, number: int, timeout_s: float, *, last: bool = False) -> None:
         """A host that missed the round before is not waited for again."""
 
-        def has_reported(member: RemoteHost, since: int) -> bool:
-            return member.report is not None and member.report.number >= since
+        def has_reported(host: RemoteHost, since: int) -> bool:
+            return host.report is not None and host.report.number >= since
 
-        awaited = [each for each in self._members if each.ready and (not number or has_reported(each, number - 1))]
+        awaited = [each for each in self._hosts if each.ready and (not number or has_reported(each, number - 1))]
         viewed = self._commands.get(self._looked_at or "")
         tick = Tick(number=number, last=last, summaries=self._summaries, looked_at=self._looked_at)
         self._connections.send(replace(tick, focus=viewed.focused, window_s=viewed.window_s) if viewed else tick)
@@ -171,52 +157,14 @@ class ClusterFeed(TickingFeed):
         def deadline() -> float:
             """While reports keep coming, it is we who are slow."""
             busy_s = self._connections.progressed_at + _REPORT_S / 4 - sent_at
-            return sent_at + min(max(timeout_s, busy_s), timeout_s + _TAKING_S * len(self._members))
+            return sent_at + min(max(timeout_s, busy_s), timeout_s + _DECODING_S * len(self._hosts))
 
         await self._connections.wait(all_reported, deadline)
 
     def _collect(self, number: int) -> Round:
-        place = Remote(round=number, host_count=len(self._members))
-        timeout_s = _FIRST_HOST_S / 2 + len(self._members) / 20 if self._interactive else 0
+        remote = Remote(round=number, host_count=len(self._hosts))
+        connecting_s = _FIRST_HOST_S / 2 + len(self._hosts) / 20 if self._interactive else 0
         simulated = bool(self._start.demo)
-        snapshots = tuple(each.snapshot(place, simulated=simulated, patience_s=timeout_s) for each in self._members)
+        snapshots = tuple(each.snapshot(remote, simulated=simulated, patience_s=connecting_s) for each in self._hosts)
         self.answered = self.answered or any(each.reached for each in snapshots)
         return snapshots
-
-    def _loop_to(self, host: str) -> asyncio.AbstractEventLoop:
-        connected = self._connections.is_open and any(each.name == host and each.ready for each in self._members)
-        if self._loop is None or not connected:
-            raise FeedError(f"{host} is not connected.")
-        return self._loop
-
-    def _capture_one(self, host: str, process: ProcessKey) -> "Capture":
-        from mltop.analysis.capture.summary import merge_captures
-        from mltop.feeds.capture.hub import ClusterCapture
-        from mltop.model.capture import CAPTURE_DEFAULT_S
-
-        loop = self._loop_to(host)
-        order = Arm(number=next(self._call_numbers), duration_s=CAPTURE_DEFAULT_S, host=host, process=process)
-        capture = ClusterCapture(self._connections, [each for each in self._members if each.name == host], order, None)
-        running = asyncio.run_coroutine_threadsafe(capture.run(), loop)
-        while self._connections.is_open and not running.done():
-            concurrent.futures.wait([running], _LOOK_S)
-        if not running.done() or running.cancelled():
-            raise FeedError(f"{host} is no longer connected.")
-        captured, _ = next(running.result()[0].results())
-        if captured.pid is None:
-            raise FeedError(f"{host}: {captured.detail}")
-        return merge_captures([captured])
-
-    def _call(self, host: str, action: str, process: ProcessKey, signal: int) -> Answer:
-        loop = self._loop_to(host)
-        call = Call(next(self._call_numbers), host, action, process, signal)
-        waiting = self._connections.answers[call.number] = concurrent.futures.Future()
-        loop.call_soon_threadsafe(self._connections.send, call, [host])
-        try:
-            answer = waiting.result(_CALL_S)
-        except concurrent.futures.TimeoutError:
-            self._connections.answers.pop(call.number, None)
-            raise FeedError(f"{host} has not answered within {_CALL_S} s. It may still do it.") from None
-        if answer.error:
-            raise FeedError(answer.error)
-        return answer

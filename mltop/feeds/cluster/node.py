@@ -43,7 +43,7 @@ class Node:
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # for whatever a library prints
         self._writing = threading.Lock()
-        self._orders: asyncio.Queue[Start | Measure | Tick] = asyncio.Queue()
+        self._requests: asyncio.Queue[Start | Measure | Tick] = asyncio.Queue()
         self._name = os.environ.get("SLURMD_NODENAME")
         self._feed: HostFeed | None = None
         self._ready = Ready()
@@ -61,7 +61,7 @@ class Node:
     async def _serve(self) -> None:
         threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
         self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname()), captures=True))
-        while not isinstance(start := await self._orders.get(), Start):
+        while not isinstance(start := await self._requests.get(), Start):
             pass
         self._start, self._name = start, start.host or self._name
         self._ready = Ready((address_of(start.node_rank[0]),) if start.demo else _addresses())
@@ -72,28 +72,28 @@ class Node:
             self._send(Refusal(str(error)))
             return
         while True:
-            await self._orders.get()
+            await self._requests.get()
 
     async def _measure(self, feed: "HostFeed") -> None:
         self._send(self._ready)
-        while not isinstance(order := await self._orders.get(), Measure):
+        while not isinstance(request := await self._requests.get(), Measure):
             pass
-        (snapshot,) = await feed.measure(order.duration_s)
+        (snapshot,) = await feed.measure(request.duration_s)
         self._send(Report(1, snapshot, feed.facts))
 
     async def _stream(self, feed: "HostFeed") -> None:
         async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as rounds:
             async for (snapshot,) in rounds:
                 assert self._tick
-                brief = self._tick.summaries and self._tick.looked_at != self._name
-                self._send(Report(self._tick.number, summarize(snapshot) if brief else snapshot, feed.facts, brief))
+                summary = self._tick.summaries and self._tick.looked_at != self._name
+                self._send(Report(self._tick.number, summarize(snapshot) if summary else snapshot, feed.facts, summary))
 
     async def _await_tick(self, feed: "HostFeed") -> bool:
         """Of several that are waiting, only the newest counts."""
         if self._tick is None:
             await asyncio.sleep(_RATES_S)
             self._send(self._ready)
-        while not isinstance(tick := await self._orders.get(), Tick) or not self._orders.empty():
+        while not isinstance(tick := await self._requests.get(), Tick) or not self._requests.empty():
             pass
         self._tick, looked_at = tick, tick.looked_at == self._name
         feed.focus(tick.focus if looked_at else ())
@@ -105,41 +105,41 @@ class Node:
         """On a thread, so that pings are answered at once, and a hub's end is noticed while a write blocks."""
         chunks = iter(lambda: os.read(0, 2**16) if select.select([0], [], [], _SILENCE_S)[0] else b"", b"")
         try:
-            for order in protocol.read_orders(chunks):
-                self._obey(order, loop)
+            for request in protocol.read_requests(chunks):
+                self._handle(request, loop)
         except ValueError as error:
             self._send(Refusal(str(error)), timeout_s=1)
         finally:
             self._cancel_captures()  # here too, since another signal can cut the unwinding short
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def _obey(self, order: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
-        if isinstance(order, Ping):
-            self._send(Pong(order.sent_at, time.time()), timeout_s=1)
-        elif isinstance(order, protocol.Dismiss):
-            if order.host == self._name:
+    def _handle(self, request: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
+        if isinstance(request, Ping):
+            self._send(Pong(request.sent_at, time.time()), timeout_s=1)
+        elif isinstance(request, protocol.Dismiss):
+            if request.host == self._name:
                 os.kill(os.getpid(), signal.SIGTERM)
-        elif isinstance(order, protocol.Arm | protocol.Go | protocol.Cancel):
-            self._direct_capture(order, loop)
-        elif not isinstance(order, Call):
-            loop.call_soon_threadsafe(self._orders.put_nowait, order)
-        elif order.host == self._name:
-            threading.Thread(target=self._answer, args=(order,), daemon=True).start()
+        elif isinstance(request, protocol.Arm | protocol.Go | protocol.Cancel):
+            self._handle_capture(request, loop)
+        elif not isinstance(request, Call):
+            loop.call_soon_threadsafe(self._requests.put_nowait, request)
+        elif request.host == self._name:
+            threading.Thread(target=self._answer, args=(request,), daemon=True).start()
 
-    def _direct_capture(
-        self, order: protocol.Arm | protocol.Go | protocol.Cancel, loop: asyncio.AbstractEventLoop
+    def _handle_capture(
+        self, request: protocol.Arm | protocol.Go | protocol.Cancel, loop: asyncio.AbstractEventLoop
     ) -> None:
-        if not isinstance(order, protocol.Go) and order.host not in (None, self._name):
+        if not isinstance(request, protocol.Go) and request.host not in (None, self._name):
             return
-        if isinstance(order, protocol.Arm):
+        if isinstance(request, protocol.Arm):
             from mltop.feeds.capture.node import NodeCapture
 
-            self._captures[order.number] = NodeCapture(order, self._send)
-            threading.Thread(target=self._capture, args=(order, loop), daemon=True).start()
-        elif capture := self._captures.get(order.number):
-            (capture.go if isinstance(order, protocol.Go) else capture.cancel)()
+            self._captures[request.number] = NodeCapture(request, self._send)
+            threading.Thread(target=self._capture, args=(request, loop), daemon=True).start()
+        elif capture := self._captures.get(request.number):
+            (capture.go if isinstance(request, protocol.Go) else capture.cancel)()
 
-    def _capture(self, order: protocol.Arm, loop: asyncio.AbstractEventLoop) -> None:
+    def _capture(self, request: protocol.Arm, loop: asyncio.AbstractEventLoop) -> None:
         from mltop.feeds.capture.node import find_ranks
 
         def find() -> "Ranks":
@@ -147,13 +147,13 @@ class Node:
                 raise FeedError("mltop is still starting there.")
             if self._start.demo:
                 raise FeedError("Its processes are simulated, and have no profiler.")
-            if order.process:
-                return [(order.process, None)]
+            if request.process:
+                return [(request.process, None)]
             (snapshot,) = asyncio.run_coroutine_threadsafe(self._feed.measure(_RATES_S), loop).result()
             return find_ranks(snapshot, self._start)
 
-        self._captures[order.number].run(find)
-        del self._captures[order.number]
+        self._captures[request.number].run(find)
+        del self._captures[request.number]
 
     def _cancel_captures(self) -> None:
         for capture in list(self._captures.values()):

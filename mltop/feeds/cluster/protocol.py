@@ -181,7 +181,7 @@ def to_node(message: ToNode) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-def read_orders(chunks: Iterable[bytes]) -> Iterator[ToNode]:
+def read_requests(chunks: Iterable[bytes]) -> Iterator[ToNode]:
     """Lines that are no orders of this release are passed over. One that does not end raises ValueError."""
     rest = bytearray()
     for chunk in chunks:
