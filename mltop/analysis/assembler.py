@@ -1,4 +1,4 @@
-"""One tick's readings as a Snapshot, without profiles."""
+"""Joins one tick's readings into a Snapshot, without profiles."""
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from mltop.model.snapshot import Host, Snapshot
 
 
 class Assembler:
-    """Remembers earlier counters and ranks, and nothing else."""
+    """Turns counters into rates and joins the sources. It remembers the previous counters and each job's ranks."""
 
     def __init__(self, ruleset: RuleSet, attachment: Attachment, slurm: SlurmScope | None = None) -> None:
         self._jobs = JobTracker(ruleset.loader_names, attachment, slurm)
@@ -90,7 +90,7 @@ class Assembler:
         return {each.process.pid: replace(each, process=with_rates(each)) for each in readings}
 
     def _throttled(self, readings: tuple[ProcessReading, ...]) -> dict[str, float]:
-        """The share of each cgroup's periods in which its quota ran out, where that is known."""
+        """Return the share of each cgroup's periods in which its CPU quota ran out, where that is known."""
         groups = {each.group: each for reading in readings for each in reading.quota_periods}
         self._period_rates.begin_tick()
         shares = {}
@@ -119,5 +119,5 @@ class Assembler:
 
 
 def _share_pct(share: float | None) -> float | None:
-    """A counter can run ahead of its clock: a wait, for one, is booked only when it ends."""
+    """Return a share as at most 100%. A counter can run ahead of its clock: a wait is booked only when it ends."""
     return rounded(share and min(share, 1), 100)

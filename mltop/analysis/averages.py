@@ -16,7 +16,7 @@ R = TypeVar("R", bound=Record)
 
 
 class Averages:
-    """Shares, rates and power are averaged over time. Levels, such as memory and temperature, stay the latest."""
+    """Averages shares, rates and power over time. Levels, such as memory and temperature, stay the latest."""
 
     def __init__(self) -> None:
         self._sums: defaultdict[Hashable, float] = defaultdict(float)
@@ -24,7 +24,7 @@ class Averages:
         self._interval_s = self._unseen_s = 0.0
 
     def add(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot with the means so far in place of its own figures."""
+        """Return the snapshot with the means so far in place of its own figures."""
         self._interval_s += snapshot.interval_s
         self._unseen_s += snapshot.unseen_s
 

@@ -1,4 +1,4 @@
-"""What `--pid`, `--user`, `--gpu` and `--slurm` leave of a snapshot."""
+"""The options of the analysis, and the filters of `--pid`, `--user`, `--gpu` and `--slurm`."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -21,6 +21,8 @@ class Selection(NamedTuple):
 
 
 class SlurmScope(NamedTuple):
+    """The part of a Slurm job that runs on one node."""
+
     job: str
     node: str | None
 
@@ -74,12 +76,13 @@ def names_gpu(word: str, gpu: Gpu) -> bool:
 
 
 def with_peers(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
-    """With the other processes of their jobs."""
+    """Return the PIDs, and those of the other processes in their jobs."""
     jobs = {each.job for each in snapshot.processes if each.pid in pids and each.job}
     return {*pids, *(each.pid for each in snapshot.processes if each.job in jobs)}
 
 
 def select(snapshot: Snapshot, selection: Selection, pids: Collection[int] | None) -> Snapshot:
+    """Return the snapshot with only the selected GPUs, processes and jobs. `pids` of None allows any process."""
     gpus = tuple(gpu for gpu in snapshot.gpus if not selection.gpus or any(names_gpu(w, gpu) for w in selection.gpus))
     indices = {gpu.index for gpu in gpus}
 

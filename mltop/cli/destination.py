@@ -19,7 +19,7 @@ _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
 
 
 class Destination:
-    """`folder` is where to spool; None for a stream, which leaves that to `TMPDIR`."""
+    """An open output. `folder` is for temporary files, and None for a stream, which leaves that to `TMPDIR`."""
 
     def __init__(self, file: IO[bytes], folder: Path | None) -> None:
         self._file, self.folder, self.size = file, folder, 0
@@ -30,7 +30,7 @@ class Destination:
 
 @contextlib.contextmanager
 def open_destination(name: str, recording: Path | None = None) -> Iterator[Destination]:
-    """A file appears only when it is complete. A reader that has seen enough, such as `head`, is no error."""
+    """Open a file that appears only when it is complete, or a stream whose reader may leave early, as `head` does."""
     unwind_on_signals()
     # Opening such a name anew would empty the file that the shell appends to.
     descriptor = int(found[1]) if (found := _DESCRIPTOR.fullmatch(name)) else _STANDARD.get(name)
@@ -51,7 +51,7 @@ def open_destination(name: str, recording: Path | None = None) -> Iterator[Desti
 
 
 def _resolve(path: Path) -> Path:
-    """The file that a link leads to. Another user's link or pipe in /tmp could redirect what root writes."""
+    """Return the file that a link leads to. Another user's link or pipe in /tmp is refused: it could redirect root."""
     try:
         entry, folder = path.lstat(), path.parent.stat()
     except FileNotFoundError:

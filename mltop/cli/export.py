@@ -72,7 +72,7 @@ def export(
     if form in ("chrome", "speedscope"):
         rounds = _with_next(rounds, recording, window, hosts)
     if pids:
-        rounds = _only(rounds, pids, path)
+        rounds = _filter_pids(rounds, pids, path)
     reached = HostAccounts()
     with open_destination(output, path) as destination:
         notes = _write(form, reached.passing(rounds), destination, window, recording)
@@ -90,6 +90,7 @@ def export(
 def _write(
     form: str, rounds: Iterator[Round], destination: Destination, window: "Window", recording: "Recording"
 ) -> list[str]:
+    """Write the rounds in that format, and return notes for the user."""
     first = next(rounds)  # so that an empty choice fails before anything is written
     whole = itertools.chain([first], rounds)
     if form == "chrome":
@@ -118,20 +119,20 @@ def _write(
 def _with_next(
     rounds: Iterator[Round], recording: "Recording", window: "Window", hosts: Sequence[str]
 ) -> Iterator[Round]:
-    """The stacks just before `--until` are in the snapshot after it."""
+    """Yield the rounds and the one after `--until`, which holds the stacks from just before that time."""
     yield from rounds
     if window.until:
         after = recording.position_after(window.until)
         yield from (each for _, each in recording.rounds(after, after + 1, hosts))
 
 
-def _only(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterator[Round]:
-    """Findings of other jobs are left out."""
-    from mltop.feeds.replay.filter import stood_for
+def _filter_pids(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterator[Round]:
+    """Yield the rounds with only these processes, and without the findings of other jobs."""
+    from mltop.feeds.replay.filter import expand_pids
 
     found, peers = False, set(pids)
     for (snapshot,) in rounds:
-        chosen = stood_for(snapshot, pids)
+        chosen = expand_pids(snapshot, pids)
         part = select(snapshot, Selection(), chosen)
         found, peers = found or bool(part.processes), with_peers(snapshot, chosen) if part.processes else peers
         findings = tuple(each for each in part.findings if not each.pids or not peers.isdisjoint(each.pids))

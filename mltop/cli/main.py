@@ -10,7 +10,7 @@ import click
 def main() -> None:
     if sys.stdout is None and sys.argv[1:2] != ["run"]:
         sys.exit("mltop: cannot write the output: stdout is closed")
-    if sys.argv[1:] and sys.argv[1].isdecimal():
+    if len(sys.argv) > 1 and sys.argv[1].isdecimal():
         click.echo(f"mltop: to attach to a process, run: mltop --pid {sys.argv[1]}", err=True)
         sys.exit(2)
     # Modules and snapshots form next to no garbage cycles. Looking for some takes a tenth of the start, and the exit.

@@ -98,7 +98,7 @@ def record(
 async def _record(
     feed: TickingFeed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float
 ) -> None:
-    """It begins with the first round in which a host is reached."""
+    """Write rounds until the recording ends, from the first one in which a host is reached."""
     began, told = time.monotonic(), set[str]()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
         async for snapshots in rounds:
@@ -134,7 +134,7 @@ def _describe_drop(writer: "Writer", max_size: int | None) -> Iterator[str]:
 
 
 def _warn_of_failures(snapshots: Round, told: set[str]) -> None:
-    """Once for each host. One that is only late for a round is left to the account at the end."""
+    """Warn once of each host that fails. A host that is only late for a round is left to the summary at the end."""
     untold = tuple(each for each in snapshots if each.host.name not in told)
     failed = tuple(each for each in untold if (source := each.source("transport")) and source.state == "failed")
     for trouble in gather_transports(failed):
@@ -143,19 +143,19 @@ def _warn_of_failures(snapshots: Round, told: set[str]) -> None:
 
 
 def _warn(text: str) -> None:
-    """In a log as well."""
+    """Print a message that stays, on a terminal or in a log."""
     _write(f"{_ERASE * os.isatty(2)}mltop: {printable(text)}\n")
 
 
 def _show_status(text: str) -> None:
-    """Only in the foreground of a terminal."""
+    """Replace the status line, if mltop is in the foreground of a terminal."""
     with contextlib.suppress(OSError):
         if os.tcgetpgrp(2) == os.getpgrp():
             _write(f"{_ERASE}mltop: {text}")
 
 
 def _write(text: str) -> None:
-    """Never at the recording's cost."""
+    """Write to stderr, unless that would block the recording."""
     with contextlib.suppress(OSError):
         if sys.stderr and select.select([], [2], [], 0)[1]:
             os.write(2, text.encode())

@@ -1,4 +1,4 @@
-"""What the commands that read a recording share."""
+"""Opens and reads a recording for `replay`, `why`, `diff` and `export`."""
 
 import contextlib
 import time
@@ -43,14 +43,14 @@ def _refuse(ctx: click.Context, param: click.Parameter, value: str | None) -> No
 
 
 def recorded_hosts(command: options.Command) -> options.Command:
-    """The options about hosts, for a command that only reads."""
+    """Add `--hosts` to a command that reads a recording, and refuse the options that reach live hosts."""
     refused = (click.option(each, hidden=True, expose_value=False, callback=_refuse) for each in LIVE_ONLY)
     return options.together(*refused, options.among_hosts)(command)
 
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with the share that is done. It shows on a terminal, once that takes long."""
+    """Yield a function to call with the share that is done. A terminal shows it once the work takes long."""
     due = time.monotonic() + _QUIET_S
     began, shown, terminal = time.monotonic(), False, stderr_is_terminal()
 
@@ -76,7 +76,7 @@ def open_recording(path: Path) -> "Recording":
 
 
 def choose_hosts(recording: "Recording", asked: Sequence[str], pids: Sequence[int] = ()) -> tuple[str, ...]:
-    """In the recording's order and spelling. All, if none is asked for."""
+    """Return the asked hosts, or else all, in the recording's order and spelling."""
     known, wanted = {each.lower() for each in recording.hosts}, {each.lower() for each in asked}
     if missing := [each for each in asked if each.lower() not in known]:
         raise RecordingError(
@@ -121,7 +121,7 @@ def _read_part(
 
 
 def _note_hidden_alarm(snapshots: Round) -> Round:
-    """A finding is stored with the host that has its cause. Without that host, the others would look healthy."""
+    """Return the round marked as unchecked, if its warning is stored with a host that `--hosts` leaves out."""
     if any(finding.severity != "info" for each in snapshots for finding in each.findings):
         return snapshots
     gap = Unchecked("stalled", "A finding has its cause on a host that --hosts leaves out.")

@@ -35,7 +35,7 @@ def run(command: tuple[str, ...]) -> None:
 
 
 def _given_environment() -> dict[bytes, bytes]:
-    """In the C locale, Python has added LC_CTYPE to its own."""
+    """Return the environment that mltop was started with. In the C locale, Python adds LC_CTYPE to `os.environ`."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:

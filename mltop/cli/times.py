@@ -17,10 +17,13 @@ _LONGEST_S = 10**9
 
 
 class TimeOption(NamedTuple):
+    """A date, a time of day, or an offset from the recording's start or end."""
+
     at: datetime | time | timedelta
     from_end: bool = False
 
     def within(self, start: datetime, end: datetime) -> datetime:
+        """Return the time that this means in a recording from `start` to `end`."""
         if isinstance(self.at, timedelta):
             return end - self.at if self.from_end else start + self.at
         if isinstance(self.at, datetime):

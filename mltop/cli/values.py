@@ -35,7 +35,7 @@ class SceneChoice(click.Choice):  # type: ignore[type-arg]  # generic only from 
 
 
 def words(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
-    """Repeated or comma-separated. Blanks separate too, as in `--pid "$(pgrep python)"`."""
+    """Return the words of a repeated option, split at commas and blanks, as in `--pid "$(pgrep python)"`."""
     found = tuple(word for value in given for word in value.replace(",", " ").split())
     if given and not found:
         raise click.BadParameter("it is empty.")

@@ -1,1 +1,1 @@
-"""Async iterators of Snapshots."""
+"""Feeds, which supply rounds of snapshots: from this machine, the demo, other hosts or a recording."""

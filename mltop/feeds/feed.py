@@ -1,4 +1,4 @@
-"""What every feed offers. Snapshots flow out, and only a few commands travel back."""
+"""The interface of every feed. Rounds flow out, and only a few commands travel back."""
 
 from collections.abc import AsyncGenerator, Callable, Collection
 from typing import TYPE_CHECKING, Protocol
@@ -32,31 +32,31 @@ class Commands(Protocol):
 
     @property
     def attached(self) -> Collection[int]:
-        """The living processes that `pids` stands for."""
+        """The running processes that `--pid` stands for."""
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
-        """Samples only these, and faster. With none, samples all in turn. May be called from any thread."""
+        """Sample only these processes, and faster. Given none, sample all in turn. Any thread may call it."""
 
     def set_window(self, window_s: float) -> None:
-        """The trailing time that profiles cover at the least. May be called from any thread."""
+        """Set the least trailing time that profiles cover. Any thread may call it."""
 
     def capture_native(self, process: ProcessKey) -> None:
-        """Starts a capture that pauses the process, for `Process.native`. Show NATIVE_WARNING first.
+        """Start a capture that pauses the process, for `Process.native`. Show NATIVE_WARNING first.
 
-        Returns at once, and may be called from any thread. Raises FeedError while another is running.
+        It returns at once, and any thread may call it. Raises FeedError while another is running.
         """
 
     def capture_ops(self, process: ProcessKey) -> "Capture":
-        """Runs its framework's profiler for CAPTURE_DEFAULT_S. Show CAPTURE_WARNING first.
+        """Run its framework's profiler for CAPTURE_DEFAULT_S. Show CAPTURE_WARNING first.
 
-        Blocks. A process that cannot be captured says why in the result, and a host raises FeedError.
+        It blocks. The result says why a process cannot be captured, and a host that fails raises FeedError.
         """
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
-        """Raises FeedError unless that very process got it."""
+        """Send a signal. Raises FeedError unless that very process got it."""
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
-        """With secrets masked. Blocks, and raises FeedError."""
+        """Return the process's environment, with secrets masked. It blocks, and can raise FeedError."""
 
 
 class Feed(Protocol):
@@ -68,4 +68,4 @@ class Feed(Protocol):
     def commands(self, host: str) -> Commands: ...
 
     def look_at(self, host: str | None) -> None:
-        """From now on, that host's snapshots are no summaries. May be called from any thread."""
+        """Ask for full snapshots of this host from now on, instead of summaries. Any thread may call it."""

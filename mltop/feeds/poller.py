@@ -18,7 +18,7 @@ STALLED_AFTER_S = 1.0
 
 
 class Poller(Generic[T]):
-    """At most one read is in flight. The thread is a daemon, because a blocked C call must not hold up exit."""
+    """Keeps at most one read in flight. Its thread is a daemon, because a blocked C call must not hold up exit."""
 
     def __init__(self, name: str, every_s: float = 0) -> None:
         self.name = name
@@ -37,7 +37,7 @@ class Poller(Generic[T]):
         return self._idle.is_set()
 
     async def poll(self, read: Callable[[], T], timeout_s: float) -> T | None:
-        """The latest reading, which is an earlier one if this one is late, and None if the source fails."""
+        """Start a read, and return the latest reading: an earlier one if this one is late, None if the source fails."""
         # A source that is stuck is left alone until it returns.
         if not self.is_idle or time.monotonic() - self._asked_at < self._every_s:
             return self.latest
@@ -53,7 +53,7 @@ class Poller(Generic[T]):
         return self.latest
 
     def take(self) -> T | None:
-        """The latest reading, once only."""
+        """Return the latest reading, and forget it."""
         reading, self.latest = self.latest, None
         return reading
 

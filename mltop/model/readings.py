@@ -48,7 +48,7 @@ class GpuClient(Record, frozen=True, kw_only=True):
 
 
 class GpuReading(Record, frozen=True, kw_only=True):
-    """`gpu` holds what the device itself tells. Its age and its joins with other sources are left to analysis."""
+    """One GPU as the device reports it. Its age and its joins with other sources are left to the analysis."""
 
     gpu: Gpu
     read_at: float | None  # None until the device first answers
@@ -79,7 +79,7 @@ class QuotaPeriods(NamedTuple):
 
 
 class ProcessReading(Record, frozen=True, kw_only=True):
-    """`process` holds what /proc tells. Rates, GPUs, ranks and profiles are left to analysis."""
+    """One process as /proc reports it. Rates, GPUs, ranks and profiles are left to the analysis."""
 
     process: Process
     read_at: float
@@ -104,7 +104,7 @@ class GpuPath(NamedTuple):
 
 
 class LinkReading(Record, frozen=True, kw_only=True):
-    """`link` holds the counters' totals. Rates are left to analysis."""
+    """One link with the totals of its counters. Rates are left to the analysis."""
 
     link: Link
     read_at: float
@@ -114,7 +114,7 @@ class LinkReading(Record, frozen=True, kw_only=True):
 
 
 class Holders(NamedTuple):
-    """Of one RDMA device."""
+    """The processes that hold one RDMA device open."""
 
     users: tuple[LinkUser, ...]
     complete: bool
@@ -131,7 +131,7 @@ class TcpSocket(NamedTuple):
 
 
 class ConnectionReading(Record, frozen=True, kw_only=True):
-    """What one process has open."""
+    """The TCP sockets and RDMA devices that one process has open."""
 
     read_at: float = 0.0
     sockets: dict[int, TcpSocket] | None = None  # by inode
@@ -186,7 +186,7 @@ class CounterDump(NamedTuple):
 
 
 class StackReading(Record, frozen=True):
-    """`windows` are the ones finished since the previous reading. `targets` has a gap where sampling fails."""
+    """The windows finished since the previous reading, and the sampled processes with a gap for each that fails."""
 
     windows: tuple[StackWindow, ...]
     targets: dict[ProcessKey, Gap | None]
@@ -199,17 +199,17 @@ LOOP_AROUND, SHOWN = "<loop around>", "<shown>"
 
 
 def loop_around(frame: Frame) -> Frame:
-    """Among source lines, this stands for the whole of its function's outermost loop around that line."""
+    """Return the key in `SourceLines` for the text of the outermost loop around the frame's line, in its function."""
     return frame._replace(name=LOOP_AROUND)
 
 
 def shown(frame: Frame) -> Frame:
-    """Among source lines, this stands for that line with its secrets masked. No other entry may reach a snapshot."""
+    """Return the key in `SourceLines` for the line with its secrets masked. No other entry may reach a snapshot."""
     return frame._replace(name=SHOWN)
 
 
 class Readings(Record, frozen=True, kw_only=True):
-    """The latest of every source at one tick. Stacks come after, since these decide whom to sample."""
+    """The latest reading of every source at one tick. Stacks are read later, since these decide whom to sample."""
 
     time: datetime
     now: float

@@ -1,1 +1,1 @@
-"""Captures with the job's own profiler: of this machine's processes, and through a hub of other hosts'."""
+"""`mltop capture`. `local` runs it on one machine. Across hosts, `hub` directs each `node`, which sends `chunks`."""

@@ -1,4 +1,4 @@
-"""Summaries and traces of any size, as chunks that are compressed one by one."""
+"""Splits summaries and traces of any size into chunks that are compressed one by one."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from mltop.recording.zstd import zstd
 
 
 def split(file: IO[bytes]) -> Iterator[tuple[bytes, bool]]:
-    """Each with whether it is the last."""
+    """Yield each compressed chunk of the file, and whether it is the last."""
     last = False
     while not last:
         last = len(data := file.read(CHUNK_BYTES)) < CHUNK_BYTES
@@ -19,7 +19,7 @@ def split(file: IO[bytes]) -> Iterator[tuple[bytes, bool]]:
 
 
 def unpack(chunk: bytes) -> bytes:
-    """Raises ValueError."""
+    """Return a chunk's content. Raises ValueError."""
     decompressor = zstd.ZstdDecompressor()
     try:
         data = decompressor.decompress(chunk, CHUNK_BYTES + 1)
@@ -44,7 +44,7 @@ class Spool(contextlib.AbstractContextManager["Spool"]):
         self._file: IO[bytes] | None = None
 
     def add(self, chunk: bytes) -> Extent:
-        """Raises OSError."""
+        """Store a chunk, and return where it is. Raises OSError."""
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         extent, rest = Extent(self._file.tell(), len(chunk)), memoryview(chunk)

@@ -1,4 +1,4 @@
-"""A capture on many hosts over one interval: all arm, and then all start."""
+"""The hub's part of a capture. All hosts arm their profilers and then start together, to cover the same interval."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class ClusterCapture:
         self._active = dict(self._receivers)
 
     async def run(self, announce: Callable[[int], None] | None = None) -> list[CaptureReceiver]:
-        """`announce` is told how many processes are about to start."""
+        """Return what each host has sent. `announce` is told how many processes are about to start."""
         self._connections.captures[self._request.number] = self
         try:
             await self._arm()
@@ -81,6 +81,6 @@ class ClusterCapture:
         self._release(receiver)
 
     def _release(self, receiver: CaptureReceiver) -> None:
-        """Through srun, even a host that is left out hears what the others are told."""
+        """Cancel the host's part. Through srun it would otherwise hear the others' Go, and start."""
         del self._active[receiver.name]
         self._connections.send(Cancel(self._request.number, receiver.name), [receiver.name])

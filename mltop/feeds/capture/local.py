@@ -1,4 +1,4 @@
-"""Captures of this machine's processes over one interval, and of trace files."""
+"""Captures this machine's processes over one interval, and reads trace files."""
 
 import contextlib
 import os
@@ -68,6 +68,7 @@ class _ProcessCapture:
             raise SourceError("failed", f"Its trace {error}") from None
 
     def attempt(self, step: Callable[["_ProcessCapture"], None]) -> None:
+        """Run one step, unless an earlier one has failed. An error becomes the process's state."""
         try:
             if self.known.state == "ok":
                 step(self)
@@ -80,10 +81,12 @@ class _ProcessCapture:
 
 
 class Captures(contextlib.AbstractContextManager["Captures"]):
-    """Call `arm`, `record` and `results` in turn. Each blocks, and a process that fails holds up no other."""
+    """A capture of several processes. Call `arm`, `record` and `results` in turn.
+
+    Each step blocks, until `cancelled` is set from any thread. A process that fails holds up no other.
+    """
 
     def __init__(self, host: str | None, ranks: Ranks, duration_s: float, cancelled: threading.Event) -> None:
-        """Setting `cancelled`, from any thread, ends a step at once."""
         self._parts = [
             _ProcessCapture(key, CapturedProcess(host=host, pid=key[0], rank=rank), duration_s, cancelled)
             for key, rank in ranks
@@ -92,7 +95,7 @@ class Captures(contextlib.AbstractContextManager["Captures"]):
         self._pool = ThreadPoolExecutor(max(len(ranks), 1), "capture")
 
     def arm(self) -> int:
-        """Gets every profiler ready, so that all can start together. Returns how many are."""
+        """Get every profiler ready, so that all can start together, and return how many are."""
         self._on_all(_ProcessCapture.arm)
         return sum(part.known.state == "ok" for part in self._parts)
 
@@ -100,7 +103,7 @@ class Captures(contextlib.AbstractContextManager["Captures"]):
         self._on_all(_ProcessCapture.record)
 
     def results(self) -> Iterator[tuple[CapturedProcess, BinaryIO | None]]:
-        """Each with its trace, which is open until the end. They are read one by one, to bound the memory."""
+        """Yield each process and its trace, which is open until the end. Reading one at a time bounds memory."""
         for part in self._parts:
             part.attempt(_ProcessCapture.read)
             if part.trace:

@@ -22,7 +22,7 @@ _LEAVING_S = 1
 
 
 def find_ranks(snapshot: Snapshot, start: Start) -> Ranks:
-    """Raises FeedError where there is none."""
+    """Return the selected processes, or else the login's own. Raises FeedError if there are none."""
     processes = snapshot.processes
     if start.users:
         whose = " or ".join(start.users) + (f" in job {start.slurm_job}" if start.slurm_job else "")
@@ -48,7 +48,7 @@ class NodeCapture:
         self._serials = itertools.count()
 
     def run(self, find_targets: Callable[[], Ranks]) -> None:
-        """Blocks. `find` raises FeedError where there is nothing to capture."""
+        """Capture the processes and send the results. It blocks. `find_targets` may raise FeedError."""
         finished = Finished(self._request.number)
         try:
             self._capture(find_targets())
@@ -65,7 +65,7 @@ class NodeCapture:
         self._decided.set()
 
     def cancel(self) -> None:
-        """Returns once the sockets' files are gone, which are all that would outlast this process."""
+        """Stop the capture, and wait until its socket files are gone. Nothing else would outlast this process."""
         self._cancelled.set()
         self._decided.set()
         if self._arming.acquire(timeout=_LEAVING_S):

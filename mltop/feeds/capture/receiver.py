@@ -1,4 +1,4 @@
-"""One host's part of a capture, as far as it has arrived."""
+"""Receives one host's part of a capture, at the hub."""
 
 import time
 from collections.abc import Iterator
@@ -16,8 +16,9 @@ _LONGEST_DETAIL = 4000
 
 
 class CaptureReceiver:
+    """Puts a host's chunks together, and checks them. Traces are expected only if there is a `spool`."""
+
     def __init__(self, name: str, spool: Spool | None) -> None:
-        """Traces are expected only with a `spool`."""
         self.name, self._spool = name, spool
         self.armed: Armed | None = None
         self.ended = False
@@ -49,7 +50,7 @@ class CaptureReceiver:
             self.fail("failed", f"There is no place for them here: {error.strerror}.")
 
     def fail(self, state: str, detail: str) -> None:
-        """What has arrived whole still counts."""
+        """End the host's part with an error. Processes that have arrived whole are kept."""
         if self.ended:
             return
         self.ended, self._summary, detail = True, bytearray(), detail[:_LONGEST_DETAIL]
@@ -59,7 +60,7 @@ class CaptureReceiver:
             self.problems.append(f"traces of {self.name} are missing. {detail}")
 
     def results(self) -> Iterator[tuple[CapturedProcess, Iterator[bytes] | None]]:
-        """Each with its trace, which can be read while the spool is open."""
+        """Yield each process and its trace, which can be read while the spool is open."""
         for index, process in enumerate(self._processes):
             yield process, self._spool.read(self._traces[index]) if self._spool and index in self._traces else None
         if self._failure:

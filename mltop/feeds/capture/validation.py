@@ -1,4 +1,4 @@
-"""What a node's summary of a trace must satisfy, beyond its types. Adding up and drawing rely on it."""
+"""Checks a node's summary of a trace beyond its types. Adding up and drawing rely on these checks."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ _FAILURES = ("unavailable", "denied", "stalled", "failed")
 
 
 def read_summary(encoded: bytes | bytearray) -> CapturedProcess:
-    """Raises ValueError."""
+    """Return the decoded summary of one process. Raises ValueError if it is not plausible."""
     try:
         process = msgspec.json.decode(encoded, type=CapturedProcess)
     except (msgspec.DecodeError, RecursionError) as error:

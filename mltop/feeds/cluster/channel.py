@@ -34,8 +34,9 @@ _SRUN_REMARK = re.compile(r"srun: (?!error|fatal)")
 
 
 class Channel:
+    """Runs ssh for one host or srun for many, and hands each line of output to its host. It can raise OSError."""
+
     def __init__(self, transport: Transport, hosts: Sequence[RemoteHost], connections: "Connections") -> None:
-        """Raises OSError."""
         self._shared, self._connections = transport.shared, connections
         self.hosts = {host.name: host for host in hosts}
         self._by_label = {} if self._shared else {b"": hosts[0]}
@@ -50,7 +51,7 @@ class Channel:
             self.pipe.write(transport.script.encode(errors="surrogateescape"))
 
     def ping(self) -> None:
-        """Also gives up on hosts that are silent. Pings are counted, not seconds, as we may have been suspended."""
+        """Ping the hosts, and drop the silent ones. It counts pings, not seconds: mltop may have been suspended."""
         self._text_lines = 0
         hosts = list(self.hosts.values())
         for host in hosts:
@@ -118,7 +119,7 @@ class Channel:
             self._own_lines.append(text)
 
     def _lose_tasks(self, numbers: str, text: str) -> None:
-        """A shell that was killed cannot say so itself, and the step goes on without it."""
+        """Drop the hosts whose tasks srun reports as ended. A killed shell cannot say so, and the step goes on."""
         spans = [range(int(each.split("-")[0]), int(each.split("-")[-1]) + 1) for each in numbers.split(",")]
         lost = [host for label, host in self._by_label.items() if any(int(label) in span for span in spans)]
         for host in lost:
@@ -184,7 +185,7 @@ class Channel:
             self._drop(host, failure)
 
     def _abort(self, failure: Failure, blamed: Collection[RemoteHost]) -> None:
-        """srun passes no input on until all nodes have started, so the others start again without those."""
+        """Drop all hosts, so that those not blamed start again. srun forwards no input until all nodes start."""
         names = {each.name for each in blamed}
         for host in list(self.hosts.values()):
             self._drop(host, failure if host.name in names else None)

@@ -1,4 +1,4 @@
-"""How far a host's clock is from ours."""
+"""Estimates how far a host's clock is from ours."""
 
 from collections import deque
 from datetime import timedelta
@@ -17,7 +17,7 @@ class Offset(NamedTuple):
 
 
 class Clock:
-    """As NTP does it: the host read its clock at some moment within a round trip, so the shortest trip says most."""
+    """A host's clock, estimated as NTP does. It was read within a round trip, so the shortest trip says most."""
 
     def __init__(self) -> None:
         self._trips: deque[Offset] = deque(maxlen=_KEPT)
@@ -42,7 +42,7 @@ class Clock:
 
 
 def on_our_clock(snapshot: Snapshot, ahead_s: float) -> Snapshot:
-    """A process's start time stays, since it is half of its identity."""
+    """Return the snapshot with its times corrected. A process's start time stays, since it is part of its key."""
     if not ahead_s:
         return snapshot
     shift = timedelta(seconds=ahead_s)

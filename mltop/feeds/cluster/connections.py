@@ -76,7 +76,7 @@ class Connections:
                 channel.send(message)
 
     async def wait(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
-        """Both are asked again whenever hosts have made progress or failed."""
+        """Wait until `done` or the `deadline`. Both are called again whenever a host makes progress or fails."""
         while not done() and (left_s := deadline() - time.monotonic()) > 0:
             self._changed.clear()
             alarm = asyncio.get_running_loop().call_later(left_s, self._changed.set)
@@ -84,7 +84,7 @@ class Connections:
             alarm.cancel()
 
     async def have_ended(self) -> bool:
-        """Whether hosts have dropped out because their job is over. A slow answer counts the next time."""
+        """Return whether hosts have dropped out because their job is over. A slow answer counts at the next call."""
 
         if self._in_doubt and self._transport.has_ended and self._job_ended.is_idle:
             self._in_doubt = False

@@ -1,4 +1,4 @@
-"""Why a connection ended, from what it wrote last."""
+"""Explains why a connection ended, from its last output."""
 
 import re
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ _NOT_FOUND = 127
 
 
 def explain(lines: Sequence[str], status: int | None, *, greeted: bool) -> Failure:
-    """`lines` are the last ones that were no messages, from stdout and stderr."""
+    """Return the cause and the remedy. `lines` are the last plain text from stdout and stderr."""
     last = f" {quote(lines[-1])}" if lines else ""
     if greeted:
         ended = "The connection was lost." if status is None else f"mltop ended there, with status {status}."
@@ -54,4 +54,4 @@ def explain(lines: Sequence[str], status: int | None, *, greeted: bool) -> Failu
 
 def quote(line: str) -> str:
     line = mask_text(line[: _QUOTED + 1024])  # a login script under `set -x` prints what it exports
-    return f"({line[:_QUOTED]}{'...' if line[_QUOTED:] else ''})"
+    return f"({line[:_QUOTED]}{'...' if len(line) > _QUOTED else ''})"

@@ -1,4 +1,4 @@
-"""Rounds of snapshots from many hosts."""
+"""The hub, which joins the snapshots of remote hosts into rounds."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +31,11 @@ _DECODING_S = 0.01  # the most that the hub needs for one report
 
 
 class ClusterFeed(TickingFeed):
+    """The feed of `--hosts` and `--slurm`.
+
+    If `interactive`, it starts without waiting for hosts. If `summaries`, only the viewed host sends details.
+    """
+
     def __init__(
         self,
         names: Sequence[str],
@@ -39,10 +44,8 @@ class ClusterFeed(TickingFeed):
         *,
         interactive: bool,
         summaries: bool,
-        whole: bool,
+        whole: bool,  # every rank of the job is on these hosts
     ) -> None:
-        """An `interactive` one waits for no host. With `summaries`, only the host that is looked at sends details.
-        `whole` says that every rank of the job is on these hosts."""
         super().__init__(start.interval_s)
         self._connections = Connections(names, transport)
         self._hosts = self._connections.hosts
@@ -81,7 +84,7 @@ class ClusterFeed(TickingFeed):
     async def capture(
         self, duration_s: float, spool: "Spool | None", announce: Callable[[int], None]
     ) -> "list[CaptureReceiver]":
-        """Of the selected processes, or else the login's own. Their traces travel only where there is a `spool`."""
+        """Capture the selected processes, or else the login's own. Traces are sent only if there is a `spool`."""
         from mltop.feeds.capture.hub import ClusterCapture
 
         arm = Arm(number=next(self._connections.numbers), duration_s=duration_s, traces=spool is not None)
@@ -121,7 +124,7 @@ class ClusterFeed(TickingFeed):
         return self._diagnosis.attach(snapshots, [each.facts for each in self._hosts])
 
     async def _await_hosts(self, next_host_s: float = _NEXT_HOST_S) -> None:
-        """Until every host is ready or has failed, or the rest take much longer than the others did."""
+        """Wait until every host is ready or has failed, or the rest take much longer than the others did."""
         waiting, began = list(self._hosts), time.monotonic()
 
         def settled() -> bool:
@@ -138,7 +141,7 @@ class ClusterFeed(TickingFeed):
         await self._connections.wait(settled, deadline)
 
     async def _request_reports(self, number: int, timeout_s: float, *, last: bool = False) -> None:
-        """A host that missed the round before is not waited for again."""
+        """Ask all hosts for a round, and wait for their reports. A host that missed the last one is not waited for."""
 
         def has_reported(host: RemoteHost, since: int) -> bool:
             return host.report is not None and host.report.number >= since
@@ -155,7 +158,7 @@ class ClusterFeed(TickingFeed):
             return not awaited
 
         def deadline() -> float:
-            """While reports keep coming, it is we who are slow."""
+            """Return a later time while reports keep coming, since then it is the hub that is slow."""
             busy_s = self._connections.progressed_at + _REPORT_S / 4 - sent_at
             return sent_at + min(max(timeout_s, busy_s), timeout_s + _DECODING_S * len(self._hosts))
 

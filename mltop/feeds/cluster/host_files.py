@@ -28,12 +28,12 @@ class UnclearLineError(ValueError):
 
 
 def split_words(text: str) -> list[str]:
-    """Returns the words between commas and blanks. Those within brackets belong to a range."""
+    """Return the words between commas and blanks. Those within brackets belong to a range."""
     return ["".join(word.split()) for word in _WORD.findall(text)]
 
 
 def find_hosts(text: str) -> Iterator[tuple[int, str]]:
-    """Yields each word that stands for hosts, with the number of its line. Raises UnclearLineError."""
+    """Yield each word that stands for hosts, with the number of its line. Raises UnclearLineError."""
     numbers: dict[str, int] = {}  # a PBS node file repeats each host for each of its cores
     for number, line in enumerate(text.split("\n"), start=1):
         if _WORD.search(content := line.partition("#")[0].rstrip()):
@@ -56,7 +56,7 @@ def _cells(line: _Line, header: str) -> list[str]:
 
 
 def _read_column(lines: Sequence[_Line], column: int, width: int) -> Iterator[tuple[int, str]]:
-    """Reads a table under its header, as from sinfo, squeue, kubectl or a spreadsheet."""
+    """Read a table under its header, as from sinfo, squeue, kubectl or a spreadsheet."""
     header_number, header = lines[0]
     if width == 1:
         yield from _read_lines([(number, content.strip()) for number, content in lines[1:]])
@@ -96,7 +96,7 @@ def _read_lines(lines: Sequence[_Line]) -> Iterator[tuple[int, str]]:
 
 
 def _without_counts(line: _Line, words: list[str]) -> list[str]:
-    """Returns the hosts of LSF's pairs, or the one before the further columns of Grid Engine or `sinfo --Node`."""
+    """Return the hosts of LSF's pairs, or the one before the further columns of Grid Engine or `sinfo --Node`."""
     if len(words) % 2 == 0 and all(each.isdecimal() for each in words[1::2]):
         hosts = words[::2]
         if not any(each.isdecimal() for each in hosts) and len({_kind(each) for each in hosts}) == 1:
@@ -107,7 +107,7 @@ def _without_counts(line: _Line, words: list[str]) -> list[str]:
 
 
 def _is_list(text: str, words: Sequence[str], *, alone: bool, in_columns: bool) -> bool:
-    """Returns whether all of a line's words are hosts. They may as well be a title, or one host's state and model."""
+    """Return whether all of a line's words are hosts. They may as well be a title, or one host's state and model."""
     if any(each.isdecimal() for each in words):
         return False
     if len({_stem(each) for each in words}) == 1:
@@ -118,7 +118,7 @@ def _is_list(text: str, words: Sequence[str], *, alone: bool, in_columns: bool) 
 
 
 def _stem(word: str) -> str:
-    """Returns what the hosts of one series have in common."""
+    """Return what the hosts of one series have in common."""
     return "address" if _is_address(word) else _NUMBERS.sub("0", word.strip("!").partition("!")[0].lower())
 
 

@@ -20,7 +20,7 @@ _NO_RANGE = "is no range of hosts. Write one as node[01-16,20]."
 
 
 def read_hosts(values: Iterable[str]) -> tuple[str, ...]:
-    """Each value is a list with ranges, or @FILE. In the order given, and each host once. Raises ValueError."""
+    """Return each host once, in the order given. A value is a list with ranges, or @FILE. Raises ValueError."""
     hosts: dict[str, str] = {}
     seen: set[str] = set()
     left_out: set[str] = set()
@@ -48,7 +48,7 @@ def read_hosts(values: Iterable[str]) -> tuple[str, ...]:
 
 
 def _words(value: str) -> Iterator[tuple[str, str]]:
-    """Yields each word with its place, for messages. Several lines, as from "$(sinfo)", are read as a file."""
+    """Yield each word with its place, for messages. Several lines, as from "$(sinfo)", are read as a file."""
     if value.startswith("@"):
         source, text = f"{value[1:]}, ", _read_file(value[1:])
     elif "\n" in value.strip():
@@ -76,7 +76,7 @@ def _read_file(path: str) -> str:
 
 
 def _mentions(word: str) -> Iterator[tuple[str, bool]]:
-    """Each name, and whether it is wanted rather than left out."""
+    """Yield each name in a word, and whether it is wanted. A name after `!` is left out."""
     if len(word) > _LONGEST_WORD:
         raise ValueError(f"is longer than {_LONGEST_WORD:,} characters.")
     for position, part in enumerate(word.split("!")):

@@ -52,7 +52,7 @@ class Node:
         self._captures: dict[int, NodeCapture] = {}
 
     async def run(self) -> None:
-        """Until SIGTERM, which it sends itself when the hub has gone."""
+        """Serve the hub until SIGTERM, which the node sends itself when the hub has gone."""
         try:
             await self._serve()
         finally:
@@ -89,7 +89,7 @@ class Node:
                 self._send(Report(self._tick.number, summarize(snapshot) if summary else snapshot, feed.facts, summary))
 
     async def _await_tick(self, feed: "HostFeed") -> bool:
-        """Of several that are waiting, only the newest counts."""
+        """Wait for the hub's next tick, and return whether it is the last. Older queued ticks are skipped."""
         if self._tick is None:
             await asyncio.sleep(_RATES_S)
             self._send(self._ready)
@@ -102,7 +102,7 @@ class Node:
         return tick.last
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        """On a thread, so that pings are answered at once, and a hub's end is noticed while a write blocks."""
+        """Read the hub's requests, on a thread: pings need an answer at once, even while a write blocks the loop."""
         chunks = iter(lambda: os.read(0, 2**16) if select.select([0], [], [], _SILENCE_S)[0] else b"", b"")
         try:
             for request in protocol.read_requests(chunks):

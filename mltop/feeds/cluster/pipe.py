@@ -20,7 +20,7 @@ class Pipe:
         on_lines: Callable[[list[bytes], bool], None],
         on_end: Callable[[], None],
     ) -> None:
-        """`on_lines` is also told whether they are from stdout. Raises OSError."""
+        """Start the command, or raise OSError. `on_lines` is also told whether the lines are from stdout."""
         self._loop = asyncio.get_running_loop()
         self._on_lines, self._on_end = on_lines, on_end
         # In a session of its own, it can neither prompt on our terminal nor get its Ctrl-C.
@@ -60,7 +60,7 @@ class Pipe:
             self._loop.remove_writer(self._input)
 
     def close(self) -> None:
-        """A node ends when its input does."""
+        """Close the pipes. A node exits when its input ends."""
         if self._open:
             self._open = False
             self._loop.remove_writer(self._input)
@@ -88,7 +88,7 @@ class Pipe:
 
 
 def end_all(processes: Iterable[subprocess.Popen[bytes]], grace_s: float) -> None:
-    """Those that have not ended by themselves after `grace_s` are made to. Blocks."""
+    """Give the processes `grace_s` to exit, then terminate and kill the rest. It blocks."""
     left = list(processes)
     for number, wait_s in ((None, grace_s), (signal.SIGTERM, 0.5), (signal.SIGKILL, 0.5)):
         for process in left:

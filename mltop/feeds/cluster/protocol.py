@@ -27,6 +27,8 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class Start(Message, frozen=True, kw_only=True):
+    """The hub's first message, with the options of the node's feed."""
+
     host: str | None = None  # None where Slurm tells each node its name
     slurm_job: str | None = None
     users: tuple[str, ...] = ()
@@ -73,7 +75,7 @@ class Call(Message, frozen=True):
 
 
 class Dismiss(Message, frozen=True):
-    """For a node that was given up, and may yet come back to life beside its successor."""
+    """Ends a node that the hub has given up on, which might otherwise wake up beside its successor."""
 
     host: str
 
@@ -99,13 +101,13 @@ class Cancel(Message, frozen=True):
 
 
 class Here(Message, frozen=True):
-    """From the shell, before mltop starts."""
+    """The Slurm node's name, sent by the shell before mltop starts."""
 
     slurm_node: str
 
 
 class Hello(Message, frozen=True):
-    """Every release must be able to read this one."""
+    """The node's first message. Every release must be able to read it."""
 
     protocol: int
     version: str
@@ -114,7 +116,7 @@ class Hello(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    """It has the first readings, from which rates start."""
+    """Says that the node has its first readings, from which rates start."""
 
     addresses: tuple[str, ...] = ()
 
@@ -144,7 +146,7 @@ class Armed(Message, frozen=True):
 
 
 class Chunk(Message, frozen=True, tag="Piece"):
-    """Of a CapturedProcess as JSON, or of its trace."""
+    """A part of a CapturedProcess as JSON, or of its trace."""
 
     number: int
     serial: int
@@ -165,7 +167,7 @@ class Refusal(Message, frozen=True):
 
 
 class Exited(Message, frozen=True):
-    """From the shell, after mltop has ended."""
+    """The node's exit status, sent by the shell."""
 
     status: int
 
@@ -182,7 +184,7 @@ def to_node(message: ToNode) -> bytes:
 
 
 def read_requests(chunks: Iterable[bytes]) -> Iterator[ToNode]:
-    """Lines that are no orders of this release are passed over. One that does not end raises ValueError."""
+    """Yield the hub's requests, and skip lines that this release cannot read. An endless line raises ValueError."""
     rest = bytearray()
     for chunk in chunks:
         first, *later = chunk.split(b"\n")
@@ -198,5 +200,5 @@ def read_requests(chunks: Iterable[bytes]) -> Iterator[ToNode]:
 
 
 def to_hub(message: ToHub) -> bytes:
-    """The first line end closes whatever else was written without one."""
+    """Return the message as a line. The leading newline ends any other output that lacks one."""
     return b"\n" + MARK + msgspec.json.encode(message) + END + b"\n"

@@ -1,4 +1,4 @@
-"""What is known of one host, and its snapshot for a round."""
+"""The hub's state of one remote host."""
 
 import time
 from collections import deque
@@ -31,7 +31,7 @@ class RemoteHost:
         self.reset()
 
     def reset(self) -> None:
-        """For a new connection. The last failure stands until that works."""
+        """Forget the old connection. The last failure stands until the new one works."""
         self.opened_at = time.monotonic()
         self.hello: Hello | None = None
         self.ready: Ready | None = None
@@ -45,7 +45,7 @@ class RemoteHost:
         self._fresh = False
 
     def fail(self, failure: Failure | None, now: float) -> None:
-        """Without a failure, the connection ended for another host's sake."""
+        """End the connection, and set when to retry. `failure` is None if it ended for another host's sake."""
         if failure:
             first_s, last_s = (
                 (_FIRST_LASTING_S, _LAST_LASTING_S) if failure.permanent else (_FIRST_RETRY_S, _LAST_RETRY_S)
@@ -70,11 +70,11 @@ class RemoteHost:
     def facts(self) -> Facts:
         return self.report.facts if self.report else Facts()
 
-    def snapshot(self, place: Remote, *, simulated: bool, patience_s: float = 0) -> Snapshot:
-        """Each report counts once. For `patience_s`, a host that has not answered is still connecting."""
+    def snapshot(self, remote: Remote, *, simulated: bool, patience_s: float = 0) -> Snapshot:
+        """Return the host's snapshot for a round. A report counts once, and after that the host is `stalled`."""
         offset, hello, fresh = self.clock.offset, self.hello, self._fresh
         remote = replace(
-            place,
+            remote,
             hostname=hello.hostname if hello else None,
             addresses=self.ready.addresses if self.ready else (),
             clock_offset_s=offset.ahead_s if offset else None,
@@ -101,6 +101,7 @@ class RemoteHost:
         )
 
     def absence(self, patience_s: float) -> Source:
+        """Return why the host has no figures. For its first `patience_s`, a silent host is only connecting."""
         if self.failure:
             return Source(name="transport", state="failed", detail=self.failure.detail)
         waited_s = time.monotonic() - self.opened_at

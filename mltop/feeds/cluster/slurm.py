@@ -71,7 +71,7 @@ class _Row(NamedTuple):
 
 
 def find_job(name: str) -> SlurmJob:
-    """Any component of a heterogeneous job stands for all of it. Raises FeedError."""
+    """Return the running job, or raise FeedError. Any component of a heterogeneous job stands for all of it."""
     if not (rows := _ask(name)):
         raise FeedError(f"Slurm has no job {name}. List yours with: squeue --me")
     leader, heterogeneous, _ = rows[0].name.partition("+")
@@ -79,7 +79,7 @@ def find_job(name: str) -> SlurmJob:
         rows = sorted(_ask(leader), key=lambda row: int(row.number)) or rows
     if not (running := [row for row in rows if row.state == "RUNNING"]):
         raise FeedError(f"job {name} is not running, but {rows[0].state.lower()}")
-    if running[1:] and not heterogeneous:
+    if len(running) > 1 and not heterogeneous:
         first = min((row.name for row in running), key=lambda each: (len(each), each))
         raise FeedError(f"job {name} is an array with {len(running)} running tasks. Name one, as in: --slurm {first}")
     try:
@@ -93,7 +93,7 @@ def _ask(name: str) -> list[_Row]:
 
 
 def _run(program: str, *arguments: str) -> str:
-    """Returns the output of one of Slurm's programs. A job that Slurm does not know is no error."""
+    """Return the output of one of Slurm's programs. A job that Slurm does not know is no error."""
     try:
         child = run_capped([program, *arguments], _MOST_MIB << 20, _ASKING_S, _environment())
         output, errors = child.stdout.decode(errors="replace"), child.stderr.decode(errors="replace")
@@ -109,13 +109,13 @@ def _run(program: str, *arguments: str) -> str:
 
 
 def parse_rows(output: str) -> list[_Row]:
-    """Sites wrap squeue in scripts, which print lines of their own."""
+    """Return the rows in squeue's output. Sites wrap squeue in scripts, whose own lines are skipped."""
     rows = (line.strip().split("|") for line in output.splitlines())
     return [_Row(*fields) for fields in rows if len(fields) == len(_Row._fields) and parse_int(fields[0]) is not None]
 
 
 def transport_to(job: SlurmJob, remote_command: str | None) -> Transport:
-    """Returns a way to the job's nodes that sees all of its GPUs there, and takes none from its own steps."""
+    """Return a way to the job's nodes that sees all of its GPUs there, and takes none from its own steps."""
     found = re.search(r"^slurm\S* (\d+)\.(\d+)", _run("srun", "--version"), re.MULTILINE)
     release = (int(found[1]), int(found[2])) if found else _OVERLAPS_SINCE
     if release < _OVERLAPS_SINCE:
@@ -157,14 +157,14 @@ class SlurmStep(Transport):
 
 
 def _hosts_with_gpus(number: str) -> set[str]:
-    """Returns the nodes on which this job holds a GPU, also one that it never asked for, as under --exclusive."""
+    """Return the nodes on which this job holds a GPU, also one that it never asked for, as under --exclusive."""
     records = _run("scontrol", "--details", "--oneliner", "show", "job", number).splitlines()
     own = "".join(each for each in records if each.startswith(f"JobId={number} "))  # not its array's other tasks
     return {host for nodes, gres in _ALLOCATION.findall(own) if _GPU.search(gres) for host in read_hosts([nodes])}
 
 
 def _environment() -> dict[str, str]:
-    """Inside an allocation, its variables would set the shape of our step."""
+    """Return the environment without an allocation's variables, which would set the shape of our step."""
     return {
         name: value
         for name, value in os.environ.items()

@@ -1,4 +1,4 @@
-"""A snapshot cut down to what the cluster screen, metrics and findings across hosts need."""
+"""Cuts a snapshot down to what the cluster screen, the metrics and the findings across hosts need."""
 
 from msgspec.structs import replace
 

@@ -32,7 +32,7 @@ class Transport:
         return self._prefix[0] if self._prefix else "sh"
 
     def groups(self, hosts: Sequence[str]) -> list[list[str]]:
-        """Those that one command reaches."""
+        """Return the hosts in groups, each of which one command reaches."""
         return [[host] for host in hosts]
 
     def command(self, hosts: Sequence[str]) -> list[str]:
@@ -43,7 +43,7 @@ class Transport:
 
 
 def _script(command: str) -> str:
-    """One line, because the shell must not read the messages that follow it as commands."""
+    """Return the shell script that runs a node. It is one line, or the shell would read the messages after it."""
 
     def tell(fields: str, value: str) -> str:
         return f"""printf '\\n{MARK.decode()}{{"type":{fields}}}\\t\\n' "{value}";"""
@@ -53,10 +53,10 @@ def _script(command: str) -> str:
 
 
 def _own_command() -> str:
-    """This installation where a shared file system has it, and else whatever is on the PATH."""
+    """Return shell text that starts this installation if a shared file system has it, or else mltop on the PATH."""
     words = own_command()
     own, test = shlex.join(words), f"[ -x {shlex.quote(words[0])} ]"
-    if words[1:]:
+    if len(words) > 1:
         test += f" && [ -e {shlex.quote(mltop.__file__)} ]"
     # A command's shell reads no profile, which is where pipx and `pip install --user` get onto the PATH.
     return f'if {test}; then exec {own} node; fi; PATH="$PATH:$HOME/.local/bin"; mltop node'

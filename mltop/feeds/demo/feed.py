@@ -20,6 +20,8 @@ _SHORTEST_S = 0.05
 
 
 class DemoFeed(HostFeed):
+    """The feed of `--demo`. Its readings come from a DemoNode."""
+
     _simulates_time = True
 
     def __init__(
@@ -57,7 +59,7 @@ class DemoFeed(HostFeed):
         return self._analyze(self._read(seconds))
 
     def focus(self, processes: Collection[ProcessKey]) -> None:
-        """Simulated samples cost nothing, so every process already has all the attention it can get."""
+        """Do nothing: simulated samples are free, so every process is sampled at the full rate."""
 
     def capture_native(self, process: ProcessKey) -> None:
         raise FeedError("This process is simulated, and has no native stacks.")

@@ -45,7 +45,7 @@ class DemoNetwork:
             read(self._rail(gpu.index, load, cut=gpu.index == job_state.cut_rail), rate, rate, gpu) for gpu in gpus
         ]
         tx = (
-            2.1e6 * bool(pace)
+            (2.1e6 if pace else 0)
             + _TCP_RATE * job_state.over_tcp
             + sum(each.written_bytes_per_s for each in job_state.ranks)
         )
@@ -89,7 +89,7 @@ class DemoNetwork:
     def _rail(self, index: int, pace: float, *, cut: bool) -> Link:
         errors = {
             "link_downed": int(cut),
-            "symbol_error": round(self._count((index, "symbols"), 0.025 * (index == _POOR_RAIL))),
+            "symbol_error": round(self._count((index, "symbols"), 0.025 if index == _POOR_RAIL else 0)),
             "port_xmit_wait": round(self._count((index, "wait"), 9000 * pace)),
         }
         return Link(
@@ -110,10 +110,10 @@ class DemoNetwork:
 
 
 def read_nccl(rank: int, time: float, seconds: float, job_state: JobState) -> NcclReading:
-    """The calls that ended in the last `seconds`."""
+    """Return the collectives that ended in the last `seconds`."""
     calls = []
     for name, size_bytes, busy_s in _COLLECTIVES if job_state.pace else ():
-        busy_s += job_state.ranks[rank].waiting_s * (name == "AllGather")
+        busy_s += job_state.ranks[rank].waiting_s if name == "AllGather" else 0
         count = max(round(_CALLS_PER_STEP * seconds * job_state.pace / _STEP_S), 1)
         time_s = busy_s / _CALLS_PER_STEP
         call = Call(0, time_s, name, "fsdp", 16, 2, size_bytes, 15 * size_bytes / time_s, lane=())

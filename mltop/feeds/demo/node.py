@@ -45,7 +45,7 @@ class DemoNode:
 
     def advance(self, seconds: float) -> Readings:
         self._previous, self.now = self.now, self.now + seconds
-        job_state = self._job_state = self._node_rank.sees(self._scene.between(self._previous, self.now))
+        job_state = self._job_state = self._node_rank.local_state(self._scene.between(self._previous, self.now))
         pace = job_state.pace * self._rng.uniform(0.93, 1.03)
         host: HostReading = {
             "cpu_pct": Total(self._count("cpu", 17 + 8 * pace), self.now * _CPUS),
@@ -62,7 +62,7 @@ class DemoNode:
         ranks = {
             each.process.pid - FIRST_RANK_PID: each.process for each in processes if each.process.ppid == LAUNCHER_PID
         }
-        loaders = [each.process for each in processes if each.ancestors[1:]]
+        loaders = [each.process for each in processes if len(each.ancestors) > 1]
         return Readings(
             time=self.time,
             now=self.now,
@@ -146,7 +146,8 @@ class DemoNode:
             loaded_frameworks=("pytorch",),
         )
         cpu_s = self._count(pid, cores * self._rng.uniform(0.96, 1.04))
-        read_bytes = round(self._count((pid, "read"), 25e6 * self._job_state.pace * bool(ancestors[1:])))
+        is_loader = len(ancestors) > 1
+        read_bytes = round(self._count((pid, "read"), 25e6 * self._job_state.pace if is_loader else 0))
         return ProcessReading(
             process=process,
             read_at=self.now,

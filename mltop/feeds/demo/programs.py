@@ -15,6 +15,8 @@ SOURCE_LINES: SourceLines = {}
 
 
 class Activity(NamedTuple):
+    """A stack, and the time that one step spends in it."""
+
     stack: tuple[Frame, ...]
     seconds: float
 
@@ -78,7 +80,7 @@ NO_REQUEST, STUCK_READ = [Activity(_WAIT_FOR_REQUEST, 1)], [Activity(_get_item(4
 
 
 def training_step(data_s: float = 0.02, waiting_s: float = 0) -> list[Activity]:
-    """A rank that waits for a slower one does so where it next synchronizes, as on CUDA."""
+    """Return the activities of one step. A rank waits for a slower one where it next synchronizes, as on CUDA."""
     attention, mlp = (*_FORWARD, *_model("Block", 102)), (*_FORWARD, *_model("Block", 103))
     return [
         Activity(_NEXT_BATCH, data_s),

@@ -38,14 +38,15 @@ class JobState(NamedTuple):
 
 
 class NodeRank(NamedTuple):
-    """Which of the job's nodes this is."""
+    """The simulated node's place in a job of several nodes."""
 
     number: int = 0
     node_count: int = 2
-    troubled: int = 0  # the node with the cause, where only one has it
+    faulty: int = 0  # the node with the cause, where only one has it
 
-    def sees(self, job_state: JobState) -> JobState:
-        if self.number == self.troubled:
+    def local_state(self, job_state: JobState) -> JobState:
+        """Return the job's state on this node. Only the faulty node has the cause, and the others wait for it."""
+        if self.number == self.faulty:
             return job_state
         return job_state._replace(ranks=[job_state.ranks[0]] * RANKS, cut_rail=None)  # rank 0 is never the odd one
 
@@ -82,7 +83,7 @@ def _input_bound(start: float, end: float) -> JobState:
 
 
 def _stalled(start: float, end: float) -> JobState:
-    """A read from the storage never returns."""
+    """Return a job in which one rank's read from the storage never returns."""
     stuck = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
     return JobState(_all_but(_SLOW_RANK, stuck, _HANGING), 0)
 
@@ -106,7 +107,7 @@ def _checkpoint_bound(start: float, end: float) -> JobState:
 
 
 def _gpu_throttled(start: float, end: float) -> JobState:
-    """Every host waits equally: one for its own GPU, the others for that GPU's part in each collective."""
+    """Return a job whose ranks all wait equally: one for its slow GPU, the others for that GPU in each collective."""
     hot = {
         "throttle": ("hw_slowdown", "hw_thermal"),
         "sm_clock_mhz": 870,

@@ -84,7 +84,7 @@ def _gpu(gpu: Gpu) -> Iterator[Check]:
     reasons = (f"{gpu.name or 'Unnamed'}.", lacks, gpu.detail, gpu.activity_detail)
     yield Check(f"GPU {gpu.index}", gpu.state, " ".join(filter(None, reasons)))
     if gpu.unresolved_pids:
-        fate = "are gone or lie" if gpu.unresolved_pids[1:] else "is gone or lies"
+        fate = "are gone or lie" if len(gpu.unresolved_pids) > 1 else "is gone or lies"
         cause = f"{len(gpu.unresolved_pids)} of its processes {fate} outside this PID namespace."
         yield Check(f"GPU {gpu.index}", "unavailable", f"{cause} In a container, start it with --pid=host.")
 

@@ -28,7 +28,7 @@ class _Latest(NamedTuple):
 
 
 def first_rank(processes: Iterable[Process]) -> Process | None:
-    """The one to capture, where a PID stands for several."""
+    """Return the process to capture when a PID stands for several: the lowest rank."""
     ranks = (each for each in processes if each.role != "launcher")
     return min(ranks, key=lambda each: (math.inf if each.rank is None else each.rank, each.pid), default=None)
 
@@ -78,13 +78,13 @@ class NativeCaptures:
 
     def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
         with self._lock:
-            kept = dict(self._latest)
+            latest = dict(self._latest)
 
         def with_capture(process: Process) -> Process:
-            capture = _as_of(kept[process.key], now) if process.key in kept else None
+            capture = _as_of(latest[process.key], now) if process.key in latest else None
             return replace(process, native=capture, workers=tuple(map(with_capture, process.workers)))
 
-        return replace(snapshot, processes=tuple(map(with_capture, snapshot.processes))) if kept else snapshot
+        return replace(snapshot, processes=tuple(map(with_capture, snapshot.processes))) if latest else snapshot
 
     def close(self) -> None:
         if run := self._run:
@@ -120,8 +120,8 @@ class NativeCaptures:
         return _Latest(NativeCapture(state="ok", detail=note, paused_s=round(paused_s, 2), profile=profile), window.end)
 
 
-def _as_of(kept: _Latest, now: float) -> NativeCapture:
-    capture, end = kept
+def _as_of(latest: _Latest, now: float) -> NativeCapture:
+    capture, end = latest
     if capture.state == "running":
         return replace(capture, remaining_s=round(max(end - now, 0), 1))
     return replace(capture, profile=capture.profile and replace(capture.profile, age_s=round(max(now - end, 0), 2)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -28,16 +28,16 @@ class NcclWatch:
         self._poller: Poller[NcclReadings] = Poller("nccl")
         self._readings = NcclReadings({})
         self._tracker = tracker
-        self._askers: dict[str, _RasPoller] = {}
+        self._ras_pollers: dict[str, _RasPoller] = {}
 
     async def collect(self, snapshot: Snapshot, timeout_s: float, *, last: bool = False) -> None:
-        """The `last` call waits a moment for what is still being read, and a few seconds for a RAS reply."""
+        """Read NCCL's state into the tracker. The `last` call waits briefly for unfinished reads and RAS replies."""
         uuids = {gpu.index: gpu.uuid for gpu in snapshot.gpus}
         wanted = {
             process.key: [uuid for use in process.gpus if (uuid := uuids.get(use.index))]
             for process in snapshot.processes
         }
-        deadline = time.monotonic() + _FINISH_FILES_S * last
+        deadline = time.monotonic() + (_FINISH_FILES_S if last else 0)
         while True:
             self._take_readings()  # of a read that was late
             await self._poller.poll(lambda: self._collector.read(wanted), timeout_s)
@@ -46,7 +46,10 @@ class NcclWatch:
             await asyncio.sleep(0.01)
         if self._ras:
             await self._ask(snapshot)
-            await _wait(lambda: sum(asker.waiting for asker in self._askers.values()) > 0, _FINISH_RAS_S * last)
+            deadline = time.monotonic() + (_FINISH_RAS_S if last else 0)
+            # A list, so that every poller takes its reply.
+            while [each for each in self._ras_pollers.values() if each.is_waiting()] and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
 
     @property
     def on_gpu(self) -> Collection[ProcessKey]:
@@ -56,15 +59,17 @@ class NcclWatch:
         """Return the snapshot with each job's RAS report, and the states of the sources `nccl` and `nccl_ras`."""
         sources, jobs = [self._status(snapshot)], snapshot.jobs
         if self._ras:
-            askers = [self._askers.get(str(job.key)) for job in jobs]
-            jobs = tuple(replace(job, ras=asker and asker.latest(now)) for job, asker in zip(jobs, askers, strict=True))
+            pollers = [self._ras_pollers.get(str(job.key)) for job in jobs]
+            jobs = tuple(
+                replace(job, ras=poller and poller.latest(now)) for job, poller in zip(jobs, pollers, strict=True)
+            )
             sources.append(_ras_status([job.ras for job in jobs if job.ras]))
         return replace(snapshot, jobs=jobs, sources=(*snapshot.sources, *sources))
 
     def close(self) -> None:
         self._poller.close()
-        for asker in self._askers.values():
-            asker.close()
+        for poller in self._ras_pollers.values():
+            poller.close()
 
     def _take_readings(self) -> bool:
         if readings := self._poller.take():
@@ -74,12 +79,12 @@ class NcclWatch:
 
     async def _ask(self, snapshot: Snapshot) -> None:
         targets = {target.id: target for target in self._targets(snapshot)}
-        for gone in self._askers.keys() - targets.keys():
-            self._askers.pop(gone).close()
+        for gone in self._ras_pollers.keys() - targets.keys():
+            self._ras_pollers.pop(gone).close()
         for name, target in targets.items():
-            if name not in self._askers:
-                self._askers[name] = _RasPoller()
-            await self._askers[name].follow(target)
+            if name not in self._ras_pollers:
+                self._ras_pollers[name] = _RasPoller()
+            await self._ras_pollers[name].follow(target)
 
     def _targets(self, snapshot: Snapshot) -> Iterator[RasTarget]:
         listed, found = {process.pid: process for process in snapshot.processes}, self._readings.found
@@ -100,7 +105,7 @@ class NcclWatch:
 
 
 class _RasPoller:
-    """Each job has a thread of its own, so that a silent one holds up no other."""
+    """Asks one job's RAS service, on a thread of its own, so that a silent job holds up no other."""
 
     def __init__(self) -> None:
         self._client = RasClient()
@@ -110,8 +115,8 @@ class _RasPoller:
         self._reported_at: float | None = None
         self._asked = False
 
-    @property
-    def waiting(self) -> bool:
+    def is_waiting(self) -> bool:
+        """Take the reply if it has come, and return whether it is still awaited."""
         if outcome := self._poller.take():
             self._note(*outcome)
             self._asked = False
@@ -121,7 +126,7 @@ class _RasPoller:
         return self._asked
 
     async def follow(self, target: RasTarget) -> None:
-        if self.waiting or time.monotonic() < self._client.due_at:
+        if self.is_waiting() or time.monotonic() < self._client.due_at:
             return
         try:
             check_askable(target)
@@ -156,14 +161,8 @@ class _RasPoller:
             self._ras, self._reported_at = ras, at if ras.state == "ok" else None
 
 
-async def _wait(busy: Callable[[], bool], most_s: float) -> None:
-    deadline = time.monotonic() + most_s
-    while busy() and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
-
-
 def _ras_status(reports: list[Ras]) -> Source:
-    """The source is `ok` while any job answers or is about to. Its detail tells of the others."""
+    """Return the state of `nccl_ras`: `ok` while any job answers or is about to, with a detail on the others."""
     if not reports:
         return Source(name="nccl_ras", state="unavailable", detail="No job that uses the network has loaded NCCL.")
     worst = min(reports, key=lambda each: _WORST_FIRST.index(each.state))

@@ -1,4 +1,4 @@
-"""Decides whom to sample and with how much CPU, and turns what comes back into profiles."""
+"""Decides which processes are sampled and with how much CPU, and adds the samples to their profiles."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ def attached_cores() -> float:
 
 class Sampling:
     def __init__(self, profiles: Profiles, ruleset: RuleSet, cores: float | None) -> None:
-        """`cores` overrides both budgets."""
+        """`cores` overrides the CPU budgets of both the overview and an attached job."""
         self._profiles, self._ruleset = profiles, ruleset
         self._cores = cores
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
@@ -43,7 +43,7 @@ class Sampling:
     async def collect(
         self, snapshot: Snapshot, readings: Readings, focus: Collection[int], timeout_s: float, *, last: bool = False
     ) -> None:
-        """Follows the processes in `focus`, or else all. The `last` call waits for the running windows."""
+        """Sample the processes in `focus`, or else all. The `last` call waits for the running windows."""
         python = {each.process.pid for each in readings.processes or () if each.python}
         chosen = [each for each in snapshot.processes if each.pid in focus and each.role != "launcher"]
         followed = chosen or [each for each in snapshot.processes if each.role != "launcher"]
@@ -64,19 +64,19 @@ class Sampling:
                 for timeout_s in (0, _FINISH_S):  # both are told before either is waited for
                     self._sampler.finish(timeout_s)
                     self._loader_sampler.finish(timeout_s / 2)
-            trainers = self._sampler.read(targets(followed), cores - loader_cores * bool(loaders))
+            trainers = self._sampler.read(targets(followed), cores - loader_cores if loaders else cores)
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
             dumps = self._counters.read(counted, cores * _COUNTER_SHARE)
             return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets, dumps)
 
         self._read = read
-        await self._stack_poller.poll(read, timeout_s + 1.5 * _FINISH_S * last)
+        await self._stack_poller.poll(read, timeout_s + (1.5 * _FINISH_S if last else 0))
         self._take_windows()
         wanted, stacks = self._profiles.wanted_lines(), self._profiles.stack_times()
         await self._line_poller.poll(lambda: self._source.read(wanted, stacks), timeout_s)
 
     async def collect_remains(self, timeout_s: float) -> None:
-        """After `collect`, for the samplers whose processes it found gone. They take a moment to end."""
+        """Take the last samples of processes that `collect` found gone. Their samplers need a moment to end."""
         await asyncio.sleep(timeout_s)
         if self._read:
             await self._stack_poller.poll(self._read, timeout_s)
@@ -115,12 +115,12 @@ def _loaders(process: Process) -> list[Process]:
 
 
 def _summarize(status: Source, processes: tuple[Process, ...]) -> Source:
-    """The source is `ok` while any process can be sampled. Its detail tells of the others."""
+    """Return the state of `stacks`: `ok` while any process can be sampled, with a detail on the others."""
     failing = sorted((each for each in processes if each.profile_detail), key=lambda each: each.profile_state)
     if not failing:
         return status
     first = failing[0]
-    others = f" {plural(len(failing) - 1, 'more process')} cannot be sampled either." if failing[1:] else ""
+    others = f" {plural(len(failing) - 1, 'more process')} cannot be sampled either." if len(failing) > 1 else ""
     working = any(each.profile_state in ("ok", "pending") for each in processes)
     detail = f"PID {first.pid}: {first.profile_detail}{others}"
     return replace(status, state="ok" if working else first.profile_state, detail=detail)

@@ -1,4 +1,4 @@
-"""The processes and users that someone names on this machine, and why one cannot be reached."""
+"""Checks the processes and users that the options name, and explains why one cannot be reached."""
 
 import contextlib
 import pwd
@@ -30,6 +30,7 @@ def check_named(pids: Iterable[int], users: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def explained(pid: int) -> Iterator[None]:
+    """Turn psutil's errors about this PID into a FeedError with the remedy."""
     try:
         yield
     except psutil.NoSuchProcess:

@@ -1,4 +1,4 @@
-"""The round at a position, with the ones before it that one host's graphs need."""
+"""A position in a recording, with the rounds before it that the graphs need."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,10 +12,12 @@ _MOST_LINES = 8000  # the other hosts' lines have to be read past
 
 
 class Cursor:
-    """Where a round is damaged, it stays at the nearest one before that it has. Of several hosts, it keeps no past."""
+    """Reads the hosts of the `snapshots` that it starts with. It keeps a history only if that is a single host.
+
+    At a damaged round, it shows the nearest earlier one that it holds.
+    """
 
     def __init__(self, excerpt: Excerpt, snapshots: Round, position: int = 0) -> None:
-        """It follows the hosts of these `snapshots`."""
         self.position = self._read_from = position
         self._excerpt, self._hosts = excerpt, tuple(each.host.name for each in snapshots)
         self._held = deque([(position, snapshots)])
@@ -27,7 +29,7 @@ class Cursor:
 
     @property
     def history(self) -> History:
-        """Of its first host. A copy, for another thread."""
+        """A copy of the first host's history, for another thread."""
         return History(deque(snapshots[0] for _, snapshots in self._held))
 
     @property
@@ -45,12 +47,14 @@ class Cursor:
             self._load(position, at_once)
 
     def fill(self, interrupted: Callable[[], bool]) -> None:
+        """Read the whole history, of which `move` reads only the end."""
         before, self._read_from = self._read_from, 0  # if it fails, it is not tried again
         if not self._load(self.position, self._depth(self.snapshots), interrupted):
             self._read_from = before
 
     def _depth(self, snapshots: Round) -> int:
-        if snapshots[1:]:
+        """Return how many rounds to keep."""
+        if len(snapshots) > 1:
             return 1
         entries = sum(1 + len(process.workers) for process in snapshots[0].processes)
         readable = _MOST_LINES // len(self._excerpt.recording.hosts)
@@ -62,7 +66,7 @@ class Cursor:
             held.popleft()
 
     def _advance(self, position: int) -> None:
-        """The reader stays open, since it has to start from a segment's beginning."""
+        """Move forward. The reader stays open, since a new one has to start from a segment's beginning."""
         if not self._read_to(position):
             self._ahead = self._excerpt.rounds(self.position + 1, hosts=self._hosts)
             self._read_to(position)

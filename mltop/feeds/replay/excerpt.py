@@ -20,7 +20,7 @@ _QUIET_S = 2
 
 
 class Excerpt:
-    """Its positions start from 0. Every method can raise RecordingError."""
+    """A recording cut to a time, hosts and processes. Positions start from 0. Methods can raise RecordingError."""
 
     def __init__(
         self,
@@ -34,10 +34,10 @@ class Excerpt:
         self.recording, self.filter = recording, SnapshotFilter(options)
         self._until, self._stop = until, None if until is None else self._find_stop(until)
         self._first = recording.position_at(since) if since else 0
-        position, opening = self._find_opening()
-        check_gpus(max(opening, key=lambda each: len(each.gpus)), options.selection)
-        self._first, self._start = position, time_of(opening)
-        self.opening = tuple(map(self._narrow, opening))
+        position, first_round = self._find_first_round()
+        check_gpus(max(first_round, key=lambda each: len(each.gpus)), options.selection)
+        self._first, self._start = position, time_of(first_round)
+        self.first_round = tuple(map(self._apply_filter, first_round))
 
     def __len__(self) -> int:
         return (len(self.recording) if self._stop is None else self._stop) - self._first
@@ -63,20 +63,20 @@ class Excerpt:
         stop = len(self) if stop is None else stop
         found = self.recording.rounds(self._first + max(first, 0), self._first + stop, hosts or self.hosts)
         for position, snapshots in found:
-            yield position - self._first, tuple(map(self._narrow, snapshots))
+            yield position - self._first, tuple(map(self._apply_filter, snapshots))
 
     def last(self) -> Round:
-        """The last one that is whole."""
+        """Return the last round that is not damaged."""
         stop, count = len(self), 1
         while stop > 0:
             if found := max(self.rounds(stop - count, stop), key=lambda each: each[0], default=None):
                 return found[1]
             stop, count = stop - count, count * 8
-        return self.opening
+        return self.first_round
 
     def follow(self) -> Iterator[Round]:
-        """All of them, and then those that are still written."""
-        done, interval_s = 0, interval_of(self.opening)
+        """Yield all rounds, and then new ones while the recording is still being written."""
+        done, interval_s = 0, interval_of(self.first_round)
         while True:
             first, done = done, len(self)
             for _, snapshots in self.rounds(first, done):
@@ -89,13 +89,13 @@ class Excerpt:
             if not (awaited or self.growing or len(self) > done):
                 return
 
-    def _narrow(self, snapshot: Snapshot) -> Snapshot:
-        """With the new count of hosts, its printed lines are whole rounds again."""
+    def _apply_filter(self, snapshot: Snapshot) -> Snapshot:
+        """Return the filtered snapshot. It gets the new count of hosts, so that printed lines form whole rounds."""
         remote = snapshot.remote and replace(snapshot.remote, host_count=len(self.hosts))
         return replace(self.filter.apply(snapshot), remote=remote)
 
     def _was_just_written(self, interval_s: float) -> bool:
-        """Nothing else tells whether a plain file still has its writer."""
+        """Return whether the file has just changed. Nothing else tells whether a plain file still has its writer."""
         path = self.recording.path
         with contextlib.suppress(OSError):
             if self._stop is None and path.is_file():
@@ -103,10 +103,10 @@ class Excerpt:
         return False
 
     def _find_stop(self, until: datetime) -> int | None:
-        """None while the recording has not got there."""
+        """Return the position after `until`, or None while the recording has not got there."""
         return self.recording.position_after(until) if self.recording.end > until else None
 
-    def _find_opening(self) -> tuple[int, Round]:
+    def _find_first_round(self) -> tuple[int, Round]:
         recording = self.recording
         if found := next(recording.rounds(self._first, self._stop, self.hosts), None):
             return found

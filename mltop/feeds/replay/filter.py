@@ -1,4 +1,4 @@
-"""What `--pid`, `--user` and `--gpu` leave of a snapshot that was recorded without them."""
+"""Applies `--pid`, `--user` and `--gpu` to snapshots that were recorded without them."""
 
 from collections.abc import Collection
 
@@ -18,13 +18,13 @@ class SnapshotFilter:
 
     @property
     def found_pids(self) -> bool:
-        """Whether `--pid` has stood for any process so far."""
+        """True once `--pid` has matched some process."""
         return bool(self._members)
 
     def attached(self, snapshot: Snapshot) -> set[int]:
         if not self._options.pids:
             return set()
-        asked = stood_for(snapshot, self._options.pids)
+        asked = expand_pids(snapshot, self._options.pids)
         self._members |= {each.key for each in snapshot.processes if each.pid in asked}
         return {each.pid for each in snapshot.processes if each.key in self._members}
 
@@ -36,8 +36,8 @@ class SnapshotFilter:
         return snapshot if options.timeline else replace(snapshot, processes=_without_timelines(snapshot.processes))
 
 
-def stood_for(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
-    """A PID stands for itself and for the processes below it, and a worker's for its trainer."""
+def expand_pids(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
+    """Return the PIDs with all processes below them. A worker's PID also stands for its trainer."""
     found = {*pids, *(each.pid for each in snapshot.processes if any(worker.pid in pids for worker in each.workers))}
     while below := {each.pid for each in snapshot.processes if each.ppid in found} - found:
         found |= below
@@ -45,7 +45,7 @@ def stood_for(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
 
 
 def _findings_left(whole: Snapshot, kept: Snapshot) -> tuple[Finding, ...]:
-    """A finding names its cause, which holds up the other ranks of that job too."""
+    """Return the findings about what is kept, or about other ranks of its jobs, which hold it up too."""
     shown = with_peers(whole, {each.pid for each in kept.processes})
     hidden = {member.pid for each in whole.processes if each.pid not in shown for member in (each, *each.workers)}
     hidden_gpus = {gpu.index for gpu in whole.gpus} - {gpu.index for gpu in kept.gpus}

@@ -1,4 +1,4 @@
-"""The whole run at a glance."""
+"""The whole run in brief, for the seek bar."""
 
 import re
 from datetime import datetime
@@ -8,7 +8,7 @@ _BEGINNING = re.compile(r"[IWC]|(?<![iwcIWC])[iwc]")
 
 
 class Outline(NamedTuple):
-    """`levels` and `alarms` are as in a recording's Summary, with a character for each position."""
+    """A recording's time span. `levels` and `alarms` have a character for each position, as in its Summary."""
 
     start: datetime
     end: datetime
@@ -24,7 +24,7 @@ class Outline(NamedTuple):
         return max((self.end - self.start).total_seconds(), 0)
 
     def finding_from(self, position: int, count: int) -> int | None:
-        """Where a finding begins, `count` of them later or earlier, or as many as there are."""
+        """Return the position where the `count`th later or earlier finding begins, or the furthest one that exists."""
         beginnings = [found.start() for found in _BEGINNING.finditer(self.alarms)]
         if count > 0:
             return max([each for each in beginnings if each > position][:count], default=None)

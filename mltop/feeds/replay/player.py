@@ -24,6 +24,8 @@ Unit = Literal["share", "time", "snapshots", "seconds", "findings"]
 
 
 class Showing(NamedTuple):
+    """The player's state for the screens. It is replaced as a whole, so that another thread can read it."""
+
     snapshots: Round
     history: History  # up to those, of the host that is looked at, or else of the first
     position: int
@@ -33,7 +35,7 @@ class Showing(NamedTuple):
     losses: tuple[str, ...]
 
     def history_of(self, host: str) -> History:
-        """It has only the moment shown, until that host has been looked at for a while."""
+        """Return the host's history. It has only the present snapshot until that host has been looked at."""
         if self.history.snapshots[-1].host.name == host:
             return self.history
         return History(deque(each for each in self.snapshots if each.host.name == host))
@@ -43,7 +45,7 @@ class Player:
     def __init__(self, excerpt: Excerpt) -> None:
         self.paused, self.speed = False, 1
         self.wake: Callable[[], object] = lambda: None  # called when `advance` has something to do
-        self._excerpt, self._cursor, self._outline = excerpt, Cursor(excerpt, excerpt.opening), excerpt.outline()
+        self._excerpt, self._cursor, self._outline = excerpt, Cursor(excerpt, excerpt.first_round), excerpt.outline()
         self._looked_at: str | None = None
         self._host_cursor = self._cursor  # the one with the history
         self._lock = threading.Lock()
@@ -68,7 +70,7 @@ class Player:
         self.wake()
 
     def seek(self, unit: Unit, amount: float) -> None:
-        """Requests that wait are merged, so a key that is held down costs one read at a time."""
+        """Queue a move. Queued moves are merged, so a key that is held down costs one read at a time."""
         with self._lock:
             if unit in ("share", "time"):
                 self._moves.clear()
@@ -78,30 +80,30 @@ class Player:
         self.wake()
 
     def take_remark(self) -> str | None:
-        """Why a request could not be met."""
+        """Return why a request could not be met, once."""
         with self._lock:
             remark, self._remark = self._remark, None
         return remark
 
     def advance(self, now: float) -> float:
-        """Brings `showing` up to that monotonic time, and returns how long it can then rest."""
+        """Bring `showing` up to that monotonic time, and return the seconds until the next call is due."""
         cursor, before = self._cursor, self.showing
         with self._lock:
             moves, self._moves = self._moves, []
         if refreshed := now >= self._refreshed_at + _REFRESH_S:
-            with self._surviving():
+            with self._catching_damage():
                 self._refresh(now)
-        filled = turned = False
-        with self._surviving(remark=bool(moves)):
+        filled = host_changed = False
+        with self._catching_damage(remark=bool(moves)):
             for unit, amount in moves:
                 self._go(self._resolve(unit, amount))
-            self._play(now, anew=bool(moves))
-            turned = self._turn()
+            self._play(now, restart=bool(moves))
+            host_changed = self._follow_viewed_host()
             if cursor.position != before.position:
                 self._moved_at = now
             elif filled := not self._host_cursor.is_filled and now >= self._moved_at + _SETTLE_S:
                 self._host_cursor.fill(interrupted=lambda: bool(self._moves))
-        if moves or filled or turned or cursor.position != before.position:
+        if moves or filled or host_changed or cursor.position != before.position:
             self.showing = self._describe(self._host_cursor.history)
         elif refreshed and (showing := self._describe(before.history)) != before:
             self.showing = showing
@@ -112,14 +114,14 @@ class Player:
 
     @property
     def _snapshot_s(self) -> float:
-        """How long one stays. Gaps in the recording take no time."""
+        """The time for which one snapshot is shown. Gaps in the recording take no time."""
         return max(interval_of(self._cursor.snapshots) or 1, 0.1) / self.speed
 
-    def _turn(self) -> bool:
-        """Brings the history to the position and to the host that is looked at. Says whether that is another host."""
+    def _follow_viewed_host(self) -> bool:
+        """Move the history to the position and the viewed host. Return whether that host has changed."""
         cursor, before = self._cursor, self._host_cursor
         host = next((each for each in cursor.snapshots if each.host.name == self._looked_at), None)
-        if host is None or not cursor.snapshots[1:]:
+        if host is None or len(cursor.snapshots) == 1:
             self._host_cursor = cursor
         elif before is cursor or before.snapshots[0].host.name != host.host.name:
             self._host_cursor = Cursor(self._excerpt, (host,), cursor.position)
@@ -135,11 +137,11 @@ class Player:
             if following:
                 self._go(self._outline.last)
 
-    def _play(self, now: float, *, anew: bool) -> None:
+    def _play(self, now: float, *, restart: bool) -> None:
         played_at, each_s = self._played_at, self._snapshot_s
         if self.paused or self._cursor.position >= self._outline.last:
             self._played_at = None
-        elif anew or played_at is None:
+        elif restart or played_at is None:
             self._played_at = now
         elif count := int((now - played_at) / each_s):
             self._played_at = played_at + count * each_s
@@ -175,8 +177,8 @@ class Player:
         return Showing(snapshots, history, self._cursor.position, self._outline, attached, excerpt.growing, losses)
 
     @contextlib.contextmanager
-    def _surviving(self, *, remark: bool = False) -> Iterator[None]:
-        """What has been read stays, and other parts may still open."""
+    def _catching_damage(self, *, remark: bool = False) -> Iterator[None]:
+        """Note a RecordingError instead of raising it. What has been read stays, and other parts may still open."""
         try:
             yield
         except RecordingError as error:
