@@ -54,7 +54,7 @@ class JobTracker:
             replace(trainers.pop(pid, processes[pid].process), role="launcher", job=job)
             for pid, job in launched_jobs.items()
         ]
-        members = assign_ranks(trainers.values(), memberships)
+        members = assign_ranks([trainers[pid] for pid in sorted(trainers)], memberships)
         grouped = tuple(sorted(launchers + members, key=lambda process: process.pid))
         multi_node = {each.job for each in grouped if each.job and _has_remote_ranks(processes[each.pid], readings)}
         return grouped, self._ranks.find_missing(processes, memberships, members, multi_node)

@@ -328,6 +328,12 @@ def test_a_launcher_is_no_job_before_it_has_ranks(command, role):
     assert roles(assemble(process(10, command=command, **slurm))) == {10: (role, None if role else 1, [])}
 
 
+def test_a_launcher_without_ranks_takes_no_number_from_the_workers_beside_it():
+    dmlc = {"DMLC_ROLE": "worker", "DMLC_PS_ROOT_URI": "127.0.0.1"}
+    found = assemble(process(10, command="python torchrun train.py", **dmlc), process(11, **dmlc), process(12, **dmlc))
+    assert [each.rank for each in found.values()] == [None, 0, 1]
+
+
 def test_a_launcher_is_no_job_after_its_ranks_but_is_one_if_none_ever_come():
     assembler, launcher = Assembler(load_ruleset(), Attachment(())), process(10, command="python torchrun train.py")
 
