@@ -6,7 +6,7 @@ import click
 import pytest
 
 from mltop.cli.top import top
-from mltop.model.finding import KINDS
+from mltop.diagnosis.checks import KINDS
 from tools.reference import generate
 
 ROOT = Path(__file__).parents[1]

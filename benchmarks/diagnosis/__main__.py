@@ -20,7 +20,7 @@ from typing import NamedTuple
 from benchmarks.diagnosis.case import Case, Setting, Weight
 from benchmarks.diagnosis.cases import CASES, LONG_S
 from benchmarks.diagnosis.stage import INTERRUPTED, CaseError, Stage, build_stand_ins
-from mltop.model.finding import KINDS
+from mltop.diagnosis.checks import KINDS
 
 
 class Result(NamedTuple):

@@ -11,7 +11,7 @@ from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.network.per_step import StepTraffic
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.diagnosis.diagnosis import Diagnosis
+from mltop.diagnosis.engine import Diagnosis
 from mltop.feeds.demo.programs import SOURCE_LINES
 from mltop.model.history import History
 from mltop.outputs.server.site import Site

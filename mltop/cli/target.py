@@ -127,4 +127,6 @@ def open_cluster(target: Target, options: FeedOptions, *, summaries: bool = Fals
         demo=SCENES[0] if target.demo == CLUSTER else target.demo,
     )
     whole = job is not None and len(hosts) == len(job.hosts) and not any(options.selection)
-    return ClusterFeed(hosts, transport, start, interactive=options.interactive, summaries=summaries, whole=whole)
+    return ClusterFeed(
+        hosts, transport, start, interactive=options.interactive, summaries=summaries, covers_all_hosts=whole
+    )

@@ -53,7 +53,7 @@ def why(
     It watches for 10 s. A rank's PID brings in the other ranks of its job on this host, and --slurm or --hosts
     those on other hosts. With PATH, it diagnoses that recording instead, and --hosts chooses among its hosts.
     """
-    from mltop.diagnosis.verdict import judge
+    from mltop.diagnosis.verdict import judge_round
     from mltop.outputs.text.why import as_report, draw_why
 
     target = Target(**watched)
@@ -71,7 +71,7 @@ def why(
     if not target.demo and stderr_is_terminal():
         print_message(f"Watching for {duration_s:g} s.")
     snapshots = run_until_signalled(feed.measure(duration_s))
-    verdict = judge(snapshots)
+    verdict = judge_round(snapshots)
     report = as_report(snapshots) | {"verdict": verdict}
     print_result(report, functools.partial(draw_why, snapshots), as_json=as_json, ascii_only=ascii_only)
     if fail_on:
@@ -101,14 +101,14 @@ def _diagnose_recording(
     as_json: bool,
     ascii_only: bool,
 ) -> None:
-    from mltop.diagnosis.verdict import judge
     from mltop.outputs.text.run import draw_run
     from mltop.outputs.text.why import as_report
+    from mltop.recording.account.verdict import judge_run
 
     recording = open_recording(path)
     account = read_account(recording, since, until, choose_hosts(recording, hosts))
     run = account.result(tuple(recording.losses))
-    verdict = judge(run)
+    verdict = judge_run(run)
     state_losses(recording)
     if 0 < len(hosts) < len(recording.hosts):
         print_message("Findings whose cause is on a host that --hosts leaves out are not shown.")

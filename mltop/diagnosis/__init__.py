@@ -1,1 +1,1 @@
-"""What is slow or stuck. Each check is a pure function of a snapshot and of the figures before it."""
+"""Turns snapshots of any number of hosts into findings. `engine.py` has the overview, and `checks/` a file a kind."""

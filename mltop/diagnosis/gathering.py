@@ -1,4 +1,4 @@
-"""The findings of a round as one list, for people."""
+"""Merges the findings, unchecked kinds and connection troubles of a round's hosts into one list each."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.model.finding import KINDS, Finding, Unchecked
+from mltop.diagnosis.checks import kind_order
+from mltop.model.finding import Finding, Unchecked
 from mltop.model.hosts import host_ranges
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.units import said_of
@@ -20,7 +21,7 @@ class HostTrouble(NamedTuple):
 
 
 def gather_transports(snapshots: Round) -> list[HostTrouble]:
-    """What is wrong with the connections, the worst first. Hosts share an entry where only names and numbers differ."""
+    """Return what is wrong with the connections, worst first. Hosts whose messages differ only in numbers share one."""
     alike: defaultdict[tuple[bool, str], list[tuple[str, str]]] = defaultdict(list)
     for snapshot in snapshots:
         if (transport := snapshot.source("transport")) and transport.detail:
@@ -34,7 +35,7 @@ def gather_transports(snapshots: Round) -> list[HostTrouble]:
 
 
 def gather_findings(snapshots: Round) -> tuple[Finding, ...]:
-    """The most serious first. Each summary names its host, and what many hosts have alike is said once."""
+    """Return all findings, the most serious first. Each names its host, and those alike on many hosts are merged."""
     if snapshots[0].remote is None:
         return snapshots[0].findings
     return merge_findings(finding for snapshot in snapshots for finding in snapshot.findings)
@@ -45,11 +46,11 @@ def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     for finding in findings:
         key = finding.id if finding.hosts else (finding.id.partition("@")[0], finding.severity, finding.site)
         alike[key].append(finding)
-    return tuple(sorted(map(_merged, alike.values()), key=lambda each: (-each.seriousness, place_of(each.kind))))
+    return tuple(sorted(map(_merged, alike.values()), key=lambda each: (-each.seriousness, kind_order(each.kind))))
 
 
 def gather_unchecked(snapshots: Round) -> tuple[Unchecked, ...]:
-    """For each kind, one reason with the hosts that have any, and another for those that do not answer."""
+    """Return up to two entries for each kind: one for the hosts that answer, and one for those that do not."""
     if snapshots[0].remote is None:
         return snapshots[0].unchecked
     hosts: defaultdict[tuple[str, bool], list[tuple[Snapshot, str]]] = defaultdict(list)
@@ -57,9 +58,9 @@ def gather_unchecked(snapshots: Round) -> tuple[Unchecked, ...]:
         for each in snapshot.unchecked:
             hosts[each.kind, snapshot.reached].append((snapshot, each.reason))
     gathered = []
-    for (kind, _), gaps in sorted(hosts.items(), key=lambda each: (place_of(each[0][0]), each[0][1])):
-        (first, reason), names = gaps[0], [each.host.name for each, _ in gaps]
-        if all(other == reason for _, other in gaps):
+    for (kind, _), reasons in sorted(hosts.items(), key=lambda each: (kind_order(each[0][0]), each[0][1])):
+        (first, reason), names = reasons[0], [each.host.name for each, _ in reasons]
+        if all(other == reason for _, other in reasons):
             reason = reason if first.reached else said_of(names, reason)
             gathered.append(
                 Unchecked(kind, reason if len(names) == len(snapshots) else f"{host_ranges(names)}: {reason}")
@@ -74,10 +75,6 @@ def _merged(alike: list[Finding]) -> Finding:
     if first.hosts:
         return first
     hosts = tuple(dict.fromkeys(each.host for each in alike))
-    also = f" Likewise on {host_ranges(hosts[1:])}." if hosts[1:] else ""
+    also = f" Likewise on {host_ranges(hosts[1:])}." if len(hosts) > 1 else ""
     advice = first.advice if also else f"On {first.host}: {first.advice}"  # its PIDs mean others elsewhere
     return replace(first, summary=f"{first.host}: {first.summary}{also}", advice=advice, hosts=hosts)
-
-
-def place_of(kind: str) -> int:
-    return KINDS.index(kind) if kind in KINDS else len(KINDS)

@@ -1,61 +1,64 @@
-"""Causes above their symptoms, and in place of them."""
+"""Puts causes in place of their symptoms."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.team import Suspect
-from mltop.model.finding import KINDS, SEVERITIES, Finding
-
-_WAITS = {"straggler", "communication_bound", "low_sm_activity"}
-_SLOWNESS = {*_WAITS, "input_bound", "logging_bound", "host_bound"}
-_STANDSTILL = {*_SLOWNESS, "recompiling", "checkpoint_bound", "cpu_starved", "tcp_fallback", "idle_allocation"}
-_EXPLAINS = {
-    "gpu_fault": {*_WAITS, "rank_lost", "stalled"},
-    "link_down": {*_WAITS, "stalled", "tcp_fallback"},
-    "rank_lost": {*_STANDSTILL, "stalled"},
-    "stalled": _STANDSTILL,
-    "gpu_throttled": _WAITS,
-    "gpu_differs": _WAITS,
-    "cpu_starved": {*_WAITS, "host_bound"},
-    "tcp_fallback": _WAITS,
-    "recompiling": {*_WAITS, "host_bound"},
-    "checkpoint_bound": {*_WAITS, "host_bound"},
-    "straggler": _SLOWNESS,
-    "input_bound": {*_WAITS, "host_bound"},
-    "logging_bound": {*_WAITS, "host_bound"},
-    "link_degraded": _WAITS,
-    "communication_bound": {"low_sm_activity", "host_bound"},
-}
-# These stay the cause of what they bring about, even where they are no alarm themselves.
-_EXPLAIN_AS_INFO = ("stalled", "straggler")
+from mltop.diagnosis.candidate import Candidate
+from mltop.diagnosis.checks import kind_named, kind_order
+from mltop.model.finding import SEVERITIES, Finding
 
 
-def rank_findings(suspects: Iterable[Suspect]) -> tuple[Finding, ...]:
-    kept: list[Suspect] = []
-    for suspect in sorted(suspects, key=lambda each: KINDS.index(each.finding.kind)):
-        place = next((number for number, cause in enumerate(kept) if explains(cause, suspect)), None)
-        if place is None:
-            kept.append(suspect)
-        else:
-            kept[place] = kept[place]._replace(finding=absorb(kept[place].finding, suspect.finding))
-    return tuple(sorted((each.finding for each in kept), key=lambda each: -each.seriousness))
+def rank_findings(candidates: Iterable[Candidate]) -> list[Finding]:
+    """Return the findings that no other one explains, the most serious first, in time linear in the number of hosts."""
+    kept: list[Finding] = []
+    # Indices into `kept`, by rank group: every cause on each host, and the first of each kind on any host.
+    on_host: defaultdict[Hashable, list[int]] = defaultdict(list)
+    on_any_host: defaultdict[Hashable, dict[str, int]] = defaultdict(dict)
+    for candidate in sorted(candidates, key=_causes_first):
+        finding, groups = candidate.finding, candidate.groups
+        near = (index for group in groups for index in on_host[group, finding.host])
+        far = (index for group in groups for index in on_any_host[group].values())
+        cause = next((index for index in (*near, *far) if _explains(kept[index], finding)), None)
+        if cause is None:
+            for group in groups:
+                on_host[group, finding.host].append(len(kept))
+                if not isinstance(group, int):  # a lone process's PID means another process on another host
+                    on_any_host[group].setdefault(finding.kind, len(kept))
+            kept.append(finding)
+        elif _is_worth_listing(kept[cause], finding):
+            kept[cause] = _absorb(kept[cause], finding)
+    return sorted(kept, key=lambda each: -each.seriousness)
 
 
-def explains(cause: Suspect, symptom: Suspect) -> bool:
-    root, other = cause.finding, symptom.finding
-    if other.kind not in _EXPLAINS.get(root.kind, ()) or cause.teams.isdisjoint(symptom.teams):
+def _causes_first(candidate: Candidate) -> tuple[int, int]:
+    return kind_order(candidate.finding.kind), -candidate.finding.seriousness
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    kind, symptom_kind = kind_named(cause.kind), kind_named(symptom.kind)
+    if symptom.kind not in kind.explains and symptom_kind.symptom not in kind.explains:
         return False
-    if root.severity == "info" and root.kind not in _EXPLAIN_AS_INFO:
+    if cause.severity == "info" and not kind.explains_as_info:
         return False
-    # A hot GPU does not explain why some other rank is late, and a link does not explain a stall in plain Python.
-    if other.kind == "straggler" and other.pids and root.kind not in ("stalled", "rank_lost"):
-        return root.host == other.host and not set(other.pids).isdisjoint(root.pids)
-    return not (root.kind == "link_down" and len(other.places) > 1)
+    # A hot GPU does not explain why some other rank is late.
+    if symptom_kind.blames_ranks and symptom.pids and not kind.stops_job:
+        return cause.host == symptom.host and not set(symptom.pids).isdisjoint(cause.pids)
+    return kind.explains_if(symptom)
 
 
-def absorb(root: Finding, symptom: Finding) -> Finding:
-    severity = root.severity if root.severity == "info" else max(root.severity, symptom.severity, key=SEVERITIES.index)
-    # What else a job that stands still seems to suffer from is a misreading, or no longer matters.
-    symptoms = () if root.kind in ("stalled", "rank_lost") else (*root.symptoms, symptom.summary)
-    return replace(root, severity=severity, places=root.places or symptom.places, symptoms=symptoms)
+def _is_worth_listing(cause: Finding, symptom: Finding) -> bool:
+    """Return whether the cause should name that symptom. That each other host waits, too, is not worth a line."""
+    if symptom.hosts:
+        return symptom.severity != "info"
+    return symptom.host == cause.host and not cause.hosts
+
+
+def _absorb(cause: Finding, symptom: Finding) -> Finding:
+    """Return the cause with the symptom's summary, and with its severity and places where those say more."""
+    severity = "info" if cause.severity == "info" else max(cause.severity, symptom.severity, key=SEVERITIES.index)
+    places = tuple(each if symptom.host == cause.host else replace(each, pids=()) for each in symptom.places)
+    # What else a stopped job seems to suffer from is a misreading, or no longer matters.
+    symptoms = () if kind_named(cause.kind).stops_job else (*cause.symptoms, symptom.summary)
+    return replace(cause, severity=severity, places=cause.places or places, symptoms=symptoms)

@@ -1,4 +1,4 @@
-"""A figure's recent values."""
+"""A time series of recent samples."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -11,36 +11,36 @@ R = TypeVar("R")
 
 
 class Series(Generic[T]):
-    """Moments, each of which stands for the time since the one before."""
+    """Samples of the last `kept_s` seconds. Each stands for the time since the one before."""
 
     def __init__(self, kept_s: float) -> None:
         self._kept_s = kept_s
         self._times: list[float] = []
-        self._moments: list[T] = []
-        self._derived: dict[Callable[..., Any], Any] = {}
+        self._samples: list[T] = []
+        self._cache: dict[Callable[..., Any], Any] = {}
 
     @property
     def span_s(self) -> float:
         return self._times[-1] - self._times[0] if self._times else 0
 
-    def add(self, time: float, moment: T) -> None:
-        times, moments = self._times, self._moments
+    def add(self, time: float, sample: T) -> None:
+        times, samples = self._times, self._samples
         times.append(time)
-        moments.append(moments[-1] if moments and moments[-1] == moment else moment)  # to hold it only once
+        samples.append(samples[-1] if samples and samples[-1] == sample else sample)  # equal samples share one object
         while len(times) > 2 and times[1] <= time - self._kept_s:
-            del times[0], moments[0]
-        self._derived.clear()
+            del times[0], samples[0]
+        self._cache.clear()
 
-    def derive(self, work: Callable[["Series[T]"], R]) -> R:
-        """Worked out only once until the next moment."""
-        if work not in self._derived:
-            self._derived[work] = work(self)
-        return self._derived[work]  # type: ignore[no-any-return]
+    def cached(self, function: Callable[["Series[T]"], R]) -> R:
+        """Return `function(self)`, which is called only once until the next sample."""
+        if function not in self._cache:
+            self._cache[function] = function(self)
+        return self._cache[function]  # type: ignore[no-any-return]
 
     def last(self, seconds: float) -> list[T]:
-        """Newest first, and at least that one."""
+        """Return the samples of that time, newest first. The newest is always among them."""
         start = self._times[-1] - max(seconds, 1e-6) if self._times else 0
-        return self._moments[bisect_right(self._times, start) :][::-1]
+        return self._samples[bisect_right(self._times, start) :][::-1]
 
     def known(self, figure: Callable[[T], float | None], seconds: float) -> list[float]:
         return [value for value in map(figure, self.last(seconds)) if value is not None]
@@ -53,6 +53,7 @@ class Series(Generic[T]):
         values = self.known(figure, seconds)
         return median(values) if values else None
 
-    def held_for_s(self, test: Callable[[T], bool]) -> float:
-        count = len(list(takewhile(test, reversed(self._moments))))
+    def true_for_s(self, test: Callable[[T], bool]) -> float:
+        """Return for how long the samples have passed the test without a break, up to now."""
+        count = len(list(takewhile(test, reversed(self._samples))))
         return self._times[-1] - self._times[-count] if count else 0

@@ -1,4 +1,4 @@
-"""The parts that findings' sentences share."""
+"""The phrases that the sentences of several findings share."""
 
 from collections.abc import Sequence
 
@@ -26,40 +26,49 @@ PHASE_WORDS = {
 }
 OTHER_NODES = "To see all of its nodes, run: mltop why --slurm JOBID, or --hosts with their names."
 WITH_STACKS = "With its stacks, mltop would name the line too."
+NO_JOB = "No ML process was found."
+GPU_NOT_NAMED = "The driver does not say which GPU it uses. In a container, share the host's PIDs: --pid=host, hostPID."
 _MOST_NAMED = 8
 
 
 def name(processes: Sequence[Process]) -> str:
-    """`rank 3`, `ranks 0-2`, `parameter server 0` or `PID 812`."""
-    many = "s" if processes[1:] else ""
+    """Return `rank 3`, `ranks 0-2`, `parameter server 0` or `PID 812`."""
+    s = "s" if len(processes) > 1 else ""
     roles = {each.role for each in processes}
     if len(roles) == 1 and (role := roles.pop()) in SERVERS and all(each.rank is not None for each in processes):
-        return f"{'parameter server' if role == 'ps' else role}{many} {ranges(each.rank or 0 for each in processes)}"
+        return f"{'parameter server' if role == 'ps' else role}{s} {ranges(each.rank or 0 for each in processes)}"
     if all(each.rank is not None and (each.world_size or 2) > 1 for each in processes):
-        return f"rank{many} {ranges(each.rank or 0 for each in processes)}"
-    more = f" and {len(processes) - _MOST_NAMED} more" if processes[_MOST_NAMED:] else ""
-    return f"PID{many} {ranges(each.pid for each in processes[:_MOST_NAMED])}{more}"
+        return f"rank{s} {ranges(each.rank or 0 for each in processes)}"
+    more = f" and {len(processes) - _MOST_NAMED} more" if len(processes) > _MOST_NAMED else ""
+    return f"PID{s} {ranges(each.pid for each in processes[:_MOST_NAMED])}{more}"
+
+
+def name_among_jobs(processes: Sequence[Process], job_count: int) -> str:
+    """Return their name for the start of a sentence, with a PID where ranks would not tell one job from another."""
+    who = capital(name(processes))
+    return f"{who} (PID {processes[0].pid})" if job_count > 1 and not who.startswith("PID") else who
 
 
 def job_name(job: JobRun) -> str:
     """Return `Ranks 0-7 on node[1-2]` or `PID 812`, for the start of a sentence."""
     ranks = [each.rank for each in job.members if each.rank is not None]
     hosts = host_ranges(each.host for each in job.members if each.host)
-    who = f"Ranks {ranges(ranks)}" if ranks[1:] else f"PID {job.members[0].pid}"
+    who = f"Ranks {ranges(ranks)}" if len(ranks) > 1 else f"PID {job.members[0].pid}"
     return who + f" ({job.role})" * bool(job.role) + f" on {hosts}" * bool(hosts)
 
 
-def subject(processes: Sequence[Process], one: str, many: str) -> str:
-    """The start of a sentence, with the verb that fits."""
-    return f"{capital(name(processes))} {many if processes[1:] else one}"
+def subject(processes: Sequence[Process], singular: str, plural: str) -> str:
+    """Return the start of a sentence with the verb that fits, such as `Ranks 0-3 wait`."""
+    return f"{capital(name(processes))} {plural if len(processes) > 1 else singular}"
 
 
-def their(processes: Sequence[Process]) -> str:
-    return "their" if processes[1:] else "its"
+def their(causes: Sequence[object]) -> str:
+    return "their" if len(causes) > 1 else "its"
 
 
-def others_wait(count: int, what: str = "it") -> str:
-    return f"The other rank waits for {what}." if count == 1 else f"The other {count} ranks wait for {what}."
+def others_wait(ranks: Sequence[object], causes: Sequence[object]) -> str:
+    count, whom = len(ranks) - len(causes), "them" if len(causes) > 1 else "it"
+    return f"The other rank waits for {whom}." if count == 1 else f"The other {count} ranks wait for {whom}."
 
 
 def capital(text: str) -> str:
@@ -67,6 +76,7 @@ def capital(text: str) -> str:
 
 
 def at(op: Op | None) -> str:
+    """Return ` (train.py:41)`, or nothing if the line is unknown."""
     return f" ({short_site(op.site)})" if op and op.site else ""
 
 

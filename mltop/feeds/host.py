@@ -6,8 +6,8 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from mltop.analysis.pipeline import Pipeline
-from mltop.diagnosis.cluster.facts import Facts
-from mltop.diagnosis.diagnosis import WINDOW_S, Diagnosis
+from mltop.diagnosis.engine import WINDOW_S, Diagnosis
+from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.feed import Commands, FeedOptions
 from mltop.feeds.ticks import TickingFeed
 from mltop.model.exits import EXITED
@@ -21,10 +21,10 @@ class HostFeed(TickingFeed, Commands):
         super().__init__(options.interval_s)
         self._options = options
         self._pipeline = Pipeline(options)
-        self._start_diagnosis(max(WINDOW_S, 3 * options.interval_s), steady=True)
+        self._start_diagnosis(max(WINDOW_S, 3 * options.interval_s), stream=True)
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> HostFacts:
         """The facts that a hub needs beside the latest round."""
         return replace(self._diagnosis.facts, masters=self._pipeline.assembler.masters)
 
@@ -41,9 +41,9 @@ class HostFeed(TickingFeed, Commands):
     def set_window(self, window_s: float) -> None:
         self._pipeline.window_s = window_s
 
-    def _start_diagnosis(self, window_s: float, *, steady: bool) -> None:
+    def _start_diagnosis(self, window_s: float, *, stream: bool) -> None:
         options = self._options
-        self._diagnosis = Diagnosis(window_s, steady=steady, attached=options.only_attached, joined=options.joined)
+        self._diagnosis = Diagnosis(window_s, stream=stream, attached=options.only_attached, in_cluster=options.joined)
 
     @abstractmethod
     def _complete(self, snapshot: Snapshot) -> Snapshot:

@@ -4,29 +4,6 @@ from typing import Annotated
 from mltop.model.record import Record, doc
 
 SEVERITIES = ("info", "warning", "critical")
-# Causes come before what they can bring about. Findings of equal severity are listed in this order.
-KINDS = (
-    "gpu_fault",
-    "link_down",
-    "rank_lost",
-    "stalled",
-    "gpu_throttled",
-    "gpu_differs",
-    "cpu_starved",
-    "tcp_fallback",
-    "recompiling",
-    "checkpoint_bound",
-    "straggler",
-    "input_bound",
-    "logging_bound",
-    "link_degraded",
-    "communication_bound",
-    "host_bound",
-    "low_sm_activity",
-    "link_errors",
-    "memory_growth",
-    "idle_allocation",
-)
 
 
 class Evidence(Record, frozen=True):
@@ -51,7 +28,7 @@ class Finding(Record, frozen=True, kw_only=True):
     """Something that makes a job slow or stuck. The lists name the cause, not those who wait for it."""
 
     id: Annotated[str, doc("Opaque, and the same for as long as the finding lasts.")]
-    kind: Annotated[str, doc(f"{', '.join(f'`{kind}`' for kind in KINDS)}.")]
+    kind: Annotated[str, doc("Such as `input_bound` or `stalled`. findings.md lists them all.")]
     severity: Annotated[str, doc("`info`, `warning` (it costs real time) or `critical`.")]
     since: Annotated[datetime, doc("Its earliest sign that mltop saw. It may have begun before. An account clips it.")]
     until: Annotated[datetime | None, doc("In the account of a recording, when it was last seen. Else null.")] = None

@@ -3,6 +3,9 @@ from typing import Annotated
 
 from mltop.model.record import Record, doc
 
+# A GPU counts as idle below the first utilization, and as busy from the second.
+IDLE_PCT, BUSY_PCT = 5, 80
+
 
 class Activity(Record, frozen=True, kw_only=True):
     """How much of a GPU, or of a MIG instance, is at work."""
@@ -118,3 +121,8 @@ class Gpu(Activity, frozen=True, kw_only=True):
     def key(self) -> str:
         """Identity across snapshots. A GPU that was lost before mltop started has no UUID."""
         return self.uuid or f"{self.vendor}:{self.pci_bus_id or self.index}"
+
+    @property
+    def activity_covers_pause(self) -> bool:
+        """True if DCGM's means are of an earlier time with pauses, and so say little of the kernels that run now."""
+        return self.activity_util_pct is not None and self.activity_util_pct < BUSY_PCT

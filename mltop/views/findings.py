@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from mltop.model.finding import KINDS, Evidence, Finding, Standstill, Unchecked
+from mltop.diagnosis.checks import kind_order
+from mltop.model.finding import Evidence, Finding, Standstill, Unchecked
 from mltop.model.units import bit_rate, brief_time, byte_rate, duration, numbered, percent, short_site, size
 from mltop.views.lines import Line, clipped, dim, fit, hanging, join, plain, width_of, wrap
 from mltop.views.severity import severity_role
@@ -67,12 +68,8 @@ def unchecked_lines(unchecked: Sequence[Unchecked], width: int) -> list[Line]:
     kinds: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for each in unchecked:
         kinds[each.reason][each.kind] = None
-    texts = (f"{', '.join(sorted(names, key=_place_of))}: {reason}" for reason, names in kinds.items())
+    texts = (f"{', '.join(sorted(names, key=kind_order))}: {reason}" for reason, names in kinds.items())
     return [line for text in texts for line in hanging(text, width, "dim")]
-
-
-def _place_of(kind: str) -> int:
-    return KINDS.index(kind) if kind in KINDS else len(KINDS)
 
 
 def evidence_figure(evidence: Evidence) -> str:

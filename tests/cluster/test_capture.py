@@ -93,7 +93,7 @@ def job(running, nodes, slurm):
 def feed_through_ssh(nodes):
     transport = Transport([*nodes["node1"].prefix(), *SSH], MLTOP)
     start = Start(interval_s=0.2, stacks=False)
-    return ClusterFeed(["node1", "node2"], transport, start, interactive=False, summaries=False, whole=False)
+    return ClusterFeed(["node1", "node2"], transport, start, interactive=False, summaries=False, covers_all_hosts=False)
 
 
 @pytest.mark.parametrize("way", ["ssh", "slurm"])

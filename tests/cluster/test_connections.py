@@ -172,7 +172,7 @@ def test_only_the_host_that_is_looked_at_sends_details_and_takes_commands(progra
     job = programs.ready(sys.executable, "-c", "import xgboost; print(flush=True); input()", env={"OWN": "mark"})
     transport = Transport(["env", "HOST={host}"], MLTOP)
     feed = ClusterFeed(
-        "ab", transport, Start(interval_s=0.2, stacks=False), interactive=True, summaries=True, whole=False
+        "ab", transport, Start(interval_s=0.2, stacks=False), interactive=True, summaries=True, covers_all_hosts=False
     )
 
     async def watch():

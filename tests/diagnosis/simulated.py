@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.diagnosis.diagnosis import Diagnosis
-from mltop.diagnosis.verdict import judge
+from mltop.diagnosis.engine import Diagnosis
+from mltop.diagnosis.verdict import judge_round
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse
 from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace, loop_around, shown
 from mltop.model.snapshot import Host, Snapshot
+from mltop.recording.account.verdict import judge_run
 from tests.outputs import made
 
 GIB = 2**30
@@ -104,7 +105,7 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
     timeline = fields.pop("timeline", False)
     world_size = world_size or len(programs) + len(missing)
     profiles, chance = Profiles(load_ruleset(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
-    diagnosis = fields.pop("diagnosis", None) or Diagnosis(10 if steady else seconds, steady=steady)
+    diagnosis = fields.pop("diagnosis", None) or Diagnosis(10 if steady else seconds, stream=steady)
     for time in range(seconds + 1):
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]
         gpus = [_gpu(each, number, time) for number, each in enumerate(programs) if each.gpu]
@@ -182,4 +183,4 @@ def _sample(process, loop, end, rate_hz, chance):
 
 def was_assessed(watched):
     """Whether the verdict on a snapshot or a run has no doubts."""
-    return not judge((watched,) if isinstance(watched, Snapshot) else watched).doubts
+    return not (judge_round((watched,)) if isinstance(watched, Snapshot) else judge_run(watched)).doubts

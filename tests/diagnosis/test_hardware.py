@@ -51,7 +51,7 @@ def test_a_hung_driver_does_not_make_a_gpu_job_look_like_a_cpu_job():
 
 
 def test_in_a_container_the_gpus_of_unseen_pids_are_taken_into_account():
-    diagnosis, unseen = sim.Diagnosis(steady=False), sim.made.gpu(0, pids=(), unresolved_pids=(7,), **BUSY)
+    diagnosis, unseen = sim.Diagnosis(stream=False), sim.made.gpu(0, pids=(), unresolved_pids=(7,), **BUSY)
     judged = [diagnosis.attach(sim.replace(each, gpus=(unseen,))) for each in sim.play(Program(step((sim.DATA, 0.1))))]
     assert judged[-1].findings == ()
 

@@ -5,12 +5,13 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from mltop.diagnosis.diagnosis import Diagnosis
-from mltop.diagnosis.verdict import judge
+from mltop.diagnosis.engine import Diagnosis
+from mltop.diagnosis.verdict import judge_round
 from mltop.model.run import GAP_OPENING
 from mltop.outputs.html.findings import verdict as verdict_html
 from mltop.outputs.text.run import draw_run
 from mltop.outputs.text.why import draw_why
+from mltop.recording.account.verdict import judge_run
 from mltop.views.lines import text_of
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, Program, between, only, step
@@ -22,7 +23,7 @@ NAP = sim.line(851, "time.sleep(0.2)")
 
 
 def live(*programs, **options):
-    return judge((sim.why(*programs, **options),))
+    return judge_round((sim.why(*programs, **options),))
 
 
 def recorded(*programs, seconds, since=0):
@@ -74,37 +75,37 @@ def test_unknown_code_leaves_no_doubt_where_other_figures_explain_the_time(progr
 def test_a_job_that_may_be_stuck_gets_no_all_clear():
     last = sim.why(Program(only(sim.SAVE), cpu_pct=0))
     assert [(each.kind, each.severity) for each in last.findings] == [("stalled", "info")]
-    assert (judge((last,)).state, judge((last,)).doubts) == ("unknown", (last.findings[0].summary,))
+    assert (judge_round((last,)).state, judge_round((last,)).doubts) == ("unknown", (last.findings[0].summary,))
     assert "stalled" not in {each.kind for each in last.unchecked}
 
 
 def test_a_finding_in_one_job_does_not_hide_that_another_was_not_seen():
     unseen = [Program(None, profile_state="denied")] * 3
     last = sim.why(Program(only(sim.LOCK), cpu_pct=0), *unseen, world_size=1)
-    assert judge((last,)).state == "problem"
+    assert judge_round((last,)).state == "problem"
     assert "stalled" in {each.kind for each in last.unchecked}
-    assert judge((last,)).doubts
+    assert judge_round((last,)).doubts
 
 
 @pytest.mark.parametrize(("seconds", "since"), [(4, 0), (5, 0), (60, 59)])
 def test_a_recording_too_short_for_findings_gets_no_all_clear(seconds, since):
-    verdict = judge(recorded(Program(step()), seconds=seconds, since=since))
+    verdict = judge_run(recorded(Program(step()), seconds=seconds, since=since))
     assert verdict.state == "unknown"
     assert verdict.doubts[0].startswith("PID 100: only ")
 
 
 def test_a_recording_of_a_healthy_job_is_clear_after_ten_seconds():
-    assert judge(recorded(Program(step(), BUSY), seconds=10)).state == "clear"
+    assert judge_run(recorded(Program(step(), BUSY), seconds=10)).state == "clear"
 
 
 def test_a_recording_that_was_blind_for_a_third_of_its_time_gets_no_all_clear():
-    verdict = judge(recorded(Program(between(20, 40, step((UNREAD, 1)), step())), seconds=60))
+    verdict = judge_run(recorded(Program(between(20, 40, step((UNREAD, 1)), step())), seconds=60))
     assert (verdict.state, "edited.py" in verdict.doubts[0]) == ("unknown", True)
 
 
 def test_a_recording_that_ends_as_the_job_stops_moving_gets_no_all_clear():
     program = Program(between(55, 61, only(sim.LOCK), step()), cpu_pct=between(55, 61, 0, 100))
-    verdict = judge(recorded(program, seconds=60))
+    verdict = judge_run(recorded(program, seconds=60))
     assert (verdict.state, "had not moved" in verdict.doubts[0]) == ("unknown", True)
 
 
@@ -112,7 +113,7 @@ def test_a_job_that_stood_still_and_then_died_gets_no_all_clear():
     program = Program(between(15, 21, only(sim.LOCK), step()), cpu_pct=between(15, 21, 0, 100))
     played = list(sim.play(program, seconds=20, steady=True, timeline=True))
     gone = replace(played[-1], time=played[-1].time + timedelta(seconds=1), processes=(), unchecked=())
-    verdict = judge(account([(each,) for each in (*played, gone)]).result())
+    verdict = judge_run(account([(each,) for each in (*played, gone)]).result())
     assert (verdict.state, "had not moved" in verdict.doubts[0]) == ("unknown", True)
 
 
@@ -121,21 +122,21 @@ def test_a_job_that_stood_still_and_then_died_gets_no_all_clear():
     [("00000001.jsonl.zst is damaged: 18 snapshots lost.", "unknown"), (f"{GAP_OPENING} for 5s.", "clear")],
 )
 def test_a_loss_of_unknown_length_rules_out_an_all_clear(loss, state):
-    assert judge(replace(recorded(Program(step()), seconds=30), losses=(loss,))).state == state
+    assert judge_run(replace(recorded(Program(step()), seconds=30), losses=(loss,))).state == state
 
 
 def test_a_job_that_exits_during_the_watch_is_not_hidden_by_one_that_goes_on():
-    played, diagnosis = list(sim.play(Program(step()), Program(step()), world_size=1)), Diagnosis(steady=False)
+    played, diagnosis = list(sim.play(Program(step()), Program(step()), world_size=1)), Diagnosis(stream=False)
     for second, snapshot in enumerate(played):
         last = diagnosis.attach(replace(snapshot, processes=snapshot.processes[: 2 if second < 4 else 1]))
-    assert judge((last,)).doubts == ("PID 101 exited during the watch.",)
+    assert judge_round((last,)).doubts == ("PID 101 exited during the watch.",)
 
 
 def test_the_grounds_give_a_short_step_as_it_is():
     last = sim.why(Program(step()))
     (process,) = last.processes
     quick = replace(process, profile=replace(process.profile, step_s=0.024))
-    assert "steps of ~24 ms" in judge((replace(last, processes=(quick,)),)).grounds[0]
+    assert "steps of ~24 ms" in judge_round((replace(last, processes=(quick,)),)).grounds[0]
 
 
 def test_every_output_gives_the_same_verdict_when_all_hosts_are_down():
@@ -144,12 +145,12 @@ def test_every_output_gives_the_same_verdict_when_all_hosts_are_down():
     texts = [
         " ".join(map(text_of, draw_why(written[-1], 200))),
         " ".join(map(text_of, draw_run(run, 200))),
-        str(verdict_html(written[-1])),
-        str(verdict_html(run)),
+        str(verdict_html(judge_round(written[-1]))),
+        str(verdict_html(judge_run(run))),
     ]
     assert all("Could not tell" in text and "n[1-2]" in text for text in texts)
 
 
 def test_a_host_without_a_job_gets_no_all_clear():
     last = replace(sim.why(Program(step())), processes=(), unchecked=())
-    assert (judge((last,)).state, judge((last,)).doubts) == ("unknown", ("No ML process was found.",))
+    assert (judge_round((last,)).state, judge_round((last,)).doubts) == ("unknown", ("No ML process was found.",))

@@ -4,18 +4,18 @@ import pickle
 
 from mltop.analysis.profile.attribution import Attribution
 from mltop.analysis.profile.recurrence import Recurrences
-from mltop.diagnosis.past import Past
+from mltop.diagnosis.history import MetricHistory
 from mltop.model.readings import Frame, Span
 from tests.outputs import made
 
 
 def test_the_error_count_of_a_gpu_is_kept_while_it_is_lost_and_forgotten_when_it_is_replaced():
-    past = Past(10)
-    past.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-old", ecc_uncorrected_errors=1),)))
-    past.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-old", state="lost"),)))
-    assert past.first_ecc == {"GPU-old": 1}
-    past.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-new", ecc_uncorrected_errors=0),)))
-    assert past.first_ecc == {"GPU-new": 0}
+    history = MetricHistory(10)
+    history.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-old", ecc_uncorrected_errors=1),)))
+    history.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-old", state="lost"),)))
+    assert history.first_ecc_counts == {"GPU-old": 1}
+    history.add(made.snapshot(gpus=(made.gpu(0, uuid="GPU-new", ecc_uncorrected_errors=0),)))
+    assert history.first_ecc_counts == {"GPU-new": 0}
 
 
 def test_a_process_that_stays_in_one_phase_with_ever_new_lines_takes_no_more_memory():

@@ -5,7 +5,7 @@ import functools
 import pytest
 from msgspec.structs import replace
 
-from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
+from mltop.feeds.cluster.hub_diagnosis import HubDiagnosis
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.scenes import SCENES
@@ -78,7 +78,7 @@ def cluster_rounds(scene, count=12):
     feeds = [DemoFeed(FeedOptions(timeline=True, joined=True), START, scene, NodeRank(at, 2, 1)) for at in range(2)]
     for feed in feeds:
         feed.warm_up()
-    diagnosis = ClusterDiagnosis(10, whole=False)
+    diagnosis = HubDiagnosis(10, covers_all_hosts=False)
     for number in range(1, count + 1):
         snapshots = []
         for at, feed in enumerate(feeds):
@@ -88,7 +88,6 @@ def cluster_rounds(scene, count=12):
                     snapshot,
                     host=replace(snapshot.host, name=name),
                     remote=Remote(round=number, host_count=2, addresses=(address_of(at),), clock_offset_s=0),
-                    findings=tuple(replace(each, host=name, id=f"{each.id}@{name}") for each in snapshot.findings),
                     sources=(*snapshot.sources, Source(name="transport", state="ok", age_s=0)),
                 )
             )

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.cluster.facts import Facts
+from mltop.model.job import Master
 from mltop.model.process import SERVERS
 from mltop.model.snapshot import Round, Snapshot
 
@@ -41,11 +41,11 @@ class JobJoiner:
     def __init__(self) -> None:
         self._shared_ids: dict[tuple[str, str], str] = {}  # by host, and the id that it gave the job
 
-    def join(self, snapshots: Round, facts: Sequence[Facts]) -> tuple[Round, list[Facts]]:
-        """Returns the round and its facts, with one id for each job. That is the id that was shown first."""
+    def join(self, snapshots: Round, masters: Sequence[Mapping[str, Master]]) -> tuple[Round, list[dict[str, str]]]:
+        """Return the round with one id for each job, the one that was shown first, and each host's changed ids."""
         earlier = {own: shared for (_, own), shared in self._shared_ids.items()}
         parts: dict[str, _Part] = {}
-        for part in sorted(_find_parts(snapshots, facts), key=lambda each: _precedence(each, earlier)):
+        for part in sorted(_find_parts(snapshots, masters), key=lambda each: _precedence(each, earlier)):
             shared = earlier.get(part.ids[0], part.ids[0])
             if shared not in parts:
                 parts[shared] = part
@@ -56,15 +56,12 @@ class JobJoiner:
         ids = {own: shared for shared, part in parts.items() for own in part.ids}
         silent = {each.host.name for each in snapshots if not each.reached}
         self._shared_ids = {key: shared for key, shared in self._shared_ids.items() if key[0] in silent}
-        renamed = []
-        for snapshot, known in zip(snapshots, facts, strict=True):
-            here = {own: ids[own] for own in known.masters if own in ids}
+        changed_ids = []
+        for snapshot, known in zip(snapshots, masters, strict=True):
+            here = {own: ids[own] for own in known if own in ids}
             self._shared_ids.update(((snapshot.host.name, own), shared) for own, shared in here.items())
-            for own, shared in here.items():
-                if own != shared:
-                    snapshot, known = _rename(snapshot, known, own, shared)
-            renamed.append((snapshot, known))
-        return tuple(snapshot for snapshot, _ in renamed), [known for _, known in renamed]
+            changed_ids.append({own: shared for own, shared in here.items() if own != shared})
+        return tuple(map(_with_job_ids, snapshots, changed_ids)), changed_ids
 
 
 def _precedence(part: _Part, earlier: Mapping[str, str]) -> tuple[bool, bool, int, bool]:
@@ -73,11 +70,11 @@ def _precedence(part: _Part, earlier: Mapping[str, str]) -> tuple[bool, bool, in
     return own not in earlier, earlier.get(own) != own, -len(part.masters), not any(each for _, each in part.masters)
 
 
-def _find_parts(snapshots: Round, facts: Sequence[Facts]) -> list[_Part]:
+def _find_parts(snapshots: Round, masters: Sequence[Mapping[str, Master]]) -> list[_Part]:
     parts: dict[str, _Part] = {}
-    for snapshot, known in zip(snapshots, facts, strict=True):
+    for snapshot, known in zip(snapshots, masters, strict=True):
         for process in snapshot.processes:
-            if not (process.job and (master := known.masters.get(process.job))):
+            if not (process.job and (master := known.get(process.job))):
                 continue
             part = parts.get(process.job) or parts.setdefault(process.job, _Part(master.port, [process.job]))
             role = process.role if process.role in SERVERS else None
@@ -140,14 +137,9 @@ def _prefixes(name: str) -> Iterator[str]:
     return accumulate(name.split("."), "{}.{}".format)
 
 
-def _rename(snapshot: Snapshot, facts: Facts, old: str, new: str) -> tuple[Snapshot, Facts]:
-    """Returns both with another id for a job, also within the keys of its teams and the ids of its findings."""
-    snapshot = replace(
-        snapshot,
-        processes=tuple(replace(each, job=new) if each.job == old else each for each in snapshot.processes),
-        jobs=tuple(replace(each, id=new) if each.id == old else each for each in snapshot.jobs),
-        findings=tuple(replace(each, id=each.id.replace(old, new)) for each in snapshot.findings),
-    )
-    ranks = tuple(replace(each, team=each.team.replace(old, new)) for each in facts.ranks)
-    teams = {key.replace(old, new): tuple(each.replace(old, new) for each in keys) for key, keys in facts.teams.items()}
-    return snapshot, replace(facts, ranks=ranks, teams=teams)
+def _with_job_ids(snapshot: Snapshot, new_ids: Mapping[str, str]) -> Snapshot:
+    if not new_ids:
+        return snapshot
+    processes = (replace(each, job=new_ids.get(each.job or "", each.job)) for each in snapshot.processes)
+    jobs = (replace(each, id=new_ids.get(each.id or "", each.id)) for each in snapshot.jobs)
+    return replace(snapshot, processes=tuple(processes), jobs=tuple(jobs))

@@ -50,5 +50,4 @@ def on_our_clock(snapshot: Snapshot, ahead_s: float) -> Snapshot:
         replace(gpu, xids=gpu.xids and tuple(replace(xid, time=xid.time - shift) for xid in gpu.xids))
         for gpu in snapshot.gpus
     )
-    findings = (replace(each, since=each.since - shift) for each in snapshot.findings)
-    return replace(snapshot, time=snapshot.time - shift, gpus=tuple(gpus), findings=tuple(findings))
+    return replace(snapshot, time=snapshot.time - shift, gpus=tuple(gpus))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
-from mltop.diagnosis.diagnosis import WINDOW_S
+from mltop.diagnosis.engine import WINDOW_S
 from mltop.feeds.cluster.commands import RemoteCommands
 from mltop.feeds.cluster.connections import Connections
+from mltop.feeds.cluster.hub_diagnosis import HubDiagnosis
 from mltop.feeds.cluster.protocol import Arm, Measure, Start, Tick
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
@@ -44,19 +44,19 @@ class ClusterFeed(TickingFeed):
         *,
         interactive: bool,
         summaries: bool,
-        whole: bool,  # every rank of the job is on these hosts
+        covers_all_hosts: bool,  # every rank of the job is on these hosts
     ) -> None:
         super().__init__(start.interval_s)
         self._connections = Connections(names, transport)
         self._hosts = self._connections.hosts
         self._start = replace(start, node_rank=(0, len(names), min(1, len(names) - 1)))
-        self._interactive, self._summaries, self._whole = interactive, summaries, whole
+        self._interactive, self._summaries, self._covers_all_hosts = interactive, summaries, whole
         self._commands = {each.name: RemoteCommands(self._connections, each) for each in self._hosts}
         self.answered = False
         self._looked_at: str | None = None
         self._number = 0  # of the latest round
         self._cpu_before_s = 0.0  # this thread's CPU time when that round began
-        self._diagnosis = ClusterDiagnosis(max(WINDOW_S, 3 * start.interval_s), whole=whole)
+        self._diagnosis = HubDiagnosis(max(WINDOW_S, 3 * start.interval_s), covers_all_hosts=covers_all_hosts)
 
     async def measure(self, duration_s: float) -> Round:
         async with self._connections.open(replace(self._start, streaming=False)):
@@ -78,7 +78,7 @@ class ClusterFeed(TickingFeed):
                 return max(ends_at, self._connections.progressed_at) + _NEXT_HOST_S
 
             await self._connections.wait(all_reported, deadline)
-            self._diagnosis = ClusterDiagnosis(duration_s, steady=False, whole=self._whole)
+            self._diagnosis = HubDiagnosis(duration_s, stream=False, covers_all_hosts=self._covers_all_hosts)
             return self._diagnose(self._collect(1))
 
     async def capture(

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from mltop.diagnosis.cluster.facts import Facts
+from mltop.diagnosis.facts import HostFacts
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 
 # Raise it with any change that an older node or hub would misread. New fields with defaults are no such change.
-# A field or message whose name changes keeps the old one on the wire, through `name` or `tag`.
-PROTOCOL = 1
+PROTOCOL = 2
 # Login scripts write to the same stream, and srun breaks long lines. JSON has no raw tab.
 MARK, END = b"@mltop ", b"\t"
 LONGEST_BYTES = 64 * 2**20
@@ -39,12 +38,12 @@ class Start(Message, frozen=True, kw_only=True):
     rules: tuple[tuple[str, bytes], ...] = ()  # each file's name and content
     nccl_ras: bool = False
     thorough: bool = False
-    list_exited: bool = msgspec.field(default=False, name="farewells")
+    list_exited: bool = False
     sysfs: str = "/sys"
     dcgm_url: str | None = None
     budget_pct: float | None = None
     demo: str | None = None
-    node_rank: tuple[int, int, int] = msgspec.field(default=(0, 2, 0), name="seat")  # of a simulated node
+    node_rank: tuple[int, int, int] = (0, 2, 0)  # of a simulated node
     streaming: bool = True  # or else it waits for Measure
 
 
@@ -124,7 +123,7 @@ class Ready(Message, frozen=True):
 class Report(Message, frozen=True):
     number: int
     snapshot: Snapshot
-    facts: Facts
+    facts: HostFacts
     summary: bool = False
 
 
@@ -145,7 +144,7 @@ class Armed(Message, frozen=True):
     ready: int
 
 
-class Chunk(Message, frozen=True, tag="Piece"):
+class Chunk(Message, frozen=True):
     """A part of a CapturedProcess as JSON, or of its trace."""
 
     number: int

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from mltop import __version__
-from mltop.diagnosis.cluster.facts import Facts
+from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster.clock import Clock, on_our_clock
 from mltop.feeds.cluster.failures import GARBAGE, Failure, quote
 from mltop.feeds.cluster.protocol import Hello, Ready, Report
@@ -67,8 +67,8 @@ class RemoteHost:
         self.report, self._reported_at, self._fresh, self.failure = report, time.monotonic(), True, None
 
     @property
-    def facts(self) -> Facts:
-        return self.report.facts if self.report else Facts()
+    def facts(self) -> HostFacts:
+        return self.report.facts if self.report else HostFacts()
 
     def snapshot(self, remote: Remote, *, simulated: bool, patience_s: float = 0) -> Snapshot:
         """Return the host's snapshot for a round. A report counts once, and after that the host is `stalled`."""
@@ -89,14 +89,13 @@ class RemoteHost:
             snapshot = on_our_clock(snapshot, offset.ahead_s if offset else 0)
             transport = Source(name="transport", state="ok", age_s=age_s, detail=self._remark())
         else:
-            snapshot = replace(summarize(snapshot), time=now, interval_s=0, findings=(), unchecked=())
+            snapshot = replace(summarize(snapshot), time=now, interval_s=0)
             detail = f"It is slow: its figures are {duration(age_s)} old. {self._remark() or ''}".strip()
             transport = Source(name="transport", state="stalled", age_s=age_s, detail=detail)
         return replace(
             snapshot,
             host=replace(snapshot.host, name=self.name),
             remote=replace(remote, summary=self.report.summary or not fresh),
-            findings=tuple(replace(each, id=f"{each.id}@{self.name}", host=self.name) for each in snapshot.findings),
             sources=(*snapshot.sources, transport),
         )
 

@@ -42,7 +42,7 @@ class DemoFeed(HostFeed):
         """Return at once, since the time is simulated. A short measurement draws on the warm-up as well."""
         past = [self._complete(snapshot) for snapshot in self._read_warm_up()]
         window_s = self._pipeline.window_s = max(duration_s, LIVE_WINDOW_S)
-        self._start_diagnosis(window_s, steady=False)
+        self._start_diagnosis(window_s, stream=False)
         for snapshot in past[len(past) - math.ceil(window_s - duration_s) :]:
             self._diagnosis.attach(snapshot)
         averages, ticks = Averages(), math.ceil(duration_s)

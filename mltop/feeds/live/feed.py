@@ -65,7 +65,7 @@ class LiveFeed(HostFeed):
         self._slurm_pids: Collection[int] = ()
 
     async def measure(self, duration_s: float) -> Round:
-        self._start_diagnosis(duration_s, steady=False)
+        self._start_diagnosis(duration_s, stream=False)
         self.set_window(duration_s)
         native = self._options.announce_native is not None
         async with self._running():

@@ -11,7 +11,8 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from mltop import __version__
-from mltop.model.finding import KINDS, SEVERITIES
+from mltop.diagnosis.checks import KINDS
+from mltop.model.finding import SEVERITIES
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.model.units import ranges

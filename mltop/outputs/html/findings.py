@@ -4,10 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mltop.diagnosis.verdict import judge
 from mltop.model.finding import SEVERITIES, Evidence, Finding, Unchecked
-from mltop.model.run import Run
-from mltop.model.snapshot import Round
+from mltop.model.verdict import Verdict
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag
@@ -27,8 +25,8 @@ def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool
     return shown, left_out(findings, _MOST, "finding")
 
 
-def verdict(watched: Run | Round) -> Content:
-    if not (words := word_verdict(judge(watched))):
+def verdict(judged: Verdict) -> Content:
+    if not (words := word_verdict(judged)):
         return None
     headline, role, reasons = words
     return tag("div", headline, tag("ul", (tag("li", each) for each in reasons)), class_=f"callout {role}")

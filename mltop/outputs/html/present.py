@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from mltop.diagnosis.gathering import gather_findings, gather_transports
+from mltop.diagnosis.verdict import judge_round
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.html.findings import cards, verdict
@@ -23,7 +24,7 @@ _MOST_ROWS, _MOST_HOSTS, _MOST_NOTICES = 128, 256, 12
 
 
 def cluster_section(snapshots: Round) -> Html:
-    findings = tag("div", verdict(snapshots), cards(gather_findings(snapshots)), id="now-findings")
+    findings = tag("div", verdict(judge_round(snapshots)), cards(gather_findings(snapshots)), id="now-findings")
     return section("now", "Now", findings, _transports(snapshots), tag("div", _hosts(snapshots), id="now-hosts"))
 
 
@@ -32,7 +33,7 @@ def present_section(snapshot: Snapshot, findings: Sequence[Finding], *, among_ot
     if not snapshot.reached:
         return section("now", "Now", _transports((snapshot,)), tag("div", cards(findings), id="now-findings"))
     parts: dict[str, Content] = {
-        "findings": (None if among_others else verdict((snapshot,)), cards(findings)),
+        "findings": (None if among_others else verdict(judge_round((snapshot,))), cards(findings)),
         "gpus": _gpus(snapshot) if snapshot.gpus else None,
         "processes": _processes(snapshot) if snapshot.processes else None,
     }

@@ -15,6 +15,7 @@ from mltop.outputs.html.node import node_section
 from mltop.outputs.html.parts import left_out, section
 from mltop.recording.account.account import Account
 from mltop.recording.account.episodes import gather_episodes
+from mltop.recording.account.verdict import judge_run
 
 _MOST_JOBS, _MOST_LOSSES = 8, 20
 
@@ -27,7 +28,7 @@ def render_report(account: Account, losses: Sequence[str] = ()) -> str:
         tiles(run, next(iter(run.jobs), None)),
         _losses(run.losses),
         absences_callout(run),
-        section("findings", "Findings", verdict(run), cards(gather_episodes(run), axis)),
+        section("findings", "Findings", verdict(judge_run(run)), cards(gather_episodes(run), axis)),
         run_sections(account, run, axis, run.jobs),
     )
     return document(title_of(run), tag("main", content))

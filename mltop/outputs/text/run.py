@@ -1,6 +1,5 @@
 """A run in words: its findings with their times, and each job's time budget."""
 
-from mltop.diagnosis.verdict import judge
 from mltop.diagnosis.words import job_name
 from mltop.model.finding import Finding
 from mltop.model.run import BUDGET, JobRun, Run
@@ -8,6 +7,7 @@ from mltop.model.units import duration, estimate, percent, plural
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
+from mltop.recording.account.verdict import judge_run
 from mltop.views.findings import finding_lines, summary_lines, unchecked_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, clipped, dim, fit, hanging, join, labelled, paragraphs, plain, width_of, wrap
@@ -42,7 +42,7 @@ def draw_run(run: Run, width: int) -> list[Line]:
     whole_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
     sections = [
         [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim") + whole_cost,
-        verdict_lines(judge(run), width),
+        verdict_lines(judge_run(run), width),
         *(_with_time(each, width) for each in whole),
         [[("Also", "bold")], *brief] if brief else [],
         [[("Hosts", "bold")], *absences] if absences else [],

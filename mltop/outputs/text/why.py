@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
-from mltop.diagnosis.device import BUSY_PCT
-from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked, place_of
-from mltop.diagnosis.verdict import Job, find_jobs, judge
+from mltop.diagnosis.checks import kind_order
+from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.diagnosis.verdict import judge_round
 from mltop.diagnosis.words import capital, name
 from mltop.model.arithmetic import mean
+from mltop.model.gpu import BUSY_PCT
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process
 from mltop.model.profile import PHASES
+from mltop.model.rank_groups import Member, group_ranks
 from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.units import duration, estimate, numbered, percent, plural
@@ -30,7 +32,7 @@ _WIDEST = 110
 def as_report(snapshots: Sequence[Snapshot]) -> dict[str, object]:
     findings = [finding for snapshot in snapshots for finding in snapshot.findings]
     if snapshots[1:]:  # each host's are in order already
-        findings.sort(key=lambda finding: place_of(finding.kind))
+        findings.sort(key=lambda finding: kind_order(finding.kind))
     return {
         "schema": SCHEMA,
         "findings": sorted(findings, key=lambda finding: -finding.seriousness),
@@ -55,7 +57,7 @@ def draw_why(snapshots: Round, width: int) -> list[Line]:
     unchecked = unchecked_lines(gather_unchecked(reached), width) if reached else []
     sections = [
         [heading],
-        verdict_lines(judge(snapshots), width),
+        verdict_lines(judge_round(snapshots), width),
         *(finding_lines(finding, width) for finding in findings),
         _host_troubles(snapshots, width),
         *(_account(members, width) for members in jobs[:_MOST_JOBS]),
@@ -71,11 +73,11 @@ def _host_troubles(snapshots: Round, width: int) -> list[Line]:
     return [[("Hosts", "bold")], *([("  ", ""), *line] for line in lines)] if troubles else []
 
 
-def _sort_jobs(snapshots: Round) -> list[Job]:
+def _sort_jobs(snapshots: Round) -> list[list[Member]]:
     """Return the jobs: those with findings first, and then the busiest."""
     named = {(finding.host, pid) for each in snapshots for finding in each.findings for pid in finding.pids}
     return sorted(
-        find_jobs(snapshots),
+        (group.members for group in group_ranks(snapshots)),
         key=lambda job: (
             named.isdisjoint((snapshot.host.name, each.pid) for snapshot, each in job),
             -sum(each.cpu_pct or 0 for _, each in job),
@@ -83,7 +85,7 @@ def _sort_jobs(snapshots: Round) -> list[Job]:
     )
 
 
-def _account(job: Job, width: int) -> list[Line]:
+def _account(job: list[Member], width: int) -> list[Line]:
     members = [process for _, process in job]
     profiles = [each.profile for each in members if each.profile]
     shares = {phase: mean(each.phases.get(phase) for each in profiles) or 0 for phase in PHASES}
@@ -122,7 +124,7 @@ def _describe_cpus(members: list[Process]) -> str | None:
     return f"{percent(sum(known) / len(known))} of a core{' each' * (len(members) > 1)}"
 
 
-def _describe_gpus(job: Job, waits: float) -> str | None:
+def _describe_gpus(job: list[Member], waits: float) -> str | None:
     used = {(snapshot.host.name, use.index) for snapshot, each in job for use in each.gpus}
     if not used and any(each.on_gpu for _, each in job):
         return "in use, but the driver does not list this job. The host's waits can be the GPU's time."

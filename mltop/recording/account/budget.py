@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
 
-from mltop.diagnosis.device import BUSY_PCT, Device
+from mltop.diagnosis.gpu_usage import GpuUsage
 from mltop.model.arithmetic import mean
 from mltop.model.exits import EXITED
-from mltop.model.gpu import Gpu
+from mltop.model.gpu import BUSY_PCT, Gpu
 from mltop.model.process import Process
 from mltop.model.profile import Op
 from mltop.model.run import BUDGET
@@ -202,8 +202,8 @@ def _shares_of_job(ranks: Sequence[_Rank]) -> dict[str, float]:
 
 def _spinning_pct(gpus: Sequence[Gpu]) -> float:
     """Return the utilization of GPUs that do no work, as in a collective that waits for a peer."""
-    device = Device(
-        tuple(gpus),
+    device = GpuUsage(
+        power_limit_w=mean(gpu.power_limit_w for gpu in gpus),
         util_pct=mean(gpu.util_pct for gpu in gpus),
         sm_pct=mean(gpu.sm_active_pct for gpu in gpus),
         tensor_pct=mean(gpu.tensor_active_pct for gpu in gpus),

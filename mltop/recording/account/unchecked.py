@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from mltop.diagnosis.checks import KINDS
 from mltop.diagnosis.gathering import gather_unchecked
-from mltop.diagnosis.stalls import SHORTEST_S
+from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
 from mltop.model.exits import EXITED
-from mltop.model.finding import KINDS, Unchecked
+from mltop.model.finding import Unchecked
 from mltop.model.rounds import interval_of
 from mltop.model.snapshot import Round, Snapshot
 
@@ -65,7 +66,7 @@ class UncheckedKinds:
         standing = {
             each.pid
             for each in snapshot.processes
-            if each.halted or since_s < _WARM_UP_S or (each.profile and each.profile.unchanged_s >= SHORTEST_S)
+            if each.halted or since_s < _WARM_UP_S or (each.profile and each.profile.unchanged_s >= SHORTEST_STALL_S)
         }
         if standing & running and (
             unchecked := next((each for each in snapshot.unchecked if each.kind == "stalled"), None)

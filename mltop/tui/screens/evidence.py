@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mltop.diagnosis.checks import kind_named
 from mltop.model.finding import Finding
 from mltop.model.history import History
 from mltop.model.process import Process
@@ -10,9 +11,6 @@ from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.gpu import GpuScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.screen import ProcessScreen
-
-_OF_GPUS = ("gpu_fault", "gpu_throttled", "gpu_differs", "low_sm_activity")
-_OF_LINKS = ("link_down", "link_errors", "link_degraded", "tcp_fallback")
 
 
 def open_evidence(view: BaseScreen, finding: Finding) -> None:
@@ -31,11 +29,12 @@ def screen_for(context: Context, finding: Finding) -> BaseScreen | None:
     history = context.playback.history
     gpu = next((each for each in history.snapshots[-1].gpus if each.index in finding.gpus), None)
     process = next(_affected_processes(history, finding), None)
+    subject = kind_named(finding.kind).evidence_on
     if finding.kind == "tcp_fallback" and process:
         return NetworkScreen(context, ProcessScreen, process=process)
-    if finding.links and (finding.kind in _OF_LINKS or not (process or gpu)):
+    if finding.links and (subject == "link" or not (process or gpu)):
         return NetworkScreen(context, ProcessScreen, link=finding.links[0])
-    if gpu and (finding.kind in _OF_GPUS or not process):
+    if gpu and (subject == "gpu" or not process):
         return GpuScreen(context, gpu.key)
     if process is None:
         return None

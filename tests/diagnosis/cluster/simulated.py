@@ -5,10 +5,11 @@ import math
 from msgspec.structs import replace
 
 from mltop import __version__
-from mltop.diagnosis.cluster.diagnosis import ClusterDiagnosis
-from mltop.diagnosis.diagnosis import Diagnosis
+from mltop.diagnosis.engine import Diagnosis
+from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import Failure
+from mltop.feeds.cluster.hub_diagnosis import HubDiagnosis
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Remote
@@ -22,7 +23,7 @@ def play(
     world_size = world_size or sum(map(len, hosts))
     members, nodes, first = [RemoteHost(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
     for member, programs in zip(members, hosts, strict=True):
-        diagnosis = Diagnosis(10 if steady else seconds, steady=steady, joined=True)
+        diagnosis = Diagnosis(10 if steady else seconds, stream=steady, in_cluster=True)
         ranks = [
             simulated.Program(each.loop, each.gpu, each.worker, **{"rank": first + local} | each.fields)
             for local, each in enumerate(programs)
@@ -31,7 +32,7 @@ def play(
         own_links = (links or {}).get(member.name, ())
         nodes.append((simulated.play(*ranks, diagnosis=diagnosis, links=own_links, **options), diagnosis))
         first += len(programs)
-    across = ClusterDiagnosis(10, steady=steady, whole=whole)
+    across = HubDiagnosis(10, stream=steady, covers_all_hosts=whole)
     for time in range(seconds + 1):
         for member, (snapshots, diagnosis) in zip(members, nodes, strict=True):
             snapshot = next(snapshots)
@@ -42,9 +43,9 @@ def play(
                 continue
             running = tuple(each for each in snapshot.processes if each.state != "gone")
             facts = replace(diagnosis.facts, masters=masters or {})
-            report = protocol.Report(time, summarize(replace(snapshot, processes=running)), facts)
             if not running:
-                report = replace(report, snapshot=replace(report.snapshot, findings=(), unchecked=()))
+                facts = HostFacts(facts.time)
+            report = protocol.Report(time, summarize(replace(snapshot, processes=running)), facts)
             member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
             member.take(protocol.HUB_DECODER.decode(protocol.to_hub(report).strip().removeprefix(protocol.MARK)))
         place = Remote(round=time, host_count=len(hosts))

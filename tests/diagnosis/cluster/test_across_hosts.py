@@ -315,3 +315,44 @@ def test_a_host_that_waits_is_not_blamed_when_the_slow_one_stops_answering(hosts
 def test_a_straggler_is_still_named_while_another_host_does_not_answer():
     found = sole([WAITING], [LOADING], [WAITING], seconds=24, steady=True, down={"n3": 12})
     assert (found.kind, found.host, found.ranks) == ("straggler", "n2", (1,))
+
+
+def on_one_host(*programs, **options):
+    """The findings of plain `mltop why`, and of the same host under --hosts."""
+    return [sim.sole(*programs, **options), sole(list(programs), **options)]
+
+
+def test_a_gpu_that_differs_is_found_on_one_host():
+    for found in on_one_host(HEALTHY, HEALTHY, Program(step(), BUSY | {"power_limit_w": 500}), HEALTHY):
+        assert (found.kind, found.gpus, found.ranks, found.hosts) == ("gpu_differs", (2,), (2,), ())
+        assert found.summary == "GPU 2 has a power limit of 500 W, and its peers 700 W."
+
+
+def test_gpus_of_different_jobs_are_not_compared():
+    assert sim.why(HEALTHY, HEALTHY, Program(step(), BUSY | {"power_limit_w": 500}), world_size=1).findings == ()
+
+
+def test_a_straggler_without_stacks_is_found_on_one_host():
+    for found in on_one_host(Program(None, cpu_pct=30), Program(None, cpu_pct=100)):
+        assert (found.kind, found.severity, found.ranks) == ("straggler", "warning", (1,))
+        assert found.summary.startswith("Rank 1 holds up the job: its main thread is computing about 100% of the time")
+
+
+def test_thread_pools_that_differ_in_cpu_use_make_no_straggler():
+    assert findings([Program(None, cpu_pct=740)], [Program(None, cpu_pct=790)]) == []
+
+
+def test_an_idle_gpu_server_without_stacks_is_no_hang_though_one_rank_sleeps():
+    ranks = Program(None, IDLE, cpu_pct=0), Program(None, IDLE)
+    assert "stalled" not in [each.kind for each in (*sim.why(*ranks).findings, *findings(ranks[:1], ranks[1:]))]
+
+
+def test_lone_processes_with_one_pid_on_two_hosts_do_not_explain_each_other():
+    found = findings([Program(only(sim.LOCK), cpu_pct=0)], [Program(step((sim.DATA, 0.3)))], world_size=1)
+    assert sorted((each.kind, each.host) for each in found) == [("input_bound", "n2"), ("stalled", "n1")]
+
+
+def test_a_wholly_stopped_job_is_one_finding():
+    stopped = Program(only(sim.FORWARD), state="stopped", cpu_pct=0)
+    found = sole([stopped], [stopped])
+    assert (found.kind, found.hosts, found.ranks) == ("stalled", ("n1", "n2"), (0, 1))

@@ -9,7 +9,6 @@ from mltop.analysis.assembler import Assembler
 from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.jobs.job_ids import JobJoiner
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.diagnosis.cluster.facts import Facts
 from mltop.model.readings import ConnectionReading, Readings, TcpSocket
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from tests.analysis.jobs.test_tracker import NOW, process
@@ -22,7 +21,7 @@ def rank(number, address, *, size=3, port=29500, **more):
 
 
 def host(number, *environments, peers=()):
-    """Returns the snapshot and the facts of nN, whose processes are connected to the hosts with these numbers."""
+    """Returns the snapshot and the masters of nN, whose processes are connected to the hosts with these numbers."""
     processes = tuple(process(pid, **each) for pid, each in enumerate(environments, 10))
     sockets = {peer: TcpSocket(f"10.0.0.{peer}", False, 1, 1, 0, 0) for peer in peers}
     connections = {each.process.key: ConnectionReading(sockets=sockets) for each in processes}
@@ -33,12 +32,12 @@ def host(number, *environments, peers=()):
     remote = Remote(
         round=1, host_count=1, hostname=name, addresses=(f"10.0.0.{number}", f"fd00::{number}", "172.17.0.1")
     )
-    return replace(snapshot, host=Host(name=f"ada@n{number}"), remote=remote), Facts(masters=assembler.masters)
+    return replace(snapshot, host=Host(name=f"ada@n{number}"), remote=remote), assembler.masters
 
 
 def down(number):
     failed = Source(name="transport", state="failed")
-    return Snapshot(time=NOW, interval_s=0, host=Host(name=f"ada@n{number}"), sources=(failed,)), Facts()
+    return Snapshot(time=NOW, interval_s=0, host=Host(name=f"ada@n{number}"), sources=(failed,)), {}
 
 
 def ids(*hosts, joiner=None):

@@ -1,0 +1,151 @@
+"""Every rank waits in collectives, and none is later than the others."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from mltop.diagnosis.candidate import Candidate, figure
+from mltop.diagnosis.context import LocalRanks
+from mltop.diagnosis.facts import Explanation
+from mltop.diagnosis.gpu_usage import mean_usage
+from mltop.diagnosis.job import JobContext
+from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.signals.collectives import backward_wait_pct
+from mltop.diagnosis.words import OTHER_NODES, at, subject, their
+from mltop.model.arithmetic import mean, total
+from mltop.model.finding import Evidence
+from mltop.model.profile import PAUSES
+from mltop.model.shares import DEVICE_WAITS, MODEL, lower_bound, recurring_share, share, top_op
+from mltop.model.units import plural
+
+_LEAST_PCT, _LEAST_IN_BACKWARD_PCT = 40, 50
+_BUSY_GLOO_PCT, _LEAST_MOVING_PCT = 30, 30  # busy threads of gloo's show that a wait is for data, and not for a peer
+_PAUSED_PCT, _HOST_WAITS_PCT = 25, 50
+# Links that carry this much are what the ranks wait for. With less, they wait for one another.
+_BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
+_BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
+_ADVICE = (
+    "Communicate less for each unit of work: larger batches, gradient accumulation under no_sync(), gradients in 16 "
+    "bits, or fewer and larger collectives."
+)
+_NETWORK = "The network is slow, or the collectives are too many and too small to fill it. Test it between these hosts"
+
+
+def check(group: LocalRanks) -> Iterator[Candidate]:
+    wait, links_busy = _find_wait(group)
+    if wait and (links_busy or (wait.op and not group.remote_count)):
+        summary, advice = f"{subject(group.processes, 'spends', 'spend')} {wait.words}{at(wait.op)}.", _ADVICE
+        if group.remote_count:
+            advice += f" A slow rank on another node looks similar.{'' if group.host.in_cluster else f' {OTHER_NODES}'}"
+        yield group.candidate(KIND, "warning", summary, advice, wait.evidence, group.processes, wait.op)
+
+
+def find_quiet_wait(group: LocalRanks) -> Explanation | None:
+    """Return the wait of all ranks here beside quiet links. Only the job's other hosts can tell what it is for."""
+    wait, links_busy = _find_wait(group) if group.remote_count else (None, False)
+    return None if links_busy else wait
+
+
+def check_all_hosts(job: JobContext) -> Iterator[Candidate]:
+    waits = [each.quiet_wait for each in job.hosts.values() if each.quiet_wait]
+    if len(waits) < len(job.hosts) or job.unseen_ranks or any(each.kind == "straggler" for each in job.findings):
+        return
+    everyone = f"All {len(job.ranks)} ranks on {plural(len(job.hosts), 'host')}"
+    summary = f"{everyone} wait alike while the network carries little. None is later than the others."
+    tool = "nccl-tests" if any(each.process.on_gpu for each in job.ranks) else "iperf3"
+    advice = f"{_NETWORK}, as with {tool} or ib_write_bw."
+    yield job.candidate(KIND, "warning", summary, advice, waits[0].evidence, job.ranks)
+
+
+def _find_wait(group: LocalRanks) -> tuple[Explanation | None, bool]:
+    """Return the wait that all ranks here have in common, if any, and whether the links are busy meanwhile."""
+    profiles = [profile for _, profile in group.sampled]
+    if not group.distributed or group.unwatched_count or len(profiles) < len(group.processes) or group.is_pipeline:
+        return None, False
+    if any(share(each, *PAUSES, "idle") >= _PAUSED_PCT for each in profiles):
+        return None, False
+    links_busy, traffic = _measure_traffic(group)
+    wait = _find_gpu_wait(group, links_busy=links_busy) if group.gpu_usages() else _find_host_wait(group)
+    return wait and replace(wait, evidence=(*wait.evidence, *traffic)), links_busy
+
+
+def _find_host_wait(group: LocalRanks) -> Explanation | None:
+    """Return the wait of the rank that waits least, which is the cost of communication. The others also wait for it."""
+    waits = []
+    for process, profile in group.sampled:
+        explicit, in_backward = share(profile, "communication"), backward_wait_pct(group, process, profile)
+        certain_pct = lower_bound(profile, explicit + in_backward)
+        if in_backward > explicit:
+            moving_data = (group.mean(process, "gloo_cpu_pct") or 0) >= _BUSY_GLOO_PCT
+            enough = group.reaches(KIND, certain_pct, _LEAST_MOVING_PCT if moving_data else _LEAST_IN_BACKWARD_PCT)
+            enough = enough and profile.longest_stay_s < profile.window_s / 2
+        else:
+            enough = group.reaches(KIND, min(certain_pct, 2 * recurring_share(profile, "communication")), _LEAST_PCT)
+        if not enough:
+            return None
+        op = top_op([profile], "backward" if in_backward > explicit else "communication")
+        waits.append((explicit + in_backward, op, profile))
+    pct, op, profile = min(waits, key=lambda each: each[0])
+    evidence = *figure("time in collectives", pct, "pct"), *figure("margin of error", profile.margin_pct, "pct")
+    return Explanation(op, evidence, f"{pct:.0f}% of {their(group.processes)} time in collectives")
+
+
+def _find_gpu_wait(group: LocalRanks, *, links_busy: bool) -> Explanation | None:
+    usages, profiles = group.gpu_usages(), [profile for _, profile in group.sampled]
+    gpus = mean_usage(usages)
+    # Backends other than NCCL block the host, and leave the GPU idle.
+    if all((each.idle_pct or 0) >= _LEAST_PCT for each in usages):
+        if all(share(each, "communication") >= _LEAST_PCT for each in profiles) and (wait := _find_host_wait(group)):
+            return replace(wait, evidence=(*wait.evidence, *gpus.evidence()))
+        return None
+    if not all(each.is_underused(_BUSY_LINK_POINTS * links_busy) for each in usages):
+        return None
+    if any(share(each, *DEVICE_WAITS, *MODEL, "communication") < _HOST_WAITS_PCT for each in profiles):
+        return None
+    if all(each.longest_stay_s > 0.75 * each.window_s for each in profiles) and not gpus.works:
+        return None  # one long wait, or a stall
+    measured = [each.collective_pct for each in group.processes if each.collective_source == "inspector"]
+    pct = min((each for each in measured if each is not None), default=None)
+    evidence = *figure("device time in collectives", pct, "pct"), *gpus.evidence()
+    if pct is not None and pct >= _LEAST_PCT:
+        return Explanation(None, evidence, f"{pct:.0f}% of {their(group.processes)} GPU time in collectives")
+    return Explanation(None, evidence, "much of the time on collectives: the links are busy, while the GPUs do little")
+
+
+def _measure_traffic(group: LocalRanks) -> tuple[bool, list[Evidence]]:
+    """Return whether the links between the ranks are busy, and their rates."""
+    ports = [(port, rate) for port in group.ports if (rate := group.port_rate(port, group.host.window_s)) is not None]
+    usages = group.gpu_usages()
+    gpus = (group.host.gpus[index] for each in usages for index in each.indices)
+    nvlink = mean(each.nvlink_bytes_per_s for each in usages)
+    pcie = mean(min(gpu.pcie_tx_bytes_per_s or 0, gpu.pcie_rx_bytes_per_s or 0) for gpu in gpus)
+    tcp = total(group.mean(each, "exchange_bytes_per_s") for each in group.processes)
+    between_hosts = (tcp or 0) >= _BUSY_TCP_BYTES_PER_S or any(
+        8 * rate >= _BUSY_PORT_SHARE * (port.speed_bits_per_s or 100e9) for port, rate in ports
+    )
+    within_host = (
+        (nvlink or 0) >= _BUSY_NVLINK_BYTES_PER_S
+        or (pcie or 0) >= _BUSY_PCIE_BYTES_PER_S
+        or all((each.collective_pct or 0) >= _LEAST_PCT for each in group.processes)
+    )
+    return between_hosts or (within_host and not group.remote_count), [
+        *figure("busiest RDMA port", max((rate for _, rate in ports), default=None), "bytes_per_s"),
+        *figure("NVLink traffic of each GPU", nvlink or None, "bytes_per_s"),
+        *figure("TCP to other hosts", tcp or None, "bytes_per_s"),
+    ]
+
+
+KIND = Kind(
+    name="communication_bound",
+    order=150,
+    when=f"On CPUs, every rank spends {_LEAST_PCT}% in collectives, or sleeps for {_LEAST_IN_BACKWARD_PCT}% in DDP's "
+    f"backward ({_LEAST_MOVING_PCT}% while gloo's threads are busy). On GPUs, all are utilized with few SMs at work, "
+    f"while an RDMA port runs at {_BUSY_PORT_SHARE:.0%} of its speed, or NVLink, PCIe or TCP is busy. Or the ranks of "
+    "all hosts wait alike beside quiet links.",
+    cure="Use larger batches, gradient accumulation or 16-bit gradients. With quiet links, test the network.",
+    needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.ALIKE_PEERS),
+    check_local_ranks=check,
+    check_job=check_all_hosts,
+    symptom=Symptom.WAITING,
+    explains=("low_sm_activity", "host_bound"),
+)

@@ -1,0 +1,85 @@
+"""The GPU is idle because the host does not launch work fast enough."""
+
+from collections.abc import Iterator
+
+from mltop.diagnosis.candidate import Candidate, figure
+from mltop.diagnosis.context import LocalRanks
+from mltop.diagnosis.gpu_usage import GpuUsage, mean_usage
+from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.words import at, name
+from mltop.model.gpu import IDLE_PCT
+from mltop.model.profile import PAUSES, Profile
+from mltop.model.shares import DEVICE_WAITS, MODEL, margin, recurring_share, share, top_hook, top_op
+
+_LEAST_IDLE_PCT = 30
+_PYTHON_PCT, _SYNC_PCT = 30, 30
+_CURES = {
+    "python": "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
+    "hook": "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often.",
+    "sync": "Each wait empties the GPU's queue. Keep values on the usage and read them every few dozen steps, and "
+    "copy with non_blocking=True from pinned memory.",
+    "launch": "Launch fewer and larger kernels: a larger batch, a compiled step (torch.compile with "
+    "mode='reduce-overhead', jax.jit, tf.function) or a fused optimizer.",
+}
+
+
+def check(group: LocalRanks) -> Iterator[Candidate]:
+    bound = [
+        (process, profile, usage)
+        for process, profile in group.sampled
+        if (usage := group.own_gpu_usage(process))
+        and group.reaches(KIND, _unexplained_idle(profile, usage), _LEAST_IDLE_PCT)
+    ]
+    if not bound:
+        return
+    causes, profiles = [each[0] for each in bound], [each[1] for each in bound]
+    profile, usage = profiles[0], mean_usage([each[2] for each in bound])
+    phases: tuple[str, ...]
+    if share(profile, "other") >= _PYTHON_PCT:
+        way, phases, doing = "python", ("other",), ("runs plain Python", "run plain Python")
+        op = top_op(profiles, "other")
+    elif (op := top_hook(profile)) and op.pct >= _PYTHON_PCT:
+        way, phases, doing = "hook", ("backward",), ("runs Python in backward", "run Python in backward")
+    elif share(profile, *DEVICE_WAITS) >= _SYNC_PCT:
+        way, phases, doing = "sync", DEVICE_WAITS, ("keeps stopping to wait for it", "keep stopping to wait for it")
+        op = top_op(profiles, *DEVICE_WAITS)
+    else:
+        way, phases, doing = "launch", MODEL, ("launches small ops", "launch small ops")
+        op = top_op(profiles, "forward", "compute", "optimizer") or top_op(profiles, *MODEL)
+    summary = (
+        f"The GPU is idle {usage.idle_pct:.0f}% of the time while {name(causes)} {doing[len(causes) > 1]}{at(op)}."
+    )
+    advice = _CURES[way]
+    if way == "launch" and (usage.util_pct or 0) < IDLE_PCT / 2:
+        advice = f"Check that the model and its batches are on the GPU at all. {advice}"
+    what = {"python": "plain Python", "hook": "backward", "sync": "waits for the GPU", "launch": "launching ops"}[way]
+    evidence = [
+        *usage.evidence(),
+        *figure(f"time in {what}", share(profile, *phases), "pct"),
+        *figure("margin of error", profile.margin_pct, "pct"),
+    ]
+    yield group.candidate(KIND, "warning", summary, advice, evidence, causes, op)
+
+
+def _unexplained_idle(profile: Profile, usage: GpuUsage) -> float:
+    """Return the GPU's idle time, without what pauses, loading and waits for peers or for work can account for."""
+    if usage.idle_pct is None or not share(profile, *MODEL, *DEVICE_WAITS):
+        return 0
+    idle_pct = usage.idle_pct if usage.usual_util_pct is None else min(usage.idle_pct, 100 - usage.usual_util_pct)
+    once = max(share(profile, "other") - 1.5 * recurring_share(profile, "other"), 0)
+    explained = share(profile, *PAUSES, "data", "logging", "communication", "idle") + once
+    launches = (usage.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= 50
+    if profile.longest_stay_s > profile.window_s / 2 and not launches:
+        return 0  # one long call, and not a tight loop on one line
+    return idle_pct - explained - margin(profile, explained)
+
+
+KIND = Kind(
+    name="host_bound",
+    order=160,
+    when=f"The GPU is idle for {_LEAST_IDLE_PCT}% of the time beyond what other phases explain.",
+    cure="Launch fewer and larger kernels, wait for the GPU less often, and run less Python in the loop and in hooks.",
+    needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE),
+    check_local_ranks=check,
+    symptom=Symptom.SLOW_HOST,
+)

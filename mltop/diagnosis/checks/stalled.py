@@ -1,0 +1,234 @@
+"""A job that has stopped moving, and the rank that the others wait for."""
+
+from collections.abc import Iterator, Sequence
+
+from mltop.diagnosis.candidate import Candidate, Result, Skipped, figure
+from mltop.diagnosis.checks import straggler
+from mltop.diagnosis.context import LocalRanks
+from mltop.diagnosis.job import JobContext, Rank
+from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.signals import stuck_ranks as stuck
+from mltop.diagnosis.signals.progress import PEER_WAITS, SHORTEST_STALL_S, has_lasted
+from mltop.diagnosis.words import PHASE_WORDS, WITH_STACKS, at, inside, name_among_jobs, others_wait
+from mltop.model.profile import PAUSES, Op
+from mltop.model.rank_groups import group_ranks
+from mltop.model.shares import MODEL, is_hook
+from mltop.model.units import duration, numbered, plural
+
+_CRITICAL_STEPS = 3
+# A checkpoint, an evaluation or a compilation can be waiting for something slow that mltop does not see.
+_PATIENCE_S = 60
+# A healthy loop can spend 99.8% of its time in one wait for the GPU, so it takes many samples to see it move.
+_UNKNOWN_GPU_SAMPLES, _UNKNOWN_GPU_ALARM_SAMPLES = 300, 3000
+_SERVER_ROLES = ("ps", "server", "scheduler")
+_RESTART = "If it does not move again, restart the job from its last checkpoint."
+_ADVICE_BY_PHASE = {
+    "data": "It waits for a batch, and nothing is loading one. Check that the storage or server with the data answers, "
+    "and whether a loader worker is stuck on a lock that it inherited: multiprocessing_context='spawn' rules that out.",
+    "checkpoint": "Check that the storage that it writes to answers, and is not full.",
+    "compile": "No compiler is running. Look for a lock file that a killed build left in the compiler's cache.",
+    "logging": "Check that whatever reads its output or receives its logs still does.",
+}
+
+
+def check(job: JobContext) -> Iterator[Result]:
+    stopped, running = stuck.split_stopped(job)
+    if stopped:
+        least_s = stuck.least_stall_s(job)
+        if hosts := job.hosts.keys() - {each.host for each in job.ranks if each.facts.stopped_s < least_s}:
+            yield _report_stopped(job.on_hosts(hosts))
+            return
+    if stuck.serves(job):
+        return
+    yield from _may_hang(job)
+    if not (hosts := set(stuck.stalled_hosts(job))):
+        return
+    if still_s := stuck.still_for_s(running):
+        yield from report_stall(job, still_s)
+        return
+    # Only some hosts stand still. If their ranks wait for peers, those may well be at work.
+    part = job.on_hosts(hosts)
+    waits = all(each.op.phase in PEER_WAITS for each in part.ranks if each.op) and not stopped
+    for candidate in report_stall(part, stuck.still_for_s(part.ranks)):
+        if not waits or not (at_work := _describe_working_ranks(job)):
+            yield candidate
+        elif not any(straggler.check(job)):
+            summary = f"{job.subject(part.ranks, 'waits for its', 'wait for their')} peers. {at_work}"
+            advice = "Nothing, if that work is meant to be done alone. The others go on when it joins them."
+            yield candidate.with_fields(severity="info", summary=summary, advice=advice)
+
+
+def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
+    """Yield the finding for ranks that all stand still, unless that could also be a healthy job's look."""
+    ranks, odd = job.ranks, stuck.find_odd_ranks(job.ranks)
+    # Without stacks or a spinning GPU, only an odd rank gives a hang away. An idle GPU server has those too.
+    if not stuck.shows_hang(job) and not (odd and all(each.facts.trains or not each.process.on_gpu for each in ranks)):
+        return
+    gpu_unknown = all(each.facts.gpu_work_unknown for each in ranks) and not stuck.find_sleepers(ranks)
+    samples = still_s * sum(each.profile.samples / each.profile.window_s for each in ranks if each.profile)
+    if gpu_unknown and samples < _UNKNOWN_GPU_SAMPLES:
+        return
+
+    first, step_s, alike = (odd or ranks)[0], stuck.longest_step_s(job), len(stuck.group_by_op(ranks)) == 1
+    op = first.op if odd or alike else None
+    paused = op and op.phase in PAUSES and still_s < _PATIENCE_S and first.process.state != "disk-sleep"
+    unsure = gpu_unknown and (still_s < _PATIENCE_S or samples < _UNKNOWN_GPU_ALARM_SAMPLES)
+    if paused or unsure or first.facts.sleeps_by_choice:
+        severity = "info"
+    else:
+        severity = "critical" if step_s and still_s >= _CRITICAL_STEPS * step_s and not gpu_unknown else "warning"
+    summary, advice = _summary(job, odd, op, still_s), _advice(job, first, op, is_odd=bool(odd))
+    if gpu_unknown:
+        where = f" {inside(op)}" if op and alike else ""
+        summary = (
+            f"{job.subject(ranks, 'has', 'have')} not moved for {duration(still_s)}{where}. "
+            "That is a hang, or very long kernels: the job's own use of the GPU is unknown."
+        )
+    if op and op.phase == "data" and (worker_op := first.facts.worker_op):
+        summary, op = f"{summary} A loader worker is {inside(worker_op)}.", worker_op
+    step_there_s = stuck.longest_step_s(job.on_hosts([first.host]))
+    evidence = [*first.host_facts.still_evidence, *figure("step time before", step_there_s, "s")]
+    places = stuck.list_places(job, odd, first.host)
+    yield job.candidate(KIND, severity, summary, advice, evidence, odd or ranks, op, still_s, places=places)
+
+
+def _report_stopped(job: JobContext) -> Candidate:
+    ranks, stopped_s = job.ranks, min(each.facts.stopped_s for each in job.ranks)
+    summary = f"{job.subject(ranks, 'has', 'have')} been stopped for {duration(stopped_s)}, as by Ctrl-Z or a debugger."
+    advice = f"To resume, run fg in the job's shell, or{stuck.resume_command(job, ranks)}"
+    evidence = figure("stopped for", stopped_s, "s")
+    return job.candidate(KIND, "warning", summary, advice, evidence, ranks, ranks[0].op, stopped_s)
+
+
+def _describe_working_ranks(job: JobContext) -> str | None:
+    """Return a sentence on the ranks that still move, if they have been watched for long enough to be sure."""
+    moving = [each for each in job.ranks if each.facts.moving and not each.facts.stopped_s]
+    if not moving or any(each.host_facts.watched_s < stuck.least_stall_s(job, steps=False) for each in moving):
+        return None
+    op = next(iter(profile.ops), None) if (profile := moving[0].process.profile) else None
+    where = f", in {PHASE_WORDS.get(op.phase, op.phase)}{at(op)}" if op else ""
+    return f"{job.subject(moving, 'is', 'are')} still at work{where}."
+
+
+def _summary(job: JobContext, odd: Sequence[Rank], op: Op | None, still_s: float) -> str:
+    ranks, lasted, where = job.ranks, duration(still_s), f" {inside(op)}" if op else ""
+    if odd:
+        if not op and odd[0].facts.waits_in:
+            where = f", in the kernel's {odd[0].facts.waits_in}"
+        return f"{job.subject(odd, 'has', 'have')} been stuck for {lasted}{where}. {others_wait(ranks, odd)}"
+    if len(ranks) == 1:
+        return f"{job.subject(ranks, 'has', 'have')} been stuck for {lasted}{where}, and nothing shows work."
+    everyone = "Both ranks" if len(ranks) == 2 else f"All {len(ranks)} ranks"
+    if not job.across_hosts:
+        everyone += " here" if job.remote_count else ""
+    elif job.unseen_ranks:
+        everyone = job.name(ranks)
+    else:
+        everyone += f" on {plural(len(job.hosts), 'host')}"
+    if op:
+        return f"{everyone} have been stuck for {lasted}, all alike{where}."
+    if any(each.op for each in ranks):
+        return f"{everyone} have been stuck for {lasted}, waiting in different places."
+    return f"{everyone} seem stuck: for {lasted} their GPUs have read as utilized, yet done no work."
+
+
+def _advice(job: JobContext, first: Rank, op: Op | None, *, is_odd: bool) -> str:
+    process, facts = first.process, first.facts
+    if not any(each.op for each in job.ranks):
+        look = WITH_STACKS
+    elif job.across_hosts:
+        look = f"On {first.host}, `mltop --pid {process.pid}` shows its whole stack."
+    else:
+        look = f"`mltop --pid {process.pid}` shows its whole stack and its other threads."
+
+    if process.state == "disk-sleep":
+        place = f" ({facts.waits_in})" if facts.waits_in else ""
+        return f"It is blocked in the kernel{place}, mostly on storage. Check its mounts, and look in dmesg."
+    if op and op.phase in _ADVICE_BY_PHASE:
+        return f"{_ADVICE_BY_PHASE[op.phase]} {look}"
+    in_hook = op and is_hook(op) and stuck.sleeps(first)
+    if in_hook or (op and op.phase not in (*PEER_WAITS, *MODEL) and not stuck.spins_for_gpu(first)):
+        return f"Find out what that line waits for: a lock, a file or a server. {look}"
+    if is_odd and op and op.phase == "communication":
+        return f"It is in another collective than the others. Look for a branch that only it takes. {look}"
+    if is_odd:
+        return f"It has not joined the collective that the others are in. Look for a branch that only it takes. {look}"
+    if job.distributed:
+        return _advice_when_all_wait(job, first)
+    if facts.in_nccl_group:
+        return f"It is in an NCCL group, and no peer is in sight: one may have exited. {_RESTART}"
+    if first.gpu and (process.on_gpu or facts.has_nccl):
+        return f"A kernel may never end. Look for an Xid in dmesg. {_RESTART}"
+    return f"It waits inside the framework, as on a lock or an empty input queue. {look}"
+
+
+def _advice_when_all_wait(job: JobContext, first: Rank) -> str:
+    if count := first.host_facts.unwatched_count:
+        return f"{plural(count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.process.pid}"
+    advice = "Ranks may have issued different collectives, as when one has fewer batches or skips a step."
+    if "pytorch" in first.process.loaded_frameworks:
+        advice += " TORCH_DISTRIBUTED_DEBUG=DETAIL finds that in the next run."
+    if first.facts.has_nccl and first.process.on_gpu:
+        advice += " `mltop why --nccl-ras` shows which rank has launched fewer."
+    if job.across_hosts and job.unseen_ranks:
+        unseen = numbered("Rank", job.unseen_ranks)
+        return f"{unseen} went unseen, on another host or gone. The cause may be there. {advice}"
+    return f"The cause may be on another node.{job.other_nodes} {advice}" if job.remote_count else advice
+
+
+def _may_hang(job: JobContext) -> Iterator[Skipped]:
+    """Yield a note for each host whose ranks have stood still for longer than a step, if too briefly for a finding."""
+    least_s = max(SHORTEST_STALL_S, stuck.longest_step_s(job) or 0)
+    for host, ranks in job.ranks_by_host.items():
+        facts, snapshot = job.hosts[host], job.round.snapshots[host]
+        unchanged_s = min((each.profile.unchanged_s for each in ranks if each.profile), default=0)
+        # Figures that cover a longer time than the standstill cannot show that there is no work.
+        too_coarse = least_s <= unchanged_s < facts.interval_s
+        if unchanged_s and (too_coarse or has_lasted(facts.still_s, least_s, facts.watched_s, job.round.window_s)):
+            who = name_among_jobs([each.process for each in ranks], len(group_ranks((snapshot,))))
+            reason = f"{who}: it had not moved for {duration(round(unchanged_s))} when last seen. It may hang."
+            yield Skipped((KIND.name,), reason, job.group.key, host)
+
+
+def _list_doubts(group: LocalRanks) -> Iterator[Skipped]:
+    standing = [each for each, profile in group.sampled if profile.unchanged_s >= SHORTEST_STALL_S]
+    if any(group.gpu_works(each, SHORTEST_STALL_S) is None for each in standing):
+        yield group.skipped([KIND.name], "the GPU's figures do not tell whether this job's kernels work.")
+    if stopped := [each for each in group.processes if each.halted]:
+        yield group.skipped([KIND.name], "stopped when last seen, by a signal or a debugger.", stopped)
+
+
+def blame_servers(candidates: Sequence[Candidate], jobs: Sequence[JobContext]) -> Iterator[Candidate]:
+    """Yield the candidates, but where a parameter server and its workers both stand still, only the server's."""
+    workers_of: dict[object, object] = {
+        (job.group.key,): (job.group.job,) for job in jobs if job.group.role in _SERVER_ROLES
+    }
+    stalled = {each.groups for each in candidates if each.finding.kind == KIND.name}
+    halted = [each for each in candidates if each.finding.kind in (KIND.name, "rank_lost")]
+    servers = [each for each in halted if each.finding.severity != "info" and workers_of.get(each.groups) in stalled]
+    starved = {workers_of[each.groups] for each in servers}
+    for candidate in candidates:
+        if candidate in servers:
+            summary = f"{candidate.finding.summary} The job's workers wait for it."
+            yield candidate.with_fields(severity="critical", summary=summary)
+        elif candidate.finding.kind != KIND.name or candidate.groups not in starved:
+            yield candidate
+
+
+KIND = Kind(
+    name="stalled",
+    order=40,
+    when=f"No stack has changed for {stuck.USUAL_STALL_S} s, or for longer than a known step, and nothing shows work. "
+    f"It is `critical` after {_CRITICAL_STEPS} steps. It groups the ranks by stack and names the odd one.",
+    cure="See what that line waits for. If all ranks are alike, look for mismatched collectives.",
+    needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.SEVERAL_SECONDS, Need.EVERY_HOST),
+    check_local_ranks=_list_doubts,
+    check_job=check,
+    explains=tuple(Symptom),
+    explains_as_info=True,
+    stops_job=True,
+    distorts=("straggler", "communication_bound"),
+    debounced=False,
+    essential=True,
+    info_is_doubt=True,
+)

@@ -1,1 +1,0 @@
-"""What only the snapshots of several hosts show together."""

@@ -1,0 +1,172 @@
+"""The diagnosis of any number of hosts. One host is a cluster of one.
+
+1. On each host, a HostChecker keeps the history of figures, runs the checks that need it, and reports HostFacts.
+2. Wherever the snapshots meet, the Engine runs the job checks, which compare a job's ranks by those facts.
+3. It puts causes in place of their symptoms, and writes `findings` and `unchecked` into the snapshots.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from mltop.diagnosis.candidate import Candidate, Result, Skipped
+from mltop.diagnosis.checks import KINDS, kind_named, stalled
+from mltop.diagnosis.debounce import Debouncer
+from mltop.diagnosis.facts import HostFacts
+from mltop.diagnosis.host import HostChecker
+from mltop.diagnosis.job import JobContext, JobHistory, Rank, RoundContext
+from mltop.diagnosis.kind import Need
+from mltop.diagnosis.ranking import rank_findings
+from mltop.diagnosis.unchecked import list_unchecked, skipped_in_cluster
+from mltop.model.finding import Finding
+from mltop.model.rank_groups import GroupKey, group_ranks
+from mltop.model.snapshot import Round, Snapshot
+
+WINDOW_S = 10
+_JOB_CHECKS = [kind.check_job for kind in KINDS.values() if kind.check_job]
+
+
+class Engine:
+    def __init__(self, window_s: float, *, stream: bool, covers_all_hosts: bool = False) -> None:
+        """Findings in a `stream` are debounced. `covers_all_hosts` says that no job has ranks on any other host."""
+        self._window_s, self._covers_all_hosts = window_s, covers_all_hosts
+        self._debouncer = Debouncer() if stream else None
+        self._histories: dict[tuple[GroupKey, int | None], JobHistory] = {}  # by group and world size
+        self._now = 0.0
+
+    def judge(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
+        """Return the snapshots with their findings. `facts` has an entry for each."""
+        reports = {each.host.name: known for each, known in zip(snapshots, facts, strict=True) if each.reached}
+        self._now += min((each.interval_s for each in snapshots if each.reached), default=0)
+        jobs = self._find_jobs(snapshots, reports)
+        by_key = {job.group.key: job for job in jobs if job.distributed}
+        of_hosts = [each for snapshot in snapshots for each in _host_candidates(snapshot, reports)]
+        for candidate in of_hosts:
+            for key in by_key.keys() & candidate.groups:
+                by_key[key].findings.append(candidate.finding)
+
+        # A job is not judged by a part of it while the rest is still connecting.
+        connecting = any(map(_is_connecting, snapshots))
+        partial = {key for key, job in by_key.items() if connecting and job.unseen_ranks}
+        of_hosts = [each for each in of_hosts if self._holds(each, by_key, partial)]
+        # The hosts have long been watching a job that is checked for the first time, if it has a finding already.
+        first_checked = {key for key, job in by_key.items() if not job.history.checked}
+        results = [each for job in jobs if job.group.key not in partial for each in self._check(job)]
+        of_jobs = [each for each in results if isinstance(each, Candidate)]
+        if self._debouncer:
+            of_jobs = self._debouncer.update(of_jobs, self._now, at_once=first_checked)
+
+        findings: defaultdict[str, list[Finding]] = defaultdict(list)
+        for finding in rank_findings(stalled.blame_servers([*of_hosts, *of_jobs], jobs)):
+            findings[finding.host].append(finding)
+        skipped = {host: list(known.skipped) for host, known in reports.items()}
+        for each in (*results, *skipped_in_cluster(snapshots, jobs)):
+            if isinstance(each, Skipped):
+                skipped.setdefault(each.host, []).append(each)
+        unchecked = list_unchecked(skipped, [*of_hosts, *of_jobs])
+        return tuple(
+            replace(each, findings=tuple(findings[each.host.name]), unchecked=unchecked.get(each.host.name, ()))
+            for each in snapshots
+        )
+
+    def _find_jobs(self, snapshots: Round, reports: Mapping[str, HostFacts]) -> list[JobContext]:
+        """Return the rank groups that have facts in this round, each with what is remembered of it."""
+        context = RoundContext(
+            {each.host.name: each for each in snapshots},
+            [each.host.name for each in snapshots if not each.reached],
+            self._window_s,
+            self._debouncer.active_ids if self._debouncer else (),
+            self._covers_all_hosts,
+        )
+        facts = {
+            (host, rank.pid): (rank, group)
+            for host, report in reports.items()
+            for group in report.groups
+            for rank in group.ranks
+        }
+        jobs, earlier, self._histories = [], self._histories, {}
+        for group in group_ranks(snapshots):
+            ranks: dict[object, Rank] = {}  # a machine that is watched under two names counts once
+            for snapshot, process in group.members:
+                if known := facts.get((snapshot.host.name, process.pid)):
+                    machine = snapshot.remote and snapshot.remote.hostname
+                    ranks.setdefault((machine, process.rank, process.pid), Rank(snapshot, process, *known))
+            key = group.key, group.members[0].process.world_size
+            history = self._histories[key] = (group.job and earlier.get(key)) or JobHistory()
+            for rank in ranks.values():
+                if rank.snapshot.remote and rank.process.rank is not None:
+                    history.rank_hosts[rank.process.rank] = rank.host
+            if ranks:
+                jobs.append(JobContext(context, group, list(ranks.values()), history))
+        return jobs
+
+    def _check(self, job: JobContext) -> Iterator[Result]:
+        job.history.checked, last_found = True, job.history.last_found
+        if not job.unseen_ranks:  # or else it is the last that was known of those ranks
+            for kind in [kind for kind, (time, _) in last_found.items() if self._now - time >= self._window_s]:
+                del last_found[kind]
+        for result in (each for check in _JOB_CHECKS for each in check(job)):
+            if isinstance(result, Skipped):
+                yield result
+            elif not self._is_distorted(job, result.finding):
+                job.findings.append(result.finding)
+                last_found[result.finding.kind] = self._now, result.finding
+                yield result
+
+    def _holds(self, candidate: Candidate, jobs: Mapping[GroupKey, JobContext], partial: set[GroupKey]) -> bool:
+        """Return whether a host's own candidate still holds, given what is known of its whole job."""
+        finding = candidate.finding
+        if Need.ALIKE_PEERS in kind_named(finding.kind).needs and not partial.isdisjoint(candidate.groups):
+            return False
+        return not any(self._is_distorted(jobs[key], finding) for key in candidate.groups if key in jobs)
+
+    def _is_distorted(self, job: JobContext, finding: Finding) -> bool:
+        """Return whether it is only the trace of a standstill that has ended, which the samples still show."""
+        return any(
+            finding.kind in kind_named(kind).distorts and 0 < self._now - time < self._window_s
+            for kind, (time, earlier) in job.history.last_found.items()
+            if earlier.severity != "info"
+        )
+
+
+class Diagnosis:
+    """The diagnosis of this host. In a cluster it stops at the `facts`, and leaves the rest to the hub's Engine."""
+
+    def __init__(
+        self, window_s: float = WINDOW_S, *, stream: bool = True, attached: bool = False, in_cluster: bool = False
+    ) -> None:
+        """`attached` says that the snapshots hold only the processes that were asked for."""
+        self._checker = HostChecker(window_s, stream=stream, attached=attached, in_cluster=in_cluster)
+        self._engine = None if in_cluster else Engine(window_s, stream=stream)
+        self.facts = HostFacts()
+
+    def note(self, snapshot: Snapshot) -> None:
+        """Add a snapshot to the history."""
+        self._checker.note(snapshot)
+
+    def judge(self, snapshot: Snapshot) -> Snapshot:
+        """Return the snapshot that was last noted, or one that differs from it in figures only, with its findings."""
+        self.facts = self._checker.check(snapshot)
+        return self._engine.judge((snapshot,), [self.facts])[0] if self._engine else snapshot
+
+    def attach(self, snapshot: Snapshot) -> Snapshot:
+        self.note(snapshot)
+        return self.judge(snapshot)
+
+
+def _host_candidates(snapshot: Snapshot, reports: Mapping[str, HostFacts]) -> Iterator[Candidate]:
+    """Yield what a host has found by itself. A remote host's candidates get its name, and times on our clock."""
+    host = snapshot.host.name
+    report = reports.get(host, HostFacts())
+    for candidate in report.candidates:
+        if snapshot.remote and report.time:
+            finding = candidate.finding
+            since = finding.since + (snapshot.time - report.time)
+            candidate = candidate.with_fields(id=f"{finding.id}@{host}", host=host, since=since)
+        yield candidate
+
+
+def _is_connecting(snapshot: Snapshot) -> bool:
+    transport = snapshot.source("transport")
+    return transport is not None and transport.state == "stalled" and transport.age_s is None

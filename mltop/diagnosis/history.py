@@ -1,0 +1,215 @@
+"""The history of the few figures that checks need. Whole snapshots would take far more memory."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+from mltop.diagnosis.series import Series
+from mltop.model.arithmetic import mean, total
+from mltop.model.gpu import Activity, Gpu
+from mltop.model.process import Process, ProcessKey
+from mltop.model.snapshot import Snapshot
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+# The other reasons are settings, idleness, or the power cap, which is normal under full load.
+SLOWDOWNS = ("hw_thermal", "hw_power_brake", "hw_slowdown", "sw_thermal")
+TRAINING_PHASES = ("backward", "optimizer")
+MEMORY_STEP_S, _MEMORY_KEPT_S = 5, 3600
+_GPU_KEPT_S = 600
+_EXCHANGE_RATIO = 3
+
+
+class GpuSample(NamedTuple):
+    util_pct: float | None
+    sm_pct: float | None
+    tensor_pct: float | None
+    dram_pct: float | None
+    memory_pct: float | None
+    power_w: float | None
+    clock_mhz: int | None
+    nvlink_bytes_per_s: float | None
+    slowdowns: tuple[str, ...]
+
+
+class ProcessSample(NamedTuple):
+    stopped: bool
+    cpu_pct: float | None
+    main_cpu_pct: float | None
+    main_wait_pct: float | None
+    gloo_cpu_pct: float | None
+    children_cpu_pct: float | None
+    loaders_cpu_pct: float
+    starved_pct: float | None  # waiting for a core
+    throttled_pct: float | None
+    io_bytes_per_s: float | None  # files, pipes and sockets, with its workers
+    exchange_bytes_per_s: float | None  # sent over TCP to peers elsewhere that send as much back
+    memory_bytes: int | None
+    gpu_util_pct: float | None
+    waits_in: str | None  # the main thread, in the kernel; empty while it runs
+
+
+class ProcessTraits(NamedTuple):
+    """What stays true of a process when its samples no longer show it."""
+
+    step_s: float | None = None
+    trains: bool = False
+    gpus: tuple[str, ...] = ()  # a lost GPU lists no processes
+
+
+_NO_TRAITS = ProcessTraits()
+
+
+class MetricHistory:
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self.now = self.interval_s = 0.0
+        self.gpus: dict[tuple[str, int | None], Series[GpuSample]] = {}
+        self.processes: dict[ProcessKey, Series[ProcessSample]] = {}
+        self.links: dict[str, Series[float | None]] = {}
+        self.host_cpu: Series[float | None] = Series(window_s)
+        # The least memory in use in each 5 s, by process and GPU index. The host's own key is (None, None).
+        self.memory: dict[tuple[ProcessKey | None, int | None], Series[int]] = {}
+        self.traits: dict[ProcessKey, ProcessTraits] = {}
+        self.first_ecc_counts: dict[str, int] = {}
+        self._minima: dict[tuple[ProcessKey | None, int | None], int] = {}
+        self._minima_at = -MEMORY_STEP_S * 1.0
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.now, self.interval_s = self.now + snapshot.interval_s, snapshot.interval_s
+        if snapshot.unseen_s:  # nothing is known to have lasted through a gap
+            self.gpus, self.processes, self.links = {}, {}, {}
+        gpus = {
+            (gpu.key, number): _gpu_sample(gpu, part)
+            for gpu in snapshot.gpus
+            for number, part in ((None, gpu), *((each.id, each) for each in gpu.instances))
+            if gpu.state == "ok"
+        }
+        self.gpus = self._extend(self.gpus, gpus, max(self._window_s, _GPU_KEPT_S))
+        processes = {each.key: _process_sample(each) for each in snapshot.processes}
+        self.processes = self._extend(self.processes, processes, self._window_s)
+        rates = {link.name: _greater(link.tx_bytes_per_s, link.rx_bytes_per_s) for link in snapshot.links if link.rdma}
+        self.links = self._extend(self.links, rates, self._window_s)
+        self.host_cpu.add(self.now, snapshot.host.cpu_pct)
+        self._add_memory(snapshot)
+        keys = {gpu.index: gpu.key for gpu in snapshot.gpus}
+        self.traits = {
+            each.key: _updated_traits(self.traits.get(each.key, _NO_TRAITS), each, keys) for each in snapshot.processes
+        }
+        self.first_ecc_counts = {key: count for key, count in self.first_ecc_counts.items() if key in keys.values()}
+        for gpu in snapshot.gpus:
+            if (errors := gpu.ecc_uncorrected_errors) is not None:
+                self.first_ecc_counts[gpu.key] = min(self.first_ecc_counts.get(gpu.key, errors), errors)
+
+    def _extend(self, series: Mapping[K, Series[T]], samples: Mapping[K, T], kept_s: float) -> dict[K, Series[T]]:
+        """Return the series with these samples added. A series without a new sample is dropped."""
+        extended = {key: series.get(key) or Series(kept_s) for key in samples}
+        for key, sample in samples.items():
+            extended[key].add(self.now, sample)
+        return extended
+
+    def _add_memory(self, snapshot: Snapshot) -> None:
+        used: dict[tuple[ProcessKey | None, int | None], int | None] = {(None, None): snapshot.host.memory_used_bytes}
+        for process in snapshot.processes:
+            used[process.key, None] = _own_memory(process)
+            for use in process.gpus:
+                used[process.key, use.index] = use.memory_bytes
+        self._minima = {key: min(now, self._minima.get(key, now)) for key, now in used.items() if now is not None}
+        if self.now - self._minima_at >= MEMORY_STEP_S - 0.1:
+            self.memory = self._extend(self.memory, self._minima, max(self._window_s, _MEMORY_KEPT_S))
+            self._minima, self._minima_at = {}, self.now
+
+
+def _gpu_sample(gpu: Gpu, part: Activity) -> GpuSample:
+    whole = part is gpu  # a MIG instance has its own activity, and nothing else
+    if whole and gpu.activity_covers_pause:
+        part = Activity()
+    return GpuSample(
+        util_pct=gpu.util_pct if whole else None,
+        sm_pct=part.sm_active_pct,
+        tensor_pct=part.tensor_active_pct,
+        dram_pct=part.dram_active_pct,
+        memory_pct=gpu.memory_util_pct if whole else None,
+        power_w=gpu.power_w if whole else None,
+        clock_mhz=gpu.sm_clock_mhz,
+        nvlink_bytes_per_s=_greater(gpu.nvlink_tx_bytes_per_s, gpu.nvlink_rx_bytes_per_s),
+        slowdowns=tuple(reason for reason in SLOWDOWNS if reason in (gpu.throttle or ())),
+    )
+
+
+def _process_sample(process: Process) -> ProcessSample:
+    family = (process, *process.workers)
+    threads, workers, main = process.threads, process.workers, process.main_thread
+    return ProcessSample(
+        stopped=process.halted,
+        cpu_pct=process.cpu_pct,
+        main_cpu_pct=main.cpu_pct if main else None,
+        main_wait_pct=process.cpu_wait_pct,
+        gloo_cpu_pct=total(each.cpu_pct for each in threads if "gloo" in each.name) if threads else None,
+        children_cpu_pct=_greater(
+            process.children_cpu_pct, total(each.cpu_pct for each in workers) if workers else None
+        ),
+        loaders_cpu_pct=sum(each.cpu_pct or 0 for each in workers if each.role == "loader") if workers else 0,
+        starved_pct=_starved_pct(process) if threads else process.cpu_wait_pct,
+        throttled_pct=process.cpu_throttled_pct,
+        io_bytes_per_s=total(
+            rate
+            for each in family
+            for rate in (
+                _greater(each.read_bytes_per_s, each.disk_read_bytes_per_s),
+                each.write_bytes_per_s,
+                each.tcp_tx_bytes_per_s,
+                each.tcp_rx_bytes_per_s,
+            )
+        ),
+        exchange_bytes_per_s=None if process.tcp_peers is None else _exchanged(process) if process.tcp_peers else 0,
+        memory_bytes=_own_memory(process),
+        gpu_util_pct=mean(use.sm_util_pct for use in process.gpus),
+        waits_in=("" if main.state == "running" else main.waits_in) if main else None,
+    )
+
+
+def _exchanged(process: Process) -> float:
+    """Return the rate of two-way TCP traffic to other hosts. Totals count too, since a ring sends on, not back."""
+
+    def if_alike(out: float, back: float) -> float:
+        return out if out < _EXCHANGE_RATIO * back and back < _EXCHANGE_RATIO * out else 0
+
+    flows = ((peer.tx_bytes_per_s or 0, peer.rx_bytes_per_s or 0) for peer in process.tcp_peers or () if not peer.local)
+    totals = process.remote_tcp_tx_bytes_per_s or 0, process.remote_tcp_rx_bytes_per_s or 0
+    return max(sum(if_alike(*flow) for flow in flows), if_alike(*totals))
+
+
+def _starved_pct(process: Process) -> float | None:
+    """Return the share of time spent waiting for a core, over all threads, since a pool may do the work."""
+    threads = [each for each in process.threads or () if each.cpu_wait_pct is not None]
+    if not threads:
+        return process.cpu_wait_pct
+    waiting = sum(each.cpu_wait_pct or 0 for each in threads)
+    wanted = waiting + sum(each.cpu_pct or 0 for each in threads)
+    return max(100 * waiting / max(wanted, 100), process.cpu_wait_pct or 0)
+
+
+def _own_memory(process: Process) -> int | None:
+    """Return its anonymous memory, with its workers'. RSS also grows with a mapped dataset, which is no leak."""
+    if process.anonymous_bytes is None or not process.workers:
+        return process.anonymous_bytes
+    return process.anonymous_bytes + sum(each.anonymous_bytes or 0 for each in process.workers)
+
+
+def _updated_traits(known: ProcessTraits, process: Process, gpu_keys: Mapping[int, str]) -> ProcessTraits:
+    profile = process.profile
+    gpus = tuple([gpu_keys[use.index] for use in process.gpus if use.index in gpu_keys]) or known.gpus
+    if not (profile or process.threads):
+        return known if gpus == known.gpus else known._replace(gpus=gpus)
+    # Autograd starts a thread for each device in the first backward pass.
+    trains = known.trains or any(each.name.startswith("pt_autograd") for each in process.threads or ())
+    return ProcessTraits(
+        step_s=(profile and profile.step_s) or known.step_s,
+        trains=trains or bool(profile and any(profile.phases.get(phase) for phase in TRAINING_PHASES)),
+        gpus=gpus,
+    )
+
+
+def _greater(first: float | None, second: float | None) -> float | None:
+    return second if first is None else first if second is None else max(first, second)

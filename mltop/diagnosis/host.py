@@ -1,0 +1,151 @@
+"""One host's part of the diagnosis: it keeps the history, runs the checks that need it, and reports facts."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from mltop.diagnosis.candidate import Candidate, Result, Skipped
+from mltop.diagnosis.checks import KINDS, communication_bound, stalled
+from mltop.diagnosis.context import HostContext, LocalRanks
+from mltop.diagnosis.debounce import Debouncer
+from mltop.diagnosis.facts import GroupFacts, HostFacts, RankFacts
+from mltop.diagnosis.history import MetricHistory
+from mltop.diagnosis.signals import collectives, progress
+from mltop.diagnosis.signals.loading import explain_loading
+from mltop.diagnosis.signals.stuck_ranks import LOCK_WAIT
+from mltop.diagnosis.unchecked import skipped_in_group, skipped_on_hardware, skipped_on_host
+from mltop.model.gpu import BUSY_PCT
+from mltop.model.process import Process
+from mltop.model.profile import Profile
+from mltop.model.rank_groups import GroupKey, is_rank
+from mltop.model.shares import share
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import numbered
+
+_HOST_CHECKS = [kind.check_host for kind in KINDS.values() if kind.check_host]
+_LOCAL_CHECKS = [kind.check_local_ranks for kind in KINDS.values() if kind.check_local_ranks]
+_MOST_GROUPS_A_TICK, _LONGEST_ROTATION_TICKS = 8, 5
+_NOTABLE_DATA_PCT = 5
+
+
+class HostChecker:
+    def __init__(self, window_s: float, *, stream: bool, attached: bool, in_cluster: bool) -> None:
+        self._window_s, self._attached, self._in_cluster = window_s, attached, in_cluster
+        self._history = MetricHistory(window_s)
+        self._debouncer = Debouncer() if stream else None
+        self._first: Snapshot | None = None  # of a single measurement
+        self._waiting_ids: set[str] = set()
+        self._troubled: set[GroupKey] = set()
+        self._ticks_to_wait: dict[GroupKey, int] = {}
+        self._skipped: dict[GroupKey, list[Skipped]] = {}  # a group keeps these while it waits for its turn
+
+    def note(self, snapshot: Snapshot) -> None:
+        self._history.add(snapshot)
+        if self._debouncer is None and not (self._first and self._first.processes):
+            self._first = snapshot
+
+    def check(self, snapshot: Snapshot) -> HostFacts:
+        """Return the facts about the snapshot that was last noted, or one that differs from it in figures only."""
+        active_ids = self._debouncer.active_ids | self._waiting_ids if self._debouncer else ()
+        host = HostContext(snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster)
+        groups = self._groups_in_turn(host.groups) if self._debouncer else host.groups
+        of_groups = {group.key: _check_group(group) for group in groups}
+        of_host = [*skipped_on_hardware(host), *(each for check in _HOST_CHECKS for each in check(host))]
+        facts = {group.key: _gather_facts(group) for group in groups}
+
+        self._skipped = {
+            group.key: _skipped_in(of_groups[group.key]) if group.key in of_groups else self._skipped[group.key]
+            for group in host.groups
+        }
+        of_all_groups = (each for skipped in self._skipped.values() for each in skipped)
+        skipped = (*skipped_on_host(host), *self._exits(host), *of_all_groups, *_skipped_in(of_host))
+
+        detected = [each for found in (of_host, *of_groups.values()) for each in found if isinstance(each, Candidate)]
+        shown = self._debouncer.update(detected, self._history.now) if self._debouncer else detected
+        self._troubled = {key for each in (*detected, *shown) for key in each.groups}
+        self._troubled.update(key for key, each in facts.items() if _may_hang(each))
+        # A job check turns these waits into a finding, so they need the same hysteresis as one.
+        self._waiting_ids = {f"{communication_bound.KIND.name}:{key}" for key, each in facts.items() if each.quiet_wait}
+        return HostFacts(snapshot.time, tuple(facts.values()), tuple(shown), skipped)
+
+    def _groups_in_turn(self, groups: Sequence[LocalRanks]) -> list[LocalRanks]:
+        """Return the groups to check in this tick. On a crowded host, quiet lone processes are checked in rotation."""
+        period = min(math.ceil(len(groups) / _MOST_GROUPS_A_TICK), _LONGEST_ROTATION_TICKS)
+        before, self._ticks_to_wait, chosen = self._ticks_to_wait, {}, []
+        for number, group in enumerate(groups):
+            ticks = before.get(group.key)
+            self._ticks_to_wait[group.key] = number % period if ticks is None else (ticks - 1) % period
+            if not ticks or group.key in self._troubled or group.distributed or group.sampled:
+                chosen.append(group)
+        return chosen
+
+    def _exits(self, host: HostContext) -> Iterator[Skipped]:
+        """Yield a note on the processes that a single measurement began with, and that are gone."""
+        before = self._first.processes if self._first else ()
+        gone = (each for each in before if each.pid not in host.pids and is_rank(each))
+        # A child process that is no rank comes and goes in a healthy job.
+        if pids := [each.pid for each in gone if each.rank is not None or each.ppid not in host.pids]:
+            yield Skipped((stalled.KIND.name,), f"{numbered('PID', pids)} exited during the watch.")
+
+
+def _check_group(group: LocalRanks) -> list[Result]:
+    return [*skipped_in_group(group), *(each for check in _LOCAL_CHECKS for each in check(group))]
+
+
+def _skipped_in(results: Sequence[Result]) -> list[Skipped]:
+    return [each for each in results if isinstance(each, Skipped)]
+
+
+def _may_hang(group: GroupFacts) -> bool:
+    return any(each.was_stopped or (group.still_s and each.gpu_util_now_pct >= BUSY_PCT) for each in group.ranks)
+
+
+def _gather_facts(group: LocalRanks) -> GroupFacts:
+    stopped_s = min(progress.SHORTEST_STANDSTILL_S, group.host.window_s / 2)
+    running = [each for each in group.processes if progress.stopped_for_s(group, each) < stopped_s]
+    still_s = progress.standstill_s(group, running) if running else None
+    profiles = {process.pid: profile for process, profile in group.sampled}
+    return GroupFacts(
+        ranks=tuple(_rank_facts(group, each, profiles.get(each.pid), still_s) for each in group.processes),
+        watched_s=group.watched_s,
+        interval_s=group.host.history.interval_s,
+        is_pipeline=group.is_pipeline,
+        serves=progress.serves(group),
+        missing_ranks=group.missing_ranks,
+        unwatched_count=group.unwatched_count,
+        still_s=still_s,
+        still_evidence=tuple(progress.standstill_evidence(group, running, still_s)) if still_s else (),
+        quiet_wait=communication_bound.find_quiet_wait(group),
+    )
+
+
+def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, still_s: float | None) -> RankFacts:
+    series, traits, window_s = group.series(process), group.traits(process), group.host.window_s
+    gpu_now = group.gpu_usage(process, progress.SHORTEST_STALL_S - progress.SETTLING_S) if still_s else None
+    has_peers, main_thread = group.distributed, process.main_thread
+    loads = has_peers and profile and share(profile, "data") >= _NOTABLE_DATA_PCT
+    return RankFacts(
+        pid=process.pid,
+        sampled=profile is not None,
+        gpu=group.gpu_usage(process),
+        cpu_pct=group.mean(process, "cpu_pct"),
+        trains=traits.trains,
+        step_s=traits.step_s,
+        has_nccl=process.nccl is not None,
+        in_nccl_group=any(thread.name.startswith("pt_nccl") for thread in process.threads or ()),
+        backward_wait_pct=collectives.backward_wait_pct(group, process, profile) if has_peers and profile else 0,
+        loading=explain_loading(group, process, profile) if profile and loads else None,
+        runnable_pct=collectives.runnable_pct(group, process) if has_peers else None,
+        asleep_pct=series.mean(lambda each: _asleep_pct(each.waits_in), window_s) if has_peers else None,
+        was_stopped=any(each.stopped for each in series.last(window_s)),
+        stopped_s=progress.stopped_for_s(group, process),
+        moving=has_peers and not still_s and not progress.standstill_s(group, [process]),
+        gpu_util_now_pct=(gpu_now and gpu_now.util_pct) or 0,
+        gpu_work_unknown=bool(still_s and progress.gpu_work_unknown(group, process, still_s)),
+        sleeps_by_choice=progress.sleeps_by_choice(group, process),
+        worker_op=progress.worker_op(process) if still_s else None,
+        waits_in=main_thread.waits_in if main_thread else None,
+    )
+
+
+def _asleep_pct(waits_in: str | None) -> float | None:
+    return None if waits_in is None else 100 * bool(waits_in and LOCK_WAIT not in waits_in)

@@ -1,0 +1,19 @@
+"""The hub's part of the diagnosis."""
+
+from collections.abc import Sequence
+
+from mltop.analysis.jobs.job_ids import JobJoiner
+from mltop.diagnosis.engine import Engine
+from mltop.diagnosis.facts import HostFacts
+from mltop.model.snapshot import Round
+
+
+class HubDiagnosis:
+    def __init__(self, window_s: float, *, stream: bool = True, covers_all_hosts: bool) -> None:
+        self._joiner = JobJoiner()
+        self._engine = Engine(window_s, stream=stream, covers_all_hosts=covers_all_hosts)
+
+    def attach(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
+        """Return the round with one id for each job, and with its findings."""
+        snapshots, new_ids = self._joiner.join(snapshots, [each.masters for each in facts])
+        return self._engine.judge(snapshots, [each.with_job_ids(ids) for each, ids in zip(facts, new_ids, strict=True)])

@@ -1,0 +1,49 @@
+"""The verdict on a recorded run."""
+
+from collections.abc import Iterator
+
+from mltop.diagnosis.verdict import decide, describe_seen
+from mltop.diagnosis.words import job_name
+from mltop.model.run import JobRun, Run, shows_damage
+from mltop.model.units import duration
+from mltop.model.verdict import Verdict
+from mltop.recording.account.episodes import gather_episodes
+from mltop.recording.account.hosts import describe_absences
+
+# A recording holds the findings of a stream, which take this long to come.
+_SHORTEST_RECORDED_S = 8
+_MOST_UNSEEN_SHARE = 0.25
+# A process that came and went, such as a script that only imports PyTorch, is not what the recording is about.
+_MINOR_JOB_SHARE = 0.1
+
+
+def judge_run(run: Run) -> Verdict:
+    absent = [each for each in run.hosts if each.unreached_s >= _MOST_UNSEEN_SHARE * (each.wall_s + each.unreached_s)]
+    longest_s = max((job.wall_s for job in run.jobs), default=0)
+    jobs = [job for job in run.jobs if job.wall_s >= _MINOR_JOB_SHARE * longest_s]
+    doubts = [*describe_absences(absent, reasons=False), *(each for job in jobs for each in _doubts(job))]
+    doubts += filter(shows_damage, run.losses)  # a gap counts by its length
+    unchecked = run.unchecked if any(each.wall_s for each in run.hosts) or not run.hosts else ()
+    return decide(gather_episodes(run), unchecked, doubts, [_describe_job(job) for job in jobs])
+
+
+def _doubts(job: JobRun) -> Iterator[str]:
+    who, sampled_s, whole_s = job_name(job), _sampled_s(job), job.wall_s
+    if whole_s < _SHORTEST_RECORDED_S:
+        yield f"{who}: only {duration(whole_s)} were recorded, and findings take {_SHORTEST_RECORDED_S} s to show."
+    elif sampled_s < (1 - _MOST_UNSEEN_SHARE) * whole_s:
+        yield f"{who}: the recording has stacks for only {_rounded(sampled_s)} of {_rounded(whole_s)}."
+
+
+def _describe_job(job: JobRun) -> str:
+    stacks = f"stack samples over {_rounded(_sampled_s(job))}"
+    utils, cpus = (each.util_pct for each in job.members), (each.cpu_pct for each in job.members)
+    return describe_seen(job_name(job), stacks, job.step_s, utils, cpus)
+
+
+def _rounded(seconds: float) -> str:
+    return duration(round(seconds, 0))
+
+
+def _sampled_s(job: JobRun) -> float:
+    return job.wall_s * (1 - (job.budget.get("unknown") or 0) / 100)
