@@ -50,7 +50,7 @@ class ClusterFeed(TickingFeed):
         self._connections = Connections(names, transport)
         self._hosts = self._connections.hosts
         self._start = replace(start, node_rank=(0, len(names), min(1, len(names) - 1)))
-        self._interactive, self._summaries, self._covers_all_hosts = interactive, summaries, whole
+        self._interactive, self._summaries, self._covers_all_hosts = interactive, summaries, covers_all_hosts
         self._commands = {each.name: RemoteCommands(self._connections, each) for each in self._hosts}
         self.answered = False
         self._looked_at: str | None = None
