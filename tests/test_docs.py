@@ -62,7 +62,7 @@ def find_unknown_words(code):
     return [word for word in own_words if re.fullmatch("--?[a-z][a-z-]*", word) and word not in known]
 
 
-def test_the_schema_and_the_field_reference_are_current():
+def test_the_generated_pages_are_current():
     for path, text in generate().items():
         assert path.read_text(encoding="utf-8") == text, "run: make docs"
 
@@ -126,4 +126,4 @@ def test_every_option_is_in_the_manual():
 
 def test_every_kind_of_finding_is_explained():
     manual = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
-    assert [kind for kind in KINDS if f"| `{kind}` |" not in manual.partition("## How often")[0]] == []
+    assert [kind for kind in KINDS if f"| `{kind}` |" not in manual] == []

@@ -1,11 +1,13 @@
-"""Generates the JSON Schema and the field reference from the model's types."""
+"""Generates the JSON Schema and the field reference from the model, and the table of findings from the checks."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mltop.diagnosis.checks import KINDS
 from mltop.model.capture import Capture
 from mltop.model.comparison import Comparison
 from mltop.model.snapshot import Snapshot
@@ -37,9 +39,16 @@ def build_reference(records: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def with_kinds(page: str) -> str:
+    """Return the page with a row for each kind of finding in its table."""
+    rows = "".join(f"| `{kind.name}` | {kind.when} | {kind.cure} |\n" for kind in KINDS.values())
+    return re.sub(r"(\| Kind \| When \| Cure \|\n.*\n)(?:\|.*\n)*", lambda table: table[1] + rows, page)
+
+
 def generate() -> dict[Path, str]:
     schemas = [build_schema(root) for root in (Snapshot, Verdict, Comparison, Capture)]
     return {
+        DOCS / "findings.md": with_kinds((DOCS / "findings.md").read_text(encoding="utf-8")),
         DOCS / "snapshot.schema.json": json.dumps(schemas[0], indent=1) + "\n",
         DOCS / "fields.md": build_reference({name: each for one in schemas for name, each in one["$defs"].items()}),
     }
