@@ -9,12 +9,12 @@ from mltop.model.units import flop_rate, plural
 from mltop.outputs.html.document import document
 from mltop.outputs.html.header import heading, tile_row
 from mltop.outputs.html.markup import Content, Html, clip, tag, whole_text
-from mltop.outputs.html.parts import DASH, colour_of, figure, legend, note, section, stacked_bar, swatch
+from mltop.outputs.html.parts import DASH, colour_of, dim, figure, legend, note, section, stacked_bar, swatch
 from mltop.outputs.html.roofline import kind_colour, roofline_plot
 from mltop.outputs.html.table import CELL_WIDTH, Table
 from mltop.views.capture import tables
 from mltop.views.capture.figures import ABOUT_NCCL, DEVICE_PARTS, by_host_time, device_shares, exact_share, exact_time
-from mltop.views.capture.names import process_name, short_kernel, spans_hosts
+from mltop.views.capture.names import process_name, short_kernel, short_op, spans_hosts
 from mltop.views.capture.notes import captured, describe_capture, notes
 from mltop.views.capture.roofline import (
     NOTHING_COUNTED,
@@ -126,8 +126,13 @@ def _roofline(roofline: Roofline, basis: str) -> Html:
     def letter(point: RooflinePoint) -> Html:
         return tag("b", swatch(lettered.get(point, ""), kind_colour(point.kind)))
 
+    def op_and_shapes(point: RooflinePoint) -> Content:
+        return short_op(point.op), " ", dim(point.shapes)
+
     lettered = letters(roofline)
-    table = Table(tables.point_columns(roofline), roofline.points, {"": letter})
+    # The shapes share the op's cell, which wraps on a phone.
+    columns = [each for each in tables.point_columns(roofline) if each.title != "SHAPES"]
+    table = Table(columns, roofline.points, {"": letter, "OPERATION": op_and_shapes})
     card = _card(roofline_plot(roofline), table.folded(_POINTS, "Points"))
     rate = tag("p", describe_rate(roofline, basis))
     return section("roofline", "Roofline", rate, card, note(describe_counted(roofline)))

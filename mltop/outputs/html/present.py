@@ -53,7 +53,7 @@ def _hosts(snapshots: Round) -> Content:
         return tag("a", tag("b", row.name), href=f"?host={quote(row.name, safe='')}")
 
     rows = host_rows(snapshots)[:_MOST_HOSTS]
-    table = Table(HOST_COLUMNS, rows, {"HOST": link})
+    table = Table(with_priorities(HOST_COLUMNS, {"TIME GOES TO": 1}), rows, {"HOST": link})
     return table.draw(), phase_legend(row.phases for row in rows), left_out(snapshots, _MOST_HOSTS, "host")
 
 

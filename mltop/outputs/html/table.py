@@ -15,7 +15,7 @@ from mltop.views.lines import Line, text_of, width_of
 CELL_WIDTH = 1000
 _FOLD = 500  # rows that a browser lays out without a wait
 # Widths in characters, as page.css has them. A column that needs N is hidden in a narrower table by the class `wN`.
-_BAR, _LONGEST_TEXT, _PADDING = 10, 26, 1.4
+_BAR, _WRAPPED_CODE, _LONGEST_TEXT, _PADDING = 10, 16, 26, 1.4
 _NEEDS = range(36, 200, 2)
 COLUMN_STYLE = "".join(f"@container (width < {each}ch) {{ .w{each} {{ display: none; }} }}\n" for each in _NEEDS)
 
@@ -127,7 +127,7 @@ def _width(column: Column[Row], rows: Sequence[Row], *, wide: bool) -> int:
     """Return the characters that the column needs, or 0 if it has nothing to show."""
     lines = [column.cell(row, CELL_WIDTH) for row in rows]
     if wide or any(map(_has_bar, lines)):
-        return max(_BAR, len(column.title))
+        return max(_BAR, len(column.title), min(column.width, _WRAPPED_CODE) * column.code)
     if all(line == figures.DASH or not text_of(line) for line in lines):
         return 0
     return min(max(len(column.title), *map(width_of, lines)), _LONGEST_TEXT)
