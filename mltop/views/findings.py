@@ -1,12 +1,14 @@
-"""Findings in words, and what could not be looked for."""
+"""Findings in words, and what could not be checked."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mltop.diagnosis.checks import kind_order
 from mltop.model.finding import Evidence, Finding, Standstill, Unchecked
 from mltop.model.units import bit_rate, brief_time, byte_rate, duration, numbered, percent, short_site, size
-from mltop.views.lines import Line, clipped, dim, fit, hanging, join, plain, width_of, wrap
+from mltop.views.figures import show
+from mltop.views.lines import Line, beside, clipped, dim, fit, hanging, plain, text_of, width_of, wrap
 from mltop.views.severity import severity_role
 
 _UNITS: dict[str, Callable[[float], str]] = {
@@ -26,13 +28,33 @@ _NARROW = 50  # below this, a label takes a line of its own
 _MOST_PIDS = 8
 
 
+class Detail(NamedTuple):
+    """One entry below a finding's summary."""
+
+    kind: str  # text, site, code, stack, evidence, symptom or advice
+    text: str
+    term: str = ""  # stands before the text: the ranks with that stack, or the evidence's value
+
+
+def finding_details(finding: Finding) -> dict[str, list[Detail]]:
+    """Return everything below the finding's summary, by the title of its section. Empty sections are left out."""
+    where = {"text": concerned(finding), "site": finding.site, "code": finding.code}
+    sections = {
+        "Where": [Detail(kind, text) for kind, text in where.items() if text],
+        "Stacks": [_stack(each) for each in finding.places],
+        "Evidence": [Detail("evidence", each.name, evidence_figure(each)) for each in finding.evidence],
+        "Explains": [Detail("symptom", each) for each in finding.symptoms],
+        "Advice": [Detail("advice", finding.advice)] if finding.advice else [],
+    }
+    return {title: details for title, details in sections.items() if details}
+
+
 def finding_role(finding: Finding) -> str:
-    """`fault`, `warning` or `dim`."""
     return severity_role(finding.severity)
 
 
 def finding_lines(finding: Finding, width: int) -> list[Line]:
-    """The whole finding."""
+    """Return the finding's heading, summary and details."""
     role = finding_role(finding)
     heading = [(f"{finding.severity.upper()}  ", "accent" if role == "dim" else role), (finding.kind, "dim")]
     summary = wrap(finding.summary, width, "" if role == "dim" else "bold")
@@ -44,64 +66,53 @@ def summary_lines(finding: Finding, width: int) -> list[Line]:
 
 
 def detail_lines(finding: Finding, width: int) -> list[Line]:
-    """All that follows the summary."""
     room = width - (_LABEL_WIDTH if width >= _NARROW else 2)
-    code = [[("  ", ""), *line] for line in wrap(finding.code or "", room - 2, "accent")]
-    sections = {
-        "Where": [*wrap(concerned(finding), room), *wrap(finding.site or "", room), *code],
-        "Stacks": _aligned([(who_stands(place), standing_in(place)) for place in finding.places], room, right=False),
-        "Evidence": _aligned([(evidence_figure(each), each.name) for each in finding.evidence], room, right=True),
-        "Explains": [line for symptom in finding.symptoms for line in hanging(symptom, room, "dim")],
-        "Advice": wrap(finding.advice, room),
-    }
     lines: list[Line] = []
-    for name, body in sections.items():
-        if width >= _NARROW:
-            lines += [fit([] if number else dim(name), _LABEL_WIDTH) + line for number, line in enumerate(body)]
-        elif body:
-            lines += [dim(name), *(plain("  ") + line for line in body)]
+    for title, details in finding_details(finding).items():
+        term_width = min(max(width_of(plain(each.term)) for each in details), room // 2)
+        body = [line for each in details for line in _draw_detail(each, term_width, room)]
+        lines += beside(dim(title), body, _LABEL_WIDTH) if width >= _NARROW else [dim(title), *beside([], body, 2)]
     return lines
 
 
-def unchecked_lines(unchecked: Sequence[Unchecked], width: int) -> list[Line]:
-    """Kinds with the same reason share an entry."""
+def _draw_detail(detail: Detail, term_width: int, width: int) -> list[Line]:
+    if detail.kind in ("stack", "evidence"):
+        term = fit([(detail.term, "bold")], term_width, right=detail.kind == "evidence")
+        return beside(term, wrap(detail.text, width - term_width - 2) or [[]], term_width + 2)
+    if detail.kind == "code":
+        return beside([], wrap(detail.text, width - 2, "accent"), 2)
+    return hanging(detail.text, width, "dim") if detail.kind == "symptom" else wrap(detail.text, width)
+
+
+def kinds_by_reason(unchecked: Sequence[Unchecked]) -> dict[str, str]:
+    """Return each reason for not checking, with the kinds of finding that it applies to."""
     kinds: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for each in unchecked:
         kinds[each.reason][each.kind] = None
-    texts = (f"{', '.join(sorted(names, key=kind_order))}: {reason}" for reason, names in kinds.items())
+    return {reason: ", ".join(sorted(names, key=kind_order)) for reason, names in kinds.items()}
+
+
+def unchecked_lines(unchecked: Sequence[Unchecked], width: int) -> list[Line]:
+    texts = (f"{kinds}: {reason}" for reason, kinds in kinds_by_reason(unchecked).items())
     return [line for text in texts for line in hanging(text, width, "dim")]
 
 
 def evidence_figure(evidence: Evidence) -> str:
-    form = _UNITS.get(evidence.unit)
-    return form(evidence.value) if form else f"{evidence.value:g} {evidence.unit}"
+    return text_of(show(evidence.value, _UNITS.get(evidence.unit) or (lambda value: f"{value:g} {evidence.unit}")))
 
 
 def concerned(finding: Finding) -> str:
+    """Return the ranks, processes, GPUs and links that the finding is about."""
     own = ", ".join(filter(None, (_pids(finding.pids), numbered("GPU", finding.gpus), *finding.links)))
     where = f" on {finding.host}" if own and finding.hosts else ""
     return ", ".join(filter(None, (numbered("rank", finding.ranks), own + where)))
 
 
-def who_stands(place: Standstill) -> str:
-    return numbered("rank", place.ranks) or _pids(place.pids)
-
-
-def standing_in(place: Standstill) -> str:
-    return f"{place.op} at {short_site(place.site)}" if place.site else place.op
+def _stack(stuck: Standstill) -> Detail:
+    where = f"{stuck.op} at {short_site(stuck.site)}" if stuck.site else stuck.op
+    return Detail("stack", where, numbered("rank", stuck.ranks) or _pids(stuck.pids))
 
 
 def _pids(pids: Sequence[int]) -> str:
-    more = f" and {len(pids) - _MOST_PIDS} more" if pids[_MOST_PIDS:] else ""
+    more = f" and {len(pids) - _MOST_PIDS} more" if len(pids) > _MOST_PIDS else ""
     return numbered("PID", pids[:_MOST_PIDS]) + more
-
-
-def _aligned(rows: Iterable[tuple[str, str]], width: int, *, right: bool) -> list[Line]:
-    """Each text wrapped beside its term."""
-    rows = list(rows)
-    indent = min(max((width_of(plain(term)) for term, _ in rows), default=0), width // 2)
-    return [
-        join([fit([] if number else [(term, "bold")], indent, right=right), line])
-        for term, text in rows
-        for number, line in enumerate(wrap(text, width - indent - 2) or [[]])
-    ]

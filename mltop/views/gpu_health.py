@@ -26,7 +26,7 @@ class Trouble(NamedTuple):
 
 
 def find_troubles(gpu: Gpu) -> list[Trouble]:
-    """The most serious first."""
+    """Return what is wrong with the GPU, the most serious first."""
     found = []
     if gpu.state == "stalled":
         found.append(Trouble("fault", f"stalled {duration(gpu.age_s)}" if gpu.age_s else "stalled", gpu.detail or ""))
@@ -40,7 +40,7 @@ def find_troubles(gpu: Gpu) -> list[Trouble]:
         found.append(Trouble(severity_role(xid.severity), f"Xid {xid.code}", text))
     if gpu.ecc_uncorrected_errors:
         errors = plural(gpu.ecc_uncorrected_errors, "uncorrected ECC error")
-        # No fault, as they may be months old. A new one is a finding.
+        # Only a warning, as the errors may be months old. A new one is a finding.
         found.append(Trouble("warning", "ECC", f"{errors} since the driver loaded. Reset the GPU before the next job."))
     if gpu.remap_failed:
         found.append(Trouble("fault", "bad row", "A faulty memory row could not be replaced. The GPU needs service."))
@@ -59,7 +59,7 @@ def find_troubles(gpu: Gpu) -> list[Trouble]:
 
 
 def worst_trouble(gpu: Gpu) -> Line:
-    """In a word or two."""
+    """Return the label of the GPU's most serious trouble, or nothing."""
     return [(trouble.label, trouble.role) for trouble in find_troubles(gpu) if trouble.label][:1]
 
 
@@ -67,7 +67,7 @@ def describe_unattributed(gpu: Gpu) -> str | None:
     held = gpu.memory_unattributed_bytes
     if gpu.unresolved_pids:
         what = f"{size(held)} is held by" if held else "It is used by"
-        fate = "have exited or lie" if gpu.unresolved_pids[1:] else "has exited or lies"
+        fate = "have exited or lie" if len(gpu.unresolved_pids) > 1 else "has exited or lies"
         return f"{what} {numbered('PID', gpu.unresolved_pids[:8])}, which {fate} outside this container."
     if held and held >= _NOTABLE_UNATTRIBUTED_BYTES:
         return f"{size(held)} is held by no visible process: one outside this container, or one that has died."

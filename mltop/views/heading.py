@@ -12,13 +12,13 @@ SIMULATED: Line = [(" SIMULATED ", "badge")]
 
 
 def describe_host(snapshot: Snapshot) -> list[Line]:
-    """Parts in order of importance, for `join_fitting`."""
+    """Return the host's name, CPU use and memory use, the most important first."""
     host = snapshot.host
-    whole = gib if (host.memory_total_bytes or 0) < 100 * 2**30 else lambda count: f"{count / 2**30:.0f}"
+    form = gib if (host.memory_total_bytes or 0) < 100 * 2**30 else lambda count: f"{count / 2**30:.0f}"
     return [
         [(host.name, "bold")],
         [("CPU ", "dim"), *show(host.cpu_pct, percent)],
-        [("RAM ", "dim"), *pair(host.memory_used_bytes, host.memory_total_bytes, whole), (" GiB", "dim")],
+        [("RAM ", "dim"), *pair(host.memory_used_bytes, host.memory_total_bytes, form), (" GiB", "dim")],
     ]
 
 

@@ -54,7 +54,7 @@ _RAS_COLUMNS: list[Column[RasRank]] = [
 
 
 def job_lines(row: JobRow, width: int) -> list[Line]:
-    """For a whole job, NCCL's own figures are those of its first rank."""
+    """Return the details of a job or a rank. A job shows the NCCL figures of its first rank."""
     first = row.members[0]
     nccl = first.nccl or Nccl()
     warnings = dict.fromkeys(text for each in row.members if each.nccl for text in each.nccl.warnings)
@@ -107,11 +107,8 @@ def _share(process: Process) -> str | None:
 
 
 def _ras(ras: Ras, width: int) -> list[Line]:
-    age = (
-        ""
-        if ras.age_s is None
-        else f"{plural(ras.communicator_count or 0, 'communicator')}, {duration(ras.age_s)} ago."
-    )
+    communicators = plural(ras.communicator_count or 0, "communicator")
+    age = "" if ras.age_s is None else f"{communicators}, {duration(ras.age_s)} ago."
     lines = labelled({"RAS": f"{age} {ras.detail or ''}".strip() or ras.state}, width)
     for group in ras.communicators[:_MOST_ROWS]:
         odd_first = sorted(group.ranks, key=lambda rank: (rank.state == "ok", not rank.lagging))

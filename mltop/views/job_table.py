@@ -1,6 +1,6 @@
 """The traffic of each job and of its ranks, as a table."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from mltop.model.arithmetic import mean, total
@@ -8,7 +8,7 @@ from mltop.model.job import Job
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_count, byte_rate, percent, plural
-from mltop.views.columns import Column
+from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
 from mltop.views.lines import Line, dim, plain
 from mltop.views.process_rows import short_command
@@ -18,7 +18,7 @@ from mltop.views.process_table import rank_text
 class JobRow(NamedTuple):
     job: Job
     members: tuple[Process, ...]
-    is_job: bool  # the job's own row, and not that of one of its ranks
+    is_job: bool  # False for the row of one rank
 
     @property
     def key(self) -> Hashable:
@@ -26,12 +26,12 @@ class JobRow(NamedTuple):
 
 
 def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
-    """When `detailed`, with each rank, and with every other process that has loaded NCCL."""
+    """Return a row for each job. If `detailed`, each rank gets one, as does any other process that has loaded NCCL."""
     listed, rows = {process.pid: process for process in snapshot.processes}, []
     for job in snapshot.jobs:
         if members := tuple(listed.pop(pid) for pid in job.pids if pid in listed):
             rows.append(JobRow(job, members, is_job=True))
-            rows += [JobRow(job, (each,), is_job=False) for each in members if detailed and job.pids[1:]]
+            rows += [JobRow(job, (each,), is_job=False) for each in members if detailed and len(job.pids) > 1]
     for process in listed.values():
         if process.nccl and process.role != "launcher" and (detailed or process.nccl.transport_source == "log"):
             alone = Job(
@@ -45,7 +45,7 @@ def job_rows(snapshot: Snapshot, *, detailed: bool = True) -> list[JobRow]:
 
 def job_title(row: JobRow) -> str:
     first = row.members[0]
-    if row.is_job and row.job.pids[1:]:
+    if row.is_job and len(row.job.pids) > 1:
         shown = f", {len(row.members)} shown" if len(row.members) < len(row.job.pids) else ""
         return plural(len(row.job.pids), "process" if first.rank is None else "rank") + shown
     return str(first.pid) if first.rank is None else f"{first.pid} rank {rank_text(first)}"
@@ -55,17 +55,20 @@ def _name(row: JobRow, _: int) -> Line:
     return [("" if row.is_job else "  ", ""), (job_title(row), "bold" if row.is_job else "")]
 
 
-def _rdma(field: str) -> Callable[[JobRow, int], Line]:
+def _rdma(title: str, help: str, field: str, priority: int) -> Column[JobRow]:
     def cell(row: JobRow, _: int) -> Line:
         if not row.is_job:
             return []
         return dim("see ports") if row.job.ports and row.job.rdma_detail else show(getattr(row.job, field), byte_rate)
 
-    return cell
+    return Column(title, help, cell, 9, priority, relevant=lambda row: row.job.ports)
 
 
-def _remote(field: str) -> Callable[[JobRow, int], Line]:
-    return lambda row, _: show(getattr(row.job if row.is_job else row.members[0], field), byte_rate)
+def _remote_tcp(title: str, help: str, field: str, priority: int) -> Column[JobRow]:
+    def rate(row: JobRow) -> float | None:
+        return getattr(row.job if row.is_job else row.members[0], field, None)
+
+    return number_column(title, help, rate, byte_rate, 9, priority, always=True)
 
 
 def _local(row: JobRow) -> float | None:
@@ -89,26 +92,21 @@ def _transport(row: JobRow, _: int) -> Line:
     return plain(", ".join(names)) if names else DASH
 
 
-def _holds_ports(row: JobRow) -> bool:
-    return bool(row.job.ports)
+def _has_local_peer(row: JobRow) -> bool:
+    return any(peer.local for each in row.members for peer in each.tcp_peers or ())
+
+
+def _command(row: JobRow) -> str:
+    return short_command(row.members[0]) if row.is_job else ""
 
 
 JOB_COLUMNS: list[Column[JobRow]] = [
     Column("JOB", "", _name, 8, 0, right=False, fit_to=22),
-    Column("RDMA RX", "", _rdma("rdma_rx_bytes_per_s"), 9, 4, relevant=_holds_ports),
-    Column(
-        "RDMA TX", "Only where no one else holds its ports", _rdma("rdma_tx_bytes_per_s"), 9, 1, relevant=_holds_ports
-    ),
-    Column("TCP RX", "", _remote("remote_tcp_rx_bytes_per_s"), 9, 3),
-    Column("TCP TX", "To other hosts. A job's figure includes its workers", _remote("remote_tcp_tx_bytes_per_s"), 9, 2),
-    Column(
-        "LOCAL TCP",
-        "Sent to processes on this host",
-        lambda row, _: show(_local(row), byte_rate),
-        9,
-        7,
-        relevant=lambda row: any(peer.local for each in row.members for peer in each.tcp_peers or ()),
-    ),
+    _rdma("RDMA RX", "", "rdma_rx_bytes_per_s", 4),
+    _rdma("RDMA TX", "Only where no one else holds its ports", "rdma_tx_bytes_per_s", 1),
+    _remote_tcp("TCP RX", "", "remote_tcp_rx_bytes_per_s", 3),
+    _remote_tcp("TCP TX", "To other hosts. A job's figure includes its workers", "remote_tcp_tx_bytes_per_s", 2),
+    number_column("LOCAL TCP", "Sent to processes on this host", _local, byte_rate, 9, 7, relevant=_has_local_peer),
     Column(
         "TX/STEP",
         "What leaves this host in a step",
@@ -135,7 +133,5 @@ JOB_COLUMNS: list[Column[JobRow]] = [
         fit_to=14,
         relevant=lambda row: row.members[0].nccl,
     ),
-    Column(
-        "COMMAND", "", lambda row, _: plain(short_command(row.members[0]) * row.is_job), 12, 8, False, grow_to=10_000
-    ),
+    text_column("COMMAND", "", _command, 12, 8, grow_to=10_000, relevant=None),
 ]

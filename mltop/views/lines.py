@@ -35,20 +35,20 @@ def text_of(line: Line) -> str:
 
 
 def width_of(line: Line) -> int:
-    whole = text_of(line)
-    return len(whole) if _is_simple(whole) else sum(_width(printable(text)) for text, _ in line)
+    joined = text_of(line)
+    return len(joined) if _is_simple(joined) else sum(_width(printable(text)) for text, _ in line)
 
 
 def starts(line: Line) -> Iterator[int]:
-    """The cell at which each piece of a fitted line starts, and then its width."""
+    """Return the cell at which each piece of a fitted line starts, and then the line's width."""
     return accumulate(map(len if _is_simple(text_of(line)) else _width, map(_TEXT, line)), initial=0)
 
 
 def fit(line: Line, width: int, *, right: bool = False) -> Line:
-    """Exactly `width` cells: padded, or cut with an ellipsis."""
+    """Return the line at exactly `width` cells: padded, or cut with an ellipsis."""
     line = list(filter(_TEXT, line))
-    if _is_simple(whole := "".join(map(_TEXT, line))):
-        spare = width - len(whole)
+    if _is_simple(joined := "".join(map(_TEXT, line))):
+        spare = width - len(joined)
     else:
         line = [(printable(text), role) for text, role in line]
         spare = width - sum(_width(text) for text, _ in line)
@@ -59,12 +59,12 @@ def fit(line: Line, width: int, *, right: bool = False) -> Line:
 
 
 def clipped(line: Line, width: int) -> Line:
-    """At most `width` cells: as `fit`, without the padding."""
+    """Return the line cut to `width` cells, without padding."""
     return fit(line, min(width_of(line), width))
 
 
 def head(line: Line, width: int) -> Line:
-    """The first `width` cells of a fitted line."""
+    """Return the first `width` cells of a fitted line."""
     kept = []
     for text, role in line:
         if (size := _width(text)) >= width:
@@ -76,11 +76,11 @@ def head(line: Line, width: int) -> Line:
 
 
 def tail(line: Line, skipped: int) -> Line:
-    """What follows the first `skipped` cells of a fitted line."""
+    """Return what follows the first `skipped` cells of a fitted line."""
     for position, (text, role) in enumerate(line):
         if skipped < (size := _width(text)):
             cut = set_cell_size(text, skipped)
-            # Where it ends within a wide character, that one's second half is a blank.
+            # A cut within a wide character leaves a blank for its second half.
             rest = text[len(cut) :] if text.startswith(cut) else " " + text[len(set_cell_size(text, skipped + 1)) :]
             return [(set_cell_size(rest, size - skipped), role), *line[position + 1 :]]
         skipped -= size
@@ -95,7 +95,7 @@ def join(parts: Iterable[Line], gap: str = "  ") -> Line:
 
 
 def join_fitting(parts: Iterable[Line], width: int, gap: str = "  ") -> Line:
-    """As many of the first parts as fit whole."""
+    """Join as many of the first parts as fit whole."""
     joined: Line = []
     for part in parts:
         if width_of(longer := join([joined, part], gap)) > width and joined:
@@ -105,12 +105,12 @@ def join_fitting(parts: Iterable[Line], width: int, gap: str = "  ") -> Line:
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
-    """One at each end. The left gives way."""
+    """Return a line with `left` and `right` at its ends. If room is short, `left` is cut."""
     return fit(fit(left, max(width - width_of(right) - 1, 0)) + plain(" ") + right, width)
 
 
 def paragraphs(sections: Iterable[list[Line]]) -> list[Line]:
-    """With a blank line between them. Empty ones are left out."""
+    """Return the sections that are not empty, with a blank line between them."""
     return [line for section in sections if section for line in (*section, [])][:-1]
 
 
@@ -126,19 +126,26 @@ def _wrapped(text: str, width: int) -> list[str]:
 
 
 def hanging(text: str, width: int, role: str) -> list[Line]:
-    """Wrapped after a mark. `role` is `fault`, `warning` or `dim`."""
+    """Return the text wrapped behind `!` for the roles `fault` and `warning`, or behind `·` for `dim`."""
     mark, wrapped = "·" if role == "dim" else "!", wrap(text, width - 2, "dim" if role == "dim" else "")
     return [[(f"{' ' if number else mark} ", role), *line] for number, line in enumerate(wrapped)]
 
 
+def beside(label: Line, lines: Iterable[Line], indent: int) -> list[Line]:
+    """Return the lines indented, with the label in front of the first."""
+    return [fit([] if number else label, indent) + line for number, line in enumerate(lines)]
+
+
 def labelled(facts: Mapping[str, str | None], width: int) -> list[Line]:
-    """Each text wrapped beside its name. Empty ones are left out."""
+    """Return each text wrapped beside its name. Empty texts are left out."""
     indent = max(map(len, facts)) + 2
-    return [
-        fit([] if number else dim(name), indent) + line
-        for name, text in facts.items()
-        for number, line in enumerate(wrap(text or "", width - indent))
-    ]
+    room = width - indent
+    return [line for name, text in facts.items() for line in beside(dim(name), wrap(text or "", room), indent)]
+
+
+def titled(title: str, lines: list[Line], role: str = "bold") -> list[Line]:
+    """Return the lines under a title, or nothing if there are none."""
+    return [[(title, role)], *lines] if lines else []
 
 
 def _width(text: str) -> int:

@@ -18,16 +18,11 @@ _DISTANCES = {
 
 
 def link_lines(link: Link, width: int) -> list[Line]:
-    """Its health comes first."""
+    """Return the link's troubles, and then its other details."""
     lines = [line for each in link.troubles for line in hanging(each.summary, width, trouble_role(each))]
     lines += hanging(link.detail or "", width, "dim")
-    pcie = link.pcie_width and f"PCIe x{link.pcie_width}"
-    hardware = (
-        kind_name(link),
-        link.speed_bits_per_s and bit_rate(link.speed_bits_per_s),
-        link.driver,
-        link.pci_bus_id,
-    )
+    speed = link.speed_bits_per_s and bit_rate(link.speed_bits_per_s)
+    hardware = kind_name(link), speed, link.driver, link.pci_bus_id, link.pcie_width and f"PCIe x{link.pcie_width}"
     distance = _DISTANCES.get(link.gpu_distance or "")
     totals = ", ".join(f"{name} {total:,}" for name, total in (link.errors or {}).items() if total)
     facts = {
@@ -36,14 +31,14 @@ def link_lines(link: Link, width: int) -> list[Line]:
         "Traffic": _traffic(link),
         "Runs on": ", ".join(link.parents),
         "Near GPU": distance and f"{ranges(link.nearest_gpus)}, {distance} ({link.gpu_distance})",
-        "Device": ", ".join(str(part) for part in (*hardware, pcie) if part),
+        "Device": ", ".join(str(part) for part in hardware if part),
         "Counters": totals and f"Since their last reset: {totals}",
     }
     return lines + labelled(facts, width)
 
 
 def find_gaps(links: Sequence[Link]) -> list[str]:
-    """Each reason for missing figures, after the names of the links that it holds for."""
+    """Return each reason for missing figures, after the names of the links that it applies to."""
     reasons = dict.fromkeys(link.detail for link in links if link.detail)
     holders = {reason: [link.name for link in links if link.detail == reason] for reason in reasons}
     return [f"{', '.join(names)}: {said_of(names, reason)}" for reason, names in holders.items()]

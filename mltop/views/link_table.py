@@ -66,9 +66,8 @@ def _state(row: LinkRow, _: int) -> Line:
 
 
 def _rate(link: Link, rate: float | None) -> Line:
-    return show(
-        rate, lambda value: "~" * bool(link.estimated and value) + byte_rate(value), "" if link.counted else "dim"
-    )
+    mark = "~" if link.estimated and rate else ""
+    return show(rate, lambda value: mark + byte_rate(value), "" if link.counted else "dim")
 
 
 def _errors(row: LinkRow, _: int) -> Line:
@@ -85,13 +84,17 @@ def _note(row: LinkRow, _: int = 0) -> Line:
         for each in link.troubles
         if each.kind != "congestion"  # every busy port has some
     )
-    members = dim(f"on {' + '.join(link.parents)}") if link.parents[1:] else []
+    members = dim(f"on {' + '.join(link.parents)}") if len(link.parents) > 1 else []
     return join([*labels, members, dim(link.detail) if link.detail else []], ", ")
 
 
 def _users(row: LinkRow, _: int = 0) -> Line:
     names = [user.name or "?" for user in row.link.users or ()]
     return plain(", ".join(f"{names.count(name)}× {name}".removeprefix("1× ") for name in dict.fromkeys(names)))
+
+
+def _gpus(row: LinkRow, _: int) -> Line:
+    return plain(ranges(row.link.nearest_gpus))
 
 
 def _traffic_column(title: str, help: str, field: str, priority: int) -> Column[LinkRow]:
@@ -104,7 +107,7 @@ def _traffic_column(title: str, help: str, field: str, priority: int) -> Column[
 
 
 def _speed(link: Link) -> int | None:
-    """A port that is down still states one."""
+    """Return the link's speed, or None if it is down. A port that is down still reports one."""
     return None if link.state in ("down", "gone") else link.speed_bits_per_s
 
 
@@ -124,15 +127,7 @@ def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
         Column("KIND", "", lambda row, _: dim(kind_name(row.link)), 6, 5, right=False, fit_to=14),
         Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
         Column("SPEED", "", lambda row, _: show(_speed(row.link), bit_rate), 8, 4, fit_to=10),
-        Column(
-            "GPU",
-            "The nearest on the PCI tree",
-            lambda row, _: plain(ranges(row.link.nearest_gpus)),
-            3,
-            7,
-            fit_to=7,
-            relevant=lambda row: row.link.nearest_gpus,
-        ),
+        Column("GPU", "The nearest on the PCI tree", _gpus, 3, 7, fit_to=7, relevant=lambda row: row.link.nearest_gpus),
         _traffic_column("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
         _traffic_column("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
         *([_history_column(history)] if history else []),

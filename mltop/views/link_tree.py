@@ -16,7 +16,7 @@ class LinkRow(NamedTuple):
 
 
 def shown_links(links: Sequence[Link]) -> list[Link]:
-    """Without unplugged interfaces, and of the stacked ones only a few bonds and VLANs: a host can have hundreds."""
+    """Return the links without unplugged interfaces. A host can have hundreds of bonds and VLANs, so few stay."""
     stacked = [link.name for link in links if link.virtual in ("bond", "vlan") and link.state == "up"][:_MOST_STACKED]
 
     def matters(link: Link) -> bool:
@@ -26,12 +26,12 @@ def shown_links(links: Sequence[Link]) -> list[Link]:
 
 
 def link_rows(links: Sequence[Link]) -> list[LinkRow]:
-    """A link with several parents comes once, under the last of them, and they stand together."""
+    """Return the links in tree order. A link with several parents comes once, under the last of them."""
     by_name = {link.name: link for link in links}
     children: defaultdict[str | None, list[Link]] = defaultdict(list)
     beside: dict[str, str] = {}
     for link in sorted(links, key=_busy_veths_first):
-        parents = [name for name in by_name if name in link.parents] if link.parents[1:] else link.parents
+        parents = [name for name in by_name if name in link.parents] if len(link.parents) > 1 else link.parents
         parents = [name for name in parents if name in by_name]
         children[parents[-1] if parents else None].append(link)
         beside |= dict.fromkeys(parents[1:], parents[0]) if parents else {}
@@ -56,6 +56,6 @@ def link_rows(links: Sequence[Link]) -> list[LinkRow]:
 
 
 def _busy_veths_first(link: Link) -> tuple[bool, int]:
-    """By the size of their totals, which keeps rows from changing places at each tick."""
+    """Sort veths by the magnitude of their byte totals, so that rows do not swap at each tick."""
     total = (link.tx_bytes or 0) + (link.rx_bytes or 0)
     return (True, -total.bit_length()) if link.virtual == "veth" else (False, 0)

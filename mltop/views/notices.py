@@ -1,4 +1,4 @@
-"""What needs attention and is no finding: above all, figures that are missing for a reason that can be mended."""
+"""Notices: what needs attention but is not a finding, such as figures that are missing for a fixable reason."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class Notice(NamedTuple):
 
 
 def find_notices(snapshot: Snapshot) -> list[Notice]:
-    """The most serious first, without those that a finding covers."""
+    """Return the notices that no finding covers, the most serious first."""
     notices = _gpu_notices(snapshot) + _link_notices(snapshot) + _nccl_notices(snapshot)
     for source in snapshot.sources:
         spec = SOURCES.get(source.name) or SourceSpec(source.name)  # a later release may have recorded it
@@ -51,7 +51,7 @@ def find_notices(snapshot: Snapshot) -> list[Notice]:
 
 
 def _gpu_notices(snapshot: Snapshot) -> list[Notice]:
-    """GPUs with the same trouble share one."""
+    """Return a notice for each distinct trouble, naming the GPUs that have it."""
     troubled: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     details = {source.detail for source in snapshot.sources}
     for gpu in snapshot.gpus:
@@ -66,7 +66,7 @@ def _gpu_notices(snapshot: Snapshot) -> list[Notice]:
 
 
 def _link_notices(snapshot: Snapshot) -> list[Notice]:
-    """Links with the same trouble share one. What is only worth knowing stays on the network screen."""
+    """Return a notice for each distinct trouble, naming the links. Mere information stays on the network screen."""
     troubled: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     said = {name for finding in snapshot.findings if finding.kind.startswith("link_") for name in finding.links}
     for link in snapshot.links:
@@ -102,7 +102,7 @@ def explain_no_gpu(snapshot: Snapshot) -> str:
 
 
 def explain_no_activity(snapshot: Snapshot) -> str:
-    """The first reason, with the GPUs that it holds for unless that is all of them."""
+    """Return the first reason why SM activity is unknown. It names its GPUs, unless it applies to all."""
     reason = next((gpu.activity_detail for gpu in snapshot.gpus if gpu.activity_detail), "")
     indices = [gpu.index for gpu in snapshot.gpus if gpu.activity_detail == reason]
     reason = said_of(indices, reason)

@@ -102,7 +102,7 @@ class Palette:
         return Style(color=colour, bold=role in _BOLD or None, dim=role in ("dim", "border", "heading") or None)
 
     def _bar_style(self, colour: _Colour, *, labelled: bool) -> Style:
-        """A bar is made of letters. With enough colours they melt into a solid block, all but its label."""
+        """Return the style of a bar's letters. With 256 colours, all but the first take their background's colour."""
         if self._colour_system is None:
             return Style()
         if self._colour_system == "standard":

@@ -10,7 +10,7 @@ _HEADLINES = {
 }
 
 
-def word_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
+def describe_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
     """Return its headline, the headline's role, and its reasons. None for a problem, which the findings state."""
     if verdict.state not in _HEADLINES:
         return None
@@ -20,14 +20,10 @@ def word_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
 
 
 def verdict_lines(verdict: Verdict, width: int) -> list[Line]:
-    if not (words := word_verdict(verdict)):
+    if not (words := describe_verdict(verdict)):
         return []
     headline, role, reasons = words
-    return [
-        *wrap(headline, width, role),
-        *(
-            [("  " if number else "· ", "dim"), *line]
-            for reason in reasons
-            for number, line in enumerate(wrap(reason, width - 2))
-        ),
-    ]
+    lines = wrap(headline, width, role)
+    for reason in reasons:
+        lines += [[("  " if number else "· ", "dim"), *line] for number, line in enumerate(wrap(reason, width - 2))]
+    return lines

@@ -47,18 +47,18 @@ class Axis:
                 yield self.x(time), f"{time:{form}}"
 
     def stretches(self, buckets: Sequence[Bucket]) -> list[list[Point]]:
-        """Each is without a gap in the recording."""
+        """Return the buckets as points, in a list for each stretch of time without a gap in the recording."""
         spacings = [(after.end - before.end).total_seconds() / after.count for before, after in pairwise(buckets)]
-        interval_s = min(filter((0.0).__lt__, (median(spacings or [0]), self._interval_s)), default=1)
+        interval_s = min((each for each in (median(spacings or [0]), self._interval_s) if each > 0), default=1)
         slack_s = 2 * interval_s + 2
         unbroken: list[list[Bucket]] = [[]]
         for bucket in buckets:
             # A gap that lies within a bucket takes the bucket with it.
-            whole = 0 <= (bucket.end - bucket.start).total_seconds() <= 1.5 * bucket.count * interval_s + slack_s
+            gapless = 0 <= (bucket.end - bucket.start).total_seconds() <= 1.5 * bucket.count * interval_s + slack_s
             last = unbroken[-1]
-            if last and not (whole and 0 <= (bucket.start - last[-1].end).total_seconds() <= interval_s + slack_s):
+            if last and not (gapless and 0 <= (bucket.start - last[-1].end).total_seconds() <= interval_s + slack_s):
                 unbroken.append([])
-            if whole:
+            if gapless:
                 unbroken[-1].append(bucket)
         size = math.ceil(len(buckets) / _POINTS)
         return [self._points(grouped(each, math.ceil(len(each) / size)), interval_s) for each in unbroken if each]

@@ -1,24 +1,24 @@
 """Findings as cards, the verdict, and what was not checked."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
-from mltop.model.finding import SEVERITIES, Evidence, Finding, Unchecked
+from mltop.model.finding import SEVERITIES, Finding, Unchecked
 from mltop.model.verdict import Verdict
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag
-from mltop.outputs.html.parts import DASH, dim, known, left_out, moment, section
-from mltop.views.findings import concerned, evidence_figure, standing_in, who_stands
+from mltop.outputs.html.parts import dim, left_out, moment, section
+from mltop.views.findings import Detail, finding_details, kinds_by_reason
 from mltop.views.run import lasted
-from mltop.views.verdict import word_verdict
+from mltop.views.verdict import describe_verdict
 
 _MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 16
+_WITH_TERM = ("stack", "evidence")
 
 
 def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool = True) -> Content:
-    """With an `axis`, they are a run's, and show their times. One that keeps coming back is unfolded once."""
+    """Return a card for each finding, with its time on the `axis` of a run. A recurring one is unfolded only once."""
     firsts = {each.id: number for number, each in reversed(list(enumerate(findings)))}
     unfolded = sorted(firsts.values())[:_MOST_OPEN] if unfold else []
     shown = [_card(each, axis, number in unfolded) for number, each in enumerate(findings[:_MOST])]
@@ -26,17 +26,15 @@ def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool
 
 
 def verdict(judged: Verdict) -> Content:
-    if not (words := word_verdict(judged)):
+    if not (words := describe_verdict(judged)):
         return None
     headline, role, reasons = words
     return tag("div", headline, tag("ul", (tag("li", each) for each in reasons)), class_=f"callout {role}")
 
 
 def unchecked_section(unchecked: Sequence[Unchecked]) -> Content:
-    kinds: defaultdict[str, list[str]] = defaultdict(list)
-    for each in unchecked[:_MOST]:
-        kinds[each.reason].append(each.kind)
-    items = [tag("li", tag("code", ", ".join(names)), " ", dim(reason)) for reason, names in kinds.items()]
+    reasons = kinds_by_reason(unchecked[:_MOST])
+    items = [tag("li", tag("code", kinds), " ", dim(reason)) for reason, kinds in reasons.items()]
     return section("unchecked", "Not checked", tag("ul", items)) if items else None
 
 
@@ -50,35 +48,26 @@ def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
         tag("svg", span(finding, axis), class_="when", role="img", aria_label="Its time") if axis else None,
         class_="heading",
     )
-    where = (concerned(finding), finding.site and tag("code", finding.site), finding.code and tag("pre", finding.code))
-    facts: dict[str, Content] = {
-        "Where": [tag("div", each) for each in where if each],
-        "Stacks": _terms([(who_stands(each), standing_in(each)) for each in finding.places[:_MOST_ROWS]]),
-        "Evidence": _terms([(_figure(each), each.name) for each in finding.evidence[:_MOST_ROWS]], "terms figures"),
-        "Explains": [tag("div", each) for each in finding.symptoms[:_MOST_ROWS]],
-        "Advice": _with_code(finding.advice) if finding.advice else None,
-    }
+    sections = finding_details(finding).items()
     return tag(
         "details",
         tag("summary", heading, tag("span", finding.summary, class_="sentence")),
-        tag("dl", ((tag("dt", name), tag("dd", body)) for name, body in facts.items() if body)),
-        class_=f"finding {_look(finding)}",
+        tag("dl", ((tag("dt", title), _details(details)) for title, details in sections)),
+        class_=f"finding {SEVERITIES[finding.seriousness]}",
         data_key=clip(f"{finding.since.timestamp() if axis else ''} {finding.id}", 200),
         open="" if unfolded else None,
     )
 
 
-def _with_code(text: str) -> Content:
-    return [tag("code", each) if at % 2 else each for at, each in enumerate(re.split("`([^`]+)`", clip(text)))]
+def _details(details: Sequence[Detail]) -> Html:
+    kind = details[0].kind
+    return tag("dd", map(_detail, details[:_MOST_ROWS]), class_=f"terms {kind}" if kind in _WITH_TERM else None)
 
 
-def _terms(rows: Sequence[tuple[str, str]], look: str = "terms") -> Content:
-    return tag("div", ((tag("b", term), tag("span", text)) for term, text in rows), class_=look) if rows else None
-
-
-def _figure(evidence: Evidence) -> str:
-    return DASH if known(abs(evidence.value)) is None else evidence_figure(evidence)
-
-
-def _look(finding: Finding) -> str:
-    return SEVERITIES[finding.seriousness]
+def _detail(detail: Detail) -> Content:
+    kind, text, term = detail
+    if kind in _WITH_TERM:
+        return tag("b", term), tag("span", text)
+    if kind == "advice":  # it quotes code in backticks
+        return [tag("code", each) if at % 2 else each for at, each in enumerate(re.split("`([^`]+)`", clip(text)))]
+    return tag("pre", text) if kind == "code" else tag("div", tag("code", text) if kind == "site" else text)

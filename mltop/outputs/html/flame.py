@@ -26,11 +26,11 @@ class _Node:
     children: dict[_Key, "_Node"] = field(default_factory=dict)
 
 
-def flame_graph(places: Mapping[CallStack, float], loader_places: Mapping[CallStack, float]) -> Content:
-    """Return the graph of the seconds in each place. The loader workers' work is a branch after the phases."""
+def flame_graph(stacks: Mapping[CallStack, float], loader_stacks: Mapping[CallStack, float]) -> Content:
+    """Return the graph of the seconds in each stack. The loader workers' work is a branch after the phases."""
     root = _Node("p-unknown")
-    _add_stacks(root, places)
-    loading = _add_stacks(root, loader_places, _LOADERS)
+    _add_stacks(root, stacks)
+    loading = _add_stacks(root, loader_stacks, _LOADERS)
     if not root.seconds:
         return None
     _show_largest(root)
@@ -43,33 +43,33 @@ def flame_graph(places: Mapping[CallStack, float], loader_places: Mapping[CallSt
     )
 
 
-def _add_stacks(root: _Node, places: Mapping[CallStack, float], branch: str | None = None) -> bool:
-    """Add the places as shares of their sum, and return whether any was added. A `branch` leaves out idle time."""
-    timed = {place: seconds for place, seconds in places.items() if known(seconds)}
-    whole_s, added = sum(timed.values()), False
-    for place, seconds in timed.items():
-        if not (branch and place.phase == "idle"):
-            nodes, colour, added = [root], colour_of(place.phase), True
-            for key in _path(branch or place.phase, place):
+def _add_stacks(root: _Node, stacks: Mapping[CallStack, float], branch: str | None = None) -> bool:
+    """Add the stacks as shares of their sum, and return whether any was added. A `branch` leaves out idle time."""
+    timed = {stack: seconds for stack, seconds in stacks.items() if known(seconds)}
+    total_s, added = sum(timed.values()), False
+    for stack, seconds in timed.items():
+        if not (branch and stack.phase == "idle"):
+            nodes, colour, added = [root], colour_of(stack.phase), True
+            for key in _path(branch or stack.phase, stack):
                 children = nodes[-1].children
                 nodes.append(children.get(key) or children.setdefault(key, _Node(colour)))
             for node in nodes:
-                node.seconds, node.share = node.seconds + seconds, node.share + seconds / whole_s
+                node.seconds, node.share = node.seconds + seconds, node.share + seconds / total_s
     return added
 
 
-def _path(branch: str, place: CallStack) -> list[_Key]:
-    frames = place.frames
+def _path(branch: str, stack: CallStack) -> list[_Key]:
+    frames = stack.frames
     if len(frames) > _OUTER + _INNER + 1:
         keys = [*map(_key, frames[:_OUTER]), ("(more frames)", "", "library"), *map(_key, frames[-_INNER:])]
     else:
         keys = [*map(_key, frames)]
-    named = bool(frames) and frames[-1].name == place.op
-    return [(branch, "", "phase"), *keys, *([] if named else [(place.op, "", "op")])]
+    named = bool(frames) and frames[-1].name == stack.op
+    return [(branch, "", "phase"), *keys, *([] if named else [(stack.op, "", "op")])]
 
 
 def _key(frame: StackFrame) -> _Key:
-    """The lines of a library's function count together."""
+    """Return the frame's node in the tree. All lines of a library's function share one."""
     return (frame.name, frame.file, "library") if frame.library else (frame.name, f"{frame.file}:{frame.line}", "own")
 
 
@@ -87,7 +87,7 @@ def _show_largest(root: _Node) -> None:
 
 
 def _rows(key: _Key, node: _Node, depth: int) -> Iterator[list[object]]:
-    """Parents first."""
+    """Yield the row of the node, and then those of its descendants."""
     name, where, kind = key
     where = clip(where if len(where) <= 80 else f"…{where[-79:]}")
     yield [
@@ -103,6 +103,6 @@ def _rows(key: _Key, node: _Node, depth: int) -> Iterator[list[object]]:
 
 
 def _order(key: _Key) -> tuple[int, _Key]:
-    """Phases as in the bars. Frames go by name, so that they keep their places on the live page."""
+    """Sort phases as in the bars, and frames by name, so that they keep their positions on the live page."""
     name, _, kind = key
     return [*PHASES].index(name) if kind == "phase" and name in PHASES else len(PHASES), key

@@ -22,7 +22,7 @@ class Series(NamedTuple):
 
 
 class Graphs:
-    """Of one set of buckets."""
+    """Draws graphs of one set of buckets, all with the same time axis and the same findings marked."""
 
     def __init__(self, axis: Axis, buckets: Sequence[Bucket], findings: Sequence[Finding]) -> None:
         self._stretches = axis.stretches(buckets)
@@ -37,7 +37,7 @@ class Graphs:
         self._onsets, self._marks = onsets(findings, axis), marks(findings, axis)
 
     def lines(self, title: str, series: Sequence[Series], form: Form, limit: float | None = None) -> Content:
-        """Nothing, where nothing is known. Without a `limit`, the scale ends at a round figure."""
+        """Return a line graph, or None if no value is known. Without a `limit`, its scale ends at a round number."""
         highest = {each: max(self._known(each), default=None) for each in series}
         if not (shown := [each for each in series if highest[each] is not None]):
             return None
@@ -46,7 +46,7 @@ class Graphs:
         return self._figure(title, shown, paths, form, top)
 
     def areas(self, title: str, series: Sequence[Series], form: Form) -> Content:
-        """Of percentages, stacked."""
+        """Return a graph of stacked percentages, or None if all are zero or unknown."""
         if not (shown := [each for each in series if any(self._known(each))]):
             return None
         floors = dict.fromkeys(self._points, 0.0)
@@ -72,7 +72,7 @@ class Graphs:
         return Html(path)
 
     def _area(self, series: Series, floors: dict[Point, float]) -> Html:
-        """Raises the `floors`."""
+        """Return the path of the series' area on top of the `floors`, and move the floors up by its values."""
         path = ""
         for piece in self._pieces(series):
             back = "".join(f"V{_y(floors[point], 100)}H{point.left:.1f}" for point, _ in reversed(piece))

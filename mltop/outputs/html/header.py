@@ -31,12 +31,12 @@ def heading(name: str, facts: Sequence[Content], *, simulated: bool) -> Html:
 
 
 def describe_hardware(snapshots: Round) -> list[str]:
-    """Of all hosts together, as far as it is known."""
+    """Return the GPUs, CPUs and memory of all hosts together, as far as they are known."""
     cpus = total(known(each.host.cpu_count) for each in snapshots)
     memory = total(known(each.host.memory_total_bytes) for each in snapshots)
     together = replace(snapshots[0], gpus=tuple(gpu for each in snapshots for gpu in each.gpus))
     facts = (
-        plural(len(snapshots), "host") if snapshots[1:] else "",
+        plural(len(snapshots), "host") if len(snapshots) > 1 else "",
         *map(text_of, describe_gpus(together)),
         plural(int(cpus), "CPU") if cpus else "",
         f"{size(memory)} RAM" if memory else "",
@@ -48,12 +48,9 @@ def tiles(run: Run, job: JobRun | None) -> Html:
     findings = gather_episodes(run)
     counts = Counter(each.severity for each in sorted(findings, key=lambda each: -each.seriousness))
     by_severity = (plural(count, name) if name == "warning" else f"{count} {name}" for name, count in counts.items())
+    noun = "round" if len(run.hosts) > 1 else "snapshot"
     figures: list[tuple[str, Content, str]] = [
-        (
-            "Duration",
-            figure(run.wall_s, duration),
-            plural(run.snapshot_count, "round" if run.hosts[1:] else "snapshot"),
-        ),
+        ("Duration", figure(run.wall_s, duration), plural(run.snapshot_count, noun)),
         ("Findings", str(len(findings)), ", ".join(by_severity)),
     ]
     if job and job.members:
@@ -66,6 +63,6 @@ def tiles(run: Run, job: JobRun | None) -> Html:
 
 
 def tile_row(figures: Sequence[tuple[str, Content, str]]) -> Html:
-    """Each has a name, a figure and what that is of."""
+    """Return a tile for each (name, value, caption)."""
     shown = (tag("div", tag("span", name), tag("b", value), tag("span", clip(of, 40))) for name, value, of in figures)
     return tag("div", shown, class_="tiles", data_key="tiles")

@@ -35,12 +35,11 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
     ]
     flame = flame_graph(account.stack_seconds, account.loader_stack_seconds)
     on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None
+    over_time = note("A blank is a time without samples."), tag("div", figures, class_="graphs")
     parts: dict[str, Content] = {
         "Time budget": Table(BUDGET_COLUMNS, budget).draw() if (budget := budget_rows(job)) else None,
         "At the end": note(clip(last)) if (last := ending(job)) else None,
-        "Over time": (note("A blank is a time without samples."), tag("div", figures, class_="graphs"))
-        if any(figures)
-        else None,
+        "Over time": over_time if any(figures) else None,
         "Ranks" if len(job.members) > 1 else "Process": _members(job, run),
         "Ops": _ops(job.ops, "Shares of sampled host time, over all its processes. ", on_gpu),
         "Loader workers' ops": _ops(job.loader_ops, "Shares of their own time, which passes beside the loop's."),

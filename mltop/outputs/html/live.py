@@ -16,7 +16,7 @@ from mltop.recording.account.episodes import gather_episodes
 
 
 def render_live(account: Account | None, interval_s: float) -> str:
-    """Without an `account`, the first snapshot is still to come."""
+    """Return the page. `account` is None until the first snapshot has come."""
     if account is None:
         waiting = tag("main", note("Waiting for the first snapshot."), data_interval=f"{interval_s:g}")
         return document("mltop", waiting, live=True)
@@ -25,7 +25,7 @@ def render_live(account: Account | None, interval_s: float) -> str:
     jobs = sorted(run.jobs, key=lambda job: job.end != run.end)
     content = (
         header(run, account.last_with_job),
-        cluster_section(now) if now[1:] else present_section(now[0], now[0].findings),
+        cluster_section(now) if len(now) > 1 else present_section(now[0], now[0].findings),
         section(
             "findings", "So far", tiles(run, next(iter(jobs), None)), cards(gather_episodes(run), axis, unfold=False)
         ),
@@ -35,7 +35,7 @@ def render_live(account: Account | None, interval_s: float) -> str:
 
 
 def render_host(snapshots: Round, chosen: Snapshot, interval_s: float) -> str:
-    """The present of one among several."""
+    """Return the page with the present of one host among several."""
     name = chosen.host.name
     findings = [each for snapshot in snapshots for each in snapshot.findings if name in (each.host, *each.hosts)]
     facts = [tag("a", "← All hosts", href="./"), *describe_hardware((chosen,))]

@@ -17,7 +17,7 @@ Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 def tag(name: str, /, *content: Content, **attributes: str | None) -> Html:
-    """`class_` is `class`, and `data_key` is `data-key`. An attribute that is None is left out."""
+    """Return an element. `class_` becomes `class`, `data_key` becomes `data-key`, and None is left out."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{markup(value)}"'
         for key, value in attributes.items()
@@ -35,7 +35,7 @@ def markup(content: Content) -> Html:
 
 
 def whole_text(text: str) -> Content:
-    """Not clipped."""
+    """Return the text in pieces that are short enough for `markup` not to clip them."""
     return [text[start : start + _LONGEST] for start in range(0, len(text), _LONGEST)]
 
 

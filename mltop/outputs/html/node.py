@@ -22,12 +22,12 @@ def mean_of(key: Hashable, name: str = "", colour: int = 0) -> Series:
 def node_section(account: Account, run: Run, axis: Axis) -> Content:
     graphs, known_hosts = Graphs(axis, account.buckets.all, run.findings), (*account.last_with_job, *account.last)
     gpus = [gpu for snapshot in known_hosts for gpu in snapshot.gpus]
-    indices, many = sorted({gpu.index for gpu in gpus}), bool(run.hosts[1:])
+    indices, many = sorted({gpu.index for gpu in gpus}), len(run.hosts) > 1
 
     def of_hosts(field: str) -> list[Series]:
         if not many:
             return [mean_of(field)]
-        if run.hosts[MOST_HOSTS_APART:]:
+        if len(run.hosts) > MOST_HOSTS_APART:
             return [mean_of((each, field), each, at) for at, each in enumerate(SPREAD)]
         return [mean_of((at, field), clip(each.name, 24), at) for at, each in enumerate(run.hosts)]
 

@@ -22,7 +22,7 @@ from mltop.views.capture.roofline import (
     summarize_rate,
 )
 from mltop.views.columns import Column, Row, draw_table, lay_out
-from mltop.views.lines import Line, fit, hanging, join_fitting, paragraphs, text_of, width_of, wrap
+from mltop.views.lines import Line, fit, hanging, join_fitting, paragraphs, text_of, titled, width_of, wrap
 
 _OPS, _DEVICE_OPS, _HOST_OPS, _KERNELS, _PROCESSES = 20, 12, 6, 8, 16
 _ANY_WIDTH, _ROOMY = 400, 76
@@ -131,7 +131,7 @@ def _table(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> l
 
 def _section(title: str, table: list[Line], left_out: int, noun: str, width: int) -> list[Line]:
     rest = wrap(f"and {plural(left_out, noun)}, which --json and --html list", width, "dim") if left_out > 0 else []
-    return [[(title, "title")], *table, *rest] if table else []
+    return titled(title, table and table + rest, "title")
 
 
 def _trimmed(line: Line) -> Line:

@@ -1,4 +1,4 @@
-"""`mltop doctor`'s findings as text."""
+"""The answer of `mltop doctor`."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from mltop.model.checkup import Check, Checkup
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import plural
 from mltop.views.gpu_health import find_troubles
-from mltop.views.lines import Line, fit, paragraphs, plain, wrap
+from mltop.views.lines import Line, beside, fit, paragraphs, plain, wrap
 from mltop.views.link_facts import find_gaps
 from mltop.views.link_table import trouble_role
 
@@ -24,7 +24,7 @@ _ROLES = {
 
 
 def with_health(checkup: Checkup, snapshot: Snapshot) -> Checkup:
-    """A GPU or a port that answers can still be faulty."""
+    """Return the checkup with the faults of GPUs and ports, which can be faulty although they answer."""
     faults = [
         Check(f"GPU {gpu.index}", trouble.role, trouble.text)
         for gpu in snapshot.gpus
@@ -62,11 +62,7 @@ def _section(name: str, checks: Sequence[Check], width: int) -> list[Line]:
     for check in checks:
         state = [] if check.state == "info" else [(check.state, _ROLES.get(check.state, "fault"))]
         label = fit(plain(f"  {check.name}"), _NAME_WIDTH)
-        if not check.detail:
-            lines.append(label + state)
-            continue
-        label += fit(state, _STATE_WIDTH if state else 0)
         indent = _NAME_WIDTH + _STATE_WIDTH * bool(state)
-        for number, line in enumerate(wrap(check.detail, max(width - indent, 20))):
-            lines.append((plain(" " * indent) if number else label) + line)
+        detail = wrap(check.detail or "", max(width - indent, 20))
+        lines += beside(label + state, detail, indent) or [label + state]
     return lines

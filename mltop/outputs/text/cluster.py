@@ -20,15 +20,9 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
     unsampled = all(each.profile_state == "off" for snapshot in snapshots for each in snapshot.processes)
     # Without samples all ranks of a group share one row, which says nothing more than the group's own.
     groups = [row for row in summary.groups if not (unsampled and row.location and row.location.role == "dim")]
-    if groups:
-        ranks = draw_table(GROUP_COLUMNS, groups, width)
-        ranks += (
-            wrap("No stacks were taken. With --duration 5 they are, unless --no-stacks is set.", width, "dim")
-            if unsampled
-            else []
-        )
-    else:
-        ranks = [dim("No ML process to show.")]
+    ranks = draw_table(GROUP_COLUMNS, groups, width) if groups else [dim("No ML process to show.")]
+    if groups and unsampled:
+        ranks += wrap("No stacks were taken. With --duration 5 they are, unless --no-stacks is set.", width, "dim")
     answered = any(row.host for row in hosts)
     sections = [
         [once_heading(merged, summary.heading[:1], summary.heading[1:], width)],

@@ -8,11 +8,13 @@ from mltop.model.comparison import Change, Comparison
 from mltop.model.run import Run
 from mltop.model.units import byte_rate, duration, short_site, size
 from mltop.views.columns import Column, lay_out
+from mltop.views.figures import DASH, show
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import Line, clipped, dim, hanging, join, plain, wrap
+from mltop.views.lines import Line, clipped, dim, hanging, join, paragraphs, plain, wrap
 from mltop.views.process_rows import shorten_command
 
 _WIDEST, _USUAL_OPS = 110, 6
+_ABOUT_MARK = "* marks a change of at least 5% that is beyond the noise within the runs."
 _FORMS: dict[str, Callable[[float], str]] = {
     "ms_per_step": lambda ms: f"{ms:,.{0 if ms >= 99.95 else 1}f} ms",
     "pct": "{:.1f}%".format,
@@ -36,10 +38,6 @@ _NAMES = {
 _TITLES = {"phase": "Phases", "op": "Ops", "memory": "Memory", "activity": "Activity", "traffic": "Traffic"}
 
 
-def _figure(change: Change, value: float | None) -> Line:
-    return dim("-") if value is None else plain(_FORMS[change.unit](value))
-
-
 def _name(change: Change, _: int) -> Line:
     name = f"{change.phase}: {change.name}" if change.kind == "op" else _NAMES.get(change.name, change.name)
     return [("* " if change.significant else "  ", "accent"), (name, "bold" if change.significant else "")]
@@ -47,7 +45,7 @@ def _name(change: Change, _: int) -> Line:
 
 def _difference(change: Change, _: int) -> Line:
     if change.change is None:
-        return dim("-")
+        return DASH
     amount = _FORMS[change.unit](abs(change.change)).replace("%", " pts")
     return [(f"{'-' if change.change < 0 else '+'}{amount}", "bold" if change.significant else "dim")]
 
@@ -59,11 +57,11 @@ def _relative(change: Change, _: int) -> Line:
 
 _COLUMNS = [
     Column[Change]("", "", _name, 12, 0, right=False, fit_to=44),
-    Column[Change]("A", "", lambda each, _: _figure(each, each.before), 9, 2),
-    Column[Change]("B", "", lambda each, _: _figure(each, each.after), 9, 2),
+    Column[Change]("A", "", lambda each, _: show(each.before, _FORMS[each.unit]), 9, 2),
+    Column[Change]("B", "", lambda each, _: show(each.after, _FORMS[each.unit]), 9, 2),
     Column[Change]("CHANGE", "", _difference, 10, 1),
     Column[Change]("", "", _relative, 6, 3),
-    Column[Change]("NOISE", "", lambda each, _: [(text, "dim") for text, _ in _figure(each, each.margin)], 9, 5),
+    Column[Change]("NOISE", "", lambda each, _: show(each.margin, _FORMS[each.unit], "dim"), 9, 5),
     Column[Change]("LINE", "", lambda each, _: dim(short_site(each.site or "")), 10, 4, right=False, fit_to=30),
 ]
 
@@ -84,10 +82,9 @@ def draw_comparison(comparison: Comparison, paths: tuple[str, str], width: int) 
     for kind, changes in groupby(shown, lambda each: each.kind):
         lines += [dim(_TITLES[kind])] if kind in _TITLES else []
         lines += map(layout.line, changes)
-    notes = ["* marks a change of at least 5% that is beyond the noise within the runs."] * comparison.significant
-    lines += [[]] * bool(notes or comparison.notes)
-    lines += [line for note in (*notes, *comparison.notes) for line in hanging(note, width, "dim")]
-    return [clipped(line, width) for line in lines]
+    notes = (_ABOUT_MARK, *comparison.notes) if comparison.significant else comparison.notes
+    footer = [line for note in notes for line in hanging(note, width, "dim")]
+    return [clipped(line, width) for line in paragraphs([lines, footer])]
 
 
 def _describe(letter: str, path: str, run: Run) -> Line:

@@ -10,7 +10,7 @@ from mltop.views.gpu_table import gpu_columns, gpu_rows
 from mltop.views.heading import SIMULATED, describe_gpus, describe_host
 from mltop.views.job_facts import job_lines
 from mltop.views.job_table import JOB_COLUMNS, job_rows
-from mltop.views.lines import Line, clipped, dim, hanging, join, join_fitting, paragraphs, plain, wrap
+from mltop.views.lines import Line, beside, clipped, dim, hanging, join, join_fitting, paragraphs, plain, wrap
 from mltop.views.link_facts import find_gaps
 from mltop.views.link_table import link_columns, network_summary
 from mltop.views.link_tree import link_rows, shown_links
@@ -23,7 +23,7 @@ _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    """When `attached`, each process's phases and largest ops follow, and each job's peers and NCCL."""
+    """Return the tables. If `attached`, they include each process's phases and ops, and each job's peers and NCCL."""
     sections = [
         [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
         _gpus(snapshot, width),
@@ -38,7 +38,7 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
 
 
 def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
-    """The time stands between the two."""
+    """Return the first line: the parts `before`, the time, and the parts `after`, as many as fit."""
     clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
     return join_fitting([SIMULATED if snapshot.simulated else [], *before, clock, *after], width)
 
@@ -69,11 +69,8 @@ def _processes(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
 def _profile(process: Process, width: int) -> list[Line]:
     title: Line = [(f"PID {process.pid}", "bold"), (f"  {short_command(process)}", "")]
     if (profile := process.profile) is None:
-        return (
-            [title, *wrap(process.profile_detail, width)]
-            if process.profile_state == "unavailable" and process.profile_detail
-            else []
-        )
+        reason = process.profile_detail if process.profile_state == "unavailable" else None
+        return [title, *wrap(reason, width)] if reason else []
     loaders = loader_ops(process)[:_LOADER_OPS_SHOWN]
     step = [plain(f"{step_word(profile)} {estimate(profile.step_s)}")] if profile.step_s else []
     largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
@@ -98,9 +95,8 @@ def _network(snapshot: Snapshot, width: int) -> list[Line]:
 def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     if not (rows := job_rows(snapshot, detailed=attached)):
         hidden = next((each for each in snapshot.processes if attached and each.tcp_detail), None)
-        return (
-            wrap(f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}", width, "dim") if hidden else []
-        )
+        reason = f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}" if hidden else ""
+        return wrap(reason, width, "dim")
     facts = (job_lines(row, width) for row in rows if row.is_job and (attached or row.job.ras))
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 
@@ -110,7 +106,7 @@ def finding_section(snapshot: Snapshot, width: int) -> list[Line]:
     for finding in snapshot.findings:
         lines += summary_lines(finding, width)
         if finding.kind.startswith(("gpu_", "link_")):  # its cause and remedy take the place of missing figures
-            lines += [plain("  ") + line for line in wrap(finding.advice, width - 2)]
+            lines += beside([], wrap(finding.advice, width - 2), 2)
     return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
 
 

@@ -10,45 +10,54 @@ from mltop.recording.account.hosts import describe_absences
 from mltop.recording.account.verdict import judge_run
 from mltop.views.findings import finding_lines, summary_lines, unchecked_lines
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import Line, clipped, dim, fit, hanging, join, labelled, paragraphs, plain, width_of, wrap
+from mltop.views.lines import (
+    Line,
+    clipped,
+    dim,
+    fit,
+    hanging,
+    join,
+    labelled,
+    paragraphs,
+    plain,
+    titled,
+    width_of,
+    wrap,
+)
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import shorten_command
 from mltop.views.run import cost, ending, lasted, period
 from mltop.views.run_tables import HIDDEN_COLLECTIVES, budget_rows
 from mltop.views.verdict import verdict_lines
 
-_MOST_WHOLE, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
+_MOST_EXPLAINED, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
 _BAR, _WIDEST = 30, 110
-# The budget's names that are no phases.
+# The colours of the budget's parts that are not phases.
 _BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "held_up": "warning", "unknown": "dim"}
 
 
 def draw_run(run: Run, width: int) -> list[Line]:
     width = min(width, _WIDEST)
     facts = filter(None, (run.host, period(run.start, run.end), duration(round(run.wall_s))))
-    # A finding that keeps coming back is explained once.
     findings = gather_episodes(run)
-    whole = list({each.id: each for each in reversed(findings)}.values())
-    whole = [each for each in findings if each in whole][:_MOST_WHOLE]
-    rest = [each for each in findings if each not in whole]
+    first_of_id = {each.id: each for each in reversed(findings)}  # a finding that keeps coming back is explained once
+    explained = [each for each in findings if first_of_id[each.id] is each][:_MOST_EXPLAINED]
+    rest = [each for each in findings if each not in explained]
     brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
-    more = [
-        plural(len(each[most:]), f"more {noun}")
-        for each, most, noun in ((rest, _MOST_BRIEF, "finding"), (run.jobs, _MOST_JOBS, "job"))
-        if each[most:]
-    ]
+    left_out = {"finding": len(rest) - _MOST_BRIEF, "job": len(run.jobs) - _MOST_JOBS}
+    more = [plural(count, f"more {noun}") for noun, count in left_out.items() if count > 0]
     unchecked = unchecked_lines(run.unchecked, width)
     absences = [line for each in describe_absences(run.hosts) for line in hanging(each, width, "warning")]
-    whole_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
+    total_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
     sections = [
-        [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim") + whole_cost,
+        [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim") + total_cost,
         verdict_lines(judge_run(run), width),
-        *(_with_time(each, width) for each in whole),
-        [[("Also", "bold")], *brief] if brief else [],
-        [[("Hosts", "bold")], *absences] if absences else [],
+        *(_with_time(each, width) for each in explained),
+        titled("Also", brief),
+        titled("Hosts", absences),
         *(_account(job, width) for job in run.jobs[:_MOST_JOBS]),
         wrap(f"--json has {' and '.join(more)}.", width, "dim") if more else [],
-        [[("Not checked", "bold")], *unchecked] if unchecked and run.jobs else [],
+        titled("Not checked", unchecked) if run.jobs else [],
     ]
     return [clipped(line, width) for line in paragraphs(sections)]
 
@@ -69,10 +78,8 @@ def _account(job: JobRun, width: int) -> list[Line]:
         "End": ending(job),
         "Cost": f"{cost(job)}, for the time in which it held its GPUs" if job.gpu_hours else "",
     }
-    title = join(
-        [[(job_name(job), "bold")], dim(duration(round(job.wall_s))), step, plain(shorten_command(job.command))]
-    )
-    return [title, *_budget(job, width), *labelled(facts, width)]
+    title = [[(job_name(job), "bold")], dim(duration(round(job.wall_s))), step, plain(shorten_command(job.command))]
+    return [join(title), *_budget(job, width), *labelled(facts, width)]
 
 
 def _budget(job: JobRun, width: int) -> list[Line]:

@@ -1,1 +1,1 @@
-"""A capture, for people."""
+"""The tables, figures and sentences of a capture."""

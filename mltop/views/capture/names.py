@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import takewhile
+from os.path import commonprefix
 
 from mltop.model.capture import Capture, CapturedProcess
 from mltop.model.text import printable
@@ -29,7 +29,7 @@ def spans_hosts(capture: Capture) -> bool:
 
 
 def short_kernel(name: str) -> str:
-    """Without its parameters and PyTorch's namespaces. A copy's `(Pinned -> Device)` is no list of parameters."""
+    """Return the name without its parameters and PyTorch's namespaces. A copy keeps its `(Pinned -> Device)`."""
     name, depth = _NOISE.sub("", name), 0
     for position in range(len(name) - 1, 0, -1) if name.endswith(")") else ():
         depth += (name[position] == ")") - (name[position] == "(")
@@ -39,19 +39,16 @@ def short_kernel(name: str) -> str:
 
 
 def kernel_within(name: str, neighbours: Iterable[str], width: int, role: str = "") -> Line:
-    """Where a cut would make it look like one of its neighbours, it skips to where they differ."""
+    """Return the kernel's name for that width, skipping to where it differs from a neighbour that starts the same."""
     if width_of([(short := short_kernel(name), role)]) <= width:
         return [(short, role)]
     short, *others = (_NAMESPACES.sub("", short_kernel(each)) for each in (name, *neighbours))
-    alike = max((_same_start(short, each) for each in others if each != short), key=len, default="")
+    shared = (commonprefix([short, each]) for each in others if each != short)  # noqa: RUF071 (no paths)
+    alike = max(shared, key=len, default="")
     if len(alike) + 3 < width or len(short) <= width:
         return [(short, role)]
     differs = min(len(_LAST_WORD.sub("", alike)), len(short) - width // 2)
     return [(short[: width // 2 - 1], role), ("…", "dim"), (short[differs:], role)]
-
-
-def _same_start(one: str, other: str) -> str:
-    return "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def short_op(name: str) -> str:
@@ -59,7 +56,7 @@ def short_op(name: str) -> str:
 
 
 def op_within(name: str, width: int, role: str = "") -> Line:
-    """What most ops have in common goes first."""
+    """Return the op's name within that width. Common prefixes such as `aten::` are the first to be dropped."""
     brief = name.replace(_ENGINE, "autograd: ").removeprefix("aten::")
     for each in (name, brief):
         if width_of([(each, role)]) <= width:
@@ -68,9 +65,9 @@ def op_within(name: str, width: int, role: str = "") -> Line:
 
 
 def without_middle(text: str, width: int, role: str = "") -> Line:
-    """For names whose ends tell them apart, such as `_backward` or a file's number."""
+    """Return the text with its middle cut out, for names whose ends tell them apart, such as `_backward`."""
     line: Line = [(printable(text), role)]
-    if (whole := width_of(line)) <= width or width < 3:
-        return line if whole <= width else fit(line, width)
+    if (length := width_of(line)) <= width or width < 3:
+        return line if length <= width else fit(line, width)
     start = (width - 1) // 2
-    return [*head(line, start), ("…", "dim"), *tail(line, whole - (width - 1 - start))]
+    return [*head(line, start), ("…", "dim"), *tail(line, length - (width - 1 - start))]

@@ -16,7 +16,7 @@ _MOST_NOTICES = 30
 
 
 def merge_hosts(snapshots: Round) -> Snapshot:
-    """Its one GPU is the mean of all. Hosts that do not answer count only as a source that fails."""
+    """Return one snapshot whose only GPU is the mean of all. A host that does not answer becomes a failed source."""
     reached = tuple(each for each in snapshots if each.reached)
     hosts, gpus = [each.host for each in reached], [gpu for each in reached for gpu in each.gpus if gpu.state == "ok"]
     mean_gpu = Gpu(
@@ -54,7 +54,7 @@ def _connections(snapshots: Round) -> list[Source]:
 
 
 def _notices(snapshots: Round) -> list[Source]:
-    """Hosts with the same one share it."""
+    """Return each distinct notice as a source that is named after the hosts that have it."""
     hosts: defaultdict[Notice, list[str]] = defaultdict(list)
     for snapshot in snapshots:
         for notice in find_notices(snapshot):
