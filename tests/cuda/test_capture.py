@@ -37,6 +37,6 @@ def test_cupti_is_detached_once_the_gpu_rests_and_never_while_it_may_wait_for_th
         assert "CUPTI is left attached" not in note()
         node.set_times(0, matmul=3600)
         assert step() == "[{'detaches': True, 'gpu_idle': True}] False"
-        assert "CUPTI is left attached, as its GPU did not come to rest" in note()
+        assert "CUPTI is left attached, as its GPU did not become idle" in note()
         node.set_times(0, matmul=0)
         assert step() == "[{'detaches': False, 'gpu_idle': False}] False"

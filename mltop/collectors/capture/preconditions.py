@@ -29,7 +29,7 @@ def check_capturable(process: psutil.Process) -> None:
         raise psutil.NoSuchProcess(process.pid)
     alternative = f"For ops without a restart, run: mltop --pid {process.pid} --native"
     if not mark and was_started_by_run(process):
-        cause = "The hook of `mltop run` is not in it: it is no Python, runs with -E, -I or -S, or ignores SIGURG."
+        cause = "The hook of `mltop run` is not in it: it is not Python, runs with -E, -I or -S, or ignores SIGURG."
     elif not mark:
         cause = f"It was not started through `mltop run`. Start it with `{relaunch_line(process)}`."
     elif mark[1] == b"r":

@@ -45,7 +45,7 @@ class Request:
         with self._as_source_errors():
             check_capturable(self._process)
             if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                raise SourceError("stalled", f"It is stopped. To let it go on, run: kill -CONT {self._process.pid}")
+                raise SourceError("stalled", f"It is stopped. To resume it, run: kill -CONT {self._process.pid}")
             self._connection = self._cleanup.enter_context(self._connect())
             self._connection.send(f"capture {self._duration_s}".encode())
             return self._expect("ready", PREPARE_S, self._hang_message(PREPARE_S, "Nothing was started."))[0]
@@ -161,7 +161,7 @@ def _listening(pid: int) -> Iterator[socket.socket]:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
             return
-    raise SourceError("unavailable", f"There is no place for a socket to reach it through ({'; '.join(problems)}).")
+    raise SourceError("unavailable", f"mltop cannot create a socket to reach it ({'; '.join(problems)}).")
 
 
 def _bind(path: str) -> socket.socket:

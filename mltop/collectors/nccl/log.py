@@ -99,7 +99,7 @@ class DebugLog:
                 lines, skipped = self._tail.read(file)
         except OSError as error:
             if error.errno == errno.EINVAL and self.detail != _ENABLE:
-                self.detail = f"Its log is no regular file, and reading it would take the job's output. {_ENABLE}"
+                self.detail = f"Its log is not a regular file, and reading it would consume the job's output. {_ENABLE}"
             elif self.detail != _ENABLE:
                 self.detail = f"Its log cannot be read: {error.strerror}."
             self._location = None

@@ -74,5 +74,5 @@ def _as_source_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        detail = f"Not asked, because queries are kept apart through files in {FOLDER}: {error.strerror}."
+        detail = f"Not asked, because the rate limit for queries needs files in {FOLDER}: {error.strerror}."
         raise SourceError("unavailable", detail) from None

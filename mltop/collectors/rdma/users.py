@@ -31,7 +31,7 @@ class RdmaUserCollector:
     def read(self) -> dict[str, Holders]:
         """Return the users of each device, by device name."""
         if not (devices := list_names(self._sysfs / "class/infiniband")):
-            raise SourceError("unavailable", "There is no RDMA device to hold.")
+            raise SourceError("unavailable", "There is no RDMA device.")
         if (began := time.monotonic()) >= self._due_at:
             work_s = time.thread_time()
             holders = _ask_kernel()

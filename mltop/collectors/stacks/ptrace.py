@@ -69,7 +69,9 @@ def sudo_command() -> str:
 def _explain_yama(rights: Rights, process: psutil.Process, as_root: str) -> str:
     """Return the remedies for Yama's scope 1. `mltop run` comes first, since a cluster's user can do no more."""
     if was_started_by_run(process):
-        remedy = "`mltop run` has not opened it: Python skips that with -E, -I or -S, or it changed its privileges."
+        remedy = (
+            "`mltop run` had no effect: Python skips its hook with -E, -I or -S, or the job changed its privileges."
+        )
     else:
         remedy = f"Start the job with `{relaunch_line(process)}`."
     if rights.could_gain_capability:

@@ -26,7 +26,7 @@ def why_not_detach(torch: Any) -> str | None:
     if tuple(map(int, torch.version.cuda.split(".")[:2])) < _SAFE_FROM:
         return "detaching can crash a job before CUDA 12.6"
     if torch.cuda.is_current_stream_capturing() or not _drain(torch):
-        return "its GPU did not come to rest"
+        return "its GPU did not become idle"
     return None
 
 

@@ -122,7 +122,7 @@ class _Session:
             if self._hung_up or self._stop_reason or time.monotonic() >= deadline:
                 return
             if growth.is_excessive():
-                self._note = "It ended early, because the job ran so many ops that more would hold it up for long."
+                self._note = "It ended early, because the job ran so many ops that recording more would stall it."
                 return
 
     def _start(self) -> None:
@@ -233,7 +233,7 @@ def _choose_profiler() -> Profiler:
 
 def _at_exit() -> None:
     if session := _current.get(""):
-        session.stop_and_wait("It ended early, because the job did.")
+        session.stop_and_wait("It ended early, because the job exited.")
 
 
 def _after_fork() -> None:

@@ -170,7 +170,7 @@ async def test_a_pipe_keeps_its_output(node, env):
     rank.child.stdin.flush()
     found = await node.watch(rank).nccl(lambda _: (rank.folder / "printed").exists())
     assert found.transport is None
-    assert "no regular file" in found.transport_detail
+    assert "not a regular file" in found.transport_detail
     assert rank.child.stdout.readline().decode() == line
 
 
