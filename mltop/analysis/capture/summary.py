@@ -36,7 +36,8 @@ def summarize(trace: Trace, known: CapturedProcess) -> CapturedProcess:
     framework = known.framework or trace.framework
     notes = [known.detail]
     if not ops and not kernels:
-        notes.append(_NO_OPS + _OTHER_THREADS * (framework == "pytorch") if known.pid else "It holds no ops.")
+        hint = _OTHER_THREADS if framework == "pytorch" else ""
+        notes.append(_NO_OPS + hint if known.pid else "It holds no ops.")
     if timeline.lacks_shapes and not roofline:
         notes.append(_NO_SHAPES)
     if not kernels and any(is_launch(op.kind, op.name) for op in ops):

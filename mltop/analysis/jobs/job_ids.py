@@ -24,7 +24,7 @@ class _Part:
     peers: set[tuple[str, str]] = field(default_factory=set)  # each host, with an address that it is connected to
 
     def absorb(self, other: "_Part") -> bool:
-        """Takes `other` in and returns True, unless a rank is in both or their world sizes differ."""
+        """Merge `other` into this part and return True, unless a rank is in both or their world sizes differ."""
         if self.ranks & other.ranks or any(self.sizes.get(role, size) != size for role, size in other.sizes.items()):
             return False
         self.ids += other.ids
@@ -65,7 +65,7 @@ class JobJoiner:
 
 
 def _precedence(part: _Part, earlier: Mapping[str, str]) -> tuple[bool, bool, int, bool]:
-    """Returns a key that sorts first the part whose id to keep. Among new ones, that is the one on most hosts."""
+    """Return a key that sorts first the part whose id to keep. Among new ones, that is the one on most hosts."""
     own = part.ids[0]
     return own not in earlier, earlier.get(own) != own, -len(part.masters), not any(each for _, each in part.masters)
 
@@ -88,7 +88,7 @@ def _find_parts(snapshots: Round, masters: Sequence[Mapping[str, Master]]) -> li
 
 
 def _merge(parts: dict[str, _Part], snapshots: Round) -> None:
-    """Merges each part into an earlier one with the same port, if both name one master or are connected."""
+    """Merge each part into an earlier one with the same port, if both name one master or are connected."""
     if len({part.port for part in parts.values()}) == len(parts):
         return
     names = _HostNames(snapshots)
@@ -125,7 +125,7 @@ class _HostNames:
                     self._by_prefix[prefix].add(host)
 
     def host_of(self, name: str) -> str | None:
-        """Either may leave out its domain. Returns None also where several fit, as for Docker's 172.17.0.1."""
+        """Return the host with this name, with or without a domain. None if several fit, as for Docker's 172.17.0.1."""
         fitting = self._by_prefix.get(name) or {
             each for part in _prefixes(name) for each in self._by_name.get(part, ())
         }
@@ -133,7 +133,7 @@ class _HostNames:
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """Yields `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    """Yield `a`, `a.b` and `a.b.c` for `a.b.c`."""
     return accumulate(name.split("."), "{}.{}".format)
 
 

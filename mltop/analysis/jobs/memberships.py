@@ -109,9 +109,8 @@ def _infer_relaunched(parent: _Candidate, children: Sequence[_Candidate]) -> dic
     if first.declared and first.variables.get("RANK") != parent.variables.get("RANK"):
         base, offset, certain = first.declared, max((first.declared.rank or 0) - min(by_rank), 0), True
     else:
-        base = rendezvous_membership(first.variables, first.host)._replace(
-            world_size=parse_number(first.variables.get("WORLD_SIZE"))
-        )
+        size = parse_number(first.variables.get("WORLD_SIZE"))
+        base = rendezvous_membership(first.variables, first.host)._replace(world_size=size)
         node = parse_number(first.variables.get("NODE_RANK")) or 0
         offset, certain = node * (max(by_rank) + 1), node == 0
     memberships = {

@@ -105,7 +105,7 @@ class Attributor:
                 if rule.applies(facts) and _overrides(rule, decided)
             ]
             for rule, names in _rules_to_apply(matches):
-                # Where the user's code runs inside, as a dataset does in its loader, its own line says more.
+                # The user's own line says more if it runs inside the frame, as a dataset does in its loader.
                 named = rule.entry.op is not None and (user_depth is None or user_depth <= depth)
                 decided, op = rule, (rule.entry.op or "").format_map(names) if named else None
                 if outer and _corrects(rule, outer):

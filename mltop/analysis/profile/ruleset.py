@@ -1,4 +1,4 @@
-"""What mltop knows about frameworks: the files in `rules/` and the user's own, ready for matching."""
+"""Loads the rules in `rules/` and the user's own, and matches them against files, functions and lines."""
 
 import fnmatch
 import functools

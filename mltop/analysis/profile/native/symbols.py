@@ -10,7 +10,7 @@ import msgspec
 
 from mltop.model.readings import Frame
 
-# With debug information, py-spy gives a native frame its source file and line.
+# py-spy gives a native frame its source file and line if the library has debug information.
 _NATIVE_SOURCE = re.compile(r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|tcc|rs|[sS])$|/include/c\+\+/")
 _NEVER = "(?!)"
 
@@ -41,21 +41,13 @@ class Kernel(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return None
 
 
-class _Autograd(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    thread: str
-    queue: str
-
-
-class _Overloads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    endings: str
-    whole_names: str
-
-
 class Symbols(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ops: tuple[str, ...]
     nodes: tuple[str, ...]
-    autograd: _Autograd
-    overloads: _Overloads
+    autograd_thread: str
+    autograd_queue: str
+    overload_endings: str
+    whole_op_names: str
     waits: tuple[Wait, ...]
     kernels: tuple[Kernel, ...]
 
@@ -92,8 +84,8 @@ def interpret(frame: Frame) -> SymbolInfo:
         node=_first_group(symbols.nodes, name),
         wait=next((each for each in symbols.waits if re.match(each.symbol, name)), None),
         kernel=next(kernels, None),
-        device_thread=bool(re.match(symbols.autograd.thread, name)),
-        queue=bool(re.match(symbols.autograd.queue, name)),
+        device_thread=bool(re.match(symbols.autograd_thread, name)),
+        queue=bool(re.match(symbols.autograd_queue, name)),
     )
 
 
@@ -104,8 +96,8 @@ def without_overload(op: str) -> str:
 
 @functools.cache
 def _overload_pattern() -> re.Pattern[str]:
-    overloads = load_symbols().overloads
-    whole, endings = "|".join(overloads.whole_names.split()), "|".join(overloads.endings.split())
+    symbols = load_symbols()
+    whole, endings = "|".join(symbols.whole_op_names.split()), "|".join(symbols.overload_endings.split())
     return re.compile(rf"({whole}|\w+?)(?:_(?:{endings}))?(?:_(?:[A-Z]\w*|out))?")
 
 

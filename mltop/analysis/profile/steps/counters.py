@@ -65,17 +65,17 @@ def find_rate(
     rises = [(after.time - before.time, after.value - before.value) for before, after in moves]
     resets = sum(steps < 0 for _, steps in rises)
     rises = [(seconds, steps) for seconds, steps in rises if steps >= 0]
-    if len(rises) < _MIN_READS - 1 + 4 * resets * guessed:
+    if len(rises) < _MIN_READS - 1 + (4 * resets if guessed else 0):
         return None
     # `for i in range(0, n, batch_size)` counts samples.
     stride = math.gcd(*(steps for _, steps in rises)) if guessed else 1
-    if stride == 0 or (stride > 1 and len({steps for _, steps in rises}) < _STRIDE_READS - 3 * (stride >= 16)):
+    if stride == 0 or (stride > 1 and len({steps for _, steps in rises}) < (3 if stride >= 16 else _STRIDE_READS)):
         return None
     rises = [(seconds, steps // stride) for seconds, steps in rises]
     means = _rolling_means(rises)
     if not means or (step_s := statistics.median(means)) < 1 / _MAX_HZ:
         return None
-    # With few reads, each must agree closely: an inner loop's counter can rise twice by chance.
+    # A few reads must each agree closely: an inner loop's counter can rise twice by chance.
     tolerance = min(_TOLERANCE, (0.04 if guessed else 0.1) * len(rises))
     errors = [(abs(steps - seconds / step_s) - 1) * step_s / seconds for seconds, steps in rises]
     # The latest must fit too, or the rate is out of date.
@@ -99,19 +99,20 @@ def outruns(counts: Sequence[CounterValue], step_s: float) -> bool:
 
 def _total_rise(counts: Sequence[CounterValue]) -> tuple[float, int]:
     rises = [(before, after) for before, after in pairwise(_without_garbage(counts)) if after.value >= before.value]
-    return sum(after.time - before.time for before, after in rises), sum(
-        after.value - before.value for before, after in rises
-    )
+    seconds = sum(after.time - before.time for before, after in rises)
+    return seconds, sum(after.value - before.value for before, after in rises)
 
 
 def _without_garbage(counts: Sequence[CounterValue]) -> list[CounterValue]:
     """Drop values that fit neither neighbour while those fit each other: memory changed while it was read."""
-    kept = list(counts[:1])
+    if len(counts) < 3:
+        return list(counts)
+    kept = [counts[0]]
     for count, following in pairwise(counts[1:]):
         if kept[-1].value > following.value or kept[-1].value <= count.value <= following.value:
             kept.append(count)
     # An inner loop's counter would look monotonic without its many outliers.
-    return [*kept, *counts[1:][-1:]] if len(counts) - 1 - len(kept) <= len(counts) / 6 else list(counts)
+    return [*kept, counts[-1]] if len(counts) - 1 - len(kept) <= len(counts) / 6 else list(counts)
 
 
 def _rolling_means(rises: Sequence[tuple[float, int]]) -> list[float]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mltop.analysis.profile.steps.history import Interval
 from mltop.analysis.profile.steps.loop import Loop, Position
 
-# With fewer samples in a half, many steps pass unseen and the measured times are multiples of the step.
+# Samples per half. Below this, many steps pass unseen and the measured times are multiples of the step.
 _MIN_SAMPLES = 2.6
 _MIN_STEPS = 4
 # Three in four steps must be this near to the median. Chance alone, as in a random order of lines, gives about 0.7.

@@ -268,5 +268,5 @@ def _is_overdue(intervals: Sequence[Interval], loop: Loop, segments: Sequence[Se
     )
     recent = [segment for segment in segments if segment.start < changes[-2]][-40:]
     usual_s = total_s(recent) / max(count_steps(recent), 1)
-    # Where steps are seen only by chance, long waits come by chance too.
+    # Long waits also come by chance if steps are only seen by chance.
     return waited_s > _OVERDUE_S + usual_s * _OVERDUE_STEPS * (1 if is_resolved(segments) else 1.5)
