@@ -71,7 +71,9 @@ def _why_not_credited(port: Link, pids: Collection[int]) -> str | None:
             f"It shares {port.name} with {describe_user(others[0])}{more}, so only the whole port's traffic is known."
         )
     if not port.users_complete:
-        return f"Others may use {port.name} unseen: ruling that out takes the right to read every process on the host."
+        return (
+            f"Others may use {port.name} too. To rule that out, mltop must be able to read every process on the host."
+        )
     return f"{port.name}: {port.detail}" if port.detail else None
 
 

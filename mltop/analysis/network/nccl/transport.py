@@ -72,13 +72,13 @@ def from_evidence(
         if distributed and tcp_tx is not None and tcp_tx < _BUSY_BYTES_PER_S:
             return Transport(name, "evidence", "RDMA ports that it shares are busy, and it sends little over TCP.")
     if not distributed:
-        return Transport(None, None, "It is no rank of a known job, and may only have loaded the library.")
+        return Transport(None, None, "It is not a rank of a known job, and may have loaded NCCL without using it.")
 
     holds_none = not ports and all(each.rdma_devices == () for each in ranks)
     no_fabric = holds_none or not any(link.rdma for link in links)
     if tcp_tx and _exchanges(ranks) and (no_fabric or (port_tx is not None and port_tx <= 1.5 * tcp_tx)):
         rdma = "it holds no RDMA device" if no_fabric else "its RDMA ports carry no more than that"
-        return Transport("socket", "evidence", f"It sends and receives alike over TCP, as gloo would too, and {rdma}.")
+        return Transport("socket", "evidence", f"It sends and receives equally over TCP (gloo would too), and {rdma}.")
     if holds_none and not network and settings.get("NCCL_IB_DISABLE", "").strip() == "1":
         return Transport("socket", "evidence", "NCCL_IB_DISABLE is set, and it holds no RDMA device.")
     return Transport(None, None, "Its traffic does not show which network it uses.")
