@@ -1,6 +1,7 @@
 """The GPU is idle because the host does not launch work fast enough."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mltop.diagnosis.candidate import Candidate, figure
 from mltop.diagnosis.context import LocalRanks
@@ -12,15 +13,42 @@ from mltop.model.profile import PAUSES, Profile
 from mltop.model.shares import DEVICE_WAITS, MODEL, margin, recurring_share, share, top_hook, top_op
 
 _LEAST_IDLE_PCT = 30
-_PYTHON_PCT, _SYNC_PCT = 30, 30
-_CURES = {
-    "python": "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
-    "hook": "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often.",
-    "sync": "Each wait empties the GPU's queue. Keep values on the usage and read them every few dozen steps, and "
-    "copy with non_blocking=True from pinned memory.",
-    "launch": "Launch fewer and larger kernels: a larger batch, a compiled step (torch.compile with "
-    "mode='reduce-overhead', jax.jit, tf.function) or a fused optimizer.",
-}
+_NOTABLE_PCT, _LAUNCHING_PCT = 30, 50
+
+
+class _Cause(NamedTuple):
+    phases: tuple[str, ...]
+    what: str
+    verbs: tuple[str, str]  # for one rank, and for several
+    advice: str
+
+
+_PYTHON = _Cause(
+    ("other",),
+    "plain Python",
+    ("runs plain Python", "run plain Python"),
+    "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
+)
+_HOOK = _Cause(
+    ("backward",),
+    "backward",
+    ("runs Python in backward", "run Python in backward"),
+    "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often.",
+)
+_SYNC = _Cause(
+    DEVICE_WAITS,
+    "waits for the GPU",
+    ("keeps stopping to wait for it", "keep stopping to wait for it"),
+    "Each wait empties the GPU's queue. Keep values on the device and read them every few dozen steps, and copy with "
+    "non_blocking=True from pinned memory.",
+)
+_LAUNCH = _Cause(
+    MODEL,
+    "launching ops",
+    ("launches small ops", "launch small ops"),
+    "Launch fewer and larger kernels: a larger batch, a compiled step (torch.compile with mode='reduce-overhead', "
+    "jax.jit, tf.function) or a fused optimizer.",
+)
 
 
 def check(group: LocalRanks) -> Iterator[Candidate]:
@@ -32,30 +60,23 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
     ]
     if not bound:
         return
-    causes, profiles = [each[0] for each in bound], [each[1] for each in bound]
-    profile, usage = profiles[0], mean_usage([each[2] for each in bound])
-    phases: tuple[str, ...]
-    if share(profile, "other") >= _PYTHON_PCT:
-        way, phases, doing = "python", ("other",), ("runs plain Python", "run plain Python")
-        op = top_op(profiles, "other")
-    elif (op := top_hook(profile)) and op.pct >= _PYTHON_PCT:
-        way, phases, doing = "hook", ("backward",), ("runs Python in backward", "run Python in backward")
-    elif share(profile, *DEVICE_WAITS) >= _SYNC_PCT:
-        way, phases, doing = "sync", DEVICE_WAITS, ("keeps stopping to wait for it", "keep stopping to wait for it")
-        op = top_op(profiles, *DEVICE_WAITS)
+    causes, profiles, usages = zip(*bound, strict=True)
+    profile, usage = profiles[0], mean_usage(usages)
+    if share(profile, "other") >= _NOTABLE_PCT:
+        cause, op = _PYTHON, top_op(profiles, "other")
+    elif (op := top_hook(profile)) and op.pct >= _NOTABLE_PCT:
+        cause = _HOOK
+    elif share(profile, *DEVICE_WAITS) >= _NOTABLE_PCT:
+        cause, op = _SYNC, top_op(profiles, *DEVICE_WAITS)
     else:
-        way, phases, doing = "launch", MODEL, ("launches small ops", "launch small ops")
-        op = top_op(profiles, "forward", "compute", "optimizer") or top_op(profiles, *MODEL)
-    summary = (
-        f"The GPU is idle {usage.idle_pct:.0f}% of the time while {name(causes)} {doing[len(causes) > 1]}{at(op)}."
-    )
-    advice = _CURES[way]
-    if way == "launch" and (usage.util_pct or 0) < IDLE_PCT / 2:
+        cause, op = _LAUNCH, top_op(profiles, "forward", "compute", "optimizer") or top_op(profiles, *MODEL)
+    doing, advice = cause.verbs[len(causes) > 1], cause.advice
+    summary = f"The GPU is idle {usage.idle_pct:.0f}% of the time while {name(causes)} {doing}{at(op)}."
+    if cause is _LAUNCH and (usage.util_pct or 0) < IDLE_PCT / 2:
         advice = f"Check that the model and its batches are on the GPU at all. {advice}"
-    what = {"python": "plain Python", "hook": "backward", "sync": "waits for the GPU", "launch": "launching ops"}[way]
     evidence = [
         *usage.evidence(),
-        *figure(f"time in {what}", share(profile, *phases), "pct"),
+        *figure(f"time in {cause.what}", share(profile, *cause.phases), "pct"),
         *figure("margin of error", profile.margin_pct, "pct"),
     ]
     yield group.candidate(KIND, "warning", summary, advice, evidence, causes, op)
@@ -68,7 +89,7 @@ def _unexplained_idle(profile: Profile, usage: GpuUsage) -> float:
     idle_pct = usage.idle_pct if usage.usual_util_pct is None else min(usage.idle_pct, 100 - usage.usual_util_pct)
     once = max(share(profile, "other") - 1.5 * recurring_share(profile, "other"), 0)
     explained = share(profile, *PAUSES, "data", "logging", "communication", "idle") + once
-    launches = (usage.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= 50
+    launches = (usage.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= _LAUNCHING_PCT
     if profile.longest_stay_s > profile.window_s / 2 and not launches:
         return 0  # one long call, and not a tight loop on one line
     return idle_pct - explained - margin(profile, explained)

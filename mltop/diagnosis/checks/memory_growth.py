@@ -38,32 +38,37 @@ def check(host: HostContext) -> Iterator[Result]:
     if host.groups and all(span_s < _WATCH_S - 2 * MEMORY_STEP_S for span_s in spans):
         yield Skipped((KIND.name,), f"It takes {_WATCH_S} s of watching: mltop why --duration {_WATCH_S}")
     host_left = _left(host.snapshot.host.memory_total_bytes, host.snapshot.host.memory_used_bytes)
-    found = []
     growing = any(series.cached(_growth) for (process, _), series in host.history.memory.items() if process)
-    for group in host.groups if growing else ():
-        on_host = [(each, growth) for each in group.processes if (growth := _find_growth(host, each, None))]
-        if on_host:
-            left = min(
-                (each for each in (host_left, on_host[0][0].memory_left_bytes) if each is not None), default=None
-            )
-            rate = sum(growth.bytes_per_s for _, growth in on_host)
-            found.append(
-                _report(host, group, [each for each, _ in on_host], on_host[0][1]._replace(bytes_per_s=rate), left)
-            )
-        on_gpus = [
-            (each, growth, gpu, _left(gpu.memory_total_bytes, gpu.memory_used_bytes))
-            for each in group.processes
-            for use in each.gpus
-            if (gpu := host.gpus.get(use.index)) and (growth := _find_growth(host, each, use.index))
-        ]
-        if on_gpus:
-            _, growth, _, left = min(on_gpus, key=lambda each: (each[3] or 0) / each[1].bytes_per_s)
-            causes = list({each[0].pid: each[0] for each in on_gpus}.values())
-            yield _report(host, group, causes, growth, left, [each[2].index for each in on_gpus])
-    yield from found
+    groups = host.groups if growing else ()
+    yield from filter(None, map(_check_gpu_memory, groups))
+    if found := [each for group in groups if (each := _check_host_memory(group, host_left))]:
+        yield from found
     # Forked workers that copy their parent's pages use more and more, while no process's own figure grows.
-    if not found and (growth := _find_growth(host, None, None)):
+    elif growth := _find_growth(host, None, None):
         yield _report(host, None, [], growth, host_left)
+
+
+def _check_host_memory(group: LocalRanks, host_left: int | None) -> Candidate | None:
+    growths = {each.pid: growth for each in group.processes if (growth := _find_growth(group.host, each, None))}
+    if not (causes := [each for each in group.processes if each.pid in growths]):
+        return None
+    left = min((each for each in (host_left, causes[0].memory_left_bytes) if each is not None), default=None)
+    together = growths[causes[0].pid]._replace(bytes_per_s=sum(each.bytes_per_s for each in growths.values()))
+    return _report(group.host, group, causes, together, left)
+
+
+def _check_gpu_memory(group: LocalRanks) -> Candidate | None:
+    """Return a candidate that names every GPU that fills up, with the figures of the first to run out."""
+    causes, filling = {}, []
+    for process in group.processes:
+        for use in process.gpus:
+            if (gpu := group.host.gpus.get(use.index)) and (growth := _find_growth(group.host, process, use.index)):
+                causes[process.pid] = process
+                filling.append((gpu.index, growth, _left(gpu.memory_total_bytes, gpu.memory_used_bytes)))
+    if not filling:
+        return None
+    _, growth, left = min(filling, key=lambda each: (each[2] or 0) / each[1].bytes_per_s)
+    return _report(group.host, group, list(causes.values()), growth, left, [index for index, _, _ in filling])
 
 
 def _left(total: int | None, used: int | None) -> int | None:
