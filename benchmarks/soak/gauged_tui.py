@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 
 from benchmarks.soak.gauges import read_gauge
-from mltop.analysis.selection import Selection
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.local import open_local_feed
 from mltop.feeds.ticks import TickingFeed
@@ -40,8 +39,8 @@ class _Gauged:
 
 def main(log: str, sysfs: str, *gpus: str) -> None:
     gc.set_threshold(20_000)  # as the command line does
-    wanted = FeedOptions(selection=Selection((), gpus), interval_s=_INTERVAL_S, timeline=True, interactive=True)
-    feed = open_local_feed(wanted, None, Path(sysfs), None, None)
+    wanted = FeedOptions(gpus=gpus, sysfs=Path(sysfs), interval_s=_INTERVAL_S, timeline=True, interactive=True)
+    feed = open_local_feed(wanted)
     run_tui(_Gauged(feed, Path(log)), Settings(interval_s=_INTERVAL_S, readonly=True))
 
 

@@ -37,7 +37,8 @@ class SlurmScope(NamedTuple):
 
 class PipelineOptions(Record, frozen=True):
     pids: tuple[int, ...] = ()
-    selection: Selection = Selection()
+    users: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
     slurm: SlurmScope | None = None  # only that job's processes, which are sampled as if attached
     rule_files: tuple[Path, ...] = ()
     stacks: bool = True
@@ -46,6 +47,10 @@ class PipelineOptions(Record, frozen=True):
     interactive: bool = False
     # For `why`: a rank brings in the rest of its job, and every process is sampled as if attached.
     thorough: bool = False
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.users, self.gpus)
 
     @property
     def only_attached(self) -> bool:

@@ -13,11 +13,7 @@ import click
 
 from mltop.cli import options
 from mltop.cli.destination import open_destination
-from mltop.cli.printing import (
-    print_message,
-    print_result,
-    stderr_is_terminal,
-)
+from mltop.cli.printing import print_message, print_result, stderr_is_terminal
 from mltop.cli.signals import run_until_signalled, unwind_on_signals
 from mltop.cli.target import Target, open_cluster, open_feed
 from mltop.cli.trace_files import TraceWriter, check_writable
@@ -63,7 +59,7 @@ def capture(
     from mltop.outputs.text.capture import draw_capture
     from mltop.views.capture.notes import notes
 
-    target = Target(**watched, no_stacks=True)
+    target = Target(**watched, stacks=False)
     if traces and (any(watched.values()) or duration_s or output is not None):
         raise click.UsageError("--trace reads a file, so it goes only with --html, --peak-tflops, --json and --ascii.")
     if not (traces or target.pids or target.is_remote):
@@ -97,23 +93,22 @@ def _capture_here(target: Target, duration_s: float, output: str | None) -> tupl
     """Return the captured processes of this machine, and why traces could not be kept."""
     from mltop.feeds.capture.local import Captures, choose_targets
 
-    (snapshot,) = run_until_signalled(open_feed(target, target.feed_options()).measure(_LISTING_S))
+    (snapshot,) = run_until_signalled(open_feed(target).measure(_LISTING_S))
     if not (ranks := choose_targets(snapshot.processes)):
         raise FeedError("there is no such process any more, or --user leaves it out")
     with Captures(snapshot.host.name, ranks, duration_s, threading.Event()) as captures:
         _announce(duration_s, captures.arm())
         captures.record()
         writer = TraceWriter(output, several=len(ranks) > 1)
-        return [
-            writer.keep(process, _read_blocks(file) if file else None) for process, file in captures.results()
-        ], writer.problems
+        processes = [writer.keep(process, _read_blocks(file) if file else None) for process, file in captures.results()]
+        return processes, writer.problems
 
 
 def _capture_hosts(target: Target, duration_s: float, output: str | None) -> tuple[list[CapturedProcess], list[str]]:
     """Return the captured processes of the remote hosts, and why traces could not be kept."""
     from mltop.feeds.capture.chunks import Spool
 
-    feed = open_cluster(target, target.feed_options())
+    feed = open_cluster(target)
     with Spool(os.path.dirname(os.path.realpath(output))) if output else contextlib.nullcontext() as spool:
         hosts = run_until_signalled(feed.capture(duration_s, spool, functools.partial(_announce, duration_s)))
         results = [result for host in hosts for result in host.results()]

@@ -6,9 +6,7 @@ from pathlib import Path
 import click
 
 from mltop.cli import options
-from mltop.cli.printing import (
-    print_result,
-)
+from mltop.cli.printing import print_result
 from mltop.cli.recordings import open_recording, read_account, state_losses
 from mltop.cli.times import TimeOption
 from mltop.recording.limits import RecordingError

@@ -12,9 +12,7 @@ from msgspec.structs import replace
 from mltop.analysis.selection import Selection, select, with_peers
 from mltop.cli import options
 from mltop.cli.destination import Destination, open_destination
-from mltop.cli.printing import (
-    print_message,
-)
+from mltop.cli.printing import print_message
 from mltop.cli.recordings import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
 from mltop.cli.times import TimeOption
 from mltop.model.snapshot import Round

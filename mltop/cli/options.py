@@ -122,7 +122,7 @@ peak = click.option(
     type=values.Number(0.001, 10**6),
     help="One device's peak, for MFU.  [default: the published figure, where the GPU is known]",
 )
-no_stacks = click.option("--no-stacks", is_flag=True, help="Do not sample stacks.")
+no_stacks = click.option("--no-stacks", "stacks", is_flag=True, callback=values.negated, help="Do not sample stacks.")
 sample_budget = click.option(
     "--sample-budget",
     "budget_pct",

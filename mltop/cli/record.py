@@ -69,8 +69,8 @@ def record(
     from mltop.recording.account.hosts import HostAccounts, describe_absences
     from mltop.recording.writer import Writer
 
-    target = Target(**watched)
-    feed = open_feed(target, target.feed_options(timeline=True, list_exited=True))
+    target = Target(**watched, timeline=True, list_exited=True)
+    feed = open_feed(target)
     writer, hosts = Writer(output, max_size), HostAccounts()
     try:
         run_until_signalled(_record(feed, writer, hosts, bool(target.pids), duration_s or math.inf))

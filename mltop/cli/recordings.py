@@ -10,10 +10,7 @@ import click
 from msgspec.structs import replace
 
 from mltop.cli import options
-from mltop.cli.printing import (
-    print_message,
-    stderr_is_terminal,
-)
+from mltop.cli.printing import print_message, stderr_is_terminal
 from mltop.cli.times import TimeOption
 from mltop.model.finding import Unchecked
 from mltop.model.hosts import host_ranges

@@ -7,13 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from mltop.analysis.selection import Selection
 from mltop.cli import options
-from mltop.cli.printing import (
-    has_terminal,
-    print_table,
-    writing_stdout,
-)
+from mltop.cli.printing import has_terminal, print_table, writing_stdout
 from mltop.cli.recordings import choose_hosts, open_recording, recorded_hosts, state_losses
 from mltop.cli.times import TimeOption, TimeType
 from mltop.feeds.feed import FeedError, FeedOptions
@@ -53,7 +48,7 @@ def replay(
     if (watch or timeline) and not as_json:
         raise click.UsageError("--watch and --timeline go with --json.")
     interactive = not as_json and has_terminal()
-    feed_options = FeedOptions(pids, Selection(users, gpus), timeline=timeline or interactive, interactive=interactive)
+    feed_options = FeedOptions(pids, users, gpus, timeline=timeline or interactive, interactive=interactive)
     recording = open_recording(path)
     first, last = (each.within(recording.start, recording.end) if each else None for each in (since, until))
     excerpt = Excerpt(recording, feed_options, first, last, choose_hosts(recording, hosts, pids))

@@ -85,8 +85,8 @@ def serve(
     from mltop.outputs.server.listener import Listener
     from mltop.outputs.server.site import Site
 
-    target = Target(**watched)
-    feed = open_feed(target, target.feed_options(timeline=True), summaries=len(target.hosts) != 1)
+    target = Target(**watched, timeline=True)
+    feed = open_feed(target, summaries=len(target.hosts) != 1)
     site = Site(target.interval_s)
     try:
         listener = Listener(address, port, site, token)

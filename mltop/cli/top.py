@@ -7,15 +7,11 @@ import math
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from mltop import __version__
 from mltop.cli import options
-from mltop.cli.printing import (
-    has_terminal,
-    print_message,
-    print_table,
-    writing_stdout,
-)
+from mltop.cli.printing import has_terminal, print_message, print_table, writing_stdout
 from mltop.cli.signals import run_until_signalled
 from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
 from mltop.feeds.ticks import TickingFeed
@@ -98,7 +94,7 @@ def top(
         raise click.UsageError(f"One measurement lasts at most {LONGEST_WINDOW_S} s. For longer, use --json --watch.")
     if native and not pids:
         raise click.UsageError("--native pauses a job, so it needs --pid to say which.")
-    if native and (target.no_stacks or demo or json_format != "mltop"):
+    if native and (not target.stacks or demo or json_format != "mltop"):
         raise click.UsageError("--native does not go with --no-stacks, --demo or --format gpustat.")
     if native and one_shot and (duration_s or 0) > NATIVE_LONGEST_S:
         raise click.UsageError(f"A native capture lasts at most {NATIVE_LONGEST_S} s.")
@@ -109,17 +105,17 @@ def top(
         native_s = duration_s or NATIVE_DEFAULT_S
     else:  # it has to end well before the run does, or the job was paused for nothing
         native_s = min(NATIVE_DEFAULT_S, (duration_s or math.inf) / 2, (count or math.inf) * interval_s / 2)
-    if json_format != "mltop" or (one_shot and not (demo or attached or duration_s)):
-        target = target._replace(no_stacks=True)
-    feed_options = target.feed_options(
+    target = replace(
+        target,
+        stacks=target.stacks and json_format == "mltop" and (not one_shot or bool(demo or attached or duration_s)),
         timeline=timeline or interactive,
         interactive=interactive,
         native_s=native_s,
         announce_native=functools.partial(_announce_native, native_s) if native and not interactive else None,
     )
-    feed = open_feed(target, feed_options, summaries=interactive)
+    feed = open_feed(target, summaries=interactive)
 
-    if feed_options.announce_native:
+    if target.announce_native:
         print_message(NATIVE_WARNING)
     if interactive:
         from mltop.tui.session import run_tui

@@ -105,6 +105,10 @@ def rule_files(ctx: click.Context, param: click.Parameter, files: tuple[Path, ..
     return files
 
 
+def negated(ctx: click.Context, param: click.Parameter, given: bool) -> bool:
+    return not given
+
+
 def ascii_only(ctx: click.Context, param: click.Parameter, asked: bool) -> bool:
     # Python writes UTF-8 in the C locale too, but tmux and screen then do not show it.
     locale = os.environ.get("LC_ALL") or os.environ.get("LANG")

@@ -9,11 +9,7 @@ from typing import Any
 import click
 
 from mltop.cli import options
-from mltop.cli.printing import (
-    print_message,
-    print_result,
-    stderr_is_terminal,
-)
+from mltop.cli.printing import print_message, print_result, stderr_is_terminal
 from mltop.cli.recordings import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
 from mltop.cli.signals import run_until_signalled
 from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
@@ -43,6 +39,7 @@ def why(
     since: TimeOption | None,
     until: TimeOption | None,
     duration_s: float | None,
+    budget_pct: float | None,
     fail_on: str | None,
     as_json: bool,
     ascii_only: bool,
@@ -56,7 +53,7 @@ def why(
     from mltop.diagnosis.verdict import judge_round
     from mltop.outputs.text.why import as_report, draw_why
 
-    target = Target(**watched)
+    target = Target(**watched, budget_pct=budget_pct or BUDGET_PCT, thorough=True)
     if path:
         _check_options_for(path)
         _diagnose_recording(path, since, until, target.hosts, fail_on, as_json=as_json, ascii_only=ascii_only)
@@ -66,8 +63,7 @@ def why(
     duration_s = duration_s or WATCH_S
     if duration_s > LONGEST_WINDOW_S:
         raise click.UsageError(f"It watches for at most {LONGEST_WINDOW_S} s. For longer, use mltop --json --watch.")
-    target = target._replace(budget_pct=target.budget_pct or BUDGET_PCT)
-    feed = open_feed(target, target.feed_options(thorough=True))
+    feed = open_feed(target)
     if not target.demo and stderr_is_terminal():
         print_message(f"Watching for {duration_s:g} s.")
     snapshots = run_until_signalled(feed.measure(duration_s))

@@ -1,6 +1,7 @@
 """The interface of every feed. Rounds flow out, and only a few commands travel back."""
 
 from collections.abc import AsyncGenerator, Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from mltop.analysis.selection import PipelineOptions
@@ -17,6 +18,10 @@ class FeedError(Exception):
 
 
 class FeedOptions(PipelineOptions, frozen=True):
+    demo: str | None = None  # the scene to simulate
+    sysfs: Path = Path("/sys")
+    dcgm_url: str | None = None
+    budget_pct: float | None = None  # CPU for all samplers, where 100 is one core
     interval_s: float = 1.0
     native_s: float = NATIVE_DEFAULT_S
     # Asks for a native capture at the start, and is told beforehand which process is captured.

@@ -16,22 +16,14 @@ def check_sysfs(sysfs: Path) -> None:
         raise FeedError(f"there is no folder {sysfs}, which --sysfs names")
 
 
-def open_local_feed(
-    options: FeedOptions,
-    demo: str | None,
-    sysfs: Path,
-    dcgm_url: str | None,
-    budget_pct: float | None,
-    node_rank: "NodeRank | None" = None,
-) -> "HostFeed":
-    if demo:
+def open_local_feed(options: FeedOptions, node_rank: "NodeRank | None" = None) -> "HostFeed":
+    if options.demo:
         from mltop.feeds.demo.feed import DemoFeed
 
-        return DemoFeed(options, scene=demo, node_rank=node_rank)
+        return DemoFeed(options, scene=options.demo, node_rank=node_rank)
     from mltop.collectors.nvml.collector import NvmlCollector
 
     (nvml := NvmlCollector()).start()  # the driver gets ready while the rest of mltop loads
     from mltop.feeds.live.feed import LiveFeed
-    from mltop.feeds.live.machine import MachineOptions
 
-    return LiveFeed(options, MachineOptions(sysfs, dcgm_url, budget_pct and budget_pct / 100, nvml))
+    return LiveFeed(options, nvml)

@@ -7,7 +7,7 @@ class SourceSpec(NamedTuple):
     name: str
     into: str | None = None  # the field of `Readings` that its reading is added to, in every tick
     collector: str | None = None  # its class, in `mltop.collectors`; None where the live feed creates it
-    options: tuple[str, ...] = ()  # the fields of `MachineOptions` for the constructor; with a None, the source is off
+    options: tuple[str, ...] = ()  # the fields of `FeedOptions` for the constructor; with a None, the source is off
     arguments: tuple[str, ...] = ()  # what `read` takes by keyword, of the values that `Machine.read` offers
     every_s: float = 0  # the least time between two reads
     vendor: str | None = None  # of the GPUs that it lists

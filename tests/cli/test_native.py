@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,8 +15,7 @@ import pytest
 from mltop.collectors.stacks.native_guard import read_status
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedError, FeedOptions
-from mltop.feeds.live.feed import LiveFeed
-from mltop.feeds.live.machine import MachineOptions
+from mltop.feeds.local import open_local_feed
 from mltop.model.native import NATIVE_WARNING
 from tests import needs
 from tests.jobs.truth import marked_site
@@ -202,7 +200,7 @@ def test_a_target_that_is_not_python_says_so(programs):
 
 async def test_a_feed_runs_one_capture_at_a_time_and_keeps_the_result(programs):
     options = FeedOptions(pids=(programs.sleeper().pid,), interval_s=0.1, native_s=1.5)
-    feed = LiveFeed(options, MachineOptions(Path("/sys"), None, None))
+    feed = open_local_feed(options)
     async with contextlib.aclosing(feed.rounds()) as rounds:
 
         async def latest():

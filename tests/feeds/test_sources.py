@@ -1,15 +1,17 @@
 import contextlib
 
 from mltop.analysis.pipeline import Pipeline
+from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.feeds.feed import FeedOptions
-from mltop.feeds.live.machine import Machine, MachineOptions
+from mltop.feeds.live.machine import Machine
 from mltop.model.readings import Readings, Total
 from mltop.model.sources import SOURCES
 from tests.recordings import START
 
 
 async def test_every_registered_source_is_read_unless_it_is_opt_in(tmp_path):
-    with contextlib.closing(Machine(Pipeline(FeedOptions()).ruleset, MachineOptions(tmp_path))) as machine:
+    with contextlib.closing(Machine(load_ruleset(), FeedOptions(sysfs=tmp_path), NvmlCollector())) as machine:
         readings = await machine.read((), 30, last=True)
     polled = [name for name, spec in SOURCES.items() if spec.into and not spec.opt_in]
     assert [each.name for each in readings.sources] == polled

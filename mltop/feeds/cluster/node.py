@@ -17,7 +17,7 @@ import psutil
 
 from mltop import __version__
 from mltop.analysis.profile.rule_files import RulesError
-from mltop.analysis.selection import Selection, SelectionError, SlurmScope
+from mltop.analysis.selection import SelectionError, SlurmScope
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
 from mltop.feeds.cluster.summary import summarize
@@ -193,20 +193,16 @@ def _open(start: Start, name: str | None) -> "HostFeed":
             files.append(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), Path(file_name).name))
             files[-1].write_bytes(content)
         options = FeedOptions(
-            selection=Selection(start.users, start.gpus),
-            interval_s=start.interval_s,
-            stacks=start.stacks,
-            timeline=start.timeline,
-            rule_files=tuple(files),
-            nccl_ras=start.nccl_ras,
-            thorough=start.thorough,
-            list_exited=start.list_exited,
+            users=start.users,
+            gpus=start.gpus,
             slurm=SlurmScope(start.slurm_job, name) if start.slurm_job else None,
+            rule_files=tuple(files),
+            demo=start.demo,
+            sysfs=Path(start.sysfs),
             joined=True,
+            **{field: getattr(start, field) for field in protocol.SHARED_OPTIONS},
         )
-        return open_local_feed(
-            options, start.demo, Path(start.sysfs), start.dcgm_url, start.budget_pct, NodeRank(*start.node_rank)
-        )
+        return open_local_feed(options, NodeRank(*start.node_rank))
 
 
 def _addresses() -> tuple[str, ...]:

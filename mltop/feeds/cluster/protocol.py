@@ -47,6 +47,10 @@ class Start(Message, frozen=True, kw_only=True):
     streaming: bool = True  # or else it waits for Measure
 
 
+# The fields that a node's FeedOptions take from Start unchanged.
+SHARED_OPTIONS = ("interval_s", "stacks", "timeline", "nccl_ras", "thorough", "list_exited", "dcgm_url", "budget_pct")
+
+
 class Measure(Message, frozen=True):
     duration_s: float
 

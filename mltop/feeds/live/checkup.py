@@ -17,8 +17,7 @@ from mltop.collectors.nvidia_smi import TIMEOUT_S, Figures, read_nvidia_smi
 from mltop.collectors.stacks.ptrace import find_obstacle, read_rights, sudo_command
 from mltop.collectors.stacks.self_test import try_sampling
 from mltop.feeds.feed import FeedOptions
-from mltop.feeds.live.feed import LiveFeed
-from mltop.feeds.live.machine import MachineOptions
+from mltop.feeds.local import open_local_feed
 from mltop.feeds.poller import Poller
 from mltop.model.checkup import Check, Checkup
 from mltop.model.gpu import Gpu
@@ -42,16 +41,16 @@ _FIGURES = {
 }
 
 
-async def check_up(machine: MachineOptions, duration_s: float | None) -> tuple[Checkup, Snapshot]:
+async def check_up(options: FeedOptions, duration_s: float | None) -> tuple[Checkup, Snapshot]:
     trial: Poller[Gap | None] = Poller("stacks")
-    feed = LiveFeed(FeedOptions(stacks=False), machine)
+    feed = open_local_feed(options)
     (snapshot,), _ = await asyncio.gather(feed.measure(duration_s or _MEASURE_S), trial.poll(try_sampling, _TRIAL_S))
     sampling = trial.status() if trial.latest is None else trial.latest
     stacks = Check("stacks", sampling.state, sampling.detail or "py-spy sampled a test process.")
     sources = [Check(each.name, each.state, each.detail or "") for each in snapshot.sources if each.name != "stacks"]
 
     def private(checks: Iterator[Check] | list[Check]) -> tuple[Check, ...]:
-        return tuple(replace(check, detail=_anonymous(check.detail, machine)) for check in checks)
+        return tuple(replace(check, detail=_anonymous(check.detail, options)) for check in checks)
 
     checkup = Checkup(
         versions=private(_versions(snapshot)),
@@ -110,16 +109,16 @@ async def _cross_check(snapshot: Snapshot) -> list[Check]:
     return list(cross_check(snapshot.gpus, theirs))
 
 
-def _anonymous(text: str, machine: MachineOptions) -> str:
+def _anonymous(text: str, options: FeedOptions) -> str:
     text = text.replace(sudo_command(), _SUDO)
-    if machine.dcgm_url:
-        address = DcgmCollector(machine.dcgm_url).address
+    if options.dcgm_url:
+        address = DcgmCollector(options.dcgm_url).address
         # A certificate's error quotes the host alone, as it is written in DNS.
         host = (urlsplit(address).hostname or "").encode("idna").decode()
         text = text.replace(address, "<--dcgm URL>").replace(f"'{host}'", "that host")
     text = re.sub(r"\b(GPU|MIG)-[0-9a-f-]{8,}", r"\1-<uuid>", text)
-    if os.path.abspath(machine.sysfs) != "/sys":
-        text = text.replace(f"{machine.sysfs}/", "<sysfs>/")
+    if os.path.abspath(options.sysfs) != "/sys":
+        text = text.replace(f"{options.sysfs}/", "<sysfs>/")
     if home := os.path.expanduser("~").rstrip("/"):
         text = re.sub(rf"(?<![\w/>]){re.escape(home)}\b", "/home/<user>", text)
     # Any other path outside the system's folders can hold a user's or a project's name.

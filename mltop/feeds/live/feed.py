@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from mltop.analysis.averages import Averages
+from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.host import HostFeed
-from mltop.feeds.live.machine import Machine, MachineOptions
+from mltop.feeds.live.machine import Machine
 from mltop.feeds.live.native import NativeCaptures, first_rank, with_native_profiles
 from mltop.feeds.live.nccl import NcclWatch
 from mltop.feeds.live.targets import check_named, explained, is_running
@@ -44,18 +45,18 @@ _STACKS_OFF = Source(
 
 
 class LiveFeed(HostFeed):
-    def __init__(self, options: FeedOptions, machine: MachineOptions) -> None:
+    def __init__(self, options: FeedOptions, nvml: NvmlCollector) -> None:
         check_named(options.pids, options.selection.users)
         super().__init__(options)
         ruleset, self._attachment = self._pipeline.ruleset, self._pipeline.attachment
-        self._machine = Machine(ruleset, machine)
+        self._machine = Machine(ruleset, options, nvml)
         self._nccl = NcclWatch(self._pipeline.nccl, ras=options.nccl_ras)
         self._native = NativeCaptures(ruleset, self._machine.processes.find)
         self._sampling: Sampling | None = None
         if self._pipeline.profiles:
             from mltop.feeds.live import sampling
 
-            self._sampling = sampling.Sampling(self._pipeline.profiles, ruleset, machine.sample_cores)
+            self._sampling = sampling.Sampling(self._pipeline.profiles, ruleset, options.budget_pct)
         self._gaps = GapDetector(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
         self._quick_ticks = _QUICK_TICKS if options.interactive else 0
         self._listed: tuple[Process, ...] = ()  # in the previous round

@@ -6,8 +6,7 @@ import socket
 import time
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.collectors.processes.collector import ProcessCollector
 from mltop.collectors.tcp.collector import NOT_LISTED
+from mltop.feeds.feed import FeedOptions
 from mltop.feeds.poller import Poller
 from mltop.model.readings import GpuReading, Readings
 from mltop.model.snapshot import Source
@@ -32,17 +32,10 @@ _MOST_SPARE_S = 0.8
 _LAST_HEALTH_AGE_S = 0.9
 
 
-class MachineOptions(NamedTuple):
-    sysfs: Path = Path("/sys")
-    dcgm_url: str | None = None
-    sample_cores: float | None = None
-    nvml: NvmlCollector | None = None  # one that has been started
-
-
 class Machine:
-    def __init__(self, ruleset: RuleSet, options: MachineOptions) -> None:
+    def __init__(self, ruleset: RuleSet, options: FeedOptions, nvml: NvmlCollector) -> None:
         self.processes = ProcessCollector(ruleset.libraries, VARIABLES, GROUP_THREADS, RANK_NAMES, options.sysfs)
-        self._nvml = options.nvml or NvmlCollector()
+        self._nvml = nvml
         self._collectors = {"nvml": self._nvml, "processes": self.processes, **dict(_create_collectors(options))}
         self._pollers = {name: Poller[Any](name, SOURCES[name].every_s) for name in SOURCES if name in self._collectors}
         self._gpu_pids: frozenset[int] = frozenset()
@@ -130,7 +123,7 @@ class Machine:
         return reading
 
 
-def _create_collectors(options: MachineOptions) -> Iterator[tuple[str, Any]]:
+def _create_collectors(options: FeedOptions) -> Iterator[tuple[str, Any]]:
     for spec in SOURCES.values():
         values = [getattr(options, name) for name in spec.options]
         if spec.collector and None not in values:

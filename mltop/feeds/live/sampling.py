@@ -29,10 +29,10 @@ def attached_cores() -> float:
 
 
 class Sampling:
-    def __init__(self, profiles: Profiles, ruleset: RuleSet, cores: float | None) -> None:
-        """`cores` overrides the CPU budgets of both the overview and an attached job."""
+    def __init__(self, profiles: Profiles, ruleset: RuleSet, budget_pct: float | None) -> None:
+        """`budget_pct` overrides the CPU budgets of both the overview and an attached job."""
         self._profiles, self._ruleset = profiles, ruleset
-        self._cores = cores
+        self._cores = budget_pct and budget_pct / 100
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
         self._counters = CounterReader(profiles.counter_names.in_frame, self._sampler.charge)
         self._source = SourceLineCollector(ruleset.is_generated)
