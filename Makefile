@@ -1,10 +1,16 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 
-.PHONY: run test cuda lint screenshots docs gpu-kit
+.PHONY: run check test cuda lint screenshots docs gpu-kit
 
 run: .venv-run/installed
 	@.venv-run/bin/mltop $(ARGS)
+
+# Without cached bytecode, each worker takes three times as long to collect the tests.
+check: export PYTHONDONTWRITEBYTECODE =
+check: export MLTOP_PROPERTIES = few
+check: lint
+	.venv/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not live and not slow' $(ARGS)
 
 test: .venv/installed-$(EXTRAS)
 	.venv/bin/pytest $(ARGS)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -16,8 +17,12 @@ settings.register_profile(
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+settings.register_profile("few", settings.get_profile("quick"), max_examples=10)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile(os.environ.get("MLTOP_PROPERTIES", "quick"))
+
+pytest_plugins = ["tests.markers"]
+gc.set_threshold(20_000)  # as in mltop itself: snapshots form next to no cycles
 
 
 @pytest.fixture

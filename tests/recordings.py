@@ -18,10 +18,17 @@ decode = msgspec.json.Decoder(Snapshot).decode
 
 
 @functools.cache
-def played(scene="straggler", count=20, pids=()):
+def _demo(scene, pids):
     feed = DemoFeed(FeedOptions(pids=pids, timeline=True), START, scene)
     feed.warm_up()
-    return tuple(feed.play(1) for _ in range(count))
+    return feed, []
+
+
+def played(scene="straggler", count=20, pids=()):
+    """Return the scene's first snapshots. Its warm-up takes two seconds, so all tests share one."""
+    feed, snapshots = _demo(scene, pids)
+    snapshots += [feed.play(1) for _ in range(count - len(snapshots))]
+    return tuple(snapshots[:count])
 
 
 def record(folder, snapshots, most_bytes=None):

@@ -42,14 +42,14 @@ def read_or_refuse(content):
             assert min(device.compute_s, device.nccl_s, device.copy_s, device.idle_s) >= 0
 
 
-@pytest.mark.parametrize("content", [b"", b" \n", gzip.compress(b"")])
+@pytest.mark.parametrize("content", [b"", b" \n", gzip.compress(b"", mtime=0)])
 def test_an_empty_file(content):
     assert refusal(content) == "is empty."
 
 
 @pytest.mark.parametrize(
     ("content", "recognizable_from"),
-    [(small_trace().encode(), 1), (gzip.compress(small_trace().encode()), 2), (jax_space(), 4)],
+    [(small_trace().encode(), 1), (gzip.compress(small_trace().encode(), mtime=0), 2), (jax_space(), 4)],
     ids=["plain", "gzip", "xplane"],
 )
 def test_a_trace_that_ends_at_any_byte(content, recognizable_from):
@@ -57,6 +57,7 @@ def test_a_trace_that_ends_at_any_byte(content, recognizable_from):
     assert [end for end in ends if not refusal(content[:end]).startswith("is truncated")] == []
 
 
+@pytest.mark.slow
 def test_a_long_trace_that_is_truncated_or_damaged_far_from_its_start():
     content = training_trace(steps=8).encode()
     assert refusal(content[:-30_000]).startswith("is truncated")
@@ -93,7 +94,7 @@ def test_a_gzip_file_with_a_wrong_checksum():
         b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "gc", "ts": 1, "dur": 2}]}',
         b"step,loss\n1,0.5\n",
         random.Random(0).randbytes(5000),
-        gzip.compress(bytes(5000)),
+        gzip.compress(bytes(5000), mtime=0),
         b'{"a":' * 200_000,
     ],
     ids=range(12),

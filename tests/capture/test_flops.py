@@ -6,7 +6,7 @@ from mltop.feeds.capture.local import read_file
 from tests import needs
 from tests.capture.synthetic import SyntheticTrace
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture(scope="module")

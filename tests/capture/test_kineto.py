@@ -186,6 +186,7 @@ def test_ranks_add_up_in_the_order_of_their_numbers():
     assert (kernel.name, kernel.calls, kernel.device_s) == (ALL_REDUCE, 2, 2 * 7400e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_with_a_schedule_the_window_of_a_real_profile_is_its_active_steps(tmp_path):
     needs.package("torch")

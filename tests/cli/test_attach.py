@@ -13,6 +13,8 @@ from tests.jobs.truth import marked_site, shares_during, tolerance
 from tests.running import JOBS, MLTOP, Programs, eventually, process, run, snapshot, snapshots, source, timestamp, until
 from tests.standin.driver import GIB, Driver, Gpu, Proc
 
+pytestmark = pytest.mark.live
+
 SPIN = "import sys\nprint(flush=True)\ndef wait():\n    sys.stdin.readline()\nwait()\n"
 
 

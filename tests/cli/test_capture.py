@@ -21,6 +21,8 @@ from tests import needs
 from tests.running import MLTOP, Programs, eventually, run
 from tests.steering import Steered, capture, flops_in_a_step
 
+pytestmark = pytest.mark.live
+
 IS_PROFILING = "torch.autograd._profiler_enabled()"
 COUNTS_SIGURG = """
 import signal

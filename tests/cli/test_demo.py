@@ -24,6 +24,7 @@ def test_every_scene_can_be_played():
     assert set(SCENES) == set(SCRIPT) == {*CAUSES, "healthy"}
 
 
+@pytest.mark.slow  # the golden files pin these findings too
 @pytest.mark.parametrize("scene", CAUSES)
 def test_a_scene_opens_with_its_finding_and_names_the_cause(scene):
     first = DemoFeed(FeedOptions(), scene=scene).warm_up()[-1].findings[0]
@@ -37,6 +38,7 @@ def test_the_healthy_scene_never_draws_a_warning():
     assert [each for snapshot in played for each in snapshot.findings if each.severity != "info"] == []
 
 
+@pytest.mark.slow
 async def test_a_measurement_finds_it_too():
     (snapshot,) = await DemoFeed(FeedOptions()).measure(10)
     assert [(each.kind, each.ranks) for each in snapshot.findings] == [("straggler", (3,))]

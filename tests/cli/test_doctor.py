@@ -3,6 +3,8 @@ import socket
 import sys
 from importlib import metadata
 
+import pytest
+
 from mltop import __version__
 from tests import needs
 from tests.running import run
@@ -11,6 +13,8 @@ from tests.standin.dcgm_exporter import Exporter
 from tests.standin.driver import GPU_IS_LOST, LIB_RM_VERSION_MISMATCH, Driver, Fault, Gpu, Proc
 from tests.standin.fabric import add_port
 from tests.standin.node import Node, a100, client, patiently
+
+pytestmark = pytest.mark.live
 
 
 def checks(report, section):

@@ -6,6 +6,8 @@ from tests.standin.amd import AmdMachine
 from tests.standin.driver import GPU_IS_LOST, Fault, Gpu, Proc
 from tests.standin.node import Node, client, patiently
 
+pytestmark = pytest.mark.live
+
 
 def states(snapshot):
     return [gpu["state"] for gpu in snapshot["gpus"]]

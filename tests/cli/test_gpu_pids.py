@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests import needs
 from tests.running import process
 from tests.standin.driver import GIB, Gpu, Proc
 from tests.standin.node import Node, client
+
+pytestmark = pytest.mark.live
 
 # A new PID namespace counts from 1, so the first two children of its shell have known PIDs.
 BYSTANDER, HOLDER = 2, 3

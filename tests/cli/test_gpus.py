@@ -13,6 +13,8 @@ from tests.standin.dcgm_exporter import Exporter, metrics, series
 from tests.standin.driver import GIB, MIB, Gpm, Gpu, Mig, Proc
 from tests.standin.node import Node, a100, client, patiently
 
+pytestmark = pytest.mark.live
+
 ACTIVITY = ("sm_active_pct", "sm_occupancy_pct", "tensor_active_pct", "dram_active_pct")
 
 

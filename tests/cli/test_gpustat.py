@@ -13,6 +13,8 @@ from tests.standin import cards
 from tests.standin.driver import DRIVER_NOT_LOADED, GIB, GPU_IS_LOST, MIB, Fault, Gpu, Mig, Proc
 from tests.standin.node import CLIENT, Node, client
 
+pytestmark = pytest.mark.live
+
 FORMAT = ("--format", "gpustat")
 # These move between two runs, so only their types are compared.
 MOVING = ("query_time", "cpu_percent", "cpu_memory_usage")

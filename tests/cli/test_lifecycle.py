@@ -9,6 +9,8 @@ import pytest
 from tests.running import MLTOP, eventually, until
 from tests.standin.driver import Driver, Gpu, Proc
 
+pytestmark = pytest.mark.live
+
 
 def gone(process):
     try:

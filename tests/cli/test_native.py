@@ -22,6 +22,8 @@ from tests.jobs.truth import marked_site
 from tests.running import JOBS, MLTOP, Programs, eventually, process, run, until
 from tests.standin.cuda import SimulatedNode
 
+pytestmark = pytest.mark.live
+
 
 def capture(pid, duration_s, **options):
     done = run("--json", "--native", "--pid", pid, "--duration", duration_s, **options)

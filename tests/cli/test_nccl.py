@@ -11,6 +11,8 @@ from tests.running import free_port, process, run, snapshot, source
 from tests.standin import nccl
 from tests.standin.nccl_node import Node
 
+pytestmark = pytest.mark.live
+
 # mltop as it runs once the job is a minute old, with its records of queries in a folder of the test.
 LATER = (
     "import sys; from mltop.collectors.nccl import ras, ras_rate_limit; "

@@ -9,6 +9,8 @@ import pytest
 from tests.running import process, run, snapshot, snapshots, source, timestamp
 from tools.reference import build_schema
 
+pytestmark = pytest.mark.live
+
 # What scripts may rely on. Fields can be added, but none of these may go.
 CONTRACT = {
     "snapshot": "schema time interval_s host gpus processes links findings unchecked sources",

@@ -7,6 +7,8 @@ import pytest
 from tests import needs
 from tests.running import MLTOP, snapshot, source
 
+pytestmark = pytest.mark.live
+
 AS_ANOTHER_USER = "import os; os.setgid(54321); os.setuid(54321); print(flush=True); input()"
 
 

@@ -7,6 +7,8 @@ import pytest
 from tests import needs
 from tests.running import JOBS, Programs, process, run, snapshot, until
 
+pytestmark = pytest.mark.live
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

@@ -16,6 +16,8 @@ from tests.jobs.truth import marked_site
 from tests.recordings import played, read, record
 from tests.running import MLTOP, eventually, run
 
+pytestmark = pytest.mark.live
+
 
 def count(path):
     try:

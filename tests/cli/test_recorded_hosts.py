@@ -9,6 +9,8 @@ from tests.recordings import read, record_rounds
 from tests.running import eventually, run
 from tests.web.serving import fetch, start
 
+pytestmark = pytest.mark.live
+
 VIA = """sh -c '[ "$0" = up ] && exec "$@"; echo "no route to $0" >&2; exit 255' {host}"""
 ONE_UP = "--demo", "--gpu", 0, "--no-stacks", "--via", VIA, "--hosts"
 

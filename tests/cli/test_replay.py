@@ -9,6 +9,8 @@ from mltop.recording.writer import Writer
 from tests.recordings import decode, played, read, record, save_lines
 from tests.running import MLTOP, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):

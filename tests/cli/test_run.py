@@ -13,6 +13,8 @@ from mltop.collectors.relaunch import relaunch_line, was_started_by_run
 from tests import needs
 from tests.running import MLTOP, run
 
+pytestmark = pytest.mark.live
+
 FAMILY = """
 import multiprocessing, os, subprocess, sys
 if __name__ == "__main__":

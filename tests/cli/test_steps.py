@@ -6,6 +6,8 @@ import pytest
 from tests.jobs.timers import true_step_s
 from tests.running import snapshot, timestamp, until
 
+pytestmark = pytest.mark.live
+
 
 def profile(found):
     return found["processes"][0]["profile"] or {"step_s": None, "window_s": 0}

@@ -10,6 +10,8 @@ from tests import needs
 from tests.recordings import read
 from tests.running import run, snapshot, until
 
+pytestmark = pytest.mark.live
+
 LOOP = """
 import time
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.running import run
 
+pytestmark = pytest.mark.live
+
 
 def why(*arguments, **options):
     done = run("why", "--json", *arguments, **options)

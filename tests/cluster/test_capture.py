@@ -20,6 +20,8 @@ from tests.cluster.machines import OTHER_USER, UID, USER
 from tests.running import MLTOP, Programs, eventually, run, timestamp
 from tests.steering import capture
 
+pytestmark = pytest.mark.live
+
 RANK = """
 import os, time, torch, torch.distributed as dist
 torch.set_num_threads(1)

@@ -19,6 +19,8 @@ from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
 from tests.running import MLTOP, eventually, run, snapshots, source
 
+pytestmark = pytest.mark.live
+
 GATE = r"""#!/bin/sh
 host=$1; shift
 echo "$$ $(date +%s.%N)" >>"$0.$host"

@@ -11,6 +11,8 @@ from tests.cluster.watching import Hub, by_host
 from tests.jobs.truth import marked_site
 from tests.running import JOBS, MLTOP, Programs, eventually
 
+pytestmark = pytest.mark.live
+
 WAYS = ("ssh", "slurm")
 each_way = pytest.mark.parametrize("way", WAYS)
 

@@ -11,6 +11,8 @@ from tests.cluster.machines import OTHER_USER
 from tests.cluster.watching import Hub, by_host, transports
 from tests.running import JOBS, MLTOP, eventually, run, snapshots
 
+pytestmark = pytest.mark.live
+
 BOTH = "--nodes=2", "--ntasks-per-node=1"
 
 

@@ -8,6 +8,8 @@ from tests.cluster.watching import by_host, transports
 from tests.running import eventually, snapshots
 from tests.standin.driver import Driver, Gpu
 
+pytestmark = pytest.mark.live
+
 ALL = "0123"
 
 

@@ -12,6 +12,8 @@ from tests.cluster.sshd import start_sshd
 from tests.cluster.watching import Hub, transports
 from tests.running import MLTOP, Programs, eventually, timestamp
 
+pytestmark = pytest.mark.live
+
 AHEAD_S = 500
 CONFIG = """
 Host closed

@@ -230,6 +230,7 @@ def test_a_reply_that_trickles_is_given_up(exporter, monkeypatch, start, drop):
     assert time.monotonic() - started < 5
 
 
+@pytest.mark.slow
 def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
     needs.program("openssl")
     command = (
@@ -246,6 +247,7 @@ def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
         assert read(exporter.url)[0].activity == ACTIVITY
 
 
+@pytest.mark.slow
 def test_start_up_does_not_pay_for_http_or_the_parser():
     code = "import sys, mltop.collectors.dcgm; print({'http.client', 'ssl', 'prometheus_client'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,6 +1,9 @@
 import psutil
+import pytest
 
 from mltop.collectors.host import HostCollector
+
+pytestmark = pytest.mark.live
 
 
 def test_busy_time_never_falls_on_an_idle_host(monkeypatch):

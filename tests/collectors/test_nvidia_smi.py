@@ -37,6 +37,7 @@ def test_gpus_without_a_uuid_are_counted_apart():
     assert len(parse_report(b"<nvidia_smi_log>" + b"<gpu><uuid>N/A</uuid></gpu>" * 2 + b"</nvidia_smi_log>")) == 2
 
 
+@pytest.mark.live
 @pytest.mark.parametrize(
     "output",
     ["", "Failed to initialize NVML", "<nvidia_smi_log><gpu>", "<html/>", '<?xml version="1.0" encoding="x"?><a/>'],
@@ -51,6 +52,7 @@ def test_without_the_program_there_is_nothing_to_compare(tmp_path, monkeypatch):
     assert gap().state == "unavailable"
 
 
+@pytest.mark.live
 def test_a_program_that_hangs_is_stalled_and_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", install(tmp_path, then="exec sleep 600")["PATH"])
     monkeypatch.setattr(nvidia_smi, "TIMEOUT_S", 0.2)

@@ -9,6 +9,8 @@ from mltop.collectors.processes.stat import read_cpu_wait_s, read_stat
 from mltop.model.units import ranges
 from tests.pretenders import Pretenders, tell
 
+pytestmark = pytest.mark.live
+
 MIB = 2**20
 # CPU time, not wall time, so that the amounts hold on a loaded machine.
 BURN = "import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass"

@@ -1,9 +1,13 @@
 """Captures of PyTorch's CUDA build. The GPU is simulated and has no CUPTI, so this shows only what Kineto is told."""
 
+import pytest
+
 from tests import needs
 from tests.running import MLTOP
 from tests.standin.cuda import SimulatedNode
 from tests.steering import capture
+
+pytestmark = pytest.mark.live
 
 JOB = """
 import ctypes, select, sys, torch

@@ -9,6 +9,8 @@ from tests.running import Programs, eventually
 from tests.standin.cuda import SimulatedNode
 from tests.standin.driver import GIB
 
+pytestmark = pytest.mark.live
+
 
 @pytest.fixture(scope="module")
 def probed(tmp_path_factory):

@@ -9,6 +9,8 @@ import pytest
 from tests.cuda.watched import Watched, site
 from tests.running import MLTOP, process
 
+pytestmark = pytest.mark.live
+
 
 def alarms(report):
     return [each for each in report["findings"] if each["severity"] != "info"]

@@ -20,6 +20,8 @@ from tests.endurance.login import Login
 from tests.recordings import read
 from tests.running import eventually, run
 
+pytestmark = pytest.mark.live
+
 SAMPLED = r"window, \d+ samples"
 JUMP_S = 5 * 3600
 # One window of such stacks is more than a pipe holds.

@@ -11,6 +11,8 @@ from tests import needs
 from tests.recordings import played
 from tests.running import MLTOP, run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_ending_tells_the_format_and_only_the_owner_can_read_the_file(recording, tmp_path):
     (report := tmp_path / "report.html").write_text("earlier")

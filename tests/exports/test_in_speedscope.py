@@ -20,6 +20,8 @@ from tests.outputs.traces import assert_nested
 from tests.recordings import played, save_lines
 from tests.running import run
 
+pytestmark = pytest.mark.slow
+
 VERSION = "1.25.0"
 FORMATS = ("chrome", "speedscope")
 

@@ -1,5 +1,7 @@
 import contextlib
 
+import pytest
+
 from mltop.analysis.pipeline import Pipeline
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.collectors.nvml.collector import NvmlCollector
@@ -10,6 +12,7 @@ from mltop.model.sources import SOURCES
 from tests.recordings import START
 
 
+@pytest.mark.live
 async def test_every_registered_source_is_read_unless_it_is_opt_in(tmp_path):
     with contextlib.closing(Machine(load_ruleset(), FeedOptions(sysfs=tmp_path), NvmlCollector())) as machine:
         readings = await machine.read((), 30, last=True)

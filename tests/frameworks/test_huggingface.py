@@ -4,6 +4,8 @@ from tests import needs
 from tests.frameworks.test_pytorch import ops, watch
 from tests.jobs.truth import marked_site
 
+pytestmark = pytest.mark.live
+
 
 @pytest.fixture
 def run(programs, tmp_path):

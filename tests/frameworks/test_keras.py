@@ -5,6 +5,8 @@ from tests.jobs.timers import read_steps
 from tests.jobs.truth import marked_site, shares_during, tolerance
 from tests.running import eventually, snapshot, timestamp
 
+pytestmark = pytest.mark.live
+
 
 def measure(programs, name, timers, backend):
     needs.package("keras")

@@ -4,6 +4,8 @@ from tests import needs
 from tests.frameworks.test_pytorch import ops, watch
 from tests.jobs.truth import marked_site
 
+pytestmark = pytest.mark.live
+
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_fit_is_divided_although_it_runs_inside_the_optimizers_step(programs, tmp_path, package):

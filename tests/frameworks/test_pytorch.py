@@ -6,6 +6,8 @@ from tests import needs
 from tests.jobs.truth import marked_site, shares_during, tolerance
 from tests.running import eventually, snapshot
 
+pytestmark = pytest.mark.live
+
 SLOW_DATASET = """\
 import time, torch
 class Slow(torch.utils.data.IterableDataset):

@@ -7,6 +7,8 @@ from tests.jobs.timers import read_steps
 from tests.jobs.truth import marked_site, shares_during, tolerance
 from tests.running import eventually, snapshot, timestamp
 
+pytestmark = pytest.mark.live
+
 PREDICT = """
 import numpy, xgboost
 rows = numpy.random.rand(20000, 20)

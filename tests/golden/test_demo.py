@@ -15,6 +15,8 @@ from mltop.model.snapshot import Remote, Source
 from tests.golden.harness import check, digest, json_outline, mltop
 from tests.recordings import START, record_rounds
 
+SLOW_SCENES = [pytest.param(scene, marks=pytest.mark.slow) for scene in ("stalled", "rank_lost")]
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -94,7 +96,7 @@ def cluster_rounds(scene, count=12):
         yield diagnosis.attach(tuple(snapshots), [feed.facts for feed in feeds])
 
 
-@pytest.mark.parametrize("scene", ["straggler", "stalled", "rank_lost"])
+@pytest.mark.parametrize("scene", ["straggler", *SLOW_SCENES])
 def test_a_scene_on_two_hosts(scene, folder):
     recording = record_rounds(folder / f"cluster-{scene}", list(cluster_rounds(scene))[-3:]).name
     check(recording, outputs_of(recording))

@@ -7,6 +7,8 @@ import pytest
 from tools.gpu_kit.archive import Archive
 from tools.gpu_kit.privacy import Scrubber
 
+pytestmark = pytest.mark.live
+
 UUID = "GPU-11111111-2222-3333-4444-555555555555"
 SCRUBBER = Scrubber(
     {"HF_TOKEN": "opaque-value", "USE_AUTH": "1", "LANG": "C.UTF-8"},

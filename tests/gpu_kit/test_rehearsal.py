@@ -15,6 +15,8 @@ from tests import needs
 from tests.gpu_kit.rehearsal import build_for, offline_command, simulated_gpu
 from tests.running import eventually, run
 
+pytestmark = pytest.mark.live
+
 HOST, TOKEN, PASSWORD, PROJECT = "vault-node-17", "plant3d-t0ken-value", "plant3d-passw0rd", "project-nightjar"
 # Makes every job leak into its log what the kit must keep out of the archive.
 LEAK = f"import os, socket, sys; print('leaked', socket.gethostname(), {TOKEN!r}, 'SERVICE_TOKEN' in os.environ)"

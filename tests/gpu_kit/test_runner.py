@@ -12,6 +12,8 @@ from tools.gpu_kit.build import requires
 from tools.gpu_kit.cases.table import CASES
 from tools.gpu_kit.command import select_cases
 
+pytestmark = pytest.mark.live
+
 ROOT = Path(__file__).parents[2]
 
 

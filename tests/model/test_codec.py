@@ -3,15 +3,13 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.feeds.demo.feed import DemoFeed
-from mltop.feeds.feed import FeedOptions
 from mltop.model.codec import encode
 from mltop.model.text import printable
-from tests.recordings import decode
+from tests.recordings import decode, played
 
 
-async def test_a_snapshot_survives_json_with_fields_and_values_from_the_future():
-    (snapshot,) = await DemoFeed(FeedOptions(timeline=True)).measure(1)
+def test_a_snapshot_survives_json_with_fields_and_values_from_the_future():
+    (snapshot,) = played(count=1)
     assert decode(encode(snapshot)) == snapshot
 
     later = json.loads(encode(snapshot)) | {"weather": 1}

@@ -19,6 +19,7 @@ GIGABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tree", GIGABITS)
 def test_each_port_has_its_kind_its_speed_and_four_bytes_to_the_word(tree):
     sysfs = needs.captures(f"rdma-sysfs/{tree}")

@@ -10,6 +10,8 @@ from tests import needs
 from tests.running import MLTOP, snapshot, until
 from tests.standin.fabric import add_interface, add_port, write
 
+pytestmark = pytest.mark.live
+
 
 def link(found, name):
     return next((each for each in found["links"] if each["name"] == name), None)

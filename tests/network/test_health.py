@@ -65,6 +65,7 @@ def test_the_table_shows_new_errors_and_leaves_old_ones_to_the_details(tmp_path)
     assert "Since their last reset: link_downed 8" in "".join(map(text_of, link_lines(link, 200)))
 
 
+@pytest.mark.slow
 def test_a_one_shot_reads_the_health_counters_at_both_ends(tmp_path):
     add_port(tmp_path)
     (link,) = snapshot("--sysfs", tmp_path, "--duration", 2, "--no-stacks")["links"]
@@ -129,6 +130,7 @@ def test_a_used_port_that_vanishes_is_a_fault_for_five_minutes(tmp_path):
     assert list(watch.tick(301)) == ["mlx5_1:1"]
 
 
+@pytest.mark.slow
 def test_doctor_and_the_table_give_the_whole_reason_for_missing_bytes(tmp_path):
     add_port(tmp_path, counters=False)
     add_port(tmp_path, "mlx5_1")

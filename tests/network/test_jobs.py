@@ -15,6 +15,8 @@ from tests import needs
 from tests.running import process, snapshot, until
 from tests.standin.fabric import add_port, write
 
+pytestmark = pytest.mark.live
+
 RANKS = [
     Process(pid=10 + rank, start_time=datetime.now(timezone.utc), job="j", rank=rank, rdma_devices=("mlx5_0", "mlx5_1"))
     for rank in range(2)

@@ -9,6 +9,8 @@ import pytest
 from tests import needs
 from tests.running import JOBS, MLTOP, Programs, process, snapshot, until
 
+pytestmark = pytest.mark.live
+
 GRADIENT_BYTES = 4 * 2**20  # with two ranks, an all-reduce sends 2(n-1)/n = 1 times its size
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 UNPRIVILEGED = ("setpriv", "--securebits=+noroot", "--inh-caps=-all")

@@ -3,6 +3,8 @@ from rich.cells import cell_len
 
 from tests.running import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("width", [40, 80, 200])
 def test_once_fits_the_width_and_is_only_ascii_on_request(width):

@@ -65,6 +65,7 @@ def test_the_figures_of_nvidia_smi_are_read_in_our_units_or_unknown(gpus):
     ]
 
 
+@pytest.mark.slow
 def test_an_nvidia_smi_that_never_ends_is_refused(program):
     program("nvidia-smi", "exec yes")
     with pytest.raises(SourceError, match="more than 32 MiB"):

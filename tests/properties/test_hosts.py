@@ -114,12 +114,14 @@ def test_the_rows_of_squeue_are_told_from_other_lines(rows, other, end):
     assert parse_rows(end.join([other, *map("|".join, rows), other])) == rows
 
 
+@pytest.mark.slow
 def test_an_squeue_that_never_ends_is_refused(program):
     program("squeue", "exec yes")
     with pytest.raises(FeedError, match="more than 16 MiB"):
         find_job("7")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "word"),
     [
@@ -135,6 +137,7 @@ def test_each_release_of_slurm_is_asked_in_its_own_way(program, version, word):
     assert word in transport_to(SlurmJob("7", {"7": ("n1", "n2")}, str(os.geteuid())), None).command(["n1"])
 
 
+@pytest.mark.slow
 def test_nodes_without_a_gpu_of_the_jobs_get_a_step_that_asks_for_none(program):
     """The array's other task has a GPU on n2."""
     own = (

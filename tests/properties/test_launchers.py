@@ -54,4 +54,4 @@ def test_the_chief_and_workers_of_tensorflow_are_numbered_without_a_gap(chiefs, 
 def test_no_environment_gives_an_impossible_place(variables):
     if (place := declared_membership(variables, "n1")) and place.rank is not None:
         assert 0 <= place.rank < (place.world_size or 2**63)
-        assert not (place.block and place.block.certain) or place.rank in place.block.ranks
+        assert not (place.local_ranks and place.local_ranks.certain) or place.rank in place.local_ranks.ranks

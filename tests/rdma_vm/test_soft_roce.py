@@ -14,7 +14,7 @@ from tests.running import process, source
 
 HERE = Path(__file__).parent
 PAYLOAD = MESSAGE_BYTES * MESSAGES
-pytestmark = pytest.mark.timeout(700)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(700)]
 
 
 @pytest.fixture(scope="module")

@@ -70,6 +70,7 @@ def check_readers(folder, whole, outline):
     assert found == whole or losses
 
 
+@pytest.mark.slow
 def test_replay_seek_and_outline_show_only_what_was_written(segment):
     whole, outline = read(segment.parent)[0], Excerpt(Recording(segment.parent), FeedOptions()).outline()
     refused = 0

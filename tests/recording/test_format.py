@@ -75,6 +75,7 @@ def test_reading_from_any_position_gives_what_reading_from_the_start_does(tmp_pa
     assert recording.position_at(recording.end + timedelta(seconds=1)) == 40
 
 
+@pytest.mark.slow
 def test_zstd_reads_it_and_what_zstd_prints_opens_again(tmp_path):
     needs.program("zstd")
     segments = sorted(record_in_segments(tmp_path / "run", played(), 7).iterdir())

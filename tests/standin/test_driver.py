@@ -41,6 +41,8 @@ from tests.standin.driver import (
     Sample,
 )
 
+pytestmark = pytest.mark.slow
+
 ALL_LINKS = NO_INSTANCE = 0xFFFFFFFF
 CHILD = """
 import pickle, sys

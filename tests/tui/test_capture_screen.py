@@ -103,6 +103,7 @@ async def test_readonly_neither_offers_nor_starts_one():
         assert user.feed.op_captures == []
 
 
+@pytest.mark.slow
 def test_what_reads_and_draws_a_capture_is_not_loaded_at_start():
     code = "import sys, mltop.tui.app, mltop.feeds.live.feed; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

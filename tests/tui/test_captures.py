@@ -9,6 +9,8 @@ from tests.running import MLTOP, eventually
 from tests.standin import cards
 from tests.standin.driver import Driver
 
+pytestmark = pytest.mark.live
+
 # A line of the GPU screen, with a group for each figure, and the stand-in's names for those figures.
 FACTS = {
     r"Busy +UTIL (\S+)  memory (\S+)": "util memory_util",

@@ -305,6 +305,7 @@ async def test_a_recording_of_many_hosts_plays_in_the_same_screens(tmp_path):
         await user.see("lowest node1 GPU 3", "escape", "escape")
 
 
+@pytest.mark.slow
 def test_the_demo_cluster_runs_in_a_terminal_and_leaves_nothing_behind(terminal):
     tmux = terminal(100, 30)
     tmux.run(MLTOP, "--demo", "cluster")

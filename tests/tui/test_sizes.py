@@ -30,6 +30,7 @@ def node(gpu_count):
     return [rebuilt(snapshot) for snapshot in demo()[-3:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu_count", "ascii_only"), [(0, False), (1, False), (8, True), (64, False)])
 async def test_every_screen_fills_every_terminal_exactly(gpu_count, ascii_only):
     seen = set()

@@ -80,6 +80,7 @@ def test_series_are_unique_and_bounded():
     assert all(len(text) <= 96 and text.isprintable() for each in found for text in each.labels.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("snapshot", [with_everything, lambda: hostile.with_text()[-1], made.snapshot])
 def test_promtool_has_no_complaint(snapshot):
     command = [needs.program("promtool"), "check", "metrics"]
@@ -94,6 +95,7 @@ def test_the_manual_lists_exactly_these_metrics():
     assert {name.replace("mltop_mig_", "mltop_gpu_") for name in found} == listed
 
 
+@pytest.mark.slow
 def test_prometheus_scrapes_it_with_a_token(programs, tmp_path):
     prometheus = needs.program("prometheus")
     _, url = start(programs, "--demo", "--bind", "127.0.0.2", env={"MLTOP_TOKEN": TOKEN})

@@ -2,6 +2,7 @@ import json
 import subprocess
 from urllib.parse import quote
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mltop.outputs.export.metrics import render_metrics
@@ -18,6 +19,7 @@ def samples(text):
     return [sample for family in text_string_to_metric_families(text.decode()) for sample in family.samples]
 
 
+@pytest.mark.slow
 def test_metrics_label_every_host_and_have_no_old_figures():
     def lost(snapshot, _):
         return with_finding(late(snapshot), "rank_lost", "critical", hosts=("n3",), ranks=(2,))

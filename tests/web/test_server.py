@@ -98,6 +98,7 @@ def test_a_client_that_trickles_is_hung_up_on():
         eventually(lambda: connection.sendall(b"x"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "env", "complaint"),
     [
@@ -114,6 +115,7 @@ def test_wrong_usage(arguments, env, complaint, monkeypatch):
     assert (done.returncode, complaint in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_a_clear_error(url):
     done = run("serve", "--demo", "--port", urlsplit(url).port)
     assert (done.returncode, "the port is in use" in done.stderr) == (1, True)

@@ -80,6 +80,7 @@ def test_the_manuals_example_is_valid(tmp_path):
     assert read_rules(write(tmp_path, example)).rules[0].phase == "data"
 
 
+@pytest.mark.slow
 def test_a_pattern_that_backtracks_costs_only_its_own_rule(tmp_path):
     patterns = {"slow": r"(\w+ ?)+!", "slower": r"(\w*)*=!", "braces": r"step {i}.*\.(?P<call>é\w+)\("}
     rules = (f"[[rules]]\nid = '{name}'\nline = '{line}'\nphase = 'data'\n" for name, line in patterns.items())

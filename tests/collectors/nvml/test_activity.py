@@ -4,6 +4,8 @@ import pytest
 
 from tests.standin.driver import GIB, MIB, NO_PERMISSION, NOT_SUPPORTED, Gpm, Gpu, Mig, Proc
 
+pytestmark = pytest.mark.slow
+
 
 def activity(device):
     return (device.sm_active_pct, device.sm_occupancy_pct, device.tensor_active_pct, device.dram_active_pct)

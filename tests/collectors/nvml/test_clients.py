@@ -4,6 +4,8 @@ import pytest
 
 from tests.standin.driver import GIB, UNKNOWN, Fault, Gpu, Proc, Sample
 
+pytestmark = pytest.mark.slow
+
 
 def shares(reading):
     return {client.pid: client.sm_util_pct for client in reading.clients}

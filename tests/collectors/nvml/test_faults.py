@@ -17,6 +17,8 @@ from tests.standin.driver import (
     Proc,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def states(readings):
     return [reading.gpu.state for reading in readings]

@@ -16,6 +16,8 @@ from tests.standin.driver import (
     Proc,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def busy_card(**changes):
     figures = {

@@ -10,6 +10,8 @@ import pytest
 
 from tests.standin.driver import DRIVER_NOT_LOADED, Fault, Gpu
 
+pytestmark = pytest.mark.slow
+
 PARENT = """
 import sys
 from mltop.collectors.nvml.collector import NvmlCollector

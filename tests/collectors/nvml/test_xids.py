@@ -1,6 +1,10 @@
 from datetime import datetime, timedelta, timezone
 
+import pytest
+
 from tests.standin.driver import GPU_IS_LOST, Fault, Gpu
+
+pytestmark = pytest.mark.slow
 
 
 def tally(reading):

@@ -102,10 +102,11 @@ def test_a_stall_counts_from_its_beginning(start):
     assert (found.kind, (found.until - found.since).total_seconds()) == ("stalled", pytest.approx(31, abs=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scene", ["stalled", "rank_lost", "gpu_fault", "link_down"])
 def test_a_standstill_is_no_productive_time_whatever_its_cause(scene):
     whole = Account((played(scene, count=1)[0],))
-    assert next(job for job in whole.result().jobs if job.members[1:]).budget["stalled"] == 100
+    assert next(job for job in whole.result().jobs if len(job.members) > 1).budget["stalled"] == 100
 
 
 def test_other_threads_have_timelines_that_do_not_count_as_the_jobs_time():

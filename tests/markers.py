@@ -1,0 +1,51 @@
+"""Sorts the tests into three sets, and fails a test that does more than its set allows.
+
+`live` tests start a job or watch this machine's processes, so only one runs at a time. `slow` tests start other
+programs (mltop on a recording, a compiler, a browser, a guest) or take many seconds. The rest start no process, and
+are what `make check` runs.
+"""
+
+import contextlib
+import subprocess
+from unittest import mock
+
+import pytest
+
+from tests.running import JOBS
+
+_IMPLIED_BY_FIXTURE = {"programs": "live", "terminal": "live", "nodes": "live", "browser": "slow"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else ()
+        fixtures = set(item.fixturenames).difference(parameters)
+        implied = [marker for fixture, marker in _IMPLIED_BY_FIXTURE.items() if fixture in fixtures]
+        if implied and not item.get_closest_marker("slow"):
+            item.add_marker(implied[0])
+
+
+@contextlib.contextmanager
+def _checking_what_it_starts(item):
+    commands, start = [], subprocess.Popen.__init__
+
+    def record(self, args, *rest, **options):
+        commands.append(str(args))
+        start(self, args, *rest, **options)
+
+    with mock.patch.object(subprocess.Popen, "__init__", record):
+        yield
+    if jobs := [each for each in commands if str(JOBS) in each]:
+        pytest.fail(f"It starts a job, so it needs @pytest.mark.live: {jobs[0]}", pytrace=False)
+    if commands and not item.get_closest_marker("slow"):
+        pytest.fail(f"It starts a process, so it needs @pytest.mark.live or .slow: {commands[0]}", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with contextlib.nullcontext() if item.get_closest_marker("live") else _checking_what_it_starts(item):
+        return (yield)
+
+
+pytest_runtest_setup = pytest_runtest_call  # fixtures start processes too
