@@ -6,7 +6,6 @@ from typing import cast
 from textual import events
 from textual.app import App
 from textual.binding import Binding
-from textual.message import Message
 
 from mltop.feeds.feed import Feed
 from mltop.tui.captures import Captures
@@ -23,16 +22,6 @@ from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.settings import Settings
 from mltop.tui.widgets.canvas import Canvas
 from mltop.views.palette import Palette
-
-
-class Arrived(Message):
-    pass
-
-
-class Quit(Message):
-    def __init__(self, status: int) -> None:
-        super().__init__()
-        self.status = status
 
 
 class MltopApp(App[None]):
@@ -53,8 +42,8 @@ class MltopApp(App[None]):
         self._inbox = inbox
         self._playbacks: set[Playback] = set()
         colours = None if os.environ.get("NO_COLOR") else self.console.color_system
-        playback = playback or Playback()
-        self._shared = Context(feed, settings, playback, Palette(colours, ascii_only=settings.ascii_only), Captures())
+        palette = Palette(colours, ascii_only=settings.ascii_only)
+        self._shared = Context(feed, settings, playback or Playback(), palette, Captures())
 
     @property
     def top_screen(self) -> BaseScreen:
@@ -63,18 +52,16 @@ class MltopApp(App[None]):
     def get_default_screen(self) -> BaseScreen:
         return ClusterScreen(self._shared) if self._shared.settings.remote else OverviewScreen(self._shared)
 
-    def attached_context(self) -> Context:
-        """Return the context of the host that `--pid` refers to."""
-        return self._shared
-
     def on_mount(self) -> None:
         # After `fg` the terminal is blank, and the canvas would send only the cells that change.
         self.app_resume_signal.subscribe(self, lambda _: self.screen.query(Canvas).refresh())
         if self._shared.settings.pids:
-            self.push_screen(ProcessScreen(self.attached_context(), None))
+            summary = self._shared.playback.summary  # of the one host that `replay --hosts` has chosen
+            context = self._shared.visit(summary.hosts[0].name) if summary else self._shared
+            self.push_screen(ProcessScreen(context, None))
         if self._shared.settings.duration_s:
             self.set_timer(self._shared.settings.duration_s, self.exit)
-        self.on_arrived()
+        self._receive()
 
     async def on_event(self, event: events.Event) -> None:
         # Textual would queue keys at the screen first, so that in a burst such as `/q` the `q` overtakes the `/`.
@@ -90,8 +77,8 @@ class MltopApp(App[None]):
         if (bound or taken) and screen is self.screen:  # a screen that opens or resumes draws itself
             screen.redraw()
 
-    def on_arrived(self) -> None:
-        arrivals, ended = self._inbox.take(notify=lambda: self.post_message(Arrived()))
+    def _receive(self) -> None:
+        arrivals, ended = self._inbox.take(notify=lambda: self.call_later(self._receive))
         shown = (cast(BaseScreen, screen).context.playback for screen in self.screen_stack)
         before, self._playbacks = self._playbacks, {self._shared.playback, *shown}
         for playback in before - self._playbacks:
@@ -106,9 +93,6 @@ class MltopApp(App[None]):
 
     def show_arrivals(self) -> None:
         self.top_screen.redraw()
-
-    def on_quit(self, message: Quit) -> None:
-        self.exit(return_code=message.status)
 
     def action_findings(self) -> None:
         self.top_screen.open(FindingsScreen(self.top_screen))

@@ -1,6 +1,7 @@
 """Saves the history as a trace in the current folder."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable
 from datetime import datetime
@@ -11,8 +12,13 @@ from mltop.outputs.export.trace import write_chrome
 
 
 def write_trace(snapshots: Iterable[Snapshot]) -> Path:
-    """For its owner only, and never over another file."""
-    path, descriptor = _create(f"mltop-trace-{datetime.now():%Y%m%d-%H%M%S}")
+    """Write a new file that only its owner can read, and return its path."""
+    stem = f"mltop-trace-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in itertools.count(1):
+        path = Path(f"{stem}.json" if number == 1 else f"{stem}-{number}.json")
+        with contextlib.suppress(FileExistsError):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            break
     try:
         with open(descriptor, "wb") as file:
             write_chrome(((each,) for each in snapshots), file.write)
@@ -20,12 +26,3 @@ def write_trace(snapshots: Iterable[Snapshot]) -> Path:
         path.unlink()
         raise
     return path
-
-
-def _create(stem: str) -> tuple[Path, int]:
-    path, number = Path(f"{stem}.json"), 1
-    while True:
-        with contextlib.suppress(FileExistsError):
-            return path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        number += 1
-        path = Path(f"{stem}-{number}.json")

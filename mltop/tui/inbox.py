@@ -19,7 +19,7 @@ _SHOWN_S = 0.1
 
 class Inbox:
     def __init__(self, feed: Feed, *, summarize: bool = False) -> None:
-        """Cluster summaries are made here, where keys do not wait for them and the feed allows for their cost."""
+        """Start the feed. Cluster summaries are made on its thread, so that keys do not wait for them."""
         self._summarize = summarize
         self.failure: Exception | None = None
         self._feed = feed
@@ -33,14 +33,14 @@ class Inbox:
         self._thread.start()
 
     def take(self, notify: Callable[[], object]) -> tuple[list[Arrival], bool]:
-        """What has arrived, and whether it is the last. `notify` is called once, on the feed's thread, with more."""
+        """Return the new rounds, and True if the feed has ended. Its thread calls `notify` once there are more."""
         with self._lock:
             self._notify, arrivals = notify, list(self._waiting)
             self._waiting.clear()
             return arrivals, self._ended
 
     def yield_to_key(self) -> None:
-        """Only a cluster's feed is busy for long enough to delay one."""
+        """Pause the feed briefly while a key is handled. Only a cluster's feed is busy enough to need it."""
         if self._summarize:
             self._loop.ask_for_pause()
 
@@ -80,6 +80,6 @@ class Inbox:
 
 
 def _release(snapshots: list[Snapshot]) -> None:
-    """One by one, once the app has let go of them. Freeing a large round at once would hold up every thread."""
+    """Free a shown round's snapshots one by one. Freeing a large round at once would block every thread."""
     while snapshots:
         snapshots.pop()

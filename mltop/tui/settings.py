@@ -1,3 +1,5 @@
+"""The command-line options that the TUI needs."""
+
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +13,6 @@ class Settings(NamedTuple):
     readonly: bool = False
     ascii_only: bool = False
     native: bool = False
-    remote: bool = False  # it opens on the cluster screen
+    remote: bool = False  # open on the cluster screen
     rule_files: tuple[Path, ...] = ()
-    read_time: Callable[[str], datetime] = datetime.fromisoformat  # typed in a replay; raises ValueError
+    read_time: Callable[[str], datetime] = datetime.fromisoformat  # parses a time typed in a replay; raises ValueError

@@ -10,12 +10,12 @@ _LEAST_APART_S = 0.14  # a key that is held down must not make the hosts seem sl
 
 
 class YieldingLoop(asyncio.SelectorEventLoop):
-    """A thread that reads pipe after pipe drops and retakes the interpreter lock so fast that no other gets it."""
+    """The feed's loop. Reading pipe after pipe, it drops and retakes the GIL so fast that no other thread gets it."""
 
     _paused_at = 0.0
 
     def ask_for_pause(self) -> None:
-        """From any thread."""
+        """Make the loop pause before its next read. Any thread may call this."""
         if (now := time.monotonic()) - self._paused_at >= _LEAST_APART_S:
             self._paused_at = now
 

@@ -87,7 +87,7 @@ def draw_everything(path, sizes):
 def _screens(context, snapshot):
     overview, tree = OverviewScreen(context), OverviewScreen(context)
     tree._processes.tree = True
-    yield from (overview, tree, FindingsScreen(overview), HelpScreen(context), NetworkScreen(context, ProcessScreen))
+    yield from (overview, tree, FindingsScreen(overview), HelpScreen(context), NetworkScreen(context))
     yield from (GpuScreen(context, gpu.key) for gpu in snapshot.gpus[:1])
     yield ProcessScreen(context, None)
     yield from filter(None, (screen_for(context, each) for each in snapshot.findings[:1]))

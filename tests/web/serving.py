@@ -30,12 +30,12 @@ def fetch(url, method="GET", **headers):
 
 
 @contextlib.contextmanager
-def serving(snapshots, token=None, address="127.0.0.1", **options):
+def serving(snapshots, token=None, address="127.0.0.1"):
     """In this process, so that a test decides when snapshots come. Gives the URL and the site."""
     site = Site(0.1)
     for snapshot in snapshots:
         site.add((snapshot,))
-    with Listener(ip_address(address), 0, site, token, **options) as listener:
+    with Listener(ip_address(address), 0, site, token) as listener:
         yield listener.url, site
 
 

@@ -93,8 +93,9 @@ def test_idle_clients_neither_block_others_nor_pile_up():
         eventually(lambda: threading.active_count() <= before + MOST_CLIENTS, 10)
 
 
-def test_a_client_that_trickles_is_hung_up_on():
-    with serving(played()[:1], longest_s=0.1) as (url, _), connect(url) as connection, pytest.raises(ConnectionError):
+def test_a_client_that_trickles_is_hung_up_on(monkeypatch):
+    monkeypatch.setattr("mltop.outputs.server.listener._LONGEST_S", 0.1)
+    with serving(played()[:1]) as (url, _), connect(url) as connection, pytest.raises(ConnectionError):
         eventually(lambda: connection.sendall(b"x"))
 
 

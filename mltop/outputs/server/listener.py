@@ -26,16 +26,8 @@ class Listener(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 256
 
-    def __init__(
-        self,
-        address: IPv4Address | IPv6Address,
-        port: int,
-        site: Site,
-        token: str | None,
-        longest_s: float = _LONGEST_S,
-    ) -> None:
+    def __init__(self, address: IPv4Address | IPv6Address, port: int, site: Site, token: str | None) -> None:
         """Bind the socket, or raise OSError."""
-        self._longest_s = longest_s
         self._slots = threading.Semaphore(MOST_CLIENTS)
         self._lock = threading.Lock()
         self._deadlines: dict[Any, float] = {}  # by connection, the oldest first
@@ -63,7 +55,7 @@ class Listener(ThreadingTCPServer):
                     self._hang_up(next(iter(self._deadlines)))
             free = self._slots.acquire(timeout=_POLL_S)
         with self._lock:
-            self._deadlines[request] = time.monotonic() + self._longest_s
+            self._deadlines[request] = time.monotonic() + _LONGEST_S
         super().process_request(request, client_address)
 
     def shutdown_request(self, request: Any) -> None:

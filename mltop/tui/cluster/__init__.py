@@ -1,1 +1,1 @@
-"""What the app has only with many hosts."""
+"""The cluster screen, which shows many hosts at once."""

@@ -1,4 +1,4 @@
-"""Places a heat map's cells in the room that there is. Where they do not fit, several share a slot."""
+"""Lays out a heat map's cells in slots. Several cells share a slot if they do not all fit."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ _LONGEST_LABEL = 16
 
 
 class Density(NamedTuple):
-    per_slot: int  # cells
+    per_slot: int  # the number of cells that share a slot
     slot_width: int
     names: str  # hosts are named at each `block`, at each `line`, or `never`
 
@@ -31,11 +31,11 @@ class Grid:
     def __init__(self, sections: Sequence[CellGroup], width: int, figure_width: int) -> None:
         self._sections, self._width, self._figure_width = sections, width, figure_width
         self._widest = [max(map(len, each.blocks)) for each in sections]
-        self._label_width = _room_for([each.label for each in sections]) if sections[1:] else 0
+        self._label_width = _room_for([each.label for each in sections]) if len(sections) > 1 else 0
         self._name_width = _room_for([block[0].host for each in sections for block in each.blocks])
 
     def best(self, most_lines: int) -> tuple[Density, int]:
-        """The most detailed density that fits, and its height. Failing that, the first of the lowest."""
+        """Return the most detailed density that fits, or else the one with the fewest lines, and its height."""
         heights = {}
         for density in self._densities():
             if height := self._height(density):
@@ -68,7 +68,7 @@ class Grid:
             yield from (Density(2**power, 1, "line"), Density(2**power, 1, "never"))
 
     def _height(self, density: Density) -> int:
-        """0 where a host's block is too wide."""
+        """Return the number of lines at this density, or 0 if a host's block is wider than the map."""
         height = 0
         for section, widest in zip(self._sections, self._widest, strict=True):
             if (per_line := self._measure(density, widest)[2]) < 1:
@@ -77,10 +77,11 @@ class Grid:
         return height
 
     def _measure(self, density: Density, widest: int) -> tuple[int, int, int]:
-        """Where the first block begins, the distance to the next, and how many a line holds."""
+        """Return the first block's x, the distance between blocks, and the number of blocks on a line."""
         slots, named = math.ceil(widest / density.per_slot), density.names == "block"
-        left, gap = self._label_width + self._name_width * (density.names == "line"), 2 if named else int(slots > 1)
-        pitch = self._name_width * named + slots * density.slot_width + gap
+        left = self._label_width + (self._name_width if density.names == "line" else 0)
+        gap = 2 if named else 1 if slots > 1 else 0
+        pitch = (self._name_width if named else 0) + slots * density.slot_width + gap
         return left, pitch, (self._width - left + gap) // pitch
 
 
@@ -89,7 +90,7 @@ def _room_for(texts: Sequence[str]) -> int:
 
 
 def _fold(section: CellGroup, widest: int, per_slot: int) -> list[list[Sequence[Cell]]]:
-    """Blocks of slots. A slot has a part of one host, or whole hosts."""
+    """Return a section's blocks of slots. A slot holds part of one host's cells, or those of whole hosts."""
     blocks, hosts = section.blocks, per_slot // widest
     if hosts > 1:
         return [[[cell for block in blocks[at : at + hosts] for cell in block]] for at in range(0, len(blocks), hosts)]

@@ -1,4 +1,4 @@
-"""Every GPU, or every rank, by one figure."""
+"""The heat map: a cell for every GPU or every rank, coloured by one figure."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class HeatMap(Pager):
 
     @property
     def selected(self) -> Cell | None:
-        """Until the cursor is moved, the one that differs most."""
+        """The cell under the cursor, which rests on the worst outlier until it is moved."""
         if not (self._scale and self._lines):
             return None
         line, slot = self._position()
@@ -41,7 +41,7 @@ class HeatMap(Pager):
             self._choose(self._chosen)
 
     def height(self, width: int, most_lines: int) -> int:
-        """The lines that it would take, and 0 with nothing to show."""
+        """Return the number of lines that the map would take, or 0 if it is empty."""
         return min(self._scale.grid(width).best(most_lines)[1], most_lines) if self._scale else 0
 
     def next_figure(self, count: int) -> None:
@@ -50,7 +50,7 @@ class HeatMap(Pager):
             self._choose(known[at % len(known)])
 
     def switch(self) -> bool:
-        """Between GPUs and ranks. False where the others have no figure."""
+        """Switch between GPUs and ranks. Return False if the other kind has no known figure."""
         others = self._known([*(RANK_METRICS if self._scale and self._scale.of_gpus else GPU_METRICS)])
         if others:
             self._choose(others[0])
@@ -64,14 +64,15 @@ class HeatMap(Pager):
         self._cursor = there, self._nearest(there, self._lines[line].slots[slot].x)
         return there != line
 
-    def move_sideways(self, count: int) -> None:
-        """It runs on into the next line."""
+    def move_sideways(self, count: int) -> bool:
+        """Move the cursor along its line, and wrap at the ends."""
         if self._lines:
             line, slot = self._position()
             if 0 <= slot + count < len(self._lines[line].slots):
                 self._cursor = line, slot + count
             elif 0 <= line + count < len(self._lines):
                 self._cursor = line + count, 0 if count > 0 else len(self._lines[line + count].slots) - 1
+        return True
 
     def click(self, x: int, y: int) -> bool:
         room = inside(self.region)
@@ -106,7 +107,7 @@ class HeatMap(Pager):
         return [each for each in figures if self._summary and is_known(self._summary, each)]
 
     def _choose(self, figure: HeatMetric | None) -> None:
-        """One that the user chose stays while there is anything to draw it for."""
+        """Show this figure. If it is None or has no cells, show the first one with a known value."""
         summary, before, self._density = self._summary, self._scale, None
         assert summary
         self._chosen = figure

@@ -45,7 +45,7 @@ class HeatScale:
         return Grid(self._sections, width, self.figure.width + 1)
 
     def outlier(self, cells: Sequence[Cell], section: int) -> Cell:
-        """A fault, a silent host, or the furthest from the median of its own section."""
+        """Return the cell that stands out most: a fault, a silent host, or the furthest from its section's median."""
         return cells[0] if len(cells) == 1 else max(cells, key=lambda cell: self._deviation(cell, section))
 
     @cached_property
@@ -54,7 +54,7 @@ class HeatScale:
         return max(found, key=lambda each: self._deviation(*each))[0]
 
     def piece(self, cell: Cell, width: int) -> Piece:
-        """A digit, or with more width the figure itself."""
+        """Return a cell's text and colour: a digit for its level, or its value if there is room."""
         if (value := cell.values[self._at]) is None:
             text, role = cell.mark or "-", "fault" if cell.mark == FAULT else "warning" if cell.mark else "dim"
         else:
@@ -71,14 +71,14 @@ class HeatScale:
 
     @cached_property
     def spread(self) -> list[Line]:
-        """Of the largest section, since roles differ by nature."""
+        """The median, lowest and highest value of the largest section. Different roles are not compared."""
         known = [cell for cell in self._cells[self._main] if cell.values[self._at] is not None]
         if not known:
             return [dim("unknown")]
         low, high = (pick(known, key=lambda cell: cell.values[self._at] or 0) for pick in (min, max))
         ends = [(low, "lowest "), (high, "highest ")]
         ends.sort(key=lambda end: -self._deviation(end[0], self._main))
-        label = f"{self._sections[self._main].label}: " if self._sections[1:] else ""
+        label = f"{self._sections[self._main].label}: " if len(self._sections) > 1 else ""
         middle = dim(f"{label}median ") + show(self._medians[self._main], self.figure.form)
         return [middle, *(dim(word) + self.describe(cell) for cell, word in ends)]
 

@@ -12,16 +12,17 @@ def share_height(height: int, map_lines: Callable[[int], int], rows: Sequence[in
 
     `map_lines` gives the map's height within a limit. `rows` counts the rows of hosts, groups and traffic.
     """
-    findings = min(max(wanted.headline, 1), 1 + (height >= 20)) * (height > 4)
+    findings = min(max(wanted.headline, 1), 2 if height >= 20 else 1) if height > 4 else 0
     traffic = int(height > _ROOM_FOR_GROUPS)
     room = height - findings - traffic
-    tables = [count and count + TABLE_FRAME for count in rows]
-    tables[1] *= room >= _ROOM_FOR_GROUPS
+    tables = [count + TABLE_FRAME if count else 0 for count in rows]
+    tables[1] = tables[1] if room >= _ROOM_FOR_GROUPS else 0
     most_lines = max((room - 10) * 3 // 5, room - 2 - sum(tables[:2]), 1)
     heat_map = lines + 2 if room >= _ROOM_FOR_MAP and (lines := map_lines(most_lines)) else 0
     room -= heat_map
     if traffic and tables[2] and (height >= _ROOM_FOR_TRAFFIC or sum(tables) <= room + traffic):
-        hosts, groups, traffic = _fairly(tables, room := room + traffic)
+        room += traffic
+        hosts, groups, traffic = _fairly(tables, room)
         spare = room - hosts - groups - traffic
     else:
         hosts, groups = _fairly(tables[:2], room)

@@ -36,7 +36,6 @@ class ClusterScreen(Dashboard):
         ("m", "figure(1)"),
         ("M", "figure(-1)"),
         ("r", "switch_map"),
-        ("5", "zoom(5)"),
         ("N", "zoom(4)"),
     ]
     KEYS = {
@@ -91,12 +90,6 @@ class ClusterScreen(Dashboard):
         if not self._map.switch():
             self.warn("The map needs both GPUs and ranks for that.")
 
-    def action_step(self, count: int) -> None:
-        if self.active is self._map:
-            self._map.move_sideways(count)
-        else:
-            super().action_step(count)
-
     def action_open(self) -> None:
         if self.active is self._map and (cell := self._map.selected):
             self._visit(cell.host, cell.key)
@@ -120,7 +113,7 @@ class ClusterScreen(Dashboard):
             return
         screen: BaseScreen
         if network:
-            screen = NetworkScreen(context, ProcessScreen)
+            screen = NetworkScreen(context)
         elif isinstance(key, str):
             screen = GpuScreen(context, key)
         elif process := key and find_process(snapshot, key):

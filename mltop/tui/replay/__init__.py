@@ -1,1 +1,1 @@
-"""What the app has only in a replay."""
+"""The keys, seek bar and playback of `mltop replay`."""

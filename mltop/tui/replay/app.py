@@ -3,7 +3,6 @@
 from mltop.feeds.replay.feed import ReplayFeed
 from mltop.feeds.replay.player import Unit
 from mltop.tui.app import MltopApp
-from mltop.tui.context import Context
 from mltop.tui.inbox import Inbox
 from mltop.tui.replay.go_to import GoToScreen
 from mltop.tui.replay.playback import Replay
@@ -34,10 +33,6 @@ class ReplayApp(MltopApp):
         self._player, self._shown_losses = feed.player, set[str]()
         settings = settings._replace(remote=feed.player.showing.snapshots[0].remote is not None)
         super().__init__(feed, inbox, settings, Replay(feed.player))
-
-    def attached_context(self) -> Context:
-        context = super().attached_context()
-        return context.visit(self._player.showing.snapshots[0].host.name) if context.settings.remote else context
 
     def show_arrivals(self) -> None:
         losses = self._player.showing.losses

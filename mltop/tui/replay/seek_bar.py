@@ -1,4 +1,4 @@
-"""The whole run in a line or two: how busy it was, its findings, and the place shown."""
+"""A replay's seek bar: the whole run's activity and findings, and the moment shown."""
 
 import functools
 from datetime import datetime
@@ -22,7 +22,7 @@ class SeekBar:
         self._track = Region()
 
     def draw(self, sheet: Sheet, showing: Showing) -> int:
-        """Just above the keys. Returns the number of lines that it took."""
+        """Draw the bar just above the keys, and return its height."""
         _, _, width, height = sheet.region
         labels = _labels(showing) if height >= _TALL and width >= _WIDE else _brief_labels(showing)
         left, right = (max(width_of(pair[side]) for pair in labels) for side in (0, 1))
@@ -44,7 +44,7 @@ class SeekBar:
         return len(lines)
 
     def share_at(self, x: int, y: int) -> float | None:
-        """The labels stand for the ends."""
+        """Return the share of the run that a click points at, or None outside the bar. The labels are its ends."""
         if y not in self._track.line_range:
             return None
         return min(max((x - self._track.x) / max(self._track.width - 1, 1), 0), 1)
@@ -71,7 +71,7 @@ def _stamp(time: datetime) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _columns(outline: Outline, count: int) -> tuple[tuple[Piece, ...], tuple[Piece, ...]]:
-    """Each is about the positions that are nearest to it."""
+    """Return the activity and finding marks of `count` columns. Each covers the rounds nearest to it."""
     each = outline.last / max(count - 1, 1)
     edges = [max(round((column - 0.5) * each + 0.5), 0) for column in range(count + 1)]
     parts = [slice(min(edges[at], outline.last), max(edges[at + 1], edges[at] + 1)) for at in range(count)]
@@ -83,7 +83,7 @@ def _columns(outline: Outline, count: int) -> tuple[tuple[Piece, ...], tuple[Pie
 
 
 def _activity(levels: str) -> Piece:
-    """Zero is the lowest block, and unknown is blank."""
+    """Return the block for the mean of these levels: the lowest for zero, and a blank for unknown."""
     if not (known := len(levels) - levels.count(" ")):
         return " ", ""
     mean = sum(level * levels.count(str(level)) for level in range(len(BLOCKS))) / known

@@ -43,7 +43,7 @@ class BaseScreen(Screen[None]):
         ("end", f"move({_FAR})"),
         ("tab", "next_panel(1)"),
         ("shift+tab", "next_panel(-1)"),
-        *((str(number), f"zoom({number})") for number in range(1, 5)),
+        *((str(number), f"zoom({number})") for number in range(1, 7)),
         ("enter", "open"),
         ("escape", "back"),
         ("space", "pause"),
@@ -111,7 +111,7 @@ class BaseScreen(Screen[None]):
             sheet.write(sheet.region, [join([_NAME, dim("The job has ended. q quits." if outage else "reading…")])])
             return sheet
         findings = self.headline_findings(snapshot)
-        top = headline(findings, find_notices(snapshot), width, 1 + (height >= _TALL)) if findings else []
+        top = headline(findings, find_notices(snapshot), width, 2 if height >= _TALL else 1) if findings else []
         top += [[(f" {outage.text}", "warning")]] if outage else []
         bottom = height - 1 - len(top) - (replay.seek_bar.draw(sheet, replay.showing) if replay else 0)
         self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
@@ -245,7 +245,8 @@ class BaseScreen(Screen[None]):
         self.context.playback.toggle_pause()
 
     def action_step(self, count: int) -> None:
-        self.context.playback.step(count)
+        if not (self.active and self.active.move_sideways(count)):
+            self.context.playback.step(count)
 
     def action_export(self) -> None:
         try:

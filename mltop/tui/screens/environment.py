@@ -21,7 +21,7 @@ class EnvironmentScreen(TextScreen):
 
     def on_mount(self) -> None:
         # The read blocks for as long as the process holds its memory lock, which a hung one can do for good.
-        self.in_background(self._read, lambda _: self.is_active and self.redraw())
+        self.in_background(self._read, self._show)
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         width = max(inside(region).width, 2)
@@ -33,11 +33,16 @@ class EnvironmentScreen(TextScreen):
         border = Border(title(f"Environment of PID {self._process.pid}"), bottom=note, focused=True)
         self.pager.show(sheet, region, border, lines)
 
-    def _read(self) -> None:
+    def _read(self) -> dict[str, str] | str:
         try:
-            self._found = self.context.commands.read_environment(self._process.key) or "It is empty."
+            return self.context.commands.read_environment(self._process.key) or "It is empty."
         except FeedError as error:
-            self._found = str(error)
+            return str(error)
+
+    def _show(self, found: dict[str, str] | str) -> None:
+        self._found = found
+        if self.is_active:  # the user may have closed it meanwhile
+            self.redraw()
 
 
 def _variable(name: str, value: str, width: int) -> list[Line]:

@@ -1,4 +1,4 @@
-"""Which screen shows the evidence for a finding."""
+"""Opens the screen that shows the evidence for a finding."""
 
 from collections.abc import Iterator
 
@@ -31,9 +31,9 @@ def screen_for(context: Context, finding: Finding) -> BaseScreen | None:
     process = next(_affected_processes(history, finding), None)
     subject = kind_named(finding.kind).evidence_on
     if finding.kind == "tcp_fallback" and process:
-        return NetworkScreen(context, ProcessScreen, process=process)
+        return NetworkScreen(context, process=process)
     if finding.links and (subject == "link" or not (process or gpu)):
-        return NetworkScreen(context, ProcessScreen, link=finding.links[0])
+        return NetworkScreen(context, link=finding.links[0])
     if gpu and (subject == "gpu" or not process):
         return GpuScreen(context, gpu.key)
     if process is None:
@@ -44,7 +44,7 @@ def screen_for(context: Context, finding: Finding) -> BaseScreen | None:
 
 
 def _affected_processes(history: History, finding: Finding) -> Iterator[Process]:
-    """The best first. One that has exited is found as it was last seen, or else a peer that waits for it is."""
+    """Yield the processes that a finding names, as they were last seen, and then those that wait for them."""
     incomplete = [job for job in history.snapshots[-1].jobs if set(job.missing_ranks) & set(finding.ranks)]
     lost = {(job.id, rank) for job in incomplete for rank in finding.ranks}
     for snapshot in reversed(history.snapshots):

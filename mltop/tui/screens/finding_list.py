@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 def list_entries(history: History) -> list[Entry]:
-    """Those that last, the most serious first. Then those that have ended, the latest first."""
+    """Return the active findings, the most serious first, and then the ended ones, the latest first."""
     now = history.snapshots[-1]
     entries = {each.id: Entry(each, now.time, ended=False) for each in now.findings}
     for later, earlier in pairwise(reversed(history.snapshots)):
@@ -60,7 +60,7 @@ class FindingList(Pager):
         return self._entries[self._index].finding if self._entries else None
 
     def update(self, history: History, *, follow: bool) -> None:
-        """The selection follows its finding, or else it rests on the top one."""
+        """Take the latest findings. The selection stays on its finding if `follow` is set, or else goes to the top."""
         followed, self._snapshot, self._entries = self.selected, history.snapshots[-1], list_entries(history)
         if follow:
             self.select(followed)
@@ -73,7 +73,7 @@ class FindingList(Pager):
         self._reveal |= self._index != before
 
     def wanted(self, width: int) -> FindingLines:
-        """In a panel of that width. There is no box around nothing."""
+        """Return the lines that each form needs in a panel of this width, or zeros if there is nothing to show."""
         top = self._headline(width, 2)
         if not (self._entries or top):
             return FindingLines(0, 0, 0)
@@ -81,7 +81,7 @@ class FindingList(Pager):
         return FindingLines(len(top), *(sum(map(len, self._blocks(room, full=full))) for full in (False, True)))
 
     def move(self, count: int) -> bool:
-        """Text that is cut off scrolls into view before the selection moves on."""
+        """Move the selection, but first scroll the rest of the selected finding into view."""
         index = max(min(self._index + count, len(self._entries) - 1), 0)
         start, end = (self._starts[self._index :] + self._starts[-1:] * 2)[:2]
         cut_off = end > self._top + inside(self.region).height if count > 0 else start < self._top
@@ -116,7 +116,7 @@ class FindingList(Pager):
         sheet.box(region, border, lines[self._top : self._top + room.height], marked)
 
     def draw_fitting(self, sheet: Sheet, region: Region, border: Border, wanted: FindingLines, *, zoomed: bool) -> None:
-        """In the fullest form that has room."""
+        """Draw the fullest form that fits the region."""
         if region.height > 2:
             self.draw(sheet, region, border, full=zoomed or inside(region).height >= wanted.full)
         elif region and self._snapshot:
@@ -128,9 +128,9 @@ class FindingList(Pager):
         return headline(snapshot.findings, find_notices(snapshot), width, height) if snapshot else []
 
     def _blocks(self, width: int, *, full: bool) -> list[list[Line]]:
-        """One for each entry, and a last one with the rest."""
+        """Return the lines of each finding, and a last block with the skipped checks and the notices."""
         blocks = [_entry_lines(entry, width) for entry in self._entries]
-        rest = _gap_lines(self._snapshot, width, full=full) if self._snapshot else []
+        rest = _unchecked_and_notices(self._snapshot, width, full=full) if self._snapshot else []
         if not blocks:
             return [[dim(NO_FINDING), *rest] if full or not rest else rest]
         if full:
@@ -149,21 +149,21 @@ def _entry_lines(entry: Entry, width: int) -> list[Line]:
     since, until = (f"{time.astimezone():%H:%M:%S}" for time in (finding.since, entry.until))
     times = dim(f"ended {until} after {lasted}" if entry.ended else f"since {since}, for {lasted}")
     label: Line = [(f"{finding.severity.upper():8}", role)]
-    look = "dim" if entry.ended else "" if role == "dim" else "bold"
+    text_role = "dim" if entry.ended else "" if role == "dim" else "bold"
     if width < _TIMES_BESIDE:
         return [
             mark + join([label, dim(finding.kind), times]),
-            *(plain("  ") + line for line in wrap(finding.summary, width - 2, look)),
+            *(plain("  ") + line for line in wrap(finding.summary, width - 2, text_role)),
         ]
     left, room = mark + label + plain("  "), width - _TIMES_WIDTH - 2
-    summary = wrap(finding.summary, room - width_of(left), look)
+    summary = wrap(finding.summary, room - width_of(left), text_role)
     return [
         fit(fit(lead, width_of(left)) + line, room) + fit(trail, _TIMES_WIDTH + 2, right=True)
         for lead, line, trail in zip_longest([left], summary, [times], fillvalue=plain(""))
     ]
 
 
-def _gap_lines(snapshot: Snapshot, width: int, *, full: bool) -> list[Line]:
+def _unchecked_and_notices(snapshot: Snapshot, width: int, *, full: bool) -> list[Line]:
     notices = find_notices(snapshot)
     if not full:
         return [line for notice in notices for line in notice.lines(width)]

@@ -1,6 +1,7 @@
 """One GPU: its history, its figures, its health, what bounds it, and the processes that use it."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -70,7 +71,7 @@ class GpuScreen(ProcessActions):
         ]
         graph_rows, (device, health, plot, processes) = self._arrange(region, gpu, len(rows))
         graphs, history = self._graphs(gpu), self.context.playback.history
-        per_row = -(-len(graphs) // len(graph_rows)) if graph_rows else 0
+        per_row = math.ceil(len(graphs) / len(graph_rows)) if graph_rows else 0
         for number, row in enumerate(graph_rows):
             draw_graphs(sheet, row, graphs[number * per_row : (number + 1) * per_row], history)
 
@@ -106,7 +107,7 @@ class GpuScreen(ProcessActions):
         if self.zoomed:
             return [], [region if panel is self.zoomed else Region() for panel in self.panels]
         processes = min(max(process_count, 1) + 3, max(region.height // 4, 4))
-        graphs = min(max(region.height - processes - _DETAIL_HEIGHT, 5 * (region.height >= 20)), 24)
+        graphs = min(max(region.height - processes - _DETAIL_HEIGHT, 5 if region.height >= 20 else 0), 24)
         graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - processes, processes])
         graph_rows = stacked(graph_area, [graphs // 2, graphs - graphs // 2] if graphs >= 12 else [graphs])
         left, plot = middle.split_vertical(max(region.width // 2, 52)) if region.width >= 76 else (middle, Region())

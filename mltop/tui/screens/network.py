@@ -1,6 +1,6 @@
 """The network: every link, each job's traffic, and the details of the selected link and job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from textual.geometry import Region
 
@@ -9,7 +9,6 @@ from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate
 from mltop.tui.context import Context
-from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.overview_layout import TABLE_FRAME
 from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import Graph, draw_graphs
@@ -37,17 +36,9 @@ class NetworkScreen(ProcessActions):
         "space": "pause",
     }
 
-    def __init__(
-        self,
-        context: Context,
-        process_screen: Callable[[Context, Process], BaseScreen],
-        *,
-        link: str | None = None,
-        process: Process | None = None,
-    ) -> None:
+    def __init__(self, context: Context, *, link: str | None = None, process: Process | None = None) -> None:
         """Open on the `link` or the `process`, or else on the link with the worst trouble."""
         super().__init__(context)
-        self._process_screen = process_screen  # handed in, because that screen opens this one
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._jobs: Table[JobRow] = Table(key=lambda row: row.key)
         self._about_link, self._about_job = Pager(), Pager()
@@ -94,8 +85,10 @@ class NetworkScreen(ProcessActions):
             self.active = panel
 
     def action_open(self) -> None:
+        from mltop.tui.screens.process.screen import ProcessScreen  # which imports this screen
+
         if process := self.chosen_process():
-            self.open(self._process_screen(self.context, process))
+            self.open(ProcessScreen(self.context, process))
         else:
             self.action_zoom(self.panels.index(self._about_job if self._on_jobs else self._about_link) + 1)
 
@@ -120,7 +113,8 @@ class NetworkScreen(ProcessActions):
             jobs = min(jobs, room - links)
         spare = region.height - links - jobs
         graphs = min(spare - _DETAIL_HEIGHT, _TALLEST_GRAPHS)
-        graphs = graphs if graphs >= _SMALLEST_GRAPHS else _SMALLEST_GRAPHS * (spare >= _SMALLEST_GRAPHS + 8)
+        if graphs < _SMALLEST_GRAPHS:
+            graphs = _SMALLEST_GRAPHS if spare >= _SMALLEST_GRAPHS + 8 else 0
         top, link_area, job_area, details = stacked(region, [graphs, links, jobs, spare - graphs])
         if job_count and region.width >= _BOTH_DETAILS_WIDTH:
             return top, [link_area, job_area, *side_by_side(details, 2)]

@@ -100,7 +100,7 @@ class OverviewScreen(Dashboard, ProcessActions):
 
     def action_network(self) -> None:
         row = self._links.selected if self.active is self._links else None
-        self.open(NetworkScreen(self.context, ProcessScreen, link=row.link.name if row else None))
+        self.open(NetworkScreen(self.context, link=row.link.name if row else None))
 
     def action_only_mine(self) -> None:
         self._processes.toggle_only_mine()

@@ -26,7 +26,7 @@ def share_height(height: int, gpu_rows: int, process_rows: int, link_rows: int, 
     """Return the heights of the graphs, GPUs, processes, network and findings. 1 or 2 is text without a box."""
     roomy = height >= 2 * _SMALLEST_TABLE + 2
     network, findings = int(roomy), int(height > 0 and (roomy or wanted.headline > 0))
-    findings = max(findings, wanted.headline * (height >= _ROOM_FOR_TWO_LINES))
+    findings = max(findings, wanted.headline if height >= _ROOM_FOR_TWO_LINES else 0)
     room = height - network - findings
     processes = max(process_rows, 1) + TABLE_FRAME
     gpus = 1

@@ -8,7 +8,7 @@ from mltop.views.lines import Line, dim, join, plain
 
 
 def status(context: Context, snapshot: Snapshot, *, narrow: bool, live: bool) -> Line:
-    """`live` is False where the screen shows something else than the latest figures."""
+    """Return the status marks and the clock. `live` is False while the screen shows an earlier measurement."""
     playback, origin = context.playback, SIMULATED if snapshot.simulated else []
     if context.host and snapshot.remote and snapshot.remote.summary and not playback.outage:
         origin = join([dim("summary"), origin], " ")

@@ -18,7 +18,7 @@ class Canvas(Widget):
         self._escapes: dict[str, list[str]] = {}  # before and after the text of each role
 
     def show(self, lines: list[Line]) -> None:
-        """Each line must be fitted to the screen's width."""
+        """Show these lines, each of which must be as wide as the screen."""
         before, self._lines = self._lines, lines
         # Textual would send each changed line from its first cell, at several times the bytes and the CPU.
         terminal = self.app._driver if self._is_on_terminal() else None
@@ -45,8 +45,8 @@ class Canvas(Widget):
             if not follows:
                 yield f"\x1b[{y + 1};{x + 1}H"
             follows = True
-            yield self._palette.spell(text).join(self._escapes.get(role) or self._learn(role))
+            yield self._palette.spell(text).join(self._escapes.get(role) or self._cache_escapes(role))
 
-    def _learn(self, role: str) -> list[str]:
+    def _cache_escapes(self, role: str) -> list[str]:
         self._escapes[role] = Strip(self._palette.segments([("_", role)])).render(self.app.console).split("_")
         return self._escapes[role]

@@ -24,20 +24,20 @@ class Graph(NamedTuple):
     role: str
     limit: float | None = None  # without one, the scale is `floor` doubled until the peak fits
     floor: float = 100
-    name: str | None = None  # one that no other figure has, to keep its values by
+    name: str | None = None  # a unique key, under which the history caches the values
 
 
 def doubled(floor: float, peak: float) -> float:
-    """Until the peak fits."""
+    """Return `floor`, doubled until it reaches `peak`."""
     return floor * 2.0 ** math.ceil(math.log2(max(peak, floor) / floor))
 
 
 def draw_graphs(sheet: Sheet, region: Region, graphs: Sequence[Graph], history: History) -> None:
-    """As many of the first as fit side by side."""
+    """Draw as many of the graphs as fit side by side."""
     graphs = graphs[: max(region.width // _NARROWEST, 1)]
     if graphs and region.height > 2:
-        for graph, place in zip(graphs, side_by_side(region, len(graphs)), strict=True):
-            _draw_graph(sheet, place, graph, history)
+        for graph, box in zip(graphs, side_by_side(region, len(graphs)), strict=True):
+            _draw_graph(sheet, box, graph, history)
 
 
 def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) -> None:

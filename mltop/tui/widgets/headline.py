@@ -12,19 +12,19 @@ _NARROW = 100
 
 
 def headline(findings: Sequence[Finding], notices: Sequence[Notice], width: int, height: int = 1) -> list[Line]:
-    """Up to `height` lines. The count has the colour of the worst that it stands for."""
+    """Return up to `height` lines. The count of the other findings has the colour of the worst one."""
     # Beside a finding, a notice that is only a remark is not worth counting.
-    said = [(finding_role(each), each.summary) for each in findings]
-    said += [(each.role, each.message) for each in notices if each.role != "dim" or not findings]
-    if not said:
+    entries = [(finding_role(each), each.summary) for each in findings]
+    entries += [(each.role, each.message) for each in notices if each.role != "dim" or not findings]
+    if not entries:
         return []
-    (role, text), others = said[0], [role for role, _ in said[1:]]
+    (role, text), others = entries[0], [role for role, _ in entries[1:]]
     count: Line = [(f"+{len(others)}", min(others, key=ROLES.index))] if others else []
     key = join([count, [("F", "key")], dim("findings") if width >= _NARROW or height > 1 else []], " ") + dim(" ")
 
     wrapped = [text_of(line) for line in wrap(text, width - 4)]
-    alone = height == 1 or width_of(dim(text)) + width_of(key) + 4 <= width
-    parts = [text] if alone else [*wrapped[: height - 1], " ".join(wrapped[height - 1 :])]
-    mark, look = (" · ", "") if role == "dim" else (" ! ", role)
-    lines: list[Line] = [[("   " if number else mark, role), (part, look)] for number, part in enumerate(parts)]
+    one_line = height == 1 or width_of(dim(text)) + width_of(key) + 4 <= width
+    parts = [text] if one_line else [*wrapped[: height - 1], " ".join(wrapped[height - 1 :])]
+    mark, text_role = (" · ", "") if role == "dim" else (" ! ", role)
+    lines: list[Line] = [[("   " if number else mark, role), (part, text_role)] for number, part in enumerate(parts)]
     return [*lines[:-1], spread(lines[-1], key, width)]

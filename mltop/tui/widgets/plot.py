@@ -18,7 +18,7 @@ def name_bound(tensor_pct: float, dram_pct: float, sm_pct: float | None) -> str:
 
 
 def draw_plot(points: Sequence[tuple[float, float]], width: int, height: int) -> list[Line]:
-    """`points` are (tensor, DRAM), oldest first."""
+    """Return the plot's lines. `points` are (tensor, DRAM) percentages, oldest first."""
     columns, rows = width - _AXIS_WIDTH, height - 1
     if columns < 12 or rows < 3:
         return []

@@ -22,12 +22,11 @@ def title(text: str, key: int | None = None) -> Line:
 
 
 def key_hints(keys: Iterable[tuple[str, str]]) -> list[Line]:
-    """Each key with what it does."""
     return [[(key, "key"), (f" {does}", "dim")] for key, does in keys]
 
 
 def inside(region: Region) -> Region:
-    """The room for content within a box."""
+    """Return the region of a box's content."""
     return region.shrink((1, 2, 1, 2))
 
 
@@ -47,7 +46,7 @@ class Sheet:
         self.lines: list[Line] = [[(" " * width, "")] for _ in range(height)]
 
     def write(self, region: Region, lines: Sequence[Line]) -> None:
-        """Covers the region, cutting what does not fit."""
+        """Cover the region with these lines, and cut what does not fit."""
         region = region.intersection(self.region)
         for y in region.line_range:
             line = fit(lines[y - region.y] if y - region.y < len(lines) else [], region.width)
@@ -56,7 +55,7 @@ class Sheet:
             self.lines[y] = line
 
     def box(self, region: Region, border: Border, lines: Sequence[Line], marked: int | None = None) -> None:
-        """The `marked` line gets a pointer in the margin."""
+        """Draw a box around these lines, with a pointer in the margin of the `marked` one."""
         if region.height < 2 or region.width < 8:
             return
         role, room = "border.focus" if border.focused else "border", inside(region)

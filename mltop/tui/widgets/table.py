@@ -24,6 +24,10 @@ class Pager:
         self._top += count
         return True
 
+    def move_sideways(self, count: int) -> bool:
+        """Return False if this panel has no use for the left and right arrows."""
+        return False
+
     def click(self, x: int, y: int) -> bool:
         """True if that line was selected already."""
         return False

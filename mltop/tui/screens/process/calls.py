@@ -25,7 +25,7 @@ class Node:
     children: dict[Call, "Node"] = field(default_factory=dict)
 
     def descend(self, path: Path) -> tuple[Path, "Node"]:
-        """As far along the path as the tree goes."""
+        """Return the longest prefix of the path that is in the tree, and its node."""
         node = self
         for depth, call in enumerate(path):
             if call not in node.children:
@@ -47,7 +47,7 @@ def merge_stacks(profile: Profile, *, folded: bool) -> Node:
 
 
 def _calls(profile: Profile, stack: Stack, *, folded: bool) -> Iterator[Call]:
-    """Each function with the line that called it, and then the op. Folding leaves only the user's functions."""
+    """Yield each function with the line that called it, and then the op. Folding keeps only the user's functions."""
     site = ""
     for frame in (profile.frames[index] for index in stack.frames):
         if not (folded and frame.library):

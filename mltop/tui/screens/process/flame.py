@@ -30,7 +30,7 @@ class Flame(Pager):
         self._levels: list[list[_Block]] = []
 
     def move(self, count: int) -> bool:
-        """Down goes into the widest callee."""
+        """Select the caller, or going down, the widest callee."""
         for _ in range(min(abs(count), len(self._levels))):
             if count < 0:
                 self._selected = self._selected[:-1] or self._selected
@@ -40,10 +40,11 @@ class Flame(Pager):
             self._zoom = self._selected
         return True
 
-    def move_sideways(self, count: int) -> None:
+    def move_sideways(self, count: int) -> bool:
         level = next((level for level in self._levels if len(level[0].path) == len(self._selected)), [])
         if self._selected in (paths := [block.path for block in level]):
             self._selected = paths[min(max(paths.index(self._selected) + count, 0), len(paths) - 1)]
+        return True
 
     def click(self, x: int, y: int) -> bool:
         room = inside(self.region)
@@ -57,7 +58,7 @@ class Flame(Pager):
         self._zoom = self._selected
 
     def zoom_out(self) -> bool:
-        """False if it showed everything already."""
+        """Show the whole graph. Return False if it was shown already."""
         zoomed, self._zoom = bool(self._zoom), ()
         return zoomed
 
@@ -107,7 +108,7 @@ def _lay_out(top: _Block) -> list[list[_Block]]:
 
 
 def _children(parent: _Block) -> list[_Block]:
-    """In the order of the lines that call them, which does not change as the shares do."""
+    """Return the callees' blocks, ordered by calling line so that they stay in place as shares change."""
     blocks, reached, x = [], 0.0, parent.x
     for call, node in sorted(parent.node.children.items(), key=lambda entry: _position(entry[0])):
         reached += node.total_pct

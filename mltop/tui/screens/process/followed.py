@@ -1,4 +1,4 @@
-"""Which process the screen is about, followed from snapshot to snapshot."""
+"""The process that the process screen shows, followed from snapshot to snapshot."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -11,7 +11,7 @@ from mltop.views.rank_figures import odd_ranks
 
 class FollowedProcess:
     def __init__(self, process: Process | None) -> None:
-        """Without a process, it becomes one of those that `--pid` stands for."""
+        """Follow this process. With None, choose one of those that `--pid` attaches to."""
         self.process = process
         self.trainer = process  # the process itself, unless that is a worker
         self.peers: list[Process] = []
@@ -21,11 +21,11 @@ class FollowedProcess:
 
     @property
     def missing_reason(self) -> str:
-        """Why it is not in the snapshot. Going back in time leads to before it was seen."""
+        """The reason why the process is not in the snapshot. Stepping back can lead to before it appeared."""
         return ("not appeared yet" if self._early else "exited") if self.exited else ""
 
     def follow(self, snapshot: Snapshot, attached_pids: Collection[int]) -> None:
-        """A process that has exited keeps its last figures."""
+        """Find the process and its peers in this snapshot. One that has exited keeps its last figures."""
         working = [each for each in snapshot.processes if each.role != "launcher"]
         attached = [each for each in working if each.pid in attached_pids]
         shown = self.process or min(odd_ranks(attached) or attached, key=_by_rank, default=None)
@@ -47,7 +47,7 @@ class FollowedProcess:
         self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank)
 
     def is_affected_by(self, finding: Finding, snapshot: Snapshot) -> bool:
-        """Whether the finding is about this job, or about a GPU or a port that it uses."""
+        """Return True if the finding is about this job, or about a GPU or a port that it uses."""
         members = [*self.peers, *([self.trainer] if self.trainer else [])]
         pids = {each.pid for member in members for each in (member, *member.workers)}
         jobs = [job for job in snapshot.jobs if pids.intersection(job.pids)]
@@ -57,7 +57,7 @@ class FollowedProcess:
         return not finding.pids and (uses_gpu or any(port in finding.links for job in jobs for port in job.ports))
 
     def step(self, count: int) -> None:
-        """To the next or previous peer."""
+        """Follow the next or previous peer."""
         if self.peers:
             position = self.peers.index(self.trainer) if self.trainer in self.peers else 0
             self.process = self.trainer = self.peers[(position + count) % len(self.peers)]

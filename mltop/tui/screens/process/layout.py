@@ -1,4 +1,4 @@
-"""Where the process screen's panels go. Those without room can still be zoomed."""
+"""Places the process screen's panels. One that gets no room can still be zoomed."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _FLAME = 10
 
 
 class Regions(NamedTuple):
-    """The panels are in the order of their keys."""
+    """The screen's regions. From `phases` on, they are in the order of their zoom keys."""
 
     graphs: Region = Region()
     timeline: Region = Region()
@@ -31,7 +31,7 @@ def arrange(region: Region, phase_count: int, rank_count: int) -> Regions:
     graphs = min(region.height // 6, 10) if region.height >= 30 else 0
     timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 19 else 0
     room = region.height - graphs - timeline
-    wanted = max(phase_count + 2, 6, (rank_count + 3) * (wide and has_ranks))
+    wanted = max(phase_count + 2, 6, rank_count + 3 if wide and has_ranks else 0)
     top = min(wanted, room * 2 // 5 if wide else room // 3)
     top = top if top >= _SMALLEST_PHASES else 1
     graph_area, upper, timeline_area, lower = stacked(region, [graphs, top, timeline, room - top])

@@ -48,8 +48,7 @@ class ProcessScreen(ProcessActions):
         ("left_square_bracket", "peer(-1)"),
         ("right_square_bracket", "peer(1)"),
         ("f", "fold"),
-        ("5", "zoom(5)"),
-        ("6,T", "zoom(6)"),
+        ("T", "zoom(6)"),
         ("w", "window"),
         ("n", "native"),
         ("c", "capture"),
@@ -149,7 +148,7 @@ class ProcessScreen(ProcessActions):
         self.context.commands.set_window(WINDOWS_S[0])
 
     def action_network(self) -> None:
-        self.open(NetworkScreen(self.context, ProcessScreen, process=self._followed.trainer or self._followed.process))
+        self.open(NetworkScreen(self.context, process=self._followed.trainer or self._followed.process))
 
     def action_open(self) -> None:
         process, op = self._followed.process, self._ops.selected
@@ -168,12 +167,6 @@ class ProcessScreen(ProcessActions):
             self._followed.process = self._followed.trainer
         else:
             super().action_back()
-
-    def action_step(self, count: int) -> None:
-        if self.active is self._flame:
-            self._flame.move_sideways(count)
-        else:
-            super().action_step(count)
 
     def action_peer(self, count: int) -> None:
         self._followed.step(count)

@@ -23,7 +23,7 @@ def draw_timeline(sheet: Sheet, region: Region, history: History, key: ProcessKe
 
 
 def _bins(history: History, key: ProcessKey, window_s: float, count: int) -> list[Counter[str]]:
-    """Microseconds by phase in each of `count` equal stretches, up to the newest sample."""
+    """Return the microseconds by phase in each of `count` equal bins, up to the newest sample."""
     spans: list[tuple[float, float, str]] = []
     latest = history.snapshots[-1].time
     for snapshot in reversed(history.snapshots):
@@ -45,7 +45,7 @@ def _bins(history: History, key: ProcessKey, window_s: float, count: int) -> lis
 
 
 def _column(phases: Counter[str], height: int) -> Line:
-    """From the bottom up. It is blank where nothing was sampled."""
+    """Return one bin's cells from the bottom up, or blanks if nothing was sampled."""
     if not phases.total():
         return [(" ", "")] * height
     shares = dict(phases.most_common(1)) if height == 1 else phases
