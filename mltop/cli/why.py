@@ -69,7 +69,7 @@ def why(
     snapshots = run_until_signalled(feed.measure(duration_s))
     verdict = judge_round(snapshots)
     report = as_report(snapshots) | {"verdict": verdict}
-    print_result(report, functools.partial(draw_why, snapshots), as_json=as_json, ascii_only=ascii_only)
+    print_result(report, functools.partial(draw_why, snapshots, verdict), as_json=as_json, ascii_only=ascii_only)
     if fail_on:
         sys.exit(_status((finding for each in snapshots for finding in each.findings), verdict, fail_on))
     require_answer(feed)
@@ -110,7 +110,7 @@ def _diagnose_recording(
         print_message("Findings whose cause is on a host that --hosts leaves out are not shown.")
     report = as_report(account.last_with_job)
     report |= {"verdict": verdict, "findings": run.findings, "unchecked": run.unchecked, "run": run}
-    print_result(report, functools.partial(draw_run, run), as_json=as_json, ascii_only=ascii_only)
+    print_result(report, functools.partial(draw_run, run, verdict), as_json=as_json, ascii_only=ascii_only)
     if fail_on:
         sys.exit(_status(run.findings, verdict, fail_on))
 

@@ -143,8 +143,8 @@ def test_every_output_gives_the_same_verdict_when_all_hosts_are_down():
     written = rounds(10, ("n1", "n2"), n1=during(range(10), down), n2=during(range(10), down))
     run = account(written).result()
     texts = [
-        " ".join(map(text_of, draw_why(written[-1], 200))),
-        " ".join(map(text_of, draw_run(run, 200))),
+        " ".join(map(text_of, draw_why(written[-1], judge_round(written[-1]), 200))),
+        " ".join(map(text_of, draw_run(run, judge_run(run), 200))),
         str(verdict_html(judge_round(written[-1]))),
         str(verdict_html(judge_run(run))),
     ]

@@ -4,10 +4,10 @@ from mltop.diagnosis.words import job_name
 from mltop.model.finding import Finding
 from mltop.model.run import BUDGET, JobRun, Run
 from mltop.model.units import duration, estimate, percent, plural
+from mltop.model.verdict import Verdict
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
-from mltop.recording.account.verdict import judge_run
 from mltop.views.findings import finding_lines, summary_lines, unchecked_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import (
@@ -36,7 +36,7 @@ _BAR, _WIDEST = 30, 110
 _BUDGET_ROLES = {"productive": "phase.forward", "stalled": "fault", "held_up": "warning", "unknown": "dim"}
 
 
-def draw_run(run: Run, width: int) -> list[Line]:
+def draw_run(run: Run, verdict: Verdict, width: int) -> list[Line]:
     width = min(width, _WIDEST)
     facts = filter(None, (run.host, period(run.start, run.end), duration(round(run.wall_s))))
     findings = gather_episodes(run)
@@ -51,7 +51,7 @@ def draw_run(run: Run, width: int) -> list[Line]:
     total_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
     sections = [
         [SIMULATED] * run.simulated + wrap(", ".join(facts), width, "dim") + total_cost,
-        verdict_lines(judge_run(run), width),
+        verdict_lines(verdict, width),
         *(_with_time(each, width) for each in explained),
         titled("Also", brief),
         titled("Hosts", absences),

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from mltop.diagnosis.checks import kind_order
 from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
-from mltop.diagnosis.verdict import judge_round
 from mltop.diagnosis.words import capital, name
 from mltop.model.arithmetic import mean
 from mltop.model.gpu import BUSY_PCT
@@ -16,6 +15,7 @@ from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.units import duration, estimate, numbered, percent, plural
+from mltop.model.verdict import Verdict
 from mltop.views.findings import finding_lines, unchecked_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, beside, clipped, dim, join, labelled, paragraphs, plain, titled, wrap
@@ -41,7 +41,7 @@ def as_report(snapshots: Sequence[Snapshot]) -> dict[str, object]:
     }
 
 
-def draw_why(snapshots: Round, width: int) -> list[Line]:
+def draw_why(snapshots: Round, verdict: Verdict, width: int) -> list[Line]:
     width, findings = min(width, _WIDEST), gather_findings(snapshots)
     watched_s = max(each.seen_s for each in snapshots)
     hosts = host_ranges(each.host.name for each in snapshots)
@@ -52,7 +52,7 @@ def draw_why(snapshots: Round, width: int) -> list[Line]:
     unchecked = unchecked_lines(gather_unchecked(reached), width) if reached else []
     sections = [
         [join([SIMULATED if snapshots[0].simulated else [], watched])],
-        verdict_lines(judge_round(snapshots), width),
+        verdict_lines(verdict, width),
         *(finding_lines(finding, width) for finding in findings),
         _host_troubles(snapshots, width),
         *(_account(job, width) for job in jobs[:_MOST_JOBS]),

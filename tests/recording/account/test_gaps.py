@@ -16,13 +16,12 @@ from mltop.model.readings import Span, StackReading, StackWindow, ThreadTrace
 from mltop.outputs.export.metrics_csv import write_csv
 from mltop.outputs.export.trace import write_chrome
 from mltop.outputs.html.report import render_report
-from mltop.outputs.text.run import draw_run
 from mltop.recording.account.comparison import compare
 from mltop.recording.reader import Recording
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, Program, between, only, step
 from tests.made_rounds import account
-from tests.recording.account.test_words import text
+from tests.recording.account.test_words import why_text
 from tests.recordings import record
 
 
@@ -45,7 +44,7 @@ def test_a_pause_is_unknown_time_in_the_account_and_in_each_export(tmp_path):
     assert (run.wall_s, run.unseen_s, job.wall_s, job.unseen_s) == (45, 25, 45, 25)
     assert (job.budget["unknown"], job.budget["productive"]) == pytest.approx((55.6, 44), abs=1)
     assert (job.gpu_hours, job.energy_wh) == pytest.approx((45 / 3600, 20 * 640 / 3600), rel=0.01)
-    assert "did not see 25s of 45s" in text(draw_run(run, 110))
+    assert "did not see 25s of 45s" in why_text(run)
     assert "Nothing was recorded for 25s" in render_report(whole, recording.losses)
 
     rounds, table, trace = [each for _, each in recording.rounds()], io.BytesIO(), io.BytesIO()

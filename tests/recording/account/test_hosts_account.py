@@ -4,16 +4,15 @@ from msgspec.structs import replace
 from mltop.diagnosis.words import job_name
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.profile import Op
-from mltop.outputs.text.run import draw_run
 from mltop.recording.account.comparison import compare
 from mltop.recording.account.episodes import gather_episodes, names_member
-from mltop.views.lines import text_of
 from tests.diagnosis.simulated import was_assessed
 from tests.made_rounds import DOWN, HOSTS, account, at, down, during, late, node, rounds, with_finding
+from tests.recording.account.test_words import why_text
 
 
 def said(written):
-    return "\n".join(map(text_of, draw_run(account(written).result(), 110)))
+    return why_text(account(written).result())
 
 
 def with_profile(snapshot, **fields):

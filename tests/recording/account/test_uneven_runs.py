@@ -6,14 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.outputs.html.report import render_report
-from mltop.outputs.text.run import draw_run
 from mltop.recording.account.comparison import compare
 from mltop.views.run import ending
 from tests import made_rounds
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, Program, between, only, step
 from tests.recording.account.test_account import account, budget, diff
-from tests.recording.account.test_words import text
+from tests.recording.account.test_words import why_text
 
 FAST, SLOW = step(scale=2), step((sim.DATA, 0.6), scale=2)
 
@@ -109,6 +108,6 @@ def test_an_exit_is_placed_where_the_job_last_had_frames(timeline, end, said):
 
 
 def test_the_gpu_hours_of_the_run_and_of_the_job_say_what_they_cover():
-    said = text(draw_run(account(Program(None, BUSY), Program(None, BUSY, listed=False), seconds=36).result(), 110))
+    said = why_text(account(Program(None, BUSY), Program(None, BUSY, listed=False), seconds=36).result())
     assert "All recorded GPUs, held or not: 0.02 GPU-hours" in said
     assert "0.01 GPU-hours, 6.4 Wh, for the time in which it held its GPUs" in said

@@ -7,10 +7,12 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from mltop.diagnosis.verdict import judge_round
 from mltop.outputs.html.report import render_report
 from mltop.outputs.text.comparison import draw_comparison
 from mltop.outputs.text.run import draw_run
 from mltop.outputs.text.why import draw_why
+from mltop.recording.account.verdict import judge_run
 from mltop.views.run import ending
 from tests import made_rounds
 from tests.diagnosis import simulated as sim
@@ -24,13 +26,18 @@ def text(lines):
     return "\n".join("".join(part for part, _ in line) for line in lines)
 
 
+def why_text(run, width=110):
+    return text(draw_run(run, judge_run(run), width))
+
+
 def test_an_op_is_named_with_its_phase():
     recomputing = Program(step((RECOMPUTE, 0.06), scale=2))
     rows = text(draw_comparison(diff([recomputing], [Program(step(scale=2))]), ("a", "b"), 110)).splitlines()
     linear = {found[1]: "-100%" in row for row in rows if (found := re.match(r"[* ] (\w+): Linear", row))}
     assert linear == {"backward": True, "forward": False}
-    for said in (draw_run(account(recomputing).result(), 110), draw_why((sim.why(recomputing),), 110)):
-        assert sorted(re.findall(r"(\w+):\s+Linear", text(said))) == ["backward", "forward"]
+    live = (sim.why(recomputing),)
+    for said in (why_text(account(recomputing).result()), text(draw_why(live, judge_round(live), 110))):
+        assert sorted(re.findall(r"(\w+):\s+Linear", said)) == ["backward", "forward"]
 
 
 @pytest.mark.parametrize("timeline", [True, False])
@@ -51,7 +58,7 @@ def test_a_findings_figure_is_that_of_its_whole_time():
     (found,) = run.findings
     assert found.evidence[0].value == pytest.approx(run.jobs[0].budget["data"], abs=5)
     assert f"{found.evidence[0].value:.0f}% of the time" in found.summary
-    assert f"figures from {found.figures_at.astimezone():%T}" in text(draw_run(run, 80))
+    assert f"figures from {found.figures_at.astimezone():%T}" in why_text(run, 80)
 
 
 def test_growing_memory_is_given_as_it_was_last():
