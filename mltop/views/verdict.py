@@ -1,9 +1,13 @@
 """The verdict in words, for the terminal and the page."""
 
+from collections.abc import Sequence
+
+from mltop.model.finding import Unchecked
 from mltop.model.verdict import Verdict
 from mltop.views.lines import Line, wrap
 
 _MOST_REASONS = 8
+_SAID_ABOVE = "For the reasons at the top."
 _HEADLINES = {
     "clear": ("No problem found. That rests on:", "good"),
     "unknown": ("Could not tell whether something is wrong.", "warning"),
@@ -17,6 +21,12 @@ def describe_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
     reasons = verdict.doubts or verdict.grounds
     more = [f"And {len(reasons) - _MOST_REASONS} more."] if len(reasons) > _MOST_REASONS else []
     return *_HEADLINES[verdict.state], [*reasons[:_MOST_REASONS], *more]
+
+
+def without_repeats(unchecked: Sequence[Unchecked], verdict: Verdict) -> list[Unchecked]:
+    """Return the unchecked kinds, with a pointer in place of each reason that the verdict has already given."""
+    given = verdict.doubts[:_MOST_REASONS] if verdict.state == "unknown" else ()
+    return [Unchecked(each.kind, _SAID_ABOVE) if each.reason in given else each for each in unchecked]
 
 
 def verdict_lines(verdict: Verdict, width: int) -> list[Line]:

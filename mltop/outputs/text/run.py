@@ -28,7 +28,7 @@ from mltop.views.op_table import list_ops
 from mltop.views.process_rows import shorten_command
 from mltop.views.run import cost, ending, lasted, period
 from mltop.views.run_tables import HIDDEN_COLLECTIVES, budget_rows
-from mltop.views.verdict import verdict_lines
+from mltop.views.verdict import verdict_lines, without_repeats
 
 _MOST_EXPLAINED, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
 _BAR, _WIDEST = 30, 110
@@ -46,7 +46,7 @@ def draw_run(run: Run, verdict: Verdict, width: int) -> list[Line]:
     brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
     left_out = {"finding": len(rest) - _MOST_BRIEF, "job": len(run.jobs) - _MOST_JOBS}
     more = [plural(count, f"more {noun}") for noun, count in left_out.items() if count > 0]
-    unchecked = unchecked_lines(run.unchecked, width)
+    unchecked = unchecked_lines(without_repeats(run.unchecked, verdict), width)
     absences = [line for each in describe_absences(run.hosts) for line in hanging(each, width, "warning")]
     total_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
     sections = [

@@ -22,7 +22,7 @@ from mltop.views.lines import Line, beside, clipped, dim, join, labelled, paragr
 from mltop.views.op_table import list_ops, step_word
 from mltop.views.process_rows import short_command
 from mltop.views.rank_figures import median_step_s
-from mltop.views.verdict import verdict_lines
+from mltop.views.verdict import verdict_lines, without_repeats
 
 _MOST_JOBS, _MOST_LINES = 8, 3
 _NOTABLE_PCT, _UNLIKE_POINTS = 3, 25
@@ -49,7 +49,7 @@ def draw_why(snapshots: Round, verdict: Verdict, width: int) -> list[Line]:
     jobs, reached = _sort_jobs(snapshots), tuple(each for each in snapshots if each.reached)
     narrower = "--user or --slurm shows fewer." if snapshots[0].remote else "--pid shows one."
     more = f"Also checked: {plural(len(jobs) - _MOST_JOBS, 'more job')}. {narrower}" if len(jobs) > _MOST_JOBS else ""
-    unchecked = unchecked_lines(gather_unchecked(reached), width) if reached else []
+    unchecked = unchecked_lines(without_repeats(gather_unchecked(reached), verdict), width) if reached else []
     sections = [
         [join([SIMULATED if snapshots[0].simulated else [], watched])],
         verdict_lines(verdict, width),

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.diagnosis.verdict import judge_round
+from mltop.model.finding import Unchecked
 from mltop.outputs.html.report import render_report
 from mltop.outputs.text.comparison import draw_comparison
 from mltop.outputs.text.run import draw_run
@@ -28,6 +29,15 @@ def text(lines):
 
 def why_text(run, width=110):
     return text(draw_run(run, judge_run(run), width))
+
+
+@pytest.mark.parametrize("with_problem", [False, True])
+def test_a_reason_for_not_checking_is_given_once(with_problem):
+    blind = replace(made_rounds.node("n1", 0, 0), unchecked=(Unchecked("stalled", "There are no stacks."),))
+    live = (made_rounds.with_finding(blind) if with_problem else blind,)
+    for said in (why_text(made_rounds.account([live]).result()), text(draw_why(live, judge_round(live), 110))):
+        assert said.count("There are no stacks.") == 1
+        assert "stalled: " in said.partition("Not checked")[2]
 
 
 def test_an_op_is_named_with_its_phase():
