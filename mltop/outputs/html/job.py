@@ -14,6 +14,7 @@ from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import colour_of, figure, known, left_out, note, phase_legend, stacked_bar
 from mltop.outputs.html.table import Table, keep_notable
 from mltop.recording.account.episodes import names_job, names_member
+from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.job import JobAccount
 from mltop.recording.account.steps import mean_step_s
 from mltop.views.op_table import OP_COLUMNS
@@ -38,6 +39,7 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
     over_time = note("A blank is a time without samples."), tag("div", figures, class_="graphs")
     parts: dict[str, Content] = {
         "Time budget": Table(BUDGET_COLUMNS, budget).draw() if (budget := budget_rows(job)) else None,
+        "Gaps": note(gaps) if (gaps := describe_gaps(job)) else None,
         "At the end": note(clip(last)) if (last := ending(job)) else None,
         "Over time": over_time if any(figures) else None,
         "Ranks" if len(job.members) > 1 else "Process": _members(job, run),

@@ -45,6 +45,7 @@ def test_a_pause_is_unknown_time_in_the_account_and_in_each_export(tmp_path):
     assert (job.budget["unknown"], job.budget["productive"]) == pytest.approx((55.6, 44), abs=1)
     assert (job.gpu_hours, job.energy_wh) == pytest.approx((45 / 3600, 20 * 640 / 3600), rel=0.01)
     assert "did not see 25s of 45s" in why_text(run)
+    assert "did not see 25s of 45s" in render_report(whole)
     assert "Nothing was recorded for 25s" in render_report(whole, recording.losses)
 
     rounds, table, trace = [each for _, each in recording.rounds()], io.BytesIO(), io.BytesIO()
