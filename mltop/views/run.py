@@ -47,5 +47,5 @@ def ending(job: JobRun) -> str:
     site = f" ({short_site(op.site)})" if op.site else ""
     where = "outside Python" if op.name == NO_FRAMES else f"in {op.name}{site}"
     if job.last_stuck and _STUCK_S <= (stuck_s := job.last_op_s or 0) < 10**9:
-        return f"{exited} It had stood {where} for {duration(stuck_s)}.".strip()
+        return f"{exited} It had been stuck {where} for {duration(stuck_s)}.".strip()
     return exited and f"{exited} It was last seen {where}."

@@ -94,7 +94,7 @@ def test_a_job_is_said_to_have_stood_only_if_it_was_stuck(gpu, stood):
     (process,) = snapshots[-1].processes
     last = replace(snapshots[-1], findings=(), processes=(replace(process, state="exited", gpus=()),))
     said = ending(made_rounds.account([*zip([*snapshots[:-1], last])]).result().jobs[0])
-    assert ("It had stood" in said, "It was last seen" in said) == (stood, not stood)
+    assert ("It had been stuck" in said, "It was last seen" in said) == (stood, not stood)
 
 
 @pytest.mark.parametrize(("loop", "job_count"), [(only(sim.PYTHON), 0), (step(), 1)])
