@@ -103,7 +103,7 @@ def _command(row: JobRow) -> str:
 JOB_COLUMNS: list[Column[JobRow]] = [
     Column("JOB", "", _name, 8, 0, right=False, fit_to=22),
     _rdma("RDMA RX", "", "rdma_rx_bytes_per_s", 4),
-    _rdma("RDMA TX", "Only where no one else holds its ports", "rdma_tx_bytes_per_s", 1),
+    _rdma("RDMA TX", "Known only if no other job uses its ports", "rdma_tx_bytes_per_s", 1),
     _remote_tcp("TCP RX", "", "remote_tcp_rx_bytes_per_s", 3),
     _remote_tcp("TCP TX", "To other hosts. A job's figure includes its workers", "remote_tcp_tx_bytes_per_s", 2),
     number_column("LOCAL TCP", "Sent to processes on this host", _local, byte_rate, 9, 7, relevant=_has_local_peer),

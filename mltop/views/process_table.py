@@ -19,7 +19,7 @@ from mltop.views.rank_figures import gpu_util, median_step_s
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
 _NARROW_COMMAND = 24  # below this, the interpreter would crowd out the script
-_CPU_HELP = "100% is one core. Workers count apart: press t"
+_CPU_HELP = "100% is one core. Loader workers are not included"
 _STEP_HELP = "Median step time, estimated from the samples"
 
 

@@ -175,7 +175,7 @@ GROUP_COLUMNS: list[Column[GroupRow]] = [
     Column("  WHO", "", _who, 12, 0, right=False, fit_to=22, grow_to=30),
     Column(
         "WHERE",
-        f"The op that takes most of their time, or the one that they have stood in for {_STILL_S} s or more",
+        f"The op that takes most of their time, or the one that they have been stuck in for {_STILL_S} s or more",
         _where,
         20,
         1,
@@ -184,7 +184,12 @@ GROUP_COLUMNS: list[Column[GroupRow]] = [
         grow_to=60,
     ),
     Column(
-        "TIME", "Its share of host time, or how long they have stood", lambda row, _: plain(row.time), 4, 2, fit_to=12
+        "TIME",
+        "Its share of host time, or how long they have been stuck",
+        lambda row, _: plain(row.time),
+        4,
+        2,
+        fit_to=12,
     ),
     Column("HOSTS", "", _hosts, 10, 3, right=False, grow_to=20),
     Column("CPU", "", lambda row, _: show(row.cpu_pct, percent) if row.first else [], 5, 10),

@@ -117,7 +117,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
     text_column("HOST", "", lambda row: row.name, 4, 0, "bold", fit_to=24),
     Column(
         "STATE",
-        "`connecting`, `late` or `failed`; the worst finding with its cause there; `remark` for a banner or a version",
+        "Its connection (`connecting`, `late`, `failed`), or its worst finding. `remark`: a login banner or version",
         lambda row, _: [(row.state, row.role)],
         5,
         0,

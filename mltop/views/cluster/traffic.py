@@ -76,7 +76,7 @@ def _pairs(row: TrafficRow, width: int) -> Line:
     return join_fitting((_both(*pair) for pair in row.pairs), width, "   ")
 
 
-_PEERS_HELP = "The hosts at the other end, the busiest first. An address is none of those that are watched"
+_PEERS_HELP = "The hosts at the other end, the busiest first. One that is not watched shows as an address"
 
 
 def _rate(title: str, help: str, value: Callable[[TrafficRow], float | None], priority: int) -> Column[TrafficRow]:
