@@ -1,15 +1,13 @@
 """Panels that scroll: a table with a selection, and plain text."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic
 
 from textual.geometry import Region
 
 from mltop.tui.widgets.sheet import Border, Sheet, inside
-from mltop.views.columns import Column, Layout, lay_out
+from mltop.views.columns import Column, Layout, Row, lay_out
 from mltop.views.lines import Line, dim, fit
-
-Row = TypeVar("Row")
 
 _LONG = 100
 
@@ -20,7 +18,7 @@ class Pager:
         self._top = 0
 
     def move(self, count: int) -> bool:
-        """False if it was already at that end."""
+        """Move by so many lines, and return False if it was already at that end."""
         self._top += count
         return True
 
@@ -29,7 +27,7 @@ class Pager:
         return False
 
     def click(self, x: int, y: int) -> bool:
-        """True if that line was selected already."""
+        """Select the clicked line, and return True if it was selected already."""
         return False
 
     def show(self, sheet: Sheet, region: Region, border: Border, lines: Sequence[Line]) -> None:
@@ -46,7 +44,7 @@ class Pager:
 
 
 class Table(Pager, Generic[Row]):
-    """The selection follows a row's key, wherever sorting moves it."""
+    """A table whose selection follows a row's key, wherever sorting moves the row."""
 
     def __init__(self, key: Callable[[Row], Hashable]) -> None:
         super().__init__()
@@ -63,7 +61,7 @@ class Table(Pager, Generic[Row]):
     def update(
         self, rows: Sequence[Row], region: Region, columns: Sequence[Column[Row]], *, kept: bool = False
     ) -> None:
-        """A layout that is `kept` while the table scrolls has to suit every row."""
+        """Take new rows and lay them out. A layout that is `kept` while the table scrolls is fitted to every row."""
         followed = self._key(self.rows[self._index]) if self.rows else self.start_at
         self.rows, self.region = rows, region
         self.select(followed)
@@ -103,7 +101,7 @@ class Table(Pager, Generic[Row]):
 
 
 class SortedTable(Table[Row]):
-    """The user chooses its order and its filter, and a subclass applies them."""
+    """A table whose order and filter the user chooses. A subclass applies them."""
 
     def __init__(self, key: Callable[[Row], Hashable]) -> None:
         super().__init__(key)
@@ -117,7 +115,7 @@ class SortedTable(Table[Row]):
         self.sorted_by = titles[(position + count) % len(titles)]
 
     def show_all(self) -> bool:
-        """False if it already did."""
+        """Clear the filter, and return False if there was none."""
         before, self.filter = self.filter, ""
         return bool(before)
 
