@@ -15,6 +15,7 @@ from mltop.views.verdict import describe_verdict
 
 _MOST, _MOST_OPEN, _MOST_ROWS = 50, 3, 16
 _WITH_TERM = ("stack", "evidence")
+_ELEMENTS = {"site": "code", "code": "pre"}
 
 
 def cards(findings: Sequence[Finding], axis: Axis | None = None, *, unfold: bool = True) -> Content:
@@ -61,7 +62,8 @@ def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
 
 def _details(details: Sequence[Detail]) -> Html:
     kind = details[0].kind
-    return tag("dd", map(_detail, details[:_MOST_ROWS]), class_=f"terms {kind}" if kind in _WITH_TERM else None)
+    drawn = map(_detail, details[:_MOST_ROWS])
+    return tag("dd", tag("div", drawn, class_=f"terms {kind}") if kind in _WITH_TERM else drawn)
 
 
 def _detail(detail: Detail) -> Content:
@@ -70,4 +72,4 @@ def _detail(detail: Detail) -> Content:
         return tag("b", term), tag("span", text)
     if kind == "advice":  # it quotes code in backticks
         return [tag("code", each) if at % 2 else each for at, each in enumerate(re.split("`([^`]+)`", clip(text)))]
-    return tag("pre", text) if kind == "code" else tag("div", tag("code", text) if kind == "site" else text)
+    return tag("div", tag(_ELEMENTS[kind], text) if kind in _ELEMENTS else text)
