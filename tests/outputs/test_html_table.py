@@ -8,6 +8,7 @@ from mltop.outputs.html.parts import DASH
 from mltop.outputs.html.table import CELL_WIDTH, Table, keep_notable, styled
 from mltop.outputs.text.once import draw_once
 from mltop.views.bars import labelled_phase_bar, meter
+from mltop.views.capture.names import without_middle
 from mltop.views.columns import Column, draw_table, number_column, text_column
 from mltop.views.gpu_table import gpu_columns
 from mltop.views.lines import plain, text_of
@@ -59,6 +60,12 @@ def test_the_page_has_the_terminals_gpu_columns_with_their_help():
     table = re.search(r'id="now-gpus".*?</thead>', render_live(made_rounds.account([(snapshot,)]), 1))[0]
     assert " ".join(titles(table)).split() == heading.split()
     assert next(each.help for each in gpu_columns(snapshot.gpus) if each.title == "TENSOR") in table
+
+
+def test_a_long_text_is_shortened_by_its_cell_and_is_whole_in_the_tooltip():
+    path = f"/{'long/' * 20}run-1.json"
+    columns = [Column("TRACE", "", without_middle, 5, 0), text_column("REST", "", lambda _: "x", 4, 0)]
+    assert re.search(rf'title="{path}">/long/.*…</span>[^<]*run-1.json</td>', Table(columns, [path]).draw())
 
 
 def test_notable_rows_are_the_last_to_be_left_out():

@@ -62,7 +62,7 @@ class Table(Generic[Row]):
         self._rows, self._cells = rows, cells or {}
         columns = [each for each in columns if each.applies_to(rows)]
         # The first column that can grow takes the spare room, or else the last.
-        wide = next((each for each in columns if each.grow_to), columns[-1] if columns else None)
+        self._wide = wide = next((each for each in columns if each.grow_to), columns[-1] if columns else None)
         widths = {each: width for each in columns if (width := _width(each, rows, wide=each is wide))}
         needs = _needs(widths)
         self._classes = {column: _classes(column, needs[column], wide=column is wide) for column in widths}
@@ -105,8 +105,11 @@ class Table(Generic[Row]):
         if special := self._cells.get(column.title):
             return tag("td", special(row), class_=self._classes[column], title=tooltip or None)
         line = column.cell(row, CELL_WIDTH)
-        may_be_cut = len(text := text_of(line)) > _LONGEST_TEXT and not _has_bar(line)
-        return tag("td", styled(line), class_=self._classes[column], title=tooltip or (text if may_be_cut else None))
+        if len(text := text_of(line)) > _LONGEST_TEXT and not _has_bar(line):
+            tooltip = tooltip or text
+            if column is not self._wide:  # the cell knows best what to leave out, such as the middle of a path
+                line = column.cell(row, _LONGEST_TEXT)
+        return tag("td", styled(line), class_=self._classes[column], title=tooltip or None)
 
 
 def keep_notable(rows: Sequence[Row], is_notable: Callable[[Row], bool], most: int) -> list[Row]:
