@@ -26,7 +26,6 @@ from mltop.tui.screens.process.followed import FollowedProcess
 from mltop.tui.screens.process.layout import Regions, arrange
 from mltop.tui.screens.process.native import NativeControl
 from mltop.tui.screens.process.ops import OpList
-from mltop.tui.screens.process.threads import thread_lines
 from mltop.tui.screens.process.timeline import draw_timeline
 from mltop.tui.screens.process.tree import StackTree
 from mltop.tui.screens.process_actions import ProcessActions
@@ -38,6 +37,7 @@ from mltop.views.lines import Line, dim, join, join_fitting, plain, text_of, wra
 from mltop.views.op_table import describe_sampling
 from mltop.views.process_rows import short_command
 from mltop.views.process_table import STALE_PROFILE_S
+from mltop.views.thread_tables import thread_lines
 
 WINDOWS_S = (10, 30, 120)
 _OLD_DETAILS_S = WINDOWS_S[0] / 2  # past this age, the ops lack most of the samples behind the phases

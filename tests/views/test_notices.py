@@ -8,7 +8,7 @@ from mltop.model.snapshot import Source
 from mltop.views.lines import text_of
 from mltop.views.notices import Notice, explain_no_activity, explain_no_gpu, explain_no_process, find_notices
 from tests.outputs.made import gpu, snapshot
-from tests.outputs.test_findings import BARE
+from tests.views.test_findings import BARE
 
 
 def test_a_healthy_gpu_at_its_power_cap_and_absent_hardware_raise_no_notice():
