@@ -67,4 +67,4 @@ def _traffic(link: Link) -> str | None:
     totals = f"{byte_count(link.rx_bytes)} in and {byte_count(link.tx_bytes)} out in all, from every user."
     if link.estimated:
         return f"{totals} Estimated from its share of its interface's packets."
-    return totals if link.counted else f"{totals} The host's total has them from another link."
+    return totals if link.counted else f"{totals} The host's total counts them on another link."
