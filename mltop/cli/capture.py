@@ -27,7 +27,12 @@ _LISTING_S = 0.1
 @click.command()
 @options.together(options.pids, options.hosts, options.slurm, options.users, options.via, options.remote_command)
 @options.capture_duration
-@click.option("-o", "--output", metavar="TRACE", help="Keep the profiler's trace there. Ranks add their number.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="TRACE",
+    help="Save the profiler's trace here. With several ranks, each gets a file: trace.rank3.json.",
+)
 @click.option(
     "--trace",
     "traces",

@@ -42,9 +42,16 @@ _LIMITS = {
     "--format",
     "form",
     type=click.Choice(list(_ENDINGS), case_sensitive=False),
-    help="chrome is for Perfetto.  [default: by the ending, .trace.json, .speedscope.json, .csv or .html]",
+    help="Perfetto opens `chrome`.  [default: from the file's ending: .trace.json, .speedscope.json, .csv or .html]",
 )
-@click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(readable=False), help="Or - for stdout.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    required=True,
+    type=click.Path(readable=False),
+    help="The file to write, or - for stdout.",
+)
 @options.together(options.since, options.until, recorded_hosts, options.pids)
 def export(
     *,

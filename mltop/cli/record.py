@@ -110,7 +110,7 @@ async def _record(
                 with deferring_signals():
                     writer.add(snapshots)
                 if was_whole and writer.dropped_count:
-                    _warn(f"--max-size is reached after {duration(round(elapsed_s))}. The oldest part now makes room.")
+                    _warn(f"--max-size is reached after {duration(round(elapsed_s))}. The oldest part is now deleted.")
             elif elapsed_s > _FIRST_HOST_S:
                 return
             if ends_with_job and not feed.commands(snapshots[0].host.name).attached:

@@ -47,10 +47,10 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @options.target
-@click.option("-1", "--once", is_flag=True, help="Print one table and exit. The default when stdout is no terminal.")
+@click.option("-1", "--once", is_flag=True, help="Print one table and exit. The default if stdout is not a terminal.")
 @options.together(options.as_json, options.json_format)
 @click.option("--watch", is_flag=True, help="With --json, print a line for each interval and host.")
-@click.option("--count", metavar="N", type=click.IntRange(min=1), help="As --watch, and stop after N intervals.")
+@click.option("--count", metavar="N", type=click.IntRange(min=1), help="Like --watch, but stop after N intervals.")
 @options.together(options.interval, options.duration, options.no_stacks, options.sample_budget, options.rules)
 @options.together(options.native, options.nccl_ras, options.timeline, options.readonly, options.ascii_only)
 @click.version_option(__version__, "-V", "--version", prog_name="mltop", message="%(prog)s %(version)s")

@@ -47,7 +47,7 @@ class CaptureReceiver:
         except ValueError as error:
             self.fail("failed", f"What it sent is of no use: {error}.")
         except OSError as error:
-            self.fail("failed", f"There is no place for them here: {error.strerror}.")
+            self.fail("failed", f"They cannot be stored on this machine: {error.strerror}.")
 
     def fail(self, state: str, detail: str) -> None:
         """End the host's part with an error. Processes that have arrived whole are kept."""
