@@ -12,8 +12,8 @@ _MOST, _MOST_ROWS = 50, 3
 
 def onsets(findings: Sequence[Finding], axis: Axis) -> Content:
     """Return a vertical line for the start of each finding."""
-    places = (100 * axis.x(each.since) / WIDTH for each in _marked(findings))
-    return [tag("line", x1=f"{x:.2f}%", x2=f"{x:.2f}%", y2="100%", class_="onset") for x in places if x]
+    positions = (100 * axis.x(each.since) / WIDTH for each in _marked(findings))
+    return [tag("line", x1=f"{x:.2f}%", x2=f"{x:.2f}%", y2="100%", class_="onset") for x in positions if x]
 
 
 def marks(findings: Sequence[Finding], axis: Axis) -> Content:
@@ -31,8 +31,8 @@ def span(finding: Finding, axis: Axis) -> Html:
     """Return a rectangle over the time for which a finding lasted."""
     left, right = (100 * axis.x(each) / WIDTH for each in (finding.since, finding.until or finding.since))
     width = max(right - left, 1.5)
-    place = {"x": f"{min(left, 100 - width):.2f}%", "width": f"{width:.2f}%", "height": "100%"}
-    return tag("rect", tag("title", clip(finding.summary, 160)), class_=SEVERITIES[finding.seriousness], **place)
+    geometry = {"x": f"{min(left, 100 - width):.2f}%", "width": f"{width:.2f}%", "height": "100%"}
+    return tag("rect", tag("title", clip(finding.summary, 160)), class_=SEVERITIES[finding.seriousness], **geometry)
 
 
 def _row(name: str, findings: Sequence[Finding], axis: Axis) -> Html:

@@ -73,8 +73,8 @@ def stacked_bar(
     for name, value in shares.items():
         if pct := min(known(value) or 0, 100):
             words.append(f"{clip(names[name] if names else name, 40)} {share(pct)}")
-            place = {"x": f"{reached:.2f}%", "width": f"{pct:.2f}%", "height": "100%"}
-            pieces.append(tag("rect", tag("title", words[-1]), class_=colour_of(name), **place))
+            geometry = {"x": f"{reached:.2f}%", "width": f"{pct:.2f}%", "height": "100%"}
+            pieces.append(tag("rect", tag("title", words[-1]), class_=colour_of(name), **geometry))
             reached += pct
     return tag("svg", pieces, class_=class_, role="img", aria_label=", ".join(words))
 

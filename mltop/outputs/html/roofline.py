@@ -89,16 +89,16 @@ def roofline_plot(roofline: Roofline) -> Content:
     return tag("div", plot, legend(keys), class_="roofline")
 
 
-def _percent(place: float) -> str:
-    return f"{100 * place:.2f}%"
+def _percent(position: float) -> str:
+    return f"{100 * position:.2f}%"
 
 
 def _grid(x_axis: Scale, y_axis: Scale) -> Iterator[Html]:
-    for scale, ends, whole in ((x_axis, ("x1", "x2"), "y2"), (y_axis, ("y1", "y2"), "x2")):
+    for scale, ends, far_end in ((x_axis, ("x1", "x2"), "y2"), (y_axis, ("y1", "y2"), "x2")):
         steps = range(1, 10) if scale.high - scale.low <= 4 else (1,)
         for value, step in ((tick * step, step) for tick in scale.ticks(13) for step in steps):
-            if (place := scale.position(value)) < 1.001:
-                where = dict.fromkeys(ends, _percent(place if scale is x_axis else 1 - place)) | {whole: "100%"}
+            if (at := scale.position(value)) < 1.001:
+                where = dict.fromkeys(ends, _percent(at if scale is x_axis else 1 - at)) | {far_end: "100%"}
                 yield tag("line", class_="grid" if step == 1 else "grid fine", **where)
     for tick in x_axis.ticks(6):
         yield tag("text", intensity_tick(tick), x=_percent(x_axis.position(tick)), y="100%", dy="14", class_="across")
@@ -126,8 +126,8 @@ def _disc(plotted: PlottedPoint, disc: _Box) -> Html:
         f"{clip(point.op, 100)}, {clip(point.shapes, 200)}, {point.dtype}: {flop_rate(plotted.rate)} at "
         f"{per_byte(plotted.intensity)} FLOP/byte, {exact_time(point.time_s)} in {plural(point.calls, 'call')}"
     )
-    place = {"cx": _percent(disc.x), "cy": _percent(disc.y), "r": f"{disc.half_width}"}
-    return tag("circle", tag("title", about), class_=kind_colour(point.kind), **place)
+    geometry = {"cx": _percent(disc.x), "cy": _percent(disc.y), "r": f"{disc.half_width}"}
+    return tag("circle", tag("title", about), class_=kind_colour(point.kind), **geometry)
 
 
 def _labels(
@@ -138,15 +138,15 @@ def _labels(
     lines, texts = [], []
     for plotted, disc in lettered:
         name = f" {clip(short_op(plotted.point.op), 26)}" if named else ""
-        places = list(_around(disc, _LETTER_WIDTH * (1 + len(name)) / 2 + 2))
+        positions = list(_around(disc, _LETTER_WIDTH * (1 + len(name)) / 2 + 2))
         free = (
             (box, end)
-            for box, end in places
+            for box, end in positions
             if box.is_inside(widths)
             and not any(box.covers(other, widths) for other in (*fixed, *labels))
             and not _crosses(disc, end, labels, widths)
         )
-        box, (x, y) = next(free, places[0])
+        box, (x, y) = next(free, positions[0])
         labels.append(box)
         origin = {"x": _percent(disc.x), "y": _percent(disc.y)}
         rim = disc.half_width / math.hypot(x, y)

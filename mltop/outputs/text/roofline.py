@@ -62,12 +62,12 @@ def _roof(roofline: Roofline, x_axis: Scale, y_axis: Scale, top: int, columns: i
 
 
 def _add_points(cells: Cells, drawn: list[PlottedPoint], x_axis: Scale, y_axis: Scale, top: int, columns: int) -> None:
-    places = [
+    positions = [
         (round(y_axis.position(each.rate) * top), round(x_axis.position(each.intensity) * (columns - 1)))
         for each in drawn
     ]
-    cells |= dict.fromkeys(places, ("○", "dim"))
-    for plotted, (row, column) in zip(drawn, places, strict=True):
+    cells |= dict.fromkeys(positions, ("○", "dim"))
+    for plotted, (row, column) in zip(drawn, positions, strict=True):
         if plotted.letter:
             # Letters that would hide one another stand side by side.
             free = (each for each in range(columns) if cells.get((row, each), " ")[0] not in LETTERS)
