@@ -136,6 +136,7 @@ def places(value, path=()):
         yield from places(inner, (*path, key))
 
 
+@pytest.mark.slow
 def test_any_value_in_any_field():
     document = small_trace().document()
     for *path, key in places(document):
@@ -164,6 +165,7 @@ def test_a_gzip_bomb():
     assert refusal(gzip.compress(OPENING) + member * 5000).startswith("unpacks to over 200 times its size")
 
 
+@pytest.mark.slow
 def test_an_endless_event():
     assert refusal(OPENING + b'{"name": "' + b"x" * 17 * 10**6) == "is damaged: it has an event of more than 16 MB."
 

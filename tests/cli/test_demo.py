@@ -33,6 +33,7 @@ def test_a_scene_opens_with_its_finding_and_names_the_cause(scene):
     assert first.severity != "info"
 
 
+@pytest.mark.slow
 def test_the_healthy_scene_never_draws_a_warning():
     played = DemoFeed(FeedOptions(), scene="healthy").warm_up()
     assert [each for snapshot in played for each in snapshot.findings if each.severity != "info"] == []

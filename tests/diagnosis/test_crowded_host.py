@@ -1,5 +1,7 @@
 """A host with many jobs, none of which is sampled."""
 
+import pytest
+
 from mltop.diagnosis.engine import Diagnosis
 from mltop.model.process import GpuUse
 from tests.diagnosis.simulated import BUSY, GIB, IDLE
@@ -22,6 +24,7 @@ def watch(count, idle_pid):
     return reported, unchecked
 
 
+@pytest.mark.slow
 def test_a_job_among_many_is_reported_at_most_four_ticks_later_and_then_without_a_break():
     alone, _ = watch(1, 100)
     delays = set()

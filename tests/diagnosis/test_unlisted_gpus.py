@@ -65,6 +65,7 @@ def test_without_figures_a_long_wait_becomes_an_alarm_only_with_time():
     assert named(sim.why(*hung, seconds=70, steady=True).findings) == [("stalled", "warning", (0, 1))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate_hz", [2, 100])
 def test_a_healthy_loop_that_is_nearly_always_in_one_wait_draws_no_alarm(rate_hz):
     job = rank(step((sim.ITEM, 0.499), scale=0.01), None, None)

@@ -1,5 +1,6 @@
 import gc
 
+import pytest
 from textual.strip import Strip
 
 from tests.outputs import made
@@ -11,6 +12,7 @@ def count_lines_in_memory():
     return sum(type(each) is Strip for each in gc.get_objects())
 
 
+@pytest.mark.slow
 async def test_a_closed_screen_leaves_none_of_its_lines_in_memory():
     counts = []
     async with using(80, 24, [made.snapshot(processes=(made.process(1),))]) as user:

@@ -15,7 +15,10 @@ from mltop.model.snapshot import Remote, Source
 from tests.golden.harness import check, digest, json_outline, mltop
 from tests.recordings import START, record_rounds
 
-SLOW_SCENES = [pytest.param(scene, marks=pytest.mark.slow) for scene in ("stalled", "rank_lost")]
+
+def slow_except(scenes, quick):
+    """Mark most scenes as slow: each takes two seconds of CPU for each host."""
+    return [pytest.param(scene, marks=() if scene in quick else pytest.mark.slow) for scene in scenes]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +52,7 @@ def outputs_of(recording):
     }
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("scene", slow_except(SCENES, ["straggler", "healthy", "input_bound", "stalled"]))
 def test_a_recorded_scene(scene, recorded):
     check(f"demo-{scene}", outputs_of(recorded(scene)))
 
@@ -96,7 +99,7 @@ def cluster_rounds(scene, count=12):
         yield diagnosis.attach(tuple(snapshots), [feed.facts for feed in feeds])
 
 
-@pytest.mark.parametrize("scene", ["straggler", *SLOW_SCENES])
+@pytest.mark.parametrize("scene", slow_except(["straggler", "stalled", "rank_lost"], ["straggler"]))
 def test_a_scene_on_two_hosts(scene, folder):
     recording = record_rounds(folder / f"cluster-{scene}", list(cluster_rounds(scene))[-3:]).name
     check(recording, outputs_of(recording))

@@ -26,6 +26,7 @@ def segment(tmp_path_factory):
     return next(writer.folder.iterdir()).read_bytes(), ends
 
 
+@pytest.mark.slow
 def test_wherever_a_segment_is_cut_every_whole_snapshot_opens_and_the_loss_is_stated(tmp_path, segment):
     data, ends = segment
     for length in (*ends, *(end + 9 for end in ends), *(end - 1 for end in ends[1:])):
@@ -37,6 +38,7 @@ def test_wherever_a_segment_is_cut_every_whole_snapshot_opens_and_the_loss_is_st
         assert len(losses) == 1 and "cut off" in losses[0]
 
 
+@pytest.mark.slow
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.floats(0, 0.999), st.integers(1, 255))
 def test_a_changed_byte_is_noticed(tmp_path, segment, place, change):

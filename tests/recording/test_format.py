@@ -39,6 +39,7 @@ def ticks(count, first=0):
     return [made.snapshot(time=START + timedelta(seconds=second)) for second in range(first, first + count)]
 
 
+@pytest.mark.slow
 def test_figures_and_timelines_are_kept_and_details_say_how_old_they_are(tmp_path):
     written = played(count=40)
     found, losses = read(record(tmp_path / "run", written))
@@ -63,6 +64,7 @@ def test_a_new_finding_brings_new_details(tmp_path):
     assert Recording(tmp_path / "run").alarms == " " * 18 + "Ww"
 
 
+@pytest.mark.slow
 def test_reading_from_any_position_gives_what_reading_from_the_start_does(tmp_path):
     recording = Recording(record_in_segments(tmp_path / "run", played(count=40), 11))
     whole = [snapshot for _, (snapshot,) in recording.rounds()]
@@ -142,6 +144,7 @@ def test_saved_json_lines_open_as_they_were(tmp_path, encoding, end):
     assert list(Recording(tmp_path / "a.jsonl").rounds(650, 651)) == [(650, (written[650],))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_bytes", [24_000, 36_000])
 def test_a_tight_limit_keeps_as_much_as_fits(tmp_path, most_bytes):
     written = played(count=40)

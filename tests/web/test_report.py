@@ -199,6 +199,7 @@ def test_it_fits_a_narrow_window_in_both_schemes(show, scheme, light):
     assert (red > 128) == light
 
 
+@pytest.mark.slow
 def test_its_size_does_not_follow_the_run():
     def busy(second):
         frames = tuple(StackFrame(name=f"f{second}_{n}", file="a.py", line=n, library=False) for n in range(5))
