@@ -49,7 +49,7 @@ def run_tui(feed: Feed, settings: Settings) -> None:
         threading.Thread(target=await_hangup, name="hangup", daemon=True).start()
         if settings.remote:
             load_ruleset()  # now, so that the first host opens at once
-        # With many hosts the feed works in long bursts, and a key needs the GIL anew after each system call.
+        # A cluster's feed works in long bursts, and a key needs the GIL anew after each system call.
         sys.setswitchinterval(0.0005)
         gc.freeze()
         app.run()

@@ -25,3 +25,7 @@ def pair(value: float | None, limit: float | None, form: Form) -> Line:
 
 def pct_of(value: float | None, total: float | None) -> float | None:
     return 100 * value / total if value is not None and total else None
+
+
+def named(name: str, value: Line) -> Line:
+    return [(f"{name} ", "dim"), *value]

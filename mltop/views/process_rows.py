@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mltop.model.arithmetic import mean, total
 from mltop.model.process import Process
-from mltop.views.rank_figures import mean_phases, odd_ranks
+from mltop.views.rank_figures import gpu_memory, mean_phases, odd_ranks
 
 
 class ProcessRow(NamedTuple):
@@ -39,7 +39,7 @@ class ProcessRow(NamedTuple):
 
     @property
     def gpu_memory_bytes(self) -> float | None:
-        return self.combine(lambda each: total(use.memory_bytes for use in each.gpus))
+        return self.combine(gpu_memory)
 
     def combine(self, figure: Callable[[Process], float | None]) -> float | None:
         """Return the figure's sum over a job's ranks, or its mean over folded ranks."""

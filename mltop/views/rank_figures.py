@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from mltop.model.arithmetic import mean
+from mltop.model.arithmetic import mean, total
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
 
@@ -13,6 +13,10 @@ _UTIL_POINTS = 25
 
 def gpu_util(process: Process) -> float | None:
     return mean(use.sm_util_pct for use in process.gpus)
+
+
+def gpu_memory(process: Process) -> float | None:
+    return total(use.memory_bytes for use in process.gpus)
 
 
 def median_step_s(ranks: Sequence[Process]) -> float | None:

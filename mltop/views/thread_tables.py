@@ -41,7 +41,7 @@ def _cpu(group: _Group) -> float | None:
 def _states(group: _Group, _: int) -> Line:
     def count(state: str, word: str, role: str) -> Line:
         found = sum(thread.state == state for thread in group)
-        return [(f"{found} {word}" if group[1:] else word, role)] if found else []
+        return [(f"{found} {word}" if len(group) > 1 else word, role)] if found else []
 
     waits_in = next((thread.waits_in for thread in group if thread.waits_in), None)
     states = [count("running", "running", "good"), count("disk-sleep", "blocked", "warning")]
@@ -51,7 +51,7 @@ def _states(group: _Group, _: int) -> Line:
 
 def _os_columns(pid: int) -> list[Column[_Group]]:
     def name(group: _Group, _: int) -> Line:
-        if group[1:]:
+        if len(group) > 1:
             return [(_pool_name(group[0]), ""), (f" ×{len(group)}", "dim")]
         return [(group[0].name, ""), (" (main)" if group[0].tid == pid else "", "dim")]
 

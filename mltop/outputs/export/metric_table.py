@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from mltop.model.arithmetic import total
 from mltop.model.gpu import Gpu, MigInstance
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.profile import PHASES, Profile
 from mltop.model.snapshot import Host, Source
-from mltop.views.rank_figures import gpu_util
+from mltop.views.rank_figures import gpu_memory, gpu_util
 
 T = TypeVar("T")
 # The factor to Prometheus's base unit, by the suffix of a field's name.
@@ -100,9 +99,7 @@ PROCESS: list[Metric[Process]] = [
     Metric("start_time_seconds", "When it started, in Unix time.", lambda each: each.start_time.timestamp()),
     Metric("cpu_cores", "CPU use in cores, without its workers.", "cpu_pct"),
     Metric("resident_memory_bytes", "Resident memory, without its workers.", "rss_bytes"),
-    Metric(
-        "gpu_memory_bytes", "Memory held on all its GPUs.", lambda each: total(use.memory_bytes for use in each.gpus)
-    ),
+    Metric("gpu_memory_bytes", "Memory held on all its GPUs.", gpu_memory),
     Metric("gpu_utilization_ratio", "Time with one of its kernels running.", lambda each: _ratio(gpu_util(each))),
     Metric("uses_gpu", "1 for each GPU that it uses.", lambda each: {use.index: 1 for use in each.gpus}, "gpu"),
     Metric("tcp_transmit_bytes_per_second", "Sent over TCP.", "tcp_tx_bytes_per_s"),

@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timezone
 
-from mltop.model.arithmetic import mean, total
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
+from mltop.views.rank_figures import gpu_memory, gpu_util
 
 Row = dict[str, object]
 
@@ -89,12 +89,7 @@ def _rows(snapshot: Snapshot) -> Iterator[Row]:
 
 
 def _process_row(process: Process) -> Row:
-    uses = process.gpus
-    figures = (
-        tuple(use.index for use in uses),
-        total(use.memory_bytes for use in uses),
-        mean(use.sm_util_pct for use in uses),
-    )
+    figures = tuple(use.index for use in process.gpus), gpu_memory(process), gpu_util(process)
     row: Row = {"record": "process"} | _fields(process, _PROCESS) | dict(zip(_GPU_USE, figures, strict=True))
     if (profile := process.profile) and process.profile_state == "ok":
         row |= _fields(profile, _PROFILE) | {name: profile.phases.get(phase) for name, phase in _PHASES.items()}

@@ -1,4 +1,4 @@
-"""What the trace formats share: one clock, each thread's spans without overlaps, and their names."""
+"""The tracks that both trace formats use: one clock, each thread's spans without overlaps, and their names."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

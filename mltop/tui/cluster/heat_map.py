@@ -14,6 +14,8 @@ from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
 
 _FIGURES = [*GPU_METRICS, *RANK_METRICS]
 
+_ZOOM_KEY = 1
+
 
 class HeatMap(Pager):
     def __init__(self) -> None:
@@ -81,13 +83,13 @@ class HeatMap(Pager):
         before, self._cursor = self._position(), (line, self._nearest(line, x - room.x - self._density.slot_width // 2))
         return self._cursor == before
 
-    def draw(self, sheet: Sheet, region: Region, number: int, *, focused: bool) -> None:
+    def draw(self, sheet: Sheet, region: Region, *, focused: bool) -> None:
         room, scale = inside(region), self._scale
         density, height = scale.grid(room.width).best(room.height) if scale else (None, 0)
         if not (scale and density and height):
             self._lines, self._density = [], None
             text = dim("No host shows a GPU or an ML process.")
-            self.show(sheet, region, Border(title("Map", number), focused=focused), [text])
+            self.show(sheet, region, Border(title("Map", _ZOOM_KEY), focused=focused), [text])
             return
         if (density, room.width) != (self._density, self._width):
             self._density, self._width, self._lines = density, room.width, scale.grid(room.width).lines(density)
@@ -97,7 +99,7 @@ class HeatMap(Pager):
             line, slot = self._position()
             lines[line] = _draw_line(self._lines[line], scale, density, slot)
             self._top = min(max(self._top, line - room.height + 1), line)
-        heading = title(f"{'GPUs' if scale.of_gpus else 'Ranks'} by {scale.figure.title}", number)
+        heading = title(f"{'GPUs' if scale.of_gpus else 'Ranks'} by {scale.figure.title}", _ZOOM_KEY)
         folded = dim(f"the oddest of each {density.per_slot}") if density.per_slot > 1 else []
         about = [scale.describe(self.selected)] if focused and self.selected else scale.spread
         border = Border(join([heading, folded]), scale.legend(), join_fitting(about, region.width - 6), focused=focused)

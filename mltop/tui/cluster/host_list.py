@@ -2,7 +2,7 @@
 
 from textual.geometry import Region
 
-from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import SortedTable
 from mltop.views.bars import legend
 from mltop.views.cluster.hosts import HOST_COLUMNS, HostLayout, HostRow
@@ -13,7 +13,7 @@ _ORDERS = {column.title: column.order for column in HOST_COLUMNS}
 
 
 class HostList(SortedTable[HostRow]):
-    """Until it is moved, the selection rests on the top row, where trouble comes to."""
+    """The hosts, those in trouble first. The selection stays on the top row until the user moves it."""
 
     def __init__(self) -> None:
         super().__init__(key=lambda row: row.name)
@@ -28,20 +28,20 @@ class HostList(SortedTable[HostRow]):
         self._moved = True
         return super().click(x, y)
 
-    def show_hosts(self, sheet: Sheet, region: Region, summary: ClusterSummary, number: int, *, focused: bool) -> None:
-        room, heading = inside(region), join([title("Hosts", number), *self.modes()])
+    def show_hosts(self, sheet: Sheet, region: Region, border: Border, summary: ClusterSummary) -> None:
+        room, heading = inside(region), join([border.title, *self.modes()])
         self.region = region
         if (wanted := (summary.hosts, room.width, self.filter, self.sorted_by, self.reverse)) != self._built_from:
             self._built_from = wanted
             self.update(self._build_rows(summary), region, HOST_COLUMNS, kept=True)
             self.layout = HostLayout(self.layout.columns, self.layout.gap, room.width)
-            self._index *= self._moved
+            self._index = self._index if self._moved else 0
         if (selected := self.selected) is None:
-            sheet.box(region, Border(heading, focused=focused), [plain("No host matches. Esc shows all.")])
+            sheet.box(region, border._replace(title=heading), [plain("No host matches. Esc shows all.")])
             return
         key = legend((row.phases for row in self.rows[:200]), room.width - width_of(heading) - 5)
         remark = dim(selected.remark) if selected.host else []
-        self.draw(sheet, Border(heading, key, remark, focused=focused), self.sorted_by)
+        self.draw(sheet, border._replace(title=heading, top_right=key, bottom=remark), self.sorted_by)
 
     def _build_rows(self, summary: ClusterSummary) -> list[HostRow]:
         rows = [row for row in summary.hosts if self.matches(row.name, row.state, row.remark, row.ranks, row.commands)]

@@ -76,9 +76,9 @@ class ClusterScreen(Dashboard):
         heights = functools.partial(share_height, region.height, lambda most: self._map.height(width, most), rows)
         map_area, host_area, group_area, traffic_area = self.draw_frame(sheet, region, graphs, heights)
         if map_area:
-            self._map.draw(sheet, map_area, 1, focused=self.active is self._map)
+            self._map.draw(sheet, map_area, focused=self.active is self._map)
         if host_area:
-            self._hosts.show_hosts(sheet, host_area, summary, 2, focused=self.active is self._hosts)
+            self._hosts.show_hosts(sheet, host_area, self.border_of(self._hosts, "Hosts"), summary)
         border = self.border_of(self._groups, "Where the ranks are")
         self._draw_table(sheet, group_area, self._groups, border, summary.groups, GROUP_COLUMNS)
         self._draw_traffic(sheet, traffic_area, summary)
@@ -119,10 +119,9 @@ class ClusterScreen(Dashboard):
         elif process := key and find_process(snapshot, key):
             screen = ProcessScreen(context, process)
         else:
-            causes = [pid for finding in snapshot.findings if finding.host == host for pid in finding.pids][:1]
-            screen = OverviewScreen(
-                context, next((each.key for each in snapshot.processes if each.pid in causes), None)
-            )
+            causes = [pid for finding in snapshot.findings if finding.host == host for pid in finding.pids]
+            first_cause = next((each.key for each in snapshot.processes if each.pid in causes[:1]), None)
+            screen = OverviewScreen(context, first_cause)
         self.open(screen)
 
     def _draw_table(

@@ -72,7 +72,8 @@ class OverviewScreen(Dashboard, ProcessActions):
         gpu_area, process_area, network_area = self.draw_frame(sheet, region, overview_graphs(snapshot), heights)
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:
-            self._processes.show_processes(sheet, process_area, snapshot, rows, focused=self.active is self._processes)
+            border = self.border_of(self._processes, "Processes")
+            self._processes.show_processes(sheet, process_area, border, snapshot, rows)
         self._draw_network(sheet, network_area, snapshot, links)
 
     def chosen_process(self) -> Process | None:

@@ -7,7 +7,7 @@ from textual.geometry import Region
 
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
-from mltop.tui.widgets.sheet import Border, Sheet, inside, title
+from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import SortedTable
 from mltop.views.bars import legend
 from mltop.views.lines import Line, dim, join, plain, width_of, wrap
@@ -43,21 +43,22 @@ class ProcessList(SortedTable[ProcessRow]):
         return process_rows(shown, order=order, reverse=self.reverse, workers=self.tree, room=room, followed=followed)
 
     def show_processes(
-        self, sheet: Sheet, region: Region, snapshot: Snapshot, rows: list[ProcessRow], *, focused: bool
+        self, sheet: Sheet, region: Region, border: Border, snapshot: Snapshot, rows: list[ProcessRow]
     ) -> None:
         room = inside(region)
         if len(rows) >= room.height and any(row.kind == "job" for row in rows):
             rows = self.build_rows(snapshot, room.height - 1)
         self.update(rows, region, process_columns(snapshot.time))
         modes = self.modes(self.only_user and f"user {self.only_user}", "tree" if self.tree else None)
-        heading = join([title("Processes", 2), *modes])
+        heading = join([border.title, *modes])
         if not rows:
             reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
             lines = [line for reason in reasons for line in wrap(reason, room.width)]
-            sheet.box(region, Border(heading, focused=focused), lines)
+            sheet.box(region, border._replace(title=heading), lines)
             return
         key = legend((phases for row in rows[:200] if (phases := row.phases)), room.width - width_of(heading) - 5)
-        self.draw(sheet, Border(heading, key, self._describe_selected(), focused=focused), self.sorted_by)
+        border = border._replace(title=heading, top_right=key, bottom=self._describe_selected())
+        self.draw(sheet, border, self.sorted_by)
 
     def _passes(self, process: Process) -> bool:
         if self.only_user not in (None, process.user):

@@ -13,19 +13,15 @@ from mltop.tui.screens.process.followed import find_process
 from mltop.tui.widgets.graph import Graph
 from mltop.views.bars import meter, phase_bar, phase_name
 from mltop.views.columns import Column
-from mltop.views.figures import DASH, show
+from mltop.views.figures import DASH, named, show
 from mltop.views.lines import Line, dim, fit, join, plain, wrap
 from mltop.views.op_table import share, step_word
 from mltop.views.process_table import describe_owner, framework_title, rank_text
-from mltop.views.rank_figures import gpu_util
+from mltop.views.rank_figures import gpu_memory, gpu_util
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5
 _STEP_MEMORY = 60  # snapshots; the graph stays while an estimate is briefly missing
-
-
-def _gpu_memory(process: Process) -> float | None:
-    return total(use.memory_bytes for use in process.gpus)
 
 
 def _step_s(process: Process) -> float | None:
@@ -33,29 +29,26 @@ def _step_s(process: Process) -> float | None:
 
 
 def describe_process(process: Process, now: datetime) -> list[Line]:
-    def figure(name: str, value: Line) -> Line:
-        return [(f"{name} ", "dim"), *value]
-
     on_gpu = [
-        figure("GPU", plain(ranges(use.index for use in process.gpus))),
-        figure("UTIL", show(gpu_util(process), percent)),
-        figure("MEM", show(_gpu_memory(process), size)),
+        named("GPU", plain(ranges(use.index for use in process.gpus))),
+        named("UTIL", show(gpu_util(process), percent)),
+        named("MEM", show(gpu_memory(process), size)),
     ]
     worker_cpu = show(total(worker.cpu_pct for worker in process.workers), percent)
     return [
-        figure("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
+        named("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
         plain(process.role) if process.role else [],
-        figure(step_word(process.profile), show(_step_s(process), estimate))
+        named(step_word(process.profile), show(_step_s(process), estimate))
         if process.profile and process.role != "loader"
         else [],
-        *(on_gpu if process.gpus else [figure("GPU", plain("?"))] if process.on_gpu else []),
-        figure("CPU", show(process.cpu_pct, percent)),
-        figure("RSS", show(process.rss_bytes, size)),
-        figure("TCP TX", show(process.tcp_tx_bytes_per_s, byte_rate)) if process.tcp_peers else [],
-        figure(plural(len(process.workers), "worker") + ", CPU", worker_cpu) if process.workers else [],
+        *(on_gpu if process.gpus else [named("GPU", plain("?"))] if process.on_gpu else []),
+        named("CPU", show(process.cpu_pct, percent)),
+        named("RSS", show(process.rss_bytes, size)),
+        named("TCP TX", show(process.tcp_tx_bytes_per_s, byte_rate)) if process.tcp_peers else [],
+        named(plural(len(process.workers), "worker") + ", CPU", worker_cpu) if process.workers else [],
         plain(framework_title(process)) if process.framework else [],
-        figure("up", plain(duration((now - process.start_time).total_seconds()))),
-        figure("user", plain(process.user or "?")),
+        named("up", plain(duration((now - process.start_time).total_seconds()))),
+        named("user", plain(process.user or "?")),
         dim(owner) if (owner := describe_owner(process)) else [],
     ]
 
@@ -70,7 +63,7 @@ def process_graphs(process: Process, history: History) -> list[Graph]:
     capacity = total(gpu.memory_total_bytes for gpu in snapshot.gpus if gpu.index in indices)
     on_gpu = [
         Graph("UTIL", of(gpu_util), percent, "good", 100),
-        Graph("GPU MEM", of(_gpu_memory), size, "memory", capacity, 2**30),
+        Graph("GPU MEM", of(gpu_memory), size, "memory", capacity, 2**30),
     ]
     return [
         *([step] if any(history.series(step.figure, _STEP_MEMORY)) else []),
