@@ -27,7 +27,7 @@ class Outage(NamedTuple):
     text: str
 
 
-_ENDED = Outage("ENDED", "The job has ended. This is the last that was seen of it.")
+_ENDED = Outage("ENDED", "The job has ended. These are its last figures.")
 
 
 class Playback:

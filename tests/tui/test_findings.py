@@ -80,7 +80,7 @@ async def test_a_lost_rank_is_shown_as_it_was_last_seen_and_an_unknown_one_is_no
         await user.press("4", "enter")
         assert f"› {RANKS[5]}" in user.lines[0] and "EXITED" in user.lines[0]
         await user.press("escape", "down", "enter")
-        assert "not listed" in user.lines[-1]
+        assert "no longer listed" in user.lines[-1]
 
 
 async def test_the_arrows_reach_every_line_in_a_small_terminal_and_a_gap_is_said_once():

@@ -22,7 +22,7 @@ def open_evidence(view: BaseScreen, finding: Finding) -> None:
     if context.playback.snapshot and (screen := screen_for(context, finding)):
         view.open(screen)
     else:
-        view.warn("What it concerns is not listed here any more.")
+        view.warn("Its process, GPU or link is no longer listed.")
 
 
 def screen_for(context: Context, finding: Finding) -> BaseScreen | None:

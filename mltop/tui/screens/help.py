@@ -44,7 +44,7 @@ _KEYS = {
     "5": "Flame graph. Arrows select, Enter zooms in, Esc zooms out",
     "T": "Threads",
     "w": "Window of the shares: 10 s, 30 s or 2 min",
-    "n": "Native capture, which opens up backward. It stops the job briefly, and asks first",
+    "n": "Native stacks, to see inside backward. It stops the job briefly, and asks first",
     "c": "Capture exact op and kernel times, in a job that `mltop run` started. It slows the job, and asks first",
     "C": "The latest such capture",
     "N": "The network: links, their health, each job's traffic, and NCCL",
@@ -59,7 +59,7 @@ _REPLAY_KEYS = {
     "{ }": "Jump by a twentieth of the run",
     "0 $": "The start, and the end, where it follows a recording that is still being written",
     "g": "Go to a time that you type. A click on the strip goes there too",
-    "j J": "The next and the previous beginning of a finding",
+    "j J": "Jump to where the next or the previous finding begins",
 }
 _CLUSTER_KEYS = {
     "Enter Esc": "Open the selected host, GPU or rank in its usual screens, and come back",
@@ -89,7 +89,7 @@ _SEVERITIES: list[tuple[Line, str]] = [
     ([("! CRITICAL", "fault")], "The job is stuck, or hardware has failed"),
     ([("! WARNING", "warning")], "It costs the job real time"),
     ([("· INFO", "dim")], "Worth knowing. A finding that has ended is dim too, and stays while the history holds it"),
-    ([("+2", "bold")], "Beside the top finding: so many more findings and notices, in the colour of the worst"),
+    ([("+2", "bold")], "The number of other findings and notices, in the colour of the worst"),
 ]
 _HOST_TIME = (
     "Samples show where the host thread is. A GPU runs its kernels later, so their time lands wherever the host next "

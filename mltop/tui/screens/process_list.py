@@ -71,5 +71,5 @@ class ProcessList(SortedTable[ProcessRow]):
     def _describe_selected(self) -> Line:
         row = self.selected
         if row and row.process.profile_detail:
-            return dim("Enter shows what helps")
+            return dim("Enter shows why it has no stacks")
         return [] if row is None or self.layout.shows("COMMAND") else plain(short_command(row.process))
