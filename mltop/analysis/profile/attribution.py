@@ -134,7 +134,7 @@ class Attributor:
                 yield rule, names | {name: text if text in masked else MASK for name, text in groups.items()}
 
     def _find_frame_rules(self, file: str, name: str) -> list[Rule]:
-        return [rule for rule in self._file_rules(file) if rule.matches_function(name)]
+        return [rule for rule in self._file_rules(file) if matches_function_name(rule.entry.function, name)]
 
     def _find_file_rules(self, file: str) -> list[Rule]:
         library = self.origins.is_library(file)
@@ -157,7 +157,7 @@ def _rules_to_apply(matches: Sequence[_Match]) -> Sequence[_Match]:
     if for_function is None or for_function is matches[0]:
         return matches[:1]
     first = next(
-        match for match in matches if for_function[0].entry.id not in match[0].unless_in or match is for_function
+        match for match in matches if for_function[0].entry.id not in match[0].entry.unless_in or match is for_function
     )
     return {"evaluation": [for_function, first], "checkpoint": [for_function]}.get(for_function[0].entry.phase, [first])
 
@@ -165,9 +165,10 @@ def _rules_to_apply(matches: Sequence[_Match]) -> Sequence[_Match]:
 def _overrides(rule: Rule, decided: Rule | None) -> bool:
     """Return True if `rule` takes over from the rule that an outer frame `decided`."""
     within = (decided.entry.id, decided.entry.phase) if decided else ()
-    if any(name in rule.unless_in for name in within) or (rule.only_in and not set(within) & set(rule.only_in)):
+    only_in, unless_in = rule.entry.only_in, rule.entry.unless_in
+    if any(name in unless_in for name in within) or (only_in and not set(within) & set(only_in)):
         return False
-    if decided is None or rule.only_in or decided.entry.phase == "other":
+    if decided is None or only_in or decided.entry.phase == "other":
         return True
     if rule.entry.fallback:
         return decided.entry.fallback and decided.entry.phase not in _OUTRANKS

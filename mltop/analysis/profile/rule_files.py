@@ -3,6 +3,7 @@
 import re
 import string
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -45,6 +46,16 @@ class RuleEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     op: str | None = None
     hint: str | None = None
 
+    def __post_init__(self) -> None:
+        self.phase = self.phase.strip().lower()
+        self.thread_has = tuple(phase.lower() for phase in listed(self.thread_has))
+        self.only_in, self.unless_in = _phases_lowered(self.only_in), _phases_lowered(self.unless_in)
+        if unknown := [phase for phase in (self.phase, *self.thread_has) if phase not in PHASES]:
+            raise RulesError(f"`{unknown[0]}` is not one of the phases: {', '.join(PHASES)}")
+        if self.file == self.function == "*" and not self.line:
+            raise RulesError("it needs a `file`, a `function` or a `line`")
+        _check_op(self)
+
 
 class CounterEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     file: Names = "*"
@@ -52,6 +63,11 @@ class CounterEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     variable: Names
     own_code: bool = False
     unit: str = "unknown"
+
+    def __post_init__(self) -> None:
+        self.unit = self.unit.lower()
+        if self.unit not in ("optimizer", "microbatch", "unknown"):
+            raise RulesError("`unit` must be optimizer, microbatch or unknown")
 
 
 class Framework(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -82,15 +98,15 @@ def read_rules(path: Path, *, head_only: bool = False) -> Framework:
         table = _lower_keys(msgspec.toml.decode(text.partition("\n[[")[0] if head_only else text))
         if table.get("format", FORMAT) != FORMAT:
             raise RulesError(f"it has format {table['format']}, and this mltop reads format {FORMAT}")
-        rules, counters = (_tables(table.pop(key, []), key) for key in ("rules", "counters"))
+        rules, counters = table.pop("rules", []), table.pop("counters", [])
         framework = _convert(table, Framework)
         name = (framework.name or path.stem).lower()
         return replace(
             framework,
             name=name,
             title=framework.title or framework.name or name,
-            rules=tuple(_rule(number, entry) for number, entry in enumerate(rules, start=1)),
-            counters=tuple(_counter(number, entry) for number, entry in enumerate(counters, start=1)),
+            rules=tuple(_entries(rules, RuleEntry, "rule")),
+            counters=tuple(_entries(counters, CounterEntry, "counter")),
         )
     except OSError as error:
         raise RulesError(f"{path}: {error.strerror}") from None
@@ -121,12 +137,22 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _tables(entries: object, key: str) -> list[dict[str, Any]]:
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise RulesError(f"each entry of `{key}` must start with [[{key}]], in double brackets")
-    if len(entries) > MAX_RULES:
-        raise RulesError(f"it has more than {MAX_RULES:,} {key}")
-    return entries
+def _entries(tables: object, kind: type[T], noun: str) -> Iterator[T]:
+    """Yield the file's rules or counters. A rule without an `id` gets its number."""
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise RulesError(f"each entry of `{noun}s` must start with [[{noun}s]], in double brackets")
+    if len(tables) > MAX_RULES:
+        raise RulesError(f"it has more than {MAX_RULES:,} {noun}s")
+    for number, table in enumerate(tables, start=1):
+        try:
+            table = _lower_keys(table)
+            entry = _convert(table, kind)
+        except RulesError as error:
+            named = f" ({table['id']})" if "id" in table else ""
+            raise RulesError(f"{noun} {number}{named}: {error}") from None
+        if isinstance(entry, RuleEntry):
+            entry.id = entry.id or str(number)
+        yield entry
 
 
 def _convert(table: dict[str, Any], kind: type[T]) -> T:
@@ -138,21 +164,8 @@ def _convert(table: dict[str, Any], kind: type[T]) -> T:
         raise RulesError(str(error).replace("Object missing", "it lacks the").replace("$.", "")) from None
 
 
-def _rule(number: int, table: dict[str, Any]) -> RuleEntry:
-    try:
-        table = _lower_keys(table)
-        rule = _convert(table, RuleEntry)
-        rule = replace(rule, id=rule.id or str(number), phase=rule.phase.strip().lower())
-        rule = replace(rule, thread_has=tuple(phase.lower() for phase in listed(rule.thread_has)))
-        if unknown := [phase for phase in (rule.phase, *rule.thread_has) if phase not in PHASES]:
-            raise RulesError(f"`{unknown[0]}` is not one of the phases: {', '.join(PHASES)}")
-        if rule.file == rule.function == "*" and not rule.line:
-            raise RulesError("it needs a `file`, a `function` or a `line`")
-        _check_op(rule)
-    except RulesError as error:
-        named = f" ({table['id']})" if "id" in table else ""
-        raise RulesError(f"rule {number}{named}: {error}") from None
-    return rule
+def _phases_lowered(names: Names) -> tuple[str, ...]:
+    return tuple(name.lower() if name.lower() in PHASES else name for name in listed(names))
 
 
 def _check_op(rule: RuleEntry) -> None:
@@ -166,13 +179,3 @@ def _check_op(rule: RuleEntry) -> None:
         raise RulesError(f"`op` has a stray brace: {error}") from None
     if any(name is not None and (name not in known or form or conversion) for _, name, form, conversion in parts):
         raise RulesError(f"`op` can only use {', '.join(f'{{{name}}}' for name in known)}")
-
-
-def _counter(number: int, table: dict[str, Any]) -> CounterEntry:
-    try:
-        counter = _convert(_lower_keys(table), CounterEntry)
-        if counter.unit.lower() not in ("optimizer", "microbatch", "unknown"):
-            raise RulesError("`unit` must be optimizer, microbatch or unknown")
-    except RulesError as error:
-        raise RulesError(f"counter {number}: {error}") from None
-    return replace(counter, unit=counter.unit.lower())

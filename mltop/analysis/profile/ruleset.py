@@ -20,26 +20,23 @@ class Rule:
     def __init__(self, framework: Framework, entry: RuleEntry, matcher: LineMatcher | None) -> None:
         self.name = f"{framework.name}/{entry.id}"
         self.entry = entry
-        self.only_in, self.unless_in = (_phases_lowered(names) for names in (entry.only_in, entry.unless_in))
         self.line = re.compile(entry.line) if entry.line else None
         self._matcher = matcher
         # A rule that names no file could match any program, so it waits until its framework is loaded.
         self._needs = framework.name if entry.file == "*" and framework.libraries else None
-        self._file_names = [pattern.rpartition("/")[2] for pattern in _paths(entry.file)]
+        self._paths = tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(entry.file))
+        self._file_names = [pattern.rpartition("/")[2] for pattern in self._paths]
 
     def applies(self, facts: Collection[str]) -> bool:
         """Return True if the `facts` (loaded frameworks, and phases that the thread has been in) allow the rule."""
-        phases = listed(self.entry.thread_has)
+        phases = self.entry.thread_has
         return (self._needs is None or self._needs in facts) and (not phases or any(each in facts for each in phases))
 
     def matches_file(self, file: str) -> bool:
         # Most rules name their file outright, and compiling hundreds of patterns would delay the first profile.
         name = file.rpartition("/")[2]
         possible = any(each == name or not _LITERAL.fullmatch(each) for each in self._file_names)
-        return possible and bool(file_pattern(_paths(self.entry.file)).match(file))
-
-    def matches_function(self, name: str) -> bool:
-        return matches_function_name(self.entry.function, name)
+        return possible and bool(file_pattern(self._paths).match(file))
 
     def search_line(self, text: str) -> dict[str, str] | None:
         """Return the named groups of the rule's `line`, or None if that does not match the text."""
@@ -111,7 +108,7 @@ def load_ruleset(own_files: tuple[Path, ...] = ()) -> RuleSet:
     known = {*PHASES, *(rule.entry.id for rule in ruleset.rules)} if own else set()
     for file, framework in zip(own_files, own, strict=True):
         for number, rule in enumerate(framework.rules, start=1):
-            for name in _phases_lowered((*listed(rule.only_in), *listed(rule.unless_in))):
+            for name in (*rule.only_in, *rule.unless_in):
                 if name not in known:
                     raise RulesError(f"{file}: rule {number} ({rule.id}): `{name}` is neither a phase nor a rule's id")
     return ruleset
@@ -140,11 +137,3 @@ def matches(pattern: str, text: str) -> bool:
 def file_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
     """Return a pattern that matches the end of a path, from a folder boundary on."""
     return re.compile(f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, patterns))})")
-
-
-def _phases_lowered(names: Names) -> tuple[str, ...]:
-    return tuple(name.lower() if name.lower() in PHASES else name for name in listed(names))
-
-
-def _paths(patterns: Names) -> tuple[str, ...]:
-    return tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(patterns))

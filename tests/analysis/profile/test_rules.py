@@ -28,6 +28,6 @@ def test_rules_and_stacks_pair_off():
 
 
 def test_rules_refer_only_to_ids_and_phases_that_exist():
-    rules = load_ruleset().rules
-    known = {name for rule in rules for name in (rule.entry.id, rule.entry.phase)}
+    rules = [rule.entry for rule in load_ruleset().rules]
+    known = {name for rule in rules for name in (rule.id, rule.phase)}
     assert [name for rule in rules for name in (*rule.only_in, *rule.unless_in) if name not in known] == []
