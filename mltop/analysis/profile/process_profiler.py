@@ -12,7 +12,6 @@ from mltop.analysis.profile.frameworks import FrameworkUse
 from mltop.analysis.profile.recurrence import Recurrences
 from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.profile.stack_age import StackAge
-from mltop.analysis.profile.steps.counters import CounterNames
 from mltop.analysis.profile.steps.tracker import StepTracker, wanted_lines
 from mltop.analysis.profile.training_loop import is_in_training, wanted_loops
 from mltop.model.arithmetic import to_digits
@@ -25,11 +24,11 @@ _STARVING_PCT, _SAMPLES_PER_STEP = 30, 6
 
 
 class ProcessProfiler:
-    def __init__(self, attributor: Attributor, counter_names: CounterNames, window_s: float, *, timeline: bool) -> None:
+    def __init__(self, attributor: Attributor, window_s: float, *, timeline: bool) -> None:
         self._attributor = attributor
         self._timeline = timeline
         self.samples = TrailingSamples(window_s, attributor.trim)
-        self.steps = StepTracker(counter_names)
+        self.steps = StepTracker(attributor)
         self.frameworks = FrameworkUse(attributor)
         self.stack_age = StackAge()
         self.wanted_lines: frozenset[Frame] = frozenset()  # until they have been read; the reader then remembers them

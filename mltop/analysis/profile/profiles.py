@@ -9,7 +9,6 @@ from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.process_profiler import ProcessProfiler
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.profile.stack_age import StackAge
-from mltop.analysis.profile.steps.counters import CounterNames
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import LIVE_WINDOW_S
 from mltop.model.readings import Frame, Gap, SourceLines, StackReading
@@ -21,8 +20,7 @@ _GAP_S = 1
 
 class Profiles:
     def __init__(self, ruleset: RuleSet, window_s: float = LIVE_WINDOW_S, *, timeline: bool = False) -> None:
-        self._attributor = Attributor(ruleset)
-        self.counter_names = CounterNames(ruleset)
+        self.attributor = Attributor(ruleset)
         self._window_s = window_s
         self._timeline = timeline
         self._profilers: dict[ProcessKey, ProcessProfiler] = {}
@@ -47,7 +45,7 @@ class Profiles:
         for window in sorted(reading.windows, key=lambda window: window.start):
             if window.process not in self._profilers:
                 self._profilers[window.process] = ProcessProfiler(
-                    self._attributor, self.counter_names, self._window_s, timeline=self._timeline
+                    self.attributor, self._window_s, timeline=self._timeline
                 )
             profiler = self._profilers[window.process]
             if profiler.samples.end < self._resumed_at:

@@ -72,7 +72,9 @@ class RuleSet:
 
     @functools.cached_property
     def counters(self) -> tuple[CounterEntry, ...]:
-        return tuple(counter for each in self._read_fully() for counter in each.counters)
+        """All counters, most trusted first. One that is known by its file comes before one known only by its name."""
+        counters = (counter for each in self._read_fully() for counter in each.counters)
+        return tuple(sorted(counters, key=lambda entry: entry.own_code and entry.file == "*"))
 
     def failures(self) -> tuple[Source, ...]:
         """Return a failed source if any of the user's rules has been turned off."""

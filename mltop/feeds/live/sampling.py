@@ -34,7 +34,7 @@ class Sampling:
         self._profiles, self._ruleset = profiles, ruleset
         self._cores = budget_pct and budget_pct / 100
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
-        self._counters = CounterReader(profiles.counter_names.in_frame, self._sampler.charge)
+        self._counters = CounterReader(profiles.attributor.counters_in, self._sampler.charge)
         self._source = SourceLineCollector(ruleset.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
+from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.analysis.profile.steps.counters import CounterNames
 from mltop.analysis.profile.steps.history import MAX_INTERVALS, StackHistory
 from mltop.analysis.profile.steps.source_lines import runs_once
 from mltop.collectors.stacks.counters import parse_counters
@@ -198,7 +198,7 @@ class TestCounters:
             }
             for file in (FILE, "/v/site-packages/other/loop.py")
         ]
-        names = CounterNames(load_ruleset()).in_frame
+        names = Attributor(load_ruleset()).counters_in
         assert parse_counters(json.dumps([{"frames": frames}]).encode(), names) == (
             LocalCounter(FILE, "main", "step", 7),
         )

@@ -1,15 +1,10 @@
-"""Finds the local variables that count steps, and derives the step time from their values."""
+"""Derives the step time from the values of local variables that count steps."""
 
-import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
-
-from mltop.analysis.profile.origins import Origins
-from mltop.analysis.profile.rule_files import CounterEntry, listed
-from mltop.analysis.profile.ruleset import RuleSet, file_pattern, matches_function_name
 
 # A count is off by up to one step, so a mean must cover this many.
 _MIN_STEPS = 10
@@ -18,29 +13,6 @@ _STRIDE_READS = 6
 _TOLERANCE = 0.3
 _MIN_AGREEMENT = 0.7
 _MAX_HZ = 100_000
-
-
-class CounterNames:
-    """Looks up the variables that the `[[counters]]` of the rules name."""
-
-    def __init__(self, ruleset: RuleSet) -> None:
-        # A counter that is known by its file comes before one that is known only by its name.
-        entries = sorted(ruleset.counters, key=lambda entry: entry.own_code and entry.file == "*")
-        self._variables = [(variable, entry) for entry in entries for variable in listed(entry.variable)]
-        self._origins = Origins(ruleset)
-        self.in_frame = functools.lru_cache(maxsize=4096)(self._in_frame)
-
-    def _in_frame(self, file: str, function: str) -> dict[str, tuple[int, CounterEntry]]:
-        """Return a function's counters by variable, each with its priority. py-spy cannot read a module's globals."""
-        found: dict[str, tuple[int, CounterEntry]] = {}
-        for priority, (variable, entry) in enumerate(self._variables if function != "<module>" else ()):
-            if (
-                matches_function_name(entry.function, function)
-                and file_pattern(listed(entry.file)).match(file)
-                and not (entry.own_code and self._origins.is_library(file))
-            ):
-                found.setdefault(variable, (priority, entry))
-        return found
 
 
 class CounterValue(NamedTuple):

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.breakdown import Attribute
 from mltop.analysis.profile.rule_files import CounterEntry
 from mltop.analysis.profile.samples import Thread
 from mltop.analysis.profile.steps import source_lines
-from mltop.analysis.profile.steps.counters import CounterNames, CounterValue, agrees, find_rate, outruns
+from mltop.analysis.profile.steps.counters import CounterValue, agrees, find_rate, outruns
 from mltop.analysis.profile.steps.history import HISTORY_S, Interval, StackHistory
 from mltop.analysis.profile.steps.loop import MODEL_FRAMES, Loop, Position, find_loop, model_depth
 from mltop.analysis.profile.steps.periodogram import find_period
@@ -46,8 +47,8 @@ class Estimate(NamedTuple):
 
 
 class StepTracker:
-    def __init__(self, names: CounterNames) -> None:
-        self._names = names
+    def __init__(self, attributor: Attributor) -> None:
+        self._attributor = attributor
         self._histories: dict[Thread, StackHistory] = {}
         self._dumps: deque[CounterDump] = deque(maxlen=_MAX_DUMPS)
         self._end = self._estimated_at = self._period_at = -math.inf
@@ -71,7 +72,7 @@ class StepTracker:
             history.expire(end)
         self._histories = {thread: history for thread, history in self._histories.items() if history.intervals}
         self._has_counters = self._has_counters or any(
-            self._names.in_frame(frame.file, frame.name)
+            self._attributor.counters_in(frame.file, frame.name)
             for new in spans.values()
             for span in new
             for frame in span.stack
@@ -222,7 +223,7 @@ class StepTracker:
         series: dict[tuple[int, int, str, str], tuple[CounterEntry, list[CounterValue]]] = {}
         for dump in self._dumps:
             for local in dump.locals if self._end - dump.read_at < HISTORY_S else ():
-                priority, entry = self._names.in_frame(local.file, local.function)[local.name]
+                priority, entry = self._attributor.counters_in(local.file, local.function)[local.name]
                 depth = depths.get((local.function, local.file))
                 if depth is not None or not entry.own_code:
                     key = priority, -(depth or 0), local.function, local.file
