@@ -61,9 +61,10 @@ class SymbolInfo(NamedTuple):
     queue: bool = False
 
 
-@functools.cache
-def load_symbols() -> Symbols:
-    return msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=Symbols)
+SYMBOLS = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=Symbols)
+_WHOLE_OPS = "|".join(SYMBOLS.whole_op_names.split())
+_ENDINGS = "|".join(SYMBOLS.overload_endings.split())
+_OVERLOAD = re.compile(rf"({_WHOLE_OPS}|\w+?)(?:_(?:{_ENDINGS}))?(?:_(?:[A-Z]\w*|out))?")
 
 
 def is_native(frame: Frame) -> bool:
@@ -76,29 +77,22 @@ def is_native(frame: Frame) -> bool:
 def interpret(frame: Frame) -> SymbolInfo:
     if not is_native(frame):
         return SymbolInfo()
-    symbols, name, library = load_symbols(), frame.name, frame.file.rpartition("/")[2]
-    op = _first_group(symbols.ops, name)
-    kernels = (each for each in symbols.kernels if re.match(each.symbol, name) or re.match(each.library, library))
+    name, library = frame.name, frame.file.rpartition("/")[2]
+    op = _first_group(SYMBOLS.ops, name)
+    kernels = (each for each in SYMBOLS.kernels if re.match(each.symbol, name) or re.match(each.library, library))
     return SymbolInfo(
         op=op and without_overload(op),
-        node=_first_group(symbols.nodes, name),
-        wait=next((each for each in symbols.waits if re.match(each.symbol, name)), None),
+        node=_first_group(SYMBOLS.nodes, name),
+        wait=next((each for each in SYMBOLS.waits if re.match(each.symbol, name)), None),
         kernel=next(kernels, None),
-        device_thread=bool(re.match(symbols.autograd_thread, name)),
-        queue=bool(re.match(symbols.autograd_queue, name)),
+        device_thread=bool(re.match(SYMBOLS.autograd_thread, name)),
+        queue=bool(re.match(SYMBOLS.autograd_queue, name)),
     )
 
 
 def without_overload(op: str) -> str:
-    found = _overload_pattern().fullmatch(op)
+    found = _OVERLOAD.fullmatch(op)
     return found[1] if found else op
-
-
-@functools.cache
-def _overload_pattern() -> re.Pattern[str]:
-    symbols = load_symbols()
-    whole, endings = "|".join(symbols.whole_op_names.split()), "|".join(symbols.overload_endings.split())
-    return re.compile(rf"({whole}|\w+?)(?:_(?:{endings}))?(?:_(?:[A-Z]\w*|out))?")
 
 
 def _first_group(patterns: tuple[str, ...], name: str) -> str | None:
