@@ -11,9 +11,8 @@ from mltop.analysis.profile.breakdown import Attribute, build_profile, describe_
 from mltop.analysis.profile.frameworks import FrameworkUse
 from mltop.analysis.profile.recurrence import Recurrences
 from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
-from mltop.analysis.profile.stack_age import StackAge
+from mltop.analysis.profile.stack_age import StackAge, is_in_training, wanted_loops
 from mltop.analysis.profile.steps.tracker import StepTracker, wanted_lines
-from mltop.analysis.profile.training_loop import is_in_training, wanted_loops
 from mltop.model.arithmetic import to_digits
 from mltop.model.process import Process
 from mltop.model.profile import Profile

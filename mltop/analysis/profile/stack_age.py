@@ -1,15 +1,19 @@
-"""Measures how long a thread's stack has stayed the same."""
+"""Measures how long a thread's stack has stayed the same, and tells if a stuck thread is in a training loop."""
 
 import math
+import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from mltop.analysis.profile.attribution import Attribution
-from mltop.model.readings import Frame, SourceLines, Span
+from mltop.analysis.profile.attribution import Attribution, Attributor
+from mltop.analysis.profile.ruleset import matches_function_name
+from mltop.model.readings import Frame, SourceLines, Span, loop_around
 from mltop.model.source_code import POLLING_LINE, without_comment
 
 # A library that waits wakes up now and then, to look at its timeout.
 _WAKEUP_SHARE = 0.05
+# A line that polls, and the one that it sleeps on.
+_MAX_STACKS = 3
 
 
 class StackAge:
@@ -64,3 +68,26 @@ class StackAge:
             alike = alike if site.line == own.line else text.startswith("if ")
         self._wakeup_s += span.end - span.start
         return alike and self._wakeup_s < _WAKEUP_SHARE * self.unchanged_s
+
+
+def wanted_loops(spans: Sequence[Span], attributor: Attributor) -> Iterator[Frame]:
+    """Yield the loops whose source `is_in_training` needs, if the thread's stack hardly changes."""
+    if len({span.stack for span in spans}) <= _MAX_STACKS:
+        yield from (loop_around(frame) for span in spans for frame in _user_frames(span.stack, attributor))
+
+
+def is_in_training(stack: Sequence[Frame], found: Attribution, lines: SourceLines, attributor: Attributor) -> bool:
+    """Return True if the source shows a training loop. The job may have hung before mltop started."""
+    if found.phase == "idle" and not found.guessed:
+        return False
+    texts = (
+        without_comment(line)
+        for frame in _user_frames(stack, attributor)
+        for line in (frame.name, lines.get(frame, ""), *lines.get(loop_around(frame), "").splitlines())
+    )
+    words = {word for text in texts for word in re.findall(r"\w+", text)}
+    return any(matches_function_name(attributor.ruleset.training_words, word) for word in words)
+
+
+def _user_frames(stack: Sequence[Frame], attributor: Attributor) -> Iterator[Frame]:
+    return (frame for frame in stack if not attributor.origins.is_library(frame.file))

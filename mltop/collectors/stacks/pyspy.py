@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import threading
 import time
+from datetime import datetime, timezone
 from typing import IO, cast
 
 from mltop.collectors.stacks.chrometrace import parse_window
@@ -19,6 +20,8 @@ from mltop.model.readings import Gap, SourceError, StackWindow
 OUTPUT_LIMIT_BYTES = 64 * 2**20
 # How long py-spy goes on when mltop is killed and cannot end the window.
 _ORPHAN_S = 3
+_TRIAL_S = 0.2
+_WAITER = "import sys; print(flush=True); sys.stdin.read()"
 _OPTIONS = (
     "--format=chrometrace",
     "--output=/proc/self/fd/1",
@@ -119,3 +122,25 @@ class PySpyRun(PySpyProcess):
             )
         window = parse_window(self._output, self._target, self._started_at)
         return window or explain_failure(self._target[0], self._output.decode(errors="replace"), status)
+
+
+def try_sampling() -> Gap | None:
+    """Return why sampling a new process fails, or None. As py-spy's sibling, it is a real job to Yama."""
+    try:
+        program = find_pyspy()
+    except SourceError as error:
+        return error.gap
+    with subprocess.Popen(
+        [sys.executable, "-I", "-c", _WAITER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        assert child.stdout
+        child.stdout.readline()
+        run = PySpyRun(program, (child.pid, datetime.now(timezone.utc)), 100, _TRIAL_S)
+        if run.wait_until_sampling():
+            time.sleep(_TRIAL_S)
+        result = run.finish()
+    if isinstance(result, Gap):
+        return Gap(result.state, result.detail.replace(f"--pid {child.pid}", "--pid PID"))
+    return (
+        None if result and result.samples else Gap("failed", "py-spy started but took no samples. Please report this.")
+    )

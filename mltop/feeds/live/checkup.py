@@ -15,7 +15,7 @@ from mltop.analysis.gpus.cross_check import cross_check
 from mltop.collectors.dcgm import DcgmCollector
 from mltop.collectors.nvidia_smi import TIMEOUT_S, Figures, read_nvidia_smi
 from mltop.collectors.stacks.ptrace import find_obstacle, read_rights, sudo_command
-from mltop.collectors.stacks.self_test import try_sampling
+from mltop.collectors.stacks.pyspy import try_sampling
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.local import open_local_feed
 from mltop.feeds.poller import Poller
