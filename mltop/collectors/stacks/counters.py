@@ -5,10 +5,8 @@ Locals can hold secrets. Only the integers that were asked for leave this module
 
 import contextlib
 import math
-import os
 import random
 import re
-import select
 import signal
 import subprocess
 import threading
@@ -77,16 +75,14 @@ class CounterReader:
         self._cores = 0.0
         self._dumps: list[CounterDump] = []
         self._child: PySpyProcess | None = None
-        self._started = self._stopping = False
+        self._stopping = False
+        threading.Thread(target=self._run, name="counters", daemon=True).start()
 
     def read(self, targets: Sequence[ProcessKey], cores: float) -> tuple[CounterDump, ...]:
         """Return the dumps since the last call, and read `targets` from now on, using at most `cores`."""
         with self._changed:
             self._schedules = {key: self._schedules.get(key) or _Schedule() for key in targets}
             self._cores = cores
-            if targets and not self._started:
-                self._started = True
-                threading.Thread(target=self._run, name="counters", daemon=True).start()
             self._changed.notify_all()
             dumps, self._dumps = tuple(self._dumps), []
         return dumps
@@ -127,24 +123,16 @@ class CounterReader:
             if self._stopping:
                 return b"", time.monotonic(), 0
             child = self._child = PySpyProcess([find_pyspy(), "dump", f"--pid={pid}", *_OPTIONS], subprocess.DEVNULL)
+        timeout = threading.Timer(_TIMEOUT_S, child.send_signal, [signal.SIGKILL])
+        timeout.start()
         with child.stdout:
-            output, read_at = _read_all(child.stdout.fileno())
+            output = child.stdout.read(1)
+            read_at = time.monotonic()  # the first byte is closest to when the locals were read
+            output += child.stdout.read(_OUTPUT_LIMIT_BYTES)
+        timeout.cancel()
         child.send_signal(signal.SIGKILL)
         child.wait()
         return output, read_at, child.cpu_s
-
-
-def _read_all(pipe: int) -> tuple[bytes, float]:
-    """Return a pipe's output and the time of its first byte, which is closest to when the locals were read."""
-    output, first_at, deadline = bytearray(), None, time.monotonic() + _TIMEOUT_S
-    poll = select.poll()
-    poll.register(pipe, select.POLLIN)
-    while len(output) < _OUTPUT_LIMIT_BYTES and poll.poll(1000 * max(deadline - time.monotonic(), 0)):
-        first_at = first_at or time.monotonic()
-        if not (chunk := os.read(pipe, 2**16)):
-            break
-        output += chunk
-    return bytes(output), first_at or time.monotonic()
 
 
 def parse_counters(output: bytes, names: Names) -> tuple[LocalCounter, ...]:

@@ -32,16 +32,11 @@ class Target(NamedTuple):
 class _TargetState:
     key: ProcessKey
     sample_cost: float
-    python: bool = True
     assigned: bool = False
     sampled_at: float = -math.inf
     gap: Gap | None = None
     retry_s: float = _FIRST_RETRY_S
     retry_at: float = -math.inf
-
-    @property
-    def ready(self) -> bool:
-        return self.python and time.monotonic() >= self.retry_at
 
 
 class _Assignment(NamedTuple):
@@ -67,11 +62,11 @@ class StackSampler:
         with self._changed:
             if cores != self._account.cores:
                 self._account = budget.CpuAccount(cores, time.monotonic())
-            self._states = {target.key: self._state_of(target) for target in targets}
+            self._states = {target.key: self._state_of(target) for target in targets if target.python}
             self._start_threads()
             self._changed.notify_all()
             windows, self._windows = tuple(self._windows), []
-            gaps = {key: state.gap if state.python else not_python(key[0]) for key, state in self._states.items()}
+            gaps = {key: self._states[key].gap if python else not_python(key[0]) for key, _, python in targets}
         return StackReading(windows, gaps)
 
     def charge(self, cpu_s: float) -> None:
@@ -94,9 +89,7 @@ class StackSampler:
                 run.send_signal(signal.SIGKILL)
 
     def _state_of(self, target: Target) -> _TargetState:
-        state = self._states.get(target.key) or _TargetState(target.key, budget.guess_sample_cost(target.thread_count))
-        state.python = target.python
-        return state
+        return self._states.get(target.key) or _TargetState(target.key, budget.guess_sample_cost(target.thread_count))
 
     def _start_threads(self) -> None:
         while assignment := self._assign(other_threads=self._thread_count):
@@ -104,11 +97,11 @@ class StackSampler:
             threading.Thread(target=self._run_thread, args=(assignment,), name="sampler", daemon=True).start()
 
     def _assign(self, other_threads: int) -> _Assignment | None:
-        ready = [state for state in self._states.values() if state.ready]
+        now = time.monotonic()
+        ready = [state for state in self._states.values() if now >= state.retry_at]
         state = min((state for state in ready if not state.assigned), key=lambda state: state.sampled_at, default=None)
         if state is None or self._stopping:
             return None
-        now = time.monotonic()
         cores = self._account.allowance(now)
         samplers = budget.count_samplers(cores, [state.sample_cost for state in ready])
         if state.sampled_at == -math.inf and self._account.has_credit(now) and other_threads < budget.MAX_SAMPLERS:
