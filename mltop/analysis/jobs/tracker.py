@@ -1,14 +1,14 @@
 """The entry point of this package: decides which processes are listed, and which job and rank each belongs to."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from mltop.analysis.jobs.attachment import Attachment
-from mltop.analysis.jobs.environment import parse_number
-from mltop.analysis.jobs.grouping import assign_ranks, fold_workers
+from mltop.analysis.jobs.environment import Membership, Memberships, parse_number
 from mltop.analysis.jobs.launchers import LauncherTracker
-from mltop.analysis.jobs.memberships import find_memberships
+from mltop.analysis.jobs.memberships import find_memberships, start_order
 from mltop.analysis.jobs.missing_ranks import RankHistory
 from mltop.analysis.selection import SlurmScope
 from mltop.model.job import Master
@@ -48,16 +48,68 @@ class JobTracker:
         memberships = self._ranks.keep_inferred_ranks(processes, memberships)
         self.masters = {each.job: each.master for pid in listed if (each := memberships[pid]) and each.master}
 
-        trainers = fold_workers(processes, listed, memberships, self._attachment.asked, self._loader_names)
+        trainers = self._fold_workers(processes, listed, memberships)
         launched_jobs = self._launchers.update(processes, trainers, memberships, readings.time)
         launchers = [
             replace(trainers.pop(pid, processes[pid].process), role="launcher", job=job)
             for pid, job in launched_jobs.items()
         ]
-        members = assign_ranks([trainers[pid] for pid in sorted(trainers)], memberships)
+        members = _assign_ranks([trainers[pid] for pid in sorted(trainers)], memberships)
         grouped = tuple(sorted(launchers + members, key=lambda process: process.pid))
         multi_node = {each.job for each in grouped if each.job and _has_remote_ranks(processes[each.pid], readings)}
         return grouped, self._ranks.find_missing(processes, memberships, members, multi_node)
+
+    def _fold_workers(
+        self, readings: Mapping[int, ProcessReading], listed: Mapping[int, Process], memberships: Memberships
+    ) -> dict[int, Process]:
+        """Return the top-level processes by PID, with their `workers`. One that `--pid` asked for is never folded."""
+        trainers: dict[int, Process] = {}
+        workers: defaultdict[int, list[Process]] = defaultdict(list)
+        for pid in sorted(listed, key=lambda pid: len(readings[pid].ancestors)):
+            process = listed[pid]
+            parent = next((trainers[above] for above in readings[pid].ancestors if above in trainers), None)
+            loader = process.name in self._loader_names
+            inherits = parent and memberships[pid] == memberships[parent.pid] and (memberships[pid] or parent.on_gpu)
+            if parent and not process.on_gpu and pid not in self._attachment.asked and (loader or inherits):
+                workers[parent.pid].append(replace(process, role="loader" if loader else "subprocess"))
+            else:
+                trainers[pid] = replace(process, role="loader") if loader else process
+        for pid, folded in workers.items():
+            trainers[pid] = replace(trainers[pid], workers=tuple(sorted(folded, key=lambda worker: worker.pid)))
+        return trainers
+
+
+def _assign_ranks(processes: Collection[Process], memberships: Memberships) -> list[Process]:
+    """Return the processes with their job, rank and role filled in."""
+    numbered = _number_by_start(processes, memberships)
+    return [
+        replace(
+            process,
+            job=membership.job,
+            rank=membership.rank,
+            rank_inferred=membership.inferred,
+            world_size=membership.world_size,
+            role=process.role or membership.role,
+        )
+        if (membership := numbered.get(process.pid, memberships[process.pid]))
+        else process
+        for process in processes
+    ]
+
+
+def _number_by_start(processes: Iterable[Process], memberships: Memberships) -> dict[int, Membership]:
+    """Return ranks in order of start for the members of jobs that declare none, if all of them are on this host."""
+    peers: defaultdict[tuple[str, str | None], list[tuple[int, Membership]]] = defaultdict(list)
+    for process in sorted(processes, key=start_order):
+        if (membership := memberships[process.pid]) and not process.role:
+            peers[membership.job, membership.role].append((process.pid, membership))
+    return {
+        pid: membership._replace(rank=rank, inferred=True)
+        for members in peers.values()
+        if all(membership.rank is None for _, membership in members)
+        for rank, (pid, membership) in enumerate(members)
+        if len(members) == membership.world_size or (membership.one_host and len(members) > 1)
+    }
 
 
 def _has_remote_ranks(reading: ProcessReading, readings: Readings) -> bool:
