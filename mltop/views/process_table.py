@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 
-from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.analysis.profile.ruleset import title_of
 from mltop.model.arithmetic import mean
 from mltop.model.process import Process
 from mltop.model.units import duration, estimate, percent, plural, ranges, size
@@ -31,7 +31,7 @@ def describe_owner(process: Process) -> str:
 
 
 def framework_title(process: Process) -> str:
-    return load_ruleset().title(process.framework) if process.framework else ""
+    return title_of(process.framework) if process.framework else ""
 
 
 def rank_text(process: Process) -> str:

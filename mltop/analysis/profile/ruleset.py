@@ -12,6 +12,8 @@ from mltop.model.profile import PHASES
 from mltop.model.snapshot import Source
 
 _LITERAL = re.compile(r"[^*?\[]*")  # a pattern without wildcards
+# The titles in the user's files, by framework. `--rules` holds for a whole run, and every kind of output shows titles.
+_own_titles: dict[str, str] = {}
 
 
 class Rule:
@@ -88,9 +90,6 @@ class RuleSet:
     def is_generated(self, file: str) -> bool:
         return bool(self.generated_files and file_pattern(self.generated_files).match(file))
 
-    def title(self, framework: str) -> str:
-        return next((each.title for each in self.frameworks if each.name == framework), framework)
-
     def hint(self, rule_name: str) -> str | None:
         return next((rule.entry.hint for rule in self.rules if rule.name == rule_name), None)
 
@@ -113,7 +112,14 @@ def load_ruleset(own_files: tuple[Path, ...] = ()) -> RuleSet:
             for name in (*rule.only_in, *rule.unless_in):
                 if name not in known:
                     raise RulesError(f"{file}: rule {number} ({rule.id}): `{name}` is neither a phase nor a rule's id")
+    _own_titles.update((each.name, each.title) for each in reversed(own) if each.title != each.name)
     return ruleset
+
+
+def title_of(framework: str) -> str:
+    """Return a framework's name on screen, from the user's files that have been loaded or else the built-in ones."""
+    built_in = (each.title for each in load_ruleset().frameworks if each.name == framework)
+    return _own_titles.get(framework) or next(built_in, framework)
 
 
 _read = functools.cache(read_rules)

@@ -6,7 +6,9 @@ import pytest
 from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, RulesError, read_rules
 from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.model.process import Process
 from mltop.model.readings import Frame
+from mltop.views.process_table import framework_title
 
 CLEAN = '[[rules]]\nid = "shards"\nfile = "pipeline/*.py"\nfunction = "read_*"\nphase = "data"\nop = "{function}"\n'
 STACK = Frame("main", "/job/train.py", 3), Frame("Reader.read_shard", "/job/pipeline/io.py", 8)
@@ -38,6 +40,13 @@ def test_ones_own_rule_comes_before_a_built_in_one(tmp_path):
     own = write(tmp_path, '[[rules]]\nfile = "torch/_tensor.py"\nphase = "compute"')
     stack = (Frame("Tensor.backward", "/v/site-packages/torch/_tensor.py", 1),)
     assert Attributor(load_ruleset((own,))).attribute(stack, {}, ["pytorch"]).rule == "mine/1"
+
+
+def test_ones_own_framework_is_shown_by_its_title(tmp_path):
+    (tmp_path / "pytorch.toml").write_text(CLEAN)
+    load_ruleset((write(tmp_path, 'name = "sklearn"\ntitle = "scikit-learn"'), tmp_path / "pytorch.toml"))
+    processes = (Process(pid=1, start_time=None, framework=name) for name in ("sklearn", "pytorch", "unknown"))
+    assert list(map(framework_title, processes)) == ["scikit-learn", "PyTorch", "unknown"]
 
 
 @pytest.mark.parametrize(
