@@ -41,6 +41,7 @@ def test_rules_read_as_written_however_the_file_was_saved(folder, entries, end, 
     assert found.rules == tuple(RuleEntry(**{"id": str(at)} | entry) for at, entry in enumerate(entries, start=1))
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(
         st.sampled_from(["line", "op", "file", "function", "calls", "leaf", "only_in"]), odd_values, max_size=2
