@@ -21,6 +21,11 @@ class JobFile(NamedTuple):
     handle: int
     status: os.stat_result
 
+    @property
+    def signature(self) -> tuple[int, int, int, int]:
+        """The device and inode, which tell the file, and the size and mtime, which tell a change."""
+        return self.status.st_dev, self.status.st_ino, self.status.st_size, self.status.st_mtime_ns
+
     def read(self, max_bytes: int, offset: int = 0) -> bytes:
         # Files in /proc have size 0, and some never end.
         if (size := min(max_bytes, self.status.st_size - offset)) <= 0:

@@ -1,7 +1,6 @@
 import time
 from datetime import datetime, timedelta, timezone
 
-from mltop.collectors.nccl.library import Versions
 from mltop.collectors.nccl.process import NcclProcess
 
 
@@ -9,7 +8,7 @@ def test_a_clock_that_is_set_back_does_not_make_an_old_process_be_searched_for_n
     programs, monkeypatch
 ):
     started = datetime.now(timezone.utc) - timedelta(hours=1)
-    process = NcclProcess((programs.sleeper().pid, started), Versions())
+    process = NcclProcess((programs.sleeper().pid, started))
     monkeypatch.setattr(time, "time", lambda: started.timestamp() - 3600)
     before = time.monotonic()
     process.update(())

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mltop.collectors.nccl.library import Versions
 from mltop.collectors.nccl.process import NcclProcess
 from mltop.model.nccl import NcclReading
 from mltop.model.process import ProcessKey
@@ -21,14 +20,11 @@ class NcclReadings(NamedTuple):
 
 class NcclCollector:
     def __init__(self) -> None:
-        self._versions = Versions()
         self._processes: dict[ProcessKey, NcclProcess] = {}
 
     def read(self, gpu_uuids: Mapping[ProcessKey, Sequence[str]]) -> NcclReadings:
         """Update the processes that are due, for a bounded time. The rest come first in the next read."""
-        processes = self._processes = {
-            key: self._processes.get(key) or NcclProcess(key, self._versions) for key in gpu_uuids
-        }
+        processes = self._processes = {key: self._processes.get(key) or NcclProcess(key) for key in gpu_uuids}
         began = time.monotonic()
         for process in processes.values():
             process.forget_calls()
@@ -39,6 +35,6 @@ class NcclCollector:
         return NcclReadings(
             found={key: process.reading for key, process in processes.items() if process.reading},
             denied=frozenset(key for key, process in processes.items() if process.denied),
-            on_gpu=frozenset(key for key, process in processes.items() if process.maps_gpu),
+            on_gpu=frozenset(key for key, process in processes.items() if process.mappings.gpu),
             unfinished=sum(process.unfinished for process in processes.values()),
         )

@@ -21,6 +21,8 @@ _VERSION_IN_FILE = re.compile(rb"CCL version (?:: )?(\d{1,3}\.\d{1,3}\.\d{1,3})(
 _IN_USE_MARKERS = (b"/dev/shm/nccl-", b"/libnccl-net", b"/libnccl-profiler")
 _GPU_DEVICES = (b" /dev/nvidia", b" /dev/kfd", b" /dev/dri/render")
 
+_scanned: dict[tuple[int, ...], str | None] = {}  # versions by file signature, since ranks share their libraries
+
 
 class Mapped(NamedTuple):
     path: str
@@ -58,31 +60,28 @@ def _find(maps: bytes, start: bytes, name: re.Pattern[str]) -> tuple[Mapped, ...
     return tuple(found)
 
 
-class Versions:
-    def __init__(self) -> None:
-        self._scanned: dict[tuple[int, ...], str | None] = {}
+def oldest_version(files: JobFiles, libraries: tuple[Mapped, ...], started: float) -> str | None:
+    """Return the oldest version, or None if any is unknown. Of two copies, the older decides if RAS is safe."""
+    versions = [_version(files, library, started) for library in libraries]
+    known = [version for version in versions if version]
+    return min(known, key=parse_version) if known and known == versions else None
 
-    def oldest(self, files: JobFiles, libraries: tuple[Mapped, ...], started: float) -> str | None:
-        """Return the oldest version, or None if any is unknown. Of two copies, the older decides if RAS is safe."""
-        versions = [self._version(files, library, started) for library in libraries]
-        known = [version for version in versions if version]
-        return min(known, key=parse_version) if known and known == versions else None
 
-    def _version(self, files: JobFiles, library: Mapped, started: float) -> str | None:
-        if named := _VERSION_IN_NAME.fullmatch(os.path.basename(library.path)):
-            return named[1]
-        if library.deleted:  # after an upgrade, the path leads to another version than the one that runs
-            return None
-        with suppress(OSError), files.open(path := files.own_path(library.path)) as file:
-            status = file.status
-            # On overlay file systems, the two inode numbers of one file can differ.
-            if status.st_ino == library.inode or status.st_ctime < started:
-                key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-                if key not in self._scanned:
-                    kept = self._scanned if len(self._scanned) < _CACHED_FILES else {}
-                    self._scanned = kept | {key: _scan(file)}
-                return self._scanned[key] or _wheel_version(files, path)
+def _version(files: JobFiles, library: Mapped, started: float) -> str | None:
+    if named := _VERSION_IN_NAME.fullmatch(os.path.basename(library.path)):
+        return named[1]
+    if library.deleted:  # after an upgrade, the path leads to another version than the one that runs
         return None
+    with suppress(OSError), files.open(path := files.own_path(library.path)) as file:
+        status = file.status
+        # On overlay file systems, the two inode numbers of one file can differ.
+        if status.st_ino == library.inode or status.st_ctime < started:
+            if file.signature not in _scanned:
+                if len(_scanned) >= _CACHED_FILES:
+                    _scanned.clear()
+                _scanned[file.signature] = _scan(file)
+            return _scanned[file.signature] or _wheel_version(files, path)
+    return None
 
 
 def parse_version(version: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mltop.collectors.job_files import JobFiles
 from mltop.collectors.nccl.inspector import InspectorFiles
-from mltop.collectors.nccl.library import Mappings, Versions, read_mappings
+from mltop.collectors.nccl.library import Mappings, oldest_version, read_mappings
 from mltop.collectors.nccl.log import DebugLog
 from mltop.collectors.nccl.settings import Settings, for_display, read_settings
 from mltop.collectors.sysfs import read_thread_names
@@ -24,13 +24,12 @@ _TORCH_THREADS = ("pt_nccl_watchdg", "pt_nccl_heartbt")
 
 
 class NcclProcess:
-    def __init__(self, key: ProcessKey, versions: Versions) -> None:
+    def __init__(self, key: ProcessKey) -> None:
         self._pid, self._started = key[0], key[1].timestamp()
         self._started_at = time.monotonic() - max(time.time() - self._started, 0)  # the wall clock can be set back
-        self._versions = versions
         self._examine_at = self._read_at = 0.0
         self._code_size: list[str] | None = None
-        self._mappings = Mappings()
+        self.mappings = Mappings()
         self._nccl_user: _NcclUser | None = None
         self.reading: NcclReading | None = None
         self.denied = False
@@ -38,10 +37,6 @@ class NcclProcess:
     @property
     def due_at(self) -> float:
         return min(self._examine_at, self._read_at) if self._nccl_user else self._examine_at
-
-    @property
-    def maps_gpu(self) -> bool:
-        return self._mappings.gpu
 
     @property
     def unfinished(self) -> bool:
@@ -54,7 +49,7 @@ class NcclProcess:
             if now >= self._examine_at:
                 self._examine_at = now + min(age_s / 4, _MAX_INTERVAL_S)
                 self._examine(gpu_uuids)
-            self.reading = self._nccl_user.read(self._mappings) if self._nccl_user else None
+            self.reading = self._nccl_user.read(self.mappings) if self._nccl_user else None
             self.denied = False
         except OSError as error:
             self.denied = isinstance(error, PermissionError)
@@ -71,12 +66,12 @@ class NcclProcess:
         # Far cheaper than the maps, and it changes whenever a library is loaded.
         code_size = files.status.get("VmLib") or files.status.get("VmSize")
         if code_size != self._code_size:
-            before, self._code_size, self._mappings = self._mappings, code_size, read_mappings(self._pid)
-            if (before.libraries, before.frameworks) != (self._mappings.libraries, self._mappings.frameworks):
+            before, self._code_size, self.mappings = self.mappings, code_size, read_mappings(self._pid)
+            if (before.libraries, before.frameworks) != (self.mappings.libraries, self.mappings.frameworks):
                 self._nccl_user = None
-        mappings = self._mappings
+        mappings = self.mappings
         if not self._nccl_user and (mappings.libraries or mappings.frameworks or mappings.in_use or mappings.gpu):
-            self._nccl_user = _NcclUser(files, self._started, self._versions)
+            self._nccl_user = _NcclUser(files, self._started)
         if self._nccl_user:
             self._nccl_user.examine(files, mappings, gpu_uuids)
 
@@ -84,8 +79,8 @@ class NcclProcess:
 class _NcclUser:
     """The settings, log and Inspector files of a process that has loaded NCCL, or may have it linked in."""
 
-    def __init__(self, files: JobFiles, started: float, versions: Versions) -> None:
-        self._files, self._started, self._versions = files, started, versions
+    def __init__(self, files: JobFiles, started: float) -> None:
+        self._files, self._started = files, started
         self._settings = read_settings(files, started)
         self._namespace = os.stat(f"/proc/{files.pid}/ns/net").st_ino
         hosts = _host_names(files, self._settings)
@@ -93,7 +88,6 @@ class _NcclUser:
         self._inspector = InspectorFiles(files.own_pid, hosts[0], started)
         self._has_thread = False
         self._nccl: Nccl | None = None
-        self._logged: dict[str, str] | None = None
 
     def examine(self, files: JobFiles, mappings: Mappings, gpu_uuids: Sequence[str]) -> None:
         self._files = files
@@ -107,13 +101,10 @@ class _NcclUser:
         if not self._nccl:
             if not (mappings.libraries or mappings.in_use or self.log.facts or self._has_thread):
                 return None
-            version = self._versions.oldest(self._files, mappings.libraries or mappings.frameworks, self._started)
+            version = oldest_version(self._files, mappings.libraries or mappings.frameworks, self._started)
             self._nccl = Nccl(version=version, settings_detail=self._settings.detail)
-        if self._logged != self.log.settings:
-            self._logged = self.log.settings
-            self._nccl = replace(self._nccl, settings=for_display({**self._settings.values, **self._logged}))
         return NcclReading(
-            nccl=self._nccl,
+            nccl=replace(self._nccl, settings=for_display({**self._settings.values, **self.log.settings})),
             log=self.log.facts,
             log_detail=self.log.detail,
             inspector=self._inspector.read(self._files),

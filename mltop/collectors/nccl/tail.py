@@ -31,10 +31,7 @@ class Tail:
     def read(self, file: JobFile) -> tuple[bytes, bool]:
         """Return the new lines, of which the first may lack its start, and whether any were skipped to reach them."""
         size = file.status.st_size
-        previous, self._signature = (
-            self._signature,
-            (file.status.st_dev, file.status.st_ino, size, file.status.st_mtime_ns),
-        )
+        previous, self._signature = self._signature, file.signature
         if previous == self._signature and not self.behind:
             return b"", False
         if predates(file, self._started):
