@@ -96,11 +96,7 @@ class Call(NamedTuple):
 
     written_at: float  # Unix time, up to one dump interval after the call ended
     time_s: float
-    name: str
-    communicator: str | None
-    ranks: int | None
-    nodes: int | None
-    size_bytes: int
+    kind: Collective  # its operation, communicator and size, without figures
     bus_bytes_per_s: float
     lane: tuple[object, ...]  # calls with equal lanes run one after another
 

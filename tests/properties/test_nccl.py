@@ -113,13 +113,16 @@ def test_a_conf_file_is_read_as_nccl_does_and_each_surprise_is_told(entries, sur
 )
 def test_inspectors_records_survive_a_damaged_one_before_them(calls, broken):
     found = parse_calls(b"\n".join([broken, *(json.dumps(call(*each)).encode() for each in calls)]))
-    assert [(each.size_bytes, round(each.time_s * 1e6)) for each in found[len(found) - len(calls) :]] == calls
+    assert [(each.kind.size_bytes, round(each.time_s * 1e6)) for each in found[len(found) - len(calls) :]] == calls
 
 
 @given(altered(call(1, 1)), damaged(MEAN))
 def test_inspector_never_gives_a_negative_or_endless_figure(record, mean):
-    for each in (*parse_calls(json.dumps(record).encode()), *parse_means(mean)):
-        assert all(0 <= (figure or 0) < 1e30 for figure in (each.time_s, each.size_bytes, each.bus_bytes_per_s))
+    found = [
+        (each.time_s, each.kind.size_bytes, each.bus_bytes_per_s) for each in parse_calls(json.dumps(record).encode())
+    ]
+    found += [(each.time_s, each.size_bytes, each.bus_bytes_per_s) for each in parse_means(mean)]
+    assert all(0 <= (figure or 0) < 1e30 for figures in found for figure in figures)
 
 
 @given(st.permutations(range(6)), st.integers(0, 6), st.booleans())

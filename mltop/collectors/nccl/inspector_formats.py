@@ -72,19 +72,15 @@ def parse_calls(lines: bytes) -> tuple[Call, ...]:
             header = line.header
             # Sends and receives of one group run side by side.
             lane = header.id, header.rank, line.p2p_perf and (call.name, line.p2p_perf.peer)
-            calls.append(
-                Call(
-                    written_at=line.metadata.dump_timestamp_us / 1e6,
-                    time_s=call.exec_time_us / 1e6,
-                    name=call.name,
-                    communicator=_communicator(header.comm_name, header.id),
-                    ranks=header.n_ranks,
-                    nodes=header.nnodes,
-                    size_bytes=call.msg_size_bytes,
-                    bus_bytes_per_s=call.busbw_gbs * _GBS,
-                    lane=lane,
-                )
+            kind = Collective(
+                name=call.name,
+                communicator=_communicator(header.comm_name, header.id),
+                ranks=header.n_ranks,
+                nodes=header.nnodes,
+                size_bytes=call.msg_size_bytes,
             )
+            written_at, time_s = line.metadata.dump_timestamp_us / 1e6, call.exec_time_us / 1e6
+            calls.append(Call(written_at, time_s, kind, call.busbw_gbs * _GBS, lane))
     return tuple(calls)
 
 

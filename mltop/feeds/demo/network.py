@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mltop.feeds.demo.script import JobState, NodeRank
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
-from mltop.model.nccl import Call, InspectorReading, Nccl, NcclLog, NcclReading
+from mltop.model.nccl import Call, Collective, InspectorReading, Nccl, NcclLog, NcclReading
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReading, TcpSocket
 
@@ -116,7 +116,8 @@ def read_nccl(rank: int, time: float, seconds: float, job_state: JobState) -> Nc
         busy_s += job_state.ranks[rank].waiting_s if name == "AllGather" else 0
         count = max(round(_CALLS_PER_STEP * seconds * job_state.pace / _STEP_S), 1)
         time_s = busy_s / _CALLS_PER_STEP
-        call = Call(0, time_s, name, "fsdp", 16, 2, size_bytes, 15 * size_bytes / time_s, lane=())
+        kind = Collective(name=name, communicator="fsdp", ranks=16, nodes=2, size_bytes=size_bytes)
+        call = Call(0, time_s, kind, 15 * size_bytes / time_s, lane=())
         calls += [call._replace(written_at=time - seconds * number / count) for number in range(count)]
     log = NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True)
     log = NcclLog(network="Socket", nodes=2) if job_state.over_tcp else log

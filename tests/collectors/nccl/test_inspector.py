@@ -112,8 +112,13 @@ def test_old_calls_leave_the_window_and_a_hung_job_has_no_share():
 
 def test_the_documented_records():
     first, second = parse_calls((needs.captures("nccl") / "inspector-docs.jsonl").read_bytes())
-    assert first[1:7] == (0.061974, "AllReduce", "0x7f8c496ae9f661", 8, 1, 2**34)
-    assert second[1:7] == (0.041057, "ReduceScatter", "0xe62dedaa97644a", 8, 1, 2**31)
+    assert (first.time_s, second.time_s) == (0.061974, 0.041057)
+    assert first.kind == Collective(
+        name="AllReduce", communicator="0x7f8c496ae9f661", ranks=8, nodes=1, size_bytes=2**34
+    )
+    assert second.kind == Collective(
+        name="ReduceScatter", communicator="0xe62dedaa97644a", ranks=8, nodes=1, size_bytes=2**31
+    )
     assert (first.bus_bytes_per_s, second.bus_bytes_per_s) == pytest.approx((485.119099e9, 366.134533e9))
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mltop.model.nccl import Call, Collective, InspectorReading
 from mltop.model.process import Process
 
@@ -14,9 +16,6 @@ _COMPILED_PCT = 5
 
 _LOWER_BOUND = "A lower bound: Inspector skips small and unfinished calls, and can drop records."
 _MEANS = "Means from Inspector's last Prometheus file, which covers 30 s or more and rounds sizes down."
-
-# The operation, the communicator, its ranks and nodes, and the message size.
-_CallKey = tuple[str, str | None, int | None, int | None, int]
 
 
 class Share(NamedTuple):
@@ -46,7 +45,7 @@ class _Batch(NamedTuple):
     start: float
     end: float
     busy_s: float
-    sums: dict[_CallKey, _Sums]
+    sums: dict[Collective, _Sums]
 
 
 class CallWindow:
@@ -101,17 +100,11 @@ class CallWindow:
             start = self._batches[-1].end
         else:
             start = min((call.written_at - call.time_s for call in kept), default=end) - self._interval_s
-        sums = _add_up(
-            (
-                (call.name, call.communicator, call.ranks, call.nodes, call.size_bytes),
-                _Sums(1, call.time_s, call.bus_bytes_per_s * call.time_s),
-            )
-            for call in kept
-        )
+        sums = _add_up((call.kind, _Sums(1, call.time_s, call.bus_bytes_per_s * call.time_s)) for call in kept)
         self._gap = False
         self._batches.append(_Batch(start, end, busy_s(kept, start), dict(_longest(sums, 10 * _MAX_COLLECTIVES))))
         overall = _add_up(item for each in self._batches for item in each.sums.items())
-        self._collectives = tuple(_collective(*item) for item in _longest(overall, _MAX_COLLECTIVES))
+        self._collectives = tuple(_with_means(*item) for item in _longest(overall, _MAX_COLLECTIVES))
 
 
 def busy_s(calls: Sequence[Call], start: float) -> float:
@@ -149,27 +142,22 @@ def collective_share(process: Process, inspected: Share = UNKNOWN, *, on_gpu: bo
     return Share(profile.phases.get("communication"), "samples", detail)
 
 
-def _add_up(items: Iterable[tuple[_CallKey, _Sums]]) -> dict[_CallKey, _Sums]:
-    sums: defaultdict[_CallKey, _Sums] = defaultdict(_Sums)
+def _add_up(items: Iterable[tuple[Collective, _Sums]]) -> dict[Collective, _Sums]:
+    sums: defaultdict[Collective, _Sums] = defaultdict(_Sums)
     for kind, more in items:
         calls, time_s, bus_bytes = sums[kind]
         sums[kind] = _Sums(calls + more.calls, time_s + more.time_s, bus_bytes + more.bus_bytes)
     return sums
 
 
-def _longest(sums: dict[_CallKey, _Sums], limit: int) -> list[tuple[_CallKey, _Sums]]:
+def _longest(sums: dict[Collective, _Sums], limit: int) -> list[tuple[Collective, _Sums]]:
     return sorted(sums.items(), key=lambda item: -item[1].time_s)[:limit]
 
 
-def _collective(kind: _CallKey, sums: _Sums) -> Collective:
-    name, communicator, ranks, nodes, size_bytes = kind
-    return Collective(
-        name=name,
-        communicator=communicator,
-        ranks=ranks,
-        nodes=nodes,
+def _with_means(kind: Collective, sums: _Sums) -> Collective:
+    return replace(
+        kind,
         calls=sums.calls,
-        size_bytes=size_bytes,
         time_s=round(sums.time_s / sums.calls, 9) or None,
         bus_bytes_per_s=round(sums.bus_bytes / sums.time_s, 1) if sums.time_s else None,
     )
