@@ -13,9 +13,7 @@ from msgspec.structs import replace
 
 from mltop.collectors.cgroup_limits import CgroupLimits
 from mltop.collectors.processes.descendants import Descendants
-from mltop.collectors.processes.gpu_access import GpuPidCheck
-from mltop.collectors.processes.stat import Stat, read_cpu_wait_s, read_io, read_memory
-from mltop.collectors.processes.threads import read_threads
+from mltop.collectors.processes.stat import Stat, read_cpu_wait_s, read_io, read_memory, read_threads
 from mltop.collectors.processes.tracked import TrackedProcess
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
@@ -47,15 +45,12 @@ class ProcessCollector:
         self._limits = CgroupLimits(sysfs)
         self._descendants = Descendants()
         self._tracked: dict[int, TrackedProcess] = {}
-        self._gpu_check = GpuPidCheck()
-        self._lineages: dict[int, tuple[int, ...]] = {}
         self.detailed_pids: Collection[int] = ()  # the processes whose threads are read
 
     def read(self, asked_pids: Collection[int], gpu_pids: Collection[int]) -> tuple[ProcessReading, ...]:
         """Return the ML processes, their parents and sibling ranks, and the asked PIDs with Python below them."""
         self._scan()
         self._limits.begin_tick()
-        self._gpu_check.begin_tick()
         children: defaultdict[int, list[int]] = defaultdict(list)
         for pid, tracked in self._tracked.items():
             children[tracked.ppid].append(pid)
@@ -96,7 +91,7 @@ class ProcessCollector:
                 found[pid] = tracked
             except OSError:
                 continue  # it has just ended, or /proc hides it
-        self._tracked, self._lineages = found, {}
+        self._tracked = found
 
     def _sibling_ranks(self, pids: Iterable[int], children: Mapping[int, Sequence[int]]) -> Iterator[int]:
         """Yield all ranks of these processes' launchers. One that is still importing must not pass for missing."""
@@ -159,7 +154,7 @@ class ProcessCollector:
             environment=environment,
             has_group_thread=any(threads[name] for name in self._group_threads),
             python=tracked.python,
-            may_use_gpu=not listed_by_driver or self._gpu_check.accepts(tracked),
+            may_use_gpu=not listed_by_driver or tracked.may_use_gpu(),
         )
         return reading, stat
 
@@ -167,15 +162,12 @@ class ProcessCollector:
         return pid in roots or any(ancestor in roots for ancestor in self._ancestors(pid))
 
     def _ancestors(self, pid: int) -> tuple[int, ...]:
-        """Return a process's ancestors, nearest first. Siblings share one tuple."""
-        if (parent := self._tracked[pid].ppid) not in self._lineages:
-            lineage, ancestor = {}, parent
-            # Parents are read at different times, so reused PIDs can form a loop.
-            while ancestor in self._tracked and ancestor not in lineage:
-                lineage[ancestor] = self._tracked[ancestor].ppid
-                ancestor = lineage[ancestor]
-            self._lineages[parent] = tuple(lineage)
-        return self._lineages[parent]
+        """Return a process's ancestors, nearest first."""
+        ancestors: dict[int, None] = {}  # an ordered set
+        # Parents are read at different times, so reused PIDs can form a loop.
+        while (pid := self._tracked[pid].ppid) in self._tracked and pid not in ancestors:
+            ancestors[pid] = None
+        return tuple(ancestors)
 
 
 def _read_allowed_cpus(pid: int) -> frozenset[int]:

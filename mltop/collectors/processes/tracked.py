@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 
 import psutil
 
+from mltop.collectors.descriptors import held_by
 from mltop.collectors.processes.cgroups import parse_owner
 from mltop.collectors.processes.stat import TICKS_PER_S, Stat, read_small, read_stat
 from mltop.collectors.sysfs import read_text, read_thread_names
@@ -22,6 +23,9 @@ VALUE_LIMIT = 128 * 1024
 # A young process may still be importing its framework. An old one seldom changes, but a notebook can.
 _MAX_INTERVAL_S = 10
 _STARTUP_S = 60
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost")
+_GPU_CONTROL_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives the first one a fixed inode number
 
 
 class TrackedProcess:
@@ -36,7 +40,7 @@ class TrackedProcess:
         )
         self.frameworks: tuple[str, ...] = ()
         self.python = False
-        self.holds_gpu = False
+        self._holds_gpu = False
         self.cgroups = ""  # as of the last description
         self.examine_at = 0.0
         self._mapped_bytes = 0  # as for kernel threads, which are never searched
@@ -125,6 +129,17 @@ class TrackedProcess:
             self._thread_counts |= Counter(name for name in read_thread_names(self.pid) if name in names)
         return self._thread_counts
 
+    def may_use_gpu(self) -> bool:
+        """Return whether a driver that lists this PID means this process. Many list the host's PIDs in a container."""
+        # Without devices, no process can be expected to hold one, so the driver's list is all there is.
+        if self._holds_gpu or not any(map(os.path.exists, _GPU_CONTROL_NODES)):
+            return True
+        try:
+            self._holds_gpu = any(target.startswith(_GPU_DEVICES) for _, target in held_by(self.pid))
+        except OSError:  # another user's process
+            return _in_host_pid_namespace()
+        return self._holds_gpu
+
     def _identify_program(self) -> str | None:
         try:
             return os.readlink(f"{self.folder}/exe")  # psutil would cache it across an exec
@@ -142,6 +157,13 @@ class TrackedProcess:
         found = (framework for library, framework in libraries.items() if f"/{library}".encode() in maps)
         self.frameworks = tuple(dict.fromkeys(found))
         self.python = b"/libpython" in maps or b"/bin/python" in maps or b".cpython-" in maps
+
+
+def _in_host_pid_namespace() -> bool:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+    except OSError:  # a kernel without PID namespaces
+        return True
 
 
 def _masked_command(arguments: list[str]) -> tuple[str, ...]:
