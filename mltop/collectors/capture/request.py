@@ -8,13 +8,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import psutil
 
-from mltop.collectors.capture.free_memory import FreeMemoryWatch
 from mltop.collectors.capture.preconditions import check_capturable
+from mltop.collectors.cgroup_limits import CgroupLimits
 from mltop.collectors.job_files import JobFiles
+from mltop.collectors.sysfs import read_text
 from mltop.hook.mltop_capture.protocol import FOLDERS, LONGEST_MESSAGE, peer_of, socket_name
 from mltop.model.readings import SourceError
 from mltop.model.secrets import mask_text
@@ -22,6 +24,7 @@ from mltop.model.secrets import mask_text
 ANSWER_S, PREPARE_S = 10, 30
 _WRITE_S, _WRITE_S_PER_S = 30, 10
 _POLL_S, _SIGNAL_S = 0.05, 0.5
+_MIN_FREE_SHARE = 0.9  # to stop, PyTorch's profiler takes eight times what it holds
 
 
 class CaptureResult(NamedTuple):
@@ -52,7 +55,7 @@ class Request:
 
     def start(self) -> None:
         with self._as_source_errors():
-            self._free_memory = FreeMemoryWatch(self._process.pid)
+            self._free_at_start = _free_bytes(self._process.pid)
             self._connection.send(b"go")
             self._expect("recording", self._answer_s, self._hang_message(self._answer_s, "Nothing was recorded."))
 
@@ -73,8 +76,11 @@ class Request:
         self._cleanup.close()
 
     def _stop_if_memory_is_short(self) -> None:
-        if not self._stop_reason and (reason := self._free_memory.shortage()):
-            self._stop_reason = reason
+        if not self._stop_reason and (free := _free_bytes(self._process.pid)) < _MIN_FREE_SHARE * self._free_at_start:
+            self._stop_reason = (
+                "It ended early, because the memory that is free for the job fell from "
+                f"{self._free_at_start / 1e6:,.0f} to {free / 1e6:,.0f} MB, and stopping the profiler takes more."
+            )
             with contextlib.suppress(ConnectionError):  # it may have sent its trace and exited
                 self._connection.send(b"stop")
 
@@ -139,6 +145,13 @@ class Request:
             raise self._disconnect_error() from None
         except (psutil.AccessDenied, PermissionError):
             raise SourceError("denied", "It changed its privileges, so that even its owner cannot reach it.") from None
+
+
+def _free_bytes(pid: int) -> int:
+    """Return the memory that is free for a job. Its ranks share it, so the others' profilers count too."""
+    limits = CgroupLimits(Path("/sys")).read(pid, read_text(f"/proc/{pid}/cgroup") or "")
+    on_host = psutil.virtual_memory().available
+    return on_host if limits.memory_left_bytes is None else min(limits.memory_left_bytes, on_host)
 
 
 @contextlib.contextmanager
