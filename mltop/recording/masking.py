@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
-from mltop.model.secrets import mask_command, mask_source, mask_text
+from mltop.model.secrets.commands import mask_command
+from mltop.model.secrets.source import mask_source
+from mltop.model.secrets.text import mask_text
 from mltop.model.snapshot import Snapshot
 
 C = TypeVar("C", Op, Finding)

@@ -68,8 +68,8 @@ class Packer:
         def number(stack: Stack | TimedStack) -> int:
             if (key := (stack.frames, stack.phase, stack.op)) not in seen:
                 frames = (profile.frames[index] for index in stack.frames[-STACK_DEPTH:])
-                entry = StackEntry(tuple(_intern(each, self._frames, packed.frames) for each in frames), *key[1:])
-                seen[key] = _intern(entry, self._stacks, packed.stacks)
+                numbers = tuple(_intern(each, self._frames, packed.frames) for each in frames)
+                seen[key] = _intern(StackEntry(numbers, stack.phase, stack.op), self._stacks, packed.stacks)
             return seen[key]
 
         stretches: list[Stretch] = []

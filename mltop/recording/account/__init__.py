@@ -1,1 +1,1 @@
-"""What many snapshots add up to, in memory that does not grow with their number."""
+"""Adds up the snapshots of a run, in memory that does not grow with their number."""

@@ -62,47 +62,32 @@ class JobAccount:
         """Add one round. `findings` come from all hosts, and `unreached` names the hosts that did not answer."""
         snapshots = tuple({each.host: each.snapshot for each in members}.values())
         processes = [each.process for each in members]
-        # A gap before the job was first seen is not the job's.
-        gap_s = unseen_of(snapshots)
-        seen_s, unseen_s = max(interval_of(snapshots) - gap_s, 0), gap_s if self._wall_s else 0
-        bucket = self.buckets.next(time_of(snapshots))
+        unseen_s = unseen_of(snapshots)
+        seen_s = max(interval_of(snapshots) - unseen_s, 0)
+        if not self._wall_s:
+            self._first_interval_s, unseen_s = seen_s, 0  # a gap before the job was first seen is not the job's
+        self._wall_s, self._unseen_s = self._wall_s + seen_s + unseen_s, self._unseen_s + unseen_s
         self._hosts.update(map(_remote_host, members))
-        for member in (each for each in members if each.snapshot.unseen_s):
-            # Up to the snapshot, since the few samples just before it would pass for its whole interval.
-            self._last_gaps[_remote_host(member)] = gap_of(member.snapshot)[0], member.snapshot.time
         complete = self._hosts.isdisjoint(unreached)
-        ranks, gpus = [], dict[tuple[str, int], Gpu]()
-        for member in members:
-            own_gpus = member.gpus
-            gpus |= {(member.host, gpu.index): gpu for gpu in own_gpus}
-            ranks.append(
-                Contribution(_key(member), member.process, self._add_member(member, own_gpus, bucket), own_gpus)
-            )
-        answering = list(gpus.values())
+        self._exited = complete and all(each.state == EXITED for each in processes)
+
+        bucket = self.buckets.next(time_of(snapshots))
+        ranks = [self._add_member(each, bucket) for each in members]
+        self.stack_seconds = coarsened(self.stack_seconds)
+        self.loader_stack_seconds = coarsened(self.loader_stack_seconds)
+        gpus_by_host = {(each.host, gpu.index): gpu for each in members for gpu in each.gpus}
+        gpus = list(gpus_by_host.values())
         # A sum that lacks a host would pass for a change in the job.
-        bucket.add_figures(_means(processes, answering) | (_sums(members, answering) if complete else {}), seen_s)
+        bucket.add_figures(_means(processes, gpus) | (_sums(members, gpus) if complete else {}), seen_s)
         self._steps.add(processes, seen_s, self.buckets.by_snapshot())
+        self._add_cost(members, gpus_by_host, seen_s, unseen_s)
+
         if unseen_s:
             self._budget.add_gap(unseen_s)
         stall_s = stalled_s(members, findings)
         still_s = max((each for each in (stall_s, stopped_s(processes, seen_s)) if each is not None), default=None)
         self._budget.add(ranks, seen_s, still_s, held_up_s(members, findings))
         self._last.add(processes, stuck=stall_s is not None or is_called_stuck(members, findings))
-        self._exited = complete and all(each.state == EXITED for each in processes)
-        self._first_interval_s = self._first_interval_s if self._wall_s else seen_s
-        self._wall_s, self._unseen_s = self._wall_s + seen_s + unseen_s, self._unseen_s + unseen_s
-        used = {(each.host, use.index): each.snapshot.seen_s for each in members for use in each.process.gpus}
-        self._gpu_s += sum(used.values()) + unseen_s * len(used)
-        cpu_pct = min(sum(each.cpu_pct or 0 for each in processes), 100)
-        busy_pct = sum(gpu.util_pct or 0 for gpu in answering) + cpu_pct / 10
-        self.worked_s += seen_s * (busy_pct / 100 + 0.01 * len(used))
-        drawn = (gpu.power_w * used[key] for key, gpu in gpus.items() if gpu.power_w is not None)
-        if (energy_j := total(drawn)) is not None:
-            self._energy_j = (self._energy_j or 0) + energy_j
-        self.stack_seconds, self.loader_stack_seconds = (
-            coarsened(self.stack_seconds),
-            coarsened(self.loader_stack_seconds),
-        )
 
     def result(self) -> run.JobRun:
         whole, timed = self.buckets.total(), self._is_timed()
@@ -130,9 +115,25 @@ class JobAccount:
             members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
         )
 
-    def _add_member(self, member: Member, gpus: list[Gpu], bucket: Bucket) -> dict[str, float]:
-        """Add one process's samples, and return its new seconds by phase."""
+    def _add_cost(
+        self, members: Sequence[Member], gpus: Mapping[tuple[str, int], Gpu], seen_s: float, unseen_s: float
+    ) -> None:
+        """Add the round's GPU time, energy and work. `gpus` has those that answer, by host and index."""
+        held_s = {(each.host, use.index): each.snapshot.seen_s for each in members for use in each.process.gpus}
+        self._gpu_s += sum(held_s.values()) + unseen_s * len(held_s)
+        cpu_pct = min(sum(process.cpu_pct or 0 for _, process in members), 100)
+        busy_pct = sum(gpu.util_pct or 0 for gpu in gpus.values()) + cpu_pct / 10
+        self.worked_s += seen_s * (busy_pct / 100 + 0.01 * len(held_s))
+        drawn = (gpu.power_w * held_s[key] for key, gpu in gpus.items() if gpu.power_w is not None)
+        if (energy_j := total(drawn)) is not None:
+            self._energy_j = (self._energy_j or 0) + energy_j
+
+    def _add_member(self, member: Member, bucket: Bucket) -> Contribution:
+        """Add one process's samples, and return its part of the time budget."""
         snapshot, process = member
+        if snapshot.unseen_s:
+            # Up to the snapshot, since the few samples just before it would pass for its whole interval.
+            self._last_gaps[_remote_host(member)] = gap_of(snapshot)[0], snapshot.time
         if gap := self._last_gaps.get(_remote_host(member)):
             process = without_samples_in(gap, process, snapshot.time)
         if self.stack_seconds and stopped_s([process], snapshot.seen_s) == snapshot.seen_s:
@@ -161,12 +162,12 @@ class JobAccount:
         if not snapshot.details_age_s and len(self._code_by_site) < _MOST_CODES:
             detailed = (op for each in (process, *loaders) if each.profile for op in each.profile.ops)
             self._code_by_site |= {op.site: op.code for op in detailed if op.site and op.code}
-        key = _key(member)
+        key = _remote_host(member), process.key
         if key not in self._members and len(self._members) < max(_MOST_MEMBERS, _MEMBERS_PER_HOST * len(self._hosts)):
             self._members[key] = _MemberAccount(member)
         if key in self._members:
-            self._members[key].add(Member(snapshot, process), phases, gpus)
-        return phases
+            self._members[key].add(Member(snapshot, process), phases)
+        return Contribution(key, member.process, phases, member.gpus)
 
     def _is_timed(self) -> bool:
         """Return whether step times were estimated for most of the run, counting from the first estimate."""
@@ -180,12 +181,12 @@ class _MemberAccount:
         self._known = run.Member(host=_remote_host(first), pid=first.process.pid)
         self._bucket, self._steps = Bucket(first.snapshot.time), StepCounter()
 
-    def add(self, member: Member, phase_seconds: Mapping[str, float], gpus: Sequence[Gpu]) -> None:
+    def add(self, member: Member, phase_seconds: Mapping[str, float]) -> None:
         snapshot, process = member
         indices = sorted({*self._known.gpus, *(use.index for use in process.gpus)})
         self._known = replace(self._known, rank=process.rank, gpus=tuple(indices))
         self._bucket.add_seconds(phase_seconds, sum(phase_seconds.values()))
-        self._bucket.add_figures({"cpu_pct": process.cpu_pct} | _activity(gpus), snapshot.seen_s)
+        self._bucket.add_figures({"cpu_pct": process.cpu_pct} | _activity(member.gpus), snapshot.seen_s)
         self._steps.add([process], snapshot.seen_s, repeat(self._bucket))
 
     def result(self, *, timed: bool) -> run.Member:
@@ -196,10 +197,6 @@ class _MemberAccount:
 
 def _remote_host(member: Member) -> str | None:
     return member.host if member.snapshot.remote else None
-
-
-def _key(member: Member) -> Hashable:
-    return _remote_host(member), member.process.key
 
 
 def _add_ops(bucket: Bucket, ops: Mapping[tuple[str, str], float]) -> None:

@@ -68,9 +68,8 @@ class UncheckedKinds:
             for each in snapshot.processes
             if each.halted or since_s < _WARM_UP_S or (each.profile and each.profile.unchanged_s >= SHORTEST_STALL_S)
         }
-        if standing & running and (
-            unchecked := next((each for each in snapshot.unchecked if each.kind == "stalled"), None)
-        ):
+        unchecked = next((each for each in snapshot.unchecked if each.kind == "stalled"), None)
+        if unchecked and standing & running:
             self._may_hang[number] = standing & running, unchecked
 
 
