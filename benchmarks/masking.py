@@ -17,7 +17,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mltop.model.secrets import mask_command, mask_source_lines
+from mltop.model.secrets.commands import mask_command
+from mltop.model.secrets.source import mask_source_lines
 
 _RANDOM = random.Random(5)
 _ALPHANUMERIC = string.ascii_letters + string.digits

@@ -12,7 +12,7 @@ from itertools import accumulate, takewhile
 import psutil
 
 from mltop import hook
-from mltop.model.secrets import mask_command
+from mltop.model.secrets.commands import mask_command
 from mltop.model.text import valid
 
 _MAX_LENGTH = 400

@@ -9,7 +9,7 @@ from mltop.collectors.job_files import JobFiles
 from mltop.collectors.source_fit import fits_stacks
 from mltop.model.process import ProcessKey
 from mltop.model.readings import LOOP_AROUND, SHOWN, Frame, SourceLines
-from mltop.model.secrets import mask_source_lines
+from mltop.model.secrets.source import mask_source_lines
 
 FILE_LIMIT_BYTES = 4 * 2**20
 LINE_LIMIT = 400

@@ -4,7 +4,9 @@ import string
 
 import pytest
 
-from mltop.model.secrets import mask_command, mask_source, mask_source_lines, mask_text, mask_variable
+from mltop.model.secrets.commands import mask_command
+from mltop.model.secrets.source import mask_source, mask_source_lines
+from mltop.model.secrets.text import mask_text, mask_variable
 
 # Made up, like every secret here.
 KEY, HEX = "tQ7vXk2LmZp9RwB4nYc8HdJ3", "9f2c41d07be6a8533c1e94f7a0d2b6e8"

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.model.secrets import mask_command, mask_source, mask_source_lines, mask_text, mask_variable
+from mltop.model.secrets.commands import mask_command
+from mltop.model.secrets.source import mask_source, mask_source_lines
+from mltop.model.secrets.text import mask_text, mask_variable
 from tests.properties.generators import foreign_text, pieces
 
 names = st.sampled_from(["token", "HF_TOKEN", "api-key", "wandbApiKey", "db.password", "AWS_SECRET_ACCESS_KEY", "pwd"])

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mltop.model.secrets import MASK, is_secret, mask_named
+from mltop.model.secrets.named import MASK, is_secret, mask_named
 
 KIT = "/kit"  # in place of the kit's temporary folder. Only command lines that run something in it are kept.
 # JSON fields of mltop's output and of PyTorch's traces, with what replaces their text.

@@ -10,7 +10,8 @@ from mltop.analysis.profile.rule_files import CounterEntry, listed
 from mltop.analysis.profile.ruleset import Rule, RuleSet, file_pattern, matches_function_name
 from mltop.model.profile import NO_FRAMES, PHASES
 from mltop.model.readings import Frame, SourceLines, shown
-from mltop.model.secrets import MASK, mask_source
+from mltop.model.secrets.named import MASK
+from mltop.model.secrets.source import mask_source
 from mltop.model.source_code import without_comment
 
 # The innermost rule wins, except that each of these phases outranks those listed for it.

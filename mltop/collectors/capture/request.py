@@ -19,7 +19,7 @@ from mltop.collectors.job_files import JobFiles
 from mltop.collectors.sysfs import read_text
 from mltop.hook.mltop_capture.protocol import FOLDERS, LONGEST_MESSAGE, peer_of, socket_name
 from mltop.model.readings import SourceError
-from mltop.model.secrets import mask_text
+from mltop.model.secrets.text import mask_text
 
 ANSWER_S, PREPARE_S = 10, 30
 _WRITE_S, _WRITE_S_PER_S = 30, 10

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mltop.collectors.job_files import JobFiles
-from mltop.model.secrets import mask_variable
+from mltop.model.secrets.text import mask_variable
 from mltop.model.text import valid
 
 VALUE_LIMIT = 200

@@ -14,7 +14,7 @@ from mltop.collectors.processes.cgroups import parse_owner
 from mltop.collectors.processes.stat import TICKS_PER_S, Stat, read_small, read_stat
 from mltop.collectors.sysfs import read_text, read_thread_names
 from mltop.model.process import Process
-from mltop.model.secrets import mask_command
+from mltop.model.secrets.commands import mask_command
 from mltop.model.text import valid
 
 COMMAND_LIMIT = 8192

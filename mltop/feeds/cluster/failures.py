@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mltop.model.secrets import mask_text
+from mltop.model.secrets.text import mask_text
 
 
 class Failure(NamedTuple):

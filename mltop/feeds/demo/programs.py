@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, SourceLines, Span, StackWindow, ThreadTrace, shown
-from mltop.model.secrets import mask_source
+from mltop.model.secrets.source import mask_source
 
 _TORCH = "/opt/venv/lib/python3.12/site-packages/torch"
 _STDLIB = "/usr/lib/python3.12"

@@ -22,7 +22,7 @@ from mltop.feeds.ticks import Delay
 from mltop.model.exits import find_exited
 from mltop.model.process import Process, ProcessKey
 from mltop.model.rounds import LEAST_GAP_S, GapDetector
-from mltop.model.secrets import mask_variable
+from mltop.model.secrets.text import mask_variable
 from mltop.model.snapshot import Round, Snapshot, Source
 from mltop.model.text import valid
 
