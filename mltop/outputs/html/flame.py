@@ -1,7 +1,6 @@
 """A job's stacks as a tree, by phase, which `flame.js` draws."""
 
 import heapq
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -74,16 +73,12 @@ def _key(frame: StackFrame) -> _Key:
 
 
 def _show_largest(root: _Node) -> None:
-    order = itertools.count()
-    waiting = [(0.0, next(order), root)]
-    for _ in range(_MOST_NODES):
-        if not waiting:
-            return
-        *_, node = heapq.heappop(waiting)
+    """Mark the nodes to show. None is larger than its parent, which comes first and so wins a tie."""
+    nodes = [root]
+    for node in nodes:
+        nodes += (child for child in node.children.values() if child.share >= _LEAST_SHARE)
+    for node in heapq.nlargest(_MOST_NODES, nodes, key=lambda each: each.share):
         node.shown = True
-        for child in node.children.values():
-            if child.share >= _LEAST_SHARE:
-                heapq.heappush(waiting, (-child.share, next(order), child))
 
 
 def _rows(key: _Key, node: _Node, depth: int) -> Iterator[list[object]]:
