@@ -4,22 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mltop.model.capture import Roofline
+from mltop.model.capture import Roofline, RooflinePoint
 from mltop.model.units import byte_rate, flop_rate, plural
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import legend, swatch
 from mltop.views.capture.figures import exact_time, per_byte
 from mltop.views.capture.names import short_op
-from mltop.views.capture.roofline import (
-    PlottedPoint,
-    Scale,
-    intensity_tick,
-    plotted_points,
-    rate_tick,
-    ridge,
-    roof,
-    scales,
-)
+from mltop.views.capture.roofline import PlottedPoint, Scale, intensity_tick, lay_out_plot, rate_tick, ridge, roof
 
 _COLOURS = {"matmul": "s0", "convolution": "s2", "attention": "s3"}
 # In pixels, as page.css has them. Labels are kept apart at each of the widths that the plot can have.
@@ -55,14 +46,14 @@ def kind_colour(kind: str) -> str:
 
 
 def roofline_plot(roofline: Roofline) -> Content:
-    if not (drawn := plotted_points(roofline)):
+    if not (layout := lay_out_plot(roofline)):
         return None
-    x_axis, y_axis = scales(roofline, drawn)
+    x_axis, y_axis, drawn = layout
     longest_s = max(each.point.time_s for each in drawn)
     discs = []
     for plotted in drawn:
         radius = round(3 + 5 * math.sqrt(plotted.point.time_s / longest_s), 1)
-        discs.append(_Box(x_axis.position(plotted.intensity), 1 - y_axis.position(plotted.rate), 0, 0, radius, radius))
+        discs.append(_Box(plotted.x, 1 - plotted.y, 0, 0, radius, radius))
     lettered = [(plotted, disc) for plotted, disc in zip(drawn, discs, strict=True) if plotted.letter]
     taken = discs[:_KEPT_CLEAR]
     if peak := roofline.peak_flops_per_s:
@@ -74,7 +65,7 @@ def roofline_plot(roofline: Roofline) -> Content:
         "svg",
         _grid(x_axis, y_axis),
         _roof(roofline, x_axis, y_axis),
-        map(_disc, drawn, discs),
+        map(_disc, (each.point for each in drawn), discs),
         tag("g", _labels(lettered, taken, _WIDE, named=True), class_="minor"),
         tag("g", _labels(lettered, taken, _NARROW, named=False), class_="slim"),
         role="img",
@@ -120,11 +111,11 @@ def _roof(roofline: Roofline, x_axis: Scale, y_axis: Scale) -> Content:
     return tag("g", parts, tag("text", f"peak {flop_rate(peak)}", x="100%", y=height, dx="-4", dy="-10"), class_="roof")
 
 
-def _disc(plotted: PlottedPoint, disc: _Box) -> Html:
-    point = plotted.point
+def _disc(point: RooflinePoint, disc: _Box) -> Html:
+    rate, intensity = point.flops / point.time_s, point.flops / point.moved_bytes
     about = (
-        f"{clip(point.op, 100)}, {clip(point.shapes, 200)}, {point.dtype}: {flop_rate(plotted.rate)} at "
-        f"{per_byte(plotted.intensity)} FLOP/byte, {exact_time(point.time_s)} in {plural(point.calls, 'call')}"
+        f"{clip(point.op, 100)}, {clip(point.shapes, 200)}, {point.dtype}: {flop_rate(rate)} at "
+        f"{per_byte(intensity)} FLOP/byte, {exact_time(point.time_s)} in {plural(point.calls, 'call')}"
     )
     geometry = {"cx": _percent(disc.x), "cy": _percent(disc.y), "r": f"{disc.half_width}"}
     return tag("circle", tag("title", about), class_=kind_colour(point.kind), **geometry)

@@ -2,16 +2,7 @@
 
 from mltop.model.capture import Roofline
 from mltop.model.units import byte_rate, flop_rate
-from mltop.views.capture.roofline import (
-    LETTERS,
-    PlottedPoint,
-    Scale,
-    intensity_tick,
-    plotted_points,
-    rate_tick,
-    roof,
-    scales,
-)
+from mltop.views.capture.roofline import LETTERS, Plot, Scale, intensity_tick, lay_out_plot, rate_tick, roof
 from mltop.views.lines import Line, Piece, dim, fit, join, width_of
 
 _ROWS, _WIDEST, _LABEL_WIDTH = 12, 100, 11
@@ -21,13 +12,13 @@ Cells = dict[tuple[int, int], Piece]  # by row from the bottom, and column
 
 def draw_plot(roofline: Roofline, width: int) -> list[Line]:
     columns = min(width, _WIDEST) - _LABEL_WIDTH - 2
-    if columns < _NARROWEST or not (drawn := plotted_points(roofline)):
+    if columns < _NARROWEST or not (plot := lay_out_plot(roofline)):
         return []
-    x_axis, y_axis = scales(roofline, drawn)
+    x_axis, y_axis, _ = plot
     powers = y_axis.high - y_axis.low
     top = _ROWS // powers * powers or _ROWS  # so that each power of ten has its row
     cells = _roof(roofline, x_axis, y_axis, top, columns)
-    _add_points(cells, drawn, x_axis, y_axis, top, columns)
+    _add_points(cells, plot, top, columns)
     heights = y_axis.ticks(top + 1)
     heights += [3 * each for each in heights[:-1]] if powers <= 2 else []
     labels = {round(y_axis.position(height) * top): rate_tick(height) for height in heights}
@@ -41,33 +32,25 @@ def draw_plot(roofline: Roofline, width: int) -> list[Line]:
     ]
     axis = dim(f"{'':{_LABEL_WIDTH}} └{'─' * columns}")
     ticks = dim(f"{'FLOP/byte':>{_LABEL_WIDTH}}  {_ticks(x_axis, columns)}")
-    return [*lines, axis, ticks, *_legend(roofline, drawn, width)]
+    return [*lines, axis, ticks, *_legend(roofline, plot, width)]
 
 
 def _roof(roofline: Roofline, x_axis: Scale, y_axis: Scale, top: int, columns: int) -> Cells:
-    heights = {column: roof(roofline, x_axis.value(column / (columns - 1))) for column in range(columns)}
-    slope: Cells = {}
-    if bandwidth := roofline.peak_bytes_per_s:  # a steep one would skip rows
-        for row in range(top + 1):
-            if (rate := y_axis.value(row / top)) < (roofline.peak_flops_per_s or 0):
-                slope[row, round(x_axis.position(rate / bandwidth) * (columns - 1))] = "·", "warning"
-    return slope | {
-        (round(y_axis.position(height) * top), column): (
-            "─" if height == roofline.peak_flops_per_s else "·",
-            "warning",
-        )
-        for column, height in heights.items()
-        if height
-    }
+    cells: Cells = {}
+    peak, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
+    for row in range(top + 1):  # a steep slope would skip rows
+        if peak and bandwidth and (rate := y_axis.value(row / top)) < peak:
+            cells[row, round(x_axis.position(rate / bandwidth) * (columns - 1))] = "·", "warning"
+    for column in range(columns):
+        if height := roof(roofline, x_axis.value(column / (columns - 1))):
+            cells[round(y_axis.position(height) * top), column] = "─" if height == peak else "·", "warning"
+    return cells
 
 
-def _add_points(cells: Cells, drawn: list[PlottedPoint], x_axis: Scale, y_axis: Scale, top: int, columns: int) -> None:
-    positions = [
-        (round(y_axis.position(each.rate) * top), round(x_axis.position(each.intensity) * (columns - 1)))
-        for each in drawn
-    ]
+def _add_points(cells: Cells, plot: Plot, top: int, columns: int) -> None:
+    positions = [(round(each.y * top), round(each.x * (columns - 1))) for each in plot.points]
     cells |= dict.fromkeys(positions, ("○", "dim"))
-    for plotted, (row, column) in zip(drawn, positions, strict=True):
+    for plotted, (row, column) in zip(plot.points, positions, strict=True):
         if plotted.letter:
             # Letters that would hide one another stand side by side.
             free = (each for each in range(columns) if cells.get((row, each), " ")[0] not in LETTERS)
@@ -84,12 +67,12 @@ def _ticks(scale: Scale, columns: int) -> str:
     return text
 
 
-def _legend(roofline: Roofline, drawn: list[PlottedPoint], width: int) -> list[Line]:
+def _legend(roofline: Roofline, plot: Plot, width: int) -> list[Line]:
     peak, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
     entries: list[Line] = [
         [("···", "warning"), (f" memory, {byte_rate(bandwidth)}", "dim")] if peak and bandwidth else [],
         [("───", "warning"), (f" peak, {flop_rate(peak)}", "dim")] if peak else [],
-        dim("○ less time") if any(not each.letter for each in drawn) else [],
+        dim("○ less time") if any(not each.letter for each in plot.points) else [],
     ]
     indent, together = dim(" " * (_LABEL_WIDTH + 2)), join(entries, "   ")
     lines = [together] if width_of(indent + together) <= width else entries

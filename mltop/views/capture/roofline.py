@@ -34,9 +34,15 @@ class Scale(NamedTuple):
 
 class PlottedPoint(NamedTuple):
     point: RooflinePoint
-    letter: str  # empty for all but the longest few
-    intensity: float
-    rate: float
+    letter: str | None  # only the longest few have one
+    x: float  # its position on each axis, from 0 to 1
+    y: float
+
+
+class Plot(NamedTuple):
+    x_axis: Scale  # intensity
+    y_axis: Scale  # rate
+    points: list[PlottedPoint]  # longest first
 
 
 def intensity(point: RooflinePoint) -> float | None:
@@ -51,31 +57,28 @@ def letters(roofline: Roofline) -> dict[RooflinePoint, str]:
     return dict(zip(roofline.points, LETTERS, strict=False))
 
 
-def plotted_points(roofline: Roofline) -> list[PlottedPoint]:
-    """Return the points to plot, longest first. Tiny ones would stretch the scales, and zero has no logarithm."""
+def lay_out_plot(roofline: Roofline) -> Plot | None:
+    """Return the axes and the points on them, or None if there is no point to plot."""
     least_s, lettered = _SMALLEST_SHARE * sum(point.time_s for point in roofline.points), letters(roofline)
-    return [
-        PlottedPoint(point, lettered.get(point, ""), x, y)
-        for point in roofline.points
-        if (point in lettered or point.time_s >= least_s) and (x := intensity(point)) and (y := rate(point))
-    ]
+    # Tiny points would stretch the scales, and zero has no logarithm.
+    notable = (point for point in roofline.points if point in lettered or point.time_s >= least_s)
+    if not (values := [(point, x, y) for point in notable if (x := intensity(point)) and (y := rate(point))]):
+        return None
+    xs, ys = [x for _, x, _ in values], [y for _, _, y in values]
+    if peak := roofline.peak_flops_per_s:  # the axes include the roof's corner, with some room on each side
+        ys.append(peak)
+        if corner := ridge(roofline):
+            xs += [corner / 3, 2 * corner]
+            ys.append(peak / 3)
+    x_axis, y_axis = _scale(xs), _scale(ys)
+    points = [PlottedPoint(each, lettered.get(each), x_axis.position(x), y_axis.position(y)) for each, x, y in values]
+    return Plot(x_axis, y_axis, points)
 
 
 def ridge(roofline: Roofline) -> float | None:
     """Return the intensity below which memory sets the limit."""
     peak, bandwidth = roofline.peak_flops_per_s, roofline.peak_bytes_per_s
     return peak / bandwidth if peak and bandwidth else None
-
-
-def scales(roofline: Roofline, drawn: list[PlottedPoint]) -> tuple[Scale, Scale]:
-    """Return the scales of intensity and of rate. They include the roof's corner, with some room on each side."""
-    xs, ys = [each.intensity for each in drawn], [each.rate for each in drawn]
-    if peak := roofline.peak_flops_per_s:
-        ys.append(peak)
-        if corner := ridge(roofline):
-            xs += [corner / 3, 2 * corner]
-            ys.append(peak / 3)
-    return _scale(xs), _scale(ys)
 
 
 def roof(roofline: Roofline, at_intensity: float) -> float | None:
