@@ -49,20 +49,16 @@ def finding_details(finding: Finding) -> dict[str, list[Detail]]:
     return {title: details for title, details in sections.items() if details}
 
 
-def finding_role(finding: Finding) -> str:
-    return severity_role(finding.severity)
-
-
 def finding_lines(finding: Finding, width: int) -> list[Line]:
     """Return the finding's heading, summary and details."""
-    role = finding_role(finding)
+    role = severity_role(finding.severity)
     heading = [(f"{finding.severity.upper()}  ", "accent" if role == "dim" else role), (finding.kind, "dim")]
     summary = wrap(finding.summary, width, "" if role == "dim" else "bold")
     return [clipped(heading, width), *summary, *detail_lines(finding, width)]
 
 
 def summary_lines(finding: Finding, width: int) -> list[Line]:
-    return hanging(finding.summary, width, finding_role(finding))
+    return hanging(finding.summary, width, severity_role(finding.severity))
 
 
 def detail_lines(finding: Finding, width: int) -> list[Line]:

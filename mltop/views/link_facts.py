@@ -6,7 +6,8 @@ from mltop.analysis.network.traffic import describe_user
 from mltop.model.link import Link
 from mltop.model.units import bit_rate, byte_count, duration, ranges, said_of
 from mltop.views.lines import Line, hanging, labelled
-from mltop.views.link_table import kind_name, trouble_role
+from mltop.views.link_table import kind_name
+from mltop.views.severity import severity_role
 
 _DISTANCES = {
     "PIX": "on the same PCIe switch",
@@ -19,7 +20,7 @@ _DISTANCES = {
 
 def link_lines(link: Link, width: int) -> list[Line]:
     """Return the link's troubles, and then its other details."""
-    lines = [line for each in link.troubles for line in hanging(each.summary, width, trouble_role(each))]
+    lines = [line for each in link.troubles for line in hanging(each.summary, width, severity_role(each.severity))]
     lines += hanging(link.detail or "", width, "dim")
     speed = link.speed_bits_per_s and bit_rate(link.speed_bits_per_s)
     hardware = kind_name(link), speed, link.driver, link.pci_bus_id, link.pcie_width and f"PCIe x{link.pcie_width}"

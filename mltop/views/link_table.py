@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mltop.model.arithmetic import total
 from mltop.model.history import History
-from mltop.model.link import Link, LinkTrouble
+from mltop.model.link import Link
 from mltop.model.link_counters import count_faults
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import bit_rate, byte_rate, ranges
@@ -38,10 +38,6 @@ _LABELS = {
 _RATE_WIDTH, _SHORTEST_BAR = 10, 4
 
 
-def trouble_role(trouble: LinkTrouble) -> str:
-    return severity_role(trouble.severity)
-
-
 def kind_name(link: Link) -> str:
     kind = _KINDS.get(link.kind, link.kind)
     if link.virtual is None:
@@ -61,7 +57,7 @@ def _name(row: LinkRow, _: int) -> Line:
 
 
 def _state(row: LinkRow, _: int) -> Line:
-    down = next((trouble_role(each) for each in row.link.troubles if each.kind == "down"), "dim")
+    down = next((severity_role(each.severity) for each in row.link.troubles if each.kind == "down"), "dim")
     return [(row.link.state or "-", "good" if row.link.state == "up" else down)]
 
 
@@ -80,7 +76,7 @@ def _errors(row: LinkRow, _: int) -> Line:
 def _note(row: LinkRow, _: int = 0) -> Line:
     link = row.link
     labels = (
-        [(_LABELS.get(each.kind, each.kind.replace("_", " ")), trouble_role(each))]
+        [(_LABELS.get(each.kind, each.kind.replace("_", " ")), severity_role(each.severity))]
         for each in link.troubles
         if each.kind != "congestion"  # every busy port has some
     )

@@ -10,8 +10,7 @@ from mltop.model.sources import SOURCES, SourceSpec
 from mltop.model.units import numbered, said_of
 from mltop.views.gpu_health import describe_unattributed, find_troubles
 from mltop.views.lines import Line, hanging
-from mltop.views.link_table import trouble_role
-from mltop.views.severity import ROLES
+from mltop.views.severity import ROLES, severity_role
 
 _ON_TCP = (
     "It reaches other hosts over TCP, although RDMA ports are up. Check NCCL_IB_DISABLE and NCCL_IB_HCA, and that the "
@@ -72,7 +71,7 @@ def _link_notices(snapshot: Snapshot) -> list[Notice]:
     for link in snapshot.links:
         for trouble in link.troubles:
             if trouble.severity != "info" and link.name not in said:
-                troubled[trouble_role(trouble), trouble.summary].append(link.name)
+                troubled[severity_role(trouble.severity), trouble.summary].append(link.name)
     return [Notice(role, ", ".join(names), said_of(names, text)) for (role, text), names in troubled.items()]
 
 

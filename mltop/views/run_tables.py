@@ -9,10 +9,10 @@ from mltop.model.units import byte_rate, duration, estimate, percent, ranges
 from mltop.views.bars import labelled_phase_bar, phase_name
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
-from mltop.views.findings import finding_role
 from mltop.views.lines import Line
 from mltop.views.op_table import share
 from mltop.views.run import gpu_hours
+from mltop.views.severity import severity_role
 
 HIDDEN_COLLECTIVES = "unknown on a GPU without NCCL's Inspector"
 
@@ -74,7 +74,7 @@ def host_run_columns(worst: Mapping[str, Finding]) -> list[Column[HostRun]]:
     def state(host: HostRun, _: int) -> Line:
         finding = worst.get(host.name)
         absence = "never reached" if host.gpu_count is None else f"not reached for {duration(host.unreached_s)}"
-        kind = [(f"{finding.kind} ", finding_role(finding))] if finding else []
+        kind = [(f"{finding.kind} ", severity_role(finding.severity))] if finding else []
         return [*kind, (absence if host.unreached_count else "", "warning")]
 
     def reason(host: HostRun) -> str:

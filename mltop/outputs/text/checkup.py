@@ -10,7 +10,7 @@ from mltop.model.units import plural
 from mltop.views.gpu_health import find_troubles
 from mltop.views.lines import Line, beside, fit, paragraphs, plain, wrap
 from mltop.views.link_facts import find_gaps
-from mltop.views.link_table import trouble_role
+from mltop.views.severity import severity_role
 
 _NAME_WIDTH, _STATE_WIDTH = 16, 13
 _ROLES = {
@@ -32,7 +32,7 @@ def with_health(checkup: Checkup, snapshot: Snapshot) -> Checkup:
         if trouble.role != "dim"
     ]
     faults += [
-        Check(link.name, trouble_role(trouble), trouble.summary)
+        Check(link.name, severity_role(trouble.severity), trouble.summary)
         for link in snapshot.links
         for trouble in link.troubles
         if trouble.severity != "info"

@@ -15,9 +15,10 @@ from mltop.tui.screens.overview_layout import FindingLines
 from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import Pager
-from mltop.views.findings import detail_lines, finding_role, unchecked_lines
+from mltop.views.findings import detail_lines, unchecked_lines
 from mltop.views.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
 from mltop.views.notices import find_notices
+from mltop.views.severity import severity_role
 
 NO_FINDING = "None so far."
 _TIMES_BESIDE = 100  # a narrower panel has the times on a line of their own
@@ -143,7 +144,7 @@ class FindingList(Pager):
 
 def _entry_lines(entry: Entry, width: int) -> list[Line]:
     finding = entry.finding
-    role = "dim" if entry.ended else finding_role(finding)
+    role = "dim" if entry.ended else severity_role(finding.severity)
     mark: Line = [("· " if role == "dim" else "! ", role)]
     lasted = duration((entry.until - finding.since).total_seconds())
     since, until = (f"{time.astimezone():%H:%M:%S}" for time in (finding.since, entry.until))

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from mltop.model.finding import Finding
-from mltop.views.findings import finding_role
 from mltop.views.lines import Line, dim, join, spread, text_of, width_of, wrap
 from mltop.views.notices import Notice
-from mltop.views.severity import ROLES
+from mltop.views.severity import ROLES, severity_role
 
 _NARROW = 100
 
@@ -14,7 +13,7 @@ _NARROW = 100
 def headline(findings: Sequence[Finding], notices: Sequence[Notice], width: int, height: int = 1) -> list[Line]:
     """Return up to `height` lines. The count of the other findings has the colour of the worst one."""
     # Beside a finding, a notice that is only a remark is not worth counting.
-    entries = [(finding_role(each), each.summary) for each in findings]
+    entries = [(severity_role(each.severity), each.summary) for each in findings]
     entries += [(each.role, each.message) for each in notices if each.role != "dim" or not findings]
     if not entries:
         return []

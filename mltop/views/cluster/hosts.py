@@ -14,10 +14,9 @@ from mltop.model.units import byte_rate, estimate, percent, ranges, size
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.columns import Column, Layout, number_column, text_column
 from mltop.views.figures import DASH
-from mltop.views.findings import finding_role
 from mltop.views.lines import Line, fit, plain
 from mltop.views.rank_figures import mean_phases, median_step_s
-from mltop.views.severity import ROLES
+from mltop.views.severity import ROLES, severity_role
 
 
 class HostRow(NamedTuple):
@@ -75,7 +74,7 @@ def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
     if not snapshot.reached:
         return HostRow(snapshot.host.name, state, role, remark)
     if finding:
-        state, role = finding.kind, finding_role(finding)
+        state, role = finding.kind, severity_role(finding.severity)
     processes, gpus = list(filter(is_rank, snapshot.processes)), [each for each in snapshot.gpus if each.state == "ok"]
     in_jobs = [each for each in processes if each.job]
     workers = [each for each in in_jobs if each.role not in SERVERS] or in_jobs or processes
