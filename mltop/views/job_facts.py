@@ -1,7 +1,7 @@
 """A job's or a rank's traffic, peers and NCCL, in words and small tables."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
 from mltop.model.arithmetic import total
 from mltop.model.job import Job
@@ -68,7 +68,8 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
         "Collectives": _share(first),
         "Inspector": nccl.collectives_detail if nccl.collectives_detail != first.collective_detail else None,
     }
-    peers = _merged_peers([each for process in row.members for each in (process, *process.workers)])
+    processes = (each for process in row.members for each in (process, *process.workers))
+    peers = merge_peers((peer for each in processes for peer in each.tcp_peers or ()), {})
     sections = [
         [line for text in list(warnings)[:3] for line in hanging(f"NCCL: {text}", width, "warning")]
         + labelled(facts, width),
@@ -118,20 +119,21 @@ def _ras(ras: Ras, width: int) -> list[Line]:
     return lines
 
 
-def _merged_peers(processes: Sequence[Process]) -> list[TcpPeer]:
+def merge_peers(peers: Iterable[TcpPeer], names: Mapping[str, str]) -> list[TcpPeer]:
+    """Return one peer for each address, the busiest first. An address that is in `names` gives way to its name."""
     by_address: defaultdict[tuple[str, bool], list[TcpPeer]] = defaultdict(list)
-    for peer in (peer for process in processes for peer in process.tcp_peers or ()):
-        by_address[peer.address, peer.local].append(peer)
+    for peer in peers:
+        by_address[names.get(peer.address, peer.address), peer.local].append(peer)
     merged = (
         TcpPeer(
             address=address,
             local=local,
-            connections=sum(peer.connections for peer in peers),
-            tx_bytes_per_s=total(peer.tx_bytes_per_s for peer in peers),
-            rx_bytes_per_s=total(peer.rx_bytes_per_s for peer in peers),
-            resent_bytes_per_s=total(peer.resent_bytes_per_s for peer in peers),
-            round_trip_s=max(peer.round_trip_s or 0 for peer in peers) or None,
+            connections=sum(peer.connections for peer in alike),
+            tx_bytes_per_s=total(peer.tx_bytes_per_s for peer in alike),
+            rx_bytes_per_s=total(peer.rx_bytes_per_s for peer in alike),
+            resent_bytes_per_s=total(peer.resent_bytes_per_s for peer in alike),
+            round_trip_s=max(peer.round_trip_s or 0 for peer in alike) or None,
         )
-        for (address, local), peers in by_address.items()
+        for (address, local), alike in by_address.items()
     )
     return sorted(merged, key=lambda peer: -(peer.tx_bytes_per_s or 0) - (peer.rx_bytes_per_s or 0))

@@ -1,6 +1,5 @@
 """Each host's traffic, and the hosts at the other end of its jobs' TCP connections."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,23 +9,18 @@ from mltop.model.snapshot import Host, Round, Snapshot
 from mltop.model.units import byte_rate
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import show
+from mltop.views.job_facts import merge_peers
 from mltop.views.lines import Line, dim, join, join_fitting
 
 NO_RDMA_PEERS = "RDMA counters do not tell the peer."
 _MOST_PEERS = 8
 
 
-class PeerTraffic(NamedTuple):
-    peer: str  # a host's name, or else an address
-    tx_bytes_per_s: float | None
-    rx_bytes_per_s: float | None
-
-
 class TrafficRow(NamedTuple):
     host: Host
     tcp_tx: float | None
     tcp_rx: float | None
-    pairs: tuple[PeerTraffic, ...]
+    peers: list[TcpPeer]  # with a host's name as the address, where it is known
 
     @property
     def name(self) -> str:
@@ -44,21 +38,12 @@ def traffic_rows(snapshots: Round) -> list[TrafficRow]:
 
 
 def _traffic_row(snapshot: Snapshot, owners: dict[str, str]) -> TrafficRow:
-    peers = defaultdict[str, list[TcpPeer]](list)
-    for process in snapshot.processes:
-        for peer in process.tcp_peers or ():
-            if not peer.local:
-                peers[owners.get(peer.address, peer.address)].append(peer)
-    pairs = [
-        PeerTraffic(name, total(each.tx_bytes_per_s for each in found), total(each.rx_bytes_per_s for each in found))
-        for name, found in peers.items()
-    ]
-    pairs.sort(key=lambda pair: -(pair.tx_bytes_per_s or 0) - (pair.rx_bytes_per_s or 0))
+    remote = (peer for process in snapshot.processes for peer in process.tcp_peers or () if not peer.local)
     return TrafficRow(
         snapshot.host,
         total([each.remote_tcp_tx_bytes_per_s for each in snapshot.processes]),
         total([each.remote_tcp_rx_bytes_per_s for each in snapshot.processes]),
-        tuple(pairs[:_MOST_PEERS]),
+        merge_peers(remote, owners)[:_MOST_PEERS],
     )
 
 
@@ -72,8 +57,10 @@ def _both(name: str, tx: float | None, rx: float | None) -> Line:
     return join([[(name, "accent")], dim("tx"), show(tx, byte_rate), dim("rx"), show(rx, byte_rate)], " ")
 
 
-def _pairs(row: TrafficRow, width: int) -> Line:
-    return join_fitting((_both(*pair) for pair in row.pairs), width, "   ")
+def _peers(row: TrafficRow, width: int) -> Line:
+    return join_fitting(
+        (_both(each.address, each.tx_bytes_per_s, each.rx_bytes_per_s) for each in row.peers), width, "   "
+    )
 
 
 _PEERS_HELP = "The hosts at the other end, the busiest first. One that is not watched shows as an address"
@@ -91,5 +78,5 @@ TRAFFIC_COLUMNS: list[Column[TrafficRow]] = [
     _rate("IP RX", "", lambda row: row.host.network_rx_bytes_per_s, 7),
     _rate("TCP TX", "What its ML processes send to other hosts over TCP", lambda row: row.tcp_tx, 2),
     _rate("TCP RX", "", lambda row: row.tcp_rx, 4),
-    Column("TCP PEERS", _PEERS_HELP, _pairs, 32, 3, right=False, ideal=36, grow_to=400, relevant=lambda row: row.pairs),
+    Column("TCP PEERS", _PEERS_HELP, _peers, 32, 3, right=False, ideal=36, grow_to=400, relevant=lambda row: row.peers),
 ]
