@@ -114,6 +114,15 @@ def paragraphs(sections: Iterable[list[Line]]) -> list[Line]:
     return [line for section in sections if section for line in (*section, [])][:-1]
 
 
+def join_sections(sections: Iterable[list[Line]], width: int) -> list[Line]:
+    """Return the sections as paragraphs, with each line cut to the width and without padding at its end."""
+    lines = [clipped(line, width) for line in paragraphs(sections)]
+    for line in lines:
+        while line and not line[-1][0].strip() and not line[-1][1]:
+            line.pop()
+    return lines
+
+
 def wrap(text: str, width: int, role: str = "") -> list[Line]:
     return [[(part, role)] for part in _wrapped(text, max(width, 2))]
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from mltop.model.finding import Unchecked
 from mltop.model.verdict import Verdict
-from mltop.views.lines import Line, wrap
+from mltop.views.findings import unchecked_lines
+from mltop.views.lines import Line, titled, wrap
 
 _MOST_REASONS = 8
 _SAID_ABOVE = "For the reasons at the top."
@@ -23,12 +24,6 @@ def describe_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:
     return *_HEADLINES[verdict.state], [*reasons[:_MOST_REASONS], *more]
 
 
-def without_repeats(unchecked: Sequence[Unchecked], verdict: Verdict) -> list[Unchecked]:
-    """Return the unchecked kinds, with a pointer in place of each reason that the verdict has already given."""
-    given = verdict.doubts[:_MOST_REASONS] if verdict.state == "unknown" else ()
-    return [Unchecked(each.kind, _SAID_ABOVE) if each.reason in given else each for each in unchecked]
-
-
 def verdict_lines(verdict: Verdict, width: int) -> list[Line]:
     if not (words := describe_verdict(verdict)):
         return []
@@ -37,3 +32,10 @@ def verdict_lines(verdict: Verdict, width: int) -> list[Line]:
     for reason in reasons:
         lines += [[("  " if number else "· ", "dim"), *line] for number, line in enumerate(wrap(reason, width - 2))]
     return lines
+
+
+def unchecked_section(unchecked: Sequence[Unchecked], verdict: Verdict, width: int) -> list[Line]:
+    """Return what was not checked, with a pointer in place of each reason that the verdict has already given."""
+    given = verdict.doubts[:_MOST_REASONS] if verdict.state == "unknown" else ()
+    brief = [Unchecked(each.kind, _SAID_ABOVE) if each.reason in given else each for each in unchecked]
+    return titled("Not checked", unchecked_lines(brief, width))

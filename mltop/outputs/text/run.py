@@ -8,27 +8,14 @@ from mltop.model.verdict import Verdict
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
-from mltop.views.findings import finding_lines, summary_lines, unchecked_lines
+from mltop.views.findings import finding_lines, summary_lines
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import (
-    Line,
-    clipped,
-    dim,
-    fit,
-    hanging,
-    join,
-    labelled,
-    paragraphs,
-    plain,
-    titled,
-    width_of,
-    wrap,
-)
+from mltop.views.lines import Line, dim, fit, hanging, join, join_sections, labelled, plain, titled, width_of, wrap
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import shorten_command
 from mltop.views.run import cost, ending, lasted, period
 from mltop.views.run_tables import HIDDEN_COLLECTIVES, budget_rows
-from mltop.views.verdict import verdict_lines, without_repeats
+from mltop.views.verdict import unchecked_section, verdict_lines
 
 _MOST_EXPLAINED, _MOST_BRIEF, _MOST_JOBS, _MOST_OPS = 5, 20, 8, 3
 _BAR, _WIDEST = 30, 110
@@ -46,7 +33,6 @@ def draw_run(run: Run, verdict: Verdict, width: int) -> list[Line]:
     brief = [line for each in rest[:_MOST_BRIEF] for line in (*summary_lines(each, width), dim(f"  {lasted(each)}"))]
     left_out = {"finding": len(rest) - _MOST_BRIEF, "job": len(run.jobs) - _MOST_JOBS}
     more = [plural(count, f"more {noun}") for noun, count in left_out.items() if count > 0]
-    unchecked = unchecked_lines(without_repeats(run.unchecked, verdict), width)
     absences = [line for each in describe_absences(run.hosts) for line in hanging(each, width, "warning")]
     total_cost = wrap(f"All recorded GPUs, held or not: {cost(run)}", width, "dim") if run.gpu_hours else []
     sections = [
@@ -57,9 +43,9 @@ def draw_run(run: Run, verdict: Verdict, width: int) -> list[Line]:
         titled("Hosts", absences),
         *(_account(job, width) for job in run.jobs[:_MOST_JOBS]),
         wrap(f"--json has {' and '.join(more)}.", width, "dim") if more else [],
-        titled("Not checked", unchecked) if run.jobs else [],
+        unchecked_section(run.unchecked, verdict, width) if run.jobs else [],
     ]
-    return [clipped(line, width) for line in paragraphs(sections)]
+    return join_sections(sections, width)
 
 
 def _with_time(finding: Finding, width: int) -> list[Line]:

@@ -16,13 +16,13 @@ from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.units import duration, estimate, numbered, percent, plural
 from mltop.model.verdict import Verdict
-from mltop.views.findings import finding_lines, unchecked_lines
+from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import Line, beside, clipped, dim, join, labelled, paragraphs, plain, titled, wrap
+from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, plain, titled, wrap
 from mltop.views.op_table import list_ops, step_word
 from mltop.views.process_rows import short_command
 from mltop.views.rank_figures import median_step_s
-from mltop.views.verdict import verdict_lines, without_repeats
+from mltop.views.verdict import unchecked_section, verdict_lines
 
 _MOST_JOBS, _MOST_LINES = 8, 3
 _NOTABLE_PCT, _UNLIKE_POINTS = 3, 25
@@ -49,7 +49,6 @@ def draw_why(snapshots: Round, verdict: Verdict, width: int) -> list[Line]:
     jobs, reached = _sort_jobs(snapshots), tuple(each for each in snapshots if each.reached)
     narrower = "--user or --slurm shows fewer." if snapshots[0].remote else "--pid shows one."
     more = f"Also checked: {plural(len(jobs) - _MOST_JOBS, 'more job')}. {narrower}" if len(jobs) > _MOST_JOBS else ""
-    unchecked = unchecked_lines(without_repeats(gather_unchecked(reached), verdict), width) if reached else []
     sections = [
         [join([SIMULATED if snapshots[0].simulated else [], watched])],
         verdict_lines(verdict, width),
@@ -57,9 +56,9 @@ def draw_why(snapshots: Round, verdict: Verdict, width: int) -> list[Line]:
         _host_troubles(snapshots, width),
         *(_account(job, width) for job in jobs[:_MOST_JOBS]),
         wrap(more, width, "dim"),
-        titled("Not checked", unchecked) if jobs else [],
+        unchecked_section(gather_unchecked(reached), verdict, width) if jobs and reached else [],
     ]
-    return [clipped(line, width) for line in paragraphs(sections)]
+    return join_sections(sections, width)
 
 
 def _host_troubles(snapshots: Round, width: int) -> list[Line]:
