@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
+from mltop.model.run import JobRun
 from mltop.model.units import duration, percent, plural, short_site
 from mltop.views.bars import meter, phase_name
 from mltop.views.columns import Column, text_column
@@ -39,8 +40,8 @@ def describe_unread(profile: Profile) -> str:
     return f"{names} cannot be read, or no longer fits the running code: calls such as .item() there go unseen."
 
 
-def step_word(profile: Profile) -> str:
-    return "micro-batch" if profile.step_unit == "microbatch" else "step"
+def step_word(of: Profile | JobRun) -> str:
+    return "micro-batch" if of.step_unit == "microbatch" else "step"
 
 
 def loader_ops(process: Process) -> list[Op]:

@@ -17,7 +17,7 @@ from mltop.recording.account.episodes import names_job, names_member
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.job import JobAccount
 from mltop.recording.account.steps import mean_step_s
-from mltop.views.op_table import OP_COLUMNS
+from mltop.views.op_table import OP_COLUMNS, step_word
 from mltop.views.process_rows import shorten_command
 from mltop.views.run import ending, energy, gpu_hours
 from mltop.views.run_tables import BUDGET_COLUMNS, budget_rows, member_columns
@@ -28,11 +28,10 @@ _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded: bool) -> Html:
     graphs = Graphs(axis, account.buckets.all, [each for each in run.findings if not each.pids or names_job(each, job)])
     phases = [Series(phase, colour_of(phase), methodcaller("share_pct", phase)) for phase in PHASES]
+    steps = [Series("", "s0", mean_step_s)]
     figures = [
         graphs.areas("Phases of host time", phases, percent),
-        graphs.lines(
-            f"{step_name(job)} time, estimated", [Series("", "s0", mean_step_s)], lambda s: estimate(s).lstrip("~")
-        ),
+        graphs.lines(f"{step_word(job).capitalize()} time, estimated", steps, lambda s: estimate(s).lstrip("~")),
     ]
     flame = flame_graph(account.stack_seconds, account.loader_stack_seconds)
     on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None
@@ -51,10 +50,6 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
     unsampled = None if job.phases else note("No stacks were taken of it, so its phases and ops are unknown.")
     key = clip(job.id, 200)
     return tag("details", _summary(job), unsampled, body, class_="job", data_key=key, open="" if unfolded else None)
-
-
-def step_name(job: JobRun) -> str:
-    return "Micro-batch" if job.step_unit == "microbatch" else "Step"
 
 
 def _summary(job: JobRun) -> Html:
