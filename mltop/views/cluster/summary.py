@@ -1,20 +1,27 @@
 """Everything that is shown of one round of many hosts. It is small, and holds no reference to their processes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from mltop.model.snapshot import Round, Snapshot
+from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.model.arithmetic import mean, total
+from mltop.model.gpu import Gpu
+from mltop.model.hosts import host_ranges
+from mltop.model.snapshot import Host, Round, Snapshot, Source
 from mltop.model.units import plural
 from mltop.views.cluster.groups import GroupRow, group_rows, groups_by_role
 from mltop.views.cluster.heat_cells import CellGroup, gpu_sections, rank_sections
-from mltop.views.cluster.hosts import HostRow, host_rows
-from mltop.views.cluster.merged import merge_hosts
+from mltop.views.cluster.hosts import HostRow, connection_state, host_rows
 from mltop.views.cluster.traffic import TrafficRow, traffic_rows
 from mltop.views.lines import Line, join, plain
+from mltop.views.notices import Notice, find_notices
+from mltop.views.severity import ROLES
+
+_MOST_NOTICES = 30
 
 
 class ClusterSummary(NamedTuple):
-    merged: Snapshot
+    merged: Snapshot  # as of one large host, whose findings, notices and graphs are drawn as for any other
     heading: list[Line]  # in order of importance, for `join_fitting`
     hosts: list[HostRow]
     groups: list[GroupRow]
@@ -25,7 +32,7 @@ class ClusterSummary(NamedTuple):
 
 
 def summarize_cluster(snapshots: Round) -> ClusterSummary:
-    merged, hosts, groups = merge_hosts(snapshots), host_rows(snapshots), groups_by_role(snapshots)
+    merged, hosts, groups = _merge_hosts(snapshots), host_rows(snapshots), groups_by_role(snapshots)
     gpu_count, rank_count = sum(len(each.gpus) for each in snapshots), sum(len(each.members) for each in groups)
     in_jobs = sum(len(each.members) for each in groups if each.job)
     absent = Counter((row.state, row.role) for row in hosts if not row.host)
@@ -39,3 +46,59 @@ def summarize_cluster(snapshots: Round) -> ClusterSummary:
     sections = gpu_sections(snapshots), rank_sections(groups)
     cell_count = len(hosts) + gpu_count + rank_count
     return ClusterSummary(merged, heading, hosts, group_rows(groups), traffic_rows(snapshots), *sections, cell_count)
+
+
+def _merge_hosts(snapshots: Round) -> Snapshot:
+    """Return one snapshot whose only GPU is the mean of all. A host that does not answer becomes a failed source."""
+    reached = tuple(each for each in snapshots if each.reached)
+    hosts, gpus = [each.host for each in reached], [gpu for each in reached for gpu in each.gpus if gpu.state == "ok"]
+    mean_gpu = Gpu(
+        index=0,
+        vendor="",
+        util_pct=mean([each.util_pct for each in gpus]),
+        sm_active_pct=mean([each.sm_active_pct for each in gpus]),
+    )
+    return Snapshot(
+        time=(reached or snapshots)[0].time,
+        interval_s=max(each.interval_s for each in snapshots),
+        simulated=any(each.simulated for each in snapshots),
+        host=Host(
+            name=host_ranges(each.host.name for each in snapshots),
+            cpu_pct=mean(each.cpu_pct for each in hosts),
+            network_tx_bytes_per_s=total(each.network_tx_bytes_per_s for each in hosts),
+            network_rx_bytes_per_s=total(each.network_rx_bytes_per_s for each in hosts),
+            rdma_tx_bytes_per_s=total(each.rdma_tx_bytes_per_s for each in hosts),
+            rdma_rx_bytes_per_s=total(each.rdma_rx_bytes_per_s for each in hosts),
+        ),
+        gpus=(mean_gpu,) if gpus else (),
+        findings=gather_findings(snapshots),
+        unchecked=gather_unchecked(reached) if reached else (),
+        sources=(*_connections(snapshots), *_notices(reached)),
+    )
+
+
+def _connections(snapshots: Round) -> list[Source]:
+    sources, by_name = [], {each.host.name: each for each in snapshots}
+    for trouble in gather_transports(snapshots)[:_MOST_NOTICES]:
+        name, harmless = host_ranges(trouble.hosts), connection_state(by_name[trouble.hosts[0]])[1] == "dim"
+        state = "ok" if harmless else "failed"
+        sources.append(Source(name=name, state=state, detail=trouble.text.removeprefix(f"{name}: ")))
+    return sources
+
+
+def _notices(snapshots: Round) -> list[Source]:
+    """Return each distinct notice as a source that is named after the hosts that have it."""
+    hosts: defaultdict[Notice, list[str]] = defaultdict(list)
+    for snapshot in snapshots:
+        for notice in find_notices(snapshot):
+            if notice.about != "transport":
+                hosts[notice].append(snapshot.host.name)
+    notices = sorted(hosts, key=lambda each: ROLES.index(each.role))
+    sources = [
+        Source(name=host_ranges(hosts[each]), state="ok" if each.role == "dim" else "failed", detail=each.message)
+        for each in notices[:_MOST_NOTICES]
+    ]
+    if rest := notices[_MOST_NOTICES:]:
+        name = host_ranges(host for each in rest for host in hosts[each])
+        sources.append(Source(name=name, state="ok", detail=f"Open a host for {plural(len(rest), 'more notice')}."))
+    return sources
