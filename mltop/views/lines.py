@@ -115,12 +115,8 @@ def paragraphs(sections: Iterable[list[Line]]) -> list[Line]:
 
 
 def join_sections(sections: Iterable[list[Line]], width: int) -> list[Line]:
-    """Return the sections as paragraphs, with each line cut to the width and without padding at its end."""
-    lines = [clipped(line, width) for line in paragraphs(sections)]
-    for line in lines:
-        while line and not line[-1][0].strip() and not line[-1][1]:
-            line.pop()
-    return lines
+    """Return the sections as paragraphs, with each line cut to the width."""
+    return [clipped(line, width) for line in paragraphs(sections)]
 
 
 def wrap(text: str, width: int, role: str = "") -> list[Line]:

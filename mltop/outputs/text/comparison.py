@@ -10,7 +10,7 @@ from mltop.model.units import byte_rate, duration, short_site, size
 from mltop.views.columns import Column, lay_out
 from mltop.views.figures import DASH, show
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import Line, clipped, dim, hanging, join, paragraphs, plain, wrap
+from mltop.views.lines import Line, dim, hanging, join, join_sections, plain, wrap
 from mltop.views.process_rows import shorten_command
 
 _WIDEST, _USUAL_OPS = 110, 6
@@ -84,7 +84,7 @@ def draw_comparison(comparison: Comparison, paths: tuple[str, str], width: int) 
         lines += map(layout.line, changes)
     notes = (_ABOUT_MARK, *comparison.notes) if comparison.significant else comparison.notes
     footer = [line for note in notes for line in hanging(note, width, "dim")]
-    return [clipped(line, width) for line in paragraphs([lines, footer])]
+    return join_sections([lines, footer], width)
 
 
 def _describe(letter: str, path: str, run: Run) -> Line:

@@ -48,7 +48,7 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         _findings(snapshot, width),
         _notices(snapshot, width),
     ]
-    return join_sections(sections, width)
+    return [_trimmed(line) for line in join_sections(sections, width)]
 
 
 def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
@@ -73,7 +73,7 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
         _findings(merged, width),
         _notices(merged, width),
     ]
-    return join_sections(sections, width)
+    return [_trimmed(line) for line in join_sections(sections, width)]
 
 
 def _heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
@@ -147,3 +147,9 @@ def _findings(snapshot: Snapshot, width: int) -> list[Line]:
 
 def _notices(snapshot: Snapshot, width: int) -> list[Line]:
     return [line for notice in find_notices(snapshot) for line in notice.lines(width)]
+
+
+def _trimmed(line: Line) -> Line:
+    while line and not line[-1][0].strip() and not line[-1][1]:
+        line = line[:-1]
+    return line

@@ -58,9 +58,8 @@ def _both(name: str, tx: float | None, rx: float | None) -> Line:
 
 
 def _peers(row: TrafficRow, width: int) -> Line:
-    return join_fitting(
-        (_both(each.address, each.tx_bytes_per_s, each.rx_bytes_per_s) for each in row.peers), width, "   "
-    )
+    peers = (_both(each.address, each.tx_bytes_per_s, each.rx_bytes_per_s) for each in row.peers)
+    return join_fitting(peers, width, "   ")
 
 
 _PEERS_HELP = "The hosts at the other end, the busiest first. One that is not watched shows as an address"
