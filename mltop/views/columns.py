@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from mltop.views.figures import Form, show
+from mltop.views.figures import DASH, Form, show
 from mltop.views.lines import Line, fit, join, width_of
 
 Row = TypeVar("Row")
@@ -57,9 +57,13 @@ def number_column(
 def text_column(
     title: str, help: str, text: Callable[[Row], str | None], width: int, priority: int, role: str = "", **options: Any
 ) -> Column[Row]:
-    """Return a column of left-aligned text in one style. It appears if some row has text, unless told otherwise."""
-    options = {"relevant": text, "order": lambda row: text(row) or ""} | options
-    return Column(title, help, lambda row, _: [(text(row) or "", role)], width, priority, right=False, **options)
+    """Return a column of text in one style, where None is unknown. By default it appears if some row has text."""
+
+    def cell(row: Row, _: int) -> Line:
+        return DASH if (words := text(row)) is None else [(words, role)]
+
+    defaults: dict[str, Any] = {"right": False, "relevant": text, "order": lambda row: text(row) or ""}
+    return Column(title, help, cell, width, priority, **defaults | options)
 
 
 def with_priorities(columns: Sequence[Column[Row]], priorities: Mapping[str, int]) -> list[Column[Row]]:

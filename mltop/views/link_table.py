@@ -1,5 +1,6 @@
 """The network: its links as a table, or all of them in one line."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from mltop.model.arithmetic import total
@@ -9,7 +10,7 @@ from mltop.model.link_counters import count_faults
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import bit_rate, byte_rate, ranges
 from mltop.views.bars import meter, sparkline
-from mltop.views.columns import Column
+from mltop.views.columns import Column, text_column
 from mltop.views.figures import show
 from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
 from mltop.views.link_tree import LinkRow
@@ -84,13 +85,13 @@ def _note(row: LinkRow, _: int = 0) -> Line:
     return join([*labels, members, dim(link.detail) if link.detail else []], ", ")
 
 
-def _users(row: LinkRow, _: int = 0) -> Line:
-    names = [user.name or "?" for user in row.link.users or ()]
-    return plain(", ".join(f"{names.count(name)}× {name}".removeprefix("1× ") for name in dict.fromkeys(names)))
+def _users(row: LinkRow) -> str:
+    names = Counter(user.name or "?" for user in row.link.users or ())
+    return ", ".join(f"{count}× {name}" if count > 1 else name for name, count in names.items())
 
 
-def _gpus(row: LinkRow, _: int) -> Line:
-    return plain(ranges(row.link.nearest_gpus))
+def _nearest_gpus(row: LinkRow) -> str:
+    return ranges(row.link.nearest_gpus)
 
 
 def _traffic_column(title: str, help: str, field: str, priority: int) -> Column[LinkRow]:
@@ -123,12 +124,12 @@ def link_columns(history: History | None = None) -> list[Column[LinkRow]]:
         Column("KIND", "", lambda row, _: dim(kind_name(row.link)), 6, 5, right=False, fit_to=14),
         Column("STATE", "", _state, 5, 3, right=False, fit_to=8),
         Column("SPEED", "", lambda row, _: show(_speed(row.link), bit_rate), 8, 4, fit_to=10),
-        Column("GPU", "The nearest on the PCI tree", _gpus, 3, 7, fit_to=7, relevant=lambda row: row.link.nearest_gpus),
+        text_column("GPU", "The nearest on the PCI tree", _nearest_gpus, 3, 7, right=True, fit_to=7),
         _traffic_column("RX", "Received by the whole link, with a bar against line speed", "rx_bytes_per_s", 1),
         _traffic_column("TX", "Sent. With ~, an estimate", "tx_bytes_per_s", 2),
         *([_history_column(history)] if history else []),
         Column("ERRORS", "New within five minutes, while mltop watched", _errors, 6, 6, fit_to=13),
-        Column("HELD BY", "Who holds its RDMA device", _users, 7, 10, False, 24, relevant=lambda row: row.link.users),
+        text_column("HELD BY", "Who holds its RDMA device", _users, 7, 10, fit_to=24),
         Column("NOTE", "", _note, 14, 4, right=False, fit_to=24, grow_to=120, relevant=_note),
     ]
 

@@ -10,8 +10,8 @@ from mltop.model.run import JobRun
 from mltop.model.units import duration, percent, plural, short_site
 from mltop.views.bars import meter, phase_name
 from mltop.views.columns import Column, text_column
-from mltop.views.figures import DASH, show
-from mltop.views.lines import Line, plain
+from mltop.views.figures import show
+from mltop.views.lines import Line
 
 
 def share(pct: float) -> str:
@@ -62,8 +62,8 @@ def describe_loaders(process: Process) -> str | None:
     return f"Its loader workers are {share(ops[0].pct)} {doing}."
 
 
-def _site(op: Op, _: int) -> Line:
-    return DASH if op.site is None else plain(short_site(op.site))
+def _site(op: Op) -> str | None:
+    return op.site and short_site(op.site)
 
 
 def _meter(op: Op, width: int) -> Line:
@@ -75,7 +75,7 @@ OP_COLUMNS: list[Column[Op]] = [
     Column("", "", _meter, 10, 10, page_only=True),
     Column("PHASE", "", lambda op, _: phase_name(op.phase), 9, 3, right=False, fit_to=13),
     text_column("OPERATION", "", lambda op: op.name, 12, 2, fit_to=30, relevant=None, code=True),
-    text_column("MODULE", "", lambda op: op.module, 6, 10, "dim", fit_to=22, code=True),
-    Column("YOUR LINE", "", _site, 10, 1, right=False, fit_to=24, code=True, tooltip=lambda op: op.site),
-    text_column("CODE", "", lambda op: op.code, 18, 11, "dim", grow_to=400, code=True),
+    text_column("MODULE", "", lambda op: op.module or "", 6, 10, "dim", fit_to=22, code=True),
+    text_column("YOUR LINE", "", _site, 10, 1, fit_to=24, relevant=None, code=True, tooltip=lambda op: op.site),
+    text_column("CODE", "", lambda op: op.code or "", 18, 11, "dim", grow_to=400, code=True),
 ]

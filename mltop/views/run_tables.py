@@ -57,7 +57,7 @@ def member_columns(is_blamed: Callable[[Member], bool]) -> list[Column[Member]]:
 
     return [
         Column("RANK", "", rank, 4, 0, tooltip=lambda each: "A finding names it" if is_blamed(each) else None),
-        text_column("HOST", "", lambda each: each.host, 4, 1, fit_to=24),
+        text_column("HOST", "", lambda each: each.host or "", 4, 1, fit_to=24),
         number_column("PID", "", lambda each: each.pid, str, 7, 4),
         text_column("GPU", "", lambda each: ranges(each.gpus), 3, 7, fit_to=7),
         Column("TIME GOES TO", "Host time by phase", phases, 24, 0, right=False, grow_to=60),

@@ -12,7 +12,7 @@ from mltop.views.capture.names import kernel_within, op_within, short_op, withou
 from mltop.views.capture.roofline import intensity, letters, mfu_text, rate, rate_text, share_of_roof
 from mltop.views.columns import Column, Row, number_column, text_column
 from mltop.views.figures import DASH, Form, pct_of, show
-from mltop.views.lines import Line, dim, plain, width_of
+from mltop.views.lines import Line, dim, width_of
 
 KERNELS_PER_OP = 3  # listed under it before the rest are folded
 _KERNEL_PHASES = {"nccl": "communication", "copy": "transfer"}  # whose colours these kinds of kernel take
@@ -123,7 +123,7 @@ def device_columns(rows: Sequence[DeviceRow], width: int, *, several: bool, with
         number_column("RANK", "", lambda row: row.process.rank, "{}", 0, 0),
         _text("PROCESS", owner, 10 if ranked else 0, max(width // 4, 7), relevant=lambda _: several, page_only=ranked),
         number_column("GPU", "The process's own number for it", lambda row: row.device.index, "{}", 0, 1),
-        text_column("NAME", "", lambda row: row.device.name, 4, 10, "dim", fit_to=30),
+        text_column("NAME", "", lambda row: row.device.name or "", 4, 10, "dim", fit_to=30),
         *(share(phase, priority) for phase, priority in zip(DEVICE_PARTS, (2, 3, 5, 4), strict=True)),
         number_column("OVERLAP", overlap_help, lambda row: row.device.overlap_pct, exact_share, 0, 6),
         Column("", "", lambda row, room: phase_bar(device_shares(row.device), room), 10, 7, right=False, grow_to=60),
@@ -146,14 +146,6 @@ def process_columns(rows: Sequence[CapturedProcess], width: int, *, with_host: b
         time = show(each.ops[0].device_s or each.ops[0].self_s, exact_time, "dim")
         return [*op_within(each.ops[0].name, room - width_of(time) - 1), (" ", ""), *time]
 
-    def of_roofline(title: str, form: Callable[[Roofline], str | None], priority: int) -> Column[CapturedProcess]:
-        def text(each: CapturedProcess) -> str | None:
-            return form(each.roofline) if each.roofline else None
-
-        return Column(
-            title, "", lambda each, _: plain(cell) if (cell := text(each)) else DASH, 0, priority, relevant=text
-        )
-
     unnamed = any(each.rank is None and each.pid is None for each in rows)
     return [
         number_column("RANK", "", lambda each: each.rank, "{}", 0, 0),
@@ -163,8 +155,8 @@ def process_columns(rows: Sequence[CapturedProcess], width: int, *, with_host: b
         _text("STATE", state, 1, 10, page_only=True),
         number_column("WINDOW", "How long its profiler was on", lambda each: each.window_s, exact_time, 0, 5),
         number_column("PAUSED", "Starting, stopping and writing", lambda each: each.paused_s, exact_time, 0, 11),
-        of_roofline("ACHIEVED", rate_text, 10),
-        of_roofline("MFU", mfu_text, 3),
+        text_column("ACHIEVED", "", lambda each: each.roofline and rate_text(each.roofline), 0, 10, right=True),
+        text_column("MFU", "", lambda each: each.roofline and mfu_text(each.roofline), 0, 3, right=True),
         Column("LONGEST OP", "", longest_op, 18, 6, right=False, fit_to=50, code=True),
     ]
 

@@ -1,5 +1,6 @@
 """A row for each host."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class HostRow(NamedTuple):
     host: Host | None = None  # None if it does not answer
     finding: str = ""  # the summary of the finding that `state` names
     ranks: str = ""
-    first_rank: int | None = None
+    first_rank: float = math.inf  # so that a host without ranks sorts last
     commands: str = ""
     gpu_count: int = 0
     util_pct: float | None = None
@@ -86,7 +87,7 @@ def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
         snapshot.host,
         finding.summary if finding else "",
         _ranks(in_jobs),
-        min([each.rank for each in workers if each.rank is not None], default=None),
+        min([each.rank for each in workers if each.rank is not None], default=math.inf),
         " ".join({word: None for each in processes for word in (each.user or "", *each.command[:4])}),
         len(snapshot.gpus),
         mean([each.util_pct for each in gpus]),
@@ -125,17 +126,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         order=lambda row: (row.urgency, row.state == "ok", row.state),
         tooltip=lambda row: row.finding or row.remark,
     ),
-    Column(
-        "RANKS",
-        "",
-        lambda row, _: plain(row.ranks) if row.ranks else DASH,
-        5,
-        1,
-        right=False,
-        fit_to=24,
-        relevant=lambda row: row.ranks,
-        order=lambda row: (row.first_rank is None, row.first_rank or 0),
-    ),
+    text_column("RANKS", "", lambda row: row.ranks or None, 5, 1, fit_to=24, order=lambda row: row.first_rank),
     number_column("GPUS", "", lambda row: row.gpu_count or None, "{}", 4, 10),
     number_column("UTIL", "With SM, the mean of its GPUs", lambda row: row.util_pct, percent, 4, 2),
     number_column("SM", "", lambda row: row.sm_active_pct, percent, 4, 4),
