@@ -17,7 +17,7 @@ from mltop.views.cluster.traffic import TRAFFIC_COLUMNS
 from mltop.views.columns import Column
 from mltop.views.gpu_table import gpu_columns
 from mltop.views.job_table import JOB_COLUMNS
-from mltop.views.lines import Line, fit, join, wrap
+from mltop.views.lines import Line, beside, join, wrap
 from mltop.views.link_table import link_columns
 from mltop.views.palette import HEAT_LEVELS
 from mltop.views.process_table import process_columns
@@ -107,8 +107,7 @@ class HelpScreen(TextScreen):
         def section(name: str, entries: Iterable[tuple[Line, str]]) -> list[Line]:
             lines: list[Line] = [[(name, "title")]]
             for term, meaning in entries:
-                for number, line in enumerate(wrap(meaning, width - _TERM_WIDTH)):
-                    lines.append(fit([] if number else term, _TERM_WIDTH) + line)
+                lines += beside(term, wrap(meaning, width - _TERM_WIDTH), _TERM_WIDTH)
             return [*lines, []]
 
         def keys(meanings: dict[str, str]) -> list[tuple[Line, str]]:

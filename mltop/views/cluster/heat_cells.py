@@ -12,6 +12,7 @@ from mltop.model.snapshot import Round
 from mltop.model.units import byte_rate, estimate, percent, size
 from mltop.views.figures import pct_of
 from mltop.views.process_rows import short_command
+from mltop.views.rank_figures import step_time_s
 
 
 class HeatMetric(NamedTuple):
@@ -37,10 +38,6 @@ def _waiting_pct(process: Process) -> float | None:
     return seen_pct + asleep_in_backward(profile, process.cpu_pct + (process.cpu_wait_pct or 0))
 
 
-def _step_s(process: Process) -> float | None:
-    return process.profile.step_s if process.profile else None
-
-
 GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
     HeatMetric("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
     HeatMetric("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
@@ -52,7 +49,7 @@ GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
 RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
     HeatMetric("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
     HeatMetric("data", "Host time in data loading"): _share("data"),
-    HeatMetric("step", "Estimated step time", estimate, 1 / 128, True, 7): _step_s,
+    HeatMetric("step", "Estimated step time", estimate, 1 / 128, True, 7): step_time_s,
     HeatMetric("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
     HeatMetric("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
     HeatMetric("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,

@@ -17,15 +17,11 @@ from mltop.views.figures import DASH, named, show
 from mltop.views.lines import Line, dim, fit, join, plain, wrap
 from mltop.views.op_table import share, step_word
 from mltop.views.process_table import describe_owner, framework_title, rank_text
-from mltop.views.rank_figures import gpu_memory, gpu_util
+from mltop.views.rank_figures import gpu_memory, gpu_util, step_time_s
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5
 _STEP_MEMORY = 60  # snapshots; the graph stays while an estimate is briefly missing
-
-
-def _step_s(process: Process) -> float | None:
-    return process.profile.step_s if process.profile else None
 
 
 def describe_process(process: Process, now: datetime) -> list[Line]:
@@ -38,7 +34,7 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     return [
         named("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
         plain(process.role) if process.role else [],
-        named(step_word(process.profile), show(_step_s(process), estimate))
+        named(step_word(process.profile), show(step_time_s(process), estimate))
         if process.profile and process.role != "loader"
         else [],
         *(on_gpu if process.gpus else [named("GPU", plain("?"))] if process.on_gpu else []),
@@ -58,7 +54,7 @@ def process_graphs(process: Process, history: History) -> list[Graph]:
         return lambda moment: figure(found) if (found := find_process(moment, process.key)) else None
 
     snapshot = history.snapshots[-1]
-    step = Graph("STEP", of(_step_s), estimate, "accent", floor=0.1)
+    step = Graph("STEP", of(step_time_s), estimate, "accent", floor=0.1)
     indices = {use.index for use in process.gpus}
     capacity = total(gpu.memory_total_bytes for gpu in snapshot.gpus if gpu.index in indices)
     on_gpu = [
