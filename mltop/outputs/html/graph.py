@@ -13,6 +13,7 @@ from mltop.outputs.html.parts import Form, for_script, known, legend, swatch
 from mltop.recording.account.buckets import Bucket
 
 _HEIGHT = 100
+_Values = dict[Point, float]  # only the known ones
 
 
 class Series(NamedTuple):
@@ -38,53 +39,48 @@ class Graphs:
 
     def lines(self, title: str, series: Sequence[Series], form: Form, limit: float | None = None) -> Content:
         """Return a line graph, or None if no value is known. Without a `limit`, its scale ends at a round number."""
-        highest = {each: max(self._known(each), default=None) for each in series}
-        if not (shown := [each for each in series if highest[each] is not None]):
+        if not (shown := {each: values for each in series if (values := self._values(each))}):
             return None
-        top = known(limit) or _round_up(max(highest[each] or 0 for each in shown))
-        paths = [tag("path", d=self._line(each, top), class_=f"line {each.colour}") for each in shown]
+        top = known(limit) or _round_up(max(max(values.values()) for values in shown.values()))
+        paths = [tag("path", d=self._line(shown[each], top), class_=f"line {each.colour}") for each in shown]
         return self._figure(title, shown, paths, form, top)
 
     def areas(self, title: str, series: Sequence[Series], form: Form) -> Content:
         """Return a graph of stacked percentages, or None if all are zero or unknown."""
-        if not (shown := [each for each in series if any(self._known(each))]):
+        if not (shown := {each: values for each in series if any((values := self._values(each)).values())}):
             return None
         floors = dict.fromkeys(self._points, 0.0)
-        paths = [tag("path", d=self._area(each, floors), class_=f"area {each.colour}") for each in shown]
+        paths = [tag("path", d=self._area(shown[each], floors), class_=f"area {each.colour}") for each in shown]
         return self._figure(title, shown, paths, form, 100)
 
-    def _known(self, series: Series) -> Iterator[float]:
-        return (value for point in self._points if (value := known(series.value(point.bucket))) is not None)
+    def _values(self, series: Series) -> _Values:
+        return {point: value for point in self._points if (value := known(series.value(point.bucket))) is not None}
 
-    def _pieces(self, series: Series) -> Iterator[list[tuple[Point, float]]]:
+    def _pieces(self, values: _Values) -> Iterator[list[Point]]:
+        """Yield each unbroken run of points that have a value."""
         for stretch in self._stretches:
-            values = ((point, known(series.value(point.bucket))) for point in stretch)
-            for unknown, piece in groupby(values, key=lambda each: each[1] is None):
-                if not unknown:
-                    yield [(point, value or 0) for point, value in piece]
+            yield from (list(piece) for is_known, piece in groupby(stretch, values.__contains__) if is_known)
 
-    def _line(self, series: Series, top: float) -> Html:
+    def _line(self, values: _Values, top: float) -> Html:
         path = ""
-        for piece in self._pieces(series):
-            (first, first_value), (last, _) = piece[0], piece[-1]
-            middles = " ".join(f"{(point.left + point.right) / 2:.0f} {_y(value, top)}" for point, value in piece)
-            path += f"M{first.left:.0f} {_y(first_value, top)} {middles}H{last.right:.0f}"
+        for piece in self._pieces(values):
+            middles = " ".join(f"{(point.left + point.right) / 2:.0f} {_y(values[point], top)}" for point in piece)
+            path += f"M{piece[0].left:.0f} {_y(values[piece[0]], top)} {middles}H{piece[-1].right:.0f}"
         return Html(path)
 
-    def _area(self, series: Series, floors: dict[Point, float]) -> Html:
-        """Return the path of the series' area on top of the `floors`, and move the floors up by its values."""
+    def _area(self, values: _Values, floors: _Values) -> Html:
+        """Return the path of the values' area on top of the `floors`, and move the floors up by them."""
         path = ""
-        for piece in self._pieces(series):
-            back = "".join(f"V{_y(floors[point], 100)}H{point.left:.1f}" for point, _ in reversed(piece))
-            floors.update((point, floors[point] + value) for point, value in piece)
-            forth = "".join(f"V{_y(floors[point], 100)}H{point.right:.1f}" for point, _ in piece)
-            path += f"M{piece[0][0].left:.1f} {_HEIGHT}{forth}{back}Z"
+        for piece in self._pieces(values):
+            back = "".join(f"V{_y(floors[point], 100)}H{point.left:.1f}" for point in reversed(piece))
+            floors.update((point, floors[point] + values[point]) for point in piece)
+            forth = "".join(f"V{_y(floors[point], 100)}H{point.right:.1f}" for point in piece)
+            path += f"M{piece[0].left:.1f} {_HEIGHT}{forth}{back}Z"
         return Html(path)
 
-    def _figure(self, title: str, series: Sequence[Series], paths: Content, form: Form, top: float) -> Html:
-        def readings(each: Series) -> str:
-            values = (known(each.value(point.bucket)) for point in self._points)
-            return "|".join("–" if value is None else form(value) for value in values)
+    def _figure(self, title: str, series: dict[Series, _Values], paths: Content, form: Form, top: float) -> Html:
+        def readings(values: _Values) -> str:
+            return "|".join(form(values[point]) if point in values else "–" for point in self._points)
 
         drawing = tag("svg", paths, viewBox=f"0 0 {WIDTH} {_HEIGHT}", preserveAspectRatio="none")
         plot = tag(
@@ -96,10 +92,10 @@ class Graphs:
             role="img",
             aria_label=f"{title} over time",
             data_times=for_script(self._times),
-            data_series=for_script([[each.name, each.colour, readings(each)] for each in series]),
+            data_series=for_script([[each.name, each.colour, readings(series[each])] for each in series]),
         )
         scale = tag("div", (tag("span", each) for each in (form(top), form(top / 2), "0")), class_="scale")
-        names = legend(swatch(each.name, each.colour) for each in series) if series[0].name else None
+        names = legend(swatch(each.name, each.colour) for each in series) if any(each.name for each in series) else None
         return tag("figure", tag("figcaption", title), scale, plot, self._labels, self._marks, names)
 
 
