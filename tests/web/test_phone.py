@@ -57,6 +57,11 @@ def test_no_column_is_cut_off(show, width):
         assert "YOUR LINE" in visible(page, "[data-key=Ops] th")
 
 
+def test_a_phone_shows_each_hosts_utilization(show):
+    page = show(made_rounds.account(made_rounds.rounds(2)))
+    assert visible(page, "#now-hosts th") == ["HOST", "STATE", "RANKS", "UTIL", "TIME GOES TO"]
+
+
 def test_a_job_without_a_gpu_shows_its_phases_and_nothing_about_gpus(show):
     snapshot = made_rounds.node("node", 0, None, cpu_pct=80)
     process = replace(snapshot.processes[0], job=None, gpus=())

@@ -94,7 +94,8 @@ def _hosts(snapshots: Round) -> Content:
         return tag("a", tag("b", row.name), href=f"?host={quote(row.name, safe='')}")
 
     rows = host_rows(snapshots)[:_MOST_HOSTS]
-    table = Table(with_priorities(HOST_COLUMNS, {"TIME GOES TO": 1}), rows, {"HOST": link})
+    # These stay on a phone, where the bar gives up its room to them.
+    table = Table(with_priorities(HOST_COLUMNS, {"RANKS": 0, "UTIL": 0, "TIME GOES TO": 0}), rows, {"HOST": link})
     return table.draw(), phase_legend(row.phases for row in rows), left_out(snapshots, _MOST_HOSTS, "host")
 
 
