@@ -1,23 +1,24 @@
 """The process that loads NVML. Its main thread only reads requests, so it can exit while any call hangs."""
 
+import contextlib
 import ctypes
 import faulthandler
 import os
 import queue
 import resource
 import signal
-import sys
 import threading
 
 import msgspec
 
 from mltop.collectors.nvml import calls
 from mltop.collectors.nvml.calls import CallError, Code
-from mltop.collectors.nvml.device import Device
-from mltop.collectors.nvml.protocol import Identified, Reply, Request, Started, StartFailed
+from mltop.collectors.nvml.device import watch
+from mltop.collectors.nvml.protocol import MAX_MESSAGE_BYTES, Reply, Request, Started, StartFailed
 from mltop.model.readings import Gap
 
 _PR_SET_PDEATHSIG = 1
+_SOCKET_FD = 0
 
 _START_FAILURES: dict[int, Gap] = {
     Code.LIBRARY_NOT_FOUND: Gap(
@@ -42,50 +43,11 @@ _START_FAILURES: dict[int, Gap] = {
 }
 
 
-class _Server:
-    def __init__(self, reply_fd: int) -> None:
-        self._replies = os.fdopen(reply_fd, "wb")
-        self._sending = threading.Lock()
-        self._inboxes: list[queue.SimpleQueue[None]] = []
-
-    def serve(self) -> None:
-        threading.Thread(target=self._start, daemon=True).start()
-        for line in sys.stdin.buffer:
-            request = msgspec.json.decode(line, type=Request)
-            calls.avoid(request.avoid)
-            for index in request.indices:
-                self._inboxes[index].put(None)
-
-    def _start(self) -> None:
-        try:
-            gpu_count = calls.start()
-        except CallError as error:
-            other = Gap("failed", f"NVML failed to start ({error}). See whether `nvidia-smi` works.")
-            self._send(StartFailed(_START_FAILURES.get(error.code, other)))
-            os._exit(0)
-        self._inboxes = [queue.SimpleQueue() for _ in range(gpu_count)]
-        for index in range(gpu_count):
-            threading.Thread(target=self._watch, args=(index,), daemon=True).start()
-        self._send(Started(gpu_count))
-
-    def _watch(self, index: int) -> None:
-        device = Device(index, on_identity=lambda gpu: self._send(Identified(gpu)))
-        while True:
-            self._inboxes[index].get()
-            self._send(device.read())
-
-    def _send(self, reply: Reply) -> None:
-        line = msgspec.json.encode(reply) + b"\n"
-        with self._sending:
-            self._replies.write(line)
-            self._replies.flush()
-
-
-def main(reply_fd: int) -> None:
+def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    # The parent drains stderr only while it reads, so a talkative library must not be able to fill it.
+    # The parent reads stderr only after a crash, so a talkative library must not be able to fill it.
     crash_fd = os.dup(2)
     os.dup2(1, 2)
     faulthandler.enable(crash_fd, all_threads=False)
@@ -97,6 +59,31 @@ def main(reply_fd: int) -> None:
             os._exit(1)
 
     threading.excepthook = exit_with_error
-    _Server(reply_fd).serve()
+    inboxes: list[queue.SimpleQueue[None]] = []
+    threading.Thread(target=_start, args=(inboxes,), daemon=True).start()
+    with contextlib.suppress(ConnectionResetError):  # the parent left with a reply unread
+        while message := os.read(_SOCKET_FD, MAX_MESSAGE_BYTES):
+            request = msgspec.json.decode(message, type=Request)
+            calls.avoid(request.avoid)
+            for index in request.indices:
+                inboxes[index].put(None)
     # An orderly exit would run the library's own handlers, which wait for any call that hangs.
     os._exit(0)
+
+
+def _start(inboxes: list[queue.SimpleQueue[None]]) -> None:
+    """Initialize NVML, and give each GPU a thread and an inbox for its requests."""
+    try:
+        gpu_count = calls.start()
+    except CallError as error:
+        other = Gap("failed", f"NVML failed to start ({error}). See whether `nvidia-smi` works.")
+        _send(StartFailed(_START_FAILURES.get(error.code, other)))
+        os._exit(0)
+    for index in range(gpu_count):
+        inboxes.append(queue.SimpleQueue())
+        threading.Thread(target=watch, args=(index, inboxes[index], _send), daemon=True).start()
+    _send(Started(gpu_count))
+
+
+def _send(reply: Reply) -> None:
+    os.write(_SOCKET_FD, msgspec.json.encode(reply))

@@ -10,8 +10,9 @@ import pynvml
 from msgspec.structs import replace
 
 from mltop.collectors.nvml.calls import CallError, Handle, array, call_symbol, first_supported
+from mltop.collectors.nvml.figures import available
 from mltop.collectors.nvml.mig import MigDevice
-from mltop.collectors.nvml.probe import Cadence, Probe
+from mltop.collectors.nvml.probe import Probe
 from mltop.collectors.nvml.utilization import Utilization
 from mltop.model.readings import GpuClient
 
@@ -35,11 +36,9 @@ _VERSIONS = (("_v2", pynvml.c_nvmlProcessInfo_v2_t), ("_v3", pynvml.c_nvmlProces
 
 
 class Clients:
-    def __init__(self, handle: Handle, probe: Probe) -> None:
-        self._handle = handle
+    def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._utilization = Utilization()
-        self._cadence = Cadence(_SLOW_LISTS_PERIOD_S)
+        self._utilization = Utilization(probe.handle)
         self._slow: list[GpuClient] = []
         self._slow_alive: set[int] = set()
 
@@ -51,7 +50,7 @@ class Clients:
 
         compute = listed("compute")
         # A process that has ended would otherwise linger, and look like one from another PID namespace.
-        if self._cadence.due() or _alive(self._slow) != self._slow_alive:
+        if self._probe.due("slow lists", _SLOW_LISTS_PERIOD_S) or _alive(self._slow) != self._slow_alive:
             self._slow = [*(listed("graphics") or ()), *(listed("mps") or ())]
             self._slow_alive = _alive(self._slow)
         if compute is None and not self._slow:
@@ -61,14 +60,14 @@ class Clients:
             return clients
 
         pids = {client.pid for client in clients}
-        shares = self._probe.attempt("process utilization", self._utilization.read, self._handle, pids, device_busy)
+        shares = self._probe.attempt("process utilization", self._utilization.read, pids, device_busy)
         return tuple(_with_share(client, (shares or {}).get(client.pid), device_busy) for client in clients)
 
     def _list(self, kind: str, mig_devices: Sequence[MigDevice]) -> list[GpuClient]:
         """Return the processes of one kind. Under MIG each instance lists its own, and the GPU only to root."""
         clients: list[GpuClient] = []
         errors = []
-        sources = [*((device.handle, device.instance) for device in mig_devices), (self._handle, None)]
+        sources = [*((device.handle, device.instance) for device in mig_devices), (self._probe.handle, None)]
         for handle, instance in sources:
             try:
                 found = _clients(kind, handle, instance)
@@ -90,14 +89,10 @@ def _clients(kind: str, handle: Handle, instance: int | None) -> list[GpuClient]
 
     clients = []
     for entry in first_supported(*(partial(entries, *version) for version in _VERSIONS)):
-        own = getattr(entry, "gpuInstanceId", _NO_INSTANCE) if instance is None else instance
+        own = available(getattr(entry, "gpuInstanceId", _NO_INSTANCE)) if instance is None else instance
         memory = None if entry.usedGpuMemory == _NO_MEMORY else entry.usedGpuMemory
         if entry.pid:
-            clients.append(
-                GpuClient(
-                    pid=entry.pid, instance=None if own == _NO_INSTANCE else own, kinds=(kind,), memory_bytes=memory
-                )
-            )
+            clients.append(GpuClient(pid=entry.pid, instance=own, kinds=(kind,), memory_bytes=memory))
     return clients
 
 

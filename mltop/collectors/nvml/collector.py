@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from mltop.collectors.nvml.crashes import Crashes
 from mltop.collectors.nvml.process import ChildProcess
-from mltop.collectors.nvml.protocol import IDENTITY_FIELDS, Answer, Identified, Request, Started, StartFailed
+from mltop.collectors.nvml.protocol import Answer, Identified, Request, Started, StartFailed
 from mltop.collectors.nvml.xids import tally
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap, GpuReading, SourceError
+
+_IDENTITY_FIELDS = ("uuid", "name", "pci_bus_id", "driver_version", "memory_unified")
 
 _STALLED_AFTER_S = 1.0
 _DELAYS_AFTER_CRASH_S = (0.0, 0.0, 1.0, 2.0, 5.0, 15.0, 60.0)
@@ -40,15 +42,14 @@ class _TrackedGpu:
         self.answers = 0
 
     def identify(self, gpu: Gpu) -> None:
-        if self.reading.read_at is None:
-            self.reading = replace(self.reading, gpu=gpu)
+        self.reading = replace(self.reading, gpu=_fill_identity(self.reading.gpu, gpu))
 
     def accept(self, answer: Answer) -> None:
         gpu, earlier = answer.reading.gpu, self.reading.gpu
         xids = None
         # The parent remembers identity and Xids because it outlives a child that crashes.
         if gpu.uuid is None or earlier.uuid in (None, gpu.uuid):
-            gpu = replace(gpu, **{name: getattr(gpu, name) or getattr(earlier, name) for name in IDENTITY_FIELDS})
+            gpu = _fill_identity(gpu, earlier)
             xids = earlier.xids
         if answer.new_xids is not None:
             xids = tally(xids or (), answer.new_xids, datetime.now(timezone.utc))
@@ -79,7 +80,6 @@ class NvmlCollector:
         self._failures = 0
         self._spawned_at = 0.0
         self._spawn_after = 0.0
-        self._restart_is_immediate = False
 
     def start(self) -> None:
         """Start the child early, from a thread that lasts. This is optional, and the first read reports any error."""
@@ -110,7 +110,7 @@ class NvmlCollector:
     @property
     def restarts_at_once(self) -> bool:
         """True if the child has just died, and the next read starts another without a delay."""
-        return bool(self._child and self._child.ended) and self._restart_is_immediate
+        return bool(self._child and self._child.ended) and time.monotonic() >= self._spawn_after
 
     def close(self) -> None:
         self._closed = True
@@ -122,7 +122,7 @@ class NvmlCollector:
 
     def _reap(self, child: ChildProcess) -> None:
         with self._busy:
-            child.close_pipes()
+            child.disconnect()
         child.wait(None)
 
     def _collect(self, child: ChildProcess, deadline: float, answers_wanted: int, whole_read: bool) -> None:
@@ -166,25 +166,25 @@ class NvmlCollector:
 
     def _receive(self, child: ChildProcess, timeout_s: float) -> None:
         try:
-            replies = child.receive(timeout_s)
+            for reply in child.receive(timeout_s):
+                match reply:
+                    case Started(gpu_count):
+                        self._start(gpu_count)
+                    case Identified(gpu):
+                        self._gpus[gpu.index].identify(gpu)
+                    case Answer(reading):
+                        self._gpus[reading.gpu.index].accept(reply)
+                    case StartFailed(gap):
+                        _kill(child)
+                        raise self._back_off(gap, _DELAYS_AFTER_FAILED_START_S)
         except msgspec.DecodeError as error:
             _kill(child)
             detail = "The NVML reader sent a damaged reply. mltop restarts it; report this if it recurs."
             raise self._back_off(Gap("failed", detail), _DELAYS_AFTER_CRASH_S) from error
-        for reply in replies:
-            match reply:
-                case Started(gpu_count):
-                    self._start(gpu_count)
-                case Identified(gpu):
-                    self._gpus[gpu.index].identify(gpu)
-                case Answer(reading):
-                    self._gpus[reading.gpu.index].accept(reply)
-                case StartFailed(gap):
-                    _kill(child)
-                    raise self._back_off(gap, _DELAYS_AFTER_FAILED_START_S)
         if child.ended:
+            stderr = child.read_stderr()
             status = _kill(child, timeout_s)
-            gap = _CLOSED if self._closed else self._crashes.record(status, child.stderr_tail, time.monotonic())
+            gap = _CLOSED if self._closed else self._crashes.record(status, stderr, time.monotonic())
             raise self._back_off(gap, _DELAYS_AFTER_CRASH_S)
 
     def _start(self, gpu_count: int) -> None:
@@ -199,13 +199,16 @@ class NvmlCollector:
         if self._started and now - self._spawned_at > _STABLE_AFTER_S:
             self._failures = 0
         self._gap = gap
-        delay_s = delays_s[min(self._failures, len(delays_s) - 1)]
-        self._spawn_after, self._restart_is_immediate = now + delay_s, not delay_s
+        self._spawn_after = now + delays_s[min(self._failures, len(delays_s) - 1)]
         self._failures += 1
         return SourceError(gap.state, gap.detail)
 
 
+def _fill_identity(gpu: Gpu, other: Gpu) -> Gpu:
+    return replace(gpu, **{name: getattr(gpu, name) or getattr(other, name) for name in _IDENTITY_FIELDS})
+
+
 def _kill(child: ChildProcess, timeout_s: float = 0) -> int | None:
     child.kill()
-    child.close_pipes()
+    child.disconnect()
     return child.wait(max(timeout_s, 0.1))

@@ -17,10 +17,9 @@ class Crashes:
         self._counts: Counter[str] = Counter()
         self._avoid_until: dict[str, float] = {}
 
-    def record(self, status: int | None, stderr: bytes, now: float) -> Gap:
-        text = stderr.decode(errors="replace")
+    def record(self, status: int | None, stderr: str, now: float) -> Gap:
         killer = _SIGNAL_NAMES.get(-status, f"signal {-status}") if status is not None and status < 0 else None
-        if match := re.search(rf" in {CALL_FRAME}(\S+)\n", text):
+        if match := re.search(rf" in {CALL_FRAME}(\S+)\n", stderr):
             call = match[1]
             # A crash can be a passing fault, so the call gets more chances, ever further apart.
             self._avoid_until[call] = now + _FIRST_AVOIDANCE_S * _AVOIDANCE_GROWTH ** self._counts[call]
@@ -29,7 +28,7 @@ class Crashes:
             return Gap("failed", f"{cause} mltop restarts it; update the driver if this recurs.")
         if killer:
             return Gap("failed", f"The NVML reader died of {killer}. mltop restarts it; check `dmesg` if this recurs.")
-        reason = text.strip().rpartition("\n")[2][:120].rstrip(".") or f"status {status}"
+        reason = stderr.strip().rpartition("\n")[2][:120].rstrip(".") or f"status {status}"
         return Gap("failed", f"The NVML reader ended ({reason}). mltop restarts it; report this if it recurs.")
 
     def calls_to_avoid(self, now: float) -> frozenset[str]:

@@ -7,11 +7,9 @@ from collections import deque
 import pynvml
 
 from mltop.collectors.nvml.calls import CallError, Code, Handle, call, call_any_symbol
-from mltop.collectors.nvml.probe import Cadence
 
 _XID_EVENT = 8
 _MAX_PER_READ = 256
-_REGISTRATION_PERIOD_S = 5.0
 
 # An event names its GPU by handle, and handles are equal only by address.
 _inboxes: dict[int | None, deque[int]] = {}
@@ -24,11 +22,10 @@ class XidEvents:
         self._set: Handle | None = None
         self._registered: Handle | None = None
         self._inbox: deque[int] = deque(maxlen=_MAX_PER_READ)
-        self._registration = Cadence(_REGISTRATION_PERIOD_S)
 
     def register(self, handle: Handle) -> None:
         """Register for events, again for every new handle: a reset may have cleared the registration."""
-        if handle is self._registered or not self._registration.due():
+        if handle is self._registered:
             return
         try:
             if self._set is None:

@@ -5,10 +5,11 @@ import ctypes
 import math
 import re
 import time
+from collections.abc import Iterable
 
 import pynvml
 
-from mltop.collectors.nvml.calls import CallError, Code, Handle, call, first_supported
+from mltop.collectors.nvml.calls import CallError, Handle, call, first_supported
 from mltop.collectors.nvml.probe import Fields, explain
 
 # The counters refresh every 100 ms, and samples must be further apart than that.
@@ -36,7 +37,7 @@ _USE_POWER = "Judge its load by power and memory utilization."
 class Sampler:
     """Takes GPM samples of a whole GPU or, given its id, of one MIG instance."""
 
-    def __init__(self, handle: Handle, instance: int | None = None) -> None:
+    def __init__(self, handle: Handle, instance: int | None) -> None:
         self._handle = handle
         self._instance = instance
         self._metrics = ACTIVITY_METRICS | (_TRAFFIC_METRICS if instance is None else {})
@@ -87,47 +88,49 @@ class Sampler:
 
 
 class Gpm:
-    """One GPU's samplers, and the reason if they give nothing."""
+    """The samplers of one GPU's MIG instances, or under None that of the whole GPU."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, instances: Iterable[int | None]) -> None:
         self._handle = handle
-        self._samplers: dict[int | None, Sampler] = {}
+        self._samplers = {instance: Sampler(handle, instance) for instance in instances}
         self._supported: bool | None = None
         self._architecture: int | None = None
-        self._error: Exception | None = None
-        self._measured = False
-        self._no_instances = False
 
-    def read(self, instances: list[int | None]) -> dict[int | None, Fields]:
-        """Return the metrics of each MIG instance by id, or those of the whole GPU under None."""
-        for gone in self._samplers.keys() - instances:
-            self._samplers.pop(gone).close()
+    def read(self, gpu_name: str | None) -> tuple[dict[int | None, Fields], Fields]:
+        """Return the metrics by instance, and the fields that say where they came from or why there are none."""
+        if not self._samplers:
+            return {}, {"activity_detail": "MIG is on, and no instance is visible. List them with `nvidia-smi -L`."}
         results: dict[int | None, Fields] = {}
-        self._error = None
-        self._no_instances = not instances
-        for instance in instances:
+        failure = None
+        for instance, sampler in self._samplers.items():
             try:
-                if (fields := self._sampler(instance).read()) is not None:
+                if not self._is_supported():
+                    return {}, self._explain_unsupported(gpu_name)
+                if (fields := sampler.read()) is not None:
                     results[instance] = fields
             except Exception as error:
                 if isinstance(error, CallError) and error.lost:
                     raise
-                self._error = error.with_traceback(None)
-        self._measured = any(name in fields for fields in results.values() for name in ACTIVITY_METRICS.values())
-        if results and not self._measured:
-            self._error = CallError("nvmlGpmMetricsGet", Code.NOT_SUPPORTED)
-        return results
+                failure = error.with_traceback(None)
+        if any(name in fields for fields in results.values() for name in ACTIVITY_METRICS.values()):
+            return results, {"activity_source": "gpm"}
+        if results or (isinstance(failure, CallError) and failure.absent):
+            return results, self._explain_unsupported(gpu_name)
+        return {}, {"activity_detail": explain("SM activity", failure) if failure else None}
 
-    def provenance(self, name: str | None) -> Fields:
-        """Return the fields that say where the latest activity came from, or why there was none."""
-        if self._measured:
-            return {"activity_source": "gpm"}
-        if self._no_instances:
-            return {"activity_detail": "MIG is on, and no instance is visible. List them with `nvidia-smi -L`."}
-        if self._error is None:
-            return {}
-        if not (isinstance(self._error, CallError) and self._error.absent):
-            return {"activity_detail": explain("SM activity", self._error)}
+    def close(self) -> None:
+        for sampler in self._samplers.values():
+            sampler.close()
+
+    def _is_supported(self) -> bool:
+        if self._supported is None:
+            # If the driver lacks this query, the samples themselves will tell.
+            self._supported = first_supported(
+                lambda: bool(call("nvmlGpmQueryDeviceSupport", self._handle).isSupportedDevice), lambda: True
+            )
+        return self._supported
+
+    def _explain_unsupported(self, gpu_name: str | None) -> Fields:
         if self._architecture is None:
             try:
                 self._architecture = call("nvmlDeviceGetArchitecture", self._handle)
@@ -137,21 +140,5 @@ class Gpm:
             cause = "NVML reports SM activity only on Hopper and later GPUs."
         else:
             cause = "This GPU or its driver does not report SM activity (GPM, from Hopper on)."
-        dcgm_helps = self._architecture >= _VOLTA and not _CONSUMER_NAME.search(name or "")
+        dcgm_helps = self._architecture >= _VOLTA and not _CONSUMER_NAME.search(gpu_name or "")
         return {"activity_detail": f"{cause} {_USE_DCGM if dcgm_helps else _USE_POWER}"}
-
-    def close(self) -> None:
-        while self._samplers:
-            self._samplers.popitem()[1].close()
-
-    def _sampler(self, instance: int | None) -> Sampler:
-        if self._supported is None:
-            # If the driver lacks this query, the samples themselves will tell.
-            self._supported = first_supported(
-                lambda: bool(call("nvmlGpmQueryDeviceSupport", self._handle).isSupportedDevice), lambda: True
-            )
-        if not self._supported:
-            raise CallError("nvmlGpmQueryDeviceSupport", Code.NOT_SUPPORTED)
-        if instance not in self._samplers:
-            self._samplers[instance] = Sampler(self._handle, instance)
-        return self._samplers[instance]

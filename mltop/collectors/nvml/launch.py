@@ -3,7 +3,7 @@
 import sys
 
 if __name__ == "__main__":
-    _, reply_fd, root, *path = sys.argv
+    _, root, *path = sys.argv
     # The directory that holds mltop may be a checkout full of other modules, so only the package is taken from it.
     sys.path[:] = [root]
     __import__("mltop")
@@ -11,4 +11,4 @@ if __name__ == "__main__":
 
     from mltop.collectors.nvml.child import main
 
-    main(int(reply_fd))
+    main()

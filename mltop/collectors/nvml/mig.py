@@ -27,11 +27,11 @@ def is_enabled(handle: Handle) -> bool:
     return bool(current)
 
 
-def list_devices(parent: Handle, probe: Probe) -> list[MigDevice]:
+def list_devices(probe: Probe) -> list[MigDevice]:
     devices = []
-    for slot in range(call("nvmlDeviceGetMaxMigDeviceCount", parent)):
+    for slot in range(call("nvmlDeviceGetMaxMigDeviceCount", probe.handle)):
         try:
-            handle = call("nvmlDeviceGetMigDeviceHandleByIndex", parent, slot)
+            handle = call("nvmlDeviceGetMigDeviceHandleByIndex", probe.handle, slot)
             instance = call("nvmlDeviceGetGpuInstanceId", handle)
         except CallError as error:
             # Slots can be sparse, and a container may be allowed only some of them.

@@ -1,4 +1,4 @@
-"""Reads one GPU's fields so that each can fail alone, and remembers why it did."""
+"""Reads one GPU's fields, each as often as it needs and so that it can fail alone, and remembers why it did."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -12,8 +12,11 @@ Table = Mapping[str, Callable[[Handle], Fields]]
 
 
 class Probe:
-    def __init__(self) -> None:
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
         self.failures: dict[str, Exception] = {}
+        self._latest: dict[str, Fields] = {}
+        self._polls: dict[str, tuple[int, float]] = {}  # how often each figure was due, and when last
 
     def attempt(self, figure: str, read: Callable[..., T], *args: object) -> T | None:
         """Return the result of `read`, or None if it fails. Only a lost GPU raises: no later call can succeed."""
@@ -29,10 +32,24 @@ class Probe:
         self.failures.pop(figure, None)
         return value
 
-    def gather(self, table: Table, handle: Handle) -> Fields:
+    def due(self, figure: str, period_s: float) -> bool:
+        """Tell if a costly call is due. It is on the first two reads, since one-shot output shows the second."""
+        now = time.monotonic()
+        count, polled_at = self._polls.get(figure, (0, now))
+        # Reads come a little early as often as late, and should not then skip a whole interval.
+        if count >= 2 and now - polled_at < 0.95 * period_s:
+            return False
+        self._polls[figure] = count + 1, now
+        return True
+
+    def gather(self, table: Table, period_s: float = 0, *, constant: bool = False) -> Fields:
+        """Return the table's fields, each read once in `period_s`. A `constant` is read only until it is known."""
         fields: Fields = {}
         for figure, read in table.items():
-            fields |= self.attempt(figure, read, handle) or {}
+            settled = constant and self._latest.get(figure)
+            if not settled and self.due(figure, period_s):
+                self._latest[figure] = self.attempt(figure, read, self.handle) or {}
+            fields |= self._latest.get(figure, {})
         return fields
 
     def forget(self, prefix: str) -> None:
@@ -54,21 +71,3 @@ def explain(figure: str, error: Exception) -> str:
             f"Reading {figure} crashed NVML in {error.name}. mltop tries again later; update the driver if it recurs."
         )
     return f"The driver failed to report {figure} ({error}). See whether `nvidia-smi -q` does."
-
-
-class Cadence:
-    """Tells when a costly call is due. It is due on the first two reads, since one-shot output shows the second."""
-
-    def __init__(self, period_s: float) -> None:
-        self._period_s = period_s
-        self._polls = 0
-        self._polled_at = 0.0
-
-    def due(self) -> bool:
-        now = time.monotonic()
-        # Reads come a little early as often as late, and should not then skip a whole interval.
-        if self._polls >= 2 and now - self._polled_at < 0.95 * self._period_s:
-            return False
-        self._polls += 1
-        self._polled_at = now
-        return True

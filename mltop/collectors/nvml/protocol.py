@@ -1,4 +1,4 @@
-"""The messages between the collector and its child, each one line of JSON."""
+"""The messages between the collector and its child, each one packet of JSON on a socket that is the child's stdin."""
 
 from mltop.model.gpu import Gpu
 from mltop.model.readings import Gap, GpuReading
@@ -7,7 +7,7 @@ from mltop.model.record import Record
 # Every NVML call runs in a frame with this prefix and the call's name, so a crash dump tells which one it was.
 CALL_FRAME = "nvml-call:"
 
-IDENTITY_FIELDS = ("uuid", "name", "pci_bus_id", "driver_version", "memory_unified")
+MAX_MESSAGE_BYTES = 2**18  # above what the kernel sends at once, which is some 1,800 processes on one GPU
 
 
 class Request(Record, frozen=True):

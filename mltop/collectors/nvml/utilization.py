@@ -24,11 +24,12 @@ class _Sample(NamedTuple):
 
 
 class Utilization:
-    def __init__(self) -> None:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
         self._read_at: float | None = None
         self._listed_at: dict[int, float] = {}
 
-    def read(self, handle: Handle, pids: Collection[int], device_busy: bool) -> dict[int, float]:
+    def read(self, pids: Collection[int], device_busy: bool) -> dict[int, float]:
         """Return the utilization in percent by PID, without the PIDs for which it is unknown."""
         now = time.monotonic()
         window_s = _SILENCE_S if self._read_at is None else max(now - self._read_at, _SILENCE_S)
@@ -39,7 +40,7 @@ class Utilization:
         if not pids:
             return {}
 
-        samples = _samples(handle, window_s)
+        samples = _samples(self._handle, window_s)
         measured = {pid: _mean_pct(samples[pid], window_s) for pid in pids if pid in samples}
         unmatched = any(pid not in self._listed_at for pid in samples)
         unexplained = device_busy and all(pct is None for pct in measured.values())

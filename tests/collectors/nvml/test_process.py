@@ -134,10 +134,10 @@ import sys
 from mltop.collectors.nvml.process import ChildProcess
 from mltop.collectors.nvml.protocol import Request
 child = ChildProcess()
-while not child.receive(1): pass
+while not list(child.receive(1)): pass
 child.send(Request((0,), frozenset()))
 sys.stdin.read()
-child.close_pipes()
+child.disconnect()
 print(child.wait(20))
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
