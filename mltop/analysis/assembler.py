@@ -9,12 +9,12 @@ from mltop.analysis.network.connections import Connections
 from mltop.analysis.network.links import Links, OwnRates, host_rate, own_rates
 from mltop.analysis.network.traffic import find_jobs
 from mltop.analysis.profile.ruleset import RuleSet
-from mltop.analysis.rates import Rates
 from mltop.analysis.selection import SlurmScope
 from mltop.model.arithmetic import rounded
 from mltop.model.job import Master
 from mltop.model.link import Link
 from mltop.model.process import OsThread, Process, ProcessKey
+from mltop.model.rates import Rates
 from mltop.model.readings import ProcessReading, Readings, ThreadReading, Total
 from mltop.model.snapshot import Host, Snapshot
 

@@ -48,12 +48,12 @@ def with_hardware(link: Link, device: Path) -> Link:
         driver=valid(os.path.basename(os.path.realpath(driver))) if driver.is_symlink() else None,
         model=link.model or (":".join(filter(None, ids)) if all(ids) else None),
         pci_bus_id=next((step for step in reversed(real.split("/")) if PCI_ADDRESS.fullmatch(step)), None),
-        pcie_width=None if is_function else _lanes(device / "current_link_width"),
-        pcie_width_max=None if is_function else _lanes(device / "max_link_width"),
+        pcie_width=None if is_function else read_lanes(device / "current_link_width"),
+        pcie_width_max=None if is_function else read_lanes(device / "max_link_width"),
     )
 
 
-def _lanes(file: Path) -> int | None:
+def read_lanes(file: Path) -> int | None:
     count = read_int(file)
     return count if count and count <= 32 else None  # a virtual machine shows 0, 63 or 255
 

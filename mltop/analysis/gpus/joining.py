@@ -28,16 +28,8 @@ def join_gpus(
         if reading.clients is not None and readings.processes is not None:
             known = [each for each in reading.clients if each.pid in processes and processes[each.pid].may_use_gpu]
             for each in known:
-                uses[each.pid].append(
-                    GpuUse(
-                        index=gpu.index,
-                        instance=each.instance,
-                        kinds=each.kinds,
-                        memory_bytes=each.memory_bytes,
-                        sm_util_pct=each.sm_util_pct,
-                        occupancy_pct=each.occupancy_pct,
-                    )
-                )
+                figures = asdict(each)
+                uses[figures.pop("pid")].append(GpuUse(index=gpu.index, **figures))
             unresolved = {each.pid for each in reading.clients} - {each.pid for each in known}
             gpu = replace(
                 gpu,

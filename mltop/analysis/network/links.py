@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from mltop.analysis.network.health import WINDOW_S, HealthHistory
 from mltop.analysis.network.link_checks import has_carried_traffic
-from mltop.analysis.rates import Rates
 from mltop.model.arithmetic import rounded, total, whole
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
+from mltop.model.rates import Rates
 from mltop.model.readings import GpuPath, LinkReading, Readings
 
 Direction = Literal["tx", "rx"]

@@ -3,20 +3,21 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.collectors.amdgpu.clients import join_clients
+from mltop.collectors.amdgpu import fdinfo, kfd
 from mltop.collectors.amdgpu.devices import Device, Fields, find_cards
-from mltop.collectors.amdgpu.fdinfo import DrmClients
-from mltop.collectors.amdgpu.kfd import Kfd, KfdGpu, Occupancy
 from mltop.collectors.sysfs import read_text
 from mltop.model.gpu import Gpu
-from mltop.model.readings import GpuReading, SourceError
+from mltop.model.readings import GpuClient, GpuReading, SourceError
 
 ANSWER_TIMEOUT_S = 0.8
+# ROCm opens every GPU, which costs a few page tables on each.
+_ROCM_IDLE_BYTES = 16 * 2**20
 
 _NO_ACTIVITY = "AMD's kernel files have no SM, tensor or DRAM activity."
 _NOT_IN_KFD = (
@@ -31,8 +32,8 @@ class AmdgpuCollector:
     def __init__(self, sysfs: Path, proc: Path = Path("/proc")) -> None:
         self._sysfs, self._proc = sysfs, proc
         self._cards: dict[str, _Card] = {}
-        self._kfd = Kfd(sysfs)
-        self._drm = DrmClients(proc)
+        self._kfd = kfd.Kfd(sysfs)
+        self._drm = fdinfo.DrmClients(proc)
 
     def read(self) -> tuple[GpuReading, ...]:
         folders = find_cards(self._sysfs)
@@ -69,7 +70,7 @@ class AmdgpuCollector:
             )
             usages = kfd_gpu.usages if kfd_gpu else {}
             drm_usages = graphics.get(address, {})
-            clients = join_clients(usages, latest.occupancy_pct, drm_usages, kfd_pids, gpu.memory_unified)
+            clients = _join_clients(usages, latest.occupancy_pct, drm_usages, kfd_pids, gpu.memory_unified)
             if kfd_gpu is None:
                 gpu = replace(gpu, detail=gpu.detail or _NOT_IN_KFD)
             listed = clients if kfd_gpu or clients else None  # without KFD, an empty list proves nothing
@@ -87,7 +88,7 @@ class _Card:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._architecture: str | None = None
-        self._occupancy = Occupancy()
+        self._occupancy = kfd.Occupancy()
         self._latest = _CardReading({}, {}, None)
         self._thread: threading.Thread | None = None
 
@@ -97,7 +98,7 @@ class _Card:
         model = f"AMD GPU {self.device.pci_id}".strip()
         return self.device.product or (f"{model} ({self._architecture})" if self._architecture else model)
 
-    def start_read(self, kfd_gpu: KfdGpu | None) -> threading.Thread | None:
+    def start_read(self, kfd_gpu: kfd.KfdGpu | None) -> threading.Thread | None:
         """Start a read and return its thread, or None if the previous read is still stuck."""
         self._architecture = kfd_gpu.architecture if kfd_gpu else self._architecture
         if self._busy:
@@ -115,7 +116,7 @@ class _Card:
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _read(self, kfd_gpu: KfdGpu | None) -> None:
+    def _read(self, kfd_gpu: kfd.KfdGpu | None) -> None:
         shares: dict[int, float] = {}
         try:
             fields = self.device.read()
@@ -126,3 +127,34 @@ class _Card:
         except Exception as error:
             fields = {"detail": f"Unexpected {error!a:.200}. Please report this, with the output of: mltop doctor"}
         self._latest = _CardReading(fields, shares, time.monotonic())
+
+
+def _join_clients(
+    compute: Mapping[int, kfd.Usage],
+    occupancy_pct: Mapping[int, float],
+    graphics: Mapping[int, fdinfo.Usage],
+    kfd_pids: Collection[int],
+    unified: bool,
+) -> tuple[GpuClient, ...]:
+    """Return a GPU's processes. fdinfo's engine counters miss ROCm's work, and both lists have its memory."""
+    clients = {
+        pid: GpuClient(
+            pid=pid,
+            kinds=("compute", "graphics") if pid in graphics and graphics[pid].used_engine else ("compute",),
+            memory_bytes=usage.memory_bytes,
+            occupancy_pct=occupancy_pct.get(pid),
+        )
+        for pid, usage in compute.items()
+    }
+    for pid in graphics.keys() - compute.keys():
+        usage = graphics[pid]
+        memory = usage.vram_bytes
+        if unified and memory is not None:
+            memory += usage.gtt_bytes or 0
+        if usage.rocm and pid not in kfd_pids and not usage.used_engine:
+            # In a container, KFD knows the process by another PID.
+            if memory and memory > _ROCM_IDLE_BYTES:
+                clients[pid] = GpuClient(pid=pid, memory_bytes=memory)
+        elif usage.used_engine or (memory and not usage.rocm):
+            clients[pid] = GpuClient(pid=pid, kinds=("graphics",), memory_bytes=memory, sm_util_pct=usage.busy_pct)
+    return tuple(clients[pid] for pid in sorted(clients))

@@ -5,14 +5,13 @@ import math
 import re
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mltop.collectors.amdgpu import gpu_metrics
 from mltop.collectors.amdgpu.gpu_metrics import Metrics
-from mltop.collectors.pci import PCI_ADDRESS
+from mltop.collectors.pci import PCI_ADDRESS, read_lanes
 from mltop.collectors.sysfs import list_names, parse_int, read_fields, read_int, read_text
 
-T = TypeVar("T")
 Fields = dict[str, Any]  # of a `Gpu`
 
 # Each read of an error count makes the driver question the hardware.
@@ -86,10 +85,8 @@ class Device:
         degrees = self._read_temperatures(hwmon)
         microwatts = self._number(hwmon / "power1_average") or self._number(hwmon / "power1_input")
         figures = {
-            "util_pct": _first_known(self._percent("gpu_busy_percent"), _at_most(metrics.get("busy_pct"), 100)),
-            "memory_util_pct": _first_known(
-                self._percent("mem_busy_percent"), _at_most(metrics.get("memory_busy_pct"), 100)
-            ),
+            "util_pct": self._percent("gpu_busy_percent", metrics.get("busy_pct")),
+            "memory_util_pct": self._percent("mem_busy_percent", metrics.get("memory_busy_pct")),
             "decoder_util_pct": gpu_metrics.video_pct(metrics),
             "temperature_c": degrees.get("junction") or _celsius(metrics.get("hotspot_c")) or degrees.get("edge"),
             "memory_temperature_c": degrees.get("mem") or _celsius(metrics.get("memory_c")),
@@ -105,8 +102,10 @@ class Device:
         }
         if time.monotonic() - self._health_at > HEALTH_INTERVAL_S:
             self._health, self._health_at = self._read_health(), time.monotonic()
-        replays = _first_known(metrics.get("pcie_replays"), self._health["pcie_replays"])
-        return figures | self._health | self._read_link(metrics) | {"pcie_replays": replays}
+        figures |= self._health | self._read_link(metrics)
+        if (replays := metrics.get("pcie_replays")) is not None:
+            figures["pcie_replays"] = replays
+        return figures
 
     def _detail(self, metrics: Metrics) -> str | None:
         if not self._answered:
@@ -154,7 +153,7 @@ class Device:
         generation = _PCIE_GENERATIONS.get(metrics.get("pcie_speed") or 0)
         return {
             "pcie_generation": generation or _generation(self._port, "current"),
-            "pcie_width": _at_most(metrics.get("pcie_width"), 32) or _width(self._port, "current"),
+            "pcie_width": _at_most(metrics.get("pcie_width"), 32) or read_lanes(self._port / "current_link_width"),
         }
 
     def _read_health(self) -> Fields:
@@ -167,7 +166,7 @@ class Device:
             "ecc_uncorrected_errors": _sum_matches(r"(?m)^[ud]e: (\d{1,20})$", counts),
             "pcie_replays": read_int(self.folder / "pcie_replay_count"),
             "pcie_generation_max": min(filter(None, (_generation(end, "max") for end in ends)), default=None),
-            "pcie_width_max": min(filter(None, (_width(end, "max") for end in ends)), default=None),
+            "pcie_width_max": min(filter(None, (read_lanes(end / "max_link_width") for end in ends)), default=None),
             "sm_clock_max_mhz": _max_clock_mhz(self._text("pp_dpm_sclk")),
             "memory_clock_max_mhz": _max_clock_mhz(self._text("pp_dpm_mclk")),
         }
@@ -188,8 +187,9 @@ class Device:
     def _number(self, sensor: Path) -> int | None:
         return parse_int(self._read_sensor(sensor).decode(errors="replace").strip())
 
-    def _percent(self, name: str) -> float | None:
-        return _scaled(_at_most(self._number(self.folder / name), 100), 1)
+    def _percent(self, name: str, from_table: int | None) -> float | None:
+        candidates = (self._number(self.folder / name), from_table)
+        return next((float(pct) for pct in candidates if pct is not None and pct <= 100), None)
 
     def _text(self, name: str) -> str:
         return read_text(self.folder / name) or ""
@@ -206,10 +206,6 @@ def _outer_port(folder: Path) -> Path:
 def _generation(port: Path, which: str) -> int | None:
     speed = re.match(r"(\d{1,3}(?:\.\d)?) GT/s", read_text(port / f"{which}_link_speed") or "")
     return _PCIE_GENERATIONS.get(round(float(speed[1]) * 10)) if speed else None
-
-
-def _width(port: Path, which: str) -> int | None:
-    return _at_most(read_int(port / f"{which}_link_width"), 32) or None
 
 
 def _max_clock_mhz(levels: str) -> int | None:
@@ -232,7 +228,3 @@ def _at_most(value: int | None, limit: int) -> int | None:
 
 def _scaled(value: int | None, factor: float) -> float | None:
     return None if value is None else round(float(value * factor), 1)
-
-
-def _first_known(preferred: T | None, other: T | None) -> T | None:
-    return other if preferred is None else preferred

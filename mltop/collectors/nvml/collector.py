@@ -8,8 +8,7 @@ from datetime import datetime, timezone
 import msgspec
 from msgspec.structs import replace
 
-from mltop.collectors.nvml.crashes import Crashes
-from mltop.collectors.nvml.process import ChildProcess
+from mltop.collectors.nvml.process import ChildProcess, Crashes
 from mltop.collectors.nvml.protocol import Answer, Identified, Request, Started, StartFailed
 from mltop.collectors.nvml.xids import tally
 from mltop.model.gpu import Gpu

@@ -5,6 +5,8 @@ import time
 from mltop.collectors.nvml.calls import CallError, Code, Handle, call, field_values, first_supported
 from mltop.collectors.nvml.figures import available
 from mltop.collectors.nvml.probe import Fields
+from mltop.model.arithmetic import rounded
+from mltop.model.rates import Rates
 
 _PCIE_COUNTERS = {"pcie_tx_bytes_per_s": 0, "pcie_rx_bytes_per_s": 1}
 
@@ -25,21 +27,16 @@ class Nvlink:
     """Computes NVLink rates. NVML's fields are running totals, although it calls them throughput."""
 
     def __init__(self) -> None:
-        self._earlier: dict[str, tuple[float, int]] = {}
-        self._rates: Fields = {}
+        self._rates: Rates[str] = Rates()
 
     def read(self, handle: Handle) -> Fields:
         totals = first_supported(lambda: _summed_by_driver(handle), lambda: _summed_by_link(handle))
+        self._rates.begin_tick()
+        fields = {}
         for field, (total, time_us) in zip(_NVLINK_RATES, totals, strict=True):
-            time_us = time_us or time.time_ns() // 1000
-            if field in self._earlier:
-                earlier, earlier_us = self._earlier[field]
-                if time_us == earlier_us:
-                    continue
-                forward = total >= earlier and time_us > earlier_us
-                self._rates[field] = round((total - earlier) * 1e6 / (time_us - earlier_us), 1) if forward else None
-            self._earlier[field] = (total, time_us)
-        return dict(self._rates)
+            (rate,) = self._rates.update(field, time_us / 1e6 or time.time(), (total,))
+            fields[field] = rounded(rate)
+        return fields
 
 
 def _summed_by_driver(handle: Handle) -> list[tuple[float, int]]:

@@ -59,24 +59,15 @@ class _Port:
             self._link = identify(self._folder)
             if self._meter.group is None:  # a driver adds its counters a moment after the port
                 self._open_counters()
-        traffic, read_at = self._meter.read(), time.monotonic()
+        link, read_at = self._meter.measure(self._link), time.monotonic()
         if due:
             self._errors, self._health_at = self._read_health(), time.monotonic()
-        link = replace(
-            self._link,
-            state=state,
-            tx_bytes=traffic.tx_bytes,
-            rx_bytes=traffic.rx_bytes,
-            estimated=self._meter.estimated,
-            errors=self._errors,
-            detail=traffic.detail,
-        )
         return LinkReading(
-            link=link,
+            link=replace(link, state=state, errors=self._errors),
             read_at=read_at,
             health_read_at=self._health_at,
             gpu_paths=self._gpu_paths,
-            parent_bytes=traffic.parent_bytes,
+            parent_bytes=self._meter.parent_bytes,
         )
 
     def _open_counters(self) -> None:

@@ -3,15 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mltop.collectors.rdma.counters import CounterGroup, open_group
 from mltop.collectors.sysfs import read_int, sum_if_known
-
-
-class Traffic(NamedTuple):
-    tx_bytes: int | None = None
-    rx_bytes: int | None = None
-    detail: str | None = None
-    parent_bytes: tuple[int, int] | None = None
+from mltop.model.link import Link
 
 
 class _ByteCounters(NamedTuple):
@@ -33,18 +29,20 @@ _BYTE_COUNTERS = (
 _SATURATED_32_BITS = 2**32 - 1
 _SOFT_PACKETS = {"tx": "sent_pkts", "rx": "rcvd_pkts"}
 _LARGEST_PACKET_BYTES = 4096 + 100  # RoCE's largest payload, and its headers
-_FAILS = Traffic(detail="Reading its counters fails. The card may be resetting, or may only manage NVSwitches.")
-_HIDDEN = Traffic(detail="It shows no byte counters. In a container, use host networking or --sysfs.")
+_FAILS = "Reading its counters fails. The card may be resetting, or may only manage NVSwitches."
+_HIDDEN = "It shows no byte counters. In a container, use host networking or --sysfs."
+_STUCK = "Its 32-bit byte counters are stuck at their maximum. An admin can run: perfquery -R"
+_NO_VALUE = "Its driver gives no value for a byte counter."
 
 
 class Meter:
-    """Reads a port's traffic. This base class is for a port without byte counters."""
+    """Adds a port's traffic to its link. This base class is for a port without byte counters."""
 
-    estimated = False
     group: CounterGroup | None = None
+    parent_bytes: tuple[int, int] | None = None  # what the latest estimate rests on
 
-    def read(self) -> Traffic:
-        return _HIDDEN
+    def measure(self, link: Link) -> Link:
+        return replace(link, detail=_HIDDEN)
 
 
 class _ByteMeter(Meter):
@@ -54,10 +52,10 @@ class _ByteMeter(Meter):
         self.group = group
         self._counters = counters
 
-    def read(self) -> Traffic:
+    def measure(self, link: Link) -> Link:
         counters = self._counters
         if (values := self.group.read(counters.tx + counters.rx)) is None:
-            return _FAILS
+            return replace(link, detail=_FAILS)
         narrow = counters.folder == "counters"
         stuck = {name for name, value in values.items() if narrow and value == _SATURATED_32_BITS}
 
@@ -66,17 +64,13 @@ class _ByteMeter(Meter):
             return None if count is None else count * counters.scale
 
         tx, rx = total(counters.tx), total(counters.rx)
-        if stuck:
-            return Traffic(
-                tx, rx, "Its 32-bit byte counters are stuck at their maximum. An admin can run: perfquery -R"
-            )
-        return Traffic(tx, rx, "Its driver gives no value for a byte counter." if None in (tx, rx) else None)
+        detail = _STUCK if stuck else _NO_VALUE if None in (tx, rx) else None
+        return replace(link, tx_bytes=tx, rx_bytes=rx, detail=detail)
 
 
 class _SoftRoceMeter(Meter):
     """Estimates Soft-RoCE's bytes. It counts only packets, so it is given that share of its interface's bytes."""
 
-    estimated = True
     group: CounterGroup
 
     def __init__(self, group: CounterGroup, interface: Path) -> None:
@@ -85,13 +79,15 @@ class _SoftRoceMeter(Meter):
         self._before = dict.fromkeys(_SOFT_PACKETS, (0, 0, 0))
         self._totals = dict.fromkeys(_SOFT_PACKETS, 0)
 
-    def read(self) -> Traffic:
+    def measure(self, link: Link) -> Link:
+        link, self.parent_bytes = replace(link, estimated=True), None
         if (own := self.group.read(_SOFT_PACKETS.values())) is None:
-            return _FAILS
+            return replace(link, detail=_FAILS)
         tx, rx = (self._total(direction, own.get(name)) for direction, name in _SOFT_PACKETS.items())
         if tx is None or rx is None:
-            return _HIDDEN
-        return Traffic(tx, rx, parent_bytes=(self._before["tx"][2], self._before["rx"][2]))
+            return replace(link, detail=_HIDDEN)
+        self.parent_bytes = self._before["tx"][2], self._before["rx"][2]
+        return replace(link, tx_bytes=tx, rx_bytes=rx)
 
     def _total(self, direction: str, own_packets: int | None) -> int | None:
         packets, size = (read_int(self._statistics / f"{direction}_{unit}") for unit in ("packets", "bytes"))

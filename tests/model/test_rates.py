@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mltop.analysis.rates import Rates
 from mltop.model.arithmetic import mean, total
+from mltop.model.rates import Rates
 
 
 def tick(rates, **counters):
