@@ -8,6 +8,8 @@ import pytest
 from tests.standin import cards
 from tests.standin.driver import MIB
 
+pytestmark = pytest.mark.slow
+
 # Field: its unit, and the places where versions of nvidia-smi keep it.
 FIGURES = {
     "util_pct": (1, "utilization/gpu_util"),
