@@ -62,9 +62,11 @@ def print_result(value: object, draw: Callable[[int], "list[Line]"], *, as_json:
 
 def print_table(snapshots: Round, *, attached: bool, ascii_only: bool) -> None:
     """Print the table of `--once`."""
-    from mltop.outputs.text.once import draw_cluster_once, draw_once
+    from mltop.outputs.text.once import draw_once
 
     if snapshots[0].remote:
+        from mltop.outputs.text.cluster import draw_cluster_once
+
         print_text(lambda width: draw_cluster_once(snapshots, width), ascii_only=ascii_only)
     else:
         print_text(lambda width: draw_once(snapshots[0], width, attached=attached), ascii_only=ascii_only)

@@ -17,7 +17,7 @@ from mltop.feeds.feed import FeedError
 from mltop.model.codec import encode
 from mltop.model.profile import Op
 from mltop.model.snapshot import Remote, Snapshot
-from mltop.outputs.text.once import draw_cluster_once
+from mltop.outputs.text.cluster import draw_cluster_once
 from mltop.recording.checks import check_snapshot
 from mltop.tui.captures import Captures
 from mltop.tui.cluster.screen import ClusterScreen

@@ -1,30 +1,16 @@
-"""The answer of `--once`: one snapshot, or one round of many hosts, as compact text."""
+"""One snapshot as compact text."""
 
 from mltop.model.process import Process
-from mltop.model.snapshot import Round, Snapshot
+from mltop.model.snapshot import Snapshot
 from mltop.model.units import estimate
 from mltop.views.bars import legend, phase_name
-from mltop.views.cluster.groups import GROUP_COLUMNS
-from mltop.views.cluster.hosts import HOST_COLUMNS, HostLayout
-from mltop.views.cluster.summary import summarize_cluster
-from mltop.views.cluster.traffic import describe_traffic
-from mltop.views.columns import draw_table, lay_out, with_priorities
+from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
 from mltop.views.gpu_table import gpu_columns, gpu_rows
 from mltop.views.heading import SIMULATED, describe_gpus, describe_host
 from mltop.views.job_facts import job_lines
 from mltop.views.job_table import JOB_COLUMNS, job_rows
-from mltop.views.lines import (
-    Line,
-    beside,
-    dim,
-    hanging,
-    join,
-    join_fitting,
-    join_sections,
-    plain,
-    wrap,
-)
+from mltop.views.lines import Line, beside, dim, hanging, join, join_fitting, join_sections, plain, wrap
 from mltop.views.link_facts import find_gaps
 from mltop.views.link_table import link_columns, network_summary
 from mltop.views.link_tree import link_rows, shown_links
@@ -37,49 +23,28 @@ _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    """Return one host's tables. If `attached`, they include phases and ops, and each job's peers and NCCL."""
+    """Return the tables. If `attached`, they include each process's phases and ops, and each job's peers and NCCL."""
     sections = [
-        [_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
+        [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
         _gpus(snapshot, width),
         _processes(snapshot, width, attached=attached),
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
         _jobs(snapshot, width, attached=attached),
-        _findings(snapshot, width),
-        _notices(snapshot, width),
+        finding_section(snapshot, width),
+        notice_section(snapshot, width),
     ]
-    return [_trimmed(line) for line in join_sections(sections, width)]
+    return join_trimmed(sections, width)
 
 
-def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
-    """Return the tables of many hosts."""
-    summary = summarize_cluster(snapshots)
-    merged, hosts = summary.merged, summary.hosts
-    # The remarks follow below, in full.
-    layout = lay_out([each for each in HOST_COLUMNS if each.title != "REMARK"], hosts, width)
-    key = legend([row.phases for row in hosts] + [row.phases for row in summary.groups], width)
-    unsampled = all(each.profile_state == "off" for snapshot in snapshots for each in snapshot.processes)
-    # Without samples all ranks of a group share one row, which says nothing more than the group's own.
-    groups = [row for row in summary.groups if not (unsampled and row.location and row.location.role == "dim")]
-    ranks = draw_table(GROUP_COLUMNS, groups, width) if groups else [dim("No ML process to show.")]
-    if groups and unsampled:
-        ranks += wrap("No stacks were taken. With --duration 5 they are, unless --no-stacks is set.", width, "dim")
-    answered = any(row.host for row in hosts)
-    sections = [
-        [_heading(merged, summary.heading[:1], summary.heading[1:], width)],
-        [layout.heading(), *map(HostLayout(layout.columns, layout.gap, width).line, hosts)],
-        [*ranks, *([key] if key else [])] if answered else [],
-        [describe_traffic(merged.host, width)] if answered else [],
-        _findings(merged, width),
-        _notices(merged, width),
-    ]
-    return [_trimmed(line) for line in join_sections(sections, width)]
-
-
-def _heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
+def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], width: int) -> Line:
     """Return the first line: the parts `before`, the time, and the parts `after`, as many as fit."""
     clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
     return join_fitting([SIMULATED if snapshot.simulated else [], *before, clock, *after], width)
+
+
+def join_trimmed(sections: list[list[Line]], width: int) -> list[Line]:
+    return [_trimmed(line) for line in join_sections(sections, width)]
 
 
 def _gpus(snapshot: Snapshot, width: int) -> list[Line]:
@@ -136,7 +101,7 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
 
 
-def _findings(snapshot: Snapshot, width: int) -> list[Line]:
+def finding_section(snapshot: Snapshot, width: int) -> list[Line]:
     lines: list[Line] = []
     for finding in snapshot.findings:
         lines += summary_lines(finding, width)
@@ -145,7 +110,7 @@ def _findings(snapshot: Snapshot, width: int) -> list[Line]:
     return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
 
 
-def _notices(snapshot: Snapshot, width: int) -> list[Line]:
+def notice_section(snapshot: Snapshot, width: int) -> list[Line]:
     return [line for notice in find_notices(snapshot) for line in notice.lines(width)]
 
 
