@@ -21,6 +21,7 @@ settings.register_profile("few", settings.get_profile("quick"), max_examples=10)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile(os.environ.get("MLTOP_PROPERTIES", "quick"))
 
+pytest.register_assert_rewrite("tests.golden.harness")
 pytest_plugins = ["tests.markers"]
 gc.set_threshold(20_000)  # as in mltop itself: snapshots form next to no cycles
 
