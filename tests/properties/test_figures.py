@@ -7,11 +7,11 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.analysis.test_rates import tick
 
 from mltop.model import units
 from mltop.model.arithmetic import mean, total, whole
 from mltop.model.rates import Rates
+from tests.model.test_rates import tick
 
 SCALES = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "us": 1e-6, "ms": 1e-3, "s": 1}
 SCALES |= {f"{prefix}B/s": 1000**power for power, prefix in enumerate(["", *"kMGT"])}
