@@ -35,7 +35,7 @@ class HostList(SortedTable[HostRow]):
             self._built_from = wanted
             self.update(self._build_rows(summary), region, HOST_COLUMNS, kept=True)
             self.layout = HostLayout(self.layout.columns, self.layout.gap, room.width)
-            self._index = self._index if self._moved else 0
+            self.index = self.index if self._moved else 0
         if (selected := self.selected) is None:
             sheet.box(region, border._replace(title=heading), [plain("No host matches. Esc shows all.")])
             return

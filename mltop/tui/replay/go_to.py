@@ -4,26 +4,24 @@ from textual import events
 
 from mltop.feeds.replay.player import Player
 from mltop.tui.screens.base import BaseScreen, edit_text
-from mltop.tui.screens.dialog import dialog_room, draw_dialog
-from mltop.tui.widgets.sheet import Sheet
+from mltop.tui.screens.dialog import Dialog
 from mltop.views.lines import Line, wrap
 
 _FORMS = "14:30, 2026-01-15 14:30:05, 1h30m from the start, or -5m from the end"
 _LONGEST = 35
 
 
-class GoToScreen(BaseScreen):
+class GoToScreen(Dialog):
+    KEYS = {"enter": "go", "esc": "cancel"}
+
     def __init__(self, below: BaseScreen, player: Player) -> None:
-        super().__init__(below.context)
-        self._below, self._player = below, player
+        super().__init__(below, "Go to")
+        self._player = player
         self._text, self._refused = "", False
 
-    def paint(self, width: int, height: int) -> Sheet:
-        sheet, room = self._below.paint(width, height), dialog_room(width)
-        typed: Line = [(self._text, "bold"), (" ", "selected")]
-        hint = wrap(f"That is no time. Use {_FORMS}", room, "warning") if self._refused else wrap(_FORMS, room, "dim")
-        draw_dialog(sheet, "Go to", [typed, [], *hint], {"enter": "go", "esc": "cancel"})
-        return sheet
+    def content(self, width: int, height: int) -> list[Line]:
+        text, role = (f"That is no time. Use {_FORMS}", "warning") if self._refused else (_FORMS, "dim")
+        return [[(self._text, "bold"), (" ", "selected")], [], *wrap(text, width, role)]
 
     def take_key(self, event: events.Key) -> bool:
         if event.key == "escape" or (event.key == "enter" and not self._text.strip()):
@@ -51,4 +49,4 @@ class GoToScreen(BaseScreen):
         self._player.seek("time", time.timestamp())
         outline = self._player.showing.outline
         if not outline.start.replace(microsecond=0) <= time <= outline.end:
-            self._below.warn(f"{time.astimezone():%F %T} is outside the recording.")
+            self.below.warn(f"{time.astimezone():%F %T} is outside the recording.")

@@ -3,14 +3,12 @@
 import signal
 
 from textual import events
-from textual.geometry import Region
 
 from mltop.model.process import Process
 from mltop.tui.screens.base import BaseScreen
-from mltop.tui.screens.dialog import ConfirmScreen, dialog_room, draw_dialog
-from mltop.tui.widgets.sheet import Sheet
+from mltop.tui.screens.dialog import ConfirmScreen, Dialog
 from mltop.tui.widgets.table import Table
-from mltop.views.lines import dim, fit, plain
+from mltop.views.lines import Line, dim, fit, plain
 from mltop.views.process_rows import short_command
 
 _SIGNALS = {
@@ -25,48 +23,42 @@ _SIGNALS = {
 }
 
 
-class SignalScreen(BaseScreen):
+class SignalScreen(Dialog):
+    KEYS = {"enter": "choose", "esc": "cancel"}
+
     def __init__(self, below: BaseScreen, process: Process) -> None:
-        super().__init__(below.context)
-        self._below = below
+        super().__init__(below, f"Signal PID {process.pid}")
         self._process = process
         self._menu = self.active = Table[signal.Signals](key=int)
         self._menu.rows = list(_SIGNALS)
-        self._target = f"PID {process.pid}" + (f" on {self.context.host}" if self.context.host else "")
-        self._heading, self._about = f"Signal PID {process.pid}", f"{process.user}: {short_command(process)[:200]}"
-        self._choices = Region()
+        self._about = f"{process.user}: {short_command(process)[:200]}"
         self._first = 0
 
-    @property
-    def _signal(self) -> signal.Signals:
-        return self._menu.selected or signal.SIGTERM
-
-    def paint(self, width: int, height: int) -> Sheet:
-        sheet, index = self._below.paint(width, height), self._menu.rows.index(self._signal)
+    def content(self, width: int, height: int) -> list[Line]:
+        index = self._menu.index
         choices = [plain(f"{number.name:8} {does}") for number, does in _SIGNALS.items()]
-        choices[index] = [(text, "selected") for text, _ in fit(choices[index], dialog_room(width))]
-        self._first = max(index - (height - 4), 0)
-        lines, keys = [dim(self._about), *choices[self._first :]], {"enter": "choose", "esc": "cancel"}
-        region = draw_dialog(sheet, self._heading, lines, keys, index - self._first + 1)
-        self._choices = region.shrink((2, 1, 1, 1))
-        return sheet
+        choices[index] = [(text, "selected") for text, _ in fit(choices[index], width)]
+        self._first = max(index - (height - 2), 0)
+        self.marked = index - self._first + 1
+        return [dim(self._about), *choices[self._first :]]
 
     def take_key(self, event: events.Key) -> bool:
         return event.key not in ("up", "down", "home", "end", "enter", "escape", "q")
 
     def on_click(self, event: events.Click) -> None:
-        if self._choices.contains(event.screen_x, event.screen_y):
-            self._menu.select(self._menu.rows[self._first + event.screen_y - self._choices.y])
+        choices = self.box.shrink((2, 1, 1, 1))
+        if choices.contains(event.screen_x, event.screen_y):
+            self._menu.index = self._first + event.screen_y - choices.y
             self.action_open()
 
     def action_open(self) -> None:
-        self.app.pop_screen()
-        question = f"Send {self._signal.name} to {self._target}?"
-        self._below.open(ConfirmScreen(self._below, self._heading, self._about, question, self._send))
+        below, process, number = self.below, self._process, self._menu.rows[self._menu.index]
+        what = f"{number.name} to PID {process.pid}" + (f" on {self.context.host}" if self.context.host else "")
 
-    def _send(self) -> None:
-        below, process, number = self._below, self._process, self._signal
-        below.command(
-            lambda commands: commands.send_signal(process.key, number),
-            lambda: below.show_message(f"Sent {number.name} to {self._target}."),
-        )
+        def send() -> None:
+            below.command(
+                lambda host: host.send_signal(process.key, number), lambda: below.show_message(f"Sent {what}.")
+            )
+
+        self.app.pop_screen()
+        below.open(ConfirmScreen(below, self.caption, self._about, f"Send {what}?", send))

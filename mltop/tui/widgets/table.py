@@ -52,36 +52,36 @@ class Table(Pager, Generic[Row]):
         self.layout: Layout[Row] = Layout([], 1)
         self.start_at: Hashable = None
         self._key = key
-        self._index = 0
+        self.index = 0
 
     @property
     def selected(self) -> Row | None:
-        return self.rows[self._index] if self.rows else None
+        return self.rows[self.index] if self.rows else None
 
     def update(
         self, rows: Sequence[Row], region: Region, columns: Sequence[Column[Row]], *, kept: bool = False
     ) -> None:
         """Take new rows and lay them out. A layout that is `kept` while the table scrolls is fitted to every row."""
-        followed = self._key(self.rows[self._index]) if self.rows else self.start_at
+        followed = self._key(self.rows[self.index]) if self.rows else self.start_at
         self.rows, self.region = rows, region
         self.select(followed)
         # Measuring every cell of a long table would cost more than drawing it.
-        near = rows[max(self._index - region.height, 0) : self._index + region.height]
+        near = rows[max(self.index - region.height, 0) : self.index + region.height]
         self.layout = lay_out(columns, near if len(rows) > _LONG and not kept else rows, inside(region).width)
 
     def select(self, key: Hashable) -> None:
         found = (index for index, row in enumerate(self.rows) if self._key(row) == key)
-        self._index = next(found, max(min(self._index, len(self.rows) - 1), 0))
+        self.index = next(found, max(min(self.index, len(self.rows) - 1), 0))
 
     def move(self, count: int) -> bool:
-        before, self._index = self._index, max(min(self._index + count, len(self.rows) - 1), 0)
-        return self._index != before
+        before, self.index = self.index, max(min(self.index + count, len(self.rows) - 1), 0)
+        return self.index != before
 
     def click(self, x: int, y: int) -> bool:
         index = self._top + y - self.region.y - 2
         if not (self.region.y + 2 <= y < self.region.bottom - 1 and index < len(self.rows)):
             return False
-        before, self._index = self._index, index
+        before, self.index = self.index, index
         return index == before
 
     def heading_at(self, x: int, y: int) -> Column[Row] | None:
@@ -90,10 +90,10 @@ class Table(Pager, Generic[Row]):
     def draw(self, sheet: Sheet, border: Border, sorted_by: str | None = None, *, always_marked: bool = False) -> None:
         room, width = max(inside(self.region).height - 1, 0), inside(self.region).width
         if room:
-            self._top = min(max(self._top, self._index - room + 1), self._index)
+            self._top = min(max(self._top, self.index - room + 1), self.index)
         border = self._scroll(self.region, border, len(self.rows), room)
         lines = [self.layout.line(row) for row in self.rows[self._top : self._top + room]]
-        marked = self._index - self._top
+        marked = self.index - self._top
         if border.focused and 0 <= marked < len(lines):
             lines[marked] = [(text, role if _is_bar(role) else "selected") for text, role in fit(lines[marked], width)]
         pointer = marked + 1 if lines and (border.focused or always_marked) else None
