@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from mltop.feeds.feed import Commands, FeedError
 from mltop.model.capture import Capture
 from mltop.model.process import ProcessKey
 
@@ -25,21 +24,11 @@ class Captures:
         self.failure: tuple[CaptureRequest, str] | None = None  # only if it came after `result`
 
     def finish(self, request: CaptureRequest, outcome: Capture | str) -> None:
+        """Keep a capture, or the reason why it failed."""
         self.running = None
         if isinstance(outcome, str):
             self.failure = request, outcome
-        else:
+        elif any(each.state == "ok" for each in outcome.processes):
             self.result, self.failure = (request, outcome), None
-
-
-def capture_ops(commands: Commands, process: ProcessKey) -> Capture | str:
-    """Return a capture, or the reason why it failed. Blocks."""
-    try:
-        capture = commands.capture_ops(process)
-    except FeedError as error:
-        return str(error)
-    except Exception as error:  # its traceback would cover the screen, and the capture would never end
-        return f"Unexpected {error!a:.200}. Please report this."
-    if any(each.state == "ok" for each in capture.processes):
-        return capture
-    return " ".join(each.detail or each.state for each in capture.processes)
+        else:
+            self.failure = request, " ".join(each.detail or each.state for each in outcome.processes)

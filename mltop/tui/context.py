@@ -1,14 +1,17 @@
 """The state that a screen is handed."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from mltop.feeds.feed import Commands, Feed
+from mltop.feeds.feed import Commands, Feed, FeedError
 from mltop.feeds.replay.feed import NOT_LIVE
 from mltop.tui.captures import Captures
 from mltop.tui.playback import Playback
 from mltop.tui.replay.playback import Replay
 from mltop.tui.settings import Settings
 from mltop.views.palette import Palette
+
+T = TypeVar("T")
 
 # The reasons why a key is refused.
 _REFUSED_IN_REPLAY = {
@@ -33,6 +36,15 @@ class Context(NamedTuple):
     @property
     def commands(self) -> Commands:
         return self.feed.commands(self.host or "")
+
+    def attempt(self, act: Callable[[Commands], T]) -> T | str:
+        """Return the result of a command, or the reason why it failed. It may block."""
+        try:
+            return act(self.commands)
+        except FeedError as error:
+            return str(error)
+        except Exception as error:  # its traceback would cover the screen, and the answer would never come
+            return f"Unexpected {error!a:.200}. Please report this."
 
     def visit(self, host: str) -> "Context":
         return self._replace(playback=self.playback.of_host(host), host=host)

@@ -1,6 +1,5 @@
 """The base of all screens: the heading, the top finding, the line of keys, panel focus, scrolling, zoom and pause."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar, cast
@@ -10,7 +9,7 @@ from textual.app import ComposeResult
 from textual.geometry import Region
 from textual.screen import Screen
 
-from mltop.feeds.feed import Commands, FeedError
+from mltop.feeds.feed import Commands
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
@@ -155,27 +154,22 @@ class BaseScreen(Screen[None]):
     def warn(self, text: str) -> None:
         self.show_message(text, "warning")
 
-    def in_background(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
-        """Run `work` on a daemon thread, which cannot hold up the exit, and pass its result to `done` on the app's."""
-        app = self.app
-        threading.Thread(target=lambda: app.call_later(done, work()), name="command", daemon=True).start()
+    def in_background(self, act: Callable[[Commands], T], done: Callable[[T | str], object]) -> None:
+        """Attempt a command on a daemon thread, which cannot hold up the exit, and pass the outcome to `done`."""
+        app, attempt = self.app, self.context.attempt
+        threading.Thread(target=lambda: app.call_later(done, attempt(act)), name="command", daemon=True).start()
 
     def command(self, act: Callable[[Commands], None], done: Callable[[], None]) -> None:
         """Send a command, then call `done` or show the refusal. Keys do not wait for a remote host's answer."""
-        commands = self.context.commands
 
-        def attempt() -> Callable[[], None]:
-            try:
-                act(commands)
-            except FeedError as error:
-                return functools.partial(self.warn, str(error))
-            return done
+        def finish(refusal: str | None) -> None:
+            return done() if refusal is None else self.warn(refusal)
 
         if self.context.host is None:
-            attempt()()
+            finish(self.context.attempt(act))
         else:
             self.show_message(f"Asking {self.context.host}…")
-            self.in_background(attempt, lambda outcome: outcome())
+            self.in_background(act, finish)
 
     def selection_moved(self) -> None:
         """React to a key, a click or the wheel having moved the active panel's selection."""

@@ -2,7 +2,6 @@
 
 from textual.geometry import Region
 
-from mltop.feeds.feed import FeedError
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
@@ -21,7 +20,7 @@ class EnvironmentScreen(TextScreen):
 
     def on_mount(self) -> None:
         # The read blocks for as long as the process holds its memory lock, which a hung one can do for good.
-        self.in_background(self._read, self._show)
+        self.in_background(lambda commands: commands.read_environment(self._process.key), self._show)
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         width = max(inside(region).width, 2)
@@ -33,14 +32,8 @@ class EnvironmentScreen(TextScreen):
         border = Border(title(f"Environment of PID {self._process.pid}"), bottom=note, focused=True)
         self.pager.show(sheet, region, border, lines)
 
-    def _read(self) -> dict[str, str] | str:
-        try:
-            return self.context.commands.read_environment(self._process.key) or "It is empty."
-        except FeedError as error:
-            return str(error)
-
     def _show(self, found: dict[str, str] | str) -> None:
-        self._found = found
+        self._found = found or "It is empty."
         if self.is_active:  # the user may have closed it meanwhile
             self.redraw()
 

@@ -11,9 +11,9 @@ from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
 from mltop.tui.context import Context
+from mltop.tui.screens.capture import ask_to_capture, capture_badge
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.calls import merge_stacks
-from mltop.tui.screens.process.capture import ask_to_capture, capture_badge
 from mltop.tui.screens.process.figures import (
     RANK_COLUMNS,
     describe_process,
