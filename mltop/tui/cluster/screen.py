@@ -1,8 +1,6 @@
 """The first screen with many hosts: a heat map, the hosts, where the ranks are, traffic and findings."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 from textual.geometry import Region
 
@@ -20,15 +18,15 @@ from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
 from mltop.tui.screens.process.followed import find_process
 from mltop.tui.screens.process.screen import ProcessScreen
-from mltop.tui.widgets.sheet import Border, Sheet, inside
-from mltop.tui.widgets.table import Pager, Table
+from mltop.tui.widgets.sheet import Sheet, inside
+from mltop.tui.widgets.table import Table
 from mltop.views.cluster.groups import GROUP_COLUMNS, GroupRow
 from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.cluster.traffic import NO_RDMA_PEERS, TRAFFIC_COLUMNS, TrafficRow, describe_traffic
-from mltop.views.columns import Column
 from mltop.views.lines import Line, dim, join, join_fitting, plain
 
 _GRAPHS = ("GPU UTIL", "SM", "CPU", "RDMA TX", "IP RX")
+_NO_ROWS = [dim("No host has sent any.")]
 
 
 class ClusterScreen(Dashboard):
@@ -57,7 +55,6 @@ class ClusterScreen(Dashboard):
         self._traffic: Table[TrafficRow] = Table(key=lambda row: row.name)
         self.panels = self._map, self._hosts, self._groups, self._traffic, self.findings
         self.joined = self._map, self._hosts
-        self._widths: dict[Pager, int] = {}
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         summary = self.context.playback.summary
@@ -79,8 +76,9 @@ class ClusterScreen(Dashboard):
             self._map.draw(sheet, map_area, focused=self.active is self._map)
         if host_area:
             self._hosts.show_hosts(sheet, host_area, self.border_of(self._hosts, "Hosts"), summary)
-        border = self.border_of(self._groups, "Where the ranks are")
-        self._draw_table(sheet, group_area, self._groups, border, summary.groups, GROUP_COLUMNS)
+        if group_area:
+            self._groups.update(summary.groups, group_area, GROUP_COLUMNS, kept=True)
+            self._groups.draw(sheet, self.border_of(self._groups, "Where the ranks are"), empty=_NO_ROWS)
         self._draw_traffic(sheet, traffic_area, summary)
 
     def action_figure(self, count: int) -> None:
@@ -124,30 +122,12 @@ class ClusterScreen(Dashboard):
             screen = OverviewScreen(context, first_cause)
         self.open(screen)
 
-    def _draw_table(
-        self,
-        sheet: Sheet,
-        region: Region,
-        table: Table[Any],
-        border: Border,
-        rows: Sequence[Any],
-        columns: Sequence[Column[Any]],
-    ) -> None:
-        table.region = region
-        # Laying out reads every row, which a key need not wait for.
-        if region and (rows is not table.rows or region.width != self._widths.get(table)):
-            self._widths[table] = region.width
-            table.update(rows, region, columns, kept=True)
-        if region and rows:
-            table.draw(sheet, border)
-        else:
-            sheet.box(region, border, [dim("No host has sent any.")])
-
     def _draw_traffic(self, sheet: Sheet, region: Region, summary: ClusterSummary) -> None:
         border, host = self.border_of(self._traffic, "Traffic"), summary.merged.host
         if region.height == 1:
             sheet.write(region, [join([plain(" ") + border.title, describe_traffic(host, region.width - 13)])])
-            return
-        note = dim(NO_RDMA_PEERS) if host.rdma_tx_bytes_per_s is not None else []
-        border = border._replace(top_right=describe_traffic(host, region.width - 20), bottom=note)
-        self._draw_table(sheet, region, self._traffic, border, summary.traffic, TRAFFIC_COLUMNS)
+        elif region:
+            note = dim(NO_RDMA_PEERS) if host.rdma_tx_bytes_per_s is not None else []
+            border = border._replace(top_right=describe_traffic(host, region.width - 20), bottom=note)
+            self._traffic.update(summary.traffic, region, TRAFFIC_COLUMNS, kept=True)
+            self._traffic.draw(sheet, border, empty=_NO_ROWS)

@@ -81,12 +81,8 @@ class GpuScreen(ProcessActions):
         self._health.show(sheet, health, self.border_of(self._health, "Health"), troubles)
         self._draw_plot(sheet, plot, gpu)
         self._processes.update(rows, processes, process_columns(snapshot.time))
-        border = self.border_of(self._processes, "Processes")
-        if rows:
-            self._processes.draw(sheet, border)
-        else:
-            reason = "No visible process uses it." if gpu.pids is not None else "The driver does not list them."
-            sheet.box(processes, border, [dim(reason)])
+        reason = "No visible process uses it." if gpu.pids is not None else "The driver does not list them."
+        self._processes.draw(sheet, self.border_of(self._processes, "Processes"), empty=[dim(reason)])
 
     def chosen_process(self) -> Process | None:
         return self._processes.selected.process if self._processes.selected else None

@@ -130,7 +130,4 @@ class OverviewScreen(Dashboard, ProcessActions):
             note = dim(rdma.detail or "") if rdma and self.zoomed else []
             self._links.update(links, region, link_columns(self.context.playback.history))
             border = border._replace(top_right=network_summary(snapshot, region.width - 20), bottom=note)
-            if links:
-                self._links.draw(sheet, border)
-            else:
-                sheet.box(region, border, [dim("No network interface is visible.")])
+            self._links.draw(sheet, border, empty=[dim("No network interface is visible.")])

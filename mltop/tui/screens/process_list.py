@@ -9,8 +9,7 @@ from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import SortedTable
-from mltop.views.bars import legend
-from mltop.views.lines import Line, dim, join, plain, width_of, wrap
+from mltop.views.lines import Line, dim, plain, wrap
 from mltop.views.notices import explain_no_process
 from mltop.views.process_rows import ProcessRow, by_gpu, process_rows, short_command
 from mltop.views.process_table import describe_owner, framework_title, process_columns
@@ -49,16 +48,11 @@ class ProcessList(SortedTable[ProcessRow]):
         if len(rows) >= room.height and any(row.kind == "job" for row in rows):
             rows = self.build_rows(snapshot, room.height - 1)
         self.update(rows, region, process_columns(snapshot.time))
-        modes = self.modes(self.only_user and f"user {self.only_user}", "tree" if self.tree else None)
-        heading = join([border.title, *modes])
-        if not rows:
-            reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
-            lines = [line for reason in reasons for line in wrap(reason, room.width)]
-            sheet.box(region, border._replace(title=heading), lines)
-            return
-        key = legend((phases for row in rows[:200] if (phases := row.phases)), room.width - width_of(heading) - 5)
-        border = border._replace(title=heading, top_right=key, bottom=self._describe_selected())
-        self.draw(sheet, border, self.sorted_by)
+        shares = (phases for row in rows[:200] if (phases := row.phases))
+        border = self.annotate(border, shares, self.only_user and f"user {self.only_user}", "tree" if self.tree else "")
+        reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
+        empty = [line for reason in reasons for line in wrap(reason, room.width)]
+        self.draw(sheet, border._replace(bottom=self._describe_selected()), empty=empty)
 
     def _passes(self, process: Process) -> bool:
         if self.only_user not in (None, process.user):

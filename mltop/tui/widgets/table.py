@@ -1,13 +1,14 @@
 """Panels that scroll: a table with a selection, and plain text."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic
 
 from textual.geometry import Region
 
 from mltop.tui.widgets.sheet import Border, Sheet, inside
+from mltop.views.bars import legend
 from mltop.views.columns import Column, Layout, Row, lay_out
-from mltop.views.lines import Line, dim, fit
+from mltop.views.lines import Line, dim, fit, join, width_of
 
 _LONG = 100
 
@@ -50,9 +51,12 @@ class Table(Pager, Generic[Row]):
         super().__init__()
         self.rows: Sequence[Row] = ()
         self.layout: Layout[Row] = Layout([], 1)
-        self.start_at: Hashable = None
-        self._key = key
+        self.start_at: Hashable = None  # the key of the row to select once there are rows
+        self.sorted_by: str | None = None
         self.index = 0
+        self._key = key
+        self._moved = False  # by the user
+        self._width = 0
 
     @property
     def selected(self) -> Row | None:
@@ -62,8 +66,11 @@ class Table(Pager, Generic[Row]):
         self, rows: Sequence[Row], region: Region, columns: Sequence[Column[Row]], *, kept: bool = False
     ) -> None:
         """Take new rows and lay them out. A layout that is `kept` while the table scrolls is fitted to every row."""
+        self.region = region
+        if kept and rows is self.rows and region.width == self._width:
+            return  # laying out reads every row, which a key need not wait for
         followed = self._key(self.rows[self.index]) if self.rows else self.start_at
-        self.rows, self.region = rows, region
+        self.rows, self._width = rows, region.width
         self.select(followed)
         # Measuring every cell of a long table would cost more than drawing it.
         near = rows[max(self.index - region.height, 0) : self.index + region.height]
@@ -74,10 +81,12 @@ class Table(Pager, Generic[Row]):
         self.index = next(found, max(min(self.index, len(self.rows) - 1), 0))
 
     def move(self, count: int) -> bool:
+        self._moved = True
         before, self.index = self.index, max(min(self.index + count, len(self.rows) - 1), 0)
         return self.index != before
 
     def click(self, x: int, y: int) -> bool:
+        self._moved = True
         index = self._top + y - self.region.y - 2
         if not (self.region.y + 2 <= y < self.region.bottom - 1 and index < len(self.rows)):
             return False
@@ -87,7 +96,11 @@ class Table(Pager, Generic[Row]):
     def heading_at(self, x: int, y: int) -> Column[Row] | None:
         return self.layout.column_at(x - self.region.x - 2) if y == self.region.y + 1 else None
 
-    def draw(self, sheet: Sheet, border: Border, sorted_by: str | None = None, *, always_marked: bool = False) -> None:
+    def draw(self, sheet: Sheet, border: Border, *, empty: Sequence[Line] = (), always_marked: bool = False) -> None:
+        """Draw the rows, or the `empty` lines in place of a table that has none."""
+        if empty and not self.rows:
+            sheet.box(self.region, border, empty)
+            return
         room, width = max(inside(self.region).height - 1, 0), inside(self.region).width
         if room:
             self._top = min(max(self._top, self.index - room + 1), self.index)
@@ -97,7 +110,7 @@ class Table(Pager, Generic[Row]):
         if border.focused and 0 <= marked < len(lines):
             lines[marked] = [(text, role if _is_bar(role) else "selected") for text, role in fit(lines[marked], width)]
         pointer = marked + 1 if lines and (border.focused or always_marked) else None
-        sheet.box(self.region, border, [self.layout.heading(sorted_by), *lines], pointer)
+        sheet.box(self.region, border, [self.layout.heading(self.sorted_by), *lines], pointer)
 
 
 class SortedTable(Table[Row]):
@@ -106,7 +119,6 @@ class SortedTable(Table[Row]):
     def __init__(self, key: Callable[[Row], Hashable]) -> None:
         super().__init__(key)
         self.filter = ""
-        self.sorted_by: str | None = None
         self.reverse = False
 
     def sort_by_next(self, count: int) -> None:
@@ -123,10 +135,15 @@ class SortedTable(Table[Row]):
         text = " ".join(filter(None, texts)).casefold()
         return all(word in text for word in self.filter.casefold().split())
 
-    def modes(self, narrowed: str | None = None, arranged: str | None = None) -> list[Line]:
+    def annotate(
+        self, border: Border, shares: Iterable[Mapping[str, float]], narrowed: str | None = None, arranged: str = ""
+    ) -> Border:
+        """Return the border with the filter and the order after its title, and a legend of these phases."""
         order = self.sorted_by and f"by {self.sorted_by.strip()}"
         modes = self.filter and f"/{self.filter}", narrowed, order, self.reverse and "reversed", arranged
-        return [[(mode, "warning")] for mode in modes if mode]
+        heading = join([border.title, *([(mode, "warning")] for mode in modes if mode)])
+        key = legend(shares, inside(self.region).width - width_of(heading) - 5)
+        return border._replace(title=heading, top_right=key)
 
 
 def _is_bar(role: str) -> bool:

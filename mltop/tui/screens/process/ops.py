@@ -15,13 +15,10 @@ _ROOM_FOR_DETAIL = 14
 
 
 class OpList(Table[Op]):
-    def __init__(self, ruleset: RuleSet) -> None:
+    def __init__(self, ruleset: RuleSet, start_at: Op | None) -> None:
         super().__init__(key=lambda op: (op.phase, op.name, op.site, op.module))
         self._ruleset = ruleset
-
-    def select_site(self, profile: Profile, site: str) -> None:
-        self.rows = profile.ops
-        self.select(next((self._key(op) for op in profile.ops if op.site == site), None))
+        self.start_at = start_at and self._key(start_at)
 
     def show_ops(self, sheet: Sheet, region: Region, border: Border, process: Process, profile: Profile) -> None:
         detail_height = _DETAIL_HEIGHT if region.height >= _ROOM_FOR_DETAIL else 0

@@ -81,9 +81,8 @@ class ProcessScreen(ProcessActions):
         self._offer_native = process is None and context.settings.native  # once the process has appeared
         self._phases, self._threads = Pager(), Pager()
         self._ranks: Table[Process] = Table(key=lambda each: each.key)
-        self._ops = OpList(load_ruleset(context.settings.rule_files))
-        if site and process and process.profile:
-            self._ops.select_site(process.profile, site)
+        ops = process.profile.ops if site and process and process.profile else ()
+        self._ops = OpList(load_ruleset(context.settings.rule_files), next((op for op in ops if op.site == site), None))
         self._tree, self._flame = StackTree(), Flame()
         self.panels = self._phases, self._ranks, self._ops, self._tree, self._flame, self._threads
         self.active: Pager | None = self._ops
