@@ -8,11 +8,11 @@ from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
 from mltop.tui.cluster.heat_map import HeatMap
 from mltop.tui.cluster.host_list import HostList
-from mltop.tui.cluster.layout import share_height
 from mltop.tui.context import Context
 from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.dashboard import Dashboard
 from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.heights import cluster_heights
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview import OverviewScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
@@ -70,7 +70,7 @@ class ClusterScreen(Dashboard):
         self._map.update(summary)
         graphs = [each for each in overview_graphs(snapshot) if each.title in _GRAPHS]
         rows = len(summary.hosts), len(summary.groups), len(summary.traffic)
-        heights = functools.partial(share_height, region.height, lambda most: self._map.height(width, most), rows)
+        heights = functools.partial(cluster_heights, region.height, lambda most: self._map.height(width, most), rows)
         map_area, host_area, group_area, traffic_area = self.draw_frame(sheet, region, graphs, heights)
         if map_area:
             self._map.draw(sheet, map_area, focused=self.active is self._map)

@@ -84,6 +84,10 @@ class BaseScreen(Screen[None]):
         """Return a panel's border, with its name and its zoom key."""
         return Border(title(name, self.panels.index(panel) + 1), focused=self.active is panel)
 
+    def zoomed_regions(self, region: Region) -> list[Region]:
+        """Return each panel's region while one of them is zoomed."""
+        return [region if panel is self.zoomed else Region() for panel in self.panels]
+
     def footer(self, width: int) -> Line:
         keys = self.context.playback.keys | ({"esc": "unzoom"} if self.zoomed else {})
         keys |= {key: does for key, does in self.KEYS.items() if key not in keys}

@@ -12,7 +12,7 @@ from mltop.tui.context import Context
 from mltop.tui.screens.base import BaseScreen, edit_text
 from mltop.tui.screens.evidence import open_evidence
 from mltop.tui.screens.finding_list import FindingList
-from mltop.tui.screens.overview_layout import FindingLines
+from mltop.tui.screens.heights import FindingLines
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.sheet import Sheet, stacked
 from mltop.tui.widgets.table import SortedTable

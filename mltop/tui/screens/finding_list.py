@@ -11,7 +11,7 @@ from mltop.model.finding import Finding
 from mltop.model.history import History
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration, plural
-from mltop.tui.screens.overview_layout import FindingLines
+from mltop.tui.screens.heights import FindingLines
 from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, inside
 from mltop.tui.widgets.table import Pager

@@ -102,7 +102,7 @@ class GpuScreen(ProcessActions):
     def _arrange(self, region: Region, gpu: Gpu, process_count: int) -> tuple[list[Region], list[Region]]:
         """Return the regions of the rows of graphs, and of the panels."""
         if self.zoomed:
-            return [], [region if panel is self.zoomed else Region() for panel in self.panels]
+            return [], self.zoomed_regions(region)
         processes = min(max(process_count, 1) + 3, max(region.height // 4, 4))
         graphs = min(max(region.height - processes - _DETAIL_HEIGHT, 5 if region.height >= 20 else 0), 24)
         graph_area, middle, bottom = stacked(region, [graphs, region.height - graphs - processes, processes])

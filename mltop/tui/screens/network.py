@@ -9,7 +9,7 @@ from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import byte_rate
 from mltop.tui.context import Context
-from mltop.tui.screens.overview_layout import TABLE_FRAME
+from mltop.tui.screens.heights import TABLE_FRAME
 from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.sheet import Sheet, inside, side_by_side, stacked
@@ -104,7 +104,7 @@ class NetworkScreen(ProcessActions):
     def _arrange(self, region: Region, link_count: int, job_count: int) -> tuple[Region, list[Region]]:
         """Return the graphs' region, and each panel's."""
         if self.zoomed:
-            return Region(), [region if panel is self.zoomed else Region() for panel in self.panels]
+            return Region(), self.zoomed_regions(region)
         room = region.height - (_SMALLEST_DETAIL if region.height >= 16 else 0)
         links, jobs = max(link_count, 1) + TABLE_FRAME, max(job_count, 1) + TABLE_FRAME
         if links + jobs > room:  # the table in use gets the larger part

@@ -10,9 +10,9 @@ from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
 from mltop.tui.screens.dashboard import Dashboard
 from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.heights import overview_heights
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.overview_graphs import overview_graphs
-from mltop.tui.screens.overview_layout import share_height
 from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.screens.process_list import ProcessList
@@ -68,7 +68,7 @@ class OverviewScreen(Dashboard, ProcessActions):
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         gpus, rows = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot)
         links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
-        heights = functools.partial(share_height, region.height, len(gpus), len(rows) or 4, len(links))
+        heights = functools.partial(overview_heights, region.height, len(gpus), len(rows) or 4, len(links))
         gpu_area, process_area, network_area = self.draw_frame(sheet, region, overview_graphs(snapshot), heights)
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:

@@ -1,7 +1,5 @@
 """Places the process screen's panels. One that gets no room can still be zoomed."""
 
-from typing import NamedTuple
-
 from textual.geometry import Region
 
 from mltop.tui.widgets.sheet import side_by_side, stacked
@@ -13,20 +11,8 @@ _TIMELINE = 5
 _FLAME = 10
 
 
-class Regions(NamedTuple):
-    """The screen's regions. From `phases` on, they are in the order of their zoom keys."""
-
-    graphs: Region = Region()
-    timeline: Region = Region()
-    phases: Region = Region()
-    ranks: Region = Region()
-    ops: Region = Region()
-    tree: Region = Region()
-    flame: Region = Region()
-    threads: Region = Region()
-
-
-def arrange(region: Region, phase_count: int, rank_count: int) -> Regions:
+def arrange(region: Region, phase_count: int, rank_count: int) -> list[Region]:
+    """Return the regions of the graphs and the timeline, and then the panels' in the order of their zoom keys."""
     wide, has_ranks = region.width >= _WIDE, rank_count > 1
     graphs = min(region.height // 6, 10) if region.height >= 30 else 0
     timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 19 else 0
@@ -45,4 +31,4 @@ def arrange(region: Region, phase_count: int, rank_count: int) -> Regions:
             flame, tree = stacked(tree, [_FLAME, tree.height - _FLAME])
     elif lower.height >= 2 * _SMALLEST_TABLE:
         ops, tree = stacked(lower, [lower.height - lower.height // 2, lower.height // 2])
-    return Regions(graph_area, timeline_area, phases, ranks, ops, tree, flame, threads)
+    return [graph_area, timeline_area, phases, ranks, ops, tree, flame, threads]

@@ -23,7 +23,7 @@ from mltop.tui.screens.process.figures import (
 )
 from mltop.tui.screens.process.flame import Flame
 from mltop.tui.screens.process.followed import FollowedProcess
-from mltop.tui.screens.process.layout import Regions, arrange
+from mltop.tui.screens.process.layout import arrange
 from mltop.tui.screens.process.native import NativeControl
 from mltop.tui.screens.process.ops import OpList
 from mltop.tui.screens.process.timeline import draw_timeline
@@ -210,26 +210,27 @@ class ProcessScreen(ProcessActions):
         loaders = [each for each in trainer.workers if each.role == "loader"]
         ranks = [each for peer in self._followed.peers for each in (peer, *(loaders if peer is trainer else ()))]
         if self.zoomed:
-            regions = Regions(**{Regions._fields[2 + self.panels.index(self.zoomed)]: region})
+            graphs, timeline, areas = Region(), Region(), self.zoomed_regions(region)
         else:
-            regions = arrange(region, len(phase_lines(profile, 0)), len(ranks))
-            if not regions[2 + self.panels.index(self.active or self._ops)]:
+            graphs, timeline, *areas = arrange(region, len(phase_lines(profile, 0)), len(ranks))
+            if not areas[self.panels.index(self.active or self._ops)]:
                 self.active = self._ops
+        phases, rank_area, ops, tree, flame, threads = areas
 
-        draw_graphs(sheet, regions.graphs, process_graphs(process, history), history)
-        draw_timeline(sheet, regions.timeline, history, process.key, self._window_s)
-        self._draw_phases(sheet, regions.phases, profile)
-        self._draw_ranks(sheet, regions.ranks, ranks, process)
-        self._ops.show_ops(sheet, regions.ops, self.border_of(self._ops, "Operations"), process, profile)
-        if regions.tree or regions.flame:
+        draw_graphs(sheet, graphs, process_graphs(process, history), history)
+        draw_timeline(sheet, timeline, history, process.key, self._window_s)
+        self._draw_phases(sheet, phases, profile)
+        self._draw_ranks(sheet, rank_area, ranks, process)
+        self._ops.show_ops(sheet, ops, self.border_of(self._ops, "Operations"), process, profile)
+        if tree or flame:
             calls = merge_stacks(profile, folded=self._folded)
             note = dim("framework frames folded") if self._folded else []
             border = self.border_of(self._tree, "Stacks")
-            self._tree.show_calls(sheet, regions.tree, border._replace(top_right=border.top_right or note), calls)
-            self._flame.show_calls(sheet, regions.flame, self.border_of(self._flame, "Flame graph"), calls)
-        if regions.threads:
-            lines = thread_lines(process, inside(regions.threads).width)
-            self._threads.show(sheet, regions.threads, self.border_of(self._threads, "Threads"), lines)
+            self._tree.show_calls(sheet, tree, border._replace(top_right=border.top_right or note), calls)
+            self._flame.show_calls(sheet, flame, self.border_of(self._flame, "Flame graph"), calls)
+        if threads:
+            lines = thread_lines(process, inside(threads).width)
+            self._threads.show(sheet, threads, self.border_of(self._threads, "Threads"), lines)
 
     def _draw_phases(self, sheet: Sheet, region: Region, profile: Profile) -> None:
         if region.height == 1:
