@@ -5,10 +5,14 @@ from typing import NamedTuple, TypeVar
 
 from mltop.feeds.feed import Commands, Feed, FeedError
 from mltop.feeds.replay.feed import NOT_LIVE
+from mltop.model.snapshot import Snapshot
+from mltop.model.units import duration
 from mltop.tui.captures import Captures
 from mltop.tui.playback import Playback
 from mltop.tui.replay.playback import Replay
 from mltop.tui.settings import Settings
+from mltop.views.heading import SIMULATED
+from mltop.views.lines import Line, dim, join, plain
 from mltop.views.palette import Palette
 
 T = TypeVar("T")
@@ -58,3 +62,19 @@ class Context(NamedTuple):
         if self.replay:
             return _REFUSED_IN_REPLAY.get(key)
         return _REFUSED_IF_READONLY.get(key) if self.settings.readonly else None
+
+    def status(self, snapshot: Snapshot, *, narrow: bool, live: bool) -> Line:
+        """Return the heading's marks and clock. `live` is False while the screen shows an earlier measurement."""
+        playback, origin = self.playback, SIMULATED if snapshot.simulated else []
+        if self.host and snapshot.remote and snapshot.remote.summary and not playback.outage:
+            origin = join([dim("summary"), origin], " ")
+        if replay := self.replay:
+            stamp = [] if narrow else plain(f"{snapshot.time.astimezone():%b %d %H:%M:%S}")
+            return join([origin, replay.status, stamp], " ") + dim(" ")
+        behind_s = round((playback.live.snapshots[-1].time - snapshot.time).total_seconds())
+        paused: Line = [(f" PAUSED -{duration(behind_s)} ", "selected")] if playback.paused else []
+        pace: Line = [("LIVE ", "good"), (duration(self.settings.interval_s), "dim")] if live else []
+        clock = [] if narrow else plain(f"{snapshot.time.astimezone():%H:%M:%S}")
+        outage: Line = [(f" {playback.outage.badge} ", "selected")] if playback.outage else []
+        marks = join([origin, outage, paused], " ") or pace
+        return join([marks, clock], " ") + dim(" ")

@@ -3,18 +3,43 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from mltop.feeds.feed import Feed
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.tui.playback import Arrival
-from mltop.tui.yielding_loop import YieldingLoop
 from mltop.views.cluster.summary import summarize_cluster
 
 _CLOSE_S = 3  # a cluster's feed has to hang up, and then ends the commands that have not ended
 _SHOWN_S = 0.1
+_PAUSE_S = 0.07
+_LEAST_APART_S = 0.14  # a key that is held down must not make the hosts seem slow
+
+
+class _YieldingLoop(asyncio.SelectorEventLoop):
+    """A loop that pauses for keys. Reading pipe after pipe, it retakes the GIL so fast that no other thread gets it."""
+
+    _paused_at = 0.0
+
+    def ask_for_pause(self) -> None:
+        """Make the loop pause before its next read. Any thread may call this."""
+        if (now := time.monotonic()) - self._paused_at >= _LEAST_APART_S:
+            self._paused_at = now
+
+    def pause_if_asked(self) -> None:
+        if (left_s := self._paused_at + _PAUSE_S - time.monotonic()) > 0:
+            time.sleep(left_s)
+
+    def add_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:  # type: ignore[override]
+        def read() -> None:
+            self.pause_if_asked()
+            callback(*args)
+
+        super().add_reader(fd, read)
 
 
 class Inbox:
@@ -27,7 +52,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._ended = False
         self._notify: Callable[[], object] | None = None
-        self._loop = YieldingLoop()
+        self._loop = _YieldingLoop()
         self._task = self._loop.create_task(self._receive())
         self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
         self._thread.start()

@@ -14,7 +14,6 @@ from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
 from mltop.tui.export import write_trace
-from mltop.tui.screens.status import status
 from mltop.tui.widgets.canvas import Canvas
 from mltop.tui.widgets.headline import headline
 from mltop.tui.widgets.sheet import Border, Sheet, key_hints, title
@@ -119,7 +118,7 @@ class BaseScreen(Screen[None]):
         bottom = height - 1 - len(top) - (replay.seek_bar.draw(sheet, replay.showing) if replay else 0)
         self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
         sheet.write(Region(0, bottom, width, len(top)), top)
-        right = status(self.context, snapshot, narrow=width < 60, live=self.is_live())
+        right = self.context.status(snapshot, narrow=width < 60, live=self.is_live())
         heading = self.heading(snapshot, width - width_of(_NAME) - width_of(right) - 3)
         host: Line = [(self.context.host, "bold")] if self.context.host and text_of(heading)[:1] == "›" else []
         left = join([_NAME, join([host, heading], " ")])
