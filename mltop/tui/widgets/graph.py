@@ -47,17 +47,10 @@ def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) ->
     limit = graph.limit or doubled(graph.floor, peak)
     # Zero draws the thinnest line, so that it differs from a gap.
     eighths = [0 if value is None else max(round(8 * room.height * value / limit), 1) for value in values]
-    lines: list[Line] = [
-        [
-            (
-                "".join(
-                    [BLOCKS[8 if count > 8 + below else count - below if count > below else 0] for count in eighths]
-                ),
-                graph.role,
-            )
-        ]
-        for below in range(8 * room.height - 8, -8, -8)
-    ]
+    lines: list[Line] = []
+    for below in reversed(range(0, 8 * room.height, 8)):
+        blocks = [BLOCKS[8 if count > 8 + below else count - below if count > below else 0] for count in eighths]
+        lines.append([("".join(blocks), graph.role)])
     shown = min(room.width, len(history.snapshots))
     span_s = (history.snapshots[-1].time - history.snapshots[-shown].time).total_seconds()
     border = Border(
