@@ -127,31 +127,20 @@ def _name(row: JobRow) -> str:
 
 
 def _most_troubled(links: Sequence[Link]) -> str | None:
-    worst = (
-        (link, each)
-        for severity in ("critical", "warning")
-        for link in links
-        for each in link.troubles[:1]
-        if each.severity == severity
-    )
-    return next((link.name for link, _ in worst), None)
+    for severity in ("critical", "warning"):
+        for link in links:
+            if link.troubles and link.troubles[0].severity == severity:
+                return link.name
+    return None
 
 
 def _graphs(snapshot: Snapshot, link: Link | None) -> list[Graph]:
     graphs = []
     if link:
         limit = link.speed_bits_per_s and link.speed_bits_per_s / 8
-        graphs += [
-            Graph(
-                f"{link.name} {way.upper()}",
-                link_figure(link.name, f"{way}_bytes_per_s"),
-                byte_rate,
-                "traffic",
-                limit,
-                1e6,
-            )
-            for way in ("rx", "tx")
-        ]
+        for way in ("rx", "tx"):
+            figure = link_figure(link.name, f"{way}_bytes_per_s")
+            graphs.append(Graph(f"{link.name} {way.upper()}", figure, byte_rate, "traffic", limit, 1e6))
     if any(each.rdma for each in snapshot.links):
         graphs.append(Graph("Host RDMA TX", lambda now: now.host.rdma_tx_bytes_per_s, byte_rate, "accent", floor=1e9))
     return [*graphs, Graph("Host IP RX", lambda now: now.host.network_rx_bytes_per_s, byte_rate, "accent", floor=1e6)]
