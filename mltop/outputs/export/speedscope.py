@@ -3,16 +3,15 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import IO
 
 from mltop import __version__
 from mltop.model.codec import encode
-from mltop.model.process import Process
 from mltop.model.profile import Profile, StackFrame
 from mltop.model.snapshot import Round
 from mltop.outputs.export.spool import Spool
-from mltop.outputs.export.tracks import WHOLE, ProcessTracks, Track, Tracks, Window, frame_name, label
+from mltop.outputs.export.tracks import WHOLE, Track, Tracks, Window, frame_name, label
 from mltop.recording.account.stack_times import time_spent
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
@@ -26,13 +25,26 @@ def write_speedscope(
     """Write the rounds in speedscope's format, and return notes for the user."""
     tracks, spool = Tracks(window), Spool(scratch)
     frames, totals_us = _Frames(spool), Counter[Track]()
+
+    def add(track: Track, stack: bytes, weight_us: int) -> None:
+        comma = b"," if track in totals_us else b""
+        totals_us[track] += weight_us
+        spool.add((track, "samples"), b"%b[%b]" % (comma, stack))
+        spool.add((track, "weights"), b"%b%d" % (comma, weight_us))
+
     for snapshot in itertools.chain.from_iterable(map(tracks.advance, rounds)):
-        for group, process in tracks.sampled(snapshot):
-            for track, stack, weight_us in _samples(tracks, group, process, frames):
-                comma = b"," if track in totals_us else b""
-                totals_us[track] += weight_us
-                spool.add((track, "samples"), b"%b[%b]" % (comma, stack))
-                spool.add((track, "weights"), b"%b%d" % (comma, weight_us))
+        start_us, end_us = tracks.interval_us
+        for group, process, profile in tracks.sampled(snapshot):
+            if profile.timeline is None:
+                for place, seconds in time_spent(process, (end_us - start_us) / 1e6):
+                    stack = frames.stack(place.phase, place.op, map(frames.number, place.frames))
+                    add(group.track(profile.thread), stack, round(seconds * 1e6))
+            else:
+                stack_of = frames.stacks_in(profile)
+                for track, from_us, to_us, gap_us, timed in tracks.spans(group, profile.timeline):
+                    if gap_us:
+                        add(track, _GAP, gap_us)
+                    add(track, stack_of(timed.phase, timed.op, timed.frames), to_us - from_us)
 
     def copy(opening: bytes, stream: object) -> None:
         write(opening)
@@ -79,21 +91,3 @@ class _Frames:
         self._spool.add(self, (b"," if self._count else b"") + encode(entry))
         self._count += 1
         return b"%d" % (self._count - 1)
-
-
-def _samples(
-    tracks: Tracks, group: ProcessTracks, process: Process, frames: _Frames
-) -> Iterator[tuple[Track, bytes, int]]:
-    if (profile := process.profile) is None:
-        return
-    if profile.timeline is None:
-        start_us, end_us = tracks.interval_us
-        for place, seconds in time_spent(process, (end_us - start_us) / 1e6):
-            stack = frames.stack(place.phase, place.op, map(frames.number, place.frames))
-            yield group.track(profile.thread), stack, round(seconds * 1e6)
-        return
-    stack_of = frames.stacks_in(profile)
-    for span in tracks.spans(group, profile.timeline):
-        if span.gap_us:
-            yield span.track, _GAP, span.gap_us
-        yield span.track, stack_of(span.stack.phase, span.stack.op, span.stack.frames), span.end_us - span.start_us

@@ -45,11 +45,11 @@ def write_chrome(rounds: Iterable[Round], write: Write, window: Window = WHOLE) 
         for snapshot in tracks.advance(snapshots):
             if tracks.covers(snapshot.time):
                 write(b"".join(_counters(snapshot, hosts.pid_of(snapshot), tracks.interval_us[0])))
-            for group, process in tracks.sampled(snapshot):
+            for group, _, profile in tracks.sampled(snapshot):
                 present.add(group)
-                if process.profile and process.profile.timeline:
-                    levels = _levels_in(process.profile)
-                    for span in tracks.spans(group, process.profile.timeline):
+                if profile.timeline:
+                    levels = _levels_in(profile)
+                    for span in tracks.spans(group, profile.timeline):
                         if span.track not in threads:
                             threads[span.track] = _OpenEvents(write, *ids.of(span.track))
                         threads[span.track].add(span, levels(span.stack))

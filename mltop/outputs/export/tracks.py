@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
-from mltop.model.profile import StackFrame, TimedStack
+from mltop.model.profile import Profile, StackFrame, TimedStack
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 
@@ -109,7 +109,7 @@ class Tracks:
     def time_us(self, time: datetime) -> int:
         return self._clip(_microseconds(time) + self._shift_us)
 
-    def sampled(self, snapshot: Snapshot) -> Iterator[tuple[ProcessTracks, Process]]:
+    def sampled(self, snapshot: Snapshot) -> Iterator[tuple[ProcessTracks, Process, Profile]]:
         for trainer in snapshot.processes:
             for process in (trainer, *trainer.workers):
                 if process.profile:
@@ -121,7 +121,7 @@ class Tracks:
                     rank = _UNRANKED if trainer.rank is None else min(max(trainer.rank, 0), _UNRANKED)
                     role = trainer.role if trainer.role in SERVERS else ""
                     group.sort_key = role or "", rank, self._host_index, process is not trainer
-                    yield group, process
+                    yield group, process, process.profile
 
     def spans(self, group: ProcessTracks, timeline: tuple[TimedStack, ...]) -> Iterator[Span]:
         now_us, first_us, last_us = self._now_us, self._since_us + self._shift_us, self._until_us + self._shift_us
