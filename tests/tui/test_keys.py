@@ -239,3 +239,14 @@ async def test_an_environment_that_arrives_after_its_screen_has_closed_is_droppe
         closed.set()
         readers[0].join(30)
         await user.see("2 Processes", "escape")
+
+
+async def test_a_command_that_fails_unexpectedly_becomes_a_message():
+    def fail(*_):
+        raise KeyError("gone")
+
+    async with using() as user:
+        user.feed.read_environment = user.feed.send_signal = fail
+        await user.see("Unexpected KeyError('gone')", "down", "e")
+        await user.see("Send SIGTERM", "escape", "k", "enter")
+        await user.see("Unexpected KeyError('gone')", "y")

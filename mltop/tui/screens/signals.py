@@ -1,5 +1,6 @@
 """The signal menu. Nothing is sent without a `y`."""
 
+import functools
 import signal
 
 from textual import events
@@ -56,9 +57,8 @@ class SignalScreen(Dialog):
         what = f"{number.name} to PID {process.pid}" + (f" on {self.context.host}" if self.context.host else "")
 
         def send() -> None:
-            below.command(
-                lambda host: host.send_signal(process.key, number), lambda: below.show_message(f"Sent {what}.")
-            )
+            sent = functools.partial(below.show_message, f"Sent {what}.")
+            below.command(lambda commands: commands.send_signal(process.key, number), sent)
 
         self.app.pop_screen()
         below.open(ConfirmScreen(below, self.caption, self._about, f"Send {what}?", send))
