@@ -17,10 +17,10 @@ import msgspec
 
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.feed import FeedOptions
-from mltop.recording.checksums import with_checksum
+from mltop.recording.lines import with_checksum
 from mltop.recording.reader import Recording
 from mltop.recording.segment import Segment
-from mltop.recording.trailer import as_trailer
+from mltop.recording.summary import as_trailer
 from mltop.recording.zstd import zstd
 from tests.recordings import START, record
 from tests.running import MLTOP, Programs

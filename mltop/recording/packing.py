@@ -1,7 +1,7 @@
-"""Packs one host's snapshots into the lines of one segment."""
+"""The format of a stored line, with what it adds to a snapshot and what it leaves out, and the packing into it."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,17 +10,13 @@ from mltop.model.codec import encode
 from mltop.model.process import Process
 from mltop.model.profile import Profile, Stack, StackFrame, TimedStack
 from mltop.model.snapshot import Snapshot
-from mltop.recording.checksums import with_checksum
 from mltop.recording.limits import STACK_DEPTH
-from mltop.recording.packed import (
-    LINK_DETAILS,
-    PROCESS_DETAILS,
-    PROFILE_DETAILS,
-    Packed,
-    PackedProfile,
-    StackEntry,
-    Stretch,
-)
+from mltop.recording.lines import with_checksum
+
+# A line whose `details_age_s` is not 0 lacks these. They are as in the last line that had them.
+PROCESS_DETAILS = ("workers", "threads", "tcp_peers", "nccl", "native")
+PROFILE_DETAILS = ("ops", "threads", "recurring", "unread_files")
+LINK_DETAILS = ("errors", "error_growth", "error_window_s", "troubles")
 
 # Details cover a trailing window, so they change little, yet take most of the room.
 # The more processes a host has, the less often they are stored.
@@ -28,8 +24,43 @@ _HELD_S_EACH, _MOST_HELD_S = 4, 30
 _DRIFT_POINTS = 15
 _RATE_DIGITS = 3
 
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class StackEntry(msgspec.Struct, frozen=True, array_like=True):
+    frames: Annotated[tuple[Index, ...], msgspec.Meta(max_length=STACK_DEPTH)]
+    phase: str
+    op: str
+
+
+class Stretch(msgspec.Struct, array_like=True):
+    """Timed stacks without a gap between them."""
+
+    thread: str
+    start_ms: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+    stacks: list[Index]
+    durations_ms: list[Index]
+
+
+class PackedProfile(msgspec.Struct, array_like=True):
+    pid: int
+    timeline: list[Stretch] | None
+    stacks: list[Index]
+    hundredths: list[Index]  # of a percent
+
+
+class Packed(msgspec.Struct):
+    """A host's processes share a table of frames and one of stacks. Each line extends them, and a segment restarts."""
+
+    known: tuple[int, int]  # their lengths before this line
+    frames: list[StackFrame]
+    stacks: list[StackEntry]
+    profiles: list[PackedProfile]
+
 
 class Packer:
+    """Packs one host's snapshots into the lines of one segment."""
+
     def __init__(self) -> None:
         self._frames: dict[StackFrame, int] = {}
         self._stacks: dict[StackEntry, int] = {}

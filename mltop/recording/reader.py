@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from msgspec.structs import replace
 
 from mltop.model.rounds import GapDetector, interval_of, time_of, unseen_of
 from mltop.model.run import GAP_OPENING
-from mltop.model.snapshot import Round, Snapshot
+from mltop.model.snapshot import Host, Remote, Round, Snapshot, Source
 from mltop.model.units import duration, plural
-from mltop.recording.grouping import Group, fill_missing_hosts, group_lines, headers_in
 from mltop.recording.limits import RecordingError
+from mltop.recording.lines import group_lines, headers_in
 from mltop.recording.segment import MAGIC, Segment, open_regular
 from mltop.recording.summary import Summary
 from mltop.recording.text_file import Page, TextFile
@@ -24,6 +25,7 @@ from mltop.recording.unpacking import Unpacker
 
 _SEGMENT_NAME = re.compile(r"[0-9]{1,18}\.jsonl\.zst")
 _MOST_LOSSES = 10
+_MISSING = Source(name="transport", state="failed", detail="The recording lacks its snapshot.")
 
 
 class Recording:
@@ -58,8 +60,9 @@ class Recording:
         with self._explained():
             lines = chain.from_iterable(part.lines() for part, _ in self._parts)
             first = max(islice(group_lines(lines), 2), key=len, default={})
-        self.is_remote = any(first)
+        self._is_remote = any(first)
         self.hosts = tuple(each.host.name for each in headers_in(first))
+        self._host_keys = self.hosts if self._is_remote else ("",)
 
     def __len__(self) -> int:
         return sum(len(summary.levels) for _, summary in self._parts)
@@ -153,7 +156,7 @@ class Recording:
 
     def rounds(self, first: int = 0, stop: int | None = None, hosts: Sequence[str] = ()) -> Iterator[tuple[int, Round]]:
         """Yield each undamaged round with its position. `hosts`, if given, selects among the hosts."""
-        position, host_keys = 0, (hosts or self.hosts) if self.is_remote else ("",)
+        position, host_keys = 0, hosts if hosts and self._is_remote else self._host_keys
         for part, summary in self._parts:
             count = len(summary.levels) if stop is None else min(len(summary.levels), stop - position)
             if count > max(first - position, 0):
@@ -169,11 +172,8 @@ class Recording:
 
     @property
     def _last_round_incomplete(self) -> bool:
-        return (
-            self._text.last_round_incomplete
-            if self._text
-            else any(each.last_round_incomplete for each in self._segments.values())
-        )
+        files = [self._text] if self._text else self._segments.values()
+        return any(each.last_round_incomplete for each in files)
 
     def _read(
         self, part: Segment | Page, summary: Summary, first: int, count: int, host_keys: Sequence[str]
@@ -182,7 +182,9 @@ class Recording:
         gap_detectors = defaultdict[str, GapDetector](lambda: GapDetector(summary.mean_interval_s, fixed=False))
         try:
             for offset, group in enumerate(islice(group_lines(part.lines()), count)):
-                self._note_unknown_hosts(part, group)
+                if group.keys() - self._host_keys:
+                    loss = f"{part.name} has lines of other hosts than the recording begins with, which are left out."
+                    self._unreadable.setdefault(part.name, loss)
                 found: dict[str, Snapshot] = {}
                 for name in filter(group.__contains__, host_keys):
                     header, line = group[name]
@@ -197,13 +199,13 @@ class Recording:
                     except ValueError as error:
                         self._unreadable[part.name] = f"{part.name} has damaged snapshots, which are left out: {error}."
                 if found:
-                    self._note_gap(snapshots := fill_missing_hosts(found, host_keys))
+                    self._note_gap(snapshots := _fill_missing_hosts(found, host_keys))
                     yield offset, snapshots
         except FileNotFoundError:
             self._unreadable[part.name] = f"{part.name} has been deleted meanwhile."
             return
         if offset + 1 < count:
-            lost = plural(count - offset - 1, "round" if self.is_remote else "snapshot")
+            lost = plural(count - offset - 1, "round" if self._is_remote else "snapshot")
             self._unreadable[part.name] = f"{part.name} is damaged: {lost} lost."
         elif any(each.lost_stacks for each in unpackers.values()):
             self._unreadable.setdefault(part.name, f"{part.name} lacks lines, and the stacks after them are lost.")
@@ -212,11 +214,6 @@ class Recording:
         if unseen_s := unseen_of(snapshots):
             start = time_of(snapshots) - timedelta(seconds=interval_of(snapshots))
             self._gaps[start.replace(microsecond=0)] = unseen_s
-
-    def _note_unknown_hosts(self, part: Segment | Page, group: Group[bytes]) -> None:
-        if group.keys() - (self.hosts if self.is_remote else ("",)):
-            loss = f"{part.name} has lines of other hosts than the recording begins with, which are left out."
-            self._unreadable.setdefault(part.name, loss)
 
     def _folder_losses(self) -> Iterator[str]:
         for before, later in pairwise(self._segments):
@@ -243,3 +240,13 @@ class Recording:
         except (OSError, RecordingError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise RecordingError(f"cannot read {self.path}: {cause}") from None
+
+
+def _fill_missing_hosts(snapshots: Mapping[str, Snapshot], host_names: Sequence[str]) -> Round:
+    """Return a round of these hosts, in which one without a snapshot counts as not reached."""
+    some = next(iter(snapshots.values()))
+    if some.remote is None:
+        return (some,)
+    remote = Remote(round=some.remote.round, host_count=some.remote.host_count)
+    missing = partial(Snapshot, time=some.time, interval_s=0, simulated=some.simulated, sources=(_MISSING,))
+    return tuple(snapshots.get(name) or missing(host=Host(name=name), remote=remote) for name in host_names)

@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from mltop.recording.checksums import passes_checksum
-from mltop.recording.grouping import Grouper, headers_in
-from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
-from mltop.recording.summary import Summarizer, Summary
-from mltop.recording.trailer import read_trailer, summary_in
+from mltop.recording.lines import Grouper, headers_in, passes_checksum, read_header
+from mltop.recording.summary import Summarizer, Summary, read_trailer, summary_in
 from mltop.recording.zstd import zstd
 
 MAGIC = b"\x28\xb5\x2f\xfd"

@@ -1,19 +1,25 @@
 """A segment's summary, which lets a reader seek and draw a run's outline without decoding snapshots."""
 
 import math
+import os
+import struct
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 
 from mltop.model.finding import SEVERITIES
 from mltop.model.snapshot import SCHEMA
 from mltop.recording.checks import check_time
-from mltop.recording.header import LineHeader, check_schema
+from mltop.recording.lines import UNDECODABLE, LineHeader, check_schema, passes_checksum, with_checksum
 
 LEVELS = 8
 _NEW_S = 20
+# A finished segment ends with a trailer: its summary, in a frame that zstd skips.
+_SKIPPABLE = 0x184D2A50
+_HEADER, _FOOTER = struct.Struct("<II"), struct.Struct("<QI4s")
+_MARK, _MOST_BYTES = b"mltp", 2**18
 
 
 class Summary(msgspec.Struct):
@@ -77,3 +83,30 @@ def _level(headers: Sequence[LineHeader]) -> str:
     on_cpus = (each.host.cpu_pct for each in fresh)
     known = [pct for pct in on_gpus if pct is not None] or [pct for pct in on_cpus if pct is not None]
     return str(round(min(max(sum(known) / len(known), 0), 100) * LEVELS / 100)) if known else " "
+
+
+def as_trailer(summary: Summary, offset: int) -> bytes:
+    """Return the trailer. Its `offset` in the file tells one segment from several that were joined with `cat`."""
+    text = with_checksum(msgspec.json.encode(summary))
+    return _HEADER.pack(_SKIPPABLE, len(text) + _FOOTER.size) + text + _FOOTER.pack(offset, len(text), _MARK)
+
+
+def read_trailer(file: BinaryIO) -> bytes | None:
+    """Return the unchecked text of the trailer, or None if the segment was not finished."""
+    end = file.seek(0, os.SEEK_END) - _FOOTER.size
+    if end < 0:
+        return None
+    file.seek(end)
+    offset, length, mark = _FOOTER.unpack(file.read(_FOOTER.size))
+    if mark != _MARK or length > _MOST_BYTES or offset + _HEADER.size + length != end:
+        return None
+    file.seek(end - length)
+    return file.read(length)
+
+
+def summary_in(trailer: bytes) -> Summary | None:
+    """Return the summary that a trailer holds, if it passes its checksum."""
+    try:
+        return msgspec.json.decode(trailer, type=Summary) if passes_checksum(trailer) else None
+    except UNDECODABLE:
+        return None

@@ -5,9 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mltop.recording.grouping import Group, Grouper, headers_in
-from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, RecordingError
+from mltop.recording.lines import Group, Grouper, headers_in, read_header
 from mltop.recording.segment import open_regular
 from mltop.recording.summary import Summarizer, Summary
 

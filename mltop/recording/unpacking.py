@@ -1,6 +1,6 @@
 """Unpacks stored lines into snapshots. Lines of `mltop --json` pass through, once they are checked."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -10,29 +10,14 @@ from mltop.model.profile import Profile, Stack, StackFrame, TimedStack
 from mltop.model.snapshot import Snapshot
 from mltop.recording.checks import check_profile, check_snapshot
 from mltop.recording.masking import mask_snapshot
-from mltop.recording.packed import (
-    LINK_DETAILS,
-    PROCESS_DETAILS,
-    PROFILE_DETAILS,
-    Packed,
-    PackedProfile,
-    StackEntry,
-    Tables,
-)
+from mltop.recording.packing import LINK_DETAILS, PROCESS_DETAILS, PROFILE_DETAILS, Packed, PackedProfile, StackEntry
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 
 class _Line(msgspec.Struct):
-    packed: Packed | None = None
-
-
-class _SkippedLine(msgspec.Struct):
     details_age_s: float = 0
-    packed: Tables | None = None
-
-
-_SNAPSHOT, _LINE, _SKIPPED_LINE = (msgspec.json.Decoder(each) for each in (Snapshot, _Line, _SkippedLine))
+    packed: Packed | None = None
 
 
 class _Numbering:
@@ -67,27 +52,26 @@ class Unpacker:
         self._stacks: list[StackEntry] = []
         self._intact = True
         self._whole: Snapshot | None = None
-        self._skipped_whole: bytes | None = None
+        self._skipped_whole: tuple[bytes, Packed] | None = None
         self._numberings: dict[int, _Numbering] = {}
         self.lost_stacks = False
 
     def skip(self, line: bytes) -> None:
         """Skip a line, and keep only what later lines need of it."""
-        skipped = _decode(_SKIPPED_LINE, line)
+        skipped = _decode(line, _Line)
         if skipped.packed:
             self._extend(skipped.packed)
-            self._skipped_whole = self._skipped_whole if skipped.details_age_s else line
+            self._skipped_whole = self._skipped_whole if skipped.details_age_s else (line, skipped.packed)
 
     def unpack(self, line: bytes) -> Snapshot:
-        if (skipped := self._skipped_whole) is not None:
+        if skipped := self._skipped_whole:
             self._skipped_whole = None
-            self._restore(_decode(_SNAPSHOT, skipped), _decode(_LINE, skipped).packed)
-        packed = _decode(_LINE, line).packed
-        if packed:
+            self._restore(*skipped)
+        if packed := _decode(line, _Line).packed:
             self._extend(packed)
-        return self._restore(_decode(_SNAPSHOT, line), packed)
+        return self._restore(line, packed)
 
-    def _extend(self, tables: Tables) -> None:
+    def _extend(self, tables: Packed) -> None:
         if tables.known == (0, 0):
             self._frames, self._stacks, self._intact = [], [], True
         # Lines are missing where someone has filtered them, as with `tail`.
@@ -95,7 +79,8 @@ class Unpacker:
         self._frames += tables.frames
         self._stacks += tables.stacks
 
-    def _restore(self, snapshot: Snapshot, packed: Packed | None) -> Snapshot:
+    def _restore(self, line: bytes, packed: Packed | None) -> Snapshot:
+        snapshot = _decode(line, Snapshot)
         check_snapshot(snapshot)
         snapshot = mask_snapshot(snapshot)
         if packed is None:
@@ -149,9 +134,9 @@ class Unpacker:
         return replace(profile, frames=own.frames, stacks=own.stacks, timeline=timeline)
 
 
-def _decode(decoder: "msgspec.json.Decoder[Any]", line: bytes) -> Any:
+def _decode(line: bytes, struct: type[S]) -> S:
     try:
-        return decoder.decode(line)
+        return msgspec.json.decode(line, type=struct)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
 

@@ -8,15 +8,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from mltop.model.rounds import time_of
 from mltop.model.snapshot import Round
-from mltop.recording.header import read_header
 from mltop.recording.limits import LINE_BYTES, SEGMENT_BYTES, SEGMENT_LINES, RecordingError
+from mltop.recording.lines import read_header
 from mltop.recording.packing import Packer
-from mltop.recording.summary import Summarizer
-from mltop.recording.trailer import as_trailer
+from mltop.recording.summary import Summarizer, as_trailer
 from mltop.recording.zstd import zstd
 
 SUFFIX = ".jsonl.zst"
@@ -66,10 +64,7 @@ class _Segment:
             if summary := self.summarizer.summary:
                 self._write(as_trailer(summary, self.stored_bytes))
             os.fsync(self.file.fileno())
-
-    def describe(self) -> "_Stored":
-        summary = self.summarizer.summary
-        return _Stored(self.path, self.stored_bytes, self.rounds, summary.start if summary else None)
+        del self._compressor, self._packers  # they take megabytes, and the writer keeps every segment
 
     def _write(self, data: bytes) -> None:
         self.stored_bytes += len(data)
@@ -77,19 +72,11 @@ class _Segment:
             data = data[self.file.write(data) :]
 
 
-class _Stored(NamedTuple):
-    path: Path
-    size: int
-    rounds: int
-    start: datetime | None
-
-
 class Writer:
     def __init__(self, folder: Path, most_bytes: int | None = None) -> None:
         """Start a recording in a new or empty folder. Past `most_bytes`, the oldest segments are deleted."""
         self.folder, self.count = folder, 0
-        self._most_bytes = most_bytes
-        self._finished: deque[_Stored] = deque()
+        self._most_bytes = most_bytes or math.inf
         self._held: deque[Round] = deque()
         self.dropped_count = 0  # of the oldest rounds, for the sake of `most_bytes`
         self._number = 0
@@ -102,41 +89,42 @@ class Writer:
                 folder.mkdir(0o700, parents=True)
             elif not folder.is_dir() or any(folder.iterdir()):
                 raise RecordingError(f"{folder} exists already, and is left as it is. Choose another path")
-            self._segment = self._next_segment()
+            self._segments = deque([self._next_segment()])  # only the last is still open
 
     @property
     def stored_bytes(self) -> int:
-        return sum(each.size for each in self._finished) + self._segment.stored_bytes
+        return sum(each.stored_bytes for each in self._segments)
 
     @property
     def kept_since(self) -> datetime | None:
         """The time of the oldest round that has not been dropped."""
-        return (self._finished[0] if self._finished else self._segment.describe()).start
+        summary = self._segments[0].summarizer.summary
+        return summary.start if summary else None
 
     def add(self, snapshots: Round) -> None:
         self.end = time_of(snapshots)
         self.start = self.start or self.end
         self._writing = True
         with self._explained():
-            if self._is_full(full := self._segment):
-                self._segment = self._next_segment()  # first, since a finished last segment means the end
+            if self._is_full(full := self._segments[-1]):
+                self._segments.append(self._next_segment())  # first, since a finished last segment means the end
                 full.finish()
-                self._finished.append(full.describe())
-            self._add_to(self._segment, snapshots)
-            while self._finished and self._most_bytes and self.stored_bytes > self._most_bytes - _TRAILER_BYTES:
+            self._add_to(self._segments[-1], snapshots)
+            while len(self._segments) > 1 and self.stored_bytes > self._most_bytes - _TRAILER_BYTES:
                 self._drop_oldest()
         self._hold(snapshots)
         self._writing, self.count = False, self.count + 1
 
     def close(self) -> None:
         """Finish the recording, or remove it if it has no round."""
-        with self._explained(), self._segment.file:
+        last = self._segments[-1]
+        with self._explained(), last.file:
             if not self.count:
-                self._segment.path.unlink(missing_ok=True)
+                last.path.unlink(missing_ok=True)
                 if self._made_folder:
                     self.folder.rmdir()
             elif not self._writing:
-                self._segment.finish()
+                last.finish()
                 self._refill()
 
     def _add_to(self, segment: _Segment, snapshots: Round) -> None:
@@ -144,12 +132,12 @@ class Writer:
         segment.add(snapshots, (time_of(snapshots) - (self.start or time_of(snapshots))).total_seconds() / 2)
 
     def _drop_oldest(self) -> None:
-        oldest = self._finished.popleft()
+        oldest = self._segments.popleft()
         oldest.path.unlink(missing_ok=True)
         self.dropped_count += oldest.rounds
 
     def _hold(self, snapshots: Round) -> None:
-        tight = self._most_bytes and self._most_bytes < _TIGHT_ROUNDS * self._segment.first_bytes
+        tight = self._most_bytes < _TIGHT_ROUNDS * self._segments[-1].first_bytes
         processes = sum(1 + sum(1 + len(process.workers) for process in each.processes) for each in snapshots)
         self._held.append(snapshots)
         for _ in range(len(self._held) - (min(_MOST_HELD_PROCESSES // processes, _SEGMENT_ROUNDS) if tight else 0)):
@@ -162,28 +150,27 @@ class Writer:
         """
         count, scratch = len(self._held), self.folder / "refilled"
         try:
-            while self._most_bytes and count > self.count - self.dropped_count:
+            while count > self.count - self.dropped_count:
                 refilled = _Segment(scratch)
                 with refilled.file:
                     for snapshots in list(self._held)[-count:]:
                         self._add_to(refilled, snapshots)
                     refilled.finish()
                 if refilled.stored_bytes <= self._most_bytes:
-                    self._finished.append(self._segment.describe())
                     # It takes the oldest one's name, so that a replay which follows does not see new rounds.
-                    refilled.path = scratch.replace(self._finished.popleft().path)
-                    while self._finished:
+                    refilled.path = scratch.replace(self._segments.popleft().path)
+                    while self._segments:
                         self._drop_oldest()
-                    self._segment, self.dropped_count = refilled, self.count - count
+                    self._segments, self.dropped_count = deque([refilled]), self.count - count
                     return
                 scratch.unlink()
-                count = min(count * self._most_bytes // refilled.stored_bytes, count - 1)
+                count = min(int(count * self._most_bytes / refilled.stored_bytes), count - 1)
         finally:
             scratch.unlink(missing_ok=True)
 
     def _is_full(self, segment: _Segment) -> bool:
         # Each further segment costs a first round, and a drop frees a whole one. This size keeps the most.
-        most = self._most_bytes or math.inf
+        most = self._most_bytes
         small = segment.rounds > 0 and segment.stored_bytes >= min(math.sqrt(most * segment.first_bytes), most / 2)
         long = segment.rounds >= _SEGMENT_ROUNDS or segment.lines >= _SEGMENT_LINES
         return small or long or segment.raw_bytes >= _SEGMENT_BYTES

@@ -15,7 +15,7 @@ from mltop.model.codec import encode
 from mltop.outputs.export.metrics_csv import write_csv
 from mltop.recording.limits import RecordingError
 from mltop.recording.reader import Recording
-from mltop.recording.trailer import read_trailer
+from mltop.recording.summary import read_trailer
 from mltop.recording.writer import Writer
 from mltop.recording.zstd import zstd
 from tests.recordings import played, read
