@@ -12,8 +12,6 @@ from mltop.recording.limits import STACK_DEPTH
 _LONGEST_S = 10**8
 # A field's value beyond 1e20 or below 1e-99, whose products and quotients overflow. In text, the quote is escaped.
 _ABSURD = re.compile(rb'":(?<=\w":)-?(?:[0-9]{21}|[0-9.]+e(?:\+?[2-9][0-9]|[-+]?[0-9]{3}))')
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_EXPONENT = re.compile(rb"e(?<=[0.]e)[-+]?00+[,}]")
 
 
 def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None) -> None:
@@ -27,17 +25,12 @@ def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None)
         raise ValueError("a worker has workers")
     if not 0 <= snapshot.unseen_s <= snapshot.interval_s < _LONGEST_S:
         raise ValueError("its interval is out of range")
-    if _has_absurd_number(encoded or msgspec.json.encode(snapshot)):
+    if _ABSURD.search(encoded or msgspec.json.encode(snapshot)):
         raise ValueError("a number is out of range")
     for process in family:
         for profile in (process.profile, process.native and process.native.profile):
             if profile:
                 check_profile(profile)
-
-
-def _has_absurd_number(encoded: bytes | bytearray) -> bool:
-    shape = encoded.translate(_DIGITS_AS_ZERO)  # this rules most out, in a third of the time
-    return bool((b"0" * 21 in shape or _LONG_EXPONENT.search(shape)) and _ABSURD.search(encoded))
 
 
 def check_time(time: datetime) -> None:
