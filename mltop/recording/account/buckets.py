@@ -17,11 +17,11 @@ class Bucket:
         self.start = self.end = start
         self.count = 0
         self.sampled_s = 0.0
-        self._sums: dict[Hashable, list[float]] = {}  # the weighted sum, and the weight
+        self.sums: dict[Hashable, list[float]] = {}  # the weighted sum, and the weight
         self.seconds: Counter[Any] = Counter()  # typeshed takes every count for an int
 
     def mean(self, name: Hashable) -> float | None:
-        total, weight = self._sums.get(name, (0, 0))
+        total, weight = self.sums.get(name, (0, 0))
         return total / weight if weight else None
 
     def share_pct(self, name: Hashable) -> float | None:
@@ -38,19 +38,13 @@ class Bucket:
         if len(self.seconds) > 2 * _MOST_KEYS:
             self.seconds = Counter(dict(self.seconds.most_common(_MOST_KEYS)))
 
-    def absorb(self, other: "Bucket") -> None:
-        self.end, self.count = other.end, self.count + other.count
-        for name, (total, weight) in other._sums.items():
-            self.add_total(name, total, weight)
-        self.add_seconds(other.seconds, other.sampled_s)
-
     def add_total(self, name: Hashable, total: float, weight: float) -> None:
         """Add to a figure's weighted sum, and to its weight."""
-        if sums := self._sums.get(name):
+        if sums := self.sums.get(name):
             sums[0] += total
             sums[1] += weight
-        elif len(self._sums) < 8 * _MOST_KEYS:
-            self._sums[name] = [total, weight]
+        elif len(self.sums) < 8 * _MOST_KEYS:
+            self.sums[name] = [total, weight]
 
 
 class Buckets:
@@ -99,5 +93,8 @@ def grouped(buckets: Sequence[Bucket], count: int) -> list[Bucket]:
 def _joined(buckets: Sequence[Bucket]) -> Bucket:
     joined = Bucket(buckets[0].start)
     for each in buckets:
-        joined.absorb(each)
+        joined.end, joined.count = each.end, joined.count + each.count
+        for name, (total, weight) in each.sums.items():
+            joined.add_total(name, total, weight)
+        joined.add_seconds(each.seconds, each.sampled_s)
     return joined

@@ -1,6 +1,5 @@
 """What changed between two runs of a job."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,12 +44,12 @@ _WAITS = (*DEVICE_WAITS, "communication")
 class _Side:
     """The compared job of one run, as a whole and cut into equal parts."""
 
-    def __init__(self, account: JobAccount, run: Run) -> None:
-        job, self._findings = run.jobs[0], run.findings
-        self.job, self.whole, self.parts = job, account.buckets.total(), grouped(account.buckets.all, _PARTS)
+    def __init__(self, letter: str, run: Run, account: JobAccount) -> None:
+        self.letter, self.run, self.job = letter, run, run.jobs[0]
+        self.whole, self.parts = account.buckets.total(), grouped(account.buckets.all, _PARTS)
         # The estimate is a usual step's, so it leaves out pauses that come only now and then.
         self._occasional = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
-        self.step_s = job.step_s
+        self.step_s = self.job.step_s
 
     def step_ms(self, bucket: Bucket) -> float | None:
         step_s = mean_step_s(bucket)
@@ -79,14 +78,17 @@ class _Side:
 
     @property
     def straggler(self) -> str | None:
-        named = (each for each in self._findings if each.kind == "straggler" and each.pids and each.severity != "info")
-        return next((each.summary for each in named if names_job(each, self.job)), None)
+        named = (each for each in self.run.findings if each.kind == "straggler" and names_job(each, self.job))
+        return next((each.summary for each in named if each.pids and each.severity != "info"), None)
 
     def site(self, phase: str, op: str | None) -> str | None:
-        slow = (each.site for each in self._findings if each.kind == "input_bound" and names_job(each, self.job))
+        slow = (each.site for each in self.run.findings if each.kind == "input_bound" and names_job(each, self.job))
         if (phase, op) == ("data", None) and (site := next(slow, None)):
             return site  # which can be a loader worker's
         return next((each.site for each in self.job.ops if each.phase == phase and op in (None, each.name)), None)
+
+
+_Figure = Callable[[_Side, Bucket], float | None]
 
 
 class _Pair(NamedTuple):
@@ -98,21 +100,13 @@ class _Pair(NamedTuple):
         """The number of parts that share one estimate of the step time."""
         return max(1, *(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in self))
 
-    def change(
-        self,
-        kind: str,
-        name: str,
-        unit: str,
-        figure: Callable[[_Side, Bucket], float | None],
-        least: float,
-        overlap: float = 1,
-    ) -> Change:
+    def change(self, kind: str, name: str, unit: str, figure: _Figure, least: float) -> Change:
         before, after = (figure(side, side.whole) for side in self)
         known = Change(kind=kind, name=name, unit=unit, before=to_digits(before, 5), after=to_digits(after, 5))
         if before is None or after is None:
             return known
         first, second = ([value for each in side.parts if (value := figure(side, each)) is not None] for side in self)
-        change, margin = after - before, margin_of(first, second, overlap)
+        change, margin = after - before, margin_of(first, second, self.overlap if kind == "step" else 1)
         # What seems to have gone from one run may lie in its gaps.
         unseen = (self.after if change < 0 else self.before).unseen(unit) if kind in ("phase", "op") else 0
         margin = None if margin is None else margin + unseen
@@ -133,11 +127,11 @@ class _Pair(NamedTuple):
 
 def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) -> Comparison:
     """Return what changed between the first jobs of two runs."""
-    pair = _Pair(_Side(accounts[0], before), _Side(accounts[1], after))
+    pair = _Pair(_Side("A", before, accounts[0]), _Side("B", after, accounts[1]))
     units = {side.job.step_unit for side in pair} - {"unknown", None}
     per_step = all(side.step_s for side in pair) and len(units) < 2
 
-    step = pair.change("step", "step_time", "ms_per_step", _Side.step_ms, 0, pair.overlap)
+    step = pair.change("step", "step_time", "ms_per_step", _Side.step_ms, 0)
     if not per_step:
         step = replace(step, change=None, change_pct=None, margin=None, significant=False)
     phases, ops = _times(pair, per_step=per_step)
@@ -147,19 +141,14 @@ def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) ->
         times = [replace(each, significant=False) if (each.phase or each.name) in MODEL else each for each in times]
     changes = (step, *times, *_figures(pair))
     uncompared = _uncompared(changes)
+    summary = summarize(changes, cause, uncompared, gaps=any(side.job.unseen_s for side in pair))
     return Comparison(
-        summary=" ".join(
-            [
-                summarize(changes, cause, uncompared, gaps=any(side.job.unseen_s for side in pair)),
-                *_stragglers(pair),
-                *_gaps(pair),
-            ]
-        ),
+        summary=" ".join([summary, *_remarks(pair)]),
         significant=any(each.significant for each in changes),
         uncompared=uncompared,
         cause=cause.name if cause else None,
         changes=changes,
-        notes=tuple(_notes(pair, (before, after), per_step=per_step)),
+        notes=tuple(_notes(pair, per_step=per_step)),
         before=before,
         after=after,
     )
@@ -182,7 +171,7 @@ def _times(pair: _Pair, *, per_step: bool) -> tuple[list[Change], list[Change]]:
         return sorted(shown, key=lambda each: (-abs(each.change or 0), -(each.before or each.after or 0)))
 
     # By name and not by line, because an edit moves the lines.
-    keys = {key for side in pair for key, _ in Counter(side.whole.seconds).most_common(100) if isinstance(key, tuple)}
+    keys = {key for side in pair for key, _ in side.whole.seconds.most_common(100) if isinstance(key, tuple)}
     ops = largest(change(key, *key) for key in sorted(keys))
     return largest(change(phase, phase, None) for phase in PHASES), ops[:_MOST_OPS]
 
@@ -215,23 +204,16 @@ def _uncompared(changes: Sequence[Change]) -> tuple[str, ...]:
     return tuple(each for each in kinds if each not in tested)
 
 
-def _stragglers(pair: _Pair) -> Iterator[str]:
-    """Yield a sentence on a straggler that only one run has, which means over the ranks would hide."""
-    before, after = (side.straggler for side in pair)
-    if before and not after:
-        yield f"Only in A: {before}"
-    elif after and not before:
-        yield f"Only in B: {after}"
+def _remarks(pair: _Pair) -> Iterator[str]:
+    """Yield sentences on what the means would hide: a straggler that only one run has, and gaps."""
+    if bool(pair.before.straggler) != bool(pair.after.straggler):
+        yield from (f"Only in {side.letter}: {side.straggler}" for side in pair if side.straggler)
+    yield from (f"In {side.letter}, {describe_gaps(side.job)}" for side in pair if side.job.unseen_s)
 
 
-def _gaps(pair: _Pair) -> Iterator[str]:
-    for letter, side in zip("AB", pair, strict=True):
-        if gaps := describe_gaps(side.job):
-            yield f"In {letter}, {gaps}"
-
-
-def _notes(pair: _Pair, runs: Sequence[Run], *, per_step: bool) -> Iterator[str]:
-    for letter, side, run in zip("AB", pair, runs, strict=True):
+def _notes(pair: _Pair, *, per_step: bool) -> Iterator[str]:
+    for side in pair:
+        letter, run = side.letter, side.run
         if len(run.jobs) > 1:
             yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
         yield from (f"In {letter}, {each}" for each in describe_absences(run.hosts, reasons=False))

@@ -8,7 +8,7 @@ LEAST_SHARE = 0.05
 _FAR = 1.5
 
 
-def margin_of(before: Sequence[float], after: Sequence[float], overlap: float = 1) -> float | None:
+def margin_of(before: Sequence[float], after: Sequence[float], overlap: float) -> float | None:
     """Return the difference of means that noise could explain. `overlap` parts share one estimate.
 
     This is Welch's test at about 99.9%, since many figures are compared at once. A long run would make any difference
@@ -36,17 +36,16 @@ def is_only_in_one(before: Sequence[float], after: Sequence[float]) -> bool:
     return False
 
 
-def is_far_above(higher: Sequence[float], lower: Sequence[float], overlap: float = 1) -> bool:
+def is_far_above(higher: Sequence[float], lower: Sequence[float], overlap: float) -> bool:
     """Return whether much of one run lies far above all of the other, or much of that far below all of the first.
 
     A run whose speed changes has a wide margin, though that change is no noise.
     """
     if min(len(higher), len(lower)) < 2:
         return False
-    above, below = sum(each > _FAR * max(lower) for each in higher), sum(_FAR * each < min(higher) for each in lower)
-    return _is_unlikely_by_chance(above / overlap, higher, lower) or _is_unlikely_by_chance(
-        below / overlap, lower, higher
-    )
+    above = sum(each > _FAR * max(lower) for each in higher) / overlap
+    below = sum(_FAR * each < min(higher) for each in lower) / overlap
+    return _is_unlikely_by_chance(above, higher, lower) or _is_unlikely_by_chance(below, lower, higher)
 
 
 def _is_unlikely_by_chance(count: float, own: Sequence[float], other: Sequence[float]) -> bool:
