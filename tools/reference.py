@@ -10,8 +10,8 @@ import msgspec
 from mltop.diagnosis.checks import KINDS
 from mltop.model.capture import Capture
 from mltop.model.comparison import Comparison
+from mltop.model.finding import Verdict
 from mltop.model.snapshot import Snapshot
-from mltop.model.verdict import Verdict
 
 DOCS = Path(__file__).parents[1] / "docs"
 _TYPES = {"integer": "int", "boolean": "bool"}

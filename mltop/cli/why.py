@@ -14,8 +14,7 @@ from mltop.cli.recordings import LIVE_ONLY, choose_hosts, for_record_only, open_
 from mltop.cli.signals import run_until_signalled
 from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
 from mltop.cli.times import TimeOption
-from mltop.model.finding import SEVERITIES, Finding
-from mltop.model.verdict import Verdict
+from mltop.model.finding import SEVERITIES, Finding, Verdict
 
 WATCH_S, BUDGET_PCT = 10, 100
 FOUND, NOT_ASSESSED = 3, 4

@@ -7,12 +7,11 @@ from mltop.diagnosis.checks import kind_named
 from mltop.diagnosis.gathering import gather_findings, gather_unchecked
 from mltop.diagnosis.words import NO_JOB, capital, name
 from mltop.model.arithmetic import mean
-from mltop.model.finding import Finding, Unchecked
+from mltop.model.finding import Finding, Unchecked, Verdict
 from mltop.model.hosts import host_ranges
 from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.snapshot import Round
 from mltop.model.units import duration, estimate, percent, plural
-from mltop.model.verdict import Verdict
 
 
 def decide(

@@ -10,7 +10,7 @@ from mltop.diagnosis.engine import WINDOW_S, Diagnosis
 from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.feed import Commands, FeedOptions
 from mltop.feeds.ticks import TickingFeed
-from mltop.model.exits import EXITED
+from mltop.model.process import EXITED
 from mltop.model.snapshot import Snapshot
 
 

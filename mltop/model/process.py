@@ -1,3 +1,4 @@
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from mltop.model.record import Record, doc
 ProcessKey = tuple[int, datetime]
 # The roles of a job that take no training steps.
 SERVERS = ("ps", "server", "scheduler", "evaluator")
+# The state in which a recording lists a process once more, for the sake of its last samples, and the fields it keeps.
+EXITED = "exited"
+_IDENTITY = "pid ppid start_time user name command framework loaded_frameworks job rank world_size role"
 
 
 class GpuUse(Record, frozen=True, kw_only=True):
@@ -144,3 +148,9 @@ class Process(Record, frozen=True, kw_only=True):
     @property
     def main_thread(self) -> OsThread | None:
         return next((each for each in self.threads if each.tid == self.pid), None) if self.threads else None
+
+
+def find_exited(before: Iterable[Process], exists: Callable[[int], bool]) -> tuple[Process, ...]:
+    """Return the processes that no longer exist, without their figures. One that a filter dropped still exists."""
+    gone = (each for each in before if each.state != EXITED and not exists(each.pid))
+    return tuple(Process(state=EXITED, **{name: getattr(each, name) for name in _IDENTITY.split()}) for each in gone)

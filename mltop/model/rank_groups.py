@@ -53,7 +53,7 @@ def group_ranks(snapshots: Round) -> list[RankGroup]:
     groups: dict[object, RankGroup] = {}
     for snapshot in snapshots:
         for process in filter(is_rank, snapshot.processes):
-            role = role_of(process)
+            role = process.role if process.job and process.role not in ("chief", "worker") else None
             key = (process.job, role) if process.job else (snapshot.host.name, process.pid)
             groups.setdefault(key, RankGroup(process.job, role, [])).members.append(Member(snapshot, process))
     for group in groups.values():
@@ -64,11 +64,6 @@ def group_ranks(snapshots: Round) -> list[RankGroup]:
 def is_rank(process: Process) -> bool:
     """Return whether the process does a job's work, alone or with others."""
     return process.role not in ("launcher", "loader")
-
-
-def role_of(process: Process) -> str | None:
-    """Return the role that sets the process apart from the ranks that train, if it has one."""
-    return process.role if process.job and process.role not in ("chief", "worker") else None
 
 
 def rank_order(process: Process) -> tuple[int, int]:

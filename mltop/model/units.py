@@ -58,8 +58,7 @@ def estimate(seconds: float) -> str:
 
 def ranges(numbers: Iterable[int]) -> str:
     """Return `0-2,5` for 0, 1, 2 and 5."""
-    if len(ordered := sorted(set(numbers))) < 2:
-        return str(ordered[0]) if ordered else ""
+    ordered = sorted(set(numbers))
     runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

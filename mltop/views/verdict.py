@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from mltop.model.finding import Unchecked
-from mltop.model.verdict import Verdict
+from mltop.model.finding import Unchecked, Verdict
 from mltop.views.findings import unchecked_lines
 from mltop.views.lines import Line, titled, wrap
 

@@ -19,8 +19,7 @@ from mltop.feeds.live.native import NativeCaptures, first_rank, with_native_prof
 from mltop.feeds.live.nccl import NcclWatch
 from mltop.feeds.live.targets import check_named, explained, is_running
 from mltop.feeds.ticks import Delay
-from mltop.model.exits import find_exited
-from mltop.model.process import Process, ProcessKey
+from mltop.model.process import Process, ProcessKey, find_exited
 from mltop.model.rounds import LEAST_GAP_S, GapDetector
 from mltop.model.secrets.text import mask_variable
 from mltop.model.snapshot import Round, Snapshot, Source

@@ -4,13 +4,12 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
-from mltop.model.secrets.named import FURTHER_VALUE, MASK, PASSWORD_OPTION, holds_secret, takes_login
+from mltop.model.secrets.named import FURTHER_VALUE, LOGIN_OPTION, MASK, PASSWORD_OPTION, holds_secret
 from mltop.model.secrets.source import mask_source
 from mltop.model.secrets.text import mask_text
 
 _OPTION = re.compile(r"--?[\w.-]{1,80}|[\w-]{1,80}:")  # or a header that was split at its blanks
 _SOLE_NAME = re.compile(r"([\w.+-]{1,80})=")
-_FURTHER_VALUE = re.compile(FURTHER_VALUE)
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*t?")
 
 
@@ -32,7 +31,7 @@ def _mask_command(arguments: tuple[str, ...]) -> tuple[str, ...]:
 def _mask_arguments(arguments: tuple[str, ...]) -> Iterator[str]:
     previous, among_secrets = "", False
     for at, argument in enumerate(arguments):
-        is_value = bool(_FURTHER_VALUE.fullmatch(argument))
+        is_value = bool(re.fullmatch(FURTHER_VALUE, argument))
         is_named = bool(_OPTION.fullmatch(previous)) and holds_secret(previous, argument) and argument[:2] != "--"
         if is_named or (among_secrets and is_value) or (previous == "-p" and _takes_password(arguments, at)):
             yield MASK
@@ -53,6 +52,6 @@ def _takes_password(arguments: tuple[str, ...], end: int) -> bool:
 def _mask_argument(previous: str, argument: str) -> str:
     if (name := _SOLE_NAME.match(argument)) and holds_secret(name[1], argument[name.end() :]):
         return mask_text(name[0] + MASK)  # base64 can end like such a name
-    if takes_login(previous) and (login := re.match(r"(?!\d+:)[\w.@+-]*:(?!//)(?=.)", argument)):
+    if re.fullmatch(LOGIN_OPTION, previous) and (login := re.match(r"(?!\d+:)[\w.@+-]*:(?!//)(?=.)", argument)):
         return mask_text(login[0]) + MASK
     return mask_text(argument)

@@ -21,11 +21,6 @@ class Literal(NamedTuple):
     opening: str  # its prefix and quotes, or `#`
     closed: bool = True
 
-    @property
-    def blank(self) -> str:
-        """The space between a comment's `#` and its mask."""
-        return " " if self.opening == "#" else ""
-
 
 def find_literals(source: str, stop: int) -> Iterator[Literal]:
     """Yield, in order, the literals that start before the offset `stop`."""

@@ -24,7 +24,7 @@ _SWITCH = re.compile("(?i)true|false|none|null")
 _ABOUT_A_SECRET = ("file", "path", "dir", "size", "len", "length", "dim", "count", "type")
 # Their plurals are nearly always counts or field names.
 _SECRET_BEFORE_PLURAL = re.compile("api|access|auth|secret|private|hf|hub|bearer|ssh|license|admin|client")
-_LOGIN_OPTION = "-[uU]|--(?:(?:proxy-)?user|login)"
+LOGIN_OPTION = "-[uU]|--(?:(?:proxy-)?user|login)"
 _SCHEME = "(?i:bearer|basic|token|digest) +"
 # Elsewhere `-p` is a port or a partition.
 PASSWORD_OPTION = r"\b(?:sshpass|mysql(?:dump)?|(?:docker|podman) login)(?: [^\s;|&]{1,80}){0,6}? -p ?"
@@ -47,7 +47,7 @@ _PLACES = tuple(
             r"(://[^/\s:\[]{0,256}:)(?!\d{1,5}/)(?:(?!://)\S)+(?=@)",  # a URL's password, and not its port
             r"(://)(?!git@)[^/\s:]+(?=@)",  # a token in the place of its user
             r"((?<![^\s=\"'])[\w.-]{1,64}:)(?!//)[^\s/@\"']{1,256}(?=@(?!sha256:)\w)",  # the same without a scheme
-            rf"""((?<!\S)(?:{_LOGIN_OPTION})[ =]?["']?(?!\d+:)[\w.@+-]{{0,256}}:)(?!//)[^\s"']+""",  # as curl has it
+            rf"""((?<!\S)(?:{LOGIN_OPTION})[ =]?["']?(?!\d+:)[\w.@+-]{{0,256}}:)(?!//)[^\s"']+""",  # as curl has it
         ),
     )
 )
@@ -90,11 +90,6 @@ def is_secret(name: str) -> bool:
 def holds_secret(name: str, value: str) -> bool:
     """Return whether the name is a secret's, and the value no switch and no field that a bare `key` selects."""
     return is_secret(name) and not (_SWITCH.fullmatch(value) or (name.strip("-") == "key" and _FIELD.fullmatch(value)))
-
-
-def takes_login(option: str) -> bool:
-    """Return whether the option's value can be `name:password`."""
-    return bool(re.fullmatch(_LOGIN_OPTION, option))
 
 
 def mask_named(text: str) -> str:

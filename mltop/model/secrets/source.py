@@ -72,7 +72,8 @@ def mask_source_lines(source: str, numbers: Collection[int], *, reopen: bool = T
             text = source[max(literal.start, at) : min(literal.end, end)]
             opening = literal.opening if reopen else ""
             parts.append(opening if literal.start < at else _mask_code(source[at : literal.start]))
-            parts.append(text if not text.strip() or _is_harmless(literal, source) else literal.blank + MASK)
+            mask = f" {MASK}" if literal.opening == "#" else MASK
+            parts.append(text if not text.strip() or _is_harmless(literal, source) else mask)
             at = min(literal.end, end)
         masked[number] = _mask_numbers("".join(parts) + _mask_code(source[at:end]))
     return masked

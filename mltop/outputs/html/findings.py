@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from mltop.model.finding import SEVERITIES, Finding, Unchecked
-from mltop.model.verdict import Verdict
+from mltop.model.finding import SEVERITIES, Finding, Unchecked, Verdict
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag

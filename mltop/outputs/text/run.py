@@ -1,10 +1,9 @@
 """A run in words: its findings with their times, and each job's time budget."""
 
 from mltop.diagnosis.words import job_name
-from mltop.model.finding import Finding
+from mltop.model.finding import Finding, Verdict
 from mltop.model.run import BUDGET, JobRun, Run
 from mltop.model.units import duration, estimate, percent, plural
-from mltop.model.verdict import Verdict
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences

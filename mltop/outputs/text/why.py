@@ -7,6 +7,7 @@ from mltop.diagnosis.checks import kind_order
 from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
 from mltop.diagnosis.words import capital, name
 from mltop.model.arithmetic import mean
+from mltop.model.finding import Verdict
 from mltop.model.gpu import BUSY_PCT
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process
@@ -15,7 +16,6 @@ from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.units import duration, estimate, numbered, percent, plural
-from mltop.model.verdict import Verdict
 from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, plain, titled, wrap

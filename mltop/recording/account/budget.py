@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from mltop.diagnosis.gpu_usage import GpuUsage
 from mltop.model.arithmetic import mean
-from mltop.model.exits import EXITED
 from mltop.model.gpu import BUSY_PCT, Gpu
-from mltop.model.process import Process
+from mltop.model.process import EXITED, Process
 from mltop.model.profile import Op
 from mltop.model.run import BUDGET
 from mltop.model.shares import asleep_in_backward
@@ -36,7 +35,7 @@ class Contribution(NamedTuple):
     gpus: Sequence[Gpu]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Rank:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     idle_pcts: list[float] = field(default_factory=list)
@@ -47,32 +46,25 @@ class _Rank:
     def share_of(self, phase: str) -> float:
         return self.seconds.get(phase, 0) / sum(self.seconds.values())
 
-    def lead_over(self, peers: "_Slowest") -> float:
+    def lead(self, least_backward: float, most_sm_pct: float | None) -> float:
         """Return the share of its time in which it has done its part, and waits unseen for the slowest rank."""
         if not self.on_gpu:
-            lead = self.share_of("backward") - peers.backward_share  # DDP waits there
-        elif (sm_pct := mean(self.sm_pcts)) is not None and peers.sm_pct:
-            lead = 1 - sm_pct / peers.sm_pct - (mean(self.idle_pcts) or 0) / 100  # NCCL waits on a few SMs
+            lead = self.share_of("backward") - least_backward  # DDP waits there
+        elif (sm_pct := mean(self.sm_pcts)) is not None and most_sm_pct:
+            lead = 1 - sm_pct / most_sm_pct - (mean(self.idle_pcts) or 0) / 100  # NCCL waits on a few SMs
         else:
             return 0
         return lead if lead >= _LEAST_LEAD else 0
 
-    def shares(self, slowest: "_Slowest") -> dict[str, float]:
+    def shares(self, lead: float) -> dict[str, float]:
         shares = {name: self.share_of(name) for name in (*_DELAYS, "communication", "idle")}
         if (idle_pct := mean(self.idle_pcts)) is not None:
             hideable = (*_HIDEABLE, "communication")
             exposed = min(idle_pct / 100 / max(sum(shares[name] for name in hideable), 1e-9), 1)
             shares |= {name: shares[name] * exposed for name in hideable}
-        waits = max((mean(self.wait_pcts) or 0) / 100, self.lead_over(slowest))
+        waits = max((mean(self.wait_pcts) or 0) / 100, lead)
         shares["communication"] += min(waits, max(1 - sum(shares.values()), 0))
         return shares | {"productive": max(1 - sum(shares.values()), 0)}
-
-
-class _Slowest(NamedTuple):
-    """The figures of the rank that waits least."""
-
-    backward_share: float
-    sm_pct: float | None
 
 
 class Budget:
@@ -191,12 +183,11 @@ def _shares_of_job(ranks: Sequence[_Rank]) -> dict[str, float]:
     # One that was seen only briefly, as while it started, says nothing of how long the others wait.
     most_s = max(sum(rank.seconds.values()) for rank in ranks)
     present = [rank for rank in ranks if sum(rank.seconds.values()) >= most_s / 2]
-    slowest = _Slowest(
-        min(rank.share_of("backward") for rank in present),
-        max((pct for rank in present if (pct := mean(rank.sm_pcts)) is not None), default=None),
-    )
-    shares = max((rank.shares(slowest) for rank in ranks), key=_delay)
-    waits = max(shares["productive"] - median_low(rank.shares(slowest)["productive"] for rank in present), 0)
+    least_backward = min(rank.share_of("backward") for rank in present)
+    most_sm_pct = max((pct for rank in present if (pct := mean(rank.sm_pcts)) is not None), default=None)
+    by_rank = {rank: rank.shares(rank.lead(least_backward, most_sm_pct)) for rank in ranks}
+    shares = max(by_rank.values(), key=_delay)
+    waits = max(shares["productive"] - median_low(by_rank[rank]["productive"] for rank in present), 0)
     return shares | {"productive": shares["productive"] - waits, "communication": shares["communication"] + waits}
 
 

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from mltop.model import run
 from mltop.model.arithmetic import mean, to_digits, total
-from mltop.model.exits import EXITED
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
-from mltop.model.process import Process
+from mltop.model.process import EXITED, Process
 from mltop.model.profile import PAUSES, PHASES, Profile
 from mltop.model.rank_groups import Member, RankGroup
 from mltop.model.rounds import interval_of, time_of, unseen_of

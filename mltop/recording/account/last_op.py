@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from mltop.model.exits import EXITED
-from mltop.model.process import Process
+from mltop.model.process import EXITED, Process
 from mltop.model.profile import NO_FRAMES, Op, Profile
 from mltop.recording.account.stack_times import CallStack
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from mltop.diagnosis.checks import KINDS
 from mltop.diagnosis.gathering import gather_unchecked
 from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
-from mltop.model.exits import EXITED
 from mltop.model.finding import Unchecked
+from mltop.model.process import EXITED
 from mltop.model.rounds import interval_of
 from mltop.model.snapshot import Round, Snapshot
 

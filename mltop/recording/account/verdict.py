@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from mltop.diagnosis.verdict import decide, describe_seen
 from mltop.diagnosis.words import job_name
+from mltop.model.finding import Verdict
 from mltop.model.run import JobRun, Run, shows_damage
 from mltop.model.units import duration
-from mltop.model.verdict import Verdict
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.hosts import describe_absences
 
