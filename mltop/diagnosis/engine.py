@@ -16,7 +16,6 @@ from mltop.diagnosis.debounce import Debouncer
 from mltop.diagnosis.facts import HostFacts
 from mltop.diagnosis.host import HostChecker
 from mltop.diagnosis.job import JobContext, JobHistory, Rank, RoundContext
-from mltop.diagnosis.kind import Need
 from mltop.diagnosis.ranking import rank_findings
 from mltop.diagnosis.unchecked import list_unchecked, skipped_in_cluster
 from mltop.model.finding import Finding
@@ -32,7 +31,7 @@ class Engine:
         """Findings in a `stream` are debounced. `covers_all_hosts` says that no job has ranks on any other host."""
         self._window_s, self._covers_all_hosts = window_s, covers_all_hosts
         self._debouncer = Debouncer() if stream else None
-        self._histories: dict[tuple[GroupKey, int | None], JobHistory] = {}  # by group and world size
+        self._histories: dict[tuple[GroupKey, object], JobHistory] = {}  # by job and world size, or PID and host
         self._now = 0.0
 
     def judge(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
@@ -40,22 +39,17 @@ class Engine:
         reports = {each.host.name: known for each, known in zip(snapshots, facts, strict=True) if each.reached}
         self._now += min((each.interval_s for each in snapshots if each.reached), default=0)
         jobs = self._find_jobs(snapshots, reports)
-        by_key = {job.group.key: job for job in jobs if job.distributed}
         of_hosts = [each for snapshot in snapshots for each in _host_candidates(snapshot, reports)]
-        for candidate in of_hosts:
-            for key in by_key.keys() & candidate.groups:
-                by_key[key].findings.append(candidate.finding)
-
-        # A job is not judged by a part of it while the rest is still connecting.
-        connecting = any(map(_is_connecting, snapshots))
-        partial = {key for key, job in by_key.items() if connecting and job.unseen_ranks}
-        of_hosts = [each for each in of_hosts if self._holds(each, by_key, partial)]
+        jobs_on = {(host, job.group.key): job for job in jobs for host in job.hosts}
+        of_hosts = [each for each in of_hosts if self._admit(each.finding, _jobs_of(each, jobs_on))]
         # The hosts have long been watching a job that is checked for the first time, if it has a finding already.
-        first_checked = {key for key, job in by_key.items() if not job.history.checked}
-        results = [each for job in jobs if job.group.key not in partial for each in self._check(job)]
+        first_checked = {job.group.key for job in jobs if not job.history.checked}
+        results = [each for job in jobs for each in self._check(job)]
         of_jobs = [each for each in results if isinstance(each, Candidate)]
         if self._debouncer:
-            of_jobs = self._debouncer.update(of_jobs, self._now, at_once=first_checked)
+            shown = self._debouncer.update(of_jobs, self._now, at_once=first_checked)
+            # What a standstill has hidden must not appear by lingering after it.
+            of_jobs = [each for each in shown if not self._is_distorted(each.finding, _jobs_of(each, jobs_on))]
 
         findings: defaultdict[str, list[Finding]] = defaultdict(list)
         for finding in rank_findings(stalled.blame_servers([*of_hosts, *of_jobs], jobs)):
@@ -75,6 +69,7 @@ class Engine:
         context = RoundContext(
             {each.host.name: each for each in snapshots},
             [each.host.name for each in snapshots if not each.reached],
+            any(map(_is_connecting, snapshots)),
             self._window_s,
             self._debouncer.active_ids if self._debouncer else (),
             self._covers_all_hosts,
@@ -92,8 +87,9 @@ class Engine:
                 if known := facts.get((snapshot.host.name, process.pid)):
                     machine = snapshot.remote and snapshot.remote.hostname
                     ranks.setdefault((machine, process.rank, process.pid), Rank(snapshot, process, *known))
-            key = group.key, group.members[0].process.world_size
-            history = self._histories[key] = (group.job and earlier.get(key)) or JobHistory()
+            first = group.members[0]
+            key = group.key, first.process.world_size if group.job else first.host
+            history = self._histories[key] = earlier.get(key) or JobHistory()
             for rank in ranks.values():
                 if rank.snapshot.remote and rank.process.rank is not None:
                     history.rank_hosts[rank.process.rank] = rank.host
@@ -102,29 +98,32 @@ class Engine:
         return jobs
 
     def _check(self, job: JobContext) -> Iterator[Result]:
-        job.history.checked, last_found = True, job.history.last_found
+        job.history.checked |= not job.is_connecting
+        last_found = job.history.last_found
         if not job.unseen_ranks:  # or else it is the last that was known of those ranks
             for kind in [kind for kind, (time, _) in last_found.items() if self._now - time >= self._window_s]:
                 del last_found[kind]
         for result in (each for check in _JOB_CHECKS for each in check(job)):
             if isinstance(result, Skipped):
                 yield result
-            elif not self._is_distorted(job, result.finding):
-                job.findings.append(result.finding)
+            elif self._admit(result.finding, [job]):
                 last_found[result.finding.kind] = self._now, result.finding
                 yield result
 
-    def _holds(self, candidate: Candidate, jobs: Mapping[GroupKey, JobContext], partial: set[GroupKey]) -> bool:
-        """Return whether a host's own candidate still holds, given what is known of its whole job."""
-        finding = candidate.finding
-        if Need.ALIKE_PEERS in kind_named(finding.kind).needs and not partial.isdisjoint(candidate.groups):
+    def _admit(self, finding: Finding, jobs: Sequence[JobContext]) -> bool:
+        """Return whether the finding holds, given what is known of its jobs. If so, their later checks see it."""
+        waits = kind_named(finding.kind).waits_for_hosts
+        if (waits and any(job.is_connecting for job in jobs)) or self._is_distorted(finding, jobs):
             return False
-        return not any(self._is_distorted(jobs[key], finding) for key in candidate.groups if key in jobs)
+        for job in jobs:
+            job.findings.append(finding)
+        return True
 
-    def _is_distorted(self, job: JobContext, finding: Finding) -> bool:
-        """Return whether it is only the trace of a standstill that has ended, which the samples still show."""
+    def _is_distorted(self, finding: Finding, jobs: Sequence[JobContext]) -> bool:
+        """Return whether it is only the trace of a standstill, which the samples show for a while after its end."""
         return any(
             finding.kind in kind_named(kind).distorts and 0 < self._now - time < self._window_s
+            for job in jobs
             for kind, (time, earlier) in job.history.last_found.items()
             if earlier.severity != "info"
         )
@@ -165,6 +164,10 @@ def _host_candidates(snapshot: Snapshot, reports: Mapping[str, HostFacts]) -> It
             since = finding.since + (snapshot.time - report.time)
             candidate = candidate.with_fields(id=f"{finding.id}@{host}", host=host, since=since)
         yield candidate
+
+
+def _jobs_of(candidate: Candidate, jobs_on: Mapping[tuple[str, GroupKey], JobContext]) -> list[JobContext]:
+    return [job for key in candidate.groups if (job := jobs_on.get((candidate.finding.host, key)))]
 
 
 def _is_connecting(snapshot: Snapshot) -> bool:

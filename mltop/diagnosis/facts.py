@@ -39,6 +39,7 @@ class RankFacts(Record, kw_only=True, frozen=True, omit_defaults=True):
     in_nccl_group: bool = False
 
     # To find a straggler:
+    peer_wait_pct: float = 0  # over all of its ops, of which a summary keeps only the largest
     backward_wait_pct: float = 0  # a CPU job's wait for its peers inside DDP's backward
     loading: Explanation | None = None  # where data takes notable time: why, with advice
     runnable_pct: float | None = None  # its main thread runs, or waits for a core

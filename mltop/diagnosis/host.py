@@ -132,6 +132,7 @@ def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, st
         step_s=traits.step_s,
         has_nccl=process.nccl is not None,
         in_nccl_group=any(thread.name.startswith("pt_nccl") for thread in process.threads or ()),
+        peer_wait_pct=sum(op.pct for op in profile.ops if collectives.is_peer_wait(op)) if profile else 0,
         backward_wait_pct=collectives.backward_wait_pct(group, process, profile) if has_peers and profile else 0,
         loading=explain_loading(group, process, profile) if profile and loads else None,
         runnable_pct=collectives.runnable_pct(group, process) if has_peers else None,

@@ -44,6 +44,7 @@ class Rank:
 class RoundContext(NamedTuple):
     snapshots: Mapping[str, Snapshot]  # by host, also those that do not answer
     silent_hosts: list[str]
+    connecting: bool  # some of those have not had the time to answer yet
     window_s: float
     active_ids: Collection[str]  # of the findings that are shown
     covers_all_hosts: bool  # no job has ranks anywhere else
@@ -82,6 +83,10 @@ class JobContext:
             return []
         seen = {each.process.rank for each in self.ranks}
         return [] if None in seen else [rank for rank in range(size) if rank not in seen]
+
+    @property
+    def is_connecting(self) -> bool:
+        return self.round.connecting and bool(self.unseen_ranks)
 
     @property
     def in_cluster(self) -> bool:

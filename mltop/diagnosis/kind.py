@@ -59,6 +59,7 @@ class Kind:
     distorts: tuple[str, ...] = ()  # kinds that the samples wrongly suggest for a window's length after it ends
 
     debounced: bool = True  # False for an event, or a state that has already lasted when it is found
+    waits_for_hosts: bool = False  # a part of a job would mislead it, so it is held back while hosts are connecting
     essential: bool = False  # there is no all-clear while it is unchecked
     info_is_doubt: bool = False  # as `info`, it says that mltop is unsure, so there is no all-clear either
     evidence_on: Literal["process", "gpu", "link"] = "process"  # the screen that the TUI opens for it

@@ -2,9 +2,10 @@ from datetime import timedelta
 
 import pytest
 
+from mltop.diagnosis.engine import Diagnosis
 from mltop.model.gpu import Xid
 from mltop.model.link import LinkTrouble
-from mltop.model.process import TcpPeer
+from mltop.model.process import GpuUse, TcpPeer
 from mltop.model.snapshot import Source
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import (
@@ -19,6 +20,7 @@ from tests.diagnosis.simulated import (
     step,
     was_assessed,
 )
+from tests.outputs import made
 from tests.outputs.made import NOW
 
 MIB = 2**20
@@ -124,3 +126,14 @@ def test_orphaned_workers_that_hold_a_dead_trainers_memory_are_named():
     (found,) = [diagnosis.attach(orphaned) for _ in range(10)][-1].findings
     assert (found.kind, found.severity, found.pids) == ("idle_allocation", "warning", (8,))
     assert "kill 8" in found.advice
+
+
+def test_a_hot_gpu_of_a_lone_process_with_several_is_reported_once():
+    hot = {"temperature_c": 90, "throttle": ("hw_thermal",)}
+    gpus = tuple(
+        made.gpu(index, uuid=f"GPU-{index}", pids=(100,), **BUSY | (hot if index == 2 else {"temperature_c": 60}))
+        for index in range(4)
+    )
+    process = made.process(100, gpus=tuple(GpuUse(index=index) for index in range(4)))
+    judged = Diagnosis(stream=False).attach(made.snapshot(gpus=gpus, processes=(process,)))
+    assert [(each.kind, each.gpus) for each in judged.findings] == [("gpu_throttled", (2,))]

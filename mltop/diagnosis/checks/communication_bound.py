@@ -48,7 +48,9 @@ def find_quiet_wait(group: LocalRanks) -> Explanation | None:
 
 def check_all_hosts(job: JobContext) -> Iterator[Candidate]:
     waits = [each.quiet_wait for each in job.hosts.values() if each.quiet_wait]
-    if len(waits) < len(job.hosts) or job.unseen_ranks or any(each.kind == "straggler" for each in job.findings):
+    if len(waits) < len(job.hosts) or job.unseen_ranks or job.remote_count:
+        return
+    if any(each.kind == "straggler" for each in job.findings):
         return
     everyone = f"All {len(job.ranks)} ranks on {plural(len(job.hosts), 'host')}"
     summary = f"{everyone} wait alike while the network carries little. None is later than the others."
@@ -148,4 +150,5 @@ KIND = Kind(
     check_job=check_all_hosts,
     symptom=Symptom.WAITING,
     explains=("low_sm_activity", "host_bound"),
+    waits_for_hosts=True,
 )

@@ -53,7 +53,7 @@ def check(job: JobContext) -> Iterator[Candidate]:
     if lost:
         where = f" on {host_ranges(hosts)}" if hosts and job.across_hosts else ""
         what, advice = f"{where} {'have' if len(lost) > 1 else 'has'} exited", _AFTER_EXIT
-    elif stalled and silent and all(op.phase in PEER_WAITS for op in ops):
+    elif stalled and silent and not job.is_connecting and all(op.phase in PEER_WAITS for op in ops):
         lost = job.unseen_ranks
         hosts = list(dict.fromkeys(filter(None, map(job.history.rank_hosts.get, lost)))) or silent
         what = f" cannot be seen, and {host_ranges(hosts)} {'do' if len(hosts) > 1 else 'does'} not answer"

@@ -229,6 +229,7 @@ KIND = Kind(
     stops_job=True,
     distorts=("straggler", "communication_bound"),
     debounced=False,
+    waits_for_hosts=True,
     essential=True,
     info_is_doubt=True,
 )

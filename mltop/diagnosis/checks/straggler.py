@@ -40,14 +40,14 @@ def check(job: JobContext) -> Iterator[Candidate]:
     """Yield the straggler, in time linear in the number of ranks."""
     waiting = {host: facts.quiet_wait for host, facts in job.hosts.items() if facts.quiet_wait}
     # While hosts do not answer, the ranks that are left may be waiting for theirs.
-    silent = set(job.round.silent_hosts) if job.unseen_ranks else set()
+    silent = set(job.round.silent_hosts) if job.remote_count else set()
     _, earlier = job.history.last_found.get(KIND.name, (0, None))
     if silent and earlier and earlier.pids and silent.issuperset(earlier.hosts):
         return
     found = _find(job) if _comparable(job) else None
     if found and not (silent and found.finding.host in waiting):
         yield found
-    if waiting and job.unseen_ranks and not silent and not (found and job.across_hosts):
+    if waiting and job.remote_count and not silent and not (found and job.across_hosts):
         yield _report_elsewhere(job.on_hosts(waiting), next(iter(waiting.values())), job.remote_count)
 
 
@@ -109,7 +109,7 @@ def _find_late_hosts(job: JobContext) -> dict[Rank, float]:
         return {rank: usual - found for rank, found in known.items()}
 
     if on_cpu := all(rank.gpu is None for rank in ranks):
-        host = below_usual(lambda rank: _peer_wait_pct(rank.profile) if rank.profile else None)
+        host = below_usual(lambda rank: rank.facts.peer_wait_pct if rank.profile else None)
         # Backward is work too. CPU time tells how much of it, where that is known.
         asleep = below_usual(
             lambda rank: share(rank.profile, "communication") + rank.facts.backward_wait_pct if rank.profile else None
@@ -131,10 +131,6 @@ def _find_late_hosts(job: JobContext) -> dict[Rank, float]:
         return {}
     holds_back = _holds_back([rank for rank in ranks if rank not in gaps])
     return {rank: gap for rank, gap in gaps.items() if holds_back(rank)}
-
-
-def _peer_wait_pct(profile: Profile) -> float:
-    return sum(op.pct for op in profile.ops if is_peer_wait(op))
 
 
 def _one_wait_pct(rank: Rank, ranks: Sequence[Rank]) -> float:
@@ -165,17 +161,17 @@ def _least_host_gap(gpu: GpuUsage | None) -> float:
 def _holds_back(peers: Sequence[Rank]) -> Callable[[Rank], bool]:
     """Return a test of whether these peers get no more done than a slow rank. Independent processes would."""
 
-    def model_pct(profile: Profile) -> float:
-        return share(profile, *MODEL, "communication") - _peer_wait_pct(profile)
+    def model_pct(rank: Rank) -> float:
+        return share(rank.profile, *MODEL, "communication") - rank.facts.peer_wait_pct if rank.profile else 0
 
     their_gpus = _mean_gpu(_sample_of(peers))
-    their_pct = min((model_pct(each.profile) for each in peers if each.profile), default=0)
+    their_pct = min((model_pct(each) for each in peers if each.profile), default=0)
 
     def test(rank: Rank) -> bool:
         if rank.gpu:
             own, other = rank.gpu.memory_pct, their_gpus.memory_pct
             return their_gpus.is_underused() or own is None or other is None or other <= 1.2 * own + 3
-        return rank.profile is not None and their_pct <= 1.2 * model_pct(rank.profile) + 3 + rank.profile.margin_pct
+        return rank.profile is not None and their_pct <= 1.2 * model_pct(rank) + 3 + rank.profile.margin_pct
 
     return test
 
@@ -317,5 +313,6 @@ KIND = Kind(
     explains=(Symptom.WAITING, Symptom.SLOW_HOST),
     explains_as_info=True,
     blames_ranks=True,
+    waits_for_hosts=True,
     info_is_doubt=True,
 )

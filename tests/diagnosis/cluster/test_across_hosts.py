@@ -356,3 +356,34 @@ def test_a_wholly_stopped_job_is_one_finding():
     stopped = Program(only(sim.FORWARD), state="stopped", cpu_pct=0)
     found = sole([stopped], [stopped])
     assert (found.kind, found.hosts, found.ranks) == ("stalled", ("n1", "n2"), (0, 1))
+
+
+def test_a_hang_that_ends_leaves_no_straggler_behind():
+    def until_cured(stack, gpu, cpu_pct):
+        loop = between(0, 14, only(stack), step())
+        return Program(loop, between(0, 14, gpu, BUSY), cpu_pct=between(0, 15, cpu_pct, 100))
+
+    rounds = list(
+        play([until_cured(sim.ITEM, SPINNING, 100)], [until_cured(sim.LOCK, IDLE, 0)], seconds=20, steady=True)
+    )
+    assert {each.kind for found in rounds[10:] for each in gather_findings(found)} == {"stalled"}
+
+
+def test_a_stopped_rank_is_named_while_another_host_is_still_connecting():
+    found = sole([ASLEEP, Program(only(sim.FORWARD), state="stopped", cpu_pct=0)], [ASLEEP], joins={"n2": 99})
+    assert (found.kind, found.host, found.ranks) == ("rank_lost", "n1", (1,))
+
+
+def test_a_host_that_is_still_connecting_has_not_lost_its_ranks():
+    assert findings([ASLEEP], [ASLEEP], joins={"n2": 99}) == []
+
+
+def test_waits_on_more_lines_than_a_summary_lists_still_name_the_straggler():
+    waits = ((sim.line(500 + number, "dist.all_reduce(grad)", *sim.ALL_REDUCE[2:]), 0.004) for number in range(100))
+    found = sole([Program(step(*waits), cpu_pct=20)], [Program(step((sim.PYTHON, 0.4)))])
+    assert (found.kind, found.host) == ("straggler", "n2")
+
+
+def test_ranks_without_numbers_that_wait_alike_point_to_the_other_nodes():
+    found = sim.sole(*[Program(step((sim.ALL_REDUCE, 0.2)), cpu_pct=30, rank=None)] * 2, world_size=4)
+    assert (found.kind, "on another node, among 2 ranks" in found.summary) == ("straggler", True)
