@@ -5,11 +5,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mltop.diagnosis.candidate import figure
-from mltop.diagnosis.history import GpuSample
 from mltop.diagnosis.series import Series
-from mltop.model.arithmetic import mean
+from mltop.model.arithmetic import greater, mean
 from mltop.model.finding import Evidence
-from mltop.model.gpu import BUSY_PCT, Gpu
+from mltop.model.gpu import BUSY_PCT, Activity, Gpu
 
 # NCCL's kernels take up to a quarter of the SMs. Any of these figures is more than they show while they wait.
 _WORKING_SM_PCT, _WORKING_TENSOR_PCT, _WORKING_DRAM_PCT, _WORKING_MEMORY_PCT = 35, 3, 5, 6
@@ -21,7 +20,7 @@ _BUSY_SM_PCT = 60  # stands for full utilization under MIG, which reports none
 
 
 class GpuUsage(NamedTuple):
-    """Means over some seconds, and over the GPUs of one process."""
+    """One sample of a GPU, or the means over some seconds and over the GPUs of one process."""
 
     indices: tuple[int, ...] = ()  # empty where the GPU is unknown
     util_pct: float | None = None
@@ -93,25 +92,31 @@ class GpuUsage(NamedTuple):
         yield from figure(f"{whose} power", self.power_w, "w")
 
 
-def measure_usage(gpus: Sequence[Gpu], series: Sequence[Series[GpuSample]], seconds: float) -> GpuUsage:
-    def of(name: str) -> float | None:
-        return mean(each.mean(attrgetter(name), seconds) for each in series)
-
+def sample_usage(gpu: Gpu, part: Activity) -> GpuUsage:
+    """Return the current figures of `part`, which is the GPU itself or a MIG instance on it."""
+    whole = part is gpu  # a MIG instance has its own activity, and nothing else
+    if whole and gpu.activity_covers_pause:
+        part = Activity()
     return GpuUsage(
+        util_pct=gpu.util_pct if whole else None,
+        sm_pct=part.sm_active_pct,
+        tensor_pct=part.tensor_active_pct,
+        dram_pct=part.dram_active_pct,
+        memory_pct=gpu.memory_util_pct if whole else None,
+        power_w=gpu.power_w if whole else None,
+        clock_mhz=gpu.sm_clock_mhz,
+        nvlink_bytes_per_s=greater(gpu.nvlink_tx_bytes_per_s, gpu.nvlink_rx_bytes_per_s),
+    )
+
+
+def measure_usage(gpus: Sequence[Gpu], series: Sequence[Series[GpuUsage]], seconds: float) -> GpuUsage:
+    return mean_usage([sample for each in series for sample in each.last(seconds)])._replace(
         indices=tuple(gpu.index for gpu in gpus),
-        util_pct=of("util_pct"),
         usual_util_pct=mean(each.median(attrgetter("util_pct"), seconds) for each in series),
-        sm_pct=of("sm_pct"),
-        tensor_pct=of("tensor_pct"),
-        dram_pct=of("dram_pct"),
-        memory_pct=of("memory_pct"),
-        power_w=of("power_w"),
         power_limit_w=mean(gpu.power_limit_w for gpu in gpus),
-        clock_mhz=of("clock_mhz"),
-        nvlink_bytes_per_s=of("nvlink_bytes_per_s"),
     )
 
 
 def mean_usage(usages: Sequence[GpuUsage]) -> GpuUsage:
-    means = (mean(values) for values in zip(*(each[1:-1] for each in usages), strict=True))
-    return GpuUsage._make((tuple(index for each in usages for index in each.indices), *means, False))
+    _, *figures, _ = zip(GpuUsage(), *usages, strict=True)  # the empty usage keeps the columns if there is no other
+    return GpuUsage._make((tuple(index for each in usages for index in each.indices), *map(mean, figures), False))

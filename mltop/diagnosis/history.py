@@ -3,33 +3,19 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
-from mltop.diagnosis.series import Series
-from mltop.model.arithmetic import mean, total
-from mltop.model.gpu import Activity, Gpu
+from mltop.diagnosis.gpu_usage import GpuUsage, sample_usage
+from mltop.diagnosis.series import JITTER_S, Series
+from mltop.model.arithmetic import greater, mean, total
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-# The other reasons are settings, idleness, or the power cap, which is normal under full load.
-SLOWDOWNS = ("hw_thermal", "hw_power_brake", "hw_slowdown", "sw_thermal")
 TRAINING_PHASES = ("backward", "optimizer")
 MEMORY_STEP_S, _MEMORY_KEPT_S = 5, 3600
 _GPU_KEPT_S = 600
 _EXCHANGE_RATIO = 3
-
-
-class GpuSample(NamedTuple):
-    util_pct: float | None
-    sm_pct: float | None
-    tensor_pct: float | None
-    dram_pct: float | None
-    memory_pct: float | None
-    power_w: float | None
-    clock_mhz: int | None
-    nvlink_bytes_per_s: float | None
-    slowdowns: tuple[str, ...]
 
 
 class ProcessSample(NamedTuple):
@@ -64,7 +50,8 @@ class MetricHistory:
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
         self.now = self.interval_s = 0.0
-        self.gpus: dict[tuple[str, int | None], Series[GpuSample]] = {}
+        self.gpus: dict[tuple[str, int | None], Series[GpuUsage]] = {}
+        self.throttles: dict[str, Series[tuple[str, ...]]] = {}
         self.processes: dict[ProcessKey, Series[ProcessSample]] = {}
         self.links: dict[str, Series[float | None]] = {}
         self.host_cpu: Series[float | None] = Series(window_s)
@@ -78,17 +65,18 @@ class MetricHistory:
     def add(self, snapshot: Snapshot) -> None:
         self.now, self.interval_s = self.now + snapshot.interval_s, snapshot.interval_s
         if snapshot.unseen_s:  # nothing is known to have lasted through a gap
-            self.gpus, self.processes, self.links = {}, {}, {}
-        gpus = {
-            (gpu.key, number): _gpu_sample(gpu, part)
-            for gpu in snapshot.gpus
+            self.gpus, self.throttles, self.processes, self.links = {}, {}, {}, {}
+        readable, kept_s = [gpu for gpu in snapshot.gpus if gpu.state == "ok"], max(self._window_s, _GPU_KEPT_S)
+        usages = {
+            (gpu.key, number): sample_usage(gpu, part)
+            for gpu in readable
             for number, part in ((None, gpu), *((each.id, each) for each in gpu.instances))
-            if gpu.state == "ok"
         }
-        self.gpus = self._extend(self.gpus, gpus, max(self._window_s, _GPU_KEPT_S))
+        self.gpus = self._extend(self.gpus, usages, kept_s)
+        self.throttles = self._extend(self.throttles, {gpu.key: gpu.throttle or () for gpu in readable}, kept_s)
         processes = {each.key: _process_sample(each) for each in snapshot.processes}
         self.processes = self._extend(self.processes, processes, self._window_s)
-        rates = {link.name: _greater(link.tx_bytes_per_s, link.rx_bytes_per_s) for link in snapshot.links if link.rdma}
+        rates = {link.name: greater(link.tx_bytes_per_s, link.rx_bytes_per_s) for link in snapshot.links if link.rdma}
         self.links = self._extend(self.links, rates, self._window_s)
         self.host_cpu.add(self.now, snapshot.host.cpu_pct)
         self._add_memory(snapshot)
@@ -115,26 +103,9 @@ class MetricHistory:
             for use in process.gpus:
                 used[process.key, use.index] = use.memory_bytes
         self._minima = {key: min(now, self._minima.get(key, now)) for key, now in used.items() if now is not None}
-        if self.now - self._minima_at >= MEMORY_STEP_S - 0.1:
+        if self.now - self._minima_at >= MEMORY_STEP_S - JITTER_S:
             self.memory = self._extend(self.memory, self._minima, max(self._window_s, _MEMORY_KEPT_S))
             self._minima, self._minima_at = {}, self.now
-
-
-def _gpu_sample(gpu: Gpu, part: Activity) -> GpuSample:
-    whole = part is gpu  # a MIG instance has its own activity, and nothing else
-    if whole and gpu.activity_covers_pause:
-        part = Activity()
-    return GpuSample(
-        util_pct=gpu.util_pct if whole else None,
-        sm_pct=part.sm_active_pct,
-        tensor_pct=part.tensor_active_pct,
-        dram_pct=part.dram_active_pct,
-        memory_pct=gpu.memory_util_pct if whole else None,
-        power_w=gpu.power_w if whole else None,
-        clock_mhz=gpu.sm_clock_mhz,
-        nvlink_bytes_per_s=_greater(gpu.nvlink_tx_bytes_per_s, gpu.nvlink_rx_bytes_per_s),
-        slowdowns=tuple(reason for reason in SLOWDOWNS if reason in (gpu.throttle or ())),
-    )
 
 
 def _process_sample(process: Process) -> ProcessSample:
@@ -146,7 +117,7 @@ def _process_sample(process: Process) -> ProcessSample:
         main_cpu_pct=main.cpu_pct if main else None,
         main_wait_pct=process.cpu_wait_pct,
         gloo_cpu_pct=total(each.cpu_pct for each in threads if "gloo" in each.name) if threads else None,
-        children_cpu_pct=_greater(
+        children_cpu_pct=greater(
             process.children_cpu_pct, total(each.cpu_pct for each in workers) if workers else None
         ),
         loaders_cpu_pct=sum(each.cpu_pct or 0 for each in workers if each.role == "loader") if workers else 0,
@@ -156,7 +127,7 @@ def _process_sample(process: Process) -> ProcessSample:
             rate
             for each in family
             for rate in (
-                _greater(each.read_bytes_per_s, each.disk_read_bytes_per_s),
+                greater(each.read_bytes_per_s, each.disk_read_bytes_per_s),
                 each.write_bytes_per_s,
                 each.tcp_tx_bytes_per_s,
                 each.tcp_rx_bytes_per_s,
@@ -209,7 +180,3 @@ def _updated_traits(known: ProcessTraits, process: Process, gpu_keys: Mapping[in
         trains=trains or bool(profile and any(profile.phases.get(phase) for phase in TRAINING_PHASES)),
         gpus=gpus,
     )
-
-
-def _greater(first: float | None, second: float | None) -> float | None:
-    return second if first is None else first if second is None else max(first, second)

@@ -35,7 +35,7 @@ class HostChecker:
         self._first: Snapshot | None = None  # of a single measurement
         self._waiting_ids: set[str] = set()
         self._troubled: set[GroupKey] = set()
-        self._ticks_to_wait: dict[GroupKey, int] = {}
+        self._tick = 0
         self._skipped: dict[GroupKey, list[Skipped]] = {}  # a group keeps these while it waits for its turn
 
     def note(self, snapshot: Snapshot) -> None:
@@ -70,13 +70,13 @@ class HostChecker:
     def _groups_in_turn(self, groups: Sequence[LocalRanks]) -> list[LocalRanks]:
         """Return the groups to check in this tick. On a crowded host, quiet lone processes are checked in rotation."""
         period = min(math.ceil(len(groups) / _MOST_GROUPS_A_TICK), _LONGEST_ROTATION_TICKS)
-        before, self._ticks_to_wait, chosen = self._ticks_to_wait, {}, []
-        for number, group in enumerate(groups):
-            ticks = before.get(group.key)
-            self._ticks_to_wait[group.key] = number % period if ticks is None else (ticks - 1) % period
-            if not ticks or group.key in self._troubled or group.distributed or group.sampled:
-                chosen.append(group)
-        return chosen
+        self._tick += 1
+
+        def can_wait(group: LocalRanks) -> bool:
+            is_quiet = group.key in self._skipped and group.key not in self._troubled
+            return is_quiet and not group.distributed and not group.sampled
+
+        return [each for each in groups if (self._tick + each.processes[0].pid) % period == 0 or not can_wait(each)]
 
     def _exits(self, host: HostContext) -> Iterator[Skipped]:
         """Yield a note on the processes that a single measurement began with, and that are gone."""

@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+JITTER_S = 0.1  # a tick that comes this early still counts as on time
+
 
 class Series(Generic[T]):
     """Samples of the last `kept_s` seconds. Each stands for the time since the one before."""

@@ -24,6 +24,7 @@ _NEEDING = {need: tuple(kind.name for kind in KINDS.values() if need in kind.nee
 _WATCH_LONGER = "mltop why watches for 10 s by default."
 _NO_FRAMES = "frames that py-spy cannot read, as from a path that is not UTF-8, or outside Python"
 _UNREADABLE_PCT, _ASLEEP_PCT = 25, 75
+_RECENT_S = 10
 
 
 def list_unchecked(
@@ -114,7 +115,7 @@ def _lacks_stacks(group: LocalRanks) -> Iterator[Skipped]:
 
 
 def _lacks_gpu_usage(group: LocalRanks) -> Iterator[Skipped]:
-    usages = group.gpu_usages(10)
+    usages = group.gpu_usages(_RECENT_S)
     if any(usage.idle_pct is None for usage in usages):
         details = filter(None, (group.host.gpus[index].detail for usage in usages for index in usage.indices))
         detail = _why_no_gpus(group.host) or next(details, "" if usages[0].indices else GPU_NOT_NAMED)

@@ -28,3 +28,8 @@ def mean(values: Iterable[float | None]) -> float | None:
     """Return the mean of the known values, or None if none is known."""
     known = [value for value in values if value is not None]
     return round(sum(known) / len(known), 1) if known else None
+
+
+def greater(first: float | None, second: float | None) -> float | None:
+    """Return the greater of the known values, or None if neither is known."""
+    return second if first is None else first if second is None else max(first, second)

@@ -21,6 +21,8 @@ from mltop.model.units import plural
 _LEAST_PCT, _LEAST_IN_BACKWARD_PCT = 40, 50
 _BUSY_GLOO_PCT, _LEAST_MOVING_PCT = 30, 30  # busy threads of gloo's show that a wait is for data, and not for a peer
 _PAUSED_PCT, _HOST_WAITS_PCT = 25, 50
+_ONE_WAIT_SHARE = 0.75  # of the window
+_USUAL_PORT_BITS_PER_S = 100e9
 # Links that carry this much are what the ranks wait for. With less, they wait for one another.
 _BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
 _BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
@@ -104,7 +106,7 @@ def _find_gpu_wait(group: LocalRanks, *, links_busy: bool) -> Explanation | None
         return None
     if any(share(each, *DEVICE_WAITS, *MODEL, "communication") < _HOST_WAITS_PCT for each in profiles):
         return None
-    if all(each.longest_stay_s > 0.75 * each.window_s for each in profiles) and not gpus.works:
+    if all(each.longest_stay_s > _ONE_WAIT_SHARE * each.window_s for each in profiles) and not gpus.works:
         return None  # one long wait, or a stall
     measured = [each.collective_pct for each in group.processes if each.collective_source == "inspector"]
     pct = min((each for each in measured if each is not None), default=None)
@@ -123,7 +125,7 @@ def _measure_traffic(group: LocalRanks) -> tuple[bool, list[Evidence]]:
     pcie = mean(min(gpu.pcie_tx_bytes_per_s or 0, gpu.pcie_rx_bytes_per_s or 0) for gpu in gpus)
     tcp = total(group.mean(each, "exchange_bytes_per_s") for each in group.processes)
     between_hosts = (tcp or 0) >= _BUSY_TCP_BYTES_PER_S or any(
-        8 * rate >= _BUSY_PORT_SHARE * (port.speed_bits_per_s or 100e9) for port, rate in ports
+        8 * rate >= _BUSY_PORT_SHARE * (port.speed_bits_per_s or _USUAL_PORT_BITS_PER_S) for port, rate in ports
     )
     within_host = (
         (nvlink or 0) >= _BUSY_NVLINK_BYTES_PER_S

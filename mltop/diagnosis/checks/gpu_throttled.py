@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from mltop.diagnosis.candidate import Candidate, figure
 from mltop.diagnosis.context import HostContext
-from mltop.diagnosis.history import SLOWDOWNS
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.signals.gpu_troubles import GpuTrouble, report_gpu
 from mltop.model.gpu import Gpu
 
 _LEAST_PCT, _RELEASE_PCT = 50, 25
 _IN_USE_PCT, _FULL_CLOCK_SHARE = 10, 0.95
-_WORDS = {
+# The worst comes first. The other reasons are settings, idleness, or the power cap, which is normal under full load.
+_SLOWDOWNS = {
     "hw_thermal": ("is too hot, and the hardware has cut its clocks", "Check its cooling."),
     "hw_power_brake": ("is slowed down by the power supply's brake", "Check the power supply."),
     "hw_slowdown": ("is slowed down by its hardware", "Check its cooling and power supply."),
@@ -26,15 +26,14 @@ def check(host: HostContext) -> Iterator[Candidate]:
 
 
 def _find_slowdown(host: HostContext, gpu: Gpu) -> GpuTrouble | None:
-    if (series := host.history.gpus.get((gpu.key, None))) is None:
+    if (series := host.history.throttles.get(gpu.key)) is None:
         return None
     samples = series.last(host.window_s)
-    slowed = [each for each in samples if each.slowdowns]
-    slowed_pct = 100 * len(slowed) / len(samples)
+    slowed_pct = 100 * sum(map(_is_slowed, samples)) / len(samples)
     if slowed_pct < (_RELEASE_PCT if host.is_active(KIND, gpu.key) else _LEAST_PCT):
         return None
-    reason = next(reason for reason in SLOWDOWNS if any(reason in each.slowdowns for each in slowed))
-    usage, (what, advice) = host.gpu_usage([(gpu.index, None)], host.window_s), _WORDS[reason]
+    reason = next(reason for reason in _SLOWDOWNS if any(reason in each for each in samples))
+    usage, (what, advice) = host.gpu_usage([(gpu.index, None)], host.window_s), _SLOWDOWNS[reason]
     barely = reason == "sw_thermal" and (usage.clock_mhz or 0) >= _FULL_CLOCK_SHARE * (gpu.sm_clock_max_mhz or 10**6)
     unused = usage.util_pct is not None and usage.util_pct < _IN_USE_PCT and not gpu.pids
     evidence = (
@@ -44,8 +43,12 @@ def _find_slowdown(host: HostContext, gpu: Gpu) -> GpuTrouble | None:
         *figure("temperature", gpu.temperature_c, "c"),
         *figure("power", usage.power_w, "w"),
     )
-    severity, seen_s = "info" if barely or unused else "warning", series.true_for_s(lambda each: bool(each.slowdowns))
+    severity, seen_s = "info" if barely or unused else "warning", series.true_for_s(_is_slowed)
     return GpuTrouble(severity, what, f"{advice} Until then, use another GPU.", evidence, seen_s)
+
+
+def _is_slowed(reasons: tuple[str, ...]) -> bool:
+    return any(each in _SLOWDOWNS for each in reasons)
 
 
 KIND = Kind(

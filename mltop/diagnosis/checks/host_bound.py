@@ -14,6 +14,7 @@ from mltop.model.shares import DEVICE_WAITS, MODEL, margin, recurring_share, sha
 
 _LEAST_IDLE_PCT = 30
 _NOTABLE_PCT, _LAUNCHING_PCT = 30, 50
+_ONE_OFF_FACTOR = 1.5  # time beyond this multiple of the recurring share is a single pause
 
 
 class _Cause(NamedTuple):
@@ -87,7 +88,7 @@ def _unexplained_idle(profile: Profile, usage: GpuUsage) -> float:
     if usage.idle_pct is None or not share(profile, *MODEL, *DEVICE_WAITS):
         return 0
     idle_pct = usage.idle_pct if usage.usual_util_pct is None else min(usage.idle_pct, 100 - usage.usual_util_pct)
-    once = max(share(profile, "other") - 1.5 * recurring_share(profile, "other"), 0)
+    once = max(share(profile, "other") - _ONE_OFF_FACTOR * recurring_share(profile, "other"), 0)
     explained = share(profile, *PAUSES, "data", "logging", "communication", "idle") + once
     launches = (usage.usual_util_pct or 0) >= 1 and share(profile, *MODEL, *DEVICE_WAITS) >= _LAUNCHING_PCT
     if profile.longest_stay_s > profile.window_s / 2 and not launches:

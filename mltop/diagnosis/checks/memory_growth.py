@@ -17,6 +17,7 @@ _WATCH_S = 120
 # A leak in each step shows in the first, and one in each epoch in the later ones.
 _SPANS_S = (_WATCH_S, 600, 3600)
 _PARTS = 6
+_LEAST_RISE_SHARE = 0.1  # of the mean rise, in each part
 _LEAST_GROWTH_BYTES, _LEAST_HOST_GROWTH_BYTES = 32 * 2**20, GIB
 _WARNING_S, _CRITICAL_S = 24 * 3600, 600
 _GPU_ADVICE = "Look for tensors that outlive their step, as in a list of losses, or `total += loss` without .detach()."
@@ -105,7 +106,8 @@ def _growth_within(series: Series[int], span_s: float, least_bytes: int) -> _Gro
     minima = [min(values[start:end]) for start, end in pairwise(edges)]
     rises, grown = [after - before for before, after in pairwise(minima)], minima[-1] - minima[0]
     usual = grown / len(rises)
-    if grown < least_bytes or min(rises) < usual / 10 or rises[-1] + rises[-2] < usual or values[-1] <= minima[-2]:
+    levels_off = rises[-1] + rises[-2] < usual or values[-1] <= minima[-2]
+    if grown < least_bytes or min(rises) < _LEAST_RISE_SHARE * usual or levels_off:
         return None
     return _Growth((rises[-1] + rises[-2] + rises[-3]) / 3 / (span_s / _PARTS), span_s, values[-1])
 

@@ -22,7 +22,9 @@ _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS, _NOTABLE_POINTS = 17, 20, 10, 5
 _UNKNOWN_GPU_GAP_POINTS = 30  # where it is unknown whether the GPU runs dry
 # Without stacks there is one look at a thread for each interval, so only large gaps count.
 _RUNNABLE_GAP_POINTS, _ASLEEP_GAP_POINTS, _ASLEEP_WATCH_S = 30, 45, 7.5
-_ONE_WAIT_PCT = 80
+_ONE_WAIT_PCT, _NO_STEP_SHARE = 80, 0.75  # of the window
+_SAME_WORK_FACTOR, _SAME_WORK_POINTS = 1.2, 3
+_LOWER_CLOCK_SHARE = 0.9
 _MOST_COMPARED = 64
 _HOST_PHASES = ("data", "logging", "other", "idle")
 _ADVICE_BY_PHASE = {
@@ -170,10 +172,14 @@ def _holds_back(peers: Sequence[Rank]) -> Callable[[Rank], bool]:
     def test(rank: Rank) -> bool:
         if rank.gpu:
             own, other = rank.gpu.memory_pct, their_gpus.memory_pct
-            return their_gpus.is_underused() or own is None or other is None or other <= 1.2 * own + 3
-        return rank.profile is not None and their_pct <= 1.2 * model_pct(rank) + 3 + rank.profile.margin_pct
+            return their_gpus.is_underused() or own is None or other is None or other <= _a_little_above(own)
+        return rank.profile is not None and their_pct <= _a_little_above(model_pct(rank)) + rank.profile.margin_pct
 
     return test
+
+
+def _a_little_above(pct: float) -> float:
+    return _SAME_WORK_FACTOR * pct + _SAME_WORK_POINTS
 
 
 def _sample_of(peers: Sequence[Rank]) -> Sequence[Rank]:
@@ -181,7 +187,7 @@ def _sample_of(peers: Sequence[Rank]) -> Sequence[Rank]:
 
 
 def _mean_gpu(peers: Sequence[Rank]) -> GpuUsage:
-    return mean_usage([each.gpu for each in peers if each.gpu] or [GpuUsage()])
+    return mean_usage([each.gpu for each in peers if each.gpu])
 
 
 def _report_late_hosts(job: JobContext, gaps: dict[Rank, float]) -> Candidate | None:
@@ -199,7 +205,7 @@ def _report_late_hosts(job: JobContext, gaps: dict[Rank, float]) -> Candidate | 
         if op.phase in _HOST_PHASES and recurring_share(worst.profile, op.phase) < _GAP_POINTS / 2:
             # No step has come since, or it was one pause.
             waited_s = min((each.unchanged_s for each in theirs), default=0)
-            if waited_s < 0.75 * job.round.window_s:
+            if waited_s < _NO_STEP_SHARE * job.round.window_s:
                 return None
             maybe_by_design = True
             evidence += figure("the others' stacks unchanged for", waited_s, "s")
@@ -249,7 +255,7 @@ def _report_slower_gpus(job: JobContext) -> Candidate | None:
     own, theirs = _mean_gpu(late[:1]), _mean_gpu([rank for rank in job.ranks if rank not in slower])
     indices = {gpu.index for rank in late if rank.host == late[0].host for gpu in rank.gpus}
     many = len(indices) > 1
-    if own.clock_mhz and theirs.clock_mhz and own.clock_mhz < 0.9 * theirs.clock_mhz:
+    if own.clock_mhz and theirs.clock_mhz and own.clock_mhz < _LOWER_CLOCK_SHARE * theirs.clock_mhz:
         reason = f"{'run' if many else 'runs'} at {own.clock_mhz:.0f} MHz, and the others at {theirs.clock_mhz:.0f}"
         advice = f"Look for a lower power limit or locked clocks: nvidia-smi -q -d CLOCK,POWER -i {own.indices[0]}"
     else:

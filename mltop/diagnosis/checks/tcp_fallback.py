@@ -12,6 +12,7 @@ from mltop.model.units import byte_rate, plural
 
 _FALLBACK_BYTES_PER_S = 1e6
 _LEAST_BUSY_SHARE = 0.4
+_IPOIB_FACTOR = 1.5  # TCP over IPoIB counts on the port too, with its overhead
 
 
 def check(group: LocalRanks) -> Iterator[Result]:
@@ -30,9 +31,8 @@ def check(group: LocalRanks) -> Iterator[Result]:
     logged = any(
         each.nccl and (each.nccl.transport, each.nccl.transport_source) == ("socket", "log") for each in senders
     )
-    # TCP over IPoIB counts on the port too.
     ipoib = any(link.kind == "ipoib" and link.state == "up" for link in host.snapshot.links)
-    idle = None not in rates and (total(rates) or 0) <= max(_FALLBACK_BYTES_PER_S, 1.5 * (tcp or 0) * ipoib)
+    idle = None not in rates and (total(rates) or 0) <= max(_FALLBACK_BYTES_PER_S, _IPOIB_FACTOR * (tcp or 0) * ipoib)
     if not tcp or not (idle or logged):
         return
     summary = (

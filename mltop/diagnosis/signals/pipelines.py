@@ -7,6 +7,7 @@ from mltop.model.profile import Profile
 
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "pipeline")
 _PIPELINE_FILES = ("distributed/pipelining/", "deepspeed/runtime/pipe/", "p2p_communication.py")
+_APART_SHARE = 0.8
 
 
 def are_pipeline_stages(profiles: Sequence[Profile]) -> bool:
@@ -29,6 +30,6 @@ def _run_different_code(first: Profile, second: Profile) -> bool:
 
     def mostly_apart(mine: Counter[tuple[str, str]], other: Profile) -> bool:
         seen = {(frame.file, frame.name) for frame in other.frames}
-        return sum(time for function, time in mine.items() if function not in seen) > 0.8 * mine.total()
+        return sum(time for function, time in mine.items() if function not in seen) > _APART_SHARE * mine.total()
 
     return mostly_apart(functions(first), second) and mostly_apart(functions(second), first)
