@@ -87,6 +87,8 @@ class Engine:
                 if known := facts.get((snapshot.host.name, process.pid)):
                     machine = snapshot.remote and snapshot.remote.hostname
                     ranks.setdefault((machine, process.rank, process.pid), Rank(snapshot, process, *known))
+            if not (ranks or group.job):
+                continue  # a lone process that waits for its turn
             first = group.members[0]
             key = group.key, first.process.world_size if group.job else first.host
             history = self._histories[key] = earlier.get(key) or JobHistory()

@@ -12,7 +12,7 @@ from mltop.model.snapshot import Snapshot
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-TRAINING_PHASES = ("backward", "optimizer")
+_TRAINING_PHASES = ("backward", "optimizer")
 MEMORY_STEP_S, _MEMORY_KEPT_S = 5, 3600
 _GPU_KEPT_S = 600
 _EXCHANGE_RATIO = 3
@@ -177,6 +177,6 @@ def _updated_traits(known: ProcessTraits, process: Process, gpu_keys: Mapping[in
     trains = known.trains or any(each.name.startswith("pt_autograd") for each in process.threads or ())
     return ProcessTraits(
         step_s=(profile and profile.step_s) or known.step_s,
-        trains=trains or bool(profile and any(profile.phases.get(phase) for phase in TRAINING_PHASES)),
+        trains=trains or bool(profile and any(profile.phases.get(phase) for phase in _TRAINING_PHASES)),
         gpus=gpus,
     )

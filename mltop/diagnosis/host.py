@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from mltop.diagnosis.candidate import Candidate, Result, Skipped
 from mltop.diagnosis.checks import KINDS, communication_bound, stalled
@@ -48,18 +49,17 @@ class HostChecker:
         active_ids = self._debouncer.active_ids | self._waiting_ids if self._debouncer else ()
         host = HostContext(snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster)
         groups = self._groups_in_turn(host.groups) if self._debouncer else host.groups
-        of_groups = {group.key: _check_group(group) for group in groups}
-        of_host = [*skipped_on_hardware(host), *(each for check in _HOST_CHECKS for each in check(host))]
+        results = [*skipped_on_hardware(host), *(each for check in _HOST_CHECKS for each in check(host))]
+        skipped_last = _skipped_in(results)
+        self._skipped = {group.key: self._skipped.get(group.key, []) for group in host.groups}
+        for group in groups:
+            of_group = [*skipped_in_group(group), *(each for check in _LOCAL_CHECKS for each in check(group))]
+            self._skipped[group.key] = _skipped_in(of_group)
+            results += of_group
+        skipped = (*skipped_on_host(host), *self._exits(host), *chain(*self._skipped.values()), *skipped_last)
+
         facts = {group.key: _gather_facts(group) for group in groups}
-
-        self._skipped = {
-            group.key: _skipped_in(of_groups[group.key]) if group.key in of_groups else self._skipped[group.key]
-            for group in host.groups
-        }
-        of_all_groups = (each for skipped in self._skipped.values() for each in skipped)
-        skipped = (*skipped_on_host(host), *self._exits(host), *of_all_groups, *_skipped_in(of_host))
-
-        detected = [each for found in (of_host, *of_groups.values()) for each in found if isinstance(each, Candidate)]
+        detected = [each for each in results if isinstance(each, Candidate)]
         shown = self._debouncer.update(detected, self._history.now) if self._debouncer else detected
         self._troubled = {key for each in (*detected, *shown) for key in each.groups}
         self._troubled.update(key for key, each in facts.items() if _may_hang(each))
@@ -85,10 +85,6 @@ class HostChecker:
         # A child process that is no rank comes and goes in a healthy job.
         if pids := [each.pid for each in gone if each.rank is not None or each.ppid not in host.pids]:
             yield Skipped((stalled.KIND.name,), f"{numbered('PID', pids)} exited during the watch.")
-
-
-def _check_group(group: LocalRanks) -> list[Result]:
-    return [*skipped_in_group(group), *(each for check in _LOCAL_CHECKS for each in check(group))]
 
 
 def _skipped_in(results: Sequence[Result]) -> list[Skipped]:
@@ -142,7 +138,7 @@ def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, st
         moving=has_peers and not still_s and not progress.standstill_s(group, [process]),
         gpu_util_now_pct=(gpu_now and gpu_now.util_pct) or 0,
         gpu_work_unknown=bool(still_s and progress.gpu_work_unknown(group, process, still_s)),
-        sleeps_by_choice=progress.sleeps_by_choice(group, process),
+        sleeps_by_choice=bool(still_s) and progress.sleeps_by_choice(group, process),
         worker_op=progress.worker_op(process) if still_s else None,
         waits_in=main_thread.waits_in if main_thread else None,
     )

@@ -36,6 +36,16 @@ def test_a_job_among_many_is_reported_at_most_four_ticks_later_and_then_without_
     assert delays == {0, 1, 2, 3, 4}
 
 
+def test_a_gpu_that_differs_is_reported_for_a_job_among_many():
+    limits = {0: 700, 1: 700, 2: 500}
+    gpus = tuple(made.gpu(index, uuid=f"GPU-{index}", power_limit_w=watts) for index, watts in limits.items())
+    job = made.process(100, cpu_pct=100, gpus=tuple(GpuUse(index=index) for index in limits))
+    processes = (job, *(made.process(pid, cpu_pct=100) for pid in range(101, 150)))
+    diagnosis = Diagnosis()
+    judged = [diagnosis.attach(made.snapshot(gpus=gpus, processes=processes, interval_s=1)) for _ in range(20)]
+    assert all([finding.kind for finding in each.findings] == ["gpu_differs"] for each in judged[5:])
+
+
 def test_a_stopped_job_among_many_is_reported_without_a_break():
     diagnosis, reported = Diagnosis(), []
     for tick in range(30):

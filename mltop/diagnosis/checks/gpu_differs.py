@@ -52,14 +52,16 @@ _PROPERTIES: tuple[Property[Gpu], ...] = (
 
 
 def check(job: JobContext) -> Iterator[Candidate]:
+    gpus = {(rank.host, gpu.index): gpu for rank in job.ranks for gpu in rank.gpus if gpu.state == "ok"}
+    if len(gpus) < FEWEST_COMPARED:
+        return
     # A GPU that already has a finding of its own needs no second one.
     named = {(each.host, index) for each in job.findings if each.kind.startswith("gpu_") for index in each.gpus}
-    gpus = {(rank.host, gpu.index): gpu for rank in job.ranks for gpu in rank.gpus if gpu.state == "ok"}
     models: defaultdict[str | None, list[tuple[str, Gpu]]] = defaultdict(list)
     for (host, index), gpu in gpus.items():
         if (host, index) not in named:
             models[gpu.name].append((host, gpu))
-    for prop in _PROPERTIES if len(gpus) >= FEWEST_COMPARED else ():
+    for prop in _PROPERTIES:
         yield from report_odd_parts(job, KIND, prop, models.values())
 
 
