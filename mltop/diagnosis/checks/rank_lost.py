@@ -23,8 +23,14 @@ _HOST_DOWN = (
 
 
 def check(job: JobContext) -> Iterator[Candidate]:
+    if not job.distributed:
+        return
     stopped, peers = stuck.split_stopped(job)
-    if not job.distributed or not (still_s := stuck.still_for_s(peers)):
+    if not stuck.still_for_s(peers):
+        # Where a rank's own host stands still, it does not take the other hosts to confirm the loss.
+        lost_on = {each.host for each in stopped} | {host for host, each in job.hosts.items() if each.missing_ranks}
+        peers = [each for each in peers if each.host in lost_on and each.host_facts.still_s]
+    if not (still_s := stuck.still_for_s(peers)):
         return
     ops = [each.op for each in peers if each.op]
     may_wait = not ops or any(op.phase in (*PEER_WAITS, *MODEL, "other") for op in ops)

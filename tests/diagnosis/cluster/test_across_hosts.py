@@ -387,3 +387,9 @@ def test_waits_on_more_lines_than_a_summary_lists_still_name_the_straggler():
 def test_ranks_without_numbers_that_wait_alike_point_to_the_other_nodes():
     found = sim.sole(*[Program(step((sim.ALL_REDUCE, 0.2)), cpu_pct=30, rank=None)] * 2, world_size=4)
     assert (found.kind, "on another node, among 2 ranks" in found.summary) == ("straggler", True)
+
+
+def test_a_rank_is_lost_to_its_own_host_though_another_host_still_shows_work():
+    found = sole([ASLEEP, Program(only(sim.FORWARD), state="stopped", cpu_pct=0)], [Program(None)] * 2)
+    assert (found.kind, found.host, found.ranks) == ("rank_lost", "n1", (1,))
+    assert "Rank 0 on n1 has waited" in found.summary
