@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from mltop.cli import values
-from mltop.cli.times import TimeType
+from mltop.cli.times import parse_time
+from mltop.cli.values import checked
+from mltop.collectors.dcgm import normalize_url
+from mltop.feeds.cluster.host_list import read_hosts
 from mltop.feeds.demo.scenes import CLUSTER, SCENES
 from mltop.model.capture import CAPTURE_DEFAULT_S, CAPTURE_LONGEST_S
 from mltop.model.native import NATIVE_DEFAULT_S
@@ -31,7 +34,7 @@ pids = click.option(
     "pids",
     metavar="PID",
     multiple=True,
-    callback=values.pids,
+    callback=checked(values.pids),
     shell_complete=values.complete_pid,
     help="Attach to a process, or to all ranks of a launcher. Repeatable, or comma-separated.",
 )
@@ -41,7 +44,7 @@ users = click.option(
     "users",
     metavar="USER",
     multiple=True,
-    callback=values.users,
+    callback=checked(values.users),
     shell_complete=values.complete_user,
     help="Only these users' processes.",
 )
@@ -50,7 +53,7 @@ gpus = click.option(
     "gpus",
     metavar="GPU",
     multiple=True,
-    callback=values.words,
+    callback=checked(values.words),
     help="Only these GPUs and their processes, by NVML index or UUID.",
 )
 demo = click.option(
@@ -61,22 +64,26 @@ demo = click.option(
     flag_value=SCENES[0],
     help=f"Show a simulated node. Scenes: {', '.join(SCENES)}; or {CLUSTER}, for four nodes.",
 )
-_hosts = functools.partial(click.option, "--hosts", metavar="HOSTS", multiple=True, callback=values.hosts)
+_hosts = functools.partial(click.option, "--hosts", metavar="HOSTS", multiple=True, callback=checked(read_hosts))
 hosts = _hosts(help="Watch these hosts through ssh: 'node[01-64],gpu7', or @FILE. Repeatable.")
 among_hosts = _hosts(help="Only these of the recorded hosts: 'node[01-04],gpu7', or @FILE. Repeatable.")
 slurm = click.option(
-    "--slurm", "slurm_job", metavar="JOBID", callback=values.slurm_job, help="Watch this Slurm job on all of its nodes."
+    "--slurm",
+    "slurm_job",
+    metavar="JOBID",
+    callback=checked(values.slurm_job),
+    help="Watch this Slurm job on all of its nodes.",
 )
 via = click.option(
     "--via",
     metavar="COMMAND",
-    callback=values.via,
+    callback=checked(values.via),
     help="Reach each host with this command instead, such as 'kubectl exec -i {host} --'.",
 )
 remote_command = click.option(
     "--remote-command",
     metavar="COMMAND",
-    callback=values.remote_command,
+    callback=checked(values.not_empty),
     help="How to start mltop there, as shell text.  [default: this installation's path, then mltop on the PATH]",
 )
 sysfs = click.option(
@@ -90,7 +97,7 @@ dcgm = click.option(
     "--dcgm",
     "dcgm_url",
     metavar="URL",
-    callback=values.dcgm_url,
+    callback=checked(normalize_url),
     help="Read SM, tensor and DRAM activity from this dcgm-exporter, for GPUs before Hopper.",
 )
 interval = click.option(
@@ -136,7 +143,7 @@ rules = click.option(
     metavar="FILE",
     multiple=True,
     type=click.Path(path_type=Path),
-    callback=values.rule_files,
+    callback=checked(values.rule_files),
     help="Add your own rules for phases and ops. Repeatable.",
 )
 native = click.option(
@@ -170,7 +177,7 @@ recording = click.argument("path", type=click.Path(path_type=Path, readable=Fals
 since = click.option(
     "--since",
     metavar="TIME",
-    type=TimeType(),
+    callback=checked(parse_time),
     help="Start here: 90s or 1h30m from the recording's start, -5m from its end, 14:30, or 2026-01-15T14:30.",
 )
-until = click.option("--until", metavar="TIME", type=TimeType(), help="End here, written as for --since.")
+until = click.option("--until", metavar="TIME", callback=checked(parse_time), help="End here, written as for --since.")

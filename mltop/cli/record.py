@@ -16,6 +16,7 @@ import click
 from mltop.cli import options
 from mltop.cli.signals import deferring_signals, run_until_signalled
 from mltop.cli.target import Target, open_feed
+from mltop.cli.values import checked
 from mltop.diagnosis.gathering import gather_findings, gather_transports
 from mltop.feeds.feed import FeedError
 from mltop.feeds.ticks import TickingFeed
@@ -33,14 +34,12 @@ _FIRST_HOST_S = 30
 _ERASE = "\r\x1b[K"
 
 
-def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> int | None:
-    if value is None:
-        return None
+def _size(value: str) -> int:
     if not (found := _SIZE.fullmatch(value.strip().lower())):
-        raise click.BadParameter(f"{value!r} is no size. Write it as 500M, 2GB or 1.5GiB.")
+        raise ValueError(f"{value!r} is no size. Write it as 500M, 2GB or 1.5GiB.")
     size = round(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
     if size < _LEAST_BYTES:
-        raise click.BadParameter("it must be at least 10k. Without a unit, it is in bytes.")
+        raise ValueError("it must be at least 10k. Without a unit, it is in bytes.")
     return int(size)
 
 
@@ -53,7 +52,9 @@ def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> int 
     type=click.Path(path_type=Path, readable=False),
     help="The folder to create.",
 )
-@click.option("--max-size", metavar="SIZE", callback=_size, help="Delete the oldest part beyond this, such as 500M.")
+@click.option(
+    "--max-size", metavar="SIZE", callback=checked(_size), help="Delete the oldest part beyond this, such as 500M."
+)
 @options.watching
 def record(
     *,

@@ -10,7 +10,7 @@ import click
 from mltop.cli import options
 from mltop.cli.printing import has_terminal, print_table, writing_stdout
 from mltop.cli.recordings import choose_hosts, open_recording, recorded_hosts, state_losses
-from mltop.cli.times import TimeOption, TimeType
+from mltop.cli.times import TimeOption, parse_time
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.model.codec import encode
 
@@ -69,12 +69,8 @@ def _play(excerpt: "Excerpt", pids: tuple[int, ...], *, ascii_only: bool) -> Non
     from mltop.tui.settings import Settings
 
     def read_time(text: str) -> datetime:
-        try:
-            moment: TimeOption = TimeType().convert(text, None, None)
-        except click.BadParameter as error:
-            raise ValueError(error.message) from None
         outline = feed.player.showing.outline
-        return moment.within(outline.start, outline.end)
+        return parse_time(text).within(outline.start, outline.end)
 
     feed = ReplayFeed(excerpt)
     run_tui(feed, Settings(pids, ascii_only=ascii_only, read_time=read_time))

@@ -25,7 +25,7 @@ class Target(FeedOptions, frozen=True):
 
     hosts: tuple[str, ...] = ()
     slurm_job: str | None = None
-    via: tuple[str, ...] = ()
+    via: tuple[str, ...] | None = None
     remote_command: str | None = None
 
     @property

@@ -3,9 +3,8 @@
 import contextlib
 import re
 from datetime import datetime, time, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import click
 import msgspec
 
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]+)?)"
@@ -34,23 +33,19 @@ class TimeOption(NamedTuple):
         return min(choices, key=lambda each: max(start - each, each - end, timedelta()))
 
 
-class TimeType(click.ParamType):  # type: ignore[type-arg]  # generic only from click 8.4 on
-    name = "time"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        text = value.strip().lower()
-        with contextlib.suppress(ValueError, OverflowError, msgspec.ValidationError):
-            if (offset := _OFFSET.fullmatch(text.replace(" ", ""))) and any(offset.groups()[1:]):
-                seconds = sum(
-                    float(count or 0) * unit for count, unit in zip(offset.groups()[1:], _UNITS_S, strict=True)
-                )
-                return TimeOption(timedelta(seconds=min(seconds, _LONGEST_S)), from_end=offset[1] == "-")
-            if _CLOCK.fullmatch(text):
-                return TimeOption(time(*map(int, text.split(":"))))  # type: ignore[arg-type]
-            if date := _DATE.fullmatch(text):
-                whole = f"{date[1]}T{date[2] or '00:00'}{date[3] or ':00'}{(date[4] or '').strip()}"
-                if 1970 <= (found := msgspec.convert(whole, datetime)).year < 3000:
-                    return TimeOption(found.astimezone())
-        raise click.BadParameter(
-            f"{value!r} is no time. Use 90s or 1h30m from the start, -5m from the end, 14:30, or 2026-01-15T14:30."
-        )
+def parse_time(value: str) -> TimeOption:
+    """Return the time that the text stands for. Raises ValueError."""
+    text = value.strip().lower()
+    with contextlib.suppress(ValueError, OverflowError, msgspec.ValidationError):
+        if (offset := _OFFSET.fullmatch(text.replace(" ", ""))) and any(offset.groups()[1:]):
+            seconds = sum(float(count or 0) * unit for count, unit in zip(offset.groups()[1:], _UNITS_S, strict=True))
+            return TimeOption(timedelta(seconds=min(seconds, _LONGEST_S)), from_end=offset[1] == "-")
+        if _CLOCK.fullmatch(text):
+            return TimeOption(time(*map(int, text.split(":"))))  # type: ignore[arg-type]
+        if date := _DATE.fullmatch(text):
+            whole = f"{date[1]}T{date[2] or '00:00'}{date[3] or ':00'}{(date[4] or '').strip()}"
+            if 1970 <= (found := msgspec.convert(whole, datetime)).year < 3000:
+                return TimeOption(found.astimezone())
+    raise ValueError(
+        f"{value!r} is no time. Use 90s or 1h30m from the start, -5m from the end, 14:30, or 2026-01-15T14:30."
+    )

@@ -6,6 +6,7 @@ import pwd
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,6 @@ import click
 
 from mltop.analysis.profile.rule_files import RulesError
 from mltop.analysis.profile.ruleset import load_ruleset
-from mltop.collectors.dcgm import normalize_url
-from mltop.feeds.cluster.host_list import read_hosts
 from mltop.model.text import printable
 
 if TYPE_CHECKING:
@@ -34,74 +33,62 @@ class SceneChoice(click.Choice):  # type: ignore[type-arg]  # generic only from 
         return super().convert(value, param, ctx)
 
 
-def words(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def checked(read: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """Return an option's callback. It calls `read` if a value is given, and shows its error as a usage error."""
+
+    def callback(ctx: click.Context, param: click.Parameter, given: Any) -> Any:
+        try:
+            return given if given in (None, ()) else read(given)
+        except (ValueError, RulesError) as error:
+            raise click.BadParameter(printable(str(error))) from None
+
+    return callback
+
+
+def words(given: tuple[str, ...]) -> tuple[str, ...]:
     """Return the words of a repeated option, split at commas and blanks, as in `--pid "$(pgrep python)"`."""
-    found = tuple(word for value in given for word in value.replace(",", " ").split())
-    if given and not found:
-        raise click.BadParameter("it is empty.")
-    return found
+    return tuple(not_empty(" ".join(given).replace(",", " ")).split())
 
 
-def pids(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[int, ...]:
-    found = words(ctx, param, given)
+def not_empty(value: str) -> str:
+    if not value.strip():
+        raise ValueError("it is empty.")
+    return value.strip()
+
+
+def pids(given: tuple[str, ...]) -> tuple[int, ...]:
+    found = words(given)
     for word in found:
         if not (word.isdecimal() and len(word) < 20):
-            raise click.BadParameter(f"{word!r} is not a PID.")
+            raise ValueError(f"{word!r} is not a PID.")
     return tuple(map(int, found))
 
 
-def users(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def users(given: tuple[str, ...]) -> tuple[str, ...]:
     def name(word: str) -> str:
         try:
             return pwd.getpwuid(int(word)).pw_name if word.isdecimal() else word
         except (KeyError, OverflowError, ValueError):
             return word
 
-    return tuple(map(name, words(ctx, param, given)))
+    return tuple(map(name, words(given)))
 
 
-def hosts(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def slurm_job(value: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", value.strip()):
+        raise ValueError(f"{value!r} is no job id. List yours with: squeue --me")
+    return value.strip()
+
+
+def via(value: str) -> tuple[str, ...]:
     try:
-        return read_hosts(given) if given else ()
+        return tuple(shlex.split(not_empty(value)))
     except ValueError as error:
-        raise click.BadParameter(printable(str(error))) from None
+        raise ValueError(f"{str(error).lower().rstrip('.')}.") from None
 
 
-def slurm_job(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", value.strip()):
-        raise click.BadParameter(f"{value!r} is no job id. List yours with: squeue --me")
-    return value and value.strip()
-
-
-def via(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[str, ...]:
-    try:
-        found = tuple(shlex.split(value or ""))
-    except ValueError as error:
-        raise click.BadParameter(f"{str(error).lower()}.") from None
-    if value is not None and not found:
-        raise click.BadParameter("it is empty.")
-    return found
-
-
-def remote_command(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not value.strip():
-        raise click.BadParameter("it is empty.")
-    return value and value.strip()
-
-
-def dcgm_url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    try:
-        return None if value is None else normalize_url(value)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def rule_files(ctx: click.Context, param: click.Parameter, files: tuple[Path, ...]) -> tuple[Path, ...]:
-    try:
-        if files:
-            load_ruleset(files)
-    except RulesError as error:
-        raise click.BadParameter(printable(str(error))) from None
+def rule_files(files: tuple[Path, ...]) -> tuple[Path, ...]:
+    load_ruleset(files)
     return files
 
 

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mltop.cli.record import record
-from mltop.cli.times import TimeType
+from mltop.cli.times import parse_time
 from mltop.collectors.dcgm import normalize_url
 from tests.properties.generators import any_case, pieces
 
@@ -31,7 +31,7 @@ VALUED = [
 
 
 def moment(text):
-    return TimeType().convert(text, None, None).within(START, END)
+    return parse_time(text).within(START, END)
 
 
 def parsed(*arguments):
@@ -60,7 +60,7 @@ def test_a_time_of_day_within_the_recording_is_found_across_midnight(seconds):
 
 @given(pieces(*"-+.:dhmstz ٣", "1", "30", "24", "999999999", "2026-01-15", "2999-12-31", "1970-01-01", "23:59", most=6))
 def test_any_time_is_refused_or_has_a_place(text):
-    with contextlib.suppress(click.BadParameter):
+    with contextlib.suppress(ValueError):
         assert moment(text).tzinfo
 
 
