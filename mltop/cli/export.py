@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from msgspec.structs import replace
 
-from mltop.analysis.selection import Selection, select, with_peers
 from mltop.cli import options
 from mltop.cli.destination import Destination, open_destination
 from mltop.cli.printing import print_message
 from mltop.cli.recordings import choose_hosts, open_recording, read_rounds, recorded_hosts, state_losses
 from mltop.cli.times import TimeOption
+from mltop.feeds.feed import FeedOptions
 from mltop.model.snapshot import Round
 from mltop.model.units import byte_count
 from mltop.recording.limits import RecordingError
@@ -133,14 +132,10 @@ def _with_next(
 
 def _filter_pids(rounds: Iterator[Round], pids: tuple[int, ...], path: Path) -> Iterator[Round]:
     """Yield the rounds with only these processes, and without the findings of other jobs."""
-    from mltop.feeds.replay.filter import expand_pids
+    from mltop.feeds.replay.filter import SnapshotFilter
 
-    found, peers = False, set(pids)
+    chosen = SnapshotFilter(FeedOptions(pids, timeline=True))
     for (snapshot,) in rounds:
-        chosen = expand_pids(snapshot, pids)
-        part = select(snapshot, Selection(), chosen)
-        found, peers = found or bool(part.processes), with_peers(snapshot, chosen) if part.processes else peers
-        findings = tuple(each for each in part.findings if not each.pids or not peers.isdisjoint(each.pids))
-        yield (replace(part, findings=findings),)
-    if not found:
+        yield (chosen.apply(snapshot),)
+    if not chosen.found_pids:
         raise RecordingError(f"{path} has no process with PID {', '.join(map(str, pids))} in that time")

@@ -4,16 +4,18 @@ import random
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.feeds.replay.excerpt import Excerpt
 from mltop.feeds.replay.feed import ReplayFeed
+from mltop.feeds.replay.filter import SnapshotFilter
 from mltop.feeds.replay.player import Player
 from mltop.model.history import MOST_SNAPSHOTS
 from mltop.model.snapshot import Host, Snapshot
 from mltop.recording.reader import Recording
 from mltop.recording.writer import Writer
-from tests.recordings import START, record, save_lines
+from tests.recordings import START, played, record, save_lines
 
 
 def at(second, **fields):
@@ -109,3 +111,13 @@ def test_the_feed_refuses_whatever_would_reach_a_process(long_run):
     for act in (feed.capture_native, feed.read_environment, lambda key: feed.send_signal(key, 0)):
         with pytest.raises(FeedError):
             act(key)
+
+
+def test_the_findings_of_a_job_stay_when_the_chosen_rank_exits():
+    whole = played(count=6)[-1]
+    straggler = next(each for each in whole.findings if each.kind == "straggler")
+    pid = next(each.pid for each in whole.processes if each.rank is not None and each.pid not in straggler.pids)
+    chosen = SnapshotFilter(FeedOptions((pid,)))
+    chosen.apply(whole)
+    after = chosen.apply(replace(whole, processes=tuple(each for each in whole.processes if each.pid != pid)))
+    assert (after.processes, straggler in after.findings) == ((), True)

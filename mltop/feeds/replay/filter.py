@@ -15,6 +15,7 @@ class SnapshotFilter:
     def __init__(self, options: FeedOptions) -> None:
         self._options = options
         self._members: set[ProcessKey] = set()  # ranks stay attached when their launcher dies
+        self._peers: set[int] = set()  # the findings of a job stay when the rank of --pid exits
 
     @property
     def found_pids(self) -> bool:
@@ -24,7 +25,7 @@ class SnapshotFilter:
     def attached(self, snapshot: Snapshot) -> set[int]:
         if not self._options.pids:
             return set()
-        asked = expand_pids(snapshot, self._options.pids)
+        asked = _expand_pids(snapshot, self._options.pids)
         self._members |= {each.key for each in snapshot.processes if each.pid in asked}
         return {each.pid for each in snapshot.processes if each.key in self._members}
 
@@ -32,11 +33,13 @@ class SnapshotFilter:
         options, attached = self._options, self.attached(snapshot)
         if options.only_attached or any(options.selection):
             kept = select(snapshot, options.selection, attached if options.only_attached else None)
-            snapshot = replace(kept, findings=_findings_left(snapshot, kept))
+            if kept.processes or not options.pids:
+                self._peers = with_peers(snapshot, {each.pid for each in kept.processes})
+            snapshot = replace(kept, findings=_findings_left(snapshot, kept, self._peers))
         return snapshot if options.timeline else replace(snapshot, processes=_without_timelines(snapshot.processes))
 
 
-def expand_pids(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
+def _expand_pids(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
     """Return the PIDs with all processes below them. A worker's PID also stands for its trainer."""
     found = {*pids, *(each.pid for each in snapshot.processes if any(worker.pid in pids for worker in each.workers))}
     while below := {each.pid for each in snapshot.processes if each.ppid in found} - found:
@@ -44,10 +47,9 @@ def expand_pids(snapshot: Snapshot, pids: Collection[int]) -> set[int]:
     return found
 
 
-def _findings_left(whole: Snapshot, kept: Snapshot) -> tuple[Finding, ...]:
-    """Return the findings about what is kept, or about other ranks of its jobs, which hold it up too."""
-    shown = with_peers(whole, {each.pid for each in kept.processes})
-    hidden = {member.pid for each in whole.processes if each.pid not in shown for member in (each, *each.workers)}
+def _findings_left(whole: Snapshot, kept: Snapshot, peers: Collection[int]) -> tuple[Finding, ...]:
+    """Return the findings about what is kept, or about its `peers` in a job, which hold it up too."""
+    hidden = {member.pid for each in whole.processes if each.pid not in peers for member in (each, *each.workers)}
     hidden_gpus = {gpu.index for gpu in whole.gpus} - {gpu.index for gpu in kept.gpus}
 
     def is_hidden(finding: Finding) -> bool:
