@@ -1,11 +1,9 @@
 """The files that `mltop capture` writes."""
 
-import contextlib
-import gzip
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, cast
 
 import click
 from msgspec.structs import replace
@@ -48,8 +46,8 @@ class TraceWriter:
             return process
         name = self._name(self._output, process)
         try:
-            with _writing(name) as file:
-                for chunk in trace:
+            with open_destination(name) as file:
+                for chunk in _gzipped(trace) if name.lower().endswith(".gz") else trace:
                     file.write(chunk)
         except RecordingError as error:
             self.problems.append(str(error))
@@ -69,11 +67,7 @@ class TraceWriter:
         return os.path.join(folder, f"{name[0]}{stem}.{label}{dot}{endings}")
 
 
-@contextlib.contextmanager
-def _writing(name: str) -> Iterator[IO[bytes]]:
-    with open_destination(name) as destination:
-        file = cast("IO[bytes]", destination)
-        with (
-            gzip.GzipFile("", "wb", 3, file) if name.lower().endswith(".gz") else contextlib.nullcontext(file) as packed
-        ):
-            yield cast("IO[bytes]", packed)
+def _gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    packer = zlib.compressobj(level=3, wbits=16 + zlib.MAX_WBITS)  # 16 asks for gzip's header
+    yield from map(packer.compress, chunks)
+    yield packer.flush()
