@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mltop.feeds.demo import programs
 from mltop.feeds.demo.gpus import read_gpu
-from mltop.feeds.demo.script import SCRIPT, JobState, Rank
+from mltop.feeds.demo.script import SCRIPT, Rank
 from mltop.model.link import Link
 from mltop.model.process import Owner, Process, ProcessKey
 from mltop.model.readings import (
@@ -62,7 +62,7 @@ class SimulatedNode:
         if self.now % _CYCLE_S == 0:
             self._replace_job()
         age_s = self.now % _CYCLE_S
-        situation = SCRIPT[self._scene].trouble(age_s - 1, age_s) if age_s > _HEALTHY_S else JobState()
+        situation = SCRIPT[self._scene]._replace(onset_s=_HEALTHY_S, passes=False).between(age_s - 1, age_s)
         ranks = [situation.ranks[each] for each in _RANKS_OF_SCENE[self._scene] if age_s < _JOB_S]
         self._running = {each.key: rank for each, rank in zip(self._job, ranks, strict=False) if not rank.exited}
         self._progress += situation.pace

@@ -14,6 +14,7 @@ _SLOW_RANK, _LOST_RANK, _HOT_GPU, _LOST_GPU, _CUT_RAIL = 3, 5, 6, 2, 4
 _STEP_S = sum(each.seconds for each in programs.training_step())
 _STEPS_PER_SAVE, _SAVE_S = 6, 4
 _TORCHRUN = "/opt/venv/bin/python", "/opt/venv/bin/torchrun", "--nnodes=2", "--nproc-per-node=8"
+_OWN_LAUNCHER = "/opt/venv/bin/python", "launch.py"  # torchrun would end the other ranks when one exits
 
 
 class Rank(NamedTuple):
@@ -52,14 +53,16 @@ class NodeRank(NamedTuple):
 
 
 class DemoScene(NamedTuple):
-    trouble: Callable[[float, float], JobState]  # between two times
+    trouble: JobState | Callable[[float, float], JobState]  # a lasting state, or the state between two times
     onset_s: float = _ONSET_S
     sampled_s: int = 15  # how much of the warm-up is worth sampling
     passes: bool = False  # and comes back
     launcher: tuple[str, ...] = _TORCHRUN
 
     def between(self, start: float, end: float) -> JobState:
-        return self.trouble(start, end) if (end % _CYCLE_S if self.passes else end) > self.onset_s else JobState()
+        if (end % _CYCLE_S if self.passes else end) <= self.onset_s:
+            return JobState()
+        return self.trouble(start, end) if callable(self.trouble) else self.trouble
 
 
 def _waiting(seconds: float) -> Rank:
@@ -72,25 +75,20 @@ def _all_but(odd: int, rank: Rank, rest: Rank) -> list[Rank]:
 
 _STARVED = Rank(programs.training_step(data_s=1.06), programs.loading_step(slow=True), 0.49, 1, starved=True)
 _HANGING = Rank(programs.HANGING, programs.NO_REQUEST, loader_cores=0, waiting_s=float("inf"))
-
-
-def _straggler(start: float, end: float) -> JobState:
-    return JobState(_all_but(_SLOW_RANK, _STARVED, _waiting(1.04)), 0.44)
-
-
-def _input_bound(start: float, end: float) -> JobState:
-    return JobState([_STARVED] * RANKS, 0.44)
-
-
-def _stalled(start: float, end: float) -> JobState:
-    """Return a job in which one rank's read from the storage never returns."""
-    stuck = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
-    return JobState(_all_but(_SLOW_RANK, stuck, _HANGING), 0)
-
-
-def _rank_lost(start: float, end: float) -> JobState:
-    lost = Rank(starved=True, gpu={"memory_used_bytes": 0}, exited=True)
-    return JobState(_all_but(_LOST_RANK, lost, _HANGING), 0)
+# Its read from the storage never returns.
+_STUCK = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
+_EXITED = Rank(starved=True, gpu={"memory_used_bytes": 0}, exited=True)
+_WITHOUT_GPU = _HANGING._replace(gpu={"state": "lost"})
+_HOT_FIGURES = {
+    "throttle": ("hw_slowdown", "hw_thermal"),
+    "sm_clock_mhz": 870,
+    "sm_active_pct": 84,
+    "tensor_active_pct": 55,
+    "temperature_c": 91,
+    "memory_temperature_c": 94,
+}
+# It waits for its slow GPU as long as the others wait for that GPU in each collective.
+_THROTTLED = _waiting(_STEP_S)._replace(waiting_s=0, gpu=_HOT_FIGURES)
 
 
 def _checkpoint_bound(start: float, end: float) -> JobState:
@@ -106,43 +104,17 @@ def _checkpoint_bound(start: float, end: float) -> JobState:
     return JobState([rank] * RANKS, pace)
 
 
-def _gpu_throttled(start: float, end: float) -> JobState:
-    """Return a job whose ranks all wait equally: one for its slow GPU, the others for that GPU in each collective."""
-    hot = {
-        "throttle": ("hw_slowdown", "hw_thermal"),
-        "sm_clock_mhz": 870,
-        "sm_active_pct": 84,
-        "tensor_active_pct": 55,
-        "temperature_c": 91,
-        "memory_temperature_c": 94,
-    }
-    return JobState(_all_but(_HOT_GPU, _waiting(_STEP_S)._replace(waiting_s=0, gpu=hot), _waiting(_STEP_S)), 0.5)
-
-
-def _gpu_fault(start: float, end: float) -> JobState:
-    return JobState(_all_but(_LOST_GPU, _HANGING._replace(gpu={"state": "lost"}), _HANGING), 0)
-
-
-def _link_down(start: float, end: float) -> JobState:
-    return JobState([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL)
-
-
-def _tcp_fallback(start: float, end: float) -> JobState:
-    return JobState([_waiting(4 * _STEP_S)] * RANKS, 0.2, over_tcp=True)
-
-
 # A job that hangs is first seen to take its steps.
 _HANGS: dict[str, Any] = {"onset_s": 100, "sampled_s": 35}
 SCRIPT = {
-    "straggler": DemoScene(_straggler, passes=True),
-    "healthy": DemoScene(lambda start, end: JobState()),
-    "input_bound": DemoScene(_input_bound),
-    "stalled": DemoScene(_stalled, **_HANGS),
-    # torchrun would end the other ranks.
-    "rank_lost": DemoScene(_rank_lost, **_HANGS, launcher=("/opt/venv/bin/python", "launch.py")),
+    "straggler": DemoScene(JobState(_all_but(_SLOW_RANK, _STARVED, _waiting(1.04)), 0.44), passes=True),
+    "healthy": DemoScene(JobState()),
+    "input_bound": DemoScene(JobState([_STARVED] * RANKS, 0.44)),
+    "stalled": DemoScene(JobState(_all_but(_SLOW_RANK, _STUCK, _HANGING), 0), **_HANGS),
+    "rank_lost": DemoScene(JobState(_all_but(_LOST_RANK, _EXITED, _HANGING), 0), **_HANGS, launcher=_OWN_LAUNCHER),
     "checkpoint_bound": DemoScene(_checkpoint_bound, onset_s=0, sampled_s=40),
-    "gpu_throttled": DemoScene(_gpu_throttled),
-    "gpu_fault": DemoScene(_gpu_fault, **_HANGS),
-    "link_down": DemoScene(_link_down, **_HANGS),
-    "tcp_fallback": DemoScene(_tcp_fallback, onset_s=0),
+    "gpu_throttled": DemoScene(JobState(_all_but(_HOT_GPU, _THROTTLED, _waiting(_STEP_S)), 0.5)),
+    "gpu_fault": DemoScene(JobState(_all_but(_LOST_GPU, _WITHOUT_GPU, _HANGING), 0), **_HANGS),
+    "link_down": DemoScene(JobState([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL), **_HANGS),
+    "tcp_fallback": DemoScene(JobState([_waiting(4 * _STEP_S)] * RANKS, 0.2, over_tcp=True), onset_s=0),
 }
