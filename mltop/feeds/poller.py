@@ -25,7 +25,7 @@ class Poller(Generic[T]):
         self._every_s = every_s
         self.latest: T | None = None
         self._gap: Gap | None = None
-        self._read_at: float | None = None
+        self.read_at: float | None = None
         self._asked_at = -math.inf
         self._idle = asyncio.Event()
         self._idle.set()
@@ -59,9 +59,9 @@ class Poller(Generic[T]):
 
     def status(self) -> Source:
         now = time.monotonic()
-        age_s = None if self._read_at is None else round(now - self._read_at, 2)
+        age_s = None if self.read_at is None else round(now - self.read_at, 2)
         gap, waited_s = self._gap, now - self._asked_at
-        if not self.is_idle and (waited_s > STALLED_AFTER_S or (self._read_at is None and gap is None)):
+        if not self.is_idle and (waited_s > STALLED_AFTER_S or (self.read_at is None and gap is None)):
             gap = Gap("stalled", f"No answer for {waited_s:.1f} s. It is read again as soon as it answers.")
         return Source(name=self.name, state=gap.state if gap else "ok", age_s=age_s, detail=gap.detail if gap else None)
 
@@ -81,5 +81,5 @@ class Poller(Generic[T]):
                 loop.call_soon_threadsafe(self._finish, reading, gap, time.monotonic())
 
     def _finish(self, reading: T | None, gap: Gap | None, now: float) -> None:
-        self.latest, self._gap, self._read_at = reading, gap, None if gap else now
+        self.latest, self._gap, self.read_at = reading, gap, None if gap else now
         self._idle.set()

@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import math
+import pwd
 import threading
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import psutil
 from msgspec.structs import replace
 
 from mltop.analysis.averages import Averages
 from mltop.collectors.nvml.collector import NvmlCollector
-from mltop.feeds.feed import FeedOptions
+from mltop.collectors.stacks.ptrace import sudo_command
+from mltop.feeds.feed import FeedError, FeedOptions
 from mltop.feeds.host import HostFeed
 from mltop.feeds.live.machine import Machine
 from mltop.feeds.live.native import NativeCaptures, first_rank, with_native_profiles
 from mltop.feeds.live.nccl import NcclWatch
-from mltop.feeds.live.targets import check_named, explained, is_running
 from mltop.feeds.ticks import Delay
 from mltop.model.process import Process, ProcessKey, find_exited
 from mltop.model.rounds import LEAST_GAP_S, GapDetector
@@ -45,7 +47,7 @@ _STACKS_OFF = Source(
 
 class LiveFeed(HostFeed):
     def __init__(self, options: FeedOptions, nvml: NvmlCollector) -> None:
-        check_named(options.pids, options.selection.users)
+        _check_named(options.pids, options.selection.users)
         super().__init__(options)
         ruleset, self._attachment = self._pipeline.ruleset, self._pipeline.attachment
         self._machine = Machine(ruleset, options, nvml)
@@ -86,11 +88,11 @@ class LiveFeed(HostFeed):
         return capture_one(process, self._stopping)
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
-        with explained(process[0]):
+        with _explained(process[0]):
             self._machine.processes.find(process).send_signal(number)
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
-        with explained(process[0]):
+        with _explained(process[0]):
             variables = self._machine.processes.find(process).environ()
         return {valid(name): mask_variable(name, valid(value)) for name, value in sorted(variables.items())}
 
@@ -211,7 +213,36 @@ class LiveFeed(HostFeed):
 
     def _find_exited(self, snapshot: Snapshot) -> tuple[Process, ...]:
         listed = {each.pid for each in snapshot.processes}
-        return find_exited(self._listed, lambda pid: pid in listed or is_running(pid))
+        return find_exited(self._listed, lambda pid: pid in listed or _is_running(pid))
 
     def _focused_pids(self) -> Collection[int]:
         return (self.attached if self._focus is None else {pid for pid, _ in self._focus}) or self._slurm_pids
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess, OverflowError):
+        return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _check_named(pids: Iterable[int], users: Iterable[str]) -> None:
+    for pid in pids:
+        if not _is_running(pid):
+            raise FeedError(f"there is no process with PID {pid}")
+    for user in users:
+        try:
+            if not user.isdecimal():
+                pwd.getpwnam(user)
+        except KeyError:
+            raise FeedError(f"there is no user named {user}") from None
+
+
+@contextlib.contextmanager
+def _explained(pid: int) -> Iterator[None]:
+    """Turn psutil's errors about this PID into a FeedError with the remedy."""
+    try:
+        yield
+    except psutil.NoSuchProcess:
+        raise FeedError(f"PID {pid} has exited.") from None
+    except psutil.AccessDenied:
+        raise FeedError(f"PID {pid} belongs to another user. Run: {sudo_command()}") from None

@@ -110,19 +110,16 @@ class _RasPoller:
     def __init__(self) -> None:
         self._client = RasClient()
         self._history = RasHistory()
-        self._poller: Poller[tuple[Ras, float]] = Poller("nccl_ras")
+        self._poller: Poller[Ras] = Poller("nccl_ras")
         self._ras = Ras(state="pending", detail="Waiting for the first report.")
         self._reported_at: float | None = None
         self._asked = False
 
     def is_waiting(self) -> bool:
         """Take the reply if it has come, and return whether it is still awaited."""
-        if outcome := self._poller.take():
-            self._note(*outcome)
-            self._asked = False
-        elif self._asked and (status := self._poller.status()).state == "failed":
-            self._note(Ras(state=status.state, detail=status.detail), 0)
-            self._asked = False
+        if self._asked and self._poller.is_idle:
+            self._asked, status = False, self._poller.status()
+            self._note(self._poller.latest or Ras(state=status.state, detail=status.detail))
         return self._asked
 
     async def follow(self, target: RasTarget) -> None:
@@ -131,12 +128,12 @@ class _RasPoller:
         try:
             check_askable(target)
         except SourceError as error:
-            self._note(Ras(state=error.gap.state, detail=error.gap.detail), 0)
+            self._note(Ras(state=error.gap.state, detail=error.gap.detail))
             return
         self._asked = True
         if self._reported_at is None and self._ras.state == "pending":
             self._ras = Ras(state="pending", detail="Waiting for the first report.")
-        await self._poller.poll(lambda: self._ask(target), 0)
+        await self._poller.poll(lambda: self._history.add(self._client.ask(target).communicators), 0)
 
     def latest(self, now: float) -> Ras:
         if self._reported_at is None:
@@ -147,18 +144,11 @@ class _RasPoller:
         self._client.close()
         self._poller.close()
 
-    def _ask(self, target: RasTarget) -> tuple[Ras, float]:
-        try:
-            ras = self._history.add(self._client.ask(target).communicators)
-        except SourceError as error:
-            ras = Ras(state=error.gap.state, detail=error.gap.detail)
-        return ras, time.monotonic()
-
-    def _note(self, ras: Ras, at: float) -> None:
+    def _note(self, ras: Ras) -> None:
         if ras.state == "pending" and self._reported_at is not None:
             self._ras = replace(self._ras, detail=ras.detail)  # the last report stays, and grows old
         else:
-            self._ras, self._reported_at = ras, at if ras.state == "ok" else None
+            self._ras, self._reported_at = ras, self._poller.read_at if ras.state == "ok" else None
 
 
 def _ras_status(reports: list[Ras]) -> Source:
