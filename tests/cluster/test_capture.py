@@ -117,9 +117,9 @@ def test_all_ranks_are_captured_over_one_interval_and_their_traces_come_home(job
 
 
 def test_bad_hosts_and_bystanders_get_a_line_and_no_signal(job, nodes):
-    hello = Hello(protocol.PROTOCOL, "0.1.0", captures=True)
+    hello = Hello(protocol.PROTOCOL, "0.1.0")
     scripts = {
-        "older": ([Hello(protocol.PROTOCOL, "0.0.9"), Ready()], []),
+        "older": ([Hello(protocol.PROTOCOL - 1, "0.0.9"), Ready()], []),
         "lying": ([hello, Ready()], [Armed(0, 1, 1), Finished(0)]),
         "rude": ([hello, Ready()], [Finished(0, "failed", "\x1b]0;title\x07" + "!" * 10**6)]),
     }
@@ -143,7 +143,7 @@ def test_bad_hosts_and_bystanders_get_a_line_and_no_signal(job, nodes):
     for line in (
         "It was not started through `mltop run`.",
         "unnamed: Its name is unknown.",
-        "older: It runs an older mltop, which cannot capture.",
+        "older: It runs another version, mltop 0.0.9",
         "lying: What it sent is of no use: a piece is missing.",
         "rude: \ufffd]0;title\ufffd",
     ):

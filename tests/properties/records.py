@@ -34,6 +34,8 @@ def _make(kind, chance, depth):
     match kind:
         case inspect.Metadata():
             return _make(kind.type, chance, depth)
+        case inspect.LiteralType():
+            return chance.choice(kind.values)
         case inspect.UnionType():
             return _make(chance.choice(kind.types), chance, depth)
         case inspect.StructType():

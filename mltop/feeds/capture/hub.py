@@ -14,7 +14,6 @@ from mltop.model.units import duration
 # Both are longer than a node waits for its processes, so that it can say which one hangs. Arming ends within ARMED_S.
 _ARMING_S = PREPARE_S + 10
 _QUIET_S, _QUIET_S_PER_S = 120, 30
-_OLDER = "It runs an older mltop, which cannot capture. Install the same version on every host."
 
 
 class ClusterCapture:
@@ -52,9 +51,7 @@ class ClusterCapture:
     async def _arm(self) -> None:
         self._connections.send(self._request, {each.name for each in self._hosts if each.ready})
         for host in self._hosts:
-            if host.hello and not host.hello.captures:
-                self._give_up(self._receivers[host.name], "unavailable", _OLDER)
-            elif not host.ready:
+            if not host.ready:
                 state = "failed" if host.failure else "stalled"
                 self._give_up(self._receivers[host.name], state, host.absence(0).detail or "")
         timeout_s = max(ANSWER_S, self._request.duration_s) + _ARMING_S

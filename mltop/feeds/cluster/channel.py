@@ -1,19 +1,20 @@
 """One run of a transport's command, and the hosts at its other end."""
 
 import asyncio
+import contextlib
 import re
+import subprocess
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 
 from mltop import __version__
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import GARBAGE, Failure, explain, quote
-from mltop.feeds.cluster.pipe import Pipe
-from mltop.feeds.cluster.protocol import Answer, Exited, Hello, Here, Ping, Pong, Ready, Refusal, Report
+from mltop.feeds.cluster.protocol import Exited, Hello, Here, Ping, Pong, Refusal, Report
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.model.units import duration
@@ -46,9 +47,12 @@ class Channel:
         self._started = False
         for host in hosts:
             host.reset()
-        self.pipe = Pipe(transport.command(list(self.hosts)), transport.environment(), self._take_lines, self._end)
-        if not self._shared:
-            self.pipe.write(transport.script.encode(errors="surrogateescape"))
+        # In a session of its own, it can neither prompt on our terminal nor get its Ctrl-C.
+        command, environment, pipe = transport.command(list(self.hosts)), transport.environment(), subprocess.PIPE
+        self.process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, env=environment, start_new_session=True
+        )
+        self.task = asyncio.create_task(self._serve(transport.script))
 
     def ping(self) -> None:
         """Ping the hosts, and drop the silent ones. It counts pings, not seconds: mltop may have been suspended."""
@@ -66,26 +70,47 @@ class Channel:
         self.send(Ping(time.time()))
 
     def send(self, message: protocol.ToNode) -> None:
-        if self._started:  # or else the shell would read it
-            self.pipe.write(protocol.to_node(message))
+        if self._started and not self._input.is_closing():  # before the start, the shell would read it
+            self._input.write(protocol.to_node(message))
 
-    def _take_lines(self, lines: list[bytes], stdout: bool) -> None:
-        received_at = time.time()
-        for line in lines:
-            if not self.hosts:
-                return
-            label = b""
-            if self._shared:
-                label, _, text = line.partition(b": ")
-                label, line = (label.strip(), text) if label.strip().isdigit() else (b"", line)
-            if stdout and (line.startswith(protocol.MARK) or label in self._unfinished):
-                self._take_part(label, line, received_at)
-            else:
-                self._take_text(label, line, stdout=stdout)
-        longest = max([self.pipe.unfinished_bytes, *map(len, self._unfinished.values())])
-        if longest > protocol.LONGEST_BYTES or self._text_lines > _MOST_TEXT_LINES * len(self.hosts):
+    async def _serve(self, script: str) -> None:
+        """Read the command's output. Cancelling this closes the pipes, and a node exits when its input ends."""
+        # asyncio's own subprocesses would take a thread for each host, before Python 3.12.
+        self._input, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, self.process.stdin)
+        with contextlib.closing(self._input):
+            if not self._shared:
+                self._input.write(script.encode(errors="surrogateescape"))
+            readers = self._read(self.process.stdout), self._read(self.process.stderr)
+            # A signal's SystemExit stops the event loop by itself. Raised again here, it would cut the cleanup short.
+            await asyncio.gather(*readers, return_exceptions=True)
+
+    async def _read(self, file: IO[bytes] | None) -> None:
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(protocol.LONGEST_BYTES)
+        stdout = file is self.process.stdout
+        pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
+        try:
+            while (line := await reader.readline()) and self.hosts:
+                self._take_line(line.removesuffix(b"\n"), stdout=stdout)
+        except ValueError:  # a line is too long, or the lines are too many
             said = next((each.lines[-1] for each in self.hosts.values() if each.lines), "an endless line")
             self._abort(Failure(f"{GARBAGE} {quote(said)}"), self.hosts.values())
+        finally:
+            pipe.close()
+        if stdout:
+            loop.call_later(_STDERR_LAG_S * 1.1, self._explain_all)
+
+    def _take_line(self, line: bytes, *, stdout: bool) -> None:
+        label = b""
+        if self._shared:
+            label, _, text = line.partition(b": ")
+            label, line = (label.strip(), text) if label.strip().isdigit() else (b"", line)
+        if stdout and (line.startswith(protocol.MARK) or label in self._unfinished):
+            self._take_part(label, line, time.time())
+        else:
+            self._take_text(label, line, stdout=stdout)
+        too_long = len(self._unfinished.get(label, b"")) > protocol.LONGEST_BYTES
+        if too_long or self._text_lines > _MOST_TEXT_LINES * len(self.hosts):
+            raise ValueError("a flood of output")
 
     def _take_part(self, label: bytes, line: bytes, received_at: float) -> None:
         whole = self._unfinished.pop(label, bytearray())
@@ -138,20 +163,12 @@ class Channel:
             if self._pings < _FIRST_PINGS and host is next(iter(self.hosts.values())):
                 self._pings += 1
                 self.send(Ping(time.time()))
-        elif isinstance(message, Ready):
-            host.ready = message
-            self._connections.progressed()
-        elif isinstance(message, Report):
-            host.take(message)
-            self._connections.progressed()
-        elif isinstance(message, Answer):
-            self._connections.answered(message)
-        elif isinstance(message, protocol.CaptureReply):
-            self._connections.replied(host, message)
         elif isinstance(message, Refusal):
             self._drop(host, Failure(f"mltop there says: {message.reason[:500]}", permanent=True))
         elif isinstance(message, Exited):
             asyncio.get_running_loop().call_later(_STDERR_LAG_S, self._explain, host, message.status)
+        else:
+            self._connections.take(host, message)
 
     def _greet(self, host: RemoteHost, hello: Hello) -> None:
         if hello.protocol != protocol.PROTOCOL:
@@ -165,17 +182,14 @@ class Channel:
             self.send(self._connections.start_for(None if self._shared else host))
             self.send(Ping(time.time()))
 
-    def _end(self) -> None:
-        def explain_all() -> None:
-            blamed = {name for line in self._own_lines for name in _BLAMED.findall(line)} & self.hosts.keys()
-            for host in list(self.hosts.values()):
-                if blamed and host.name not in blamed:
-                    self._drop(host, None)
-                else:
-                    host.lines.extend(line for line in self._own_lines if set(_BLAMED.findall(line)) <= {host.name})
-                    self._explain(host, None)
-
-        asyncio.get_running_loop().call_later(_STDERR_LAG_S * 1.1, explain_all)
+    def _explain_all(self) -> None:
+        blamed = {name for line in self._own_lines for name in _BLAMED.findall(line)} & self.hosts.keys()
+        for host in list(self.hosts.values()):
+            if blamed and host.name not in blamed:
+                self._drop(host, None)
+            else:
+                host.lines.extend(line for line in self._own_lines if set(_BLAMED.findall(line)) <= {host.name})
+                self._explain(host, None)
 
     def _explain(self, host: RemoteHost, status: int | None) -> None:
         if host.name in self.hosts:
@@ -196,5 +210,5 @@ class Channel:
         host.fail(failure, time.monotonic())
         self._connections.dropped(host)
         if not self.hosts:
-            self.pipe.close()
+            self.task.cancel()
             self._connections.closed(self)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from mltop.feeds.cluster.connections import Connections
-from mltop.feeds.cluster.protocol import Answer, Arm, Call
+from mltop.feeds.cluster.protocol import Arm, Call, Method
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.feed import Commands, FeedError
 from mltop.model.process import ProcessKey
@@ -33,7 +33,7 @@ class RemoteCommands(Commands):
         self.window_s = window_s
 
     def capture_native(self, process: ProcessKey) -> None:
-        self._call("native", process)
+        self._call("capture_native", process)
 
     def capture_ops(self, process: ProcessKey) -> "Capture":
         from mltop.analysis.capture.summary import merge_captures
@@ -53,10 +53,10 @@ class RemoteCommands(Commands):
         return merge_captures([captured])
 
     def send_signal(self, process: ProcessKey, number: int) -> None:
-        self._call("signal", process, number)
+        self._call("send_signal", process, number)
 
     def read_environment(self, process: ProcessKey) -> dict[str, str]:
-        return self._call("environment", process).environment
+        return self._call("read_environment", process) or {}
 
     def _require_connection(self) -> asyncio.AbstractEventLoop:
         """Return the event loop that serves the host. Raises FeedError if it is not connected."""
@@ -64,9 +64,9 @@ class RemoteCommands(Commands):
             raise FeedError(f"{self._name} is not connected.")
         return loop
 
-    def _call(self, action: str, process: ProcessKey, signal: int = 0) -> Answer:
+    def _call(self, method: Method, process: ProcessKey, *arguments: int) -> dict[str, str] | None:
         loop, connections = self._require_connection(), self._connections
-        call = Call(next(connections.numbers), self._name, action, process, signal)
+        call = Call(next(connections.numbers), self._name, method, process, arguments)
         waiting = connections.answers[call.number] = concurrent.futures.Future()
         loop.call_soon_threadsafe(connections.send, call, [self._name])
         try:
@@ -76,4 +76,4 @@ class RemoteCommands(Commands):
             raise FeedError(f"{self._name} has not answered within {_CALL_S} s. It may still do it.") from None
         if answer.error:
             raise FeedError(answer.error)
-        return answer
+        return answer.result

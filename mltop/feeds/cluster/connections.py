@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import resource
 import shutil
+import signal
+import subprocess
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -16,8 +19,7 @@ from msgspec.structs import replace
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.channel import Channel
 from mltop.feeds.cluster.failures import Failure
-from mltop.feeds.cluster.pipe import end_all
-from mltop.feeds.cluster.protocol import Answer, CaptureReply, Start
+from mltop.feeds.cluster.protocol import Answer, CaptureReply, Ready, Report, Start
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from mltop.feeds.capture.hub import ClusterCapture
 
 OPENED_PER_S = 40
-_POLL_S = 0.2
+_POLL_S, _EXIT_POLL_S = 0.2, 0.01
 _GRACE_S, _ASKING_S = 1.5, 0.5
 
 
@@ -62,13 +64,13 @@ class Connections:
         finally:
             self.loop = None
             self._job_ended.close()
+            tasks += (each.task for each in self._channels)
             for task in tasks:
                 task.cancel()
-            running = [(each.pipe, any(host.hello for host in each.hosts.values())) for each in self._channels]
-            for pipe, _ in running:
-                pipe.close()
-            end_all((pipe.process for pipe, greeted in running if not greeted), 0)
-            end_all((pipe.process for pipe, _ in running), _GRACE_S)
+            await asyncio.gather(*tasks, return_exceptions=True)
+            silent = (each for each in self._channels if not any(host.hello for host in each.hosts.values()))
+            _end_all((each.process for each in silent), 0)
+            _end_all((each.process for each in self._channels), _GRACE_S)
 
     def send(self, message: protocol.ToNode, names: Container[str] | None = None) -> None:
         for channel in self._channels:
@@ -85,7 +87,6 @@ class Connections:
 
     async def have_ended(self) -> bool:
         """Return whether hosts have dropped out because their job is over. A slow answer counts at the next call."""
-
         if self._in_doubt and self._transport.has_ended and self._job_ended.is_idle:
             self._in_doubt = False
             await self._job_ended.poll(self._transport.has_ended, _ASKING_S)
@@ -97,18 +98,18 @@ class Connections:
             return self._start
         return replace(self._start, host=host.name, node_rank=(host.number, *self._start.node_rank[1:]))
 
-    def progressed(self) -> None:
-        self.progressed_at = time.monotonic()
+    def take(self, host: RemoteHost, message: protocol.ToHub) -> None:
+        """Hand a host's message to whatever waits for it."""
+        if isinstance(message, Ready):
+            host.ready, self.progressed_at = message, time.monotonic()
+        elif isinstance(message, Report):
+            host.take(message)
+            self.progressed_at = time.monotonic()
+        elif isinstance(message, Answer) and (waiting := self.answers.pop(message.number, None)):
+            waiting.set_result(message)
+        elif isinstance(message, CaptureReply) and (capture := self.captures.get(message.number)):
+            capture.replied(host, message)
         self._changed.set()
-
-    def answered(self, answer: Answer) -> None:
-        if waiting := self.answers.pop(answer.number, None):
-            waiting.set_result(answer)
-
-    def replied(self, host: RemoteHost, reply: CaptureReply) -> None:
-        if capture := self.captures.get(reply.number):
-            capture.replied(host, reply)
-            self._changed.set()
 
     def dropped(self, host: RemoteHost) -> None:
         for capture in self.captures.values():
@@ -119,7 +120,7 @@ class Connections:
 
     def closed(self, channel: Channel) -> None:
         self._channels.discard(channel)
-        threading.Thread(target=end_all, args=([channel.pipe.process], 0), name="hang up", daemon=True).start()
+        threading.Thread(target=_end_all, args=([channel.process], 0), name="hang up", daemon=True).start()
 
     async def _keep_opening(self) -> None:
         while not self._job_ended.latest:
@@ -150,3 +151,16 @@ class Connections:
             for channel in list(self._channels):
                 channel.ping()
                 await asyncio.sleep(0)  # a reply that waits for all the other pings would seem slow
+
+
+def _end_all(processes: Iterable[subprocess.Popen[bytes]], grace_s: float) -> None:
+    """Give the processes `grace_s` to exit, then terminate and kill the rest. It blocks."""
+    left = list(processes)
+    for number, wait_s in ((None, grace_s), (signal.SIGTERM, 0.5), (signal.SIGKILL, 0.5)):
+        for process in left:
+            if number and process.poll() is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, number)
+        deadline = time.monotonic() + wait_s
+        while (left := [each for each in left if each.poll() is None]) and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL_S)

@@ -125,12 +125,7 @@ class ClusterFeed(TickingFeed):
 
     async def _await_hosts(self, next_host_s: float = _NEXT_HOST_S) -> None:
         """Wait until every host is ready or has failed, or the rest take much longer than the others did."""
-        waiting, began = list(self._hosts), time.monotonic()
-
-        def settled() -> bool:
-            while waiting and (waiting[-1].ready or waiting[-1].failure):
-                waiting.pop()
-            return not waiting
+        began = time.monotonic()
 
         def deadline() -> float:
             last = self._connections.progressed_at
@@ -138,7 +133,7 @@ class ClusterFeed(TickingFeed):
                 return last + _FIRST_HOST_S
             return last + min(max(next_host_s, last - began), _FIRST_HOST_S)
 
-        await self._connections.wait(settled, deadline)
+        await self._connections.wait(lambda: all(each.ready or each.failure for each in self._hosts), deadline)
 
     async def _request_reports(self, number: int, timeout_s: float, *, last: bool = False) -> None:
         """Ask all hosts for a round, and wait for their reports. A host that missed the last one is not waited for."""

@@ -60,7 +60,7 @@ class Node:
 
     async def _serve(self) -> None:
         threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
-        self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname()), captures=True))
+        self._send(Hello(protocol.PROTOCOL, __version__, valid(socket.gethostname())))
         while not isinstance(start := await self._requests.get(), Start):
             pass
         self._start, self._name = start, start.host or self._name
@@ -114,24 +114,17 @@ class Node:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _handle(self, request: protocol.ToNode, loop: asyncio.AbstractEventLoop) -> None:
-        if isinstance(request, Ping):
-            self._send(Pong(request.sent_at, time.time()), timeout_s=1)
-        elif isinstance(request, protocol.Dismiss):
-            if request.host == self._name:
-                os.kill(os.getpid(), signal.SIGTERM)
-        elif isinstance(request, protocol.Arm | protocol.Go | protocol.Cancel):
-            self._handle_capture(request, loop)
-        elif not isinstance(request, Call):
+        if isinstance(request, Start | Measure | Tick):
             loop.call_soon_threadsafe(self._requests.put_nowait, request)
-        elif request.host == self._name:
+        elif isinstance(request, Ping):
+            self._send(Pong(request.sent_at, time.time()), timeout_s=1)
+        elif not isinstance(request, protocol.Go) and request.host not in (None, self._name):
+            return  # it is for another node of the same srun
+        elif isinstance(request, protocol.Dismiss):
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif isinstance(request, Call):
             threading.Thread(target=self._answer, args=(request,), daemon=True).start()
-
-    def _handle_capture(
-        self, request: protocol.Arm | protocol.Go | protocol.Cancel, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        if not isinstance(request, protocol.Go) and request.host not in (None, self._name):
-            return
-        if isinstance(request, protocol.Arm):
+        elif isinstance(request, protocol.Arm):
             from mltop.feeds.capture.node import NodeCapture
 
             self._captures[request.number] = NodeCapture(request, self._send)
@@ -143,13 +136,12 @@ class Node:
         from mltop.feeds.capture.node import find_ranks
 
         def find() -> "Ranks":
-            if self._feed is None:
-                raise FeedError("mltop is still starting there.")
+            feed = self._require_feed()
             if self._start.demo:
                 raise FeedError("Its processes are simulated, and have no profiler.")
             if request.process:
                 return [(request.process, None)]
-            (snapshot,) = asyncio.run_coroutine_threadsafe(self._feed.measure(_RATES_S), loop).result()
+            (snapshot,) = asyncio.run_coroutine_threadsafe(feed.measure(_RATES_S), loop).result()
             return find_ranks(snapshot, self._start)
 
         self._captures[request.number].run(find)
@@ -160,21 +152,16 @@ class Node:
             capture.cancel()
 
     def _answer(self, call: Call) -> None:
-        answer = Answer(call.number)
         try:
-            if self._feed is None:
-                raise FeedError("mltop is still starting there.")
-            if call.action == "signal":
-                self._feed.send_signal(call.process, call.signal)
-            elif call.action == "native":
-                self._feed.capture_native(call.process)
-            elif call.action == "environment":
-                answer = Answer(call.number, environment=self._feed.read_environment(call.process))
-            else:
-                raise FeedError(f"Its mltop {__version__} cannot do that.")
+            result = getattr(self._require_feed(), call.method)(call.process, *call.arguments)
+            self._send(Answer(call.number, result))
         except FeedError as error:
-            answer = Answer(call.number, str(error))
-        self._send(answer)
+            self._send(Answer(call.number, error=str(error)))
+
+    def _require_feed(self) -> "HostFeed":
+        if self._feed is None:
+            raise FeedError("mltop is still starting there.")
+        return self._feed
 
     def _send(self, message: protocol.ToHub, timeout_s: float = -1) -> None:
         if self._writing.acquire(timeout=timeout_s):

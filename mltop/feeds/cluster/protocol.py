@@ -5,6 +5,7 @@ srun, every node gets every message.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import msgspec
 
@@ -19,6 +20,7 @@ MARK, END = b"@mltop ", b"\t"
 LONGEST_BYTES = 64 * 2**20
 CHUNK_BYTES = 2**20  # before compression; only the last of a file is shorter
 PING_S = 5
+Method = Literal["capture_native", "send_signal", "read_environment"]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -70,11 +72,13 @@ class Ping(Message, frozen=True):
 
 
 class Call(Message, frozen=True):
+    """Calls a method of the node's `Commands`. The node replies with Answer."""
+
     number: int
     host: str
-    action: str  # signal, environment or native
+    method: Method
     process: ProcessKey
-    signal: int = 0
+    arguments: tuple[int, ...] = ()
 
 
 class Dismiss(Message, frozen=True):
@@ -115,7 +119,6 @@ class Hello(Message, frozen=True):
     protocol: int
     version: str
     hostname: str = ""
-    captures: bool = False  # one that does not would ignore Arm
 
 
 class Ready(Message, frozen=True):
@@ -138,8 +141,8 @@ class Pong(Message, frozen=True):
 
 class Answer(Message, frozen=True):
     number: int
+    result: dict[str, str] | None = None
     error: str | None = None
-    environment: dict[str, str] = {}
 
 
 class Armed(Message, frozen=True):

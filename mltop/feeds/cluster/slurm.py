@@ -1,12 +1,13 @@
 """Reaches the nodes of a Slurm job through one more step of it."""
 
 import os
-import pwd
 import re
 import subprocess
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import psutil
 
 from mltop.collectors.child_output import TooMuchOutput, run_capped
 from mltop.collectors.sysfs import parse_int
@@ -128,7 +129,7 @@ class SlurmStep(Transport):
 
     def __init__(self, job: SlurmJob, remote_command: str | None, *, external_launcher: bool) -> None:
         super().__init__(["srun"], remote_command, job.has_ended)
-        if os.geteuid() and job.user not in (_own_name(), str(os.geteuid())):
+        if os.geteuid() and job.user not in (psutil.Process().username(), str(os.geteuid())):
             raise FeedError(f"job {job.id} is {job.user}'s, and only its owner can start a step in it")
         self._job_id = job.id
         self._options: dict[str, tuple[str, ...]] = {}  # by host
@@ -170,10 +171,3 @@ def _environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _KEPT_VARIABLES or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_"))
     }
-
-
-def _own_name() -> str | None:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return None
