@@ -172,7 +172,8 @@ class Channel:
 
     def _greet(self, host: RemoteHost, hello: Hello) -> None:
         if hello.protocol != protocol.PROTOCOL:
-            other = f"It runs another version, mltop {hello.version[:20]}, which cannot talk to this {__version__}."
+            theirs, ours = f"{hello.version[:20]} (protocol {hello.protocol})", f"{__version__} ({protocol.PROTOCOL})"
+            other = f"It runs another version, mltop {theirs}, which cannot talk to this {ours}."
             self._drop(host, Failure(f"{other} Install the same version on every host.", permanent=True))
             return
         host.hello = hello
