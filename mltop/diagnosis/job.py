@@ -27,7 +27,7 @@ class Rank:
     snapshot: Snapshot
     process: Process
     facts: RankFacts
-    host_facts: GroupFacts  # of all the group's ranks on its host
+    group_facts: GroupFacts  # of all the group's ranks on its host
 
     def __post_init__(self) -> None:
         profile = self.process.profile
@@ -67,7 +67,7 @@ class JobContext:
 
     @cached_property
     def hosts(self) -> dict[str, GroupFacts]:
-        return {each.host: each.host_facts for each in self.ranks}
+        return {each.host: each.group_facts for each in self.ranks}
 
     @cached_property
     def ranks_by_host(self) -> dict[str, list[Rank]]:

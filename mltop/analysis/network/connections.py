@@ -18,7 +18,7 @@ class Connections:
         self._latest: Mapping[ProcessKey, ConnectionReading] = {}
 
     def update(self, readings: Mapping[ProcessKey, ConnectionReading]) -> None:
-        if readings is not self._latest:  # a source that was not read again keeps its rates
+        if readings != self._latest:  # a source that was not read again keeps its rates
             self._before, self._latest = self._latest, readings
 
     def attach(self, process: Process, source_detail: str | None) -> Process:

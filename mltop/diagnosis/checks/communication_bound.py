@@ -43,7 +43,7 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
 
 
 def find_quiet_wait(group: LocalRanks) -> Explanation | None:
-    """Return the wait of all ranks here beside quiet links. Only the job's other hosts can tell what it is for."""
+    """Return the wait that all ranks here share, if the network is quiet. Only other hosts can tell its cause."""
     wait, links_busy = _find_wait(group) if group.remote_count else (None, False)
     return None if links_busy else wait
 

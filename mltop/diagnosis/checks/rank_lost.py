@@ -29,7 +29,7 @@ def check(job: JobContext) -> Iterator[Candidate]:
     if not stuck.still_for_s(peers):
         # Where a rank's own host stands still, it does not take the other hosts to confirm the loss.
         lost_on = {each.host for each in stopped} | {host for host, each in job.hosts.items() if each.missing_ranks}
-        peers = [each for each in peers if each.host in lost_on and each.host_facts.still_s]
+        peers = [each for each in peers if each.host in lost_on and each.group_facts.still_s]
     if not (still_s := stuck.still_for_s(peers)):
         return
     ops = [each.op for each in peers if each.op]
@@ -40,7 +40,7 @@ def check(job: JobContext) -> Iterator[Candidate]:
         return
     in_op = f" {inside(ops[0])}" if ops else ""
     waiting = f"{job.subject(peers, 'has', 'have')} waited for {duration(still_s)}{in_op}."
-    evidence = min(peers, key=lambda each: each.host_facts.still_s or 0).host_facts.still_evidence
+    evidence = min(peers, key=lambda each: each.group_facts.still_s or 0).group_facts.still_evidence
     if job.across_hosts:
         evidence = evidence[:1]  # the duration, since the other figures are those of a single host
     if stopped:

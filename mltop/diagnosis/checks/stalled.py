@@ -73,6 +73,8 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
     op = first.op if odd or alike else None
     paused = op and op.phase in PAUSES and still_s < _PATIENCE_S and first.process.state != "disk-sleep"
     unsure = gpu_unknown and (still_s < _PATIENCE_S or samples < _UNKNOWN_GPU_ALARM_SAMPLES)
+    # Without its stack, rank 0 may as well be downloading or preparing data, which it often does alone.
+    unsure = unsure or (not stuck.shows_hang(job) and first.process.rank == 0)
     if paused or unsure or first.facts.sleeps_by_choice:
         severity = "info"
     else:
@@ -87,7 +89,7 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
     if op and op.phase == "data" and (worker_op := first.facts.worker_op):
         summary, op = f"{summary} A loader worker is {inside(worker_op)}.", worker_op
     step_there_s = stuck.longest_step_s(job.on_hosts([first.host]))
-    evidence = [*first.host_facts.still_evidence, *figure("step time before", step_there_s, "s")]
+    evidence = [*first.group_facts.still_evidence, *figure("step time before", step_there_s, "s")]
     places = stuck.list_places(job, odd, first.host)
     yield job.candidate(KIND, severity, summary, advice, evidence, odd or ranks, op, still_s, places=places)
 
@@ -103,7 +105,7 @@ def _report_stopped(job: JobContext) -> Candidate:
 def _describe_working_ranks(job: JobContext) -> str | None:
     """Return a sentence on the ranks that still move, if they have been watched for long enough to be sure."""
     moving = [each for each in job.ranks if each.facts.moving and not each.facts.stopped_s]
-    if not moving or any(each.host_facts.watched_s < stuck.least_stall_s(job, steps=False) for each in moving):
+    if not moving or any(each.group_facts.watched_s < stuck.least_stall_s(job, steps=False) for each in moving):
         return None
     op = next(iter(profile.ops), None) if (profile := moving[0].process.profile) else None
     where = f", in {PHASE_WORDS.get(op.phase, op.phase)}{at(op)}" if op else ""
@@ -163,7 +165,7 @@ def _advice(job: JobContext, first: Rank, op: Op | None, *, is_odd: bool) -> str
 
 
 def _advice_when_all_wait(job: JobContext, first: Rank) -> str:
-    if count := first.host_facts.unwatched_count:
+    if count := first.group_facts.unwatched_count:
         return f"{plural(count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.process.pid}"
     advice = "Ranks may have issued different collectives, as when one has fewer batches or skips a step."
     if "pytorch" in first.process.loaded_frameworks:

@@ -275,14 +275,16 @@ def _report_slower_gpus(job: JobContext) -> Candidate | None:
 
 
 def _find_without_stacks(job: JobContext) -> Candidate | None:
-    """On CPUs, a rank that waits for its peers sleeps on a lock. The late one computes, or sleeps on something else."""
+    """Find a CPU job's late rank by the kernel's view: its peers sleep on a lock, while it runs or sleeps elsewhere."""
 
     def find(sign: Callable[[RankFacts], float | None], points: float, doing: str, meaning: str) -> Candidate | None:
         # Without figures for each thread, a pool of threads adds up to more than the main one's 100%.
         known = {rank: min(pct, 100) for rank in job.ranks if (pct := sign(rank.facts)) is not None}
         usual = median_low(known.values()) if known else 0
         late = [rank for rank, pct in known.items() if job.reaches(KIND, pct - usual, points)]
-        if not late:
+        peers = known.keys() - late
+        # Independent processes can differ just as much, but none of them waits.
+        if not late or not job.reaches(KIND, median_high(_lock_wait_pct(each.facts) for each in peers), points / 2):
             return None
         late.sort(key=lambda rank: -known[rank])
         evidence = [*figure(f"its time {doing}", known[late[0]], "pct"), *figure("theirs", usual, "pct")]
@@ -291,11 +293,15 @@ def _find_without_stacks(job: JobContext) -> Candidate | None:
         return _report(job, late, reason, f"{meaning} {WITH_STACKS}", evidence, maybe_by_design=True)
 
     if job.watched_s >= _ASLEEP_WATCH_S:
-        doing, meaning = "asleep on something other than a lock", "It waits for a timer, a file or a server."
+        doing, meaning = "asleep outside collectives and locks", "It waits for a timer, a file or a server."
         if found := find(lambda facts: facts.asleep_pct, _ASLEEP_GAP_POINTS, doing, meaning):
             return found
     meaning = "It has more to compute, or a slower core."
     return find(lambda facts: facts.runnable_pct, _RUNNABLE_GAP_POINTS, "computing", meaning)
+
+
+def _lock_wait_pct(facts: RankFacts) -> float:
+    return 100 - (facts.runnable_pct or 0) - (facts.asleep_pct or 0)
 
 
 def _list_doubts(group: LocalRanks) -> Iterator[Skipped]:

@@ -11,6 +11,7 @@ from mltop.model.shares import MODEL
 
 # Waits for a peer are on a condition variable. Most kernels' names for that contain this.
 LOCK_WAIT = "futex"
+_REQUEST_WAITS = ("accept", "ep_poll")  # where an idle server is
 USUAL_STALL_S = 7.5
 _WINDOW_SHARE, _STEP_FACTOR = 0.75, 1.2
 _SLEEPING_CPU_PCT, _SPINNING_CPU_PCT = 5, 30
@@ -35,7 +36,7 @@ def split_stopped(job: JobContext) -> tuple[list[Rank], list[Rank]]:
 
 def still_for_s(ranks: Sequence[Rank]) -> float:
     """Return for how long none of these ranks has moved or shown work. That is 0 while one does."""
-    return min((each.host_facts.still_s or 0 for each in ranks), default=0)
+    return min((each.group_facts.still_s or 0 for each in ranks), default=0)
 
 
 def stalled_hosts(job: JobContext) -> list[str]:
@@ -52,7 +53,7 @@ def shows_hang(job: JobContext) -> bool:
 
 def serves(job: JobContext) -> bool:
     """Return whether the job waits for requests: on every host, or on one where it has never trained."""
-    on_one = any(each.host_facts.serves and not each.facts.trains for each in job.ranks)
+    on_one = any(each.group_facts.serves and not each.facts.trains for each in job.ranks)
     return on_one or all(each.serves for each in job.hosts.values())
 
 
@@ -100,8 +101,9 @@ def _spins(rank: Rank) -> bool:
 
 
 def _blocked_in_kernel(rank: Rank) -> bool:
-    """Return whether its main thread waits for anything but a lock, and so for no peer."""
-    return rank.process.state == "disk-sleep" or LOCK_WAIT not in (rank.facts.waits_in or LOCK_WAIT)
+    """Return whether its main thread waits for anything but a lock, and so for no peer, or a request."""
+    waits_in = rank.facts.waits_in or LOCK_WAIT
+    return rank.process.state == "disk-sleep" or not any(each in waits_in for each in (LOCK_WAIT, *_REQUEST_WAITS))
 
 
 def list_places(job: JobContext, odd: Sequence[Rank], host: str) -> tuple[Standstill, ...]:

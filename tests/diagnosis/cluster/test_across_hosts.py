@@ -393,3 +393,16 @@ def test_a_rank_is_lost_to_its_own_host_though_another_host_still_shows_work():
     found = sole([ASLEEP, Program(only(sim.FORWARD), state="stopped", cpu_pct=0)], [Program(None)] * 2)
     assert (found.kind, found.host, found.ranks) == ("rank_lost", "n1", (1,))
     assert "Rank 0 on n1 has waited" in found.summary
+
+
+def test_independent_ranks_without_stacks_make_no_straggler():
+    assert findings([in_kernel("", cpu_pct=100)], [in_kernel("hrtimer_nanosleep", cpu_pct=0)]) == []
+
+
+@pytest.mark.parametrize(
+    ("waits_in", "severities"), [("inet_csk_accept", set()), ("ep_poll", set()), ("hrtimer_nanosleep", {"info"})]
+)
+def test_rank_0_without_stacks_may_serve_or_prepare_data_while_its_peers_wait(waits_in, severities):
+    found = findings([in_kernel(waits_in, cpu_pct=0)], [in_kernel("futex_wait", cpu_pct=0)])
+    assert {each.severity for each in found if each.kind == "stalled"} == severities
+    assert {each.severity for each in found} <= {"info"}
