@@ -28,13 +28,14 @@ class BudgetRow(NamedTuple):
 def budget_rows(job: JobRun) -> list[BudgetRow]:
     """Return the parts of the job's wall time that are not zero."""
     rows = []
+    only_stalled = job.budget.get("idle") is None  # then all shares are unknown, on a CPU too
     for name, pct in job.budget.items():
         if pct:
             meaning = BUDGET[name]
             if name == "productive" and job.gpu_hours:
                 meaning += ", with the host's work while its GPU is busy"
             rows.append(BudgetRow(name, meaning, pct, job.wall_s * pct / 100, job.gpu_hours * pct / 100 or None))
-        elif pct is None and name == "communication" and job.phases:
+        elif pct is None and name == "communication" and job.phases and (job.gpu_hours or not only_stalled):
             rows.append(BudgetRow(name, f"Collectives: {HIDDEN_COLLECTIVES}"))
     return rows
 

@@ -13,6 +13,7 @@ from mltop.outputs.text.run import draw_run
 from mltop.outputs.text.why import draw_why
 from mltop.recording.account.verdict import judge_run
 from mltop.views.lines import text_of
+from mltop.views.run_tables import budget_rows
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, Program, between, only, step
 from tests.made_rounds import account, down, during, rounds
@@ -154,3 +155,9 @@ def test_every_output_gives_the_same_verdict_when_all_hosts_are_down():
 def test_a_host_without_a_job_gets_no_all_clear():
     last = replace(sim.why(Program(step())), processes=(), unchecked=())
     assert (judge_round((last,)).state, judge_round((last,)).doubts) == ("unknown", ("No ML process was found.",))
+
+
+def test_a_cpu_job_that_was_stalled_throughout_is_not_told_about_nccl():
+    (job,) = recorded(Program(step()), Program(step()), seconds=10).jobs
+    stalled = replace(job, budget=dict.fromkeys(job.budget) | {"stalled": 98, "unknown": 2})
+    assert [row.name for row in budget_rows(stalled)] == ["stalled", "unknown"]
