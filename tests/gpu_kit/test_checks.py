@@ -98,6 +98,7 @@ def test_a_figure_must_fit_the_load_and_nvml_unless_the_card_lacks_it():
     assert failed(figures.check_activity(without_gpm, readings)) == ["sm_active_pct agrees with NVML's GPM"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", cards.captures(), ids=lambda path: path.stem)
 def test_a_real_cards_report_agrees_with_mltop_and_with_no_wrong_figure(tmp_path, path):
     node, report = Node(tmp_path, cards.load(path)), ElementTree.parse(path).getroot()

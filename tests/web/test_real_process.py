@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ def test_it_serves_a_real_process_and_ends_on_a_signal(programs):
     assert url.startswith("http://127.0.0.1:")
     eventually(lambda: b'mltop_process_phase_ratio{phase="data",pid="%d"}' % sleeper.pid in fetch(f"{url}metrics").body)
     assert [each["pid"] for each in json.loads(fetch(f"{url}snapshot.json").body)["processes"]] == [sleeper.pid]
-    assert b"<b>%d</b>" % sleeper.pid in fetch(url).body
+    assert re.search(rb">\s*%d\s*<" % sleeper.pid, fetch(url).body.partition(b'id="now-processes"')[2])
 
     children = list(programs.descendants(server))
     with socket.create_connection(("127.0.0.1", urlsplit(url).port)):
