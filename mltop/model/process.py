@@ -5,6 +5,7 @@ from typing import Annotated
 from mltop.model.native import NativeCapture
 from mltop.model.nccl import Nccl
 from mltop.model.profile import Profile
+from mltop.model.progress import Progress, Setting
 from mltop.model.record import Record, doc
 
 # PIDs are reused, so a process is its PID and its start time.
@@ -124,6 +125,10 @@ class Process(Record, frozen=True, kw_only=True):
     gpu_context_count: Annotated[
         int, doc("CUDA contexts that its threads' names show, even where the driver does not list it. 0 if none do.")
     ] = 0
+    progress: Annotated[Progress | None, doc("How far it is. Null where no counter or loss is found.")] = None
+    progress_detail: Annotated[str | None, doc("Why its memory cannot be read for `progress` and `settings`.")] = None
+    settings: Annotated[dict[str, Setting] | None, doc("Those of its settings that are known, by name.")] = None
+    setting_sites: Annotated[dict[str, str], doc("The user's line that makes a setting, where one does.")] = {}  # noqa: RUF012
     profile: Annotated[Profile | None, doc("Where its time goes.")] = None
     profile_state: Annotated[
         str, doc("`ok`, `pending` (no samples yet), `off` (not sampled), `denied`, `unavailable` or `failed`.")

@@ -93,6 +93,7 @@ class Profile(Record, frozen=True, kw_only=True):
     window_s: Annotated[float, doc("The trailing time that the samples span.")]
     age_s: Annotated[float, doc("Age of the newest sample.")] = 0.0
     thread: Annotated[str, doc("Name of the working thread.")]
+    sampler: Annotated[str, doc("What took the newest samples: `py-spy`, or mltop's own `reader`.")] = "py-spy"
     samples: Annotated[int, doc("Samples kept.")]
     lost_pct: Annotated[float, doc("Samples dropped as unreadable or torn.")]
     margin_pct: Annotated[float, doc("95% margin of error of a share near 50, in points. Others have less.")]

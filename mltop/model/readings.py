@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mltop.model.gpu import Activity, Gpu
 from mltop.model.link import Link, LinkUser
 from mltop.model.process import OsThread, Process, ProcessKey
+from mltop.model.progress import Setting
 from mltop.model.record import Record
 from mltop.model.snapshot import Source
 
@@ -168,6 +169,33 @@ class StackWindow(Record, frozen=True, kw_only=True):
     samples: int
     errors: int
     threads: tuple[ThreadTrace, ...]
+    sampler: str = "py-spy"
+
+
+class StepCount(NamedTuple):
+    """One read of a job's step counter."""
+
+    read_at: float
+    step: int
+
+
+class JobValues(Record, frozen=True, kw_only=True):
+    """What one way of looking finds in a job's memory: the rules of its framework, or the search of its own loop."""
+
+    source: str  # as in `Progress`
+    counter: str | None = None  # names the step counter, if there is one; counts of different ones do not compare
+    unit: str = "unknown"  # as a profile's `step_unit`
+    # By the names of `Progress` (total_steps, epoch, loss, gradient_norm, learning_rate) and of SETTINGS. NaN stays.
+    values: dict[str, Setting] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class JobReading(Record, frozen=True, kw_only=True):
+    """One look at a job's variables, about once a second."""
+
+    process: ProcessKey
+    read_at: float
+    found: JobValues
+    counts: tuple[StepCount, ...] = ()  # each read of `found.counter` since the previous look, up to 25 a second
 
 
 class LocalCounter(NamedTuple):
@@ -191,6 +219,8 @@ class StackReading(Record, frozen=True):
     windows: tuple[StackWindow, ...]
     targets: dict[ProcessKey, Gap | None]
     dumps: tuple[CounterDump, ...] = ()
+    jobs: tuple[JobReading, ...] = ()  # oldest first
+    unread: dict[ProcessKey, str] = {}  # noqa: RUF012 (msgspec copies it); why a process's variables cannot be read
 
 
 # The text of the lines that a process was seen on, where its source could be read.
