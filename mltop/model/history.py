@@ -44,3 +44,11 @@ class History:
         if name and values:
             self._series[name, count] = self.snapshots[-1], values
         return [None] * (count - len(values)) + values[::-1]
+
+    def overall(self, figure: Callable[[Snapshot], float | None], count: int, name: Hashable) -> list[float | None]:
+        """Return a figure over the whole history in `count` values, each the mean of those known in its stretch."""
+        values = self.series(figure, MOST_SNAPSHOTS, name)[-len(self.snapshots) :]
+        parts = max(min(count, len(values)), 1)
+        stretches = (values[len(values) * at // parts : len(values) * (at + 1) // parts] for at in range(parts))
+        known = ([value for value in stretch if value is not None] for stretch in stretches)
+        return [None] * (count - parts) + [sum(each) / len(each) if each else None for each in known]

@@ -1,6 +1,8 @@
 """Meters, phase bars and sparklines. Their scales are fixed, so that a small change looks small."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from mltop.model.profile import PHASES
 from mltop.model.units import percent
@@ -26,9 +28,23 @@ def meter(value: float | None, limit: float | None, width: int, role: str) -> Li
 
 def sparkline(values: Sequence[float | None], limit: float, role: str) -> Line:
     """Return a block for each value, and a blank for a gap. The top block stays unused so that rows do not touch."""
-    levels = [None if value is None else round(7 * value / limit) for value in values]
-    blocks = [" " if level is None else BLOCKS[7 if level > 7 else level if level > 1 else 1] for level in levels]
-    return [("".join(blocks), role)]
+    return blocks(heights(values, limit, 7), 0, role)
+
+
+def heights(values: Sequence[float | None], limit: float, most: int) -> list[int | None]:
+    """Return each value's height in eighths of a line. A gap has 0, a number at least 1, and NaN has None."""
+    return [
+        0 if value is None else None if math.isnan(value) else round(min(max(most * value / limit, 1), most))
+        for value in values
+    ]
+
+
+def blocks(eighths: Sequence[int | None], below: int, role: str) -> Line:
+    """Return one line of a graph of these `heights`, with so many eighths `below` it. NaN is a red `!`."""
+    text = "".join(["!" if count is None else BLOCKS[min(max(count - below, 0), 8)] for count in eighths])
+    if "!" not in text:
+        return [(text, role)]
+    return [("".join(run), "fault" if is_nan else role) for is_nan, run in groupby(text, "!".__eq__)]
 
 
 def phase_bar(phases: Mapping[str, float], width: int) -> Line:

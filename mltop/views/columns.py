@@ -1,5 +1,6 @@
 """Columns, which describe a table once for the terminal and the web page, and their layout in a terminal."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -28,6 +29,7 @@ class Column(Generic[Row]):
     code: bool = False  # the page sets it in a fixed-width font
     tooltip: Callable[[Row], str | None] | None = None  # for the page: what the cell shortens or leaves out
     page_only: bool = False
+    whole: bool = False  # it appears only with room for its text, since a cut number would mislead
 
     def applies_to(self, rows: Sequence[Row]) -> bool:
         return self.relevant is None or any(map(self.relevant, rows))
@@ -48,7 +50,7 @@ def number_column(
 
     def largest_first(row: Row) -> tuple[bool, float]:
         number = value(row)
-        return number is None, -(number or 0)
+        return number is None, -math.inf if number and math.isnan(number) else -(number or 0)
 
     options.setdefault("relevant", None if always else lambda row: value(row) is not None)
     return Column(title, help, lambda row, _: show(value(row), form), width, priority, order=largest_first, **options)
@@ -112,7 +114,7 @@ def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> 
         if not column.applies_to(rows):
             return
         needed = _needed(column, rows)
-        if (needed if column.priority >= EXTRA else column.width) + gap <= room() or not widths:
+        if (needed if column.whole or column.priority >= EXTRA else column.width) + gap <= room() or not widths:
             widths[position] = max(min(needed, room() - gap), column.width)
 
     def grow(limit: Callable[[Column[Row]], int]) -> None:

@@ -1,5 +1,6 @@
 """Numbers as styled text. An unknown one is a dim dash."""
 
+import math
 from collections.abc import Callable
 
 from mltop.views.lines import Line
@@ -7,10 +8,13 @@ from mltop.views.lines import Line
 Form = Callable[[float], str] | str  # a function, or a format string for the value
 
 DASH: Line = [("-", "dim")]
+NOT_FINITE: Line = [("NaN/inf", "fault")]
 ABSURD = 1e18  # a recording can hold any number, and sums of such numbers overflow
 
 
 def show(value: float | None, form: Form, role: str = "") -> Line:
+    if isinstance(value, float) and math.isnan(value):
+        return NOT_FINITE
     if value is None or not abs(value) < ABSURD:
         return DASH
     return [(form.format(value) if isinstance(form, str) else form(value), role)]

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
-from mltop.model.run import JobRun
 from mltop.model.units import duration, percent, plural, short_site
 from mltop.views.bars import meter, phase_name
 from mltop.views.columns import Column, text_column
@@ -28,7 +27,7 @@ def list_ops(ops: Iterable[Op]) -> str:
 def describe_sampling(profile: Profile) -> str:
     points = "point" if 0.5 < profile.margin_pct < 1.5 else "points"
     return (
-        f"{duration(profile.window_s)} window, {plural(profile.samples, 'sample')}, "
+        f"{duration(profile.window_s)} window, {plural(profile.samples, 'sample')} by {profile.sampler}, "
         f"margin {profile.margin_pct:.0f} {points}, {profile.lost_pct:.0f}% lost"
     )
 
@@ -38,10 +37,6 @@ def describe_unread(profile: Profile) -> str:
         return ""
     names = ", ".join(map(short_site, profile.unread_files[:3]))
     return f"{names} cannot be read, or no longer fits the running code: calls such as .item() there go unseen."
-
-
-def step_word(of: Profile | JobRun) -> str:
-    return "micro-batch" if of.step_unit == "microbatch" else "step"
 
 
 def loader_ops(process: Process) -> list[Op]:

@@ -1,26 +1,31 @@
 """The columns of the process table."""
 
-import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 
 from mltop.analysis.profile.ruleset import title_of
 from mltop.model.arithmetic import mean
 from mltop.model.process import Process
-from mltop.model.units import duration, estimate, percent, plural, ranges, size
+from mltop.model.progress import Progress
+from mltop.model.units import duration, percent, plural, ranges, size
 from mltop.views.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
 from mltop.views.lines import Line, dim, join, plain, text_of
 from mltop.views.process_rows import ProcessRow, by_gpu, short_command
-from mltop.views.rank_figures import gpu_util, median_step_s
+from mltop.views.progress import job_progress, loss_of, script_name, show_loss, steps_done, time_left
+from mltop.views.rank_figures import gpu_util
+from mltop.views.step_time import median_step_s, step_time
 
 # While samplers take turns, a profile is normally some seconds old.
 STALE_PROFILE_S = 30
 _NARROW_COMMAND = 24  # below this, the interpreter would crowd out the script
 _CPU_HELP = "100% is one core. Loader workers are not included"
-_STEP_HELP = "Median step time, estimated from the samples"
+_STEP_HELP = "The time of a step, from the job's own counter. With ~, estimated from the samples"
+_PROGRESS_HELP = "Steps done, of the total. Orange while the counter stands still"
+_LOSS_HELP = "The latest that the job holds as a number. For several ranks, their mean"
 
 
 def describe_owner(process: Process) -> str:
@@ -86,8 +91,7 @@ def _kinds(row: ProcessRow, _: int = 0) -> Line:
 def _time_goes_to(row: ProcessRow, width: int) -> Line:
     process = row.process
     if row.kind == "job":
-        scripts = (os.path.basename(each) for each in row.members[0].command if each.endswith(".py"))
-        return join([dim(plural(len(row.members), "rank")), plain(next(scripts, ""))], " ")
+        return join([dim(plural(len(row.members), "rank")), plain(script_name(row.members[0]))], " ")
     if process.state == "stopped":
         return [("stopped by a signal", "warning")]
     if process.profile_detail:
@@ -113,6 +117,28 @@ def _text(title: str, help: str, text: Callable[[Process], str], most: int, prio
     return text_column(title, help, lambda row: text(row.members[0]), len(title), priority, fit_to=most)
 
 
+def _progress_column(
+    title: str, help: str, value: Callable[[Progress], float | None], cell: Callable[[ProcessRow], Line]
+) -> Column[ProcessRow]:
+    """Return a column of progress. It is dim for a rank, which mostly repeats its job's row."""
+
+    def figure(row: ProcessRow) -> float | None:
+        return value(progress) if (progress := job_progress(row.members)) else None
+
+    def dimmed(row: ProcessRow, _: int) -> Line:
+        return [(text, role or "dim" * bool(row.depth)) for text, role in cell(row)]
+
+    return replace(number_column(title, help, figure, "", max(len(title), 6), 9, fit_to=27, whole=True), cell=dimmed)
+
+
+def _left(row: ProcessRow) -> Line:
+    return show(progress.eta_s, time_left) if (progress := job_progress(row.members)) else DASH
+
+
+def _loss(row: ProcessRow) -> Line:
+    return show_loss(loss_of(job_progress(row.members)))
+
+
 def process_columns(now: datetime) -> list[Column[ProcessRow]]:
     def listed_on_gpu(row: ProcessRow) -> bool:
         return any(each.gpus for each in row.members)
@@ -136,7 +162,10 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
         number_column("UTIL", "Time with one of its kernels running", _util_pct, percent, 4, 5, relevant=listed_on_gpu),
         number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, relevant=listed_on_gpu),
         number_column("CPU", _CPU_HELP, lambda row: row.combine(lambda each: each.cpu_pct), percent, 5, 6, always=True),
-        number_column("STEP", _STEP_HELP, lambda row: median_step_s(row.members), estimate, 7, 8),
+        _progress_column("PROGRESS", _PROGRESS_HELP, lambda each: each.step, lambda row: steps_done(row.members)),
+        _progress_column("LEFT", "Time left, at the recent pace", lambda each: each.eta_s, _left),
+        number_column("STEP", _STEP_HELP, lambda row: median_step_s(row.members), step_time, 7, 8),
+        _progress_column("LOSS", _LOSS_HELP, loss_of, _loss),
         number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10, always=True),
         number_column("UP", "", age_s, duration, 6, 10),
         _text("FRAMEWORK", "", framework_title, 12, 12),

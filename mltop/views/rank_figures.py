@@ -19,15 +19,6 @@ def gpu_memory(process: Process) -> float | None:
     return total(use.memory_bytes for use in process.gpus)
 
 
-def step_time_s(process: Process) -> float | None:
-    return process.profile.step_s if process.profile else None
-
-
-def median_step_s(ranks: Sequence[Process]) -> float | None:
-    steps = [step_s for each in ranks if (step_s := step_time_s(each))]
-    return median(steps) if steps else None
-
-
 def mean_phases(ranks: Sequence[Process]) -> dict[str, float]:
     """Return each phase's mean share over the sampled ranks. It is empty if none is sampled."""
     shares = [each.profile.phases for each in ranks if each.profile]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mltop.model.link import Link
 from mltop.outputs.export.metrics_csv import write_csv
-from tests.outputs.made import gpu, process, rank, snapshot
+from tests.outputs.made import gpu, process, rank, snapshot, training
 
 PROMISED = """
 time elapsed_s interval_s simulated host record name cpu_pct memory_used_bytes memory_total_bytes
@@ -46,6 +46,13 @@ def test_rows_follow_processes_that_come_and_go():
         ("process", "100", "30"),
     ]
     assert rows[0]["time"] == "2026-01-15T00:00:00.000000Z"
+
+
+def test_a_process_has_its_progress_and_settings():
+    diverged = replace(training(0, step=7, loss_finite=False), settings={"num_workers": 0})
+    names = "progress.step", "progress.loss", "progress.loss_finite", "settings.num_workers", "settings.batch_size"
+    rows = table(snapshot(processes=(diverged, rank(1))))
+    assert [[row[name] for name in names] for row in rows[1:]] == [["7", "", "false", "0", ""], [""] * 5]
 
 
 def test_unknown_is_empty_and_zero_is_zero():

@@ -34,6 +34,7 @@ CHECKED = {"schema": [1], "interval_s": [0, 1e-99, 9e7], "pct": [0, 101], "start
 CHECKED |= {"unseen_s": []}
 CHECKED |= {"duration_s": [0, 9e7], "phases": [{}, {"data": 0}, {TEXTS[2]: 100}, {"data": 101, "[/]": 101}]}
 OPTIONAL = {"profile", "rank", "job", "world_size", "user", "uuid", "nccl", "util_pct", "cpu_pct", "step_s", "site"}
+OPTIONAL |= {"progress", "settings", "step", "total_steps", "eta_s", "loss", "loss_finite"}
 
 
 def mutate(value, chance, rng, key=""):

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 from mltop.model.native import NativeCapture
 from mltop.model.process import OsThread
 from mltop.model.profile import Op
+from mltop.model.progress import Progress
 from tests.tui.scripted import SLOW_RANK, demo, using
 
 
@@ -48,6 +49,31 @@ async def test_the_flame_graph_zooms_by_key_and_by_mouse():
         assert width_of_block(user, "Block.forward") > 30
         await user.press("escape", "left")
         assert "Transformer.forward  train.py:147" not in user.text
+
+
+async def test_the_graph_of_the_loss_shows_its_gaps_and_a_nan():
+    def with_loss(snapshot, **figures):
+        return replace(snapshot, processes=with_slow_rank(snapshot, progress=Progress(source="loop", **figures)))
+
+    losses = [{"loss": 2.0}, {"loss": 1.99}, {}, {"loss": -2.0}, {"loss_finite": False}]
+    async with using(
+        120, 45, [with_loss(each, **loss) for each, loss in zip(demo()[-5:], losses, strict=True)]
+    ) as user:
+        await user.press("enter")
+        x, y = user.place("╭─ LOSS NaN/inf")
+        assert [line[x + 23 : x + 28] for line in user.lines[y + 1 : y + 5]] == ["██  !"] * 3 + ["██ ▁!"]
+
+
+async def test_settings_and_the_reason_for_no_progress_are_reached_in_a_small_terminal():
+    known = {"settings": {"num_workers": 0}, "setting_sites": {"num_workers": "/job/train.py:31"}}
+    processes = with_slow_rank(demo()[-1], progress=None, progress_detail="Python 3.8 is unknown.", **known)
+    async with using(80, 24, [replace(demo()[-1], processes=processes)]) as user:
+        await user.press("enter")
+        assert user.lines[2].strip() == "Progress is unknown. Python 3.8 is unknown."
+        await user.press("S")
+        assert "num_workers 0 train.py:31" in " ".join(user.text.split())
+        await user.press("escape")
+        assert "Operations" in user.text
 
 
 async def test_the_window_can_be_chosen():

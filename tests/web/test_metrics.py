@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from mltop.model.gpu import MigInstance, Xid
+from mltop.model.progress import Progress
 from mltop.model.snapshot import Remote
 from mltop.outputs.export.metrics import render_metrics
 from tests import needs
@@ -34,7 +35,9 @@ def with_everything():
     instance = MigInstance(id=1, memory_used_bytes=1, memory_total_bytes=2, **figures)
     xid = Xid(code=79, time=made.NOW, severity="critical", meaning="Gone.")
     gpu = made.gpu(8, instances=(instance,), xids=(xid,), throttle=("hw_thermal",))
-    return replace(last, gpus=(*last.gpus, gpu))
+    known = dict.fromkeys(set(Progress.__struct_fields__) - {"source"}, 1)
+    process = replace(made.training(0, step_s=1, **known), settings={"batch_size": 8})
+    return replace(last, gpus=(*last.gpus, gpu), processes=(*last.processes, process))
 
 
 def test_figures_are_in_base_units():
@@ -63,6 +66,18 @@ def test_unknown_figures_are_absent():
     assert values(snapshot, "mltop_findings", kind="rank_lost") == []
     assert values(snapshot, "mltop_finding_unchecked", kind="rank_lost") == [1]
     assert values(snapshot, "mltop_findings", kind="link_down") == [0, 0, 0]
+
+
+def test_progress_has_series_only_for_what_is_known():
+    diverged = made.training(0, step=0, loss_finite=False, learning_rate=3e-12)
+    settings = {"num_workers": 0, "pin_memory": False, "pid": 1, "not a label": 1}
+    snapshot = made.snapshot(processes=(replace(diverged, settings=settings), made.rank(1)))
+    assert values(snapshot, "mltop_process_completed_steps") == [0]
+    assert values(snapshot, "mltop_process_loss_finite") == [0]
+    assert values(snapshot, "mltop_process_learning_rate") == [3e-12]
+    assert values(snapshot, "mltop_process_settings_info", pid="100", num_workers="0", pin_memory="false") == [1]
+    for unknown in ("loss", "planned_steps", "remaining_seconds", "gradient_norm_finite", "step_duration_estimated"):
+        assert values(snapshot, f"mltop_process_{unknown}") == []
 
 
 def test_labels_hold_no_command_line_or_sentence():

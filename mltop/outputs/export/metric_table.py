@@ -8,8 +8,10 @@ from mltop.model.gpu import Gpu, MigInstance
 from mltop.model.link import Link
 from mltop.model.process import Process
 from mltop.model.profile import PHASES, Profile
+from mltop.model.progress import Progress
 from mltop.model.snapshot import Host, Source
 from mltop.views.rank_figures import gpu_memory, gpu_util
+from mltop.views.step_time import Counted, step_time_s
 
 T = TypeVar("T")
 # The factor to Prometheus's base unit, by the suffix of a field's name.
@@ -44,6 +46,11 @@ def _phases(profile: Profile) -> dict[str, float]:
     for phase, pct in profile.phases.items():
         ratios[phase if phase in PHASES else "other"] += pct / 100
     return ratios
+
+
+def _is_estimated(process: Process) -> bool | None:
+    step_s = step_time_s(process) if process.profile_state == "ok" else None
+    return None if step_s is None else not isinstance(step_s, Counted)
 
 
 HOST: list[Metric[Host]] = [
@@ -105,14 +112,31 @@ PROCESS: list[Metric[Process]] = [
     Metric("tcp_transmit_bytes_per_second", "Sent over TCP.", "tcp_tx_bytes_per_s"),
     Metric("tcp_receive_bytes_per_second", "Received over TCP.", "tcp_rx_bytes_per_s"),
     Metric("collective_ratio", "Time in collectives.", "collective_pct"),
+    Metric("step_duration_estimated", "Whether the time of a step is estimated from stacks.", _is_estimated),
+]
+PROGRESS: list[Metric[Progress]] = [
+    Metric("progress_info", "What holds its step counter.", lambda each: {each.source: 1}, "source"),
+    # A gauge, since a job that resumes from a checkpoint jumps to its step.
+    Metric("completed_steps", "The job's own step counter.", "step"),
+    Metric("planned_steps", "The step at which it will end.", "total_steps"),
+    Metric("step_unchanged_seconds", "For how long the step counter has stood still.", "unchanged_s"),
+    Metric("epoch", "The epoch, as the job numbers it.", "epoch"),
+    Metric("remaining_seconds", "Time left at the recent pace.", "eta_s"),
+    Metric("samples_per_second", "Samples that this process trains on.", "samples_per_s"),
+    Metric("loss", "The latest loss, while it is finite.", "loss"),
+    Metric("loss_finite", "0 if the loss is NaN or infinite, and otherwise 1.", "loss_finite"),
+    Metric("gradient_norm", "The latest gradient norm, while it is finite.", "gradient_norm"),
+    Metric("gradient_norm_finite", "0 if that norm is NaN or infinite, and otherwise 1.", "gradient_norm_finite"),
+    Metric("learning_rate", "The optimizer's learning rate.", "learning_rate"),
 ]
 PROFILE: list[Metric[Profile]] = [
+    Metric("sampler_info", "What takes its stacks.", lambda profile: {profile.sampler: 1}, "sampler"),
     Metric("phase_ratio", "Sampled host time by phase, over the trailing window.", _phases, "phase"),
     Metric("phase_margin_ratio", "The 95% margin of error of a phase.", "margin_pct"),
     Metric("stack_unchanged_seconds", "For how long samples have shown the same stack.", "unchanged_s"),
     Metric(
         "step_duration_seconds",
-        "Estimated median step time.",
+        "The time of a step, from the job's own counter or else estimated.",
         lambda profile: {profile.step_unit or "unknown": profile.step_s},
         "step",
     ),

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from mltop import __version__
 from mltop.diagnosis.checks import KINDS
 from mltop.model.finding import SEVERITIES
+from mltop.model.progress import SETTINGS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.model.units import ranges
@@ -49,7 +50,7 @@ class _Families(Collector):
         if name not in self._families:
             kind = "counter" if name.endswith("_total") else "gauge"
             self._families[name] = Family(name.removesuffix("_total"), help, kind)
-        self._families[name].add_sample(name, texts, round(value, 9))
+        self._families[name].add_sample(name, texts, round(value, 9) if abs(value) >= 1 else float(f"{value:.9g}"))
 
     def add_all(self, prefix: str, metrics: Iterable[table.Metric[T]], thing: T, labels: Labels) -> None:
         for metric in metrics:
@@ -106,6 +107,11 @@ def _add_processes(families: _Families, snapshot: Snapshot) -> None:
         families.add_all("process", table.PROCESS, process, labels)
         if process.profile and process.profile_state == "ok":
             families.add_all("process", table.PROFILE, process.profile, labels)
+        if process.progress:
+            families.add_all("process", table.PROGRESS, process.progress, labels)
+        if process.settings:
+            settings = {name: str(value).lower() for name, value in process.settings.items() if name in SETTINGS}
+            families.add("process_settings_info", "Its known settings, each as a label.", labels | settings)
 
 
 def _add_links(families: _Families, snapshot: Snapshot) -> None:

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
+from mltop.model.progress import SETTINGS, Progress
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.views.rank_figures import gpu_memory, gpu_util
@@ -40,10 +41,12 @@ _PROFILE = _names("window_s samples margin_pct step_s steps_per_s step_unit")
 _PHASES = {f"phases.{phase}": phase for phase in PHASES}
 _LINK = _names("name state kind counted speed_bits_per_s tx_bytes rx_bytes tx_bytes_per_s rx_bytes_per_s")
 _COMMON = _names("time elapsed_s interval_s simulated host record")
-_LATER = _names("round unseen_s")  # in every row too, but last, so that released columns keep their positions
-COLUMNS = tuple(
-    dict.fromkeys((*_COMMON, *_HOST, *_GPU, *_GPU_FIGURES, *_PROCESS, *_GPU_USE, *_PROFILE, *_PHASES, *_LINK, *_LATER))
-)
+_LATER = _names("round unseen_s")  # in every row too, but after those, so that released columns keep their positions
+_SOURCES = _names("step_source sampler")
+_PROGRESS = {f"progress.{name}": name for name in Progress.__struct_fields__}
+_SETTINGS = {f"settings.{name}": name for name in SETTINGS}
+_GROUPS = _COMMON, _HOST, _GPU, _GPU_FIGURES, _PROCESS, _GPU_USE, _PROFILE, _PHASES, _LINK, _LATER
+COLUMNS = tuple(dict.fromkeys(itertools.chain(*_GROUPS, _SOURCES, _PROGRESS, _SETTINGS)))
 _COLUMN_INDEX = {name: index for index, name in enumerate(COLUMNS)}
 
 # A formula can also begin after a semicolon, where spreadsheets in many countries divide cells.
@@ -92,7 +95,12 @@ def _process_row(process: Process) -> Row:
     figures = tuple(use.index for use in process.gpus), gpu_memory(process), gpu_util(process)
     row: Row = {"record": "process"} | _fields(process, _PROCESS) | dict(zip(_GPU_USE, figures, strict=True))
     if (profile := process.profile) and process.profile_state == "ok":
-        row |= _fields(profile, _PROFILE) | {name: profile.phases.get(phase) for name, phase in _PHASES.items()}
+        row |= _fields(profile, _PROFILE + _SOURCES)
+        row |= {name: profile.phases.get(phase) for name, phase in _PHASES.items()}
+    if progress := process.progress:
+        row |= {column: getattr(progress, name) for column, name in _PROGRESS.items()}
+    if settings := process.settings:
+        row |= {column: settings.get(name) for column, name in _SETTINGS.items()}
     return row
 
 

@@ -11,18 +11,21 @@ from mltop.diagnosis.gathering import gather_findings
 from mltop.model.codec import encode
 from mltop.model.finding import Finding
 from mltop.model.profile import Profile, StackFrame, TimedStack
+from mltop.model.rank_groups import group_ranks
 from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.export.tracks import WHOLE, ProcessTracks, Span, Track, Tracks, Window, frame_name, host_name, label
 from mltop.recording.account.finding_versions import FindingVersions
 from mltop.recording.account.gaps import gap_of
 from mltop.recording.account.hosts import GPU_FIGURES, HOST_FIGURES
+from mltop.views.progress import job_progress
 
 Write = Callable[[bytes], object]
 Emit = Callable[[dict[str, Any]], None]
 
 _LINK_COUNTERS = ("rx_bytes_per_s", "tx_bytes_per_s")
 _GPU_COUNTERS = (*GPU_FIGURES, *(f"{bus}_{name}" for bus in ("pcie", "nvlink") for name in _LINK_COUNTERS))
+_JOB_COUNTERS = ("step", "loss", "loss_finite", "gradient_norm", "learning_rate", "samples_per_s")
 _HOST_PID = 5_000_000  # Linux's ids end at 2**22, so this one and those after it are free
 _MOST_FRAMES = 200  # Perfetto limits the depth
 _KINDS = (b"phase", b"op", *[b"frame"] * _MOST_FRAMES)
@@ -249,8 +252,10 @@ def _counters(snapshot: Snapshot, pid: int, start_us: int) -> Iterator[bytes]:
     parts: list[tuple[str, object, tuple[str, ...]]] = [("", snapshot.host, HOST_FIGURES)]
     parts += [(f"GPU {gpu.index} ", gpu, _GPU_COUNTERS) for gpu in snapshot.gpus if gpu.state == "ok"]
     parts += [(f"{link.name} ", link, _LINK_COUNTERS) for link in snapshot.links]
+    jobs = ((job.processes[0].pid, job_progress(job.processes)) for job in group_ranks((snapshot,)))
+    parts += [(f"PID {first} ", progress, _JOB_COUNTERS) for first, progress in jobs if progress]
     form = b'{"ph":"C","name":%%b,"pid":%d,"ts":%d,"args":{"value":%%a}},\n' % (pid, start_us)
     for prefix, part, names in parts:
         for name in names:
             if (value := getattr(part, name)) is not None and abs(value) < 2**63:
-                yield form % (_quoted(prefix + name), value)
+                yield form % (_quoted(prefix + name), +value)  # a bool becomes a number

@@ -15,8 +15,8 @@ from mltop.outputs.html.parts import figure, known
 from mltop.recording.account.episodes import gather_episodes
 from mltop.views.heading import describe_gpus
 from mltop.views.lines import text_of
-from mltop.views.op_table import step_word
 from mltop.views.run import energy, gpu_hours, period
+from mltop.views.step_time import step_word
 
 
 def header(run: Run, hosts: Round) -> Html:

@@ -17,10 +17,11 @@ from mltop.recording.account.episodes import names_job, names_member
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.job import JobAccount
 from mltop.recording.account.steps import mean_step_s
-from mltop.views.op_table import OP_COLUMNS, step_word
+from mltop.views.op_table import OP_COLUMNS
 from mltop.views.process_rows import shorten_command
 from mltop.views.run import ending, energy, gpu_hours
 from mltop.views.run_tables import BUDGET_COLUMNS, budget_rows, member_columns
+from mltop.views.step_time import step_word
 
 _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 

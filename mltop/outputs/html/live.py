@@ -26,8 +26,9 @@ from mltop.views.link_table import network_parts
 from mltop.views.notices import explain_no_gpu, find_notices
 from mltop.views.process_rows import process_rows
 from mltop.views.process_table import process_columns
+from mltop.views.progress import summarize_jobs
 
-_MOST_ROWS, _MOST_HOSTS, _MOST_NOTICES = 128, 256, 12
+_MOST_ROWS, _MOST_HOSTS, _MOST_NOTICES, _MOST_JOBS = 128, 256, 12, 16
 
 
 def render_live(account: Account | None, interval_s: float) -> str:
@@ -66,7 +67,9 @@ def _main(content: Content, interval_s: float, time: datetime) -> Html:
 
 def _cluster_now(snapshots: Round) -> Html:
     findings = tag("div", verdict(judge_round(snapshots)), cards(gather_findings(snapshots)), id="now-findings")
-    return section("now", "Now", findings, _transports(snapshots), tag("div", _hosts(snapshots), id="now-hosts"))
+    progress = (jobs := _progress(snapshots)) and tag("div", jobs, id="now-progress")
+    hosts = tag("div", _hosts(snapshots), id="now-hosts")
+    return section("now", "Now", findings, _transports(snapshots), progress, hosts)
 
 
 def _host_now(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: bool = False) -> Html:
@@ -75,12 +78,25 @@ def _host_now(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: 
         return section("now", "Now", _transports((snapshot,)), tag("div", cards(findings), id="now-findings"))
     parts: dict[str, Content] = {
         "findings": (None if among_others else verdict(judge_round((snapshot,))), cards(findings)),
+        "progress": _progress((snapshot,)),
         "gpus": _gpus(snapshot) if snapshot.gpus else None,
         "processes": _processes(snapshot) if snapshot.processes else None,
     }
     panels = (tag("div", part, id=f"now-{name}") for name, part in parts.items() if part)
     facts = (tag("span", styled(each)) for each in (*describe_host(snapshot)[1:], *network_parts(snapshot)) if each)
     return section("now", "Now", tag("p", facts, class_="facts usage"), panels, _notices(snapshot))
+
+
+def _progress(snapshots: Round) -> Content:
+    jobs = summarize_jobs(snapshots)
+    shown = [
+        (
+            tag("p", (tag("span", styled(part)) for part in job.parts.values()), class_="facts usage"),
+            note(clip(job.note, 500)) if job.note else None,
+        )
+        for job in jobs[:_MOST_JOBS]
+    ]
+    return (shown, left_out(jobs, _MOST_JOBS, "job")) if jobs else None
 
 
 def _transports(snapshots: Round) -> Html:

@@ -1,7 +1,7 @@
 """One round as compact text."""
 
 from mltop.model.snapshot import Round
-from mltop.outputs.text.once import finding_section, join_trimmed, notice_section, once_heading
+from mltop.outputs.text.once import finding_section, join_trimmed, notice_section, once_heading, progress_section
 from mltop.views.bars import legend
 from mltop.views.cluster.groups import GROUP_COLUMNS
 from mltop.views.cluster.hosts import HOST_COLUMNS, HostLayout
@@ -28,6 +28,7 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
         [once_heading(merged, summary.heading[:1], summary.heading[1:], width)],
         [layout.heading(), *map(HostLayout(layout.columns, layout.gap, width).line, hosts)],
         [*ranks, *([key] if key else [])] if answered else [],
+        progress_section(snapshots, width),
         [describe_traffic(merged.host, width)] if answered else [],
         finding_section(merged, width),
         notice_section(merged, width),

@@ -1,8 +1,7 @@
 """One snapshot as compact text."""
 
 from mltop.model.process import Process
-from mltop.model.snapshot import Snapshot
-from mltop.model.units import estimate
+from mltop.model.snapshot import Round, Snapshot
 from mltop.views.bars import legend, phase_name
 from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
@@ -15,9 +14,11 @@ from mltop.views.link_facts import find_gaps
 from mltop.views.link_table import link_columns, network_summary
 from mltop.views.link_tree import link_rows, shown_links
 from mltop.views.notices import explain_no_gpu, explain_no_process, find_notices
-from mltop.views.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share, step_word
+from mltop.views.op_table import OP_COLUMNS, describe_sampling, describe_unread, loader_ops, share
 from mltop.views.process_rows import process_rows, short_command
 from mltop.views.process_table import process_columns
+from mltop.views.progress import join_parts, summarize_jobs
+from mltop.views.step_time import step_time, step_time_s, step_word
 
 _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 
@@ -28,6 +29,7 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
         _gpus(snapshot, width),
         _processes(snapshot, width, attached=attached),
+        progress_section((snapshot,), width),
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
         _jobs(snapshot, width, attached=attached),
@@ -41,6 +43,14 @@ def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], widt
     """Return the first line: the parts `before`, the time, and the parts `after`, as many as fit."""
     clock = dim(f"{snapshot.time.astimezone():%Y-%m-%d %H:%M:%S}")
     return join_fitting([SIMULATED if snapshot.simulated else [], *before, clock, *after], width)
+
+
+def progress_section(snapshots: Round, width: int) -> list[Line]:
+    """Return a line for each job's progress, with its settings below, or the reason why its progress is unknown."""
+    lines: list[Line] = []
+    for job in summarize_jobs(snapshots):
+        lines += [join_parts(job.parts, width), *beside([], wrap(job.note, width - 2, "dim"), 2)]
+    return lines
 
 
 def join_trimmed(sections: list[list[Line]], width: int) -> list[Line]:
@@ -72,7 +82,7 @@ def _profile(process: Process, width: int) -> list[Line]:
         reason = process.profile_detail if process.profile_state == "unavailable" else None
         return [title, *wrap(reason, width)] if reason else []
     loaders = loader_ops(process)[:_LOADER_OPS_SHOWN]
-    step = [plain(f"{step_word(profile)} {estimate(profile.step_s)}")] if profile.step_s else []
+    step = [plain(f"{step_word(profile)} {step_time(step_s)}")] if (step_s := step_time_s(process)) else []
     largest = sorted(profile.phases.items(), key=lambda entry: -entry[1])
     phases = (join([phase_name(phase), plain(share(pct))], " ") for phase, pct in largest if pct)
     return [

@@ -15,13 +15,14 @@ from mltop.model.profile import PHASES
 from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
-from mltop.model.units import duration, estimate, numbered, percent, plural
+from mltop.model.units import duration, numbered, percent, plural
 from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, plain, titled, wrap
-from mltop.views.op_table import list_ops, step_word
+from mltop.views.op_table import list_ops
 from mltop.views.process_rows import short_command
-from mltop.views.rank_figures import median_step_s
+from mltop.views.progress import job_progress, progress_text, setting_texts
+from mltop.views.step_time import median_step_s, step_time, step_word
 from mltop.views.verdict import unchecked_section, verdict_lines
 
 _MOST_JOBS, _MOST_LINES = 8, 3
@@ -85,6 +86,8 @@ def _account(job: RankGroup, width: int) -> list[Line]:
     largest = sorted(shares.items(), key=lambda each: -each[1])
     ops = [op for op in by_site(profiles)[:_MOST_LINES] if op.pct >= _NOTABLE_PCT]
     facts = {
+        "Progress": progress_text(processes),
+        "Settings": ", ".join(setting_texts(processes[0])),
         "Host time": ", ".join(f"{phase} {percent(pct)}" for phase, pct in largest if pct >= _NOTABLE_PCT),
         "Mostly in": list_ops(ops),
         "GPU": _describe_gpus(job, waits=shares["sync"] + shares["transfer"]),
@@ -94,8 +97,8 @@ def _account(job: RankGroup, width: int) -> list[Line]:
     role = f" ({', '.join(plural(count, each) for each, count in roles.items())})" if len(roles) > 1 else ""
     where = f" on {host_ranges(each.host for each in job.members)}" if job.members[0].snapshot.remote else ""
     title = [[(f"{capital(name(processes))}{role}{where}", "bold")], plain(short_command(processes[0]))]
-    if step_s := median_step_s(processes):
-        title.append(dim(f"{step_word(next(each for each in profiles if each.step_s))} {estimate(step_s)}"))
+    if (step_s := median_step_s(processes)) and not job_progress(processes):
+        title.append(dim(f"{step_word(next(each for each in profiles if each.step_s))} {step_time(step_s)}"))
     return [join(title), *labelled(facts, width)]
 
 

@@ -24,6 +24,7 @@ from mltop.views.cluster.groups import GROUP_COLUMNS, GroupRow
 from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.cluster.traffic import NO_RDMA_PEERS, TRAFFIC_COLUMNS, TrafficRow, describe_traffic
 from mltop.views.lines import Line, dim, join, join_fitting, plain
+from mltop.views.progress import join_parts
 
 _GRAPHS = ("GPU UTIL", "SM", "CPU", "RDMA TX", "IP RX")
 _NO_ROWS = [dim("No host has sent any.")]
@@ -78,7 +79,9 @@ class ClusterScreen(Dashboard):
             self._hosts.show_hosts(sheet, host_area, self.border_of(self._hosts, "Hosts"), summary)
         if group_area:
             self._groups.update(summary.groups, group_area, GROUP_COLUMNS, kept=True)
-            self._groups.draw(sheet, self.border_of(self._groups, "Where the ranks are"), empty=_NO_ROWS)
+            progress = join_parts(self._groups.selected.progress, width - 18) if self._groups.selected else []
+            border = self.border_of(self._groups, "Where the ranks are")._replace(bottom=progress)
+            self._groups.draw(sheet, border, empty=_NO_ROWS)
         self._draw_traffic(sheet, traffic_area, summary)
 
     def action_figure(self, count: int) -> None:

@@ -73,7 +73,7 @@ class OverviewScreen(Dashboard, ProcessActions):
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:
             border = self.border_of(self._processes, "Processes")
-            self._processes.show_processes(sheet, process_area, border, snapshot, rows)
+            self._processes.show_processes(sheet, process_area, border, self.context.playback.history, rows)
         self._draw_network(sheet, network_area, snapshot, links)
 
     def chosen_process(self) -> Process | None:

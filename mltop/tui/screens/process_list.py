@@ -5,6 +5,7 @@ import pwd
 
 from textual.geometry import Region
 
+from mltop.model.history import History
 from mltop.model.process import Process
 from mltop.model.snapshot import Snapshot
 from mltop.tui.widgets.sheet import Border, Sheet, inside
@@ -13,6 +14,9 @@ from mltop.views.lines import Line, dim, plain, wrap
 from mltop.views.notices import explain_no_process
 from mltop.views.process_rows import ProcessRow, by_gpu, process_rows, short_command
 from mltop.views.process_table import describe_owner, framework_title, process_columns
+from mltop.views.progress import explain_no_progress, job_parts, join_parts
+
+_SCROLL_POSITION = 17  # its width in the border
 
 
 class ProcessList(SortedTable[ProcessRow]):
@@ -42,9 +46,9 @@ class ProcessList(SortedTable[ProcessRow]):
         return process_rows(shown, order=order, reverse=self.reverse, workers=self.tree, room=room, followed=followed)
 
     def show_processes(
-        self, sheet: Sheet, region: Region, border: Border, snapshot: Snapshot, rows: list[ProcessRow]
+        self, sheet: Sheet, region: Region, border: Border, history: History, rows: list[ProcessRow]
     ) -> None:
-        room = inside(region)
+        room, snapshot = inside(region), history.snapshots[-1]
         if len(rows) >= room.height and any(row.kind == "job" for row in rows):
             rows = self.build_rows(snapshot, room.height - 1)
         self.update(rows, region, process_columns(snapshot.time))
@@ -52,7 +56,8 @@ class ProcessList(SortedTable[ProcessRow]):
         border = self.annotate(border, shares, self.only_user and f"user {self.only_user}", "tree" if self.tree else "")
         reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
         empty = [line for reason in reasons for line in wrap(reason, room.width)]
-        self.draw(sheet, border._replace(bottom=self._describe_selected()), empty=empty)
+        free = room.width - 2 - _SCROLL_POSITION * (len(rows) >= room.height)
+        self.draw(sheet, border._replace(bottom=self._describe_selected(history, free)), empty=empty)
 
     def _passes(self, process: Process) -> bool:
         if self.only_user not in (None, process.user):
@@ -62,8 +67,12 @@ class ProcessList(SortedTable[ProcessRow]):
         parts = (str(process.pid), process.user, process.name, framework_title(process), describe_owner(process))
         return self.matches(*parts, *process.command)
 
-    def _describe_selected(self) -> Line:
+    def _describe_selected(self, history: History, width: int) -> Line:
         row = self.selected
         if row and row.process.profile_detail:
             return dim("Enter shows why it has no stacks")
+        if row and (parts := job_parts(row.members, history)):
+            return join_parts(parts, width)
+        if row and explain_no_progress(row.members):
+            return dim("Enter shows why its progress is unknown")
         return [] if row is None or self.layout.shows("COMMAND") else plain(short_command(row.process))

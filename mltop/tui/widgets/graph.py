@@ -1,7 +1,7 @@
 """A figure's history on a fixed scale."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from textual.geometry import Region
@@ -10,9 +10,8 @@ from mltop.model.history import History
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import duration
 from mltop.tui.widgets.sheet import Border, Sheet, inside, side_by_side
-from mltop.views.bars import BLOCKS
-from mltop.views.figures import show
-from mltop.views.lines import Line
+from mltop.views.bars import blocks, heights
+from mltop.views.figures import ABSURD, show
 
 _NARROWEST = 26
 
@@ -24,7 +23,8 @@ class Graph(NamedTuple):
     role: str
     limit: float | None = None  # without one, the scale is `floor` doubled until the peak fits
     floor: float = 100
-    name: str | None = None  # a unique key, under which the history caches the values
+    name: Hashable = None  # a unique key, under which the history caches the values
+    slow: bool = False  # it changes little from one snapshot to the next, so it is drawn over the whole history
 
 
 def doubled(floor: float, peak: float) -> float:
@@ -42,20 +42,20 @@ def draw_graphs(sheet: Sheet, region: Region, graphs: Sequence[Graph], history: 
 
 def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) -> None:
     room = inside(region)
-    values = history.series(graph.figure, max(room.width, 1), graph.name)
-    peak = max(filter(None, values), default=0)
+    values = (history.overall if graph.slow else history.series)(graph.figure, max(room.width, 1), graph.name)
+    plotted = [value for value in values if value and abs(value) < ABSURD]  # without NaN
+    peak, lowest = max(plotted, default=0), min(plotted, default=0)
     limit = graph.limit or doubled(graph.floor, peak)
-    # Zero draws the thinnest line, so that it differs from a gap.
-    eighths = [0 if value is None else max(round(8 * room.height * value / limit), 1) for value in values]
-    lines: list[Line] = []
-    for below in reversed(range(0, 8 * room.height, 8)):
-        blocks = [BLOCKS[8 if count > 8 + below else count - below if count > below else 0] for count in eighths]
-        lines.append([("".join(blocks), graph.role)])
-    shown = min(room.width, len(history.snapshots))
+    depth = doubled(graph.floor, -lowest) if lowest < 0 else 0  # of the scale below zero, as for some losses
+    eighths = heights([None if value is None else value + depth for value in values], limit + depth, 8 * room.height)
+    lines = [blocks(eighths, below, graph.role) for below in reversed(range(0, 8 * room.height, 8))]
+    scale = f"{graph.form(-depth)} to {graph.form(limit if peak > 0 else 0)}" if depth else f"of {graph.form(limit)}"
+    latest = graph.figure(history.snapshots[-1])
+    shown = len(history.snapshots) if graph.slow else min(room.width, len(history.snapshots))
     span_s = (history.snapshots[-1].time - history.snapshots[-shown].time).total_seconds()
     border = Border(
-        title=[(f"{graph.title} ", "bold"), *show(values[-1], graph.form)],
-        top_right=[(f"of {graph.form(limit).lstrip('~')}", "dim")] if graph.form(limit) != "100%" else [],
+        title=[(f"{graph.title} ", "bold"), *show(latest, graph.form)],
+        top_right=[(scale.replace("~", ""), "dim")] if scale != "of 100%" else [],
         bottom_right=[(f"last {duration(round(span_s))}", "dim")],
     )
     sheet.box(region, border, lines)

@@ -10,13 +10,15 @@ from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import Member, RankGroup, is_rank, rank_order
 from mltop.model.shares import margin
 from mltop.model.snapshot import Round
-from mltop.model.units import duration, estimate, numbered, percent, plural, ranges, short_site
+from mltop.model.units import duration, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.columns import Column
 from mltop.views.figures import show
 from mltop.views.lines import Line, clipped, dim, join, plain, width_of
 from mltop.views.process_rows import short_command
-from mltop.views.rank_figures import mean_phases, median_step_s
+from mltop.views.progress import job_parts
+from mltop.views.rank_figures import mean_phases
+from mltop.views.step_time import median_step_s, step_time
 
 _STILL_S = 5  # a rank whose stack is unchanged for this long is shown at that op, not at its largest one
 _MOST_RANKS = 100_000  # a process chooses its own WORLD_SIZE
@@ -41,6 +43,7 @@ class GroupRow(NamedTuple):
     first: tuple[str, ProcessKey] | None = None
     cpu_pct: float | None = None
     phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
+    progress: dict[int, Line] = {}  # noqa: RUF012 (never changed); the parts of its summary, if it is of one job
 
     @property
     def location(self) -> Location | None:
@@ -78,7 +81,7 @@ def _group_row(group: RankGroup) -> GroupRow:
     if group.job is None:
         return _row(group, None, group.members, plural(len(processes), "process"), dim("of no job"), "")
     who = f"{len(processes):,} {group.role}" if group.role == "ps" else plural(len(processes), group.role or "rank")
-    step = f"step {estimate(step_s)}" if (step_s := median_step_s(processes)) else ""
+    step = f"step {step_time(step_s)}" if (step_s := median_step_s(processes)) else ""
     return _row(group, None, group.members, who, plain(short_command(processes[0])), step)
 
 
@@ -138,6 +141,7 @@ def _row(
         (members[0].host, members[0].process.key),
         mean([each.cpu_pct for each in current]),
         mean_phases(current),
+        job_parts(current) if group.job or len(current) == 1 else {},
     )
 
 

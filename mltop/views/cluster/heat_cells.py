@@ -9,10 +9,10 @@ from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import Member, RankGroup
 from mltop.model.shares import DEVICE_WAITS, asleep_in_backward, share
 from mltop.model.snapshot import Round
-from mltop.model.units import byte_rate, estimate, percent, size
+from mltop.model.units import byte_rate, percent, size
 from mltop.views.figures import pct_of
 from mltop.views.process_rows import short_command
-from mltop.views.rank_figures import step_time_s
+from mltop.views.step_time import step_time, step_time_s
 
 
 class HeatMetric(NamedTuple):
@@ -49,7 +49,7 @@ GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
 RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
     HeatMetric("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
     HeatMetric("data", "Host time in data loading"): _share("data"),
-    HeatMetric("step", "Estimated step time", estimate, 1 / 128, True, 7): step_time_s,
+    HeatMetric("step", "The time of a step. With ~, an estimate", step_time, 1 / 128, True, 7): step_time_s,
     HeatMetric("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
     HeatMetric("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
     HeatMetric("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,

@@ -11,13 +11,15 @@ from mltop.model.finding import Finding
 from mltop.model.process import SERVERS, Process
 from mltop.model.rank_groups import is_rank
 from mltop.model.snapshot import Host, Round, Snapshot
-from mltop.model.units import byte_rate, estimate, percent, ranges, size
+from mltop.model.units import byte_rate, percent, ranges, size
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.columns import Column, Layout, number_column, text_column
 from mltop.views.figures import DASH
 from mltop.views.lines import Line, fit, plain
-from mltop.views.rank_figures import mean_phases, median_step_s
+from mltop.views.progress import steps_done
+from mltop.views.rank_figures import mean_phases
 from mltop.views.severity import ROLES, severity_role
+from mltop.views.step_time import median_step_s, step_time
 
 
 class HostRow(NamedTuple):
@@ -38,6 +40,7 @@ class HostRow(NamedTuple):
     temperature_c: float | None = None
     step_s: float | None = None
     phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
+    steps: Line = DASH
 
     @property
     def urgency(self) -> int:
@@ -97,6 +100,7 @@ def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
         max([each.temperature_c for each in gpus if each.temperature_c is not None], default=None),
         median_step_s(workers),
         mean_phases(workers),
+        steps_done(workers) if len({each.job or each.pid for each in workers}) == 1 else DASH,
     )
 
 
@@ -137,7 +141,17 @@ HOST_COLUMNS: list[Column[HostRow]] = [
     number_column("RAM", "", _of_host("memory_used_bytes"), size, 8, 11),
     number_column("RDMA TX", "", _of_host("rdma_tx_bytes_per_s"), byte_rate, 9, 12),
     number_column("IP TX", "", _of_host("network_tx_bytes_per_s"), byte_rate, 9, 13),
-    number_column("STEP", "", lambda row: row.step_s, estimate, 7, 8),
+    Column(
+        "PROGRESS",
+        "Steps done, of the total, on a host with one job",
+        lambda row, _: row.steps,
+        8,
+        9,
+        fit_to=27,
+        whole=True,
+        relevant=lambda row: row.steps != DASH,
+    ),
+    number_column("STEP", "", lambda row: row.step_s, step_time, 7, 8),
     Column(
         "TIME GOES TO",
         "The mean of its workers, without any servers beside them",

@@ -8,20 +8,21 @@ from mltop.model.history import History
 from mltop.model.process import Process
 from mltop.model.profile import Profile
 from mltop.model.snapshot import Snapshot
-from mltop.model.units import byte_rate, duration, estimate, percent, plural, ranges, size
+from mltop.model.units import byte_rate, duration, percent, plural, ranges, size
 from mltop.tui.screens.process.followed import find_process
 from mltop.tui.widgets.graph import Graph
 from mltop.views.bars import meter, phase_bar, phase_name
 from mltop.views.columns import Column
 from mltop.views.figures import DASH, named, show
-from mltop.views.lines import Line, dim, fit, join, plain, wrap
-from mltop.views.op_table import share, step_word
+from mltop.views.lines import Line, dim, fit, join, join_fitting, plain, text_of, wrap
+from mltop.views.op_table import share
 from mltop.views.process_table import describe_owner, framework_title, rank_text
-from mltop.views.rank_figures import gpu_memory, gpu_util, step_time_s
+from mltop.views.progress import explain_no_progress, join_parts, loss_figure, number, progress_parts, setting_texts
+from mltop.views.rank_figures import gpu_memory, gpu_util
+from mltop.views.step_time import step_time, step_time_s, step_word
 
 _NAME_WIDTH = 14
 _SHOWN_FROM_PCT = 0.5
-_STEP_MEMORY = 60  # snapshots; the graph stays while an estimate is briefly missing
 
 
 def describe_process(process: Process, now: datetime) -> list[Line]:
@@ -34,8 +35,8 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     return [
         named("rank", plain(f"{rank_text(process)}/{process.world_size or '?'}")) if process.rank is not None else [],
         plain(process.role) if process.role else [],
-        named(step_word(process.profile), show(step_time_s(process), estimate))
-        if process.profile and process.role != "loader"
+        named(step_word(process.profile), show(step_time_s(process), step_time))
+        if process.profile and process.role != "loader" and not process.progress
         else [],
         *(on_gpu if process.gpus else [named("GPU", plain("?"))] if process.on_gpu else []),
         named("CPU", show(process.cpu_pct, percent)),
@@ -49,12 +50,19 @@ def describe_process(process: Process, now: datetime) -> list[Line]:
     ]
 
 
+def describe_progress(process: Process, history: History, width: int) -> list[Line]:
+    """Return a line for its progress or the reason why that is unknown, and one for its settings, if known."""
+    progress = join_parts(progress_parts([process], history), width) or dim(explain_no_progress([process]))
+    return list(filter(text_of, [progress, join_fitting(map(dim, setting_texts(process)), width)]))
+
+
 def process_graphs(process: Process, history: History) -> list[Graph]:
     def of(figure: Callable[[Process], float | None]) -> Callable[[Snapshot], float | None]:
         return lambda moment: figure(found) if (found := find_process(moment, process.key)) else None
 
     snapshot = history.snapshots[-1]
-    step = Graph("STEP", of(step_time_s), estimate, "accent", floor=0.1)
+    step = Graph("STEP", of(step_time_s), step_time, "accent", floor=0.1 / 16, name=("step", process.key), slow=True)
+    loss = Graph("LOSS", loss_figure([process]), number, "traffic", floor=2**-20, name=("loss", process.key), slow=True)
     indices = {use.index for use in process.gpus}
     capacity = total(gpu.memory_total_bytes for gpu in snapshot.gpus if gpu.index in indices)
     on_gpu = [
@@ -62,7 +70,7 @@ def process_graphs(process: Process, history: History) -> list[Graph]:
         Graph("GPU MEM", of(gpu_memory), size, "memory", capacity, 2**30),
     ]
     return [
-        *([step] if any(history.series(step.figure, _STEP_MEMORY)) else []),
+        *(each for each in (step, loss) if history.overall(each.figure, 1, each.name) != [None]),
         *(on_gpu if process.gpus else []),
         Graph("CPU", of(lambda each: each.cpu_pct), percent, "power", floor=200),
         Graph("RSS", of(lambda each: each.rss_bytes), size, "memory", floor=2**30),

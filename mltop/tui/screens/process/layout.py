@@ -15,7 +15,7 @@ def arrange(region: Region, phase_count: int, rank_count: int) -> list[Region]:
     """Return the regions of the graphs and the timeline, and then the panels' in the order of their zoom keys."""
     wide, has_ranks = region.width >= _WIDE, rank_count > 1
     graphs = min(region.height // 6, 10) if region.height >= 30 else 0
-    timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 19 else 0
+    timeline = _TIMELINE if region.height >= 26 else 3 if region.height >= 18 else 0
     room = region.height - graphs - timeline
     wanted = max(phase_count + 2, 6, rank_count + 3 if wide and has_ranks else 0)
     top = min(wanted, room * 2 // 5 if wide else room // 3)

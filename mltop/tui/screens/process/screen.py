@@ -17,6 +17,7 @@ from mltop.tui.screens.process.calls import merge_stacks
 from mltop.tui.screens.process.figures import (
     RANK_COLUMNS,
     describe_process,
+    describe_progress,
     explain_no_profile,
     phase_lines,
     process_graphs,
@@ -37,9 +38,11 @@ from mltop.views.lines import Line, dim, join, join_fitting, plain, text_of, wra
 from mltop.views.op_table import describe_sampling
 from mltop.views.process_rows import short_command
 from mltop.views.process_table import STALE_PROFILE_S
+from mltop.views.progress import progress_lines
 from mltop.views.thread_tables import thread_lines
 
 WINDOWS_S = (10, 30, 120)
+_ROOM_FOR_SETTINGS = 26  # lines
 _OLD_DETAILS_S = WINDOWS_S[0] / 2  # past this age, the ops lack most of the samples behind the phases
 
 
@@ -49,6 +52,7 @@ class ProcessScreen(ProcessActions):
         ("right_square_bracket", "peer(1)"),
         ("f", "fold"),
         ("T", "zoom(6)"),
+        ("7,S", "zoom(7)"),
         ("w", "window"),
         ("n", "native"),
         ("c", "capture"),
@@ -58,6 +62,7 @@ class ProcessScreen(ProcessActions):
         "esc": "back",
         "[ ]": "rank",
         "5": "flame",
+        "S": "settings",
         "T": "threads",
         "c": "capture",
         "C": "last capture",
@@ -65,7 +70,7 @@ class ProcessScreen(ProcessActions):
         "w": "window",
         "N": "network",
         "tab": "panel",
-        "1-6": "zoom",
+        "1-7": "zoom",
         "f": "unfold",
         "space": "pause",
         "x": "export trace",
@@ -79,12 +84,12 @@ class ProcessScreen(ProcessActions):
         self._followed = FollowedProcess(process)
         self._native = NativeControl(self)
         self._offer_native = process is None and context.settings.native  # once the process has appeared
-        self._phases, self._threads = Pager(), Pager()
+        self._phases, self._threads, self._settings = Pager(), Pager(), Pager()
         self._ranks: Table[Process] = Table(key=lambda each: each.key)
         ops = process.profile.ops if site and process and process.profile else ()
         self._ops = OpList(load_ruleset(context.settings.rule_files), next((op for op in ops if op.site == site), None))
         self._tree, self._flame = StackTree(), Flame()
-        self.panels = self._phases, self._ranks, self._ops, self._tree, self._flame, self._threads
+        self.panels = self._phases, self._ranks, self._ops, self._tree, self._flame, self._threads, self._settings
         self.active: Pager | None = self._ops
         self._folded = True
         self._window_s = WINDOWS_S[0]
@@ -113,15 +118,20 @@ class ProcessScreen(ProcessActions):
             return
         commands.focus([each.key for each in followed.peers])
         commands.set_window(self._window_s)
-        figures, region = stacked(region, [1, region.height - 1])
         about = describe_process(process, followed.seen or snapshot.time)
-        about = [dim("Last seen with:"), *(dim(text_of(part)) for part in about if part)] if followed.exited else about
-        sheet.write(figures, [plain(" ") + join_fitting(about, region.width - 1)])
+        progress = describe_progress(process, self.context.playback.history, region.width - 2)
+        lines = [join_fitting([dim("Last seen with:") if followed.exited else [], *about], region.width - 1)]
+        lines += progress[: 2 if region.height >= _ROOM_FOR_SETTINGS else 1]
+        figures, region = stacked(region, [len(lines), region.height - len(lines)])
+        sheet.write(figures, [plain(" ") + (dim(text_of(line)) if followed.exited else line) for line in lines])
         if self._offer_native:
             self._offer_native = False
             self.call_later(self.action_native)
         profile = self._native.profile(process) or process.profile
-        if profile is None or (process.profile_detail and not followed.exited):
+        if self.zoomed is self._settings:
+            border = self.border_of(self._settings, "Progress and settings")._replace(top_right=[])
+            self._settings.show(sheet, region, border, progress_lines(process, inside(region).width))
+        elif profile is None or (process.profile_detail and not followed.exited):
             self._draw_without_stacks(sheet, region, process)
         else:
             self._draw_profile(sheet, region, process, profile)
@@ -210,10 +220,10 @@ class ProcessScreen(ProcessActions):
         loaders = [each for each in trainer.workers if each.role == "loader"]
         ranks = [each for peer in self._followed.peers for each in (peer, *(loaders if peer is trainer else ()))]
         if self.zoomed:
-            graphs, timeline, areas = Region(), Region(), self.zoomed_regions(region)
+            graphs, timeline, areas = Region(), Region(), self.zoomed_regions(region)[:-1]
         else:
             graphs, timeline, *areas = arrange(region, len(phase_lines(profile, 0)), len(ranks))
-            if not areas[self.panels.index(self.active or self._ops)]:
+            if self.active is self._settings or not areas[self.panels.index(self.active or self._ops)]:
                 self.active = self._ops
         phases, rank_area, ops, tree, flame, threads = areas
 
