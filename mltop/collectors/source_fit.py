@@ -52,6 +52,14 @@ def fits_stacks(source: bytes, path: str, stacks: Mapping[tuple[Frame, ...], flo
     return agree and times[_Fit.WRONG] < _TORN_SHARE * sum(times.values())
 
 
+def parse_source(source: bytes) -> ast.Module:
+    """Return a file's syntax tree. It is empty if the file cannot be parsed, as in the middle of an edit."""
+    try:
+        return ast.parse(source, _PARSED)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
 def _fit(outline: _Outline, frame: Frame, callees: Sequence[Frame]) -> _Fit:
     """Rate a frame against its line. It is wrong outside its function, or if its callee is named only elsewhere."""
     if frame.line <= 0:  # Python has no line for some instructions
@@ -75,13 +83,10 @@ def _function(frame: Frame) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _outline(source: bytes) -> _Outline:
-    """Return the file's statements. It has none if it cannot be parsed, as in the middle of an edit."""
+    """Return the file's statements."""
     outline = _Outline({}, defaultdict(set))
     lines = [line.decode(errors="replace") for line in source.splitlines()]
-    try:
-        pending: list[tuple[ast.AST, str]] = [(ast.parse(source, _PARSED), "<module>")]
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return outline
+    pending: list[tuple[ast.AST, str]] = [(parse_source(source), "<module>")]
     while pending:
         node, scope = pending.pop()
         inner = node.name if isinstance(node, _SCOPES) else scope

@@ -6,9 +6,10 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 
 from mltop.collectors.job_files import JobFiles
+from mltop.collectors.setting_lines import find_setting_lines
 from mltop.collectors.source_fit import fits_stacks
 from mltop.model.process import ProcessKey
-from mltop.model.readings import LOOP_AROUND, SHOWN, Frame, SourceLines
+from mltop.model.readings import LOOP_AROUND, SETTING, SHOWN, Frame, SourceLines
 from mltop.model.secrets.source import mask_source_lines
 
 FILE_LIMIT_BYTES = 4 * 2**20
@@ -60,7 +61,7 @@ class SourceLineCollector:
                 source = source if fits_stacks(source, path, stacks) else b""
             text = source.splitlines()
             masked = _mask(text, [frame.line for frame in file_frames if frame.name == SHOWN])
-            lines |= {frame: _text_of(frame, text, masked).decode(errors="replace") for frame in file_frames}
+            lines |= {frame: _text_of(frame, source, text, masked).decode(errors="replace") for frame in file_frames}
         return lines
 
 
@@ -69,7 +70,10 @@ def _mask(text: Sequence[bytes], numbers: Sequence[int]) -> dict[int, str]:
     return mask_source_lines(b"\n".join(text).decode(errors="replace"), numbers) if numbers else {}
 
 
-def _text_of(frame: Frame, text: Sequence[bytes], masked: Mapping[int, str]) -> bytes:
+def _text_of(frame: Frame, source: bytes, text: Sequence[bytes], masked: Mapping[int, str]) -> bytes:
+    if frame.name.startswith(SETTING):
+        name, _, value = frame.name.removeprefix(SETTING).partition("=")
+        return " ".join(map(str, find_setting_lines(source, name, value)[:2])).encode()
     if not 0 < frame.line <= len(text):
         return b""
     if frame.name == SHOWN:

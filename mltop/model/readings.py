@@ -198,39 +198,28 @@ class JobReading(Record, frozen=True, kw_only=True):
     counts: tuple[StepCount, ...] = ()  # each read of `found.counter` since the previous look, up to 25 a second
 
 
-class LocalCounter(NamedTuple):
-    file: str
-    function: str
-    name: str
-    value: int
-
-
-class CounterDump(NamedTuple):
-    """The loop counters in a process at one moment. It has none where the read failed."""
-
-    process: ProcessKey
-    read_at: float
-    locals: tuple[LocalCounter, ...]
-
-
 class StackReading(Record, frozen=True):
     """The windows finished since the previous reading, and the sampled processes with a gap for each that fails."""
 
     windows: tuple[StackWindow, ...]
     targets: dict[ProcessKey, Gap | None]
-    dumps: tuple[CounterDump, ...] = ()
     jobs: tuple[JobReading, ...] = ()  # oldest first
     unread: dict[ProcessKey, str] = {}  # noqa: RUF012 (msgspec copies it); why a process's variables cannot be read
 
 
 # The text of the lines that a process was seen on, where its source could be read.
 SourceLines = dict[Frame, str]
-LOOP_AROUND, SHOWN = "<loop around>", "<shown>"
+LOOP_AROUND, SETTING, SHOWN = "<loop around>", "<setting>", "<shown>"
 
 
 def loop_around(frame: Frame) -> Frame:
     """Return the key in `SourceLines` for the text of the outermost loop around the frame's line, in its function."""
     return frame._replace(name=LOOP_AROUND)
+
+
+def setting_in(file: str, name: str, value: Setting) -> Frame:
+    """Return the key in `SourceLines` for the numbers of the file's lines that may make this setting."""
+    return Frame(f"{SETTING}{name}={value}", file, 0)
 
 
 def shown(frame: Frame) -> Frame:

@@ -13,7 +13,7 @@ def profile(found):
     return found["processes"][0]["profile"] or {"step_s": None, "window_s": 0}
 
 
-@pytest.mark.parametrize(("loop", "source"), [("lines", "sequence"), ("counted", "counter")])
+@pytest.mark.parametrize(("loop", "source"), [("lines", "sequence")])
 def test_a_loop_has_its_step_time_until_it_hangs(programs, tmp_path, loop, source):
     job = programs.job("paced.py", tmp_path / "timers", loop)
     watcher = programs.watcher("--pid", job.pid)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections import Counter
 from datetime import datetime, timezone
 from itertools import accumulate, groupby
 
@@ -17,7 +16,6 @@ from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.profile.samples import Thread, TrailingSamples
 from mltop.collectors.stacks.chrometrace import parse_window
-from mltop.collectors.stacks.counters import parse_counters
 from mltop.collectors.stacks.native_output import parse_recording
 from mltop.model.profile import PHASES
 from mltop.model.readings import Frame, SourceError, Span, StackWindow, ThreadTrace
@@ -83,28 +81,6 @@ def test_a_damaged_native_recording_is_read_or_a_failed_source(data):
     with contextlib.suppress(SourceError):
         window = parse_recording(data, b"", PROCESS, 10, 12, 1)
         assert window is None or all(thread.spans for thread in window.threads)
-
-
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["step", "i", "pin"]), st.sampled_from(["1", "20", "-1", "1.5", "'7'", "٣", None]))
-    )
-)
-def test_only_wanted_locals_with_one_whole_number_are_counters(found):
-    dump = [{"frames": [{"name": "f", "filename": "a.py", "locals": [{"name": n, "repr": r}]}]} for n, r in found]
-    usable = {(name, int(text)) for name, text in found if name != "pin" and text in ("1", "20")}
-    counts = Counter(name for name, _ in usable)
-    counters = parse_counters(json.dumps(dump).encode(), lambda *_: ("step", "i"))
-    assert {tuple(each[2:]) for each in counters} == {each for each in usable if counts[each[0]] == 1}
-
-
-@given(json_or_less([{"frames": [{"name": "f", "filename": "a.py", "locals": [{"name": "i", "repr": "3"}]}]}]))
-def test_a_damaged_dump_raises_nothing(output):
-    assert len(parse_counters(output, lambda *_: ("i",))) <= 1
-
-
-def test_a_dump_nested_without_end_has_no_counters():
-    assert parse_counters(b'[{"a":' + b"[" * 10**5, lambda *_: ()) == ()
 
 
 @given(

@@ -82,6 +82,7 @@ def build_profile(
     return Profile(
         window_s=round(samples.end - samples.start, 2),
         thread=samples.names[thread],
+        sampler=quality.sampler,
         samples=quality.samples,
         lost_pct=quality.lost_pct,
         margin_pct=quality.margin_pct,

@@ -1,7 +1,8 @@
-"""Turns one process's samples into its Profile, and keeps what that takes from tick to tick."""
+"""Turns one process's samples and variables into its profile and progress, from tick to tick."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -9,14 +10,16 @@ from mltop.analysis.profile.attribution import Attribution, Attributor
 from mltop.analysis.profile.autograd import join_autograd_threads
 from mltop.analysis.profile.breakdown import Attribute, build_profile, describe_op, find_working_thread
 from mltop.analysis.profile.frameworks import FrameworkUse
+from mltop.analysis.profile.progress import ProgressTracker
 from mltop.analysis.profile.recurrence import Recurrences
 from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.profile.stack_age import StackAge, is_in_training, wanted_loops
-from mltop.analysis.profile.steps.tracker import StepTracker, wanted_lines
+from mltop.analysis.profile.steps.tracker import Estimate, StepTracker, wanted_lines
 from mltop.model.arithmetic import to_digits
 from mltop.model.process import Process
-from mltop.model.profile import Profile
-from mltop.model.readings import SHOWN, Frame, SourceLines, Span, StackWindow
+from mltop.model.profile import PAUSES, Profile
+from mltop.model.progress import Setting
+from mltop.model.readings import SHOWN, Frame, SourceLines, Span, StackWindow, setting_in
 
 _STUCK_S = 2
 _STARVING_PCT, _SAMPLES_PER_STEP = 30, 6
@@ -27,7 +30,8 @@ class ProcessProfiler:
         self._attributor = attributor
         self._timeline = timeline
         self.samples = TrailingSamples(window_s, attributor.trim)
-        self.steps = StepTracker(attributor)
+        self.steps = StepTracker()
+        self.progress = ProgressTracker()
         self.frameworks = FrameworkUse(attributor)
         self.stack_age = StackAge()
         self.wanted_lines: frozenset[Frame] = frozenset()  # until they have been read; the reader then remembers them
@@ -35,6 +39,7 @@ class ProcessProfiler:
         self._built_with: SourceLines | None = None  # None when `latest` is out of date
         self._recurrences = Recurrences()
         self._thread: Thread | None = None
+        self._loop_files: set[str] = set()  # the user's own, on that thread's stacks
         self._new_spans: defaultdict[Thread, list[Span]] = defaultdict(list)
         self._driving: tuple[str, ...] = ()  # whose rules for source lines apply; until known, all loaded frameworks'
         self._phases: dict[tuple[str, ...], tuple[str, ...]] = {}  # that the working thread has been in, by its root
@@ -57,27 +62,63 @@ class ProcessProfiler:
         wanted = {frame for stack in stacks for frame in attributor.wanted_lines(stack)}
         own = {frame for frame in wanted if frame.name != SHOWN and not attributor.origins.is_library(frame.file)}
         wanted.update(wanted_lines(max(new.values(), key=len), own, self._attribute_without_source))
+        if settings := self.progress.settings(window.end):
+            wanted.update(setting_in(file, *each) for file in self._own_files(stacks) for each in settings.items())
         for thread, spans in new.items():
             wanted.update(wanted_loops(spans, attributor))
             self._new_spans[thread] += spans
         self.wanted_lines |= wanted
 
-    def profile(self, process: Process, lines: SourceLines, now: float) -> Profile | None:
-        """Return the profile with its step time. It is rebuilt only if there are new samples or source lines."""
+    def describe(self, process: Process, lines: SourceLines, now: float) -> Process:
+        """Return the process with its framework, profile, progress and settings."""
+        profile = self._profile(process, lines, now)
+        process = replace(process, profile=profile, framework=self.frameworks.most_specific(process.loaded_frameworks))
+        if process.role == "loader":
+            return process  # its loop is over samples, and its variables are copies of its parent's
+        if process.halted:
+            self.progress.skip_step()
+        counted_s, settings = self.progress.step_s(self.samples.window_s, now), self.progress.settings(now)
+        if unit := self.progress.unit(now):
+            step = Estimate(counted_s, unit, "counter") if counted_s else None
+        else:
+            step = self._estimate_from_stacks(process, lines, now)
+        if profile and step:
+            step_s, per_s = to_digits(step.step_s), to_digits(1 / step.step_s)
+            profile = replace(profile, step_s=step_s, steps_per_s=per_s, step_unit=step.unit, step_source=step.source)
+        return replace(
+            process,
+            profile=profile,
+            progress=self.progress.progress(counted_s, now),
+            settings=settings or None,
+            setting_sites=self._setting_sites(settings, lines),
+        )
+
+    def _profile(self, process: Process, lines: SourceLines, now: float) -> Profile | None:
+        """Return the profile. It is rebuilt only if there are new samples or source lines."""
         if self._built_with is not lines and self._built_with != lines:
             self._rebuild(process, lines, now)
         elif self.latest and self.latest.timeline:
             self.latest = replace(self.latest, timeline=())
+        return self.latest and replace(self.latest, age_s=round(max(now - self.samples.end, 0), 2))
+
+    def _estimate_from_stacks(self, process: Process, lines: SourceLines, now: float) -> Estimate | None:
         if not self.latest or not self._thread:
             return None
-        profile = replace(self.latest, age_s=round(max(now - self.samples.end, 0), 2))
-        if process.role == "loader":
-            return profile  # its loop is over samples, not steps
         step = self.steps.estimate(self._thread, self._attribute(process, lines), lines, self.samples.window_s, now)
-        if not step or (step.source == "sequence" and _comes_in_bursts(process, profile, step.step_s)):
-            return profile
-        step_s, steps_per_s = to_digits(step.step_s), to_digits(1 / step.step_s)
-        return replace(profile, step_s=step_s, steps_per_s=steps_per_s, step_unit=step.unit, step_source=step.source)
+        return None if step and _comes_in_bursts(process, self.latest, step.step_s) else step
+
+    def _setting_sites(self, settings: Mapping[str, Setting], lines: SourceLines) -> dict[str, str]:
+        """Return the line of each setting that only one line can have made, in the files that the loop runs."""
+        sites = {}
+        for name, value in settings.items():
+            numbers = ((file, lines.get(setting_in(file, name, value), "")) for file in self._loop_files)
+            if len(found := [f"{file}:{line}" for file, text in numbers for line in text.split()]) == 1:
+                sites[name] = found[0]
+        return sites
+
+    def _own_files(self, stacks: Iterable[tuple[Frame, ...]]) -> set[str]:
+        files = {frame.file for stack in stacks for frame in stack}
+        return {file for file in files if not self._attributor.origins.is_library(file)}
 
     def _attribute_without_source(self, stack: tuple[Frame, ...]) -> Attribution:
         return self._attributor.attribute(stack, {}, ())
@@ -98,7 +139,7 @@ class ProcessProfiler:
     def _rebuild(self, process: Process, lines: SourceLines, now: float) -> None:
         attribute = self._attribute(process, lines)
         if thread := find_working_thread(self.samples, attribute):
-            self._thread = thread
+            self._thread, self._loop_files = thread, self._own_files(self.samples.times[thread])
             if self._learn(process, thread, attribute):
                 attribute = self._attribute(process, lines)
             spans = self._new_spans if self._timeline else None
@@ -123,6 +164,7 @@ class ProcessProfiler:
         attributed, age = [(span, attribute(span.stack)) for span in spans], self.stack_age
         self._recurrences.add(attributed)
         age.add(attributed, lines)
+        self.progress.pauses.add([span for span, found in attributed if found.phase in PAUSES], self.samples.end)
         if age.current and age.unchanged_s >= _STUCK_S:
             profile = replace(profile, in_training=is_in_training(age.stack, age.current, lines, self._attributor))
         unchanged_share = min(age.unchanged_s / max(profile.window_s, 0.01), 1)

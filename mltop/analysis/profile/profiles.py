@@ -25,6 +25,7 @@ class Profiles:
         self._timeline = timeline
         self._profilers: dict[ProcessKey, ProcessProfiler] = {}
         self._targets: dict[ProcessKey, Gap | None] = {}
+        self._unread: dict[ProcessKey, str] = {}
         self._resumed_at, self._unseen_s = -math.inf, 0.0  # the end and the length of the last gap
 
     def set_window(self, window_s: float) -> None:
@@ -41,26 +42,17 @@ class Profiles:
         # The same stack before and after a time without sampling does not mean that the thread was stuck there.
         for key in (reading.targets.keys() - self._targets.keys()) & self._profilers.keys():
             self._profilers[key].stack_age = StackAge(since=self._profilers[key].samples.end)
-        self._targets = reading.targets
+        self._targets, self._unread = reading.targets, reading.unread
+        for job in reading.jobs:
+            self._profiler(job.process).progress.add(job, self._resumed_at)
         for window in sorted(reading.windows, key=lambda window: window.start):
-            if window.process not in self._profilers:
-                self._profilers[window.process] = ProcessProfiler(
-                    self.attributor, self._window_s, timeline=self._timeline
-                )
-            profiler = self._profilers[window.process]
+            profiler = self._profiler(window.process)
             if profiler.samples.end < self._resumed_at:
                 if window.start < self._resumed_at and window.end - window.start >= self._unseen_s:
                     continue  # its sampler was frozen too, and credits one stack with the whole gap
                 if window.start > profiler.samples.end + _GAP_S:
                     profiler.restart(window.start)
             profiler.add(window)
-        for dump in reading.dumps:
-            if dump.process in self._profilers:
-                self._profilers[dump.process].steps.add_dump(dump)
-
-    def wants_counters(self, process: ProcessKey) -> bool:
-        profiler = self._profilers.get(process)
-        return profiler is not None and profiler.steps.wants_counters and not self._targets.get(process)
 
     def waits_for_data(self, process: ProcessKey) -> bool:
         profiler = self._profilers.get(process)
@@ -83,18 +75,20 @@ class Profiles:
         self._profilers = {key: profiler for key, profiler in self._profilers.items() if key in listed}
         return replace(snapshot, processes=tuple(self._attach(each, lines, now) for each in snapshot.processes))
 
+    def _profiler(self, key: ProcessKey) -> ProcessProfiler:
+        if key not in self._profilers:
+            self._profilers[key] = ProcessProfiler(self.attributor, self._window_s, timeline=self._timeline)
+        return self._profilers[key]
+
     def _attach(self, process: Process, lines: Mapping[ProcessKey, SourceLines], now: float) -> Process:
         profiler, gap = self._profilers.get(process.key), self._targets.get(process.key)
-        profile, framework = None, process.framework
         if profiler:
-            profile = profiler.profile(process, lines.get(process.key, {}), now)
-            framework = profiler.frameworks.most_specific(process.loaded_frameworks)
-        fresh = profile and profiler and profiler.samples.end >= self._resumed_at
+            process = profiler.describe(process, lines.get(process.key, {}), now)
+        fresh = profiler and process.profile and profiler.samples.end >= self._resumed_at
         state = "ok" if fresh else "pending" if process.key in self._targets else "off"
         return replace(
             process,
-            framework=framework,
-            profile=profile,
+            progress_detail=self._unread.get(process.key),
             profile_state=gap.state if gap else state,
             profile_detail=gap.detail if gap else None,
             workers=tuple(self._attach(worker, lines, now) for worker in process.workers),

@@ -13,6 +13,8 @@ _ENOUGH_SAMPLES = 300
 _MAX_WINDOW_S = 120
 # A wrong root that lasts for this many mean intervals is no accident of reading.
 _TORN_INTERVALS = 10
+# Each of py-spy's samples stands for a random, exponentially distributed time, which doubles the variance of a share.
+_VARIANCE_FACTOR = {"py-spy": 2}
 
 
 class Thread(NamedTuple):
@@ -28,6 +30,7 @@ class _Chunk(NamedTuple):
     end: float
     samples: float
     errors: float
+    sampler: str
     torn: dict[Thread, int]
     times: dict[Thread, StackTimes]
 
@@ -36,6 +39,7 @@ class Quality(NamedTuple):
     samples: int
     lost_pct: float
     margin_pct: float
+    sampler: str
 
 
 class TrailingSamples:
@@ -69,7 +73,7 @@ class TrailingSamples:
         if window.end - start < 1e-5 or window.errors > 3 * window.samples:
             return {}
         share = (window.end - start) / (window.end - window.start)
-        chunk = _Chunk(start, window.end, window.samples * share, window.errors * share, {}, {})
+        chunk = _Chunk(start, window.end, window.samples * share, window.errors * share, window.sampler, {}, {})
         max_torn_s = _TORN_INTERVALS * (window.end - window.start) / window.samples
         new = {}
         for trace in window.threads:
@@ -94,13 +98,15 @@ class TrailingSamples:
         taken = sum(chunk.samples for chunk in chunks)
         errors = sum(chunk.errors for chunk in chunks)
         seconds = sum(chunk.end - chunk.start for chunk in chunks)
-        # Chunks differ in rate. Within one, each sample stands for a random, exponentially distributed time,
-        # which doubles the variance of a share.
-        variance = sum(((chunk.end - chunk.start) / seconds) ** 2 * 2 * 0.25 / chunk.samples for chunk in chunks)
+        variance = sum(  # chunks differ in rate
+            ((chunk.end - chunk.start) / seconds) ** 2 * _VARIANCE_FACTOR.get(chunk.sampler, 1) * 0.25 / chunk.samples
+            for chunk in chunks
+        )
         return Quality(
             samples=max(round(taken - torn), 1),
             lost_pct=round(min(100 * (errors + torn) / (taken + errors), 100), 1),
             margin_pct=round(min(100 * 1.96 * math.sqrt(variance), 100), 1),
+            sampler=chunks[-1].sampler,
         )
 
     def _count(self, chunk: _Chunk) -> None:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.source_lines import SourceLineCollector
-from mltop.collectors.stacks.counters import CounterReader
 from mltop.collectors.stacks.sampler import StackSampler, Target
 from mltop.feeds.poller import Poller
 from mltop.model.process import Process, ProcessKey
@@ -20,7 +19,6 @@ from mltop.model.units import plural
 
 OVERVIEW_CORES = 0.05
 _LOADER_SHARE = 0.2  # of an attached job's budget, for its loader workers to take turns in
-_COUNTER_SHARE = 0.2  # the most of the budget that reading step counters may take from the samplers
 _FINISH_S = 2.0
 
 
@@ -34,7 +32,6 @@ class Sampling:
         self._profiles, self._ruleset = profiles, ruleset
         self._cores = budget_pct and budget_pct / 100
         self._sampler, self._loader_sampler = StackSampler(), StackSampler()
-        self._counters = CounterReader(profiles.attributor.counters_in, self._sampler.charge)
         self._source = SourceLineCollector(ruleset.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
@@ -53,7 +50,6 @@ class Sampling:
         cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
         loader_cores = cores * _LOADER_SHARE
         self._take_windows()  # of a read that was late
-        counted = [each.key for each in followed if self._profiles.wants_counters(each.key)]
 
         def targets(processes: list[Process]) -> list[Target]:
             ordered = sorted(processes, key=lambda process: not process.on_gpu)
@@ -66,8 +62,7 @@ class Sampling:
                     self._loader_sampler.finish(timeout_s / 2)
             trainers = self._sampler.read(targets(followed), cores - loader_cores if loaders else cores)
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
-            dumps = self._counters.read(counted, cores * _COUNTER_SHARE)
-            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets, dumps)
+            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets)
 
         self._read = read
         await self._stack_poller.poll(read, timeout_s + (1.5 * _FINISH_S if last else 0))
@@ -99,7 +94,6 @@ class Sampling:
         return replace(snapshot, processes=processes, sources=sources)
 
     def close(self) -> None:
-        self._counters.close()
         self._sampler.close()
         self._loader_sampler.close()
         self._stack_poller.close()

@@ -8,12 +8,11 @@ import statistics
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Process
-from mltop.model.readings import CounterDump, Frame, LocalCounter, Span, StackReading, StackWindow, ThreadTrace
+from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace
 from mltop.model.snapshot import Snapshot
 
 FILE, TORCH = "/job/train.py", "/v/site-packages/torch"
 KEY = (1, None)
-MAIN = Frame("main", FILE, 10)
 SOURCE = {Frame("main", FILE, 17): "if step % 20 == 0:", Frame("main", FILE, 18): "print(loss)"}
 CALL = Frame("Module._call_impl", f"{TORCH}/nn/modules/module.py", 1)
 LOADER = Frame("_BaseDataLoaderIter.__next__", f"{TORCH}/utils/data/dataloader.py", 1)
@@ -82,11 +81,6 @@ class Job:
         thread = ThreadTrace(id=0, name="MainThread", main=True, spans=spans)
         return StackWindow(process=KEY, start=start, end=ends[-1], samples=len(seen), errors=0, threads=(thread,))
 
-    def dump(self, time, counters, frame):
-        """`counters` takes the number of steps so far and gives the locals of `frame`."""
-        values = counters(bisect.bisect(self.step_ends, time), self.chance)
-        return CounterDump(KEY, time, tuple(LocalCounter(frame.file, frame.name, *each) for each in values.items()))
-
 
 def steady(layout, step_s, jitter=0.03):
     def step(number, now, chance):
@@ -107,7 +101,15 @@ def aperiodic(layout, step_s):
     return step
 
 
-def watch(job, seconds, rate_hz, *, window_s=10, every_s=None, counters=None, frame=MAIN, live=False):
+def changing(first, at_s, then):
+    return lambda number, now, chance: (first if now < at_s else then)(number, now, chance)
+
+
+def hung(stack):
+    return lambda *_: [(stack, 1000)]
+
+
+def watch(job, seconds, rate_hz, *, window_s=10, every_s=None, live=False):
     """The last profile, or with `live` one for each window. With `every_s`, a turn of 4 s comes that often."""
     profiles, found = Profiles(load_ruleset(), window_s), []
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(Process(pid=1, start_time=None),))
@@ -117,8 +119,7 @@ def watch(job, seconds, rate_hz, *, window_s=10, every_s=None, counters=None, fr
         end = start + length_s
         # The next window takes over at a random moment before its first sample.
         window = job.window(start + job.chance.expovariate(rate_hz) % 0.9, end, rate_hz)
-        dumps = (job.dump(end - job.chance.uniform(0, 0.6), counters, frame),) if counters else ()
-        profiles.add(StackReading((window,), {}, dumps))
+        profiles.add(StackReading((window,), {}))
         if live or start == starts[-1]:
             found.append(profiles.attach(snapshot, {KEY: SOURCE}, end).processes[0].profile)
     return found if live else found[-1]

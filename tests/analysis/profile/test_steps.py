@@ -1,14 +1,8 @@
-import json
-import random
-
 import pytest
 
-from mltop.analysis.profile.attribution import Attributor
-from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.profile.steps.history import MAX_INTERVALS, StackHistory
 from mltop.analysis.profile.steps.source_lines import runs_once
-from mltop.collectors.stacks.counters import parse_counters
-from mltop.model.readings import Frame, LocalCounter, Span
+from mltop.model.readings import Frame, Span
 from tests.analysis.profile.simulated_loops import (
     BACKWARD,
     CALL,
@@ -18,7 +12,9 @@ from tests.analysis.profile.simulated_loops import (
     Job,
     aperiodic,
     at,
+    changing,
     eager,
+    hung,
     layers,
     steady,
     watch,
@@ -27,18 +23,6 @@ from tests.analysis.profile.simulated_loops import (
 
 def near(step_s):
     return pytest.approx(step_s, rel=0.1)
-
-
-def one_line(number):
-    return [(at(12), 1)]
-
-
-def changing(first, at_s, then):
-    return lambda number, now, chance: (first if now < at_s else then)(number, now, chance)
-
-
-def hung(stack):
-    return lambda *_: [(stack, 1000)]
 
 
 @pytest.mark.parametrize("step_s", [0.1, 0.6, 3])
@@ -122,88 +106,6 @@ def test_the_trail_is_bounded():
     history = StackHistory()
     history.add([Span(number, number + 1, at(number)) for number in range(2 * MAX_INTERVALS)], 100)
     assert len(history.intervals) == len(history._refs) == MAX_INTERVALS
-
-
-def garbled(steps, chance):
-    roll = chance.random()
-    return {} if roll < 0.13 else {"step": chance.randrange(10**6) if roll < 0.2 else steps}
-
-
-class TestCounters:
-    @pytest.mark.parametrize(
-        "counters",
-        [
-            lambda steps, _: {"step": steps},
-            lambda steps, _: {"i": steps % 70},
-            lambda steps, _: {"i": 64 * steps},
-            lambda steps, chance: {"step": 1000, "it": steps, "i": chance.randrange(12)},
-            garbled,
-        ],
-        ids=["plain", "epochs", "stride", "decoys", "garbage"],
-    )
-    def test_it_times_a_loop_of_one_line(self, counters):
-        found = watch(Job(steady(one_line, 0.13), 30), 30, 100, counters=counters)
-        assert (found.step_s, found.step_source, found.step_unit) == (near(0.13), "counter", "unknown")
-
-    def test_it_times_a_loop_while_samplers_take_turns(self):
-        job = Job(steady(LAYOUTS["cuda"], 3), 120)
-        assert watch(job, 120, 6, every_s=28, counters=lambda steps, _: {"step": steps}).step_s == near(3)
-
-    @pytest.mark.parametrize("seconds", [4, 8, 30])
-    def test_an_inner_loop_is_not_counted(self, seconds):
-        for seed in range(20):
-            job = Job(steady(one_line, 0.5), seconds, seed)
-            assert watch(job, seconds, 100, counters=lambda _, chance: {"i": chance.randrange(100)}).step_s is None
-
-    def test_a_counter_of_epochs_is_not_believed(self):
-        found = watch(Job(steady(LAYOUTS["no rules"], 0.2), 30), 30, 100, counters=lambda steps, _: {"i": steps // 8})
-        assert found.step_s is None
-
-    def test_it_wins_over_something_that_comes_every_tenth_step(self):
-        job = Job(steady(lambda number: [(at(12), 1), (at(30), 0.5 * (number % 10 == 0))], 0.1), 30)
-        assert watch(job, 30, 100, counters=lambda steps, _: {"step": steps}).step_s == near(0.1)
-
-    def test_a_frameworks_counter_rules_out_a_multiple_even_when_it_gives_no_pace(self):
-        fit = Frame("TensorFlowTrainer.fit", "/v/site-packages/keras/src/backend/tensorflow/trainer.py", 1)
-
-        def bursts(number, now, chance):
-            return [(at(12, fit), 0.02 if now % 6 < 3 else 0.2), (at(30), 0.5 * (now % 2 < 0.2))]
-
-        for seed in range(5):
-            found = watch(Job(bursts, 30, seed), 30, 100, counters=lambda steps, _: {"begin_step": steps}, frame=fit)
-            assert found.step_s is None or found.step_s < 0.3
-
-    def test_the_step_goes_when_it_stands_still(self):
-        job = Job(changing(steady(one_line, 0.1), 10, hung(at(12))), 25)
-        found = watch(job, 25, 100, counters=lambda steps, _: {"step": steps}, live=True)
-        assert found[9].step_s == near(0.1)
-        assert {each.step_s for each in found[14:]} == {None}
-
-    def test_a_round_that_includes_its_evaluation_is_a_step(self):
-        def inside(line, function):
-            train = Frame("train", "/v/site-packages/xgboost/training.py", line)
-            return at(12, train, Frame(f"Booster.{function}", "/v/site-packages/xgboost/core.py", 1))
-
-        job = Job(steady(lambda _: [(inside(200, "update"), 0.8), (inside(201, "eval_set"), 0.2)], 2), 15)
-        found = watch(job, 15, 100, counters=lambda steps, _: {"i": steps}, frame=inside(200, "update")[2])
-        assert (found.step_s, found.step_unit) == (near(2), "optimizer")
-
-    def test_only_named_integers_leave_the_collector(self):
-        values = {"step": "7", "pin": "1234", "i": '"hunter2"', "it": "2.5", "idx": "+bigint", "batch": None}
-        frames = [
-            {
-                "name": "main",
-                "filename": file,
-                "locals": [{"name": name, "repr": text} for name, text in values.items()],
-            }
-            for file in (FILE, "/v/site-packages/other/loop.py")
-        ]
-        names = Attributor(load_ruleset()).counters_in
-        assert parse_counters(json.dumps([{"frames": frames}]).encode(), names) == (
-            LocalCounter(FILE, "main", "step", 7),
-        )
-        for broken in (b"", b"Error", b'[{"frames": 3}]', random.Random(0).randbytes(100)):
-            assert parse_counters(broken, names) == ()
 
 
 def test_the_rhythm_of_a_loaders_bursts_is_not_taken_for_the_step():

@@ -1,19 +1,13 @@
 """Keeps one process's stacks and counters, and decides which estimate, if any, they support."""
 
-import bisect
 import math
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
-from mltop.analysis.profile.attribution import Attributor
 from mltop.analysis.profile.breakdown import Attribute
-from mltop.analysis.profile.rule_files import CounterEntry
 from mltop.analysis.profile.samples import Thread
 from mltop.analysis.profile.steps import source_lines
-from mltop.analysis.profile.steps.counters import CounterValue, agrees, find_rate, outruns
-from mltop.analysis.profile.steps.history import HISTORY_S, Interval, StackHistory
+from mltop.analysis.profile.steps.history import Interval, StackHistory
 from mltop.analysis.profile.steps.loop import MODEL_FRAMES, Loop, Position, find_loop, model_depth
 from mltop.analysis.profile.steps.periodogram import find_period
 from mltop.analysis.profile.steps.segments import (
@@ -25,12 +19,10 @@ from mltop.analysis.profile.steps.segments import (
     total_s,
 )
 from mltop.analysis.profile.steps.units import after_backward, find_unit
-from mltop.model.readings import CounterDump, Frame, SourceLines, Span
+from mltop.model.readings import Frame, SourceLines, Span
 
 _REFRESH_S, _PERIOD_REFRESH_S = 1.5, 5
 _REFRESH_PER_INTERVAL_S = 0.0005  # an estimate costs time for each interval, so this bounds its share of the CPU
-_MAX_DUMPS = 100
-_DISAGREEMENT = 1.4
 _MAX_PASSES_PER_STEP = 2.2
 _OVERDUE_STEPS, _OVERDUE_S = 4, 1.5
 _PAUSE_WEIGHT = 0.25  # an evaluation or a checkpoint may take a while without being a hang
@@ -47,20 +39,13 @@ class Estimate(NamedTuple):
 
 
 class StepTracker:
-    def __init__(self, attributor: Attributor) -> None:
-        self._attributor = attributor
+    def __init__(self) -> None:
         self._histories: dict[Thread, StackHistory] = {}
-        self._dumps: deque[CounterDump] = deque(maxlen=_MAX_DUMPS)
         self._end = self._estimated_at = self._period_at = -math.inf
         self._sampling_gap_s = 0.0
         self._window_s = 0.0
         self._estimate: Estimate | None = None
         self._period_s: float | None = None
-        self._has_counters = self._certain = False
-
-    @property
-    def wants_counters(self) -> bool:
-        return self._has_counters and not self._certain
 
     def add(self, spans: Mapping[Thread, Sequence[Span]], rate_hz: float) -> None:
         end = max((each[-1].end for each in spans.values() if each), default=self._end)
@@ -71,20 +56,11 @@ class StepTracker:
         for history in self._histories.values():
             history.expire(end)
         self._histories = {thread: history for thread, history in self._histories.items() if history.intervals}
-        self._has_counters = self._has_counters or any(
-            self._attributor.counters_in(frame.file, frame.name)
-            for new in spans.values()
-            for span in new
-            for frame in span.stack
-        )
-
-    def add_dump(self, dump: CounterDump) -> None:
-        self._dumps.append(dump)
 
     def estimate(
         self, thread: Thread, attribute: Attribute, lines: SourceLines, window_s: float, now: float
     ) -> Estimate | None:
-        newest = max(self._end, self._dumps[-1].read_at if self._dumps else -math.inf)
+        newest = self._end
         history = self._histories.get(thread) or StackHistory()
         refresh_s = _REFRESH_S + len(history.intervals) * _REFRESH_PER_INTERVAL_S
         if newest - self._estimated_at >= refresh_s or window_s != self._window_s:
@@ -96,7 +72,6 @@ class StepTracker:
         return age_s > max(_STALE_S, 3 * self._sampling_gap_s)
 
     def _decide(self, intervals: list[Interval], attribute: Attribute, lines: SourceLines) -> Estimate | None:
-        self._certain = False
         loop = find_loop(intervals, attribute, lines)
         if loop is None:
             return None
@@ -104,9 +79,6 @@ class StepTracker:
         recent = [interval for interval in intervals if interval.end > intervals[-1].end - self._window_s]
         if 2 * total_s([interval for interval in recent if phases[interval.ref].phase == "idle"]) > total_s(recent):
             return None
-        evaluates = {"compute", "evaluation"} <= {found.phase for found in phases.values()}
-        if evaluates and not loop.training and (rounds := self._from_boosting_rounds(intervals, attribute, lines)):
-            return rounds
         half, segments = find_segments(intervals, loop)
         if _is_overdue(intervals, loop, segments):
             self._period_s = None
@@ -118,30 +90,9 @@ class StepTracker:
         # Loader workers deliver in bursts, whose short steps can pass for torn stacks. A GAN has two passes a step.
         if step_s and len(after_backward(recent, phases)) > _MAX_PASSES_PER_STEP * (total_s(recent) / step_s + 1):
             step_s = None
-        if step_s and loop.training:
-            unit = find_unit(intervals, phases, step_s)
-            self._certain = unit != "unknown"
-            if self._certain:
-                return Estimate(step_s, unit, "sequence")
-        counted = self._from_counters(intervals, loop, segments)
-        if counted and step_s:
-            return _reconcile(step_s, counted, loop)
-        if counted and loop.training and counted.unit != "optimizer":
-            seen = find_unit(intervals, phases, counted.step_s)
-            return counted if seen == "unknown" else counted._replace(unit=seen)
-        if step_s and not loop.training and self._counter_is_faster(loop, step_s):
+        if not step_s:
             return None
-        return Estimate(step_s, "unknown", "sequence") if step_s else counted
-
-    def _counter_is_faster(self, loop: Loop, step_s: float) -> bool:
-        """Return True if a framework's counter shows that `step_s` spans many steps, as an epoch does."""
-        since = self._end - self._window_s
-        recent = (
-            [each for each in counts if each.time >= since]
-            for entry, counts in self._counters(loop)
-            if not entry.own_code
-        )
-        return any(outruns(counts, step_s) for counts in recent)
+        return Estimate(step_s, find_unit(intervals, phases, step_s) if loop.training else "unknown", "sequence")
 
     def _from_sequence(
         self, intervals: list[Interval], loop: Loop, half: frozenset[Position], segments: list[Segment]
@@ -155,20 +106,6 @@ class StepTracker:
                 self._period_at, self._period_s = self._end, find_period(intervals, loop, half, segments)
             step_s = self._period_s
         return step_s if step_s and (loop.known or step_s < _UNKNOWN_CODE_STEP_S) else None
-
-    def _from_boosting_rounds(
-        self, intervals: list[Interval], attribute: Attribute, lines: SourceLines
-    ) -> Estimate | None:
-        """Time a loop that evaluates in every round. Only a framework's counter tells that from once an epoch."""
-        loop = find_loop(intervals, attribute, lines, pauses=("compile", "checkpoint"))
-        if loop is None or _is_overdue(intervals, loop, segments := find_segments(intervals, loop)[1]):
-            return None
-        step_s = self._median_step_s(loop, segments)
-        for entry, counts in self._counters(loop):
-            if step_s and not entry.own_code and agrees(counts, step_s):
-                return Estimate(step_s, entry.unit, "sequence")
-        counted = self._from_counters(intervals, loop, segments)
-        return counted if counted and count_steps(segments) > 0.3 * total_s(segments) / counted.step_s else None
 
     def _median_step_s(self, loop: Loop, segments: list[Segment]) -> float | None:
         starts = self._lookback_starts(segments[0].start) if segments else ()
@@ -186,50 +123,6 @@ class StepTracker:
             length_s *= 2
         yield start
 
-    def _from_counters(self, intervals: list[Interval], loop: Loop, segments: list[Segment]) -> Estimate | None:
-        pauses = [interval for interval in intervals if interval.ref in loop.paused]
-        starts, totals = [each.start for each in pauses], [0.0, *accumulate(each.end - each.start for each in pauses)]
-
-        def paused_s(start: float, end: float) -> float:
-            first, last = bisect.bisect(starts, start), bisect.bisect(starts, end)
-            begun = max(min(pauses[first - 1].end, end) - start, 0) if first else 0
-            return totals[last] - totals[first] + begun
-
-        seen_s = total_s(segments)
-        for entry, counts in self._counters(loop):
-            for since in self._lookback_starts(counts[0].time):
-                rate = find_rate([each for each in counts if each.time >= since], paused_s, guessed=entry.own_code)
-                if rate is None:
-                    continue
-                read_at = self._dumps[-1].read_at
-                waited_s = read_at - rate.advanced_at - (1 - _PAUSE_WEIGHT) * paused_s(rate.advanced_at, read_at)
-                if waited_s > _OVERDUE_STEPS * rate.step_s + _OVERDUE_S:
-                    break
-                # The stacks went round more often than it counted, so it counts epochs.
-                if entry.own_code and loop.training and count_steps(segments) > 20 * (seen_s / rate.step_s + 1):
-                    break
-                # The stacks show every step, and show that they are irregular.
-                all_seen = is_resolved(segments) and count_steps(segments) > max(20, 0.7 * seen_s / rate.step_s)
-                if all_seen and not loop.training and self._median_step_s(loop, segments) is None:
-                    break
-                return Estimate(rate.step_s, entry.unit, "counter")
-        return None
-
-    def _counters(self, loop: Loop) -> list[tuple[CounterEntry, list[CounterValue]]]:
-        """Return each counter's values, most trusted first. One known only by name must be on the loop's path."""
-        if not self._dumps or self._is_stale(self._end - self._dumps[-1].read_at):
-            return []
-        depths = {frame[:2]: depth for depth, frame in enumerate(loop.path)}
-        series: dict[tuple[int, int, str, str], tuple[CounterEntry, list[CounterValue]]] = {}
-        for dump in self._dumps:
-            for local in dump.locals if self._end - dump.read_at < HISTORY_S else ():
-                priority, entry = self._attributor.counters_in(local.file, local.function)[local.name]
-                depth = depths.get((local.function, local.file))
-                if depth is not None or not entry.own_code:
-                    key = priority, -(depth or 0), local.function, local.file
-                    series.setdefault(key, (entry, []))[1].append(CounterValue(dump.read_at, local.value))
-        return [series[key] for key in sorted(series)]
-
 
 def wanted_lines(spans: Sequence[Span], own: set[Frame], attribute: Attribute) -> Iterator[Frame]:
     """Yield the source lines to read: those above the user's `own` frames, and above a forward-only model's."""
@@ -241,20 +134,6 @@ def wanted_lines(spans: Sequence[Span], own: set[Frame], attribute: Attribute) -
             start = model_depth(span.stack, "forward", attribute) or len(span.stack)
             for frame in span.stack[start : start + MODEL_FRAMES]:
                 yield from source_lines.lines_above(frame, source_lines.FUNCTION_LINES)
-
-
-def _reconcile(sequence_s: float, counted: Estimate, loop: Loop) -> Estimate | None:
-    """Return the estimate to trust when both the order of the stacks and a counter give one."""
-    if sequence_s > _DISAGREEMENT * counted.step_s:
-        # The stacks saw only something that comes every so many steps, unless they saw forward and backward.
-        return Estimate(sequence_s, "unknown", "sequence") if loop.training else counted
-    if counted.step_s < _DISAGREEMENT * sequence_s:
-        return Estimate(sequence_s, counted.unit, "sequence")
-    if not loop.known:
-        return None  # either it counts epochs, or the stacks showed layers
-    return Estimate(
-        sequence_s, "microbatch" if loop.training and counted.unit == "optimizer" else "unknown", "sequence"
-    )
 
 
 def _is_overdue(intervals: Sequence[Interval], loop: Loop, segments: Sequence[Segment]) -> bool:

@@ -1,0 +1,41 @@
+"""Finds the lines of a user's file that can have made a setting."""
+
+import ast
+import functools
+import re
+
+from mltop.collectors.source_fit import parse_source
+
+# The calls that take settings, and the keywords that frameworks have for a setting besides its own name.
+_TAKES_SETTINGS = re.compile(r"(?:Loader|DataModule|Arguments|Config|Trainer|Accelerator|^fit)$")
+_KEYWORDS = {
+    "batch_size": ("per_device_train_batch_size",),
+    "gradient_accumulation": ("gradient_accumulation_steps", "accumulate_grad_batches"),
+    "logging_steps": ("log_every_n_steps",),
+}
+_LOADER_DEFAULTS = {"batch_size": 1, "num_workers": 0, "persistent_workers": False, "pin_memory": False}
+
+
+def find_setting_lines(source: bytes, name: str, value: str) -> list[int]:
+    """Return the lines that may set `name` to `value`: by a keyword, or as a `DataLoader` call that leaves it out."""
+    keywords, found = (name, f"dataloader_{name}", *_KEYWORDS.get(name, ())), []
+    for callee, call in _calls(source):
+        given = [each for each in call.keywords if each.arg in keywords]
+        found += [each.lineno for each in given if _may_be(each.value, value)]
+        if callee == "DataLoader" and not given and name in _LOADER_DEFAULTS:
+            # Positional and `**` arguments can set it to anything.
+            hidden = any(each.arg is None for each in call.keywords) or (name == "batch_size" and len(call.args) > 1)
+            found += [call.lineno] if hidden or str(_LOADER_DEFAULTS[name]) == value else []
+    return found
+
+
+def _may_be(argument: ast.expr, value: str) -> bool:
+    literal = argument.value if isinstance(argument, ast.Constant) else None
+    return not isinstance(literal, int) or (literal.bit_length() < 64 and str(literal) == value)
+
+
+@functools.lru_cache(maxsize=8)
+def _calls(source: bytes) -> list[tuple[str, ast.Call]]:
+    calls = (node for node in ast.walk(parse_source(source)) if isinstance(node, ast.Call))
+    named = ((getattr(call.func, "attr", None) or getattr(call.func, "id", ""), call) for call in calls)
+    return [(callee, call) for callee, call in named if _TAKES_SETTINGS.search(callee)]
