@@ -58,7 +58,7 @@ def inner(argument, enclosed):
     ordered, queue, pair = collections.OrderedDict(step=1006), collections.deque("abc"), (1, 2)
     precision, secret, generator = Precision.HALF, "hunter2", counting()
     next(generator)
-    for _ in reversed([1, 2]):
+    for _ in reversed([1]):
         sorted([0], key=wait)  # through C and back
     return numbers, plain, state, ordered, queue, pair, precision, secret
 

@@ -92,7 +92,7 @@ def test_a_frame_that_has_returned_has_no_variables(programs, name):
 def test_a_job_is_read_in_its_own_namespaces_after_its_interpreter_is_gone_from_them(programs):
     needs.namespaces()
     script = (
-        "import collections, dataclasses, enum, json, os, sys, threading;"
+        "import collections, dataclasses, enum, json, os, sys, threading, unicodedata;"
         "assert not os.system('mount -t tmpfs none ' + sys.prefix); exec(open(sys.argv[1]).read())"
     )
     unshare = "unshare", "--pid", "--fork", "--mount-proc"
