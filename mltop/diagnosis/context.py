@@ -1,5 +1,6 @@
 """What the checks on one host look at: its snapshot and history, and the ranks that each job has there."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from mltop.diagnosis.candidate import Candidate, Skipped, make_candidate, reaches
 from mltop.diagnosis.gpu_usage import GpuUsage, measure_usage
-from mltop.diagnosis.history import MetricHistory, ProcessSample, ProcessTraits
+from mltop.diagnosis.history import MetricHistory, ProcessSample, ProcessTraits, RunHistory
 from mltop.diagnosis.kind import Kind
 from mltop.diagnosis.series import Series
 from mltop.diagnosis.signals.pipelines import are_pipeline_stages
@@ -175,6 +176,18 @@ class LocalRanks:
 
     def traits(self, process: Process) -> ProcessTraits:
         return self.host.history.traits[process.key]
+
+    def run(self, process: Process) -> RunHistory:
+        return self.host.history.runs[process.key]
+
+    def stepped_s(self, process: Process) -> float:
+        """Return how long ago its step counter moved: infinity if it has not been seen to."""
+        moved_at = self.run(process).clock.moved_at
+        return math.inf if moved_at is None else self.host.history.now - moved_at
+
+    def unchanged_s(self, process: Process, profile: Profile) -> float:
+        """Return for how long neither its stack nor its step counter has moved."""
+        return min(profile.unchanged_s, self.stepped_s(process))
 
     def mean(self, process: Process, figure: str, seconds: float | None = None) -> float | None:
         """Return the mean of a field of ProcessSample, by default over the window."""

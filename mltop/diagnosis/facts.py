@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from mltop.diagnosis.candidate import Candidate, Skipped
 from mltop.diagnosis.gpu_usage import GpuUsage
+from mltop.diagnosis.losses import NotFinite
+from mltop.diagnosis.pace import Slowdown
 from mltop.model.finding import Evidence
 from mltop.model.job import Master
 from mltop.model.profile import Op
@@ -44,6 +46,12 @@ class RankFacts(Record, kw_only=True, frozen=True, omit_defaults=True):
     loading: Explanation | None = None  # where data takes notable time: why, with advice
     runnable_pct: float | None = None  # its main thread runs, or waits for a core
     asleep_pct: float | None = None  # its main thread sleeps on anything but a lock
+
+    # From its own counter and loss:
+    stepped_s: float | None = None  # how long ago the counter moved, if it has been seen to
+    knows_pace: bool = False  # enough steps have been seen to tell a slowdown
+    slowdown: Slowdown | None = None
+    not_finite: NotFinite | None = None
 
     # To find a hang:
     was_stopped: bool = False  # by a signal or a debugger, at any time in the window

@@ -4,7 +4,10 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 from mltop.diagnosis.gpu_usage import GpuUsage, sample_usage
+from mltop.diagnosis.losses import LossHistory
+from mltop.diagnosis.pace import PaceHistory
 from mltop.diagnosis.series import JITTER_S, Series
+from mltop.diagnosis.steps import StepClock
 from mltop.model.arithmetic import greater, mean, total
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
@@ -46,6 +49,22 @@ class ProcessTraits(NamedTuple):
 _NO_TRAITS = ProcessTraits()
 
 
+class RunHistory:
+    """What a process's own counter and loss have shown since it was first seen."""
+
+    def __init__(self, now: float) -> None:
+        self.seen_since = now
+        self.clock, self.pace, self.losses = StepClock(), PaceHistory(), LossHistory()
+
+    def add(self, now: float, process: Process, traits: ProcessTraits, *, after_gap: bool) -> None:
+        if progress := process.progress:
+            self.clock.add(now, progress)
+            self.losses.add(now, progress, self.clock)
+        if after_gap:
+            self.pace.note_gap()
+        self.pace.add(now, process, self.clock, trains=traits.trains)
+
+
 class MetricHistory:
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
@@ -58,6 +77,7 @@ class MetricHistory:
         # The least memory in use in each 5 s, by process and GPU index. The host's own key is (None, None).
         self.memory: dict[tuple[ProcessKey | None, int | None], Series[int]] = {}
         self.traits: dict[ProcessKey, ProcessTraits] = {}
+        self.runs: dict[ProcessKey, RunHistory] = {}
         self.first_ecc_counts: dict[str, int] = {}
         self._minima: dict[tuple[ProcessKey | None, int | None], int] = {}
         self._minima_at = -MEMORY_STEP_S * 1.0
@@ -84,6 +104,9 @@ class MetricHistory:
         self.traits = {
             each.key: _updated_traits(self.traits.get(each.key, _NO_TRAITS), each, keys) for each in snapshot.processes
         }
+        self.runs = {each.key: self.runs.get(each.key) or RunHistory(self.now) for each in snapshot.processes}
+        for each in snapshot.processes:
+            self.runs[each.key].add(self.now, each, self.traits[each.key], after_gap=bool(snapshot.unseen_s))
         self.first_ecc_counts = {key: count for key, count in self.first_ecc_counts.items() if key in keys.values()}
         for gpu in snapshot.gpus:
             if (errors := gpu.ecc_uncorrected_errors) is not None:
@@ -175,6 +198,8 @@ def _updated_traits(known: ProcessTraits, process: Process, gpu_keys: Mapping[in
         return known if gpus == known.gpus else known._replace(gpus=gpus)
     # Autograd starts a thread for each device in the first backward pass.
     trains = known.trains or any(each.name.startswith("pt_autograd") for each in process.threads or ())
+    if (progress := process.progress) and progress.step and progress.step != progress.total_steps:
+        trains = trains or progress.learning_rate is not None
     return ProcessTraits(
         step_s=(profile and profile.step_s) or known.step_s,
         trains=trains or bool(profile and any(profile.phases.get(phase) for phase in _TRAINING_PHASES)),

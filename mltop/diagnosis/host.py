@@ -119,6 +119,7 @@ def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, st
     gpu_now = group.gpu_usage(process, progress.SHORTEST_STALL_S - progress.SETTLING_S) if still_s else None
     has_peers, main_thread = group.distributed, process.main_thread
     loads = has_peers and profile and share(profile, "data") >= _NOTABLE_DATA_PCT
+    run, now = group.run(process), group.host.history.now
     return RankFacts(
         pid=process.pid,
         sampled=profile is not None,
@@ -133,6 +134,10 @@ def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, st
         loading=explain_loading(group, process, profile) if profile and loads else None,
         runnable_pct=collectives.runnable_pct(group, process) if has_peers else None,
         asleep_pct=series.mean(lambda each: _asleep_pct(each.waits_in), window_s) if has_peers else None,
+        stepped_s=None if run.clock.moved_at is None else round(group.stepped_s(process), 2),
+        knows_pace=run.pace.can_compare,
+        slowdown=run.pace.slowdown(now),
+        not_finite=run.losses.not_finite(now, run.clock) if process.progress else None,
         was_stopped=any(each.stopped for each in series.last(window_s)),
         stopped_s=progress.stopped_for_s(group, process),
         moving=has_peers and not still_s and not progress.standstill_s(group, [process]),

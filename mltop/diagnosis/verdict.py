@@ -5,10 +5,12 @@ from statistics import median
 
 from mltop.diagnosis.checks import kind_named
 from mltop.diagnosis.gathering import gather_findings, gather_unchecked
+from mltop.diagnosis.signals.progress import SHORTEST_STANDSTILL_S
 from mltop.diagnosis.words import NO_JOB, capital, name
 from mltop.model.arithmetic import mean
 from mltop.model.finding import Finding, Unchecked, Verdict
 from mltop.model.hosts import host_ranges
+from mltop.model.process import Process
 from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.snapshot import Round
 from mltop.model.units import duration, estimate, percent, plural
@@ -44,13 +46,25 @@ def _describe_group(group: RankGroup) -> str:
     profiles = [each.profile for each in processes if each.profile]
     where = f" on {host_ranges(each.host for each in members)}" if members[0].snapshot.remote else ""
     window_s = min((each.window_s for each in profiles), default=0)
+    samples = plural(sum(each.samples for each in profiles), "stack sample")
+    step_s = median(steps) if (steps := [each.step_s for each in profiles if each.step_s]) else None
     return describe_seen(
         capital(name(processes)) + where,
-        f"{plural(sum(each.samples for each in profiles), 'stack sample')} over {duration(round(window_s, 0))}",
-        median(steps) if (steps := [each.step_s for each in profiles if each.step_s]) else None,
+        f"{_describe_counter(processes, step_s)}{samples} over {duration(round(window_s, 0))}",
+        step_s,
         (gpu.util_pct for each in members for gpu in each.gpus),
         (each.cpu_pct for each in processes),
     )
+
+
+def _describe_counter(processes: Sequence[Process], step_s: float | None) -> str:
+    """Return `step 12,480 and counting, `, or for how long it has stood if that is longer than a step."""
+    if not (progress := next((each.progress for each in processes if each.progress and each.progress.step), None)):
+        return ""
+    stood_s = progress.unchanged_s or 0
+    if step_s and stood_s < max(2 * step_s, SHORTEST_STANDSTILL_S):
+        return f"step {progress.step:,} and counting, "
+    return f"at step {progress.step:,}{f' for {duration(round(stood_s))}' if stood_s >= 1 else ''}, "
 
 
 def describe_seen(

@@ -28,6 +28,8 @@ OTHER_NODES = "To see all of its nodes, run: mltop why --slurm JOBID, or --hosts
 WITH_STACKS = "With its stacks, mltop would name the line too."
 NO_JOB = "No ML process was found."
 GPU_NOT_NAMED = "The driver does not say which GPU it uses. In a container, share the host's PIDs: --pid=host, hostPID."
+LONG_WATCH_S = 120  # for what shows only over time
+LONG_WATCH = f"It takes {LONG_WATCH_S} s of watching: mltop why --duration {LONG_WATCH_S}"
 _MOST_NAMED = 8
 
 
@@ -69,6 +71,12 @@ def their(causes: Sequence[object]) -> str:
 def others_wait(ranks: Sequence[object], causes: Sequence[object]) -> str:
     count, whom = len(ranks) - len(causes), "them" if len(causes) > 1 else "it"
     return f"The other rank waits for {whom}." if count == 1 else f"The other {count} ranks wait for {whom}."
+
+
+def either(choices: Sequence[str]) -> str:
+    """Return `a, b, or c` of those that are not empty."""
+    *others, last = filter(None, choices)
+    return f"{', '.join(others)}, or {last}" if others else last
 
 
 def capital(text: str) -> str:

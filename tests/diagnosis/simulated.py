@@ -1,5 +1,6 @@
 """Simulated samples and figures, which go through the real attribution and diagnosis."""
 
+import math
 import random
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from mltop.diagnosis.verdict import judge_round
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse
+from mltop.model.progress import Progress
 from mltop.model.readings import Frame, Span, StackReading, StackWindow, ThreadTrace, loop_around, shown
 from mltop.model.snapshot import Host, Snapshot
 from mltop.recording.account.verdict import judge_run
@@ -128,7 +130,23 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
             jobs=(job,) if world_size > 1 else (),
             **{name: _at(value, time) for name, value in fields.items()},
         )
-        yield diagnosis.attach(profiles.attach(snapshot, {process.key: _LINES for process, _ in loops}, time))
+        snapshot = profiles.attach(snapshot, {process.key: _LINES for process, _ in loops}, time)
+        yield diagnosis.attach(replace(snapshot, processes=tuple(map(_with_variables, snapshot.processes, processes))))
+
+
+def _with_variables(process, given):
+    return replace(process, progress=given.progress, settings=given.settings, setting_sites=given.setting_sites)
+
+
+def counter(step_s=0.1, until=math.inf, source="loop", **fields):
+    """A `progress` that counts from step 1,000 `until` that time. Each field can be a function of the step."""
+
+    def at(time):
+        steps = int(min(time, until) / step_s + 1e-9)
+        values = {name: _at(value, 1000 + steps) for name, value in fields.items()}
+        return Progress(step=1000 + steps, unchanged_s=max(time - steps * step_s, 0), source=source, **values)
+
+    return at
 
 
 def why(*programs, **options):

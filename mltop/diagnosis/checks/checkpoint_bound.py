@@ -5,18 +5,37 @@ from collections.abc import Iterator
 from mltop.diagnosis.candidate import Candidate
 from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.kind import Kind, Need, Symptom
-from mltop.diagnosis.signals.recurring_phase import loads_checkpoints, report_phase
+from mltop.diagnosis.settings import Settings
+from mltop.diagnosis.signals.recurring_phase import BoundRank, loads_checkpoints, report_phase
+from mltop.model.arithmetic import to_digits
+from mltop.model.units import duration
 
 _LEAST_PCT = 15
-_ADVICE = (
-    "Save less often, or in the background (torch.distributed.checkpoint.async_save, Orbax's AsyncCheckpointer). "
-    "Writing to a local disk first also helps."
+_BEARABLE_PCT = 3
+_UNLIKE_FACTOR = 3
+_BACKGROUND = (
+    "in the background (torch.distributed.checkpoint.async_save, Orbax's AsyncCheckpointer). Writing to a local disk "
+    "first also helps."
 )
 
 
 def check(group: LocalRanks) -> Iterator[Candidate]:
     if not loads_checkpoints(group):
-        yield from report_phase(group, KIND, "checkpoint", _LEAST_PCT, "checkpoints", _ADVICE)
+        yield from report_phase(group, KIND, "checkpoint", _LEAST_PCT, "checkpoints", _advice)
+
+
+def _advice(worst: BoundRank) -> str:
+    settings, seen, step_s = Settings(worst.process), worst.recurrence, worst.profile.step_s
+    if (steps := settings.count("save_steps")) and step_s and seen.pct < 100:
+        period_s = steps * step_s / (1 - seen.pct / 100)
+        # If checkpoints come far more often than that, something else saves them.
+        if period_s < _UNLIKE_FACTOR * seen.window_s / max(seen.visits, 1):
+            enough = steps * seen.pct / (100 - seen.pct) * (100 - _BEARABLE_PCT) / _BEARABLE_PCT
+            return (
+                f"{settings.quote('save_steps')}: a checkpoint every {duration(period_s)}. Try "
+                f"{to_digits(enough, 1):.0f}, or save {_BACKGROUND}"
+            )
+    return f"Save less often, or {_BACKGROUND}"
 
 
 KIND = Kind(

@@ -10,8 +10,10 @@ from mltop.diagnosis.facts import Explanation
 from mltop.diagnosis.gpu_usage import mean_usage
 from mltop.diagnosis.job import JobContext
 from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.signals.collectives import backward_wait_pct
-from mltop.diagnosis.words import OTHER_NODES, at, subject, their
+from mltop.diagnosis.signals.progress import SHORTEST_STANDSTILL_S
+from mltop.diagnosis.words import OTHER_NODES, at, either, subject, their
 from mltop.model.arithmetic import mean, total
 from mltop.model.finding import Evidence
 from mltop.model.profile import PAUSES
@@ -26,20 +28,31 @@ _USUAL_PORT_BITS_PER_S = 100e9
 # Links that carry this much are what the ranks wait for. With less, they wait for one another.
 _BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
 _BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
-_ADVICE = (
-    "Communicate less for each unit of work: larger batches, gradient accumulation under no_sync(), gradients in 16 "
-    "bits, or fewer and larger collectives."
-)
 _NETWORK = "The network is slow, or the collectives are too many and too small to fill it. Test it between these hosts"
 
 
 def check(group: LocalRanks) -> Iterator[Candidate]:
     wait, links_busy = _find_wait(group)
     if wait and (links_busy or (wait.op and not group.remote_count)):
-        summary, advice = f"{subject(group.processes, 'spends', 'spend')} {wait.words}{at(wait.op)}.", _ADVICE
+        summary = f"{subject(group.processes, 'spends', 'spend')} {wait.words}{at(wait.op)}."
+        advice = _advice(Settings(group.processes[0]))
         if group.remote_count:
             advice += f" A slow rank on another node looks similar.{'' if group.host.in_cluster else f' {OTHER_NODES}'}"
         yield group.candidate(KIND, "warning", summary, advice, wait.evidence, group.processes, wait.op)
+
+
+def _advice(settings: Settings) -> str:
+    accumulates = (settings.count("gradient_accumulation") or 0) > 1
+    cures = [
+        f"a larger batch than {settings.quote('batch_size')}" if settings.count("batch_size") else "larger batches",
+        "" if accumulates else "gradient accumulation under no_sync()",
+        "" if settings.has_precision("fp16", "bf16", "fp8") else "gradients in 16 bits",
+        "fewer and larger collectives",
+    ]
+    advice = f"Communicate less for each unit of work: {either(cures)}."
+    if accumulates:
+        advice += f" With {settings.quote('gradient_accumulation')}, only the last pass of a step needs to reduce."
+    return advice
 
 
 def find_quiet_wait(group: LocalRanks) -> Explanation | None:
@@ -106,7 +119,8 @@ def _find_gpu_wait(group: LocalRanks, *, links_busy: bool) -> Explanation | None
         return None
     if any(share(each, *DEVICE_WAITS, *MODEL, "communication") < _HOST_WAITS_PCT for each in profiles):
         return None
-    if all(each.longest_stay_s > _ONE_WAIT_SHARE * each.window_s for each in profiles) and not gpus.works:
+    stepping = any(group.stepped_s(each) < SHORTEST_STANDSTILL_S for each in group.processes)
+    if all(each.longest_stay_s > _ONE_WAIT_SHARE * each.window_s for each in profiles) and not (gpus.works or stepping):
         return None  # one long wait, or a stall
     measured = [each.collective_pct for each in group.processes if each.collective_source == "inspector"]
     pct = min((each for each in measured if each is not None), default=None)

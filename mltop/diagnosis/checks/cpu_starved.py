@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from mltop.diagnosis.candidate import Result, Skipped, figure
 from mltop.diagnosis.context import SHORTEST_WINDOW_S, LocalRanks
 from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.signals.cores import STARVED_PCT, THROTTLED_PCT, fills_its_cores, used_cores
 from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
 from mltop.diagnosis.words import subject
@@ -41,15 +42,17 @@ def check(group: LocalRanks) -> Iterator[Result]:
         *figure("used by the job", own, "cores"),
         *(usage.evidence() if usage else ()),
     ]
-    severity = "warning"
+    severity, settings = "warning", Settings(first)
+    count = settings.count("num_workers")
+    workers = "" if count == 0 else f" or {settings.quote('num_workers') if count else settings.spell('num_workers')}"
     if throttled:
         summary = (
             f"{subject(causes, 'is', 'are')} throttled: the cgroup's CPU quota of {first.cpu_limit_cores:g} "
             f"{'core' if first.cpu_limit_cores == 1 else 'cores'} runs out in {throttled_pct:.0f}% of its periods."
         )
         advice = (
-            "Raise the container's CPU limit, or run fewer threads and loader workers: libraries count the host's "
-            "cores, not the quota, unless OMP_NUM_THREADS is set."
+            f"Raise the container's CPU limit, or lower OMP_NUM_THREADS{workers}. Libraries count the host's cores, "
+            "not the quota."
         )
     else:
         summary = f"{subject(causes, 'waits', 'wait')} for a CPU core {wait_pct:.0f}% of the time."
@@ -58,7 +61,7 @@ def check(group: LocalRanks) -> Iterator[Result]:
         more = "Allow it more CPUs (taskset, or --cpus-per-task under Slurm)" if pinned else "Give it more CPUs"
         if fills_its_cores(group, first):
             severity = "warning" if (wait_pct or 0) >= _SEVERELY_STARVED_PCT else "info"
-            advice = f"The job's own threads and workers fill {cpus}. {more}, or lower OMP_NUM_THREADS or num_workers."
+            advice = f"The job's own work fills {cpus}. {more}, or lower OMP_NUM_THREADS{workers}."
         else:
             advice = f"Other processes compete for {cpus}: `top` names them. {more}, or move those elsewhere."
     yield group.candidate(KIND, severity, summary, advice, evidence, causes, seen_s=group.watched_s)

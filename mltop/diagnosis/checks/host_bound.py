@@ -1,18 +1,20 @@
 """The GPU is idle because the host does not launch work fast enough."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mltop.diagnosis.candidate import Candidate, figure
 from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.gpu_usage import GpuUsage, mean_usage
 from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.words import at, name
 from mltop.model.gpu import IDLE_PCT
 from mltop.model.profile import PAUSES, Profile
 from mltop.model.shares import DEVICE_WAITS, MODEL, margin, recurring_share, share, top_hook, top_op
 
 _LEAST_IDLE_PCT = 30
+_FEW_STEPS = 10
 _NOTABLE_PCT, _LAUNCHING_PCT = 30, 50
 _ONE_OFF_FACTOR = 1.5  # time beyond this multiple of the recurring share is a single pause
 
@@ -21,34 +23,54 @@ class _Cause(NamedTuple):
     phases: tuple[str, ...]
     what: str
     verbs: tuple[str, str]  # for one rank, and for several
-    advice: str
+    advice: Callable[[Settings], str]
+
+
+def _advice_on_waits(settings: Settings) -> str:
+    advice = "Each wait empties the GPU's queue. Keep values on the device and read them every few dozen steps"
+    if 0 < (settings.count("logging_steps") or 0) < _FEW_STEPS:
+        advice += f", not at {settings.quote('logging_steps')}"
+    if settings.is_off("pin_memory"):
+        return f"{advice}. Copy with non_blocking=True, and {settings.turn_on('pin_memory')}."
+    return f"{advice}. Copy with non_blocking=True{'' if settings.is_on('pin_memory') else ' from pinned memory'}."
+
+
+def _advice_on_launches(settings: Settings) -> str:
+    advice = (
+        f"Launch fewer and larger kernels: {settings.larger_batch()}, a compiled step (torch.compile with "
+        "mode='reduce-overhead', jax.jit, tf.function) or a fused optimizer."
+    )
+    recomputes = settings.is_on("gradient_checkpointing")
+    return (
+        advice + " Gradient checkpointing launches the forward pass twice: turn it off if memory allows." * recomputes
+    )
 
 
 _PYTHON = _Cause(
     ("other",),
     "plain Python",
     ("runs plain Python", "run plain Python"),
-    "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
+    lambda _: "Move that work out of the loop or into the loader's workers, or express it in tensor ops.",
 )
 _HOOK = _Cause(
     ("backward",),
     "backward",
     ("runs Python in backward", "run Python in backward"),
-    "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often.",
+    lambda _: (
+        "Backward launches nothing while that hook or custom function runs. Make it cheaper, or run it less often."
+    ),
 )
 _SYNC = _Cause(
     DEVICE_WAITS,
     "waits for the GPU",
     ("keeps stopping to wait for it", "keep stopping to wait for it"),
-    "Each wait empties the GPU's queue. Keep values on the device and read them every few dozen steps, and copy with "
-    "non_blocking=True from pinned memory.",
+    _advice_on_waits,
 )
 _LAUNCH = _Cause(
     MODEL,
     "launching ops",
     ("launches small ops", "launch small ops"),
-    "Launch fewer and larger kernels: a larger batch, a compiled step (torch.compile with mode='reduce-overhead', "
-    "jax.jit, tf.function) or a fused optimizer.",
+    _advice_on_launches,
 )
 
 
@@ -71,7 +93,7 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
         cause, op = _SYNC, top_op(profiles, *DEVICE_WAITS)
     else:
         cause, op = _LAUNCH, top_op(profiles, "forward", "compute", "optimizer") or top_op(profiles, *MODEL)
-    doing, advice = cause.verbs[len(causes) > 1], cause.advice
+    doing, advice = cause.verbs[len(causes) > 1], cause.advice(Settings(causes[0]))
     summary = f"The GPU is idle {usage.idle_pct:.0f}% of the time while {name(causes)} {doing}{at(op)}."
     if cause is _LAUNCH and (usage.util_pct or 0) < IDLE_PCT / 2:
         advice = f"Check that the model and its batches are on the GPU at all. {advice}"

@@ -7,12 +7,13 @@ from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.signals import recurring_phase as phases
 from mltop.diagnosis.signals.loading import explain_loading
-from mltop.diagnosis.signals.progress import works
+from mltop.diagnosis.signals.progress import SHORTEST_STANDSTILL_S, works
 from mltop.diagnosis.words import at, subject
 from mltop.model.profile import Recurrence
 from mltop.model.shares import share
 
 _LEAST_PCT, _LEAST_RELOADING_PCT, _WHOLE_WINDOW_PCT = 25, 15, 90
+_RECURRING_STEPS = 3
 
 
 def check(group: LocalRanks) -> Iterator[Candidate]:
@@ -23,13 +24,19 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
             f"{subject(causes, 'waits', 'wait')} for data {worst.recurrence.pct:.0f}% of the time{at(loading.op)}"
             f"{worst.gpu_clause}."
         )
-        severity = worst.severity if worst.recurrence.visits > 1 else "info"
+        recurs = worst.recurrence.visits > 1 or (
+            group.run(worst.process).clock.count >= _RECURRING_STEPS
+            and group.stepped_s(worst.process) < SHORTEST_STANDSTILL_S
+        )
+        severity = worst.severity if recurs else "info"
         evidence = [*worst.evidence("data loading"), *loading.evidence]
         yield group.candidate(KIND, severity, summary, loading.words, evidence, causes, loading.op)
     elif phases.loads_checkpoints(group):
         # Files of tensors that are loaded in step after step are input, though the call is a checkpoint's.
         advice = "Load each file once and keep it, map it into memory, or load it ahead in a DataLoader's workers."
-        yield from phases.report_phase(group, KIND, "checkpoint", _LEAST_RELOADING_PCT, "loading files", advice)
+        yield from phases.report_phase(
+            group, KIND, "checkpoint", _LEAST_RELOADING_PCT, "loading files", lambda _: advice
+        )
 
 
 def _wait_for_one_batch(group: LocalRanks) -> list[phases.BoundRank]:

@@ -6,6 +6,7 @@ from mltop.diagnosis.candidate import Candidate, Skipped
 from mltop.diagnosis.context import SHORTEST_WINDOW_S, HostContext, LocalRanks
 from mltop.diagnosis.gpu_usage import GpuUsage, mean_usage
 from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.signals.progress import is_idle
 from mltop.diagnosis.words import subject
 from mltop.model.gpu import BUSY_PCT
@@ -29,7 +30,8 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
         f"{subject(causes, 'keeps its GPU', 'keep their GPUs')} {gpu.util_pct:.0f}% utilized, yet only "
         f"{gpu.sm_pct:.0f}% of the SMs are at work."
     )
-    advice = "Its kernels are too small to fill the GPU. Use a larger batch, or share the GPU through MPS or MIG."
+    batch = Settings(causes[0]).larger_batch()
+    advice = f"Its kernels are too small to fill the GPU. Use {batch}, or share the GPU through MPS or MIG."
     if group.distributed:
         advice += " Collectives that wait look the same: NCCL's Inspector plugin lets mltop tell."
     yield group.candidate(KIND, "warning" if group.sampled else "info", summary, advice, gpu.evidence(), causes)
@@ -39,7 +41,7 @@ def _uses_few_sms(group: LocalRanks, process: Process, gpu: GpuUsage) -> bool:
     profile = process.profile
     if is_idle(group, process) or (profile and share(profile, *PAUSES, "idle") >= _PAUSED_PCT):
         return False
-    if profile and profile.unchanged_s > profile.window_s / 2 and not gpu.works:
+    if profile and group.unchanged_s(process, profile) > profile.window_s / 2 and not gpu.works:
         return False  # one long wait, or a stall
     if (gpu.util_pct or 0) < BUSY_PCT or gpu.memory_bound:
         return False

@@ -9,13 +9,12 @@ from mltop.diagnosis.context import HostContext, LocalRanks
 from mltop.diagnosis.history import MEMORY_STEP_S
 from mltop.diagnosis.kind import Kind, Need
 from mltop.diagnosis.series import Series
-from mltop.diagnosis.words import capital, name
+from mltop.diagnosis.words import LONG_WATCH, LONG_WATCH_S, capital, name
 from mltop.model.process import Process
 from mltop.model.units import GIB, duration, size
 
-_WATCH_S = 120
 # A leak in each step shows in the first, and one in each epoch in the later ones.
-_SPANS_S = (_WATCH_S, 600, 3600)
+_SPANS_S = (LONG_WATCH_S, 600, 3600)
 _PARTS = 6
 _LEAST_RISE_SHARE = 0.1  # of the mean rise, in each part
 _LEAST_GROWTH_BYTES, _LEAST_HOST_GROWTH_BYTES = 32 * 2**20, GIB
@@ -36,8 +35,8 @@ class _Growth(NamedTuple):
 
 def check(host: HostContext) -> Iterator[Result]:
     spans = (series.span_s for (process, _), series in host.history.memory.items() if process)
-    if host.groups and all(span_s < _WATCH_S - 2 * MEMORY_STEP_S for span_s in spans):
-        yield Skipped((KIND.name,), f"It takes {_WATCH_S} s of watching: mltop why --duration {_WATCH_S}")
+    if host.groups and all(span_s < LONG_WATCH_S - 2 * MEMORY_STEP_S for span_s in spans):
+        yield Skipped((KIND.name,), LONG_WATCH)
     host_left = _left(host.snapshot.host.memory_total_bytes, host.snapshot.host.memory_used_bytes)
     growing = any(series.cached(_growth) for (process, _), series in host.history.memory.items() if process)
     groups = host.groups if growing else ()
@@ -86,7 +85,7 @@ def _host_growth(series: Series[int]) -> _Growth | None:
 
 
 def _growth(series: Series[int], least: int = _LEAST_GROWTH_BYTES) -> _Growth | None:
-    if series.span_s < _WATCH_S - 2 * MEMORY_STEP_S or not _has_risen(series):
+    if series.span_s < LONG_WATCH_S - 2 * MEMORY_STEP_S or not _has_risen(series):
         return None
     spans = dict.fromkeys(min(span_s, series.span_s) for span_s in _SPANS_S)
     return next(filter(None, (_growth_within(series, span_s, least) for span_s in spans)), None)
@@ -152,7 +151,7 @@ KIND = Kind(
     order=190,
     when=f"GPU or host memory has kept rising for 2, 10 or 60 minutes, by at least {size(_LEAST_GROWTH_BYTES)}. It is "
     f"a `warning` if it runs out within {_WARNING_S // 3600} hours, and `critical` within {_CRITICAL_S // 60} minutes. "
-    f"It needs `--duration {_WATCH_S}`.",
+    f"It needs `--duration {LONG_WATCH_S}`.",
     cure="Find what outlives its step.",
     needs=(Need.JOB,),
     check_host=check,

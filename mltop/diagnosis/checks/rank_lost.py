@@ -39,7 +39,7 @@ def check(job: JobContext) -> Iterator[Candidate]:
     if not (may_wait or may_lack_chief):
         return
     in_op = f" {inside(ops[0])}" if ops else ""
-    waiting = f"{job.subject(peers, 'has', 'have')} waited for {duration(still_s)}{in_op}."
+    waiting = f"{job.subject(peers, 'has', 'have')} waited for {duration(still_s)}{in_op}.{stuck.quote_counters(peers)}"
     evidence = min(peers, key=lambda each: each.group_facts.still_s or 0).group_facts.still_evidence
     if job.across_hosts:
         evidence = evidence[:1]  # the duration, since the other figures are those of a single host

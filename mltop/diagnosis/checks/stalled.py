@@ -1,5 +1,6 @@
 """A job that has stopped moving, and the rank that the others wait for."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from mltop.diagnosis.candidate import Candidate, Result, Skipped, figure
@@ -7,24 +8,28 @@ from mltop.diagnosis.checks import straggler
 from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.kind import Kind, Need, Symptom
+from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.signals import stuck_ranks as stuck
-from mltop.diagnosis.signals.progress import PEER_WAITS, SHORTEST_STALL_S, has_lasted
+from mltop.diagnosis.signals.progress import PEER_WAITS, SHORTEST_STALL_S, has_lasted, serves, works
 from mltop.diagnosis.words import PHASE_WORDS, WITH_STACKS, at, inside, name_among_jobs, others_wait
 from mltop.model.profile import PAUSES, Op
 from mltop.model.rank_groups import group_ranks
-from mltop.model.shares import MODEL, is_hook
-from mltop.model.units import duration, numbered, plural
+from mltop.model.shares import MODEL, is_hook, share
+from mltop.model.units import brief_time, duration, numbered, plural
 
 _CRITICAL_STEPS = 3
+_PAUSED_PCT = 25
 # A checkpoint, an evaluation or a compilation can be waiting for something slow that mltop does not see.
 _PATIENCE_S = 60
 # A healthy loop can spend 99.8% of its time in one wait for the GPU, so it takes many samples to see it move.
 _UNKNOWN_GPU_SAMPLES, _UNKNOWN_GPU_ALARM_SAMPLES = 300, 3000
 _SERVER_ROLES = ("ps", "server", "scheduler")
 _RESTART = "If it does not move again, restart the job from its last checkpoint."
+_STUCK_WORKER = (
+    "A loader worker may be stuck on a lock that it inherited: multiprocessing_context='spawn' rules that out."
+)
 _ADVICE_BY_PHASE = {
-    "data": "It waits for a batch, and nothing is loading one. Check that the storage or server with the data answers, "
-    "and whether a loader worker is stuck on a lock that it inherited: multiprocessing_context='spawn' rules that out.",
+    "data": "It waits for a batch, and nothing is loading one. Check that the storage or server with the data answers.",
     "checkpoint": "Check that the storage that it writes to answers, and is not full.",
     "compile": "No compiler is running. Look for a lock file that a killed build left in the compiler's cache.",
     "logging": "Check that whatever reads its output or receives its logs still does.",
@@ -66,6 +71,9 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
         return
     gpu_unknown = all(each.facts.gpu_work_unknown for each in ranks) and not stuck.find_sleepers(ranks)
     samples = still_s * sum(each.profile.samples / each.profile.window_s for each in ranks if each.profile)
+    # A counter that stands shows what it otherwise takes many samples to show: that no step slips by unseen.
+    if counters := stuck.quote_counters(ranks):
+        samples = math.inf
     if gpu_unknown and samples < _UNKNOWN_GPU_SAMPLES:
         return
 
@@ -88,6 +96,7 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
         )
     if op and op.phase == "data" and (worker_op := first.facts.worker_op):
         summary, op = f"{summary} A loader worker is {inside(worker_op)}.", worker_op
+    summary += counters
     step_there_s = stuck.longest_step_s(job.on_hosts([first.host]))
     evidence = [*first.group_facts.still_evidence, *figure("step time before", step_there_s, "s")]
     places = stuck.list_places(job, odd, first.host)
@@ -97,6 +106,7 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
 def _report_stopped(job: JobContext) -> Candidate:
     ranks, stopped_s = job.ranks, min(each.facts.stopped_s for each in job.ranks)
     summary = f"{job.subject(ranks, 'has', 'have')} been stopped for {duration(stopped_s)}, as by Ctrl-Z or a debugger."
+    summary += stuck.quote_counters(ranks)
     advice = f"To resume, run fg in the job's shell, or{stuck.resume_command(job, ranks)}"
     evidence = figure("stopped for", stopped_s, "s")
     return job.candidate(KIND, "warning", summary, advice, evidence, ranks, ranks[0].op, stopped_s)
@@ -146,6 +156,8 @@ def _advice(job: JobContext, first: Rank, op: Op | None, *, is_odd: bool) -> str
     if process.state == "disk-sleep":
         place = f" ({facts.waits_in})" if facts.waits_in else ""
         return f"It is blocked in the kernel{place}, mostly on storage. Check its mounts, and look in dmesg."
+    if op and op.phase == "data" and Settings(process).count("num_workers") != 0:
+        look = f"{_STUCK_WORKER} {look}"
     if op and op.phase in _ADVICE_BY_PHASE:
         return f"{_ADVICE_BY_PHASE[op.phase]} {look}"
     in_hook = op and is_hook(op) and stuck.sleeps(first)
@@ -184,6 +196,7 @@ def _may_hang(job: JobContext) -> Iterator[Skipped]:
     for host, ranks in job.ranks_by_host.items():
         facts, snapshot = job.hosts[host], job.round.snapshots[host]
         unchanged_s = min((each.profile.unchanged_s for each in ranks if each.profile), default=0)
+        unchanged_s = min([unchanged_s, *(each.facts.stepped_s for each in ranks if each.facts.stepped_s is not None)])
         # Figures that cover a longer time than the standstill cannot show that there is no work.
         too_coarse = least_s <= unchanged_s < facts.interval_s
         if unchanged_s and (too_coarse or has_lasted(facts.still_s, least_s, facts.watched_s, job.round.window_s)):
@@ -193,11 +206,30 @@ def _may_hang(job: JobContext) -> Iterator[Skipped]:
 
 
 def _list_doubts(group: LocalRanks) -> Iterator[Skipped]:
-    standing = [each for each, profile in group.sampled if profile.unchanged_s >= SHORTEST_STALL_S]
+    standing = [each for each, profile in group.sampled if group.unchanged_s(each, profile) >= SHORTEST_STALL_S]
     if any(group.gpu_works(each, SHORTEST_STALL_S) is None for each in standing):
         yield group.skipped([KIND.name], "the GPU's figures do not tell whether this job's kernels work.")
     if stopped := [each for each in group.processes if each.halted]:
         yield group.skipped([KIND.name], "stopped when last seen, by a signal or a debugger.", stopped)
+    elif reason := _describe_overdue_step(group):
+        yield group.skipped([KIND.name], reason)
+
+
+def _describe_overdue_step(group: LocalRanks) -> str | None:
+    """Return a doubt if the counter stands and nothing accounts for that, even while the stacks move."""
+    counters = [each.progress for each in group.processes if each.progress and each.progress.step is not None]
+    stood_s = min((each.unchanged_s or 0 for each in counters), default=0)
+    if stood_s < stuck.USUAL_STALL_S or any(each.step == each.total_steps for each in counters) or serves(group):
+        return None
+    if any(share(profile, *PAUSES) >= _PAUSED_PCT for _, profile in group.sampled):
+        return None
+    stands = f"it has stood at step {counters[0].step:,} for {duration(round(stood_s))}"
+    if step_s := max(group.traits(each).step_s or 0 for each in group.processes):
+        return f"{stands}, though a step took {brief_time(step_s)}." if stood_s >= _CRITICAL_STEPS * step_s else None
+    seconds = min(stood_s, group.host.window_s)
+    return (
+        None if any(works(group, each, seconds) for each in group.processes) else f"{stands}, and nothing shows work."
+    )
 
 
 def blame_servers(candidates: Sequence[Candidate], jobs: Sequence[JobContext]) -> Iterator[Candidate]:
@@ -220,8 +252,9 @@ def blame_servers(candidates: Sequence[Candidate], jobs: Sequence[JobContext]) -
 KIND = Kind(
     name="stalled",
     order=40,
-    when=f"No stack has changed for {stuck.USUAL_STALL_S} s, or for longer than a known step, and nothing shows work. "
-    f"It is `critical` after {_CRITICAL_STEPS} steps. It groups the ranks by stack and names the odd one.",
+    when=f"No stack or step counter has changed for {stuck.USUAL_STALL_S} s, or for longer than a known step, and "
+    f"nothing shows work. It is `critical` after {_CRITICAL_STEPS} steps. It groups the ranks by stack and "
+    "names the odd one.",
     cure="See what that line waits for. If all ranks are alike, look for mismatched collectives.",
     needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.SEVERAL_SECONDS, Need.EVERY_HOST),
     check_local_ranks=_list_doubts,

@@ -19,16 +19,19 @@ def spare_cores(group: LocalRanks, process: Process) -> float | None:
         return 0
     if any((worker.cpu_wait_pct or 0) >= STARVED_PCT for worker in process.workers):
         return 0
-    allowed = min(process.allowed_cpu_count or host.cpu_count, process.cpu_limit_cores or host.cpu_count)
+    allowed = allowed_cores(group, process)
     return max(min(allowed - used_cores(group, process), host.cpu_count * (1 - host_pct / 100)), 0)
 
 
 def fills_its_cores(group: LocalRanks, process: Process) -> bool:
     """Return whether the job itself uses most of the CPU time that the process may have."""
-    limits = (process.allowed_cpu_count, process.cpu_limit_cores, group.host.snapshot.host.cpu_count)
-    allowed = min(filter(None, limits), default=math.inf)
     throttled = (group.mean(process, "throttled_pct") or 0) >= THROTTLED_PCT
-    return throttled or used_cores(group, process) >= _OWN_SHARE * allowed
+    return throttled or used_cores(group, process) >= _OWN_SHARE * allowed_cores(group, process)
+
+
+def allowed_cores(group: LocalRanks, process: Process) -> float:
+    limits = (process.allowed_cpu_count, process.cpu_limit_cores, group.host.snapshot.host.cpu_count)
+    return min(filter(None, limits), default=math.inf)
 
 
 def used_cores(group: LocalRanks, process: Process) -> float:

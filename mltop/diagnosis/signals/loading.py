@@ -3,7 +3,8 @@
 from mltop.diagnosis.candidate import figure
 from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.facts import Explanation
-from mltop.diagnosis.signals.cores import fills_its_cores, spare_cores
+from mltop.diagnosis.settings import Settings
+from mltop.diagnosis.signals.cores import allowed_cores, fills_its_cores, spare_cores
 from mltop.model.arithmetic import mean
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
@@ -11,6 +12,7 @@ from mltop.model.shares import by_site, merge_by_site, share, top_op
 
 _BUSY_PCT, _COMPUTING_PCT = 50, 60
 _SPARE_CORES = 0.5
+_USUAL_WORKERS = 8
 _QUEUE_READS = ("get", "result")
 _TF_DATA = "load in parallel, with num_parallel_calls in tf.data's map or interleave, or with a PyDataset's workers"
 _THREAD = "load batches ahead in background threads or processes"
@@ -40,8 +42,9 @@ def explain_loading(group: LocalRanks, process: Process, profile: Profile) -> Ex
         else cpu_pct + (mean(each.cpu_wait_pct for each in loaders) or 0) >= _COMPUTING_PCT
     )
     full = spare is not None and spare < _SPARE_CORES
-    if waiting and waiting.name == "DataLoader.__iter__":
-        advice = "The time goes to starting and stopping workers with each epoch. Set persistent_workers=True."
+    settings = Settings(process)
+    if waiting and waiting.name == "DataLoader.__iter__" and settings.count("num_workers") != 0:
+        advice = _advice_on_restarts(settings)
     elif computes and full:
         cause = (
             "The job's CPU cores are already full, so loading in parallel cannot help."
@@ -55,9 +58,34 @@ def explain_loading(group: LocalRanks, process: Process, profile: Profile) -> Ex
     else:
         cure = "do that work once and cache it" if computes else "move the data to a local disk, in larger files"
         cause = "Loading is bound by the CPU" if computes else "Loading mostly waits, as for storage or a server"
-        cause += "" if full or spare is None else ", and cores are free"
-        advice = f"{cause}: {_how_to_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
+        if more := _more_workers(group, process, len(loaders), spare, computes=computes):
+            advice = f"{cause}. {more}. Or {cure}."
+        else:
+            cause += "" if full or spare is None else ", and cores are free"
+            advice = f"{cause}: {_how_to_parallelize(process, profile, len(loaders), waiting)}. Or {cure}."
     return Explanation(op, tuple(evidence), advice)
+
+
+def _advice_on_restarts(settings: Settings) -> str:
+    if settings.is_on("persistent_workers"):
+        return "The time goes to the start of each epoch, though its workers persist. Make the epochs longer."
+    return f"The time goes to starting and stopping workers with each epoch: {settings.turn_on('persistent_workers')}."
+
+
+def _more_workers(group: LocalRanks, process: Process, running: int, spare: float | None, *, computes: bool) -> str:
+    """Return a sentence with the loader's number of workers and a better one, or nothing if the setting is unknown."""
+    settings = Settings(process)
+    if (workers := settings.count("num_workers")) is None or (running and not workers):
+        return ""  # those workers are another loader's
+    better, free = max(2 * workers, _USUAL_WORKERS), ""
+    if computes and spare is not None:
+        # The ranks that may run on the same cores all want theirs.
+        ranks = sum(each.allowed_cpus == process.allowed_cpus for each in group.processes)
+        better = min(better, workers + max(int(spare / ranks), 1))
+    if spare is not None and (count := round(spare)):
+        allowed = allowed_cores(group, process)
+        free = f", and {count} of its {allowed:g} core{'s' * (allowed != 1)} {'are' if count > 1 else 'is'} free"
+    return f"{settings.quote('num_workers')}{free}: try {better}"
 
 
 def _op_in_threads(process: Process, profile: Profile, waiting: Op | None) -> Op | None:

@@ -48,6 +48,7 @@ def standstill_s(group: LocalRanks, processes: Sequence[Process]) -> float | Non
     """Return for how long none of them has moved or shown work, or None if that is under 3 s."""
     unchanged = [each.profile.unchanged_s for each in processes if each.profile and current_op(each)]
     still_s = min(unchanged, default=min(group.watched_s, group.host.window_s))
+    still_s = min(still_s, *map(group.stepped_s, processes))
     if not has_lasted(still_s, SHORTEST_STANDSTILL_S, group.watched_s, group.host.window_s):
         return None
     seconds = _settled_s(still_s, group.host.window_s)
@@ -55,6 +56,12 @@ def standstill_s(group: LocalRanks, processes: Sequence[Process]) -> float | Non
         return None
     still = (works(group, each, seconds) is False or gpu_work_unknown(group, each, still_s) for each in processes)
     return still_s if all(still) else None
+
+
+def standing_step(process: Process) -> int | None:
+    """Return the step at which its counter stands, or None if it has none or that moves."""
+    progress = process.progress
+    return progress.step if progress and (progress.unchanged_s or 0) >= SHORTEST_STANDSTILL_S - SETTLING_S else None
 
 
 def has_lasted(still_s: float | None, least_s: float, watched_s: float, window_s: float) -> bool:

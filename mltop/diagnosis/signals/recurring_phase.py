@@ -1,6 +1,6 @@
 """Finds the ranks on which one phase of the host takes the time again and again, while the GPU has nothing to do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -76,7 +76,7 @@ def find_bound_ranks(group: LocalRanks, kind: Kind, phase: str, least_pct: float
 
 
 def report_phase(
-    group: LocalRanks, kind: Kind, phase: str, least_pct: float, what: str, advice: str
+    group: LocalRanks, kind: Kind, phase: str, least_pct: float, what: str, advise: Callable[[BoundRank], str]
 ) -> Iterator[Candidate]:
     """Yield a candidate such as `Rank 0 spends 40% of its time on {what}`, if some rank is bound by the phase."""
     if bound := find_bound_ranks(group, kind, phase, least_pct):
@@ -86,7 +86,7 @@ def report_phase(
             f"{subject(causes, 'spends', 'spend')} {recurrence.pct:.0f}% of {their(causes)} time on {what}{at(op)}, "
             f"again and again{worst.gpu_clause}."
         )
-        evidence = worst.evidence(what)
+        evidence, advice = worst.evidence(what), advise(worst)
         yield group.candidate(kind, worst.severity, summary, advice, evidence, causes, op, recurrence.window_s)
 
 

@@ -4,7 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mltop.diagnosis.job import JobContext, Rank
-from mltop.diagnosis.signals.progress import PEER_WAITS, SHORTEST_STALL_S, SHORTEST_STANDSTILL_S, has_lasted
+from mltop.diagnosis.signals.progress import (
+    PEER_WAITS,
+    SHORTEST_STALL_S,
+    SHORTEST_STANDSTILL_S,
+    has_lasted,
+    standing_step,
+)
 from mltop.model.finding import Standstill
 from mltop.model.gpu import BUSY_PCT, IDLE_PCT
 from mltop.model.shares import MODEL
@@ -44,6 +50,15 @@ def stalled_hosts(job: JobContext) -> list[str]:
     least_s, window_s = least_stall_s(job), job.round.window_s
     working = ((host, each) for host, each in job.hosts.items() if not each.serves)
     return [host for host, each in working if has_lasted(each.still_s, least_s, each.watched_s, window_s)]
+
+
+def quote_counters(ranks: Sequence[Rank]) -> str:
+    """Return a sentence, with a space before it, on the step at which the ranks stand. It is empty without counters."""
+    if not (steps := [step for each in ranks if (step := standing_step(each.process)) is not None]):
+        return ""
+    if min(steps) == max(steps):
+        return f" The job stands at step {steps[0]:,}."
+    return f" The ranks stand at steps {min(steps):,} to {max(steps):,}."
 
 
 def shows_hang(job: JobContext) -> bool:

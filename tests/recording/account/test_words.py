@@ -105,4 +105,4 @@ def test_a_process_that_becomes_a_launcher_is_a_job_only_if_it_runs_a_model(loop
 
 def test_what_is_unchecked_is_not_explained_by_a_launcher_that_outlives_its_ranks():
     run = account(Program(step(), role=between(0, 11, None, "launcher")), seconds=12, rate_hz=30).result()
-    assert [(each.kind, "launcher" in each.reason) for each in run.unchecked] == [("memory_growth", False)]
+    assert {"launcher" in each.reason for each in run.unchecked} == {False}
