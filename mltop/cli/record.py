@@ -26,6 +26,7 @@ from mltop.model.units import byte_count, duration, plural
 
 if TYPE_CHECKING:
     from mltop.recording.account.hosts import HostAccounts
+    from mltop.recording.account.progress import JobsProgress
     from mltop.recording.writer import Writer
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?")
@@ -68,13 +69,14 @@ def record(
     It runs for --duration, until the job of --pid or --slurm ends, or until it is interrupted.
     """
     from mltop.recording.account.hosts import HostAccounts, describe_absences
+    from mltop.recording.account.progress import JobsProgress
     from mltop.recording.writer import Writer
 
     target = Target(**watched, timeline=True, list_exited=True)
     feed = open_feed(target)
-    writer, hosts = Writer(output, max_size), HostAccounts()
+    writer, hosts, jobs = Writer(output, max_size), HostAccounts(), JobsProgress()
     try:
-        run_until_signalled(_record(feed, writer, hosts, bool(target.pids), duration_s or math.inf))
+        run_until_signalled(_record(feed, writer, hosts, jobs, bool(target.pids), duration_s or math.inf))
     finally:
         with deferring_signals():
             writer.close()
@@ -86,6 +88,8 @@ def record(
                 else plural(writer.count, "snapshot")
             )
             _show_status(f"Recorded {what} to {printable(str(output))} ({byte_count(writer.stored_bytes)}).\n")
+            for sentence in jobs.describe():
+                _show_status(f"{printable(sentence)}\n")
             for sentence in (*_describe_drop(writer, max_size), *describe_absences(known, reasons=False)):
                 _warn(sentence)
     if not writer.count:
@@ -97,13 +101,19 @@ def record(
 
 
 async def _record(
-    feed: TickingFeed, writer: "Writer", hosts: "HostAccounts", ends_with_job: bool, duration_s: float
+    feed: TickingFeed,
+    writer: "Writer",
+    hosts: "HostAccounts",
+    jobs: "JobsProgress",
+    ends_with_job: bool,
+    duration_s: float,
 ) -> None:
     """Write rounds until the recording ends, from the first one in which a host is reached."""
     began, told = time.monotonic(), set[str]()
     async with contextlib.aclosing(feed.rounds(duration_s)) as rounds:
         async for snapshots in rounds:
             hosts.add(snapshots)
+            jobs.add(snapshots)
             _warn_of_failures(snapshots, told)
             reached, elapsed_s = sum(each.reached for each in snapshots), time.monotonic() - began
             if reached or writer.count:

@@ -1,7 +1,6 @@
 """The one rule for an all-clear: there is no finding to worry about, and mltop could see every job that it watched."""
 
 from collections.abc import Iterable, Sequence
-from statistics import median
 
 from mltop.diagnosis.checks import kind_named
 from mltop.diagnosis.gathering import gather_findings, gather_unchecked
@@ -13,7 +12,8 @@ from mltop.model.hosts import host_ranges
 from mltop.model.process import Process
 from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.snapshot import Round
-from mltop.model.units import duration, estimate, percent, plural
+from mltop.model.step_time import median_step_s, step_time
+from mltop.model.units import duration, percent, plural
 
 
 def decide(
@@ -47,11 +47,11 @@ def _describe_group(group: RankGroup) -> str:
     where = f" on {host_ranges(each.host for each in members)}" if members[0].snapshot.remote else ""
     window_s = min((each.window_s for each in profiles), default=0)
     samples = plural(sum(each.samples for each in profiles), "stack sample")
-    step_s = median(steps) if (steps := [each.step_s for each in profiles if each.step_s]) else None
+    step_s = median_step_s(processes)
     return describe_seen(
         capital(name(processes)) + where,
         f"{_describe_counter(processes, step_s)}{samples} over {duration(round(window_s, 0))}",
-        step_s,
+        step_time(step_s) if step_s else "",
         (gpu.util_pct for each in members for gpu in each.gpus),
         (each.cpu_pct for each in processes),
     )
@@ -68,10 +68,10 @@ def _describe_counter(processes: Sequence[Process], step_s: float | None) -> str
 
 
 def describe_seen(
-    who: str, stacks: str, step_s: float | None, utils: Iterable[float | None], cpus: Iterable[float | None]
+    who: str, stacks: str, steps: str, utils: Iterable[float | None], cpus: Iterable[float | None]
 ) -> str:
     """Return a sentence of what was seen of a job. Its CPU use counts only without a GPU, since waits for one spin."""
-    facts = [stacks, *([f"steps of {estimate(step_s)}"] if step_s else [])]
+    facts = [stacks, *([f"steps of {steps}"] if steps else [])]
     if (util_pct := mean(utils)) is not None:
         facts.append(f"GPU utilization of {percent(util_pct)}")
     elif (cpu_pct := mean(cpus)) is not None:

@@ -1,5 +1,6 @@
 from typing import Annotated
 
+from mltop.model.progress import Setting
 from mltop.model.record import Record, doc
 from mltop.model.run import Run
 from mltop.model.snapshot import SCHEMA
@@ -8,17 +9,27 @@ from mltop.model.snapshot import SCHEMA
 class Change(Record, frozen=True, kw_only=True):
     """One figure of a job in two runs."""
 
-    kind: Annotated[str, doc("`step`, `phase`, `op`, `memory`, `activity` or `traffic`.")]
+    kind: Annotated[str, doc("`step`, `throughput`, `phase`, `op`, `memory`, `activity` or `traffic`.")]
     name: Annotated[str, doc("The phase, the operation, or the figure's field, such as `sm_active_pct`.")]
     phase: Annotated[str | None, doc("An operation's phase.")] = None
     site: Annotated[str | None, doc("The user's line with most of that time, in the run that has more of it.")] = None
-    unit: Annotated[str, doc("`ms_per_step`, `pct`, `bytes` or `bytes_per_s`.")]
+    unit: Annotated[str, doc("`ms_per_step`, `samples_per_s`, `pct`, `bytes` or `bytes_per_s`.")]
     before: Annotated[float | None, doc("In the first run.")]
     after: Annotated[float | None, doc("In the second run.")]
     change: Annotated[float | None, doc("The second less the first.")] = None
     change_pct: Annotated[float | None, doc("That, as a share of the first.")] = None
     margin: Annotated[float | None, doc("The change that the variation within the runs could explain.")] = None
-    significant: Annotated[bool, doc("The change is at least 5%, beyond that margin, and not tiny.")] = False
+    significant: Annotated[
+        bool, doc("The change is beyond that margin, not tiny, and at least 5% unless it is of counted steps.")
+    ] = False
+
+
+class SettingChange(Record, frozen=True, kw_only=True):
+    """A setting that is known in two runs, and differs."""
+
+    name: Annotated[str, doc("As in a process's `settings`.")]
+    before: Annotated[Setting, doc("In the first run.")]
+    after: Annotated[Setting, doc("In the second run.")]
 
 
 class Comparison(Record, frozen=True, kw_only=True):
@@ -32,6 +43,7 @@ class Comparison(Record, frozen=True, kw_only=True):
     ] = ()
     cause: Annotated[str | None, doc("The phase that changed most, if any did. Waits come last.")] = None
     changes: Annotated[tuple[Change, ...], doc("By kind, and the largest first.")] = ()
+    settings: Annotated[tuple[SettingChange, ...], doc("Those that are known in both runs, and differ.")] = ()
     notes: Annotated[tuple[str, ...], doc("What limits the comparison, in sentences.")] = ()
     before: Annotated[Run, doc("The first run.")]
     after: Annotated[Run, doc("The second run.")]

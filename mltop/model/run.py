@@ -3,6 +3,7 @@ from typing import Annotated
 
 from mltop.model.finding import Finding, Unchecked
 from mltop.model.profile import Op
+from mltop.model.progress import Setting
 from mltop.model.record import Record, doc
 
 GAP_OPENING = "Nothing was recorded"  # of each of a run's `losses` that is a gap of known length
@@ -35,10 +36,33 @@ class Member(Record, frozen=True, kw_only=True):
     rank: Annotated[int | None, doc("Its rank.")] = None
     gpus: Annotated[tuple[int, ...], doc("The GPUs that it used, by `index`.")] = ()
     phases: Annotated[dict[str, float] | None, doc("Percent of its host time by phase; null without stacks.")] = None
-    step_s: Annotated[float | None, doc("Its time in steps, divided by their estimated number.")] = None
+    step_s: Annotated[float | None, doc("Its time in steps, divided by their number.")] = None
     cpu_pct: Annotated[float | None, doc("Mean CPU use, where 100 is one core.")] = None
     util_pct: Annotated[float | None, doc("Mean utilization of its GPUs.")] = None
     sm_active_pct: Annotated[float | None, doc("Mean SM activity of its GPUs.")] = None
+
+
+class RunProgress(Record, frozen=True, kw_only=True):
+    """How far a job went over a run, by its own variables."""
+
+    source: Annotated[str, doc("What holds the counter, as in its last `progress`.")]
+    first_step: Annotated[int | None, doc("That counter when it was first read.")] = None
+    last_step: Annotated[int | None, doc("That counter when it was last read.")] = None
+    restarted: Annotated[bool, doc("It went back in between, so their difference is not the steps taken.")] = False
+    total_steps: Annotated[int | None, doc("The step at which it was to end.")] = None
+    first_loss: Annotated[float | None, doc("The first finite loss of the first rank that has one.")] = None
+    last_loss: Annotated[float | None, doc("The last, likewise.")] = None
+    loss_not_finite_since: Annotated[
+        datetime | None, doc("From when some rank's loss was NaN or infinite, if it stayed so to the end.")
+    ] = None
+    gradient_norm_not_finite_since: Annotated[datetime | None, doc("Likewise for the gradient norm.")] = None
+
+
+class StepPeriod(Record, frozen=True, kw_only=True):
+    """A part of a run whose speed differs from its neighbours' by 20% or more."""
+
+    start: Annotated[datetime, doc("About when it began.")]
+    step_s: Annotated[float, doc("Its time in steps, divided by their number.")]
 
 
 class JobRun(Record, frozen=True, kw_only=True):
@@ -65,6 +89,10 @@ class JobRun(Record, frozen=True, kw_only=True):
     energy_wh: Annotated[float | None, doc("What those GPUs drew, whoever else used them.")] = None
     step_s: Annotated[float | None, doc("Its time in steps, divided by their number; null with few estimates.")] = None
     step_unit: Annotated[str | None, doc("As in a profile.")] = None
+    steps_counted: Annotated[bool, doc("Its step times come from the job's own counter, and are no estimates.")] = False
+    step_periods: Annotated[tuple[StepPeriod, ...], doc("Up to 5 if its speed changed, and else none.")] = ()
+    progress: Annotated[RunProgress | None, doc("How far it went; null where no counter or loss was read.")] = None
+    settings: Annotated[dict[str, Setting] | None, doc("Its known settings, as they were for most of the run.")] = None
     phases: Annotated[dict[str, float] | None, doc("Percent of all ranks' host time; null without stacks.")] = None
     ops: Annotated[tuple[Op, ...], doc("The 100 largest operations in that time, largest first.")] = ()
     loader_ops: Annotated[tuple[Op, ...], doc("Likewise for its loader workers, as shares of their time.")] = ()

@@ -6,12 +6,17 @@ from datetime import datetime
 import msgspec
 
 from mltop.model.profile import Profile, Stack, TimedStack
+from mltop.model.progress import SETTINGS
 from mltop.model.snapshot import Snapshot
 from mltop.recording.limits import STACK_DEPTH
 
 _LONGEST_S = 10**8
 # A field's value beyond 1e20 or below 1e-99, whose products and quotients overflow. In text, the quote is escaped.
 _ABSURD = re.compile(rb'":(?<=\w":)-?(?:[0-9]{21}|[0-9.]+e(?:\+?[2-9][0-9]|[-+]?[0-9]{3}))')
+# A job's own numbers, and what follows from them, are real at any size that a float holds.
+_JOBS_OWN = ("step", "total_steps", "epoch", "eta_s", "samples_per_s", "loss", "gradient_norm", "learning_rate")
+_JOBS_KEYS = tuple(b'"%s' % name.encode() for name in (*_JOBS_OWN, *SETTINGS))
+_BEYOND_FLOATS = re.compile(rb'":-?[0-9]{300}')
 
 
 def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None) -> None:
@@ -25,8 +30,10 @@ def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None)
         raise ValueError("a worker has workers")
     if not 0 <= snapshot.unseen_s <= snapshot.interval_s < _LONGEST_S:
         raise ValueError("its interval is out of range")
-    if _ABSURD.search(encoded or msgspec.json.encode(snapshot)):
-        raise ValueError("a number is out of range")
+    encoded = encoded or msgspec.json.encode(snapshot)
+    for at in (found.start() for found in _ABSURD.finditer(encoded)):
+        if not encoded.endswith(_JOBS_KEYS, 0, at) or _BEYOND_FLOATS.match(encoded, at):
+            raise ValueError("a number is out of range")
     for process in family:
         for profile in (process.profile, process.native and process.native.profile):
             if profile:

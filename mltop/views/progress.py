@@ -13,13 +13,13 @@ from mltop.model.process import Process
 from mltop.model.progress import SETTINGS, Progress, Setting
 from mltop.model.rank_groups import group_ranks
 from mltop.model.snapshot import Round, Snapshot
+from mltop.model.step_time import median_step_s, step_time, step_word
 from mltop.model.units import duration, percent, plural, short_site
 from mltop.views.bars import meter, sparkline
 from mltop.views.columns import Column, draw_table, text_column
 from mltop.views.figures import DASH, NOT_FINITE, named, pair, pct_of, show
 from mltop.views.lines import Line, clipped, join, labelled, paragraphs, plain, text_of, width_of
 from mltop.views.process_rows import short_command
-from mltop.views.step_time import median_step_s, step_time, step_word
 
 _NO_COUNTER = "No step counter or loss has been found in its variables."
 _STANDING_S, _STANDING_STEPS = 10, 3  # a counter stands once it has not moved for longer than both

@@ -5,6 +5,7 @@ from datetime import datetime
 from mltop.model.finding import Finding
 from mltop.model.profile import NO_FRAMES
 from mltop.model.run import JobRun, Run
+from mltop.model.step_time import run_step_time, step_word
 from mltop.model.units import duration, short_site
 
 _STUCK_S = 3
@@ -20,6 +21,17 @@ def lasted(finding: Finding) -> str:
     until = finding.until or finding.since
     at = f", figures from {finding.figures_at.astimezone():%T}" if finding.figures_at else ""
     return f"{period(finding.since, until)}, {duration(round((until - finding.since).total_seconds()))}{at}"
+
+
+def speed_changes(job: JobRun) -> str:
+    """Return a sentence on each period's step time. Empty if the speed was steady."""
+    if not job.step_periods or not job.step_s:
+        return ""
+    form = "%T" if job.start.astimezone().date() == job.end.astimezone().date() else "%F %T"
+    first, *later = job.step_periods
+    then = "".join(f", {run_step_time(job, each.step_s)} from {each.start.astimezone():{form}}" for each in later)
+    mean = run_step_time(job, job.step_s)
+    return f"A {step_word(job)} took {run_step_time(job, first.step_s)} at first{then}. The mean is {mean}."
 
 
 def gpu_hours(hours: float) -> str:

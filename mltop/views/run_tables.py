@@ -1,11 +1,13 @@
 """The tables of a run's account: its hosts, and each job's ranks and time budget."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from mltop.model.finding import Finding
 from mltop.model.run import BUDGET, HostRun, JobRun, Member
-from mltop.model.units import byte_rate, duration, estimate, percent, ranges
+from mltop.model.step_time import run_step_time
+from mltop.model.units import byte_rate, duration, percent, ranges
 from mltop.views.bars import labelled_phase_bar, phase_name
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
@@ -49,7 +51,7 @@ BUDGET_COLUMNS: list[Column[BudgetRow]] = [
 ]
 
 
-def member_columns(is_blamed: Callable[[Member], bool]) -> list[Column[Member]]:
+def member_columns(job: JobRun, is_blamed: Callable[[Member], bool]) -> list[Column[Member]]:
     def rank(member: Member, _: int) -> Line:
         return [("▲ ", "warning")] * is_blamed(member) + show(member.rank, str, "bold")
 
@@ -62,7 +64,7 @@ def member_columns(is_blamed: Callable[[Member], bool]) -> list[Column[Member]]:
         number_column("PID", "", lambda each: each.pid, str, 7, 4),
         text_column("GPU", "", lambda each: ranges(each.gpus), 3, 7, fit_to=7),
         Column("TIME GOES TO", "Host time by phase", phases, 24, 0, right=False, grow_to=60),
-        number_column("STEP", "", lambda each: each.step_s, estimate, 7, 5),
+        number_column("STEP", "", lambda each: each.step_s, partial(run_step_time, job), 7, 5),
         number_column("UTIL", "Time with any kernel running", lambda each: each.util_pct, percent, 4, 2),
         number_column("SM", "SMs with work", lambda each: each.sm_active_pct, percent, 4, 3),
         number_column("CPU", "100% is one core", lambda each: each.cpu_pct, percent, 5, 6),

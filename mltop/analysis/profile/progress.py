@@ -28,6 +28,7 @@ class ProgressTracker:
         self._current: str | None = None
         self._values: dict[str, tuple[Setting, float]] = {}  # each with the time when it was last found
         self._source = ""  # of the values
+        self._timed_steps, self._timed_s = 0, 0.0
         self._looked_at, self._look_gap_s = math.inf, 0.0
 
     def add(self, reading: JobReading, resumed_at: float) -> None:
@@ -70,6 +71,8 @@ class ProgressTracker:
         }
         if not counter and "loss" not in numbers:
             return None
+        for each in counter.clock.take_timed(step_s) if counter else ():
+            self._timed_steps, self._timed_s = self._timed_steps + each.steps, self._timed_s + each.seconds
         finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
         step = counter.clock.last.step if counter else None
         total = int(finite.get("total_steps", 0))
@@ -82,6 +85,8 @@ class ProgressTracker:
             eta_s=round((total - (step or 0)) * pace_s, 1) if has_end and pace_s else None,
             samples_per_s=to_digits(samples / step_s) if step_s and (samples := self._samples_per_step(now)) else None,
             unchanged_s=round(counter.clock.unchanged_s, 2) if counter else None,
+            timed_steps=self._timed_steps if counter else None,
+            timed_s=round(self._timed_s, 3) if counter else None,
             loss=to_digits(finite.get("loss"), 6),
             loss_finite="loss" in finite if "loss" in numbers else None,
             gradient_norm=to_digits(finite.get("gradient_norm"), 6),

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from mltop.model.readings import Span, StepCount
@@ -56,6 +57,10 @@ class Pauses:
         """Return the time up to which pauses are known, in a job that makes them. Stacks arrive later than counts."""
         return self._sampled_until if self._spans and now - self._sampled_until < _STACKS_LAG_S else math.inf
 
+    def sampled_until(self, now: float) -> float:
+        """Return the time up to which stacks have arrived, or will not any more."""
+        return max(self._sampled_until, now - _STACKS_LAG_S)
+
     def _total_s(self, time: float) -> float:
         if not self._spans:
             return 0
@@ -73,6 +78,7 @@ class StepClock:
         self._changed_at: float | None = None  # None where the step under way cannot be timed
         self._gap_s, self._blind = math.inf, False
         self._doubted: StepCount | None = None
+        self._taken_until = -math.inf
         self._rises: deque[tuple[float, int]] = deque(maxlen=10)  # the seconds between two reads, and their steps
         self._erratic = 0.0  # the recent share of changes that went back
         self._intervals: deque[Interval] = deque(maxlen=_MAX_INTERVALS)
@@ -117,6 +123,20 @@ class StepClock:
         patience_s = _OVERDUE_S + max(_OVERDUE_STEPS * step_s, 2 * max(each.seconds for each in intervals))
         return step_s if self._pauses.waited_s(self._since, now) <= patience_s else None
 
+    def take_timed(self, step_s: float | None) -> list[Interval]:
+        """Return the intervals that are new since the last call, without those that a pause made longer."""
+        if not self._intervals:
+            return []
+        since, until = self._taken_until, self._pauses.sampled_until(self.last.read_at)
+        self._taken_until = max(since, min(until, self._intervals[-1].end))
+        new = takewhile(lambda each: each.end > since, reversed(self._intervals))
+        return [
+            each
+            for each in new
+            if each.end <= self._taken_until and self._erratic <= 0.2
+            if not self._has_pause(each) or _keeps_pace(each, step_s or 0)
+        ]
+
     def long_run_step_s(self) -> float | None:
         """Return the time per step with pauses, but without one that stands alone, as compiling does."""
         stretches = sorted(self._stretches)
@@ -158,11 +178,14 @@ class StepClock:
                 break
             if each.end > until > self._intervals[0].end + window_s or self._is_one_off(each, window_s):
                 continue
-            paused = self._pauses.within_s(each.end - each.seconds, each.end) > 0.1 * each.seconds
+            paused = self._has_pause(each)
             recent.append((each, paused))
             total_s += min(each.seconds, wanted_s / 10) if paused else each.seconds
             wanted_s = wanted_s if paused else max(wanted_s, _LEAST_CYCLES * each.seconds)
         return recent
+
+    def _has_pause(self, interval: Interval) -> bool:
+        return self._pauses.within_s(interval.end - interval.seconds, interval.end) > 0.1 * interval.seconds
 
     def _is_one_off(self, wait: Interval, window_s: float) -> bool:
         """Return True for a long wait with none like it nearby. A loader's bursts recur, and are part of the pace."""
@@ -182,4 +205,8 @@ class StepClock:
         if 4 * steps <= sum(each.steps for each, _ in recent):
             return [each for each, _ in recent] if len(recent) >= _ALIKE else plain
         step_s = sum(each.seconds for each in plain) / steps
-        return [each for each, paused in recent if not paused or each.seconds < 1.1 * each.steps * step_s + each.gap_s]
+        return [each for each, paused in recent if not paused or _keeps_pace(each, step_s)]
+
+
+def _keeps_pace(interval: Interval, step_s: float) -> bool:
+    return interval.seconds < 1.1 * interval.steps * step_s + interval.gap_s

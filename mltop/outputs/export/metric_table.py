@@ -10,8 +10,8 @@ from mltop.model.process import Process
 from mltop.model.profile import PHASES, Profile
 from mltop.model.progress import Progress
 from mltop.model.snapshot import Host, Source
+from mltop.model.step_time import Counted, step_time_s
 from mltop.views.rank_figures import gpu_memory, gpu_util
-from mltop.views.step_time import Counted, step_time_s
 
 T = TypeVar("T")
 # The factor to Prometheus's base unit, by the suffix of a field's name.

@@ -9,14 +9,14 @@ from mltop.diagnosis.words import job_name
 from mltop.model.arithmetic import total
 from mltop.model.run import JobRun, Run
 from mltop.model.snapshot import Round
-from mltop.model.units import duration, estimate, percent, plural, size
+from mltop.model.step_time import step_range, step_word
+from mltop.model.units import duration, percent, plural, size
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import figure, known
 from mltop.recording.account.episodes import gather_episodes
 from mltop.views.heading import describe_gpus
 from mltop.views.lines import text_of
 from mltop.views.run import energy, gpu_hours, period
-from mltop.views.step_time import step_word
 
 
 def header(run: Run, hosts: Round) -> Html:
@@ -55,7 +55,9 @@ def tiles(run: Run, job: JobRun | None) -> Html:
     ]
     if job and job.members:
         figures.append(("Productive", figure(job.budget["productive"], percent), job_name(job)))
-        figures.append((f"{step_word(job).capitalize()} time", figure(job.step_s, estimate), job_name(job)))
+        figures.append(
+            (f"{step_word(job).capitalize()} time", figure(job.step_s, lambda _: step_range(job)), job_name(job))
+        )
     if run.gpu_hours:
         figures.append(("GPU-hours", figure(run.gpu_hours, gpu_hours), "all GPUs, held or not"))
         figures.append(("Energy", figure(run.energy_wh, energy), "all GPUs, held or not"))

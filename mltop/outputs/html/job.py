@@ -6,7 +6,8 @@ from operator import methodcaller
 from mltop.diagnosis.words import job_name
 from mltop.model.profile import PHASES, Op
 from mltop.model.run import JobRun, Member, Run
-from mltop.model.units import duration, estimate, percent
+from mltop.model.step_time import run_step_time, step_word
+from mltop.model.units import duration, percent
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.flame import flame_graph
 from mltop.outputs.html.graph import Graphs, Series
@@ -16,12 +17,13 @@ from mltop.outputs.html.table import Table, keep_notable
 from mltop.recording.account.episodes import names_job, names_member
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.job import JobAccount
-from mltop.recording.account.steps import mean_step_s
+from mltop.recording.account.progress import describe_progress
+from mltop.recording.account.steps import ESTIMATED, mean_step_s
 from mltop.views.op_table import OP_COLUMNS
 from mltop.views.process_rows import shorten_command
-from mltop.views.run import ending, energy, gpu_hours
+from mltop.views.progress import number
+from mltop.views.run import ending, energy, gpu_hours, speed_changes
 from mltop.views.run_tables import BUDGET_COLUMNS, budget_rows, member_columns
-from mltop.views.step_time import step_word
 
 _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 
@@ -29,15 +31,22 @@ _MOST_MEMBERS, _MOST_OPS, _FIRST_OPS = 64, 50, 12
 def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded: bool) -> Html:
     graphs = Graphs(axis, account.buckets.all, [each for each in run.findings if not each.pids or names_job(each, job)])
     phases = [Series(phase, colour_of(phase), methodcaller("share_pct", phase)) for phase in PHASES]
-    steps = [Series("", "s0", mean_step_s)]
+    steps_key = account.steps_key(account.buckets.total())
+    # A step that is longer than a bucket is counted only in its last.
+    steps = [Series("", "s0", lambda bucket: mean_step_s(bucket, steps_key) or mean_step_s(bucket, ESTIMATED))]
+    title = f"{step_word(job).capitalize()} time{'' if job.steps_counted else ', estimated'}"
     figures = [
         graphs.areas("Phases of host time", phases, percent),
-        graphs.lines(f"{step_word(job).capitalize()} time, estimated", steps, lambda s: estimate(s).lstrip("~")),
+        graphs.lines(title, steps, lambda seconds: run_step_time(job, seconds).lstrip("~")),
+        graphs.lines("Loss", [Series("", "s0", methodcaller("mean", "loss"))], number),
     ]
     flame = flame_graph(account.stack_seconds, account.loader_stack_seconds)
     on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None
     over_time = note("A blank is a time without samples."), tag("div", figures, class_="graphs")
+    settings = ", ".join(f"{name}={value}" for name, value in (job.settings or {}).items())
     parts: dict[str, Content] = {
+        "Progress": [note(each) for each in (describe_progress(job.progress), speed_changes(job)) if each],
+        "Settings": note(clip(settings, 1000)) if settings else None,
         "Time budget": Table(BUDGET_COLUMNS, budget).draw() if (budget := budget_rows(job)) else None,
         "Gaps": note(gaps) if (gaps := describe_gaps(job)) else None,
         "At the end": note(clip(last)) if (last := ending(job)) else None,
@@ -73,7 +82,7 @@ def _members(job: JobRun, run: Run) -> Content:
         return id(member) in blamed and len(blamed) < len(job.members)
 
     shown = keep_notable(job.members, is_blamed, _MOST_MEMBERS)
-    table = Table(member_columns(is_blamed), shown).draw()
+    table = Table(member_columns(job, is_blamed), shown).draw()
     return table, phase_legend(each.phases for each in shown), left_out(job.members, _MOST_MEMBERS, "process")
 
 

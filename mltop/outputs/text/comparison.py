@@ -7,6 +7,7 @@ from mltop.diagnosis.words import job_name
 from mltop.model.comparison import Change, Comparison
 from mltop.model.run import Run
 from mltop.model.units import byte_rate, duration, short_site, size
+from mltop.recording.account.change_summary import precise
 from mltop.views.columns import Column, lay_out
 from mltop.views.figures import DASH, show
 from mltop.views.heading import SIMULATED
@@ -14,15 +15,17 @@ from mltop.views.lines import Line, dim, hanging, join, join_sections, plain, wr
 from mltop.views.process_rows import shorten_command
 
 _WIDEST, _USUAL_OPS = 110, 6
-_ABOUT_MARK = "* marks a change of at least 5% that is beyond the noise within the runs."
+_ABOUT_MARK = "* marks a change beyond the noise within the runs, and of at least 5% unless it is of counted steps."
 _FORMS: dict[str, Callable[[float], str]] = {
     "ms_per_step": lambda ms: f"{ms:,.{0 if ms >= 99.95 else 1}f} ms",
+    "samples_per_s": lambda rate: f"{precise(rate)}/s",
     "pct": "{:.1f}%".format,
     "bytes": size,
     "bytes_per_s": byte_rate,
 }
 _NAMES = {
     "step_time": "step time",
+    "samples_per_s": "samples per process",
     "gpu_memory_bytes": "GPU memory",
     "rss_bytes": "host memory",
     "util_pct": "GPU utilization",
@@ -43,25 +46,31 @@ def _name(change: Change, _: int) -> Line:
     return [("* " if change.significant else "  ", "accent"), (name, "bold" if change.significant else "")]
 
 
+def _form(change: Change) -> Callable[[float], str]:
+    return (lambda ms: f"{precise(ms)} ms") if change.kind == "step" else _FORMS[change.unit]
+
+
 def _difference(change: Change, _: int) -> Line:
     if change.change is None:
         return DASH
-    amount = _FORMS[change.unit](abs(change.change)).replace("%", " pts")
+    amount = _form(change)(abs(change.change)).replace("%", " pts")
     return [(f"{'-' if change.change < 0 else '+'}{amount}", "bold" if change.significant else "dim")]
 
 
 def _relative(change: Change, _: int) -> Line:
-    known = change.change_pct is not None and abs(change.change_pct) < 10_000
-    return [(f"{change.change_pct:+.0f}%", "" if change.significant else "dim")] if known else []
+    if (pct := change.change_pct) is None or abs(pct) >= 10_000:
+        return []
+    decimals = int(change.kind in ("step", "throughput") and abs(pct) < 9.95)
+    return [(f"{pct:+.{decimals}f}%", "" if change.significant else "dim")]
 
 
 _COLUMNS = [
     Column[Change]("", "", _name, 12, 0, right=False, fit_to=44),
-    Column[Change]("A", "", lambda each, _: show(each.before, _FORMS[each.unit]), 9, 2),
-    Column[Change]("B", "", lambda each, _: show(each.after, _FORMS[each.unit]), 9, 2),
+    Column[Change]("A", "", lambda each, _: show(each.before, _form(each)), 9, 2),
+    Column[Change]("B", "", lambda each, _: show(each.after, _form(each)), 9, 2),
     Column[Change]("CHANGE", "", _difference, 10, 1),
     Column[Change]("", "", _relative, 6, 3),
-    Column[Change]("NOISE", "", lambda each, _: show(each.margin, _FORMS[each.unit], "dim"), 9, 5),
+    Column[Change]("NOISE", "", lambda each, _: show(each.margin, _form(each), "dim"), 9, 5),
     Column[Change]("LINE", "", lambda each, _: dim(short_site(each.site or "")), 10, 4, right=False, fit_to=30),
 ]
 
@@ -71,11 +80,13 @@ def draw_comparison(comparison: Comparison, paths: tuple[str, str], width: int) 
     ops = [each for each in comparison.changes if each.kind == "op"]
     shown = [each for each in comparison.changes if each.significant or each not in ops[_USUAL_OPS:]]
     layout = lay_out(_COLUMNS, shown, width)
+    settings = ", ".join(f"{each.name} ({each.before} in A, {each.after} in B)" for each in comparison.settings)
     lines = [
         _describe("A", paths[0], comparison.before),
         _describe("B", paths[1], comparison.after),
         [],
         *wrap(comparison.summary, width, "bold"),
+        *wrap(f"Settings that differ: {settings}." if settings else "", width),
         [],
         layout.heading(),
     ]

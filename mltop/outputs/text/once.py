@@ -2,6 +2,7 @@
 
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
+from mltop.model.step_time import step_time, step_time_s, step_word
 from mltop.views.bars import legend, phase_name
 from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
@@ -18,7 +19,6 @@ from mltop.views.op_table import OP_COLUMNS, describe_sampling, describe_unread,
 from mltop.views.process_rows import process_rows, short_command
 from mltop.views.process_table import process_columns
 from mltop.views.progress import join_parts, summarize_jobs
-from mltop.views.step_time import step_time, step_time_s, step_word
 
 _OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
 

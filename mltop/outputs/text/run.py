@@ -3,16 +3,18 @@
 from mltop.diagnosis.words import job_name
 from mltop.model.finding import Finding, Verdict
 from mltop.model.run import BUDGET, JobRun, Run
-from mltop.model.units import duration, estimate, percent, plural
+from mltop.model.step_time import step_range, step_word
+from mltop.model.units import duration, percent, plural
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
+from mltop.recording.account.progress import describe_progress
 from mltop.views.findings import finding_lines, summary_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, dim, fit, hanging, join, join_sections, labelled, plain, titled, width_of, wrap
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import shorten_command
-from mltop.views.run import cost, ending, lasted, period
+from mltop.views.run import cost, ending, lasted, period, speed_changes
 from mltop.views.run_tables import HIDDEN_COLLECTIVES, budget_rows
 from mltop.views.verdict import unchecked_section, verdict_lines
 
@@ -54,8 +56,10 @@ def _with_time(finding: Finding, width: int) -> list[Line]:
 
 
 def _account(job: JobRun, width: int) -> list[Line]:
-    step = dim(f"step {estimate(job.step_s)}") if job.step_s else []
+    step = dim(f"{step_word(job)} {step_range(job)}") if job.step_s else []
     facts = {
+        "Progress": describe_progress(job.progress),
+        "Speed": speed_changes(job),
         "Mostly in": list_ops(op for op in job.ops[:_MOST_OPS] if op.pct >= 1),
         "Loaders": list_ops(op for op in job.loader_ops[:_MOST_OPS] if op.pct >= 1),
         "Held up": f"{BUDGET['held_up']}." if (job.budget.get("held_up") or 0) >= 0.5 else "",

@@ -15,6 +15,7 @@ from mltop.model.profile import PHASES
 from mltop.model.rank_groups import RankGroup, group_ranks
 from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
+from mltop.model.step_time import median_step_s, step_time, step_word
 from mltop.model.units import duration, numbered, percent, plural
 from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
@@ -22,7 +23,6 @@ from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, 
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import short_command
 from mltop.views.progress import job_progress, progress_text, setting_texts
-from mltop.views.step_time import median_step_s, step_time, step_word
 from mltop.views.verdict import unchecked_section, verdict_lines
 
 _MOST_JOBS, _MOST_LINES = 8, 3

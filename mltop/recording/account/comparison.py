@@ -6,24 +6,28 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from mltop.model.arithmetic import to_digits
-from mltop.model.comparison import Change, Comparison
+from mltop.model.comparison import Change, Comparison, SettingChange
 from mltop.model.profile import LIVE_WINDOW_S, PAUSES, PHASES
 from mltop.model.run import Run
 from mltop.model.shares import DEVICE_WAITS, MODEL
+from mltop.model.step_time import step_range
 from mltop.model.units import plural
 from mltop.recording.account.buckets import Bucket, grouped
-from mltop.recording.account.change_summary import number, summarize
+from mltop.recording.account.change_summary import summarize
+from mltop.recording.account.counted_steps import StepKind
 from mltop.recording.account.episodes import names_job
 from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.hosts import describe_absences
 from mltop.recording.account.job import JobAccount
+from mltop.recording.account.progress import describe_not_finite
 from mltop.recording.account.significance import LEAST_SHARE, is_far_above, is_only_in_one, margin_of
 from mltop.recording.account.steps import mean_step_s
 
 _PARTS, _FEWEST_PARTS, _MOST_OPS = 12, 4, 30
 _LEAST_TIME_PCT = 2  # of a step
 _LEAST_STEPPING_PCT = 30
-_UNEVEN = 1.5
+_SPEEDS = ("step", "throughput")
+_UNIT_WORDS = {"optimizer": "optimizer steps", "microbatch": "microbatches"}
 # Each figure's kind and unit, and the change that is too small to matter.
 FIGURES = {
     "gpu_memory_bytes": ("memory", "bytes", 64 * 2**20),
@@ -47,13 +51,23 @@ class _Side:
     def __init__(self, letter: str, run: Run, account: JobAccount) -> None:
         self.letter, self.run, self.job = letter, run, run.jobs[0]
         self.whole, self.parts = account.buckets.total(), grouped(account.buckets.all, _PARTS)
-        # The estimate is a usual step's, so it leaves out pauses that come only now and then.
+        # The step time leaves out pauses that come only now and then.
         self._occasional = ["idle", *(each for each in PAUSES if (self.whole.mean(("in each step", each)) or 0) < 0.5)]
-        self.step_s = self.job.step_s
+        self.step_s, self.steps = self.job.step_s, account.steps_key(self.whole)
+        self.samples_per_step = self.whole.mean("samples_per_step")
 
     def step_ms(self, bucket: Bucket) -> float | None:
-        step_s = mean_step_s(bucket)
-        return 1000 * step_s if step_s and self.step_s else None
+        step_s = mean_step_s(bucket, self.steps)
+        return 1000 * step_s if step_s else None
+
+    def samples_per_s(self, bucket: Bucket) -> float | None:
+        step_s = mean_step_s(bucket, self.steps)
+        return self.samples_per_step / step_s if step_s and self.samples_per_step else None
+
+    @property
+    def step_words(self) -> str:
+        source = f"{self.steps.source} " if isinstance(self.steps, StepKind) else ""
+        return _UNIT_WORDS.get(self.job.step_unit or "", f"{source}steps of an unknown kind")
 
     def ms_per_step(self, bucket: Bucket, key: Hashable, phase: str) -> float | None:
         """Return a phase's or an op's time per step. An occasional pause is spread over all steps."""
@@ -98,7 +112,19 @@ class _Pair(NamedTuple):
     @property
     def overlap(self) -> float:
         """The number of parts that share one estimate of the step time."""
-        return max(1, *(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in self))
+        estimated = (side for side in self if not side.job.steps_counted)
+        return max([1, *(LIVE_WINDOW_S / 2 * len(side.parts) / max(side.job.wall_s, 0.1) for side in estimated)])
+
+    @property
+    def counted(self) -> bool:
+        return all(side.job.steps_counted for side in self)
+
+    @property
+    def same_unit(self) -> bool:
+        """Whether a step is the same thing in both. Estimates of an unknown unit follow the same loop as any other."""
+        if any(side.job.steps_counted for side in self):
+            return self.before.step_words == self.after.step_words
+        return len({side.job.step_unit for side in self} - {"unknown", None}) < 2
 
     def change(self, kind: str, name: str, unit: str, figure: _Figure, least: float) -> Change:
         before, after = (figure(side, side.whole) for side in self)
@@ -106,30 +132,30 @@ class _Pair(NamedTuple):
         if before is None or after is None:
             return known
         first, second = ([value for each in side.parts if (value := figure(side, each)) is not None] for side in self)
-        change, margin = after - before, margin_of(first, second, self.overlap if kind == "step" else 1)
+        change, margin = after - before, margin_of(first, second, self.overlap if kind in _SPEEDS else 1)
         # What seems to have gone from one run may lie in its gaps.
         unseen = (self.after if change < 0 else self.before).unseen(unit) if kind in ("phase", "op") else 0
         margin = None if margin is None else margin + unseen
         clear, large = margin is not None and abs(change) > margin, abs(change) >= 3 * least + unseen
         lumpy = kind in ("phase", "op") and is_only_in_one(first, second)
         higher, lower = (second, first) if change > 0 else (first, second)
-        shifted = unit == "ms_per_step" and is_far_above(higher, lower, self.overlap)
+        shifted = unit in ("ms_per_step", "samples_per_s") and is_far_above(higher, lower, self.overlap)
         if not clear and large and (lumpy or shifted):
             clear, margin = True, None
+        least_share = 0 if kind in _SPEEDS and self.counted else LEAST_SHARE
         return replace(
             known,
             change=to_digits(change, 5),
             change_pct=round(100 * change / before, 1) if before and abs(change) >= unseen else None,
             margin=to_digits(margin, 5),
-            significant=clear and abs(change) >= max(LEAST_SHARE * before, least),
+            significant=clear and abs(change) >= max(least_share * before, least),
         )
 
 
 def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) -> Comparison:
     """Return what changed between the first jobs of two runs."""
     pair = _Pair(_Side("A", before, accounts[0]), _Side("B", after, accounts[1]))
-    units = {side.job.step_unit for side in pair} - {"unknown", None}
-    per_step = all(side.step_s for side in pair) and len(units) < 2
+    per_step = all(side.step_s for side in pair) and pair.same_unit
 
     step = pair.change("step", "step_time", "ms_per_step", _Side.step_ms, 0)
     if not per_step:
@@ -139,7 +165,7 @@ def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) ->
     times = [*phases, *ops]
     if cause and not per_step and cause.name not in MODEL:  # the model's share then moves, though its work has not
         times = [replace(each, significant=False) if (each.phase or each.name) in MODEL else each for each in times]
-    changes = (step, *times, *_figures(pair))
+    changes = (step, *_throughput(pair), *times, *_figures(pair))
     uncompared = _uncompared(changes)
     summary = summarize(changes, cause, uncompared, gaps=any(side.job.unseen_s for side in pair))
     return Comparison(
@@ -148,10 +174,24 @@ def compare(before: Run, after: Run, accounts: tuple[JobAccount, JobAccount]) ->
         uncompared=uncompared,
         cause=cause.name if cause else None,
         changes=changes,
+        settings=_settings(pair),
         notes=tuple(_notes(pair, per_step=per_step)),
         before=before,
         after=after,
     )
+
+
+def _throughput(pair: _Pair) -> Iterator[Change]:
+    """Yield the change in samples a second, if the steps are not the same work."""
+    before, after = (side.samples_per_step for side in pair)
+    if before and after and (not pair.same_unit or abs(after / before - 1) > 0.002):  # beyond their rounding
+        yield pair.change("throughput", "samples_per_s", "samples_per_s", _Side.samples_per_s, 0)
+
+
+def _settings(pair: _Pair) -> tuple[SettingChange, ...]:
+    before, after = (side.job.settings or {} for side in pair)
+    differing = (name for name in before if name in after and before[name] != after[name])
+    return tuple(SettingChange(name=name, before=before[name], after=after[name]) for name in differing)
 
 
 def _times(pair: _Pair, *, per_step: bool) -> tuple[list[Change], list[Change]]:
@@ -205,9 +245,13 @@ def _uncompared(changes: Sequence[Change]) -> tuple[str, ...]:
 
 
 def _remarks(pair: _Pair) -> Iterator[str]:
-    """Yield sentences on what the means would hide: a straggler that only one run has, and gaps."""
+    """Yield sentences on what the means would hide: a straggler in only one run, changes of speed, NaN and gaps."""
     if bool(pair.before.straggler) != bool(pair.after.straggler):
         yield from (f"Only in {side.letter}: {side.straggler}" for side in pair if side.straggler)
+    for side in pair:
+        if side.job.step_periods:
+            yield f"Within {side.letter}, the step time went from {step_range(side.job)}."
+        yield from (f"In {side.letter}: {each}" for each in describe_not_finite(side.job.progress))
     yield from (f"In {side.letter}, {describe_gaps(side.job)}" for side in pair if side.job.unseen_s)
 
 
@@ -218,16 +262,19 @@ def _notes(pair: _Pair, *, per_step: bool) -> Iterator[str]:
             yield f"{letter} holds {plural(len(run.jobs), 'job')}. The one that did most is compared."
         yield from (f"In {letter}, {each}" for each in describe_absences(run.hosts, reasons=False))
         if side.job.phases is None:
-            yield f"{letter} has no stacks, so steps, phases and ops cannot be compared."
+            yield f"{letter} has no stacks, so {'steps, ' * (not side.step_s)}phases and ops cannot be compared."
         elif side.step_s is None:
             yield f"The step time in {letter} is unknown, so phases and ops are shares of the time."
-        steps = [step_ms for each in side.parts if (step_ms := side.step_ms(each))]
-        if steps and max(steps) > _UNEVEN * min(steps):
-            yield f"Within {letter}, the step time ranges from {number(min(steps))} to {number(max(steps))} ms."
         if len(side.parts) < _FEWEST_PARTS:
             yield f"{letter} is too short to tell how much it varies. Record 20 s or more."
     if not per_step and all(side.step_s for side in pair):
-        yield "One run counts optimizer steps and the other microbatches, so phases and ops are shares of the time."
+        counts = f"A counts {pair.before.step_words} and B {pair.after.step_words}"
+        yield f"{counts}, so phases and ops are shares of the time."
+    rebatched = any(each.name in ("batch_size", "gradient_accumulation") for each in _settings(pair))
+    if rebatched and not all(side.samples_per_step for side in pair):
+        yield "The batch differs, so a step is not the same work. Samples a second are unknown."
+    if per_step and not pair.counted and any(side.job.steps_counted for side in pair):
+        yield f"The step time in {'B' if pair.before.job.steps_counted else 'A'} is only an estimate."
     before, after = (len({each.host for each in side.job.members}) for side in pair)
     if before != after:
         yield f"A's job was seen on {plural(before, 'host')}, and B's on {after}."

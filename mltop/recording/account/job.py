@@ -19,15 +19,18 @@ from mltop.model.rounds import interval_of, time_of, unseen_of
 from mltop.model.shares import MODEL
 from mltop.recording.account.buckets import Bucket, Buckets
 from mltop.recording.account.budget import Budget, Contribution
+from mltop.recording.account.counted_steps import CountedSteps, StepKind, Stretch
 from mltop.recording.account.gaps import gap_of, without_samples_in
 from mltop.recording.account.last_op import LastOp
+from mltop.recording.account.periods import find_periods
+from mltop.recording.account.progress import ProgressAccount
 from mltop.recording.account.stack_times import coarsened, largest_ops, ops_between, time_spent
-from mltop.recording.account.steps import StepCounter, is_paused, mean_step_s
+from mltop.recording.account.steps import ESTIMATED, EstimatedSteps, is_paused, mean_step_s
 from mltop.recording.account.waits import held_up_s, is_called_stuck, stalled_s, stopped_s
 
 _MOST_CODES, _MOST_MEMBERS, _BUCKETS = 4000, 1024, 240
 _MEMBERS_PER_HOST = 16
-_STEP_COVERAGE = 0.6
+_STEP_COVERAGE, _COUNTED_COVERAGE = 0.6, 0.3
 
 
 class JobAccount:
@@ -49,7 +52,8 @@ class JobAccount:
         self._members: dict[Hashable, _MemberAccount] = {}
         self._hosts: set[str | None] = set()
         self._code_by_site: dict[str, str] = {}
-        self._last, self._steps = LastOp(), StepCounter()
+        self._last, self._steps = LastOp(), EstimatedSteps()
+        self._progress = ProgressAccount()
         self._last_gaps: dict[str | None, tuple[datetime, datetime]] = {}  # by host
         self._exited = False
 
@@ -85,12 +89,26 @@ class JobAccount:
             self._budget.add_gap(unseen_s)
         stall_s = stalled_s(members, findings)
         still_s = max((each for each in (stall_s, stopped_s(processes, seen_s)) if each is not None), default=None)
+        self._progress.add(members)
+        self._count_steps(members, bucket, stalled=still_s is not None)
         self._budget.add(ranks, seen_s, still_s, held_up_s(members, findings))
         self._last.add(processes, stuck=stall_s is not None or is_called_stuck(members, findings))
 
+    def steps_key(self, whole: Bucket) -> StepKind | str | None:
+        """Return the buckets' key of the steps that time the run, or None if it has too few. `whole` is their total."""
+        counted = {key: seconds for key, (_, seconds) in whole.sums.items() if isinstance(key, StepKind)}
+        estimated_s = whole.sums.get(ESTIMATED, (0, 0))[1] if self._is_estimated() else 0
+        longest = max(counted, key=counted.__getitem__, default=None)
+        # A bar that ran briefly, as while data was prepared, does not time the training that follows.
+        if longest and counted[longest] >= _COUNTED_COVERAGE * estimated_s:
+            return longest
+        return ESTIMATED if estimated_s else None
+
     def result(self) -> run.JobRun:
-        whole, timed = self.buckets.total(), self._is_timed()
-        members = (each.result(timed=timed) for each in self._members.values())
+        whole = self.buckets.total()
+        steps = self.steps_key(whole)
+        members = (each.result(steps) for each in self._members.values())
+        estimated_unit = next((unit for unit, _ in self._step_units.most_common(1)), None)
         return run.JobRun(
             id=self.key,
             role=self.role,
@@ -106,13 +124,25 @@ class JobAccount:
             budget=self._budget.percentages(),
             gpu_hours=round(self._gpu_s / 3600, 5),
             energy_wh=None if self._energy_j is None else round(self._energy_j / 3600, 3),
-            step_s=to_digits(mean_step_s(whole)) if timed else None,
-            step_unit=next((unit for unit, _ in self._step_units.most_common(1)), None),
+            step_s=to_digits(mean_step_s(whole, steps)),
+            step_unit=steps.unit if isinstance(steps, StepKind) else estimated_unit,
+            steps_counted=isinstance(steps, StepKind),
+            step_periods=find_periods(self.buckets.all, steps),
+            progress=self._progress.progress,
+            settings=self._progress.settings,
             phases=_phases(whole),
             ops=largest_ops(self.stack_seconds, self._code_by_site),
             loader_ops=largest_ops(self.loader_stack_seconds, self._code_by_site),
             members=tuple(sorted(members, key=lambda each: (each.rank or 0, each.host or "", each.pid))),
         )
+
+    def _count_steps(self, members: Sequence[Member], bucket: Bucket, *, stalled: bool) -> None:
+        """Add the mean of the ranks' counted steps."""
+        counting = sum(bool(each.progress and each.progress.step is not None) for _, each in members) or 1
+        for member in members:
+            account = self._members.get((_remote_host(member), member.process.key))
+            if account and (stretch := account.count_steps(member.process, stalled=stalled)):
+                bucket.add_total(stretch.kind, stretch.steps / counting, stretch.seconds / counting)
 
     def _add_cost(
         self, members: Sequence[Member], gpus: Mapping[tuple[str, int], Gpu], seen_s: float, unseen_s: float
@@ -168,7 +198,7 @@ class JobAccount:
             self._members[key].add(Member(snapshot, process), phases)
         return Contribution(key, member.process, phases, member.gpus)
 
-    def _is_timed(self) -> bool:
+    def _is_estimated(self) -> bool:
         """Return whether step times were estimated for most of the run, counting from the first estimate."""
         known = [part for each in self.buckets.all if (part := each.mean("step_known")) is not None]
         later = list(dropwhile(lambda part: not part, known))
@@ -178,7 +208,8 @@ class JobAccount:
 class _MemberAccount:
     def __init__(self, first: Member) -> None:
         self._known = run.Member(host=_remote_host(first), pid=first.process.pid)
-        self._bucket, self._steps = Bucket(first.snapshot.time), StepCounter()
+        self._bucket, self._steps = Bucket(first.snapshot.time), EstimatedSteps()
+        self._counted = CountedSteps()
 
     def add(self, member: Member, phase_seconds: Mapping[str, float]) -> None:
         snapshot, process = member
@@ -188,9 +219,14 @@ class _MemberAccount:
         self._bucket.add_figures({"cpu_pct": process.cpu_pct} | _activity(member.gpus), snapshot.seen_s)
         self._steps.add([process], snapshot.seen_s, repeat(self._bucket))
 
-    def result(self, *, timed: bool) -> run.Member:
+    def count_steps(self, process: Process, *, stalled: bool) -> Stretch | None:
+        if stretch := self._counted.add(process, stalled=stalled):
+            self._bucket.add_total(*stretch)
+        return stretch
+
+    def result(self, steps_key: Hashable) -> run.Member:
         figures = {name: to_digits(self._bucket.mean(name)) for name in ("cpu_pct", "util_pct", "sm_active_pct")}
-        figures["step_s"] = to_digits(mean_step_s(self._bucket)) if timed else None
+        figures["step_s"] = to_digits(mean_step_s(self._bucket, steps_key))
         return replace(self._known, phases=_phases(self._bucket), **figures)
 
 
@@ -211,6 +247,8 @@ def _means(members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float |
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
         "step_known": 1 if profiles else None if all(map(is_paused, members)) else 0,
+        "loss": next((each.progress.loss for each in members if each.progress and each.progress.loss_finite), None),
+        "samples_per_step": next(filter(None, map(_samples_per_step, members)), None),
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
     }
@@ -238,6 +276,11 @@ def _sums(members: Sequence[Member], gpus: Sequence[Gpu]) -> dict[str, float | N
 
 def _activity(gpus: Sequence[Gpu]) -> dict[str, float | None]:
     return {"util_pct": mean(gpu.util_pct for gpu in gpus), "sm_active_pct": mean(gpu.sm_active_pct for gpu in gpus)}
+
+
+def _samples_per_step(process: Process) -> float | None:
+    rate, step_s = process.progress and process.progress.samples_per_s, process.profile and process.profile.step_s
+    return round(rate * step_s, 0) if rate and step_s and 0 < rate < 1e18 else None
 
 
 def _is_in_each_step(profile: Profile, phase: str) -> bool:

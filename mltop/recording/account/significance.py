@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import variance
 
-LEAST_SHARE = 0.05
+LEAST_SHARE = 0.05  # for what is sampled or estimated, whose bias the noise does not show
 _FAR = 1.5
 
 

@@ -1,7 +1,7 @@
-"""Counts a run's steps from the estimates of its step time."""
+"""Counts a run's steps from the estimates of its step time, for a job whose counter was not read."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mltop.model.process import Process
@@ -10,16 +10,16 @@ from mltop.model.shares import share
 from mltop.recording.account.buckets import Bucket
 from mltop.recording.account.waits import STANDING_S
 
-_RATE = "steps_per_s"
+ESTIMATED = "steps_per_s"  # the buckets' key
 _LEAST_CHANGE = 1.1  # the delay of a smaller one makes no difference
 _MOST_INTERVALS = 64
 # An estimate looks a second further back than its profile, and is on average a second old.
 _EXTRA_WINDOW_S = _ESTIMATE_AGE_S = 1
 
 
-def mean_step_s(bucket: Bucket) -> float | None:
-    """Return the bucket's time divided by its steps."""
-    rate = bucket.mean(_RATE)
+def mean_step_s(bucket: Bucket, key: Hashable) -> float | None:
+    """Return the bucket's time divided by its steps. `key` is ESTIMATED, or the kind of counted steps."""
+    rate = bucket.mean(key)
     return 1 / rate if rate else None
 
 
@@ -36,7 +36,7 @@ class _Interval:
     steps: float = 0
 
 
-class StepCounter:
+class EstimatedSteps:
     """Counts steps into buckets. It backdates a change of speed, which the estimate, a trailing median, shows late."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class StepCounter:
                 break
             part = min(left_s / interval.seconds, 1) if interval.seconds else 0
             steps, timed_s = interval.seconds / step_s - interval.steps, interval.seconds - interval.timed_s
-            bucket.add_total(_RATE, part * steps, part * timed_s)
+            bucket.add_total(ESTIMATED, part * steps, part * timed_s)
             interval.steps += part * steps
             interval.timed_s += part * timed_s
             left_s -= interval.seconds

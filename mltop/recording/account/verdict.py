@@ -6,6 +6,7 @@ from mltop.diagnosis.verdict import decide, describe_seen
 from mltop.diagnosis.words import job_name
 from mltop.model.finding import Verdict
 from mltop.model.run import JobRun, Run, shows_damage
+from mltop.model.step_time import step_range
 from mltop.model.units import duration
 from mltop.recording.account.episodes import gather_episodes
 from mltop.recording.account.hosts import describe_absences
@@ -38,7 +39,7 @@ def _doubts(job: JobRun) -> Iterator[str]:
 def _describe_job(job: JobRun) -> str:
     stacks = f"stack samples over {_rounded(_sampled_s(job))}"
     utils, cpus = (each.util_pct for each in job.members), (each.cpu_pct for each in job.members)
-    return describe_seen(job_name(job), stacks, job.step_s, utils, cpus)
+    return describe_seen(job_name(job), stacks, step_range(job), utils, cpus)
 
 
 def _rounded(seconds: float) -> str:

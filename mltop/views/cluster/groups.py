@@ -10,6 +10,7 @@ from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import Member, RankGroup, is_rank, rank_order
 from mltop.model.shares import margin
 from mltop.model.snapshot import Round
+from mltop.model.step_time import median_step_s, step_time
 from mltop.model.units import duration, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.columns import Column
@@ -18,7 +19,6 @@ from mltop.views.lines import Line, clipped, dim, join, plain, width_of
 from mltop.views.process_rows import short_command
 from mltop.views.progress import job_parts
 from mltop.views.rank_figures import mean_phases
-from mltop.views.step_time import median_step_s, step_time
 
 _STILL_S = 5  # a rank whose stack is unchanged for this long is shown at that op, not at its largest one
 _MOST_RANKS = 100_000  # a process chooses its own WORLD_SIZE

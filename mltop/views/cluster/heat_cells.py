@@ -9,10 +9,10 @@ from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import Member, RankGroup
 from mltop.model.shares import DEVICE_WAITS, asleep_in_backward, share
 from mltop.model.snapshot import Round
+from mltop.model.step_time import step_time, step_time_s
 from mltop.model.units import byte_rate, percent, size
 from mltop.views.figures import pct_of
 from mltop.views.process_rows import short_command
-from mltop.views.step_time import step_time, step_time_s
 
 
 class HeatMetric(NamedTuple):

@@ -11,6 +11,7 @@ from mltop.model.finding import Finding
 from mltop.model.process import SERVERS, Process
 from mltop.model.rank_groups import is_rank
 from mltop.model.snapshot import Host, Round, Snapshot
+from mltop.model.step_time import median_step_s, step_time
 from mltop.model.units import byte_rate, percent, ranges, size
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.columns import Column, Layout, number_column, text_column
@@ -19,7 +20,6 @@ from mltop.views.lines import Line, fit, plain
 from mltop.views.progress import steps_done
 from mltop.views.rank_figures import mean_phases
 from mltop.views.severity import ROLES, severity_role
-from mltop.views.step_time import median_step_s, step_time
 
 
 class HostRow(NamedTuple):

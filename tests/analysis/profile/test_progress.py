@@ -148,7 +148,8 @@ def test_values_outlast_a_few_looks_that_miss_them_but_not_many():
     watch = Watch(paced(0.1))
     seen = watch.run(5, loss=1.5, total_steps=900, num_workers=0)[-1]
     missed = watch.run(20, JobValues(source="loop"))
-    assert (missed[1].progress, missed[1].settings) == (replace(seen.progress, samples_per_s=None), {"num_workers": 0})
+    kept = replace(missed[1].progress, timed_steps=seen.progress.timed_steps, timed_s=seen.progress.timed_s)
+    assert (kept, missed[1].settings) == (seen.progress, {"num_workers": 0})
     assert (missed[-1].progress, missed[-1].profile.step_s) == (None, None)
     assert watch.run(2)[-1].profile.step_s == near(0.1)
 

@@ -53,7 +53,7 @@ def test_the_step_time_of_a_run_that_changes_its_speed_is_its_time_over_its_step
         changes = {each.name: each for each in found.changes if each.kind in ("step", "phase")}
         assert {name for name, each in changes.items() if each.significant} == {"step_time", "data"}
         assert (changes["backward"].before, changes["backward"].after) == pytest.approx((112, 112), rel=0.1)
-        assert "the step time ranges from" in found.notes[0]
+        assert "the step time went from ~" in found.summary
 
 
 @pytest.mark.parametrize("state", ["stopped", "tracing-stop"])
@@ -90,12 +90,12 @@ def test_a_comparison_without_stacks_gives_no_all_clear(steady):
     )
     grown = diff([Program(None, rss_bytes=2**30)], [Program(None, rss_bytes=2**31)], seconds=10)
     assert grown.summary.endswith("could not be compared. Memory changed.")
-    assert compared(steady, steady).summary == "No significant change."
+    assert compared(steady, steady).summary.startswith("No significant change. A step takes")
 
 
 def test_a_figure_that_only_one_run_has_is_named_as_not_compared(steady):
     found = compared(steady, account(Program(FAST, BUSY), seconds=15, rate_hz=60))
-    assert found.summary.endswith("But memory and GPU activity could not be compared.")
+    assert "But memory and GPU activity could not be compared." in found.summary
 
 
 @pytest.mark.parametrize("timeline", [True, False])

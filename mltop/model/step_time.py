@@ -39,3 +39,15 @@ def step_time(seconds: float) -> str:
 
 def step_word(of: Profile | JobRun | None) -> str:
     return "micro-batch" if of and of.step_unit == "microbatch" else "step"
+
+
+def run_step_time(job: JobRun, seconds: float) -> str:
+    """Return one of the job's step times, marked if it is an estimate."""
+    return step_time(Counted(seconds) if job.steps_counted else seconds)
+
+
+def step_range(job: JobRun) -> str:
+    """Return `365 ms`, or if its speed changed `158 ms to 597 ms`, with the earlier of the extremes first."""
+    times = [each.step_s for each in job.step_periods] or [each for each in (job.step_s,) if each]
+    extremes = sorted({min(times), max(times)}, key=times.index) if times else []
+    return " to ".join(run_step_time(job, each) for each in extremes)
