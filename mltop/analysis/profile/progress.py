@@ -12,6 +12,7 @@ from mltop.model.readings import JobReading
 _KEPT_S, _SETTING_KEPT_S, _KEPT_LOOKS = 15, 300, 3
 _MISSED_S = 2.5  # after this time without its counter, a job is timed by another
 _MAX_COUNTERS = 4
+_ENDLESS_STEPS = 10**15  # a total such as sys.maxsize stands for none
 
 
 @dataclass
@@ -77,7 +78,7 @@ class ProgressTracker:
         step = counter.clock.last.step if counter else None
         total = int(finite.get("total_steps", 0))
         pace_s = counter and counter.clock.long_run_step_s()
-        has_end = step is not None and total >= max(step, 1)
+        has_end = step is not None and max(step, 1) <= total < _ENDLESS_STEPS
         return Progress(
             step=step,
             total_steps=total if has_end else None,

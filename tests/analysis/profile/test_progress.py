@@ -197,6 +197,12 @@ def test_what_is_not_finite_is_null_and_says_so():
     assert (progress.learning_rate, progress.total_steps, found.settings) == (None, None, None)
 
 
+@pytest.mark.parametrize("total", [2**63 - 1, 1e308])
+def test_a_total_that_stands_for_no_end_is_unknown(total):
+    progress = Watch(paced(0.1)).run(5, total_steps=total)[-1].progress
+    assert (progress.total_steps, progress.eta_s) == (None, None)
+
+
 def test_a_setting_has_a_site_if_one_line_makes_it():
     watch = Watch(paced(0.1))
     watch.run(1, num_workers=0, batch_size=8)
