@@ -163,7 +163,9 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
         number_column("GPU MEM", "", lambda row: row.gpu_memory_bytes, size, 8, 2, relevant=listed_on_gpu),
         number_column("CPU", _CPU_HELP, lambda row: row.combine(lambda each: each.cpu_pct), percent, 5, 6, always=True),
         _progress_column("PROGRESS", _PROGRESS_HELP, lambda each: each.step, lambda row: steps_done(row.members)),
-        _progress_column("LEFT", "Time left, at the recent pace", lambda each: each.eta_s, _left),
+        _progress_column(
+            "LEFT", "Time left, at the mean pace with evaluations and checkpoints", lambda each: each.eta_s, _left
+        ),
         number_column("STEP", _STEP_HELP, lambda row: median_step_s(row.members), step_time, 7, 8),
         _progress_column("LOSS", _LOSS_HELP, loss_of, _loss),
         number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10, always=True),

@@ -64,7 +64,7 @@ def show_loss(value: float | None) -> Line:
 
 
 def time_left(seconds: float) -> str:
-    return f"~{duration(round(seconds))}"
+    return "~" + (duration(round(seconds)) if seconds < 600 else duration(60 * round(seconds / 60)).removesuffix("00s"))
 
 
 def steps_done(ranks: Sequence[Process]) -> Line:
@@ -145,9 +145,10 @@ class JobSummary(NamedTuple):
 
 
 def summarize_jobs(snapshots: Round) -> list[JobSummary]:
-    """Return a summary of each job that has progress or settings, or a reason for having none."""
+    """Return a summary of each job that has progress or settings, or a reason for having none. The largest is first."""
     summaries = []
-    for job in group_ranks(tuple(each for each in snapshots if each.reached)):
+    jobs = group_ranks(tuple(each for each in snapshots if each.reached))
+    for job in sorted(jobs, key=lambda job: -len(job.members)):
         ranks, first = job.processes, job.members[0]
         who = plural(len(ranks), job.role or "rank") if len(ranks) > 1 else f"PID {first.process.pid}"
         where = f" on {first.host}" if first.snapshot.remote and len(ranks) == 1 else ""
@@ -205,4 +206,5 @@ def _loss_sparkline(ranks: Sequence[Process], history: History) -> Line:
     values = history.overall(loss_figure(ranks), _SPARKLINE_WIDTH, name)
     finite = [each for each in values if each is not None and math.isfinite(each)]
     low, high = min([0, *finite]), max([0, *finite])
-    return sparkline([None if each is None else each - low for each in values], high - low or 1, "accent")
+    span = max(high - low, 2 * min(finite, default=0))  # at full height, a flat loss would pass for a meter
+    return sparkline([None if each is None else each - low for each in values], span or 1, "accent")

@@ -84,7 +84,7 @@ async def test_keys_choose_the_sort_column_and_reverse_it():
 
 
 async def test_a_click_on_a_heading_sorts_and_a_second_reverses():
-    async with using(140, 35) as user:
+    async with using(180, 35) as user:
         heading = user.place("RSS")
         await user.pilot.click(offset=heading)
         assert "by RSS" in user.text and listed(user)[-1] == OTHER_JOB
@@ -129,8 +129,8 @@ async def test_a_click_selects_and_a_second_opens():
 
 async def test_a_click_on_a_rank_shows_that_rank():
     async with using(160, 45, pids=(SLOW_RANK,)) as user:
-        await user.click(str(RANKS[6]))
-        assert f"› {RANKS[6]}" in user.lines[0]
+        await user.click(str(RANKS[5]))
+        assert f"› {RANKS[5]}" in user.lines[0]
 
 
 async def test_digits_zoom_a_panel_and_tab_moves_the_zoom():

@@ -37,6 +37,7 @@ def test_the_summary_keeps_what_matters_most_at_each_width():
         ({"step": 999, "total_steps": 1000}, "step 999/1,000, 99%"),
         ({"total_steps": 10}, ""),
         ({"epoch": 0}, "epoch 0"),
+        ({"eta_s": 3319}, "ends in ~55m"),
         ({"loss": 0.0}, "loss 0"),
         ({"loss": -0.00123}, "loss -0.00123"),
         ({"loss": 3e30}, "loss 3.00e+30"),
@@ -67,7 +68,7 @@ def test_only_a_step_time_from_the_counter_goes_unmarked():
 
 
 def test_the_sparkline_of_a_loss():
-    assert sparkline_of([1.84, 1.83, 1.82, 1.81]) == "▇▇▇▇"
+    assert sparkline_of([1.84, 1.83, 1.82, 1.81]) == "▄▄▄▄"
     assert sparkline_of([7, None, 4, False, 2]) == "▇ ▄!▂"
     assert sparkline_of([-1, -4, -7]) == "▆▃▁"
     assert sparkline_of([2] * 100 + [False] + [1] * 19) == "▇▇▇▇▇▇▇▇▇▇!▄"

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from datetime import datetime, timezone
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from mltop.analysis.averages import Averages
 from mltop.feeds.demo.node import DemoNode
 from mltop.feeds.demo.programs import SOURCE_LINES
@@ -83,15 +85,19 @@ class DemoFeed(HostFeed):
         return (self.play(behind_s if self._options.joined else self._interval_s),)
 
     def _read_warm_up(self) -> Iterator[Snapshot]:
-        """Yield a snapshot for each second. Only the last ones are sampled, which saves time."""
+        """Yield a snapshot for each second. To save time, only the last ones are sampled.
+
+        So is the first, since step times are reported from the first profile on.
+        """
         for second in range(WARM_UP_S):
-            yield self._read(1, sampled=second >= WARM_UP_S - self._scene.sampled_s)
+            yield self._read(1, sampled=not second or second >= WARM_UP_S - self._scene.sampled_s)
 
     def _read(self, seconds: float, *, sampled: bool = True) -> Snapshot:
         snapshot = self._pipeline.assemble(self._node.advance(seconds))
+        if self._pipeline.profiles:
+            stacks = self._node.stacks(_working(snapshot) if sampled else (), _RATE_HZ)
+            self._pipeline.profiles.add(replace(stacks, jobs=self._node.variables(snapshot.processes)))
         if sampled:
-            if self._pipeline.profiles:
-                self._pipeline.profiles.add(self._node.stacks(_working(snapshot), _RATE_HZ))
             self._pipeline.nccl.add(self._node.nccl(snapshot.processes))
         return snapshot
 

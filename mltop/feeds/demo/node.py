@@ -11,10 +11,12 @@ from mltop.feeds.demo import programs
 from mltop.feeds.demo.gpus import read_gpu
 from mltop.feeds.demo.network import DemoNetwork, read_nccl
 from mltop.feeds.demo.script import RANKS, WARM_UP_S, DemoScene, JobState, NodeRank
+from mltop.feeds.demo.variables import EMBEDDING, FIRST_STEP, count_steps, training_values
 from mltop.model.nccl import NcclReading
 from mltop.model.process import OsThread, Owner, Process, ProcessKey
 from mltop.model.readings import (
     HostReading,
+    JobReading,
     ProcessReading,
     Readings,
     StackReading,
@@ -37,6 +39,7 @@ class DemoNode:
         self._rng = random.Random(_SEED + node_rank.number)
         self._totals: defaultdict[object, float] = defaultdict(float)
         self._previous = self.now = 0.0
+        self._steps, self._batches = FIRST_STEP, 2520  # of the job, and of its neighbour
         self._network = DemoNetwork(self._count, random.Random(_SEED + node_rank.number), node_rank)
 
     @property
@@ -88,6 +91,19 @@ class DemoNode:
                 step = self._job_state.ranks[(process.ppid or 0) - FIRST_RANK_PID].loading
             windows.append(programs.sample(process.key, step, self._previous, self.now, rate_hz, self._rng))
         return StackReading(tuple(windows), dict.fromkeys(process.key for process in processes))
+
+    def variables(self, processes: Collection[Process]) -> tuple[JobReading, ...]:
+        """Move the counters on, and return a look at each trainer's variables. Call it once after each `advance`."""
+        steps = count_steps(self._job_state.ranks[0].step, self._steps, self._previous, self.now)
+        batches = count_steps(programs.embedding_step(), self._batches, self._previous, self.now)
+        self._steps, self._batches = steps[-1].step, batches[-1].step
+        training = training_values(self._steps, self._scene.save_steps)
+        return tuple(
+            JobReading(process=each.key, read_at=self.now, found=found, counts=counts)
+            for each in processes
+            if each.pid == NEIGHBOUR_PID or each.ppid == LAUNCHER_PID
+            for found, counts in [(EMBEDDING, batches) if each.pid == NEIGHBOUR_PID else (training, steps)]
+        )
 
     def nccl(self, processes: Collection[Process]) -> dict[ProcessKey, NcclReading]:
         time = self.time.timestamp()

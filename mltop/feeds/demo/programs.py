@@ -11,6 +11,7 @@ from mltop.model.secrets.source import mask_source
 
 _TORCH = "/opt/venv/lib/python3.12/site-packages/torch"
 _STDLIB = "/usr/lib/python3.12"
+SCRIPT_FILE = "/home/ada/llm/train.py"
 SOURCE_LINES: SourceLines = {}
 
 
@@ -19,6 +20,7 @@ class Activity(NamedTuple):
 
     stack: tuple[Frame, ...]
     seconds: float
+    ends_step: bool = False
 
 
 def _at(name: str, file: str, line: int, text: str = "") -> Frame:
@@ -28,8 +30,7 @@ def _at(name: str, file: str, line: int, text: str = "") -> Frame:
 
 
 def _loop(line: int, text: str = "") -> tuple[Frame, ...]:
-    file = "/home/ada/llm/train.py"
-    return _at("<module>", file, 214), _at("main", file, 201), _at("train_epoch", file, line, text)
+    return _at("<module>", SCRIPT_FILE, 214), _at("main", SCRIPT_FILE, 201), _at("train_epoch", SCRIPT_FILE, line, text)
 
 
 def _module(name: str, file: str, line: int, text: str = "") -> tuple[Frame, ...]:
@@ -99,7 +100,7 @@ def training_step(data_s: float = 0.02, waiting_s: float = 0) -> list[Activity]:
         Activity((*_loop(150, "loss.backward()"), *_BACKWARD), 0.36),
         Activity((*_loop(152, "optimizer.step()"), *_ADAM), 0.06),
         Activity(_READ_LOSS, 0.09 + waiting_s),
-        Activity((*_loop(158), _at("log_metrics", "/home/ada/llm/train.py", 96, "json.dump(row, file)")), 0.02),
+        Activity((*_loop(158), _at("log_metrics", SCRIPT_FILE, 96, "json.dump(row, file)")), 0.02, True),
     ]
 
 
@@ -117,7 +118,7 @@ def embedding_step() -> list[Activity]:
     return [
         Activity((_at("<module>", file, 64), _LOADER, _FETCH, decode), 0.1),
         Activity((_at("<module>", file, 66), *_module("Encoder", file, 48), *_CONV), 0.37),
-        Activity((_at("<module>", file, 67, "np.save(path, features)"),), 0.03),
+        Activity((_at("<module>", file, 67, "np.save(path, features)"),), 0.03, True),
     ]
 
 

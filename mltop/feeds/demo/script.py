@@ -58,6 +58,7 @@ class DemoScene(NamedTuple):
     sampled_s: int = 15  # how much of the warm-up is worth sampling
     passes: bool = False  # and comes back
     launcher: tuple[str, ...] = _TORCHRUN
+    save_steps: int = 1000
 
     def between(self, start: float, end: float) -> JobState:
         if (end % _CYCLE_S if self.passes else end) <= self.onset_s:
@@ -112,7 +113,7 @@ SCRIPT = {
     "input_bound": DemoScene(JobState([_STARVED] * RANKS, 0.44)),
     "stalled": DemoScene(JobState(_all_but(_SLOW_RANK, _STUCK, _HANGING), 0), **_HANGS),
     "rank_lost": DemoScene(JobState(_all_but(_LOST_RANK, _EXITED, _HANGING), 0), **_HANGS, launcher=_OWN_LAUNCHER),
-    "checkpoint_bound": DemoScene(_checkpoint_bound, onset_s=0, sampled_s=40),
+    "checkpoint_bound": DemoScene(_checkpoint_bound, onset_s=0, sampled_s=40, save_steps=_STEPS_PER_SAVE),
     "gpu_throttled": DemoScene(JobState(_all_but(_HOT_GPU, _THROTTLED, _waiting(_STEP_S)), 0.5)),
     "gpu_fault": DemoScene(JobState(_all_but(_LOST_GPU, _WITHOUT_GPU, _HANGING), 0), **_HANGS),
     "link_down": DemoScene(JobState([_HANGING] * RANKS, 0, cut_rail=_CUT_RAIL), **_HANGS),

@@ -1,4 +1,4 @@
-"""A graph over time. Its scale starts at zero, and what is unknown stays blank."""
+"""A graph over time. Its scale includes zero, and what is unknown stays blank."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,8 @@ from mltop.outputs.html.marks import marks, onsets
 from mltop.outputs.html.markup import Content, Html, tag
 from mltop.outputs.html.parts import Form, for_script, known, legend, swatch
 from mltop.recording.account.buckets import Bucket
+from mltop.views.figures import ABSURD, NOT_FINITE
+from mltop.views.lines import text_of
 
 _HEIGHT = 100
 _Values = dict[Point, float]  # only the known ones
@@ -45,6 +47,21 @@ class Graphs:
         paths = [tag("path", d=self._line(shown[each], top), class_=f"line {each.colour}") for each in shown]
         return self._figure(title, shown, paths, form, top)
 
+    def signed_line(self, title: str, series: Series, form: Form) -> Content:
+        """Return the graph of a figure that can be negative, or NaN, which is a red band. None if it is never known."""
+        values = {point: value for point in self._points if (value := series.value(point.bucket)) is not None}
+        if not values:
+            return None
+        finite = {point: min(max(value, -ABSURD), ABSURD) for point, value in values.items() if math.isfinite(value)}
+        low, high = min([0, *finite.values()]), max([0, *finite.values()])
+        bottom = low and -_round_up(-low)
+        top = _round_up(high) if high or not low else 0
+        line = self._line({point: value - bottom for point, value in finite.items()}, top - bottom)
+        band = self._area(dict.fromkeys(values.keys() - finite.keys(), 100), dict.fromkeys(self._points, 0))
+        paths = tag("path", d=band, class_="area critical"), tag("path", d=line, class_=f"line {series.colour}")
+        key = legend([swatch(text_of(NOT_FINITE), "critical")]) if band else None
+        return self._figure(title, {series: values}, paths, form, top, bottom, key)
+
     def areas(self, title: str, series: Sequence[Series], form: Form) -> Content:
         """Return a graph of stacked percentages, or None if all are zero or unknown."""
         if not (shown := {each: values for each in series if any((values := self._values(each)).values())}):
@@ -78,7 +95,16 @@ class Graphs:
             path += f"M{piece[0].left:.1f} {_HEIGHT}{forth}{back}Z"
         return Html(path)
 
-    def _figure(self, title: str, series: dict[Series, _Values], paths: Content, form: Form, top: float) -> Html:
+    def _figure(
+        self,
+        title: str,
+        series: dict[Series, _Values],
+        paths: Content,
+        form: Form,
+        top: float,
+        bottom: float = 0,
+        key: Content = None,
+    ) -> Html:
         def readings(values: _Values) -> str:
             return "|".join(form(values[point]) if point in values else "–" for point in self._points)
 
@@ -94,8 +120,9 @@ class Graphs:
             data_times=for_script(self._times),
             data_series=for_script([[each.name, each.colour, readings(series[each])] for each in series]),
         )
-        scale = tag("div", (tag("span", each) for each in (form(top), form(top / 2), "0")), class_="scale")
-        names = legend(swatch(each.name, each.colour) for each in series) if any(each.name for each in series) else None
+        levels = top, (top + bottom) / 2, bottom
+        scale = tag("div", (tag("span", form(each) if each else "0") for each in levels), class_="scale")
+        names = legend(swatch(each.name, each.colour) for each in series) if any(each.name for each in series) else key
         return tag("figure", tag("figcaption", title), scale, plot, self._labels, self._marks, names)
 
 

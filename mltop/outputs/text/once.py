@@ -3,6 +3,7 @@
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.step_time import step_time, step_time_s, step_word
+from mltop.model.units import plural
 from mltop.views.bars import legend, phase_name
 from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
@@ -20,7 +21,7 @@ from mltop.views.process_rows import process_rows, short_command
 from mltop.views.process_table import process_columns
 from mltop.views.progress import join_parts, summarize_jobs
 
-_OPS_SHOWN, _LOADER_OPS_SHOWN = 12, 4
+_OPS_SHOWN, _LOADER_OPS_SHOWN, _JOBS_SHOWN = 12, 4, 8
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
@@ -48,9 +49,11 @@ def once_heading(snapshot: Snapshot, before: list[Line], after: list[Line], widt
 def progress_section(snapshots: Round, width: int) -> list[Line]:
     """Return a line for each job's progress, with its settings below, or the reason why its progress is unknown."""
     lines: list[Line] = []
-    for job in summarize_jobs(snapshots):
+    jobs = summarize_jobs(snapshots)
+    for job in jobs[:_JOBS_SHOWN]:
         lines += [join_parts(job.parts, width), *beside([], wrap(job.note, width - 2, "dim"), 2)]
-    return lines
+    more = len(jobs) - _JOBS_SHOWN
+    return lines + ([dim(f"--json has {plural(more, 'more job')}.")] if more > 0 else [])
 
 
 def join_trimmed(sections: list[list[Line]], width: int) -> list[Line]:
