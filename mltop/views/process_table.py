@@ -7,6 +7,7 @@ from datetime import datetime
 
 from mltop.analysis.profile.ruleset import title_of
 from mltop.model.arithmetic import mean
+from mltop.model.job_progress import job_progress, loss_of
 from mltop.model.process import Process
 from mltop.model.progress import Progress
 from mltop.model.step_time import median_step_s, step_time
@@ -16,7 +17,7 @@ from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
 from mltop.views.lines import Line, dim, join, plain, text_of
 from mltop.views.process_rows import ProcessRow, by_gpu, short_command
-from mltop.views.progress import job_progress, loss_of, script_name, show_loss, steps_done, time_left
+from mltop.views.progress import script_name, show_loss, steps_done, time_left
 from mltop.views.rank_figures import gpu_util
 
 # While samplers take turns, a profile is normally some seconds old.

@@ -3,12 +3,10 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from mltop.model.history import History
+from mltop.model.job_progress import figure_or_nan, job_progress, loss_of
 from mltop.model.process import Process
 from mltop.model.progress import SETTINGS, Progress, Setting
 from mltop.model.rank_groups import group_ranks
@@ -24,27 +22,6 @@ from mltop.views.process_rows import short_command
 _NO_COUNTER = "No step counter or loss has been found in its variables."
 _STANDING_S, _STANDING_STEPS = 10, 3  # a counter stands once it has not moved for longer than both
 _SPARKLINE_WIDTH, _METER_WIDTH, _LONGEST_NAME = 12, 10, 24
-
-
-def job_progress(ranks: Sequence[Process]) -> Progress | None:
-    """Return the progress of the rank that knows most, with the mean loss and gradient norm of all.
-
-    One rank's NaN counts for the job. Samples are not summed, since ranks that split a model share them.
-    """
-    known = [each.progress for each in ranks if each.progress]
-    if len(known) < 2:
-        return next(iter(known), None)
-    lead = min(known, key=lambda each: (each.step is None, each.total_steps is None))
-    for name in ("loss", "gradient_norm"):
-        if values := [value for each in known if (value := _or_nan(each, name)) is not None]:
-            finite = math.isfinite(value := fmean(values))
-            lead = replace(lead, **{name: value if finite else None, f"{name}_finite": finite})
-    return lead
-
-
-def loss_of(progress: Progress | None) -> float | None:
-    """Return the loss, which is NaN if it is not finite and None if it is unknown."""
-    return _or_nan(progress, "loss") if progress else None
 
 
 def loss_figure(ranks: Sequence[Process]) -> Callable[[Snapshot], float | None]:
@@ -79,7 +56,7 @@ def progress_parts(ranks: Sequence[Process], history: History | None = None) -> 
     """Return each known part of the summary, in the order shown. Where room is short, the highest key goes first."""
     if not (progress := job_progress(ranks)):
         return {}
-    word, loss, norm = step_word(ranks[0].profile), loss_of(progress), _or_nan(progress, "gradient_norm")
+    word, loss, norm = step_word(ranks[0].profile), loss_of(progress), figure_or_nan(progress, "gradient_norm")
     done_pct = pct_of(progress.step, progress.total_steps)
 
     def part(before: str, value: float | None, form: Callable[[float], str], after: str = "", role: str = "") -> Line:
@@ -187,13 +164,6 @@ def _name(process: Process) -> Line:
 def _settings(process: Process) -> list[tuple[str, Setting]]:
     settings = process.settings or {}
     return [(name, settings[name]) for name in SETTINGS | settings if name in settings]
-
-
-def _or_nan(progress: Progress, name: str) -> float | None:
-    if getattr(progress, f"{name}_finite") is False:
-        return math.nan
-    value = getattr(progress, name)
-    return value and min(max(value, -1e300), 1e300)  # so that sums stay finite
 
 
 def _stands(progress: Progress, ranks: Sequence[Process]) -> bool:

@@ -4,10 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from mltop.model.history import History
+from mltop.model.job_progress import job_progress
 from mltop.model.step_time import median_step_s, step_time
 from mltop.outputs.text.once import draw_once
 from mltop.views.lines import text_of, width_of
-from mltop.views.progress import job_parts, job_progress, join_parts, progress_parts, progress_text
+from mltop.views.progress import job_parts, join_parts, progress_parts, progress_text
 from tests.outputs.made import NOW, rank, snapshot, training
 
 EVERYTHING = {"step": 12480, "total_steps": 50000, "epoch": 2, "eta_s": 15383, "samples_per_s": 19.5, "loss": 1.83}

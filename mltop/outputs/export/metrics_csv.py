@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from mltop.model.process import Process
 from mltop.model.profile import PHASES
-from mltop.model.progress import SETTINGS, Progress
+from mltop.model.progress import SETTINGS
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.text import printable
 from mltop.views.rank_figures import gpu_memory, gpu_util
@@ -43,7 +43,11 @@ _LINK = _names("name state kind counted speed_bits_per_s tx_bytes rx_bytes tx_by
 _COMMON = _names("time elapsed_s interval_s simulated host record")
 _LATER = _names("round unseen_s")  # in every row too, but after those, so that released columns keep their positions
 _SOURCES = _names("step_source sampler")
-_PROGRESS = {f"progress.{name}": name for name in Progress.__struct_fields__}
+_PROGRESS_FIELDS = _names(
+    "step total_steps epoch eta_s samples_per_s unchanged_s loss loss_finite gradient_norm gradient_norm_finite "
+    "learning_rate source"
+)
+_PROGRESS = {f"progress.{name}": name for name in _PROGRESS_FIELDS}
 _SETTINGS = {f"settings.{name}": name for name in SETTINGS}
 _GROUPS = _COMMON, _HOST, _GPU, _GPU_FIGURES, _PROCESS, _GPU_USE, _PROFILE, _PHASES, _LINK, _LATER
 COLUMNS = tuple(dict.fromkeys(itertools.chain(*_GROUPS, _SOURCES, _PROGRESS, _SETTINGS)))

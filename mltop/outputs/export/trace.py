@@ -10,6 +10,7 @@ from mltop import __version__
 from mltop.diagnosis.gathering import gather_findings
 from mltop.model.codec import encode
 from mltop.model.finding import Finding
+from mltop.model.job_progress import job_progress
 from mltop.model.profile import Profile, StackFrame, TimedStack
 from mltop.model.rank_groups import group_ranks
 from mltop.model.rounds import interval_of, time_of, unseen_of
@@ -18,7 +19,6 @@ from mltop.outputs.export.tracks import WHOLE, ProcessTracks, Span, Track, Track
 from mltop.recording.account.finding_versions import FindingVersions
 from mltop.recording.account.gaps import gap_of
 from mltop.recording.account.hosts import GPU_FIGURES, HOST_FIGURES
-from mltop.views.progress import job_progress
 
 Write = Callable[[bytes], object]
 Emit = Callable[[dict[str, Any]], None]

@@ -19,9 +19,10 @@ from mltop.recording.account.gaps import describe_gaps
 from mltop.recording.account.job import JobAccount
 from mltop.recording.account.progress import describe_progress
 from mltop.recording.account.steps import ESTIMATED, mean_step_s
+from mltop.views.lines import text_of
 from mltop.views.op_table import OP_COLUMNS
 from mltop.views.process_rows import shorten_command
-from mltop.views.progress import number
+from mltop.views.progress import show_loss
 from mltop.views.run import ending, energy, gpu_hours, speed_changes
 from mltop.views.run_tables import BUDGET_COLUMNS, budget_rows, member_columns
 
@@ -38,7 +39,9 @@ def job_card(job: JobRun, account: JobAccount, run: Run, axis: Axis, *, unfolded
     figures = [
         graphs.areas("Phases of host time", phases, percent),
         graphs.lines(title, steps, lambda seconds: run_step_time(job, seconds).lstrip("~")),
-        graphs.lines("Loss", [Series("", "s0", methodcaller("mean", "loss"))], number),
+        graphs.signed_line(
+            "Loss", Series("", "s3", methodcaller("mean", "loss")), lambda loss: text_of(show_loss(loss))
+        ),
     ]
     flame = flame_graph(account.stack_seconds, account.loader_stack_seconds)
     on_gpu = "On a GPU, kernel time shows where the host next waits." if job.gpu_hours else None

@@ -50,7 +50,7 @@ def run_sections(account: Account, run: Run, axis: Axis, jobs: Sequence[JobRun])
         _hosts(run) if len(run.hosts) > 1 else None,
         node_section(account, run, axis),
         unchecked_section(run.unchecked) if jobs else None,
-        tag("footer", f"mltop {__version__}. Phases, ops and step times are estimates from stack samples."),
+        tag("footer", f"mltop {__version__}. Phases, ops and times marked ~ are estimates from stack samples."),
     )
 
 

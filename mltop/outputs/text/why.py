@@ -10,6 +10,7 @@ from mltop.model.arithmetic import mean
 from mltop.model.finding import Verdict
 from mltop.model.gpu import BUSY_PCT
 from mltop.model.hosts import host_ranges
+from mltop.model.job_progress import job_progress
 from mltop.model.process import SERVERS, Process
 from mltop.model.profile import PHASES
 from mltop.model.rank_groups import RankGroup, group_ranks
@@ -22,7 +23,7 @@ from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, plain, titled, wrap
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import short_command
-from mltop.views.progress import job_progress, progress_text, setting_texts
+from mltop.views.progress import progress_text, setting_texts
 from mltop.views.verdict import unchecked_section, verdict_lines
 
 _MOST_JOBS, _MOST_LINES = 8, 3

@@ -12,6 +12,7 @@ from mltop.model import run
 from mltop.model.arithmetic import mean, to_digits, total
 from mltop.model.finding import Finding
 from mltop.model.gpu import Gpu
+from mltop.model.job_progress import job_progress, loss_of
 from mltop.model.process import EXITED, Process
 from mltop.model.profile import PAUSES, PHASES, Profile
 from mltop.model.rank_groups import Member, RankGroup
@@ -247,7 +248,7 @@ def _means(members: Sequence[Process], gpus: Sequence[Gpu]) -> dict[Any, float |
         **_activity(gpus),
         **{("in each step", phase): mean(_is_in_each_step(each, phase) for each in profiles) for phase in PAUSES},
         "step_known": 1 if profiles else None if all(map(is_paused, members)) else 0,
-        "loss": next((each.progress.loss for each in members if each.progress and each.progress.loss_finite), None),
+        "loss": loss_of(job_progress(members)),
         "samples_per_step": next(filter(None, map(_samples_per_step, members)), None),
         "tensor_active_pct": mean(gpu.tensor_active_pct for gpu in gpus),
         "dram_active_pct": mean(gpu.dram_active_pct for gpu in gpus),
