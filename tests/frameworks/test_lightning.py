@@ -1,6 +1,7 @@
 import pytest
 
 from tests import needs
+from tests.frameworks.stopped import LOADER, read_stopped
 from tests.frameworks.test_pytorch import ops, watch
 from tests.jobs.truth import marked_site
 
@@ -16,4 +17,18 @@ def test_fit_is_divided_although_it_runs_inside_the_optimizers_step(programs, tm
     assert ops(process) >= {
         ("conv2d", "forward", marked_site("lightning_job.py", "features")),
         ("sleep", "data", marked_site("lightning_job.py", "storage")),
+    }
+    values, steps = read_stopped(job, tmp_path / "timers")
+    assert 0 < values.pop("loss") < 20
+    assert values == LOADER | {
+        "source": "lightning",
+        "step": steps,
+        "total_steps": 8 * 10**5,
+        "epoch": steps // 8,
+        "learning_rate": 1e-3,
+        "batch_size": 64,
+        "gradient_accumulation": 1,
+        "precision": "fp32",
+        "gradient_scaler": False,
+        "logging_steps": 4,
     }

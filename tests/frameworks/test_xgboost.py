@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tests import needs
+from tests.frameworks.stopped import read_stopped
 from tests.jobs.timers import read_steps
 from tests.jobs.truth import marked_site, shares_during, tolerance
 from tests.running import eventually, snapshot, timestamp
@@ -22,7 +23,8 @@ while True:
 def test_rounds_and_evaluation_agree_with_its_own_timers(programs, tmp_path):
     needs.package("xgboost")
     timers = tmp_path / "timers"
-    found = snapshot("--pid", programs.job("xgboost_job.py", timers).pid, "--duration", 8)
+    child = programs.job("xgboost_job.py", timers)
+    found = snapshot("--pid", child.pid, "--duration", 8)
     eventually(lambda: read_steps(timers)[-1][-1][2] > timestamp(found), 120)
     (job,) = found["processes"]
     profile = job["profile"]
@@ -34,6 +36,8 @@ def test_rounds_and_evaluation_agree_with_its_own_timers(programs, tmp_path):
     assert profile["phases"]["other"] < 5
     site = marked_site("xgboost_job.py", "train")
     assert ("Booster.update", "compute", site) in {(op["name"], op["phase"], op["site"]) for op in profile["ops"]}
+    values, rounds = read_stopped(child, timers)
+    assert values == {"source": "xgboost", "step": rounds % 40, "total_steps": 40}
 
 
 def test_a_prediction_loop_is_forward(programs):

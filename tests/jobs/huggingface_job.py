@@ -51,6 +51,7 @@ def timing(timed, phase, function):
 def with_trainer(timed, folder):
     class Phases(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):
+            timed.stop_if_asked()
             timed.switch("forward")
 
         def on_substep_end(self, *_, **__):
@@ -98,6 +99,7 @@ def with_accelerate(timed, _):
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
     timed.switch("data")
     for batch in loader:
+        timed.stop_if_asked()
         with timed("forward"):
             loss = model(**batch).loss
         with timed("backward"):

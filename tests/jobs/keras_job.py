@@ -35,6 +35,7 @@ class TimedLoop(keras.callbacks.Callback):
         self.timed.switch("data")
 
     def on_train_batch_begin(self, batch, logs=None):
+        self.timed.stop_if_asked()
         self.timed.switch("compute")
 
     def on_train_batch_end(self, batch, logs=None):

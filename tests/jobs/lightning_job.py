@@ -63,6 +63,7 @@ class Phases(pl.Callback):
         timed.switch("data")
 
     def on_train_batch_start(self, *_):
+        timed.stop_if_asked()
         timed.switch("forward")
 
     def on_before_zero_grad(self, *_):
@@ -108,7 +109,7 @@ def main():
     folder = f"{options.timers}.out"
     trainer = pl.Trainer(
         accelerator="cpu",
-        max_epochs=-1,
+        max_epochs=10**5,
         gradient_clip_val=1.0,
         log_every_n_steps=4,
         num_sanity_val_steps=0,

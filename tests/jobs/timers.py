@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import statistics
 import time
 from collections import Counter
@@ -15,6 +16,8 @@ class Timers:
         self._spans = []
         self._phase, self._since = None, 0
         self._steps_to_go = warm_up_steps
+        self._stopping = False
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "_stopping", True))
 
     @contextlib.contextmanager
     def __call__(self, phase):
@@ -31,6 +34,12 @@ class Timers:
             self._spans.append((before, self._since, now))
         self._phase, self._since = phase, now
         return before
+
+    def stop_if_asked(self):
+        """The job calls this at the start of a step. After SIGUSR1 it says so on stdout, and stays here."""
+        if self._stopping:
+            print("stopped", flush=True)
+            time.sleep(600)
 
     def end_step(self):
         self.switch(self._phase)

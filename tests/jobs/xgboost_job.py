@@ -18,6 +18,10 @@ class TimedRounds(xgb.callback.TrainingCallback):
         model.eval_set = self.timed("evaluation")(model.eval_set)
         return model
 
+    def before_iteration(self, model, epoch, evals_log):
+        self.timed.stop_if_asked()
+        return False
+
     def after_iteration(self, model, epoch, evals_log):
         self.timed.end_step()
         return False

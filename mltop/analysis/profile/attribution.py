@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from mltop.analysis.profile.op_names import guess_op
 from mltop.analysis.profile.origins import Origins
-from mltop.analysis.profile.rule_files import CounterEntry, listed
-from mltop.analysis.profile.ruleset import Rule, RuleSet, file_pattern, matches_function_name
+from mltop.analysis.profile.ruleset import Rule, RuleSet, matches_function_name
 from mltop.model.profile import NO_FRAMES, PHASES
 from mltop.model.readings import Frame, SourceLines, shown
 from mltop.model.secrets.named import MASK
@@ -43,7 +42,6 @@ class Attributor:
     def __init__(self, ruleset: RuleSet) -> None:
         self.ruleset = ruleset
         self.origins = Origins(ruleset)
-        self.counters_in = functools.lru_cache(maxsize=4096)(self._find_counters)
         self._attribute_cached = functools.lru_cache(maxsize=8192)(self._attribute)
         self._frame_rules = functools.lru_cache(maxsize=8192)(self._find_frame_rules)
         self._file_rules = functools.lru_cache(maxsize=4096)(self._find_file_rules)
@@ -145,19 +143,6 @@ class Attributor:
             rule for rule in self.ruleset.rules if rule.matches_file(file) and not (library and rule.entry.own_code)
         )
         return sorted(rules, key=lambda rule: (rule.entry.fallback, rule.line is None))
-
-    def _find_counters(self, file: str, function: str) -> dict[str, tuple[int, CounterEntry]]:
-        """Return a function's counters by variable, each with its priority. py-spy cannot read a module's globals."""
-        variables = [(variable, entry) for entry in self.ruleset.counters for variable in listed(entry.variable)]
-        found: dict[str, tuple[int, CounterEntry]] = {}
-        for priority, (variable, entry) in enumerate(variables if function != "<module>" else ()):
-            if (
-                matches_function_name(entry.function, function)
-                and file_pattern(listed(entry.file)).match(file)
-                and not (entry.own_code and self.origins.is_library(file))
-            ):
-                found.setdefault(variable, (priority, entry))
-        return found
 
     def _module(self, stack: tuple[Frame, ...]) -> str | None:
         for frame in reversed(stack):

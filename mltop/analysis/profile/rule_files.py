@@ -1,5 +1,6 @@
 """Reads and validates a rules file. The manual is docs/reference/rules.md."""
 
+import ast
 import re
 import string
 from collections import Counter
@@ -10,7 +11,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from mltop.analysis.profile.path_syntax import check_object, parse_path
 from mltop.model.profile import PHASES
+from mltop.model.progress import SETTING_WORDS
+from mltop.model.state_rule import STATE_NAMES, Paths
 
 FORMAT = 1
 FILE_LIMIT_BYTES = 2**20
@@ -57,10 +61,9 @@ class RuleEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         _check_op(self)
 
 
-class CounterEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class _Place(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     file: Names = "*"
     function: Names = "*"
-    variable: Names
     own_code: bool = False
     unit: str = "unknown"
 
@@ -68,6 +71,58 @@ class CounterEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         self.unit = self.unit.lower()
         if self.unit not in ("optimizer", "microbatch", "unknown"):
             raise RulesError("`unit` must be optimizer, microbatch or unknown")
+
+
+class CounterEntry(_Place, kw_only=True):
+    """The short form of a state rule that has only a `step`, in a variable of the frame."""
+
+    variable: Names
+
+    def paths(self) -> dict[str, Paths]:
+        return {"step": tuple(map(ast.Name, listed(self.variable)))}
+
+
+class StateEntry(_Place, kw_only=True):
+    type: Names = ()
+    when: Names = ()
+    prefer: Names = ()
+    follow: Names = ()
+    words: dict[str, str] = {}
+    read: dict[str, Names] = {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.read = _lower_keys(self.read)
+        if bool(self.type) == (not self.file == self.function == "*"):
+            raise RulesError("it needs either a `type`, or a `file` or `function`")
+        if unqualified := [name for name in listed(self.type) if "." not in name]:
+            raise RulesError(f"`type` needs the class's module too, as in `__main__.{unqualified[0]}`")
+        if not self.read and not self.follow:
+            raise RulesError("it needs a path to read, as in `read.step = 'self.step'`")
+        if unknown := [name for name in self.read if name not in STATE_NAMES]:
+            raise RulesError(f"`read.{unknown[0]}` is not one of: {', '.join(STATE_NAMES)}")
+        if "total_steps" in self.read and "step" not in self.read:
+            raise RulesError("`read.total_steps` needs its `read.step` in the same rule")
+        ours = [word for words in SETTING_WORDS.values() for word in words]
+        if unknown := [word for word in self.words.values() if word not in ours]:
+            raise RulesError(f"`{unknown[0]}` in `words` is not one of: {', '.join(ours)}")
+        self.paths()
+
+    def paths(self) -> dict[str, Paths]:
+        """Return its parsed paths: those to read by their names, and `when`, `prefer` and `follow`."""
+        texts = self.read | {"when": self.when, "prefer": self.prefer, "follow": self.follow}
+        return {key: tuple(self._parse(key, text) for text in listed(texts[key])) for key in texts}
+
+    def _parse(self, key: str, text: str) -> ast.expr:
+        try:
+            path = parse_path(text)
+            if key == "follow":
+                check_object(path)
+        except ValueError as error:
+            raise RulesError(f"`{key}` is `{text[:80]}`: {error}") from None
+        if self.type and not any(isinstance(node, ast.Name) and node.id == "self" for node in ast.walk(path)):
+            raise RulesError(f"`{key}` is `{text[:80]}`: under a `type`, a path starts at `self`")
+        return path
 
 
 class Framework(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -84,6 +139,7 @@ class Framework(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     free_calls: Names = ()
     training_words: Names = ()
     rules: tuple[RuleEntry, ...] = ()
+    state: tuple[StateEntry, ...] = ()
     counters: tuple[CounterEntry, ...] = ()
 
 
@@ -92,21 +148,22 @@ def listed(names: Names) -> tuple[str, ...]:
 
 
 def read_rules(path: Path, *, head_only: bool = False) -> Framework:
-    """Return the file's framework, or raise RulesError. `head_only` skips its rules and counters."""
+    """Return the file's framework, or raise RulesError. `head_only` skips all kinds of rules."""
     try:
         text = _read(path)
         table = _lower_keys(msgspec.toml.decode(text.partition("\n[[")[0] if head_only else text))
         if table.get("format", FORMAT) != FORMAT:
             raise RulesError(f"it has format {table['format']}, and this mltop reads format {FORMAT}")
-        rules, counters = table.pop("rules", []), table.pop("counters", [])
+        rules, state, counters = (table.pop(key, []) for key in ("rules", "state", "counters"))
         framework = _convert(table, Framework)
         name = (framework.name or path.stem).lower()
         return replace(
             framework,
             name=name,
             title=framework.title or framework.name or name,
-            rules=tuple(_entries(rules, RuleEntry, "rule")),
-            counters=tuple(_entries(counters, CounterEntry, "counter")),
+            rules=tuple(_entries(rules, RuleEntry, "rules", "rule")),
+            state=tuple(_entries(state, StateEntry, "state", "state rule")),
+            counters=tuple(_entries(counters, CounterEntry, "counters", "counter")),
         )
     except OSError as error:
         raise RulesError(f"{path}: {error.strerror}") from None
@@ -137,10 +194,10 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _entries(tables: object, kind: type[T], noun: str) -> Iterator[T]:
-    """Yield the file's rules or counters. A rule without an `id` gets its number."""
+def _entries(tables: object, kind: type[T], key: str, noun: str) -> Iterator[T]:
+    """Yield the file's entries under `key`. A rule without an `id` gets its number."""
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise RulesError(f"each entry of `{noun}s` must start with [[{noun}s]], in double brackets")
+        raise RulesError(f"each entry of `{key}` must start with [[{key}]], in double brackets")
     if len(tables) > MAX_RULES:
         raise RulesError(f"it has more than {MAX_RULES:,} {noun}s")
     for number, table in enumerate(tables, start=1):

@@ -7,9 +7,19 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from mltop.analysis.profile.line_matcher import LineMatcher
-from mltop.analysis.profile.rule_files import CounterEntry, Framework, Names, RuleEntry, RulesError, listed, read_rules
+from mltop.analysis.profile.rule_files import (
+    CounterEntry,
+    Framework,
+    Names,
+    RuleEntry,
+    RulesError,
+    StateEntry,
+    listed,
+    read_rules,
+)
 from mltop.model.profile import PHASES
 from mltop.model.snapshot import Source
+from mltop.model.state_rule import StateRule
 
 _LITERAL = re.compile(r"[^*?\[]*")  # a pattern without wildcards
 # The titles in the user's files, by framework. `--rules` holds for a whole run, and every kind of output shows titles.
@@ -26,7 +36,7 @@ class Rule:
         self._matcher = matcher
         # A rule that names no file could match any program, so it waits until its framework is loaded.
         self._needs = framework.name if entry.file == "*" and framework.libraries else None
-        self._paths = tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(entry.file))
+        self._paths = _plain_paths(entry.file)
         self._file_names = [pattern.rpartition("/")[2] for pattern in self._paths]
 
     def applies(self, facts: Collection[str]) -> bool:
@@ -73,10 +83,15 @@ class RuleSet:
         )
 
     @functools.cached_property
-    def counters(self) -> tuple[CounterEntry, ...]:
-        """All counters, most trusted first. One that is known by its file comes before one known only by its name."""
-        counters = (counter for each in self._read_fully() for counter in each.counters)
-        return tuple(sorted(counters, key=lambda entry: entry.own_code and entry.file == "*"))
+    def state_rules(self) -> tuple[StateRule, ...]:
+        """Where a job's variables hold its progress and settings, most trusted first."""
+        rules = (
+            _state_rule(framework.name, number, entry)
+            for framework in self._read_fully()
+            for number, entry in enumerate(framework.state + framework.counters, start=1)
+        )
+        # A variable that is known only by its name, in any file of the user's, yields to a framework's.
+        return tuple(sorted(rules, key=lambda rule: rule.own_code and rule.file == file_pattern(("*",))))
 
     def failures(self) -> tuple[Source, ...]:
         """Return a failed source if any of the user's rules has been turned off."""
@@ -99,6 +114,29 @@ class RuleSet:
 
     def _all(self, names: Callable[[Framework], Names]) -> tuple[str, ...]:
         return tuple(name for each in self.frameworks for name in listed(names(each)))
+
+
+def _state_rule(framework: str, number: int, entry: StateEntry | CounterEntry) -> StateRule:
+    paths = entry.paths()
+    functions = (fnmatch.translate(pattern.rpartition(".")[2]) for pattern in listed(entry.function))
+    return StateRule(
+        name=f"{framework}/{number}",
+        framework=framework,
+        file=file_pattern(_plain_paths(entry.file)),
+        function=re.compile("|".join(functions)),
+        own_code=entry.own_code,
+        classes=frozenset(listed(entry.type) if isinstance(entry, StateEntry) else ()),
+        when=paths.pop("when", ()),
+        prefer=paths.pop("prefer", ()),
+        follow=paths.pop("follow", ()),
+        unit=entry.unit,
+        words=entry.words if isinstance(entry, StateEntry) else {},
+        values=paths,
+    )
+
+
+def _plain_paths(patterns: Names) -> tuple[str, ...]:
+    return tuple(pattern.replace("\\", "/").removeprefix("./") for pattern in listed(patterns))
 
 
 @functools.cache

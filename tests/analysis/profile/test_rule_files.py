@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -8,9 +9,11 @@ from mltop.analysis.profile.rule_files import FILE_LIMIT_BYTES, RulesError, read
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.model.process import Process
 from mltop.model.readings import Frame
+from mltop.model.state_rule import STATE_NAMES
 from mltop.views.process_table import framework_title
 
 CLEAN = '[[rules]]\nid = "shards"\nfile = "pipeline/*.py"\nfunction = "read_*"\nphase = "data"\nop = "{function}"\n'
+STATE = '[[state]]\nfunction = "run"\nread.step = "self.n"\n'
 STACK = Frame("main", "/job/train.py", 3), Frame("Reader.read_shard", "/job/pipeline/io.py", 8)
 
 
@@ -67,8 +70,24 @@ def test_ones_own_framework_is_shown_by_its_title(tmp_path):
         ("format = 2", "it has format 2, and this mltop reads format 1"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("#" * (FILE_LIMIT_BYTES + 1), "larger than 1 MiB"),
+        (STATE.replace("[[state]]", "[state]"), "must start with [[state]], in double brackets"),
+        (STATE.replace("read.step", "step"), "state rule 1: `step` is not one of the keys here"),
+        (STATE.replace("read.step", "read.password"), "`read.password` is not one of: step, total_steps,"),
+        (STATE.replace("read.step", "read.total_steps"), "needs its `read.step`"),
+        (STATE.replace('"self.n"', "5"), "state rule 1: Expected `str | array`, got `int`"),
+        (STATE.replace("self.n", "self..n"), "`step` is `self..n`: it is not a Python expression"),
+        (STATE.replace("self.n", "1 + loss.item()"), "a path cannot have `loss.item()` there"),
+        (STATE.replace("self.n", "a[i]"), "a path cannot have `a[i]` there"),
+        (STATE.replace("self.n", "a" + "[0]" * 300), "more than 200 parts"),
+        (STATE.replace("self.n", "-" * 4000 + "a"), "`step` is `---"),
+        (STATE + "follow = 'a + b'", "`follow` is `a + b`: a path cannot have"),
+        (STATE + "words.half = 'float16'", "`float16` in `words` is not one of: fp64,"),
+        (STATE + "type = 'a.B'", "it needs either a `type`, or a `file` or `function`"),
+        (STATE.replace("function", "type"), "as in `__main__.run`"),
+        (STATE.replace('function = "', 'type = "a.').replace("self.", ""), "a path starts at `self`"),
+        ("[[state]]\nfile = 'a.py'", "it needs a path to read"),
     ],
-    ids=range(15),
+    ids=itertools.count(),
 )
 def test_a_mistake_is_reported_with_its_file_and_rule(tmp_path, content, message):
     with pytest.raises(RulesError) as raised:
@@ -82,11 +101,11 @@ def test_a_rule_cannot_refer_to_what_does_not_exist(tmp_path):
         load_ruleset((write(tmp_path, CLEAN + "only_in = ['Forward', 'dataset-fetch', 'forwrd']"),))
 
 
-def test_the_manuals_example_is_valid(tmp_path):
-    example = re.search(
-        r"```toml\n(.*?)```", (Path(__file__).parents[3] / "docs/reference/rules.md").read_text("utf-8"), re.S
-    )[1]
-    assert read_rules(write(tmp_path, example)).rules[0].phase == "data"
+def test_the_manuals_examples_are_valid(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/reference/rules.md").read_text("utf-8")
+    found = read_rules(write(tmp_path, "".join(re.findall(r"```toml\n(.*?)```", manual, re.S))))
+    assert (found.rules[0].phase, found.state[0].unit) == ("data", "optimizer")
+    assert [name for name in STATE_NAMES if f"`read.{name}`" not in manual] == []
 
 
 @pytest.mark.slow
