@@ -14,7 +14,8 @@ from mltop.analysis.profile.progress import ProgressTracker
 from mltop.analysis.profile.recurrence import Recurrences
 from mltop.analysis.profile.samples import Thread, TrailingSamples, root_of
 from mltop.analysis.profile.stack_age import StackAge, is_in_training, wanted_loops
-from mltop.analysis.profile.steps.tracker import Estimate, StepTracker, wanted_lines
+from mltop.analysis.profile.steps.loop import lines_above
+from mltop.analysis.profile.steps.tracker import Estimate, StepTracker
 from mltop.model.arithmetic import to_digits
 from mltop.model.process import Process
 from mltop.model.profile import PAUSES, Profile
@@ -61,7 +62,7 @@ class ProcessProfiler:
         stacks = {span.stack for spans in new.values() for span in spans}
         wanted = {frame for stack in stacks for frame in attributor.wanted_lines(stack)}
         own = {frame for frame in wanted if frame.name != SHOWN and not attributor.origins.is_library(frame.file)}
-        wanted.update(wanted_lines(max(new.values(), key=len), own, self._attribute_without_source))
+        wanted.update(above for frame in own for above in lines_above(frame))
         if settings := self.progress.settings(window.end):
             wanted.update(setting_in(file, *each) for file in self._own_files(stacks) for each in settings.items())
         for thread, spans in new.items():

@@ -16,9 +16,14 @@ _LEAST_S, _LEAST_READS = 0.9, 10  # the first and the last change are each known
 _LEAST_CYCLES = 2.5  # a mean covers this many of its longest wait
 _LONG_WAIT_S, _ALIKE = 1, 3
 _OVERDUE_STEPS, _OVERDUE_S = 4, 1.5
-_PAUSE_WEIGHT = 0.25  # an evaluation or a checkpoint may take a while without being a hang
+PAUSE_WEIGHT = 0.25  # an evaluation or a checkpoint may take a while without being a hang
 _STACKS_LAG_S = 6
 _STRETCH_S, _STRETCHES = 5, 360  # the long run is half an hour, or this many long steps
+
+
+def patience_s(step_s: float) -> float:
+    """Return how long the next step may take before the step time is out of date."""
+    return _OVERDUE_S + _OVERDUE_STEPS * step_s
 
 
 class Interval(NamedTuple):
@@ -51,7 +56,7 @@ class Pauses:
 
     def waited_s(self, start: float, end: float) -> float:
         """Return the time from `start` to `end`, in which pauses count for little."""
-        return end - start - (1 - _PAUSE_WEIGHT) * self.within_s(start, end)
+        return end - start - (1 - PAUSE_WEIGHT) * self.within_s(start, end)
 
     def known_until(self, now: float) -> float:
         """Return the time up to which pauses are known, in a job that makes them. Stacks arrive later than counts."""
@@ -120,8 +125,8 @@ class StepClock:
         step_s, gap_s = seconds / steps, max(intervals[0].gap_s, intervals[-1].gap_s)
         if seconds < max(_LEAST_S, _LEAST_READS * min(gap_s, step_s)):
             return None
-        patience_s = _OVERDUE_S + max(_OVERDUE_STEPS * step_s, 2 * max(each.seconds for each in intervals))
-        return step_s if self._pauses.waited_s(self._since, now) <= patience_s else None
+        longest_s = max(each.seconds for each in intervals)
+        return step_s if self._pauses.waited_s(self._since, now) <= patience_s(max(step_s, longest_s / 2)) else None
 
     def take_timed(self, step_s: float | None) -> list[Interval]:
         """Return the intervals that are new since the last call, without those that a pause made longer."""

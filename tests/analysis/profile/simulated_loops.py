@@ -42,8 +42,6 @@ LAYOUTS = {
     "accumulating": lambda number: eager(number, backward=0.65, update=0.15 * (number % 4 == 3)),
     "bursty loader": lambda number: eager(number, data=0.05 + 2 * (number % 8 == 0)),
     "inference": lambda number: [(at(11, LOADER), 0.08), *layers(0.9, CALL), (at(15), 0.02)],
-    "no rules": lambda number: [(at(11), 0.15), *layers(0.75, name="work"), (at(15), 0.1)],
-    "jitted": lambda number: [(at(11), 0.02), (at(12), 0.97), (at(15), 0.01)],
 }
 
 

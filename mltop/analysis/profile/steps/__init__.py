@@ -1,5 +1,5 @@
-"""Estimates the step time from timed stacks and from loop counters. The manual is docs/reference/steps.md.
+"""Estimates the step time from timed stacks, for a job whose counter cannot be read. See docs/reference/steps.md.
 
-loop.py finds the training loop and cuts it into two halves. segments.py times the changes between them or, where
-samples are too few, periodogram.py finds their period. tracker.py weighs the result against counters.py.
+loop.py finds the loop around the model and cuts it into two halves. segments.py times the changes between them.
+tracker.py keeps the stacks, and decides whether they support an estimate.
 """

@@ -31,6 +31,10 @@ class Interval(NamedTuple):
     rate_hz: float
     after_gap: bool
 
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
 
 class StackHistory:
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from mltop.analysis.profile.steps.history import Interval
@@ -27,8 +28,8 @@ class Segment(NamedTuple):
     after_gap: bool
 
 
-def find_segments(intervals: Iterable[Interval], loop: Loop) -> tuple[frozenset[Position], list[Segment]]:
-    """Return the half that is entered most often, and the segments. Sampling can miss an entry, but not invent one."""
+def find_segments(intervals: Iterable[Interval], loop: Loop) -> list[Segment]:
+    """Return the segments of the half that is entered most often. Sampling can miss an entry, but not invent one."""
     runs: list[tuple[float, float, Position, float, bool]] = []
     broken = True
     for start, end, ref, rate_hz, after_gap in intervals:
@@ -45,30 +46,10 @@ def find_segments(intervals: Iterable[Interval], loop: Loop) -> tuple[frozenset[
         parts = ((start, end, position in half, count, gap) for start, end, position, count, gap in runs)
         return _without_glitches(_join(parts))
 
-    choices = ((half, segments_of(half)) for half in loop.halves)
-    return max(choices, key=lambda choice: len(choice[1]), default=(frozenset(), []))
+    return max(map(segments_of, loop.halves), key=len, default=[])
 
 
-def total_s(spans: Iterable[Interval | Segment]) -> float:
-    return sum(each.end - each.start for each in spans)
-
-
-def count_steps(segments: Sequence[Segment]) -> float:
-    """Return the number of steps that were seen, which is a lower bound."""
-    return sum(not segment.after_gap for segment in segments) / 2
-
-
-def samples_per_segment(segments: Sequence[Segment]) -> list[float]:
-    """Return the mean number of samples in a segment of each half. It is 1 for a half that is hit only by chance."""
-    halves = ([segment.samples for segment in segments if segment.inside == inside] for inside in (False, True))
-    return [sum(half) / max(len(half), 1) for half in halves]
-
-
-def is_resolved(segments: Sequence[Segment]) -> bool:
-    return min(samples_per_segment(segments)) >= _MIN_SAMPLES
-
-
-def median_step_s(segments: Sequence[Segment], *, trusted: bool = False) -> float | None:
+def median_step_s(segments: Sequence[Segment], trusted: bool) -> float | None:
     """Return the median step time, or None if the steps vary too much for their number. `trusted` allows more."""
     durations = sorted(
         third.start - first.start
@@ -77,7 +58,7 @@ def median_step_s(segments: Sequence[Segment], *, trusted: bool = False) -> floa
     )
     if len(durations) < _MIN_STEPS:
         return None
-    samples = samples_per_segment(segments)
+    samples = [fmean(each.samples for each in segments if each.inside == inside) for inside in (False, True)]
     # A mean over few segments can be high by chance.
     if min(samples) < _MIN_SAMPLES + 3 / math.sqrt(len(durations)):
         return None
