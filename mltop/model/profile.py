@@ -114,11 +114,13 @@ class Profile(Record, frozen=True, kw_only=True):
         bool | None,
         doc("Whether the words around an unchanged stack suggest a training loop; null while the stack changes."),
     ] = None
-    step_s: Annotated[float | None, doc("Estimated median step time; null if the samples cannot support one.")] = None
+    step_s: Annotated[
+        float | None, doc("Time of a step: the mean by the job's counter, or else an estimated median.")
+    ] = None
     steps_per_s: Annotated[float | None, doc("The inverse of `step_s`, so without pauses such as evaluation.")] = None
-    step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without an estimate.")] = None
+    step_unit: Annotated[str | None, doc("`optimizer`, `microbatch` or `unknown`; null without a step time.")] = None
     step_source: Annotated[
-        str | None, doc("`sequence` (the order of stacks) or `counter`; null without an estimate.")
+        str | None, doc("`counter` (the job's own) or `sequence` (the order of stacks); null without a step time.")
     ] = None
     timeline: Annotated[
         tuple[TimedStack, ...] | None,

@@ -57,7 +57,9 @@ class ProgressTracker:
 
     def step_s(self, window_s: float, now: float) -> float | None:
         counter = self._counter(now)
-        return counter.clock.step_s(window_s, self._looked_at) if counter else None
+        # Looks end when the loop does, and its last step time must not outlast it for long.
+        known_at = max(self._looked_at, now - self._look_gap_s - _MISSED_S)
+        return counter.clock.step_s(window_s, known_at) if counter else None
 
     def settings(self, now: float) -> dict[str, Setting]:
         known = ((name, *self._values[name]) for name in SETTINGS if name in self._values)

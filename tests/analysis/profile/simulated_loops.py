@@ -107,12 +107,12 @@ def hung(stack):
     return lambda *_: [(stack, 1000)]
 
 
-def watch(job, seconds, rate_hz, *, window_s=10, every_s=None, live=False):
-    """The last profile, or with `live` one for each window. With `every_s`, a turn of 4 s comes that often."""
+def watch(job, seconds, rate_hz, *, window_s=10, live=False):
+    """The last profile, or with `live` one for each window."""
     profiles, found = Profiles(load_ruleset(), window_s), []
     snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(Process(pid=1, start_time=None),))
-    length_s = 1 if rate_hz > 20 and not every_s else min(4, seconds)
-    starts = range(0, seconds - length_s + 1, every_s or length_s)
+    length_s = 1 if rate_hz > 20 else min(4, seconds)
+    starts = range(0, seconds - length_s + 1, length_s)
     for start in starts:
         end = start + length_s
         # The next window takes over at a random moment before its first sample.

@@ -154,6 +154,13 @@ def test_values_outlast_a_few_looks_that_miss_them_but_not_many():
     assert watch.run(2)[-1].profile.step_s == near(0.1)
 
 
+def test_the_step_time_goes_soon_after_the_looks_end():
+    watch = Watch(paced(0.1))
+    watch.run(5)
+    snapshot = Snapshot(time=None, interval_s=1, host=None, processes=(watch.process,))
+    assert steps_s(watch.profiles.attach(snapshot, {}, now).processes[0] for now in (7, 12)) == [near(0.1), None]
+
+
 def test_another_counter_takes_over_only_if_the_first_stays_away():
     watch, bar = Watch(paced(0.1)), JobValues(source="tqdm", counter="n")
     watch.run(5, total_steps=900)

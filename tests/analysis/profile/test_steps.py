@@ -1,7 +1,7 @@
 import pytest
 
 from mltop.analysis.profile.steps.history import MAX_INTERVALS, StackHistory
-from mltop.model.readings import Frame, Span
+from mltop.model.readings import Span
 from tests.analysis.profile.simulated_loops import (
     BACKWARD,
     CALL,
