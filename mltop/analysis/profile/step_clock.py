@@ -143,10 +143,12 @@ class StepClock:
         ]
 
     def long_run_step_s(self) -> float | None:
-        """Return the time per step with pauses, but without one that stands alone, as compiling does."""
+        """Return the time per step with pauses, but without a single one that would dominate, as compiling does."""
         stretches = sorted(self._stretches)
-        if len(stretches) > 1 and stretches[-1][0] > _ALIKE * max(stretches[-2][0], _STRETCH_S):
-            stretches.pop()
+        if len(stretches) > 1:
+            (second_s, _), (longest_s, _) = stretches[-2:]
+            if longest_s > max(_ALIKE * second_s, _ALIKE * _STRETCH_S, sum(each[0] for each in stretches) / 4):
+                stretches.pop()
         seconds, steps = sum(each[0] for each in stretches), sum(each[1] for each in stretches)
         return seconds / steps if seconds >= _LEAST_S and self._erratic <= 0.2 else None
 

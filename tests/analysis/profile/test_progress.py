@@ -107,6 +107,11 @@ def test_one_long_wait_blanks_the_step_and_then_leaves_no_trace():
     assert found[-1].progress.eta_s == near((10**4 - found[-1].progress.step) * 0.1)
 
 
+def test_a_rare_long_pause_counts_for_the_time_left_once_it_does_not_dominate():
+    progress = Watch(once(paced(0.1), 10, 20), 120).run(120, total_steps=10**4)[-1].progress
+    assert progress.eta_s == near((10**4 - progress.step) * 0.12)
+
+
 def test_a_checkpoint_may_take_longer_than_a_hang_before_the_step_goes():
     found = steps_s(Watch(changing(paced(0.3), 10, hung(at(16, SAVE)))).run(25))
     assert (found[14], found[-1]) == (near(0.3), None)
