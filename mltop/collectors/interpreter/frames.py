@@ -12,6 +12,7 @@ from mltop.collectors.interpreter.objects import Objects, reference
 
 _MAX_THREADS = 1024
 _MAX_DEPTH = 2000
+_TRIES = 3
 _MAX_STACK_SLOTS = 64
 _MAX_CHUNK_BYTES = 2**16
 
@@ -53,7 +54,7 @@ class Frames:
         self._frame, self._in_order = struct.Struct(pattern), itemgetter(*map(sorted(fields).index, fields))
 
     def threads(self) -> list[LiveThread]:
-        """Return the threads that run Python, the main one first. One whose stack is torn is left out."""
+        """Return the threads that run Python, the main one first. One whose stack stays torn has no frames."""
         memory, layout, now = self._memory, self._layout, time.monotonic()
         runtime = memory.words(self._runtime, layout.main_thread // 8 + 1)
         interpreter, main_id = runtime[layout.main_interpreter // 8], runtime[layout.main_thread // 8]
@@ -64,13 +65,9 @@ class Frames:
             head = memory.words(state, max(layout.thread_id, layout.thread_top) // 8 + 1)
             if head[layout.thread_interpreter // 8] != interpreter:
                 raise Unreadable
-            thread_id = head[layout.thread_id // 8]
-            try:
-                if frames := self._stack(state, head, now):
-                    native_id = head[layout.thread_native_id // 8] if layout.thread_native_id else None
-                    threads.append(LiveThread(thread_id, native_id, thread_id == main_id, frames))
-            except Unreadable:
-                pass
+            if (frames := self._untorn_stack(state, head, now)) is not None:
+                thread_id, native_id = head[layout.thread_id // 8], head[layout.thread_native_id // 8]
+                threads.append(LiveThread(thread_id, native_id if self._minor >= 11 else None, thread_id == main_id, frames))
             state = head[layout.thread_next // 8]
         raise Unreadable
 
@@ -126,6 +123,15 @@ class Frames:
 
     def _unwrap(self, at: int | None) -> int | None:
         return self._objects.pointer(at + 16, at) if at and "cell" in self._objects.classes(at) else at
+
+    def _untorn_stack(self, state: int, head: memoryview, now: float) -> list[LiveFrame] | None:
+        """Return None if the thread runs no Python. Giving up at the first tear would undercount Python-heavy code."""
+        for _ in range(_TRIES):
+            try:
+                return self._stack(state, head, now) or None
+            except Unreadable:
+                head = self._memory.words(state, len(head))
+        return []
 
     def _stack(self, state: int, thread: memoryview, now: float) -> list[LiveFrame]:
         layout, address, chunk, data = self._layout, thread[self._layout.thread_frame // 8], 0, b""

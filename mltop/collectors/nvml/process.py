@@ -6,21 +6,14 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
-import mltop
+from mltop.collectors.child import start_child
 from mltop.collectors.nvml.protocol import CALL_FRAME, MAX_MESSAGE_BYTES, Reply, Request
 from mltop.model.readings import Gap
-
-_LAUNCH = Path(__file__).with_name("launch.py")
-
-# The last makes new libraries list MPS domains in place of GPUs.
-_WITHHELD_VARIABLES = ("PYTHONPATH", "PYTHONINSPECT", "PYTHONVERBOSE", "NVML_MPS_DEVICE_ENUMERATION")
 
 _FIRST_AVOIDANCE_S = 5.0
 _AVOIDANCE_GROWTH = 12
@@ -34,17 +27,9 @@ class ChildProcess:
 
     def __init__(self) -> None:
         self.ended = False
-        root = str(Path(mltop.__file__).parent.parent)
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-S", _LAUNCH, root, *_import_path()],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env={name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES},
-                start_new_session=True,
-            )
+            self._process = start_child("mltop.collectors.nvml.child", theirs, subprocess.PIPE)
         assert self._process.stderr
         self._stderr = self._process.stderr
         os.set_blocking(self._stderr.fileno(), False)
@@ -110,13 +95,3 @@ class Crashes:
 
     def calls_to_avoid(self, now: float) -> frozenset[str]:
         return frozenset(call for call, until in self._avoid_until.items() if now < until)
-
-
-def _import_path() -> list[str]:
-    """Return `sys.path` without the working directory, unless Python or our dependencies are installed there."""
-    installed = {Path(os.__file__).parent.resolve(), Path(msgspec.__file__).parent.parent.resolve()}
-    try:
-        unwanted = {Path.cwd()} - installed
-    except OSError:
-        unwanted = set()
-    return [entry for entry in sys.path if os.path.isabs(entry) and Path(entry).resolve() not in unwanted]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 MAX_RATE_HZ = 100
 # py-spy's intervals are random. Below this rate a window may be empty, and an orphan may outlive its limit.
 MIN_RATE_HZ = 5
+USEFUL_RATE_HZ = 20
 MIN_WINDOW_S = 1.0
 MAX_WINDOW_S = 4.0
 MAX_SAMPLERS = 16
@@ -51,7 +52,7 @@ def plan_window(cores: float, sample_cost: float) -> Plan:
 
 
 def plan_first_window(sample_cost: float) -> Plan:
-    rate_hz = max(_rate(_FIRST_WINDOW_CPU_S, FIRST_WINDOW_S, sample_cost), 20)
+    rate_hz = max(_rate(_FIRST_WINDOW_CPU_S, FIRST_WINDOW_S, sample_cost), USEFUL_RATE_HZ)
     return Plan(rate_hz, FIRST_WINDOW_S, 0, ATTACH_CPU_S + rate_hz * FIRST_WINDOW_S * sample_cost)
 
 

@@ -69,10 +69,9 @@ class StackSampler:
             gaps = {key: self._states[key].gap if python else not_python(key[0]) for key, _, python in targets}
         return StackReading(windows, gaps)
 
-    def charge(self, cpu_s: float) -> None:
-        """Charge the budget with the CPU time of other work that shares it."""
-        with self._changed:
-            self._account.charge(cpu_s, time.monotonic())
+    def sample_costs(self) -> dict[ProcessKey, float]:
+        """Return the CPU seconds that a sample of each target takes."""
+        return {key: state.sample_cost for key, state in self._states.items()}
 
     def finish(self, timeout_s: float) -> None:
         """End the running windows, so that the next read has all samples up to now."""

@@ -11,6 +11,7 @@ from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.sampler import StackSampler, Target
+from mltop.feeds.live.samplers import Samplers
 from mltop.feeds.poller import Poller
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import Readings, SourceLines, StackReading
@@ -31,7 +32,8 @@ class Sampling:
         """`budget_pct` overrides the CPU budgets of both the overview and an attached job."""
         self._profiles, self._ruleset = profiles, ruleset
         self._cores = budget_pct and budget_pct / 100
-        self._sampler, self._loader_sampler = StackSampler(), StackSampler()
+        self._sampler = Samplers(ruleset.state_rules, profiles.attributor.origins.is_library)
+        self._loader_sampler = StackSampler()
         self._source = SourceLineCollector(ruleset.is_generated)
         self._stack_poller: Poller[StackReading] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
@@ -62,7 +64,7 @@ class Sampling:
                     self._loader_sampler.finish(timeout_s / 2)
             trainers = self._sampler.read(targets(followed), cores - loader_cores if loaders else cores)
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
-            return StackReading(trainers.windows + workers.windows, trainers.targets | workers.targets)
+            return replace(trainers, windows=trainers.windows + workers.windows, targets=trainers.targets | workers.targets)
 
         self._read = read
         await self._stack_poller.poll(read, timeout_s + (1.5 * _FINISH_S if last else 0))

@@ -1,0 +1,29 @@
+"""What mltop and the reader's process send each other, pickled.
+
+First mltop sends the rules, and then an `Order` at each tick. The reader answers with a `Report`, and sends one unasked
+when ticks are far apart. It asks whether a file is a library's by sending its name, and gets a bool.
+"""
+
+from typing import NamedTuple
+
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Frame, JobReading, StackWindow
+
+
+class Order(NamedTuple):
+    targets: dict[ProcessKey, bool]  # True where stacks are to be sampled, besides the variables
+    cores: float
+    last: bool
+
+
+class ProcessReport(NamedTuple):
+    problem: str | None  # why it cannot be read
+    opened_at: float  # changes with an exec
+    stack: tuple[Frame, ...]  # the first thread's at the latest look, to compare with py-spy's
+    jobs: list[JobReading]
+    window: StackWindow | None
+
+
+class Report(NamedTuple):
+    asked: bool
+    processes: dict[ProcessKey, ProcessReport]

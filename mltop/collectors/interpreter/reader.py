@@ -1,0 +1,152 @@
+"""mltop's side of the reader: keeps its process running, and passes on what it reads once py-spy has confirmed it."""
+
+import contextlib
+import math
+import socket
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+from mltop.collectors.child import start_child
+from mltop.collectors.interpreter.protocol import Order, ProcessReport, Report
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Frame, JobReading, StackReading, StackWindow
+from mltop.model.state_rule import StateRule
+
+_ANSWER_S, _LAST_ANSWER_S, _STUCK_S, _RESTART_S = 0.05, 1.0, 5.0, 10.0
+_DISAGREEING_WINDOWS = 3
+_FALLBACK = "Its stacks come from py-spy alone."
+
+
+@dataclass
+class _Target:
+    opened_at: float = 0
+    problem: str | None = None
+    agreed: bool = False
+    # Until they agree: the reader's stacks, and the frames in each of py-spy's windows.
+    stacks: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=16))
+    confirmed: deque[set[Frame]] = field(default_factory=lambda: deque(maxlen=_DISAGREEING_WINDOWS))
+    jobs: deque[JobReading] = field(default_factory=lambda: deque(maxlen=1000))
+
+    def add(self, report: ProcessReport) -> None:
+        if report.opened_at != self.opened_at:
+            self.opened_at, self.agreed = report.opened_at, False
+            self.stacks.clear()
+            self.jobs.clear()
+        self.problem = report.problem
+        self.jobs.extend(report.jobs)
+        if report.stack and not self.agreed:
+            self.stacks.append(report.stack)
+
+    def compare(self, windows: Sequence[StackWindow]) -> None:
+        """Agree once py-spy has seen at least half of a stack's frames, each with its function, file and line.
+
+        The two read at different moments, so the innermost frames differ.
+        """
+        for window in windows:
+            self.confirmed.append({frame for each in window.threads for span in each.spans for frame in span.stack})
+        seen = set[Frame]().union(*self.confirmed)
+        self.agreed = any(2 * sum(frame in seen for frame in stack) >= len(stack) for stack in self.stacks)
+        if not self.agreed and min(len(self.confirmed), len(self.stacks)) >= _DISAGREEING_WINDOWS:
+            self.problem = self.problem or "The stack that mltop reads from its memory is not the one py-spy sees."
+
+
+class Reader:
+    def __init__(self, rules: Sequence[StateRule], is_library: Callable[[str], bool]) -> None:
+        self._rules, self._is_library = rules, is_library
+        self._changed = threading.Condition()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        self._started_at = -math.inf
+        self._asked_at: float | None = None  # while an order is unanswered
+        self._targets: dict[ProcessKey, _Target] = {}
+        self._windows: list[StackWindow] = []
+        self._last = self._closed = False
+
+    def trusted(self) -> set[ProcessKey]:
+        """Return the processes whose stacks the reader can take in py-spy's place."""
+        with self._changed:
+            return set() if self._failure() else {key for key, target in self._targets.items() if target.agreed}
+
+    def read(self, targets: dict[ProcessKey, bool], cores: float, pyspy_windows: Sequence[StackWindow]) -> StackReading:
+        """Return what was read since the last call, and follow `targets` from now on, as in an `Order`."""
+        with self._changed:
+            if targets and not self._connection and time.monotonic() - self._started_at > _RESTART_S:
+                self._start()
+            self._targets |= {key: _Target() for key in targets.keys() - self._targets.keys()}
+            if self._connection and self._asked_at is None:
+                self._asked_at = time.monotonic()
+                self._send(Order(targets, cores, self._last))
+                self._changed.wait_for(lambda: self._asked_at is None, _LAST_ANSWER_S if self._last else _ANSWER_S)
+            jobs, unread, failure = list[JobReading](), {}, self._failure()
+            for key, target in self._targets.items():
+                if not target.agreed:
+                    target.compare([window for window in pyspy_windows if window.process == key])
+                if target.agreed:
+                    jobs += target.jobs
+                    target.jobs.clear()
+                if problem := failure or target.problem:
+                    unread[key] = f"{problem} {_FALLBACK}"
+            self._targets = {key: self._targets[key] for key in targets}
+            windows, self._windows = tuple(self._windows), []
+        return StackReading(windows, dict.fromkeys(targets), tuple(jobs), unread)
+
+    def finish(self) -> None:
+        """Have the next read wait for all samples up to now."""
+        self._last = True
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            if self._child:
+                self._child.kill()
+
+    def _failure(self) -> str | None:
+        if not self._connection:
+            return "mltop's reader of variables is not running. It is started again; report this if it recurs."
+        if self._asked_at is not None and time.monotonic() - self._asked_at > _STUCK_S:
+            return "mltop's reader of variables does not answer. A driver may be holding a job's memory."
+        return None
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.suppress(OSError):
+            if not self._closed:
+                self._child = start_child("mltop.collectors.interpreter.child", theirs, subprocess.DEVNULL)
+                self._connection, self._asked_at = Connection(ours.detach()), None
+                threading.Thread(target=self._listen, args=(self._connection, self._child), daemon=True).start()
+                self._send(self._rules)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # the listener notices that the child has ended
+            if self._connection:
+                self._connection.send(message)
+
+    def _listen(self, connection: Connection, child: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = connection.recv()
+                with self._changed:
+                    if isinstance(message, Report):
+                        self._take(message)
+                    else:
+                        self._send(self._is_library(message))
+        with self._changed:
+            connection.close()
+            self._connection = self._asked_at = None
+            self._changed.notify_all()
+        child.wait()
+
+    def _take(self, report: Report) -> None:
+        for key, process in report.processes.items():
+            if key in self._targets:
+                self._targets[key].add(process)
+                self._windows += filter(None, [process.window])
+        if report.asked:
+            self._asked_at = None
+            self._changed.notify_all()

@@ -1,0 +1,131 @@
+"""One process under the reader's watch: when to sample it, look at its variables and read its counter."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from mltop.collectors.interpreter.frames import LiveThread
+from mltop.collectors.interpreter.interpreter import Interpreter
+from mltop.collectors.interpreter.loops import LoopSearch
+from mltop.collectors.interpreter.memory import Unreadable
+from mltop.collectors.interpreter.paths import PathSearch
+from mltop.collectors.interpreter.search import Found
+from mltop.collectors.interpreter.windows import WindowBuilder, stack_of
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Frame, JobReading, StackWindow, StepCount
+from mltop.model.state_rule import StateRule
+
+READS_PER_TASK = 40_000
+# Seconds between two looks and between two reads of the counter: at first, and from then on.
+_LOOK_S, _FIRST_LOOK_S, _FIRST_LOOKS_FOR_S = 1.0, 0.25, 2.5
+_COUNT_S, _FIRST_COUNT_S, _FIRST_COUNTS_FOR_S = 0.1, 0.04, 6.0
+_ROUNDS_PER_LOOK = 8  # when the budget stretches the rounds, it stretches the looks too
+_GAP_S = 1.0
+
+
+class WatchedProcess:
+    def __init__(self, key: ProcessKey, rules: Sequence[StateRule], is_own: Callable[[str], bool]) -> None:
+        """Raises as `Interpreter` does."""
+        self._key, self._python = key, Interpreter(key[0])
+        self._paths, self._loops = PathSearch(self._python, rules, is_own), LoopSearch(self._python, is_own)
+        self.opened_at = self._found_at = time.monotonic()
+        self.failed_walks = 0  # in a row
+        self._look_at = self._count_at = -math.inf
+        self._found: Found | None = None
+        self._unreported = False
+        self._counts: list[StepCount] = []
+        self._jobs: list[JobReading] = []
+        self._window: WindowBuilder | None = None
+        self.stack: tuple[Frame, ...] = ()
+
+    def count_interval_s(self, now: float) -> float:
+        return _FIRST_COUNT_S if now - self._found_at < _FIRST_COUNTS_FOR_S else _COUNT_S
+
+    def visit(self, sampled: bool, round_s: float) -> None:
+        """Do what is due. `round_s` is the mean time between two visits."""
+        now = time.monotonic()
+        if sampled or now >= self._look_at:
+            threads = self._threads()
+            self._sample(now, threads if sampled else None, round_s)
+            if threads and now >= self._look_at:
+                interval_s = _FIRST_LOOK_S if now - self.opened_at < _FIRST_LOOKS_FOR_S else _LOOK_S
+                self._look_at = now + max(interval_s, _ROUNDS_PER_LOOK * round_s) - round_s / 2
+                self._look([thread for thread in threads if thread.frames], now)
+        if now >= self._count_at:
+            self._count_at = now + self.count_interval_s(now) - round_s / 2 - 0.01
+            self._count()
+
+    def take(self, least_window_s: float) -> tuple[list[JobReading], StackWindow | None]:
+        """Return the readings since the last call, and the stacks too if they span `least_window_s`."""
+        self._close_reading()
+        jobs, self._jobs, window = self._jobs, [], self._window
+        self._python.memory.allow(READS_PER_TASK)
+        return jobs, window.take() if window and window.end - window.start >= least_window_s else None
+
+    def close(self) -> None:
+        self._python.memory.close()
+
+    def _threads(self) -> list[LiveThread]:
+        for _ in range(2):  # a thread may have ended during the walk
+            self._python.memory.allow(READS_PER_TASK)
+            with contextlib.suppress(Unreadable):
+                threads, self.failed_walks = self._python.frames.threads(), 0
+                return threads
+        self.failed_walks += 1
+        return []
+
+    def _sample(self, now: float, threads: list[LiveThread] | None, round_s: float) -> None:
+        # After the reader itself was held up, the last stack must not be credited with all that time.
+        if threads is None or (self._window and now - self._window.end > _GAP_S + 2 * round_s):
+            self._window = None
+        if threads:
+            self._window = self._window or WindowBuilder(self._key, self._python)
+            self._window.add(now, threads)
+
+    def _look(self, threads: list[LiveThread], now: float) -> None:
+        stacks = [thread.frames for thread in threads]
+        self.stack = stack_of(stacks[0]) if stacks else self.stack
+        found: list[Found | None] = []
+        for search in (self._paths, self._loops):
+            self._python.memory.allow(READS_PER_TASK)
+            try:
+                found.append(search.look(stacks))
+            except Unreadable:
+                if search is self._paths and self._found and self._found.read_step:
+                    return  # the loop's counter must not stand in for the framework's
+                found.append(None)
+        before, merged = self._found, _merge(*found)
+        if (before and before.values.counter) != (merged and merged.values.counter):
+            self._counts.clear()  # they may have been read after the old counter was gone
+            self._found_at, self._count_at = now, now
+        self._close_reading()
+        self._found, self._unreported = merged, True
+
+    def _count(self) -> None:
+        if self._found and self._found.read_step:
+            self._python.memory.allow(READS_PER_TASK)
+            with contextlib.suppress(Unreadable):
+                began = time.monotonic()
+                if (step := self._found.read_step()) is not None and (now := time.monotonic()) - began < _FIRST_COUNT_S / 4:
+                    self._counts.append(StepCount((began + now) / 2, step))
+
+    def _close_reading(self) -> None:
+        if self._found and (self._counts or self._unreported):
+            found, counts = self._found.values, tuple(self._counts)
+            self._jobs.append(JobReading(process=self._key, read_at=time.monotonic(), found=found, counts=counts))
+        self._counts, self._unreported = [], False
+
+
+def _merge(ruled: Found | None, looped: Found | None) -> Found | None:
+    """Return what the rules and the search of the loop find together. The rules win, and a total goes with its step."""
+    if not ruled or not looped:
+        return ruled or looped
+    values = looped.values.values
+    if ruled.read_step or not looped.read_step:
+        values = {name: value for name, value in values.items() if name != "total_steps"}
+        values = values if looped.values.source == "loop" else {}
+        return Found(replace(ruled.values, values=values | ruled.values.values), ruled.read_step)
+    return Found(replace(looped.values, values=values | ruled.values.values), looped.read_step)
