@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
+from benchmarks.full_node import samplers_cpu_s
 from tests.running import MLTOP, Programs
 from tests.standin.driver import Driver, Gpu, Proc
 
@@ -64,8 +63,7 @@ def measure(ranks: int, threads: int, work: str, *, attached: bool) -> str:
             if first_s is None and all(profiles):
                 first_s = time.monotonic() - started
         held_pct = 100 * (unready_s(pids[0]) - before_s) / SECONDS
-        times = psutil.Process(mltop.pid).cpu_times()
-        samplers_pct = 100 * (times.children_user + times.children_system) / SECONDS
+        samplers_pct = 100 * samplers_cpu_s(mltop) / SECONDS
         rate_hz = sum(each["samples"] / each["window_s"] for each in profiles) / ranks
     mode, budget = ("attached", 25) if attached else ("overview", 5)
     return (
