@@ -47,7 +47,9 @@ def main():
             rates.append(profile["samples"] / profile["window_s"])
             errors.append(max(abs(pct - truth[phase]) for phase, pct in profile["phases"].items()))
             samplers.add(profile["sampler"])
-    print(f"Sampler: {', '.join(samplers)}. CPU after the first {SETTLE_S} s: {cpu_pct:.1f}% ({before_s:.2f} s in those).")
+    print(
+        f"Sampler: {', '.join(samplers)}. CPU after the first {SETTLE_S} s: {cpu_pct:.1f}% ({before_s:.2f} s in those)."
+    )
     print(f"Rate: {min(rates):.0f} to {max(rates):.0f} Hz, over {profile['window_s']:.0f} s.")
     print(f"Largest error of a rank's phases: median {statistics.median(errors):.1f}, worst {max(errors):.1f} points.")
 

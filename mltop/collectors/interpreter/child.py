@@ -85,7 +85,9 @@ class _Rounds:
             usage = (cpu_s - self._paced_cpu_s) / elapsed_s / max(self._order.cores, 1e-6)
             self._round_s *= min(max(usage, 0.3), 1.5)
             self._paced_at, self._paced_cpu_s = now, cpu_s
-        needed = (each.watched.count_interval_s(now) if each.watched else _IDLE_ROUND_S for each in self._targets.values())
+        needed = (
+            each.watched.count_interval_s(now) if each.watched else _IDLE_ROUND_S for each in self._targets.values()
+        )
         shortest_s = _SHORTEST_ROUND_S if any(self._order.targets.values()) else min(needed, default=_IDLE_ROUND_S)
         self._round_s = max(self._round_s, shortest_s) if self._targets else _IDLE_ROUND_S / 2
 

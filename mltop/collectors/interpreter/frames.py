@@ -67,7 +67,9 @@ class Frames:
                 raise Unreadable
             if (frames := self._untorn_stack(state, head, now)) is not None:
                 thread_id, native_id = head[layout.thread_id // 8], head[layout.thread_native_id // 8]
-                threads.append(LiveThread(thread_id, native_id if self._minor >= 11 else None, thread_id == main_id, frames))
+                threads.append(
+                    LiveThread(thread_id, native_id if self._minor >= 11 else None, thread_id == main_id, frames)
+                )
             state = head[layout.thread_next // 8]
         raise Unreadable
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from mltop.collectors.interpreter.frames import LiveThread
 from mltop.collectors.interpreter.interpreter import Interpreter
-from mltop.collectors.interpreter.loops import LoopSearch
 from mltop.collectors.interpreter.memory import Unreadable
 from mltop.collectors.interpreter.paths import PathSearch
 from mltop.collectors.interpreter.search import Found
@@ -30,7 +29,7 @@ class WatchedProcess:
     def __init__(self, key: ProcessKey, rules: Sequence[StateRule], is_own: Callable[[str], bool]) -> None:
         """Raises as `Interpreter` does."""
         self._key, self._python = key, Interpreter(key[0])
-        self._paths, self._loops = PathSearch(self._python, rules, is_own), LoopSearch(self._python, is_own)
+        self._paths = PathSearch(self._python, rules, is_own)
         self.opened_at = self._found_at = time.monotonic()
         self.failed_walks = 0  # in a row
         self._look_at = self._count_at = -math.inf
@@ -89,7 +88,7 @@ class WatchedProcess:
         stacks = [thread.frames for thread in threads]
         self.stack = stack_of(stacks[0]) if stacks else self.stack
         found: list[Found | None] = []
-        for search in (self._paths, self._loops):
+        for search in (self._paths,):
             self._python.memory.allow(READS_PER_TASK)
             try:
                 found.append(search.look(stacks))
@@ -97,7 +96,7 @@ class WatchedProcess:
                 if search is self._paths and self._found and self._found.read_step:
                     return  # the loop's counter must not stand in for the framework's
                 found.append(None)
-        before, merged = self._found, _merge(*found)
+        before, merged = self._found, _merge(found[0], None)
         if (before and before.values.counter) != (merged and merged.values.counter):
             self._counts.clear()  # they may have been read after the old counter was gone
             self._found_at, self._count_at = now, now
@@ -109,7 +108,9 @@ class WatchedProcess:
             self._python.memory.allow(READS_PER_TASK)
             with contextlib.suppress(Unreadable):
                 began = time.monotonic()
-                if (step := self._found.read_step()) is not None and (now := time.monotonic()) - began < _FIRST_COUNT_S / 4:
+                if (step := self._found.read_step()) is not None and (
+                    now := time.monotonic()
+                ) - began < _FIRST_COUNT_S / 4:
                     self._counts.append(StepCount((began + now) / 2, step))
 
     def _close_reading(self) -> None:

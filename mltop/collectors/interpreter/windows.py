@@ -22,7 +22,9 @@ class WindowBuilder:
         self.start = self.end = 0.0
         self._samples = self._errors = 0
         self._running: dict[int, list[LiveFrame]] = {}  # by thread id, which is 0 for the main thread
-        self._changes: dict[int, list[tuple[float, list[LiveFrame]]]] = {}  # to no frames, where it stops running Python
+        self._changes: dict[
+            int, list[tuple[float, list[LiveFrame]]]
+        ] = {}  # to no frames, where it stops running Python
         self._names: dict[int, str] = {}
 
     def add(self, now: float, threads: list[LiveThread]) -> None:

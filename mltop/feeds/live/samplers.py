@@ -24,7 +24,9 @@ class Samplers:
         """Return what was read since the last call, and read `targets` from now on, within `cores`."""
         known = self._pyspy_costs | self._pyspy.sample_costs()
         costs = self._pyspy_costs = {
-            each.key: known.get(each.key) or budget.guess_sample_cost(each.thread_count) for each in targets if each.python
+            each.key: known.get(each.key) or budget.guess_sample_cost(each.thread_count)
+            for each in targets
+            if each.python
         }
         pyspy_cores = cores - min(_VARIABLES_SHARE * cores, _VARIABLES_CORES * len(costs))
         handed_over: set[ProcessKey] = set()

@@ -64,7 +64,9 @@ class Sampling:
                     self._loader_sampler.finish(timeout_s / 2)
             trainers = self._sampler.read(targets(followed), cores - loader_cores if loaders else cores)
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
-            return replace(trainers, windows=trainers.windows + workers.windows, targets=trainers.targets | workers.targets)
+            return replace(
+                trainers, windows=trainers.windows + workers.windows, targets=trainers.targets | workers.targets
+            )
 
         self._read = read
         await self._stack_poller.poll(read, timeout_s + (1.5 * _FINISH_S if last else 0))
