@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
+from tests.collectors.interpreter.reading import searching
 from tests.cuda.watched import Watched, site
-from tests.running import MLTOP, process
+from tests.running import MLTOP, eventually, process
 
 pytestmark = pytest.mark.live
 
@@ -92,6 +93,13 @@ def test_a_job_that_the_driver_does_not_show_is_still_judged_as_a_gpu_job(tmp_pa
 def test_a_healthy_jobs_time_reads_as_waiting_for_its_gpu(tmp_path, way, framework):
     with Watched(tmp_path, way, matmul=0.03) as job:
         status, report = job.why()
+        with searching(job.pids[0]) as look:
+            found = eventually(look)
+            step = found.read_step and eventually(found.read_step)
+    assert (found.values.source, found.values.values["learning_rate"] > 0) == (framework, True)
+    assert bool(step) == (framework != "pytorch")
+    if framework == "deepspeed":
+        assert found.values.values.items() >= {"batch_size": 8, "gradient_accumulation": 1, "precision": "bf16"}.items()
     assert (status, alarms(report)) == (0, [])
     ranks = [process(report["snapshots"][0], pid) for pid in job.pids]
     assert [(each["rank"], each["framework"]) for each in ranks] == [(0, framework), (1, framework)]

@@ -67,7 +67,7 @@ class PathSearch:
         self._rules_for = functools.lru_cache(maxsize=4096)(self._find_rules)
         self._places: dict[StateRule, list[_Place]] = {}
         self._searched: object = None  # the frames that the places were found under
-        self._looks = self._search_at = 0
+        self._looks = self._search_at = 0  # looks since those frames changed
         self._counting: StateRule | None = None
 
     def look(self, stacks: Sequence[Sequence[LiveFrame]]) -> Found | None:
@@ -76,8 +76,8 @@ class PathSearch:
             return None
         matched = [(rule, frame) for frame in frames for rule in self._rules_for(frame.code.file, frame.code.name)]
         searched = frames[0].address, [(rule, frame.address) for rule, frame in matched]
-        self._looks += 1
-        if searched == self._searched and self._looks < self._search_at:
+        self._looks = self._looks + 1 if searched == self._searched else 1
+        if 1 < self._looks < self._search_at:
             found = self._read()
             if not any(place.outdated for places in self._places.values() for place in places):
                 return found
@@ -87,14 +87,17 @@ class PathSearch:
 
     def _read(self) -> Found | None:
         known: dict[str, Setting | None] = {}  # None where a rule's objects disagree
+        claimed: set[tuple[str, str]] = set()  # two kinds of a framework's objects, such as two loaders, do not mix
         counter, source = None, None
         for rule, places in self._places.items():
             names = [name for name in rule.values if name not in known and name not in ("step", "total_steps")]
+            names = [name for name in names if (rule.framework, name) not in claimed]
             if counter is None and (counter := self._counter(rule, places)):
                 places = [counter]
                 names += rule.values.keys() & {"total_steps"}
             found = [values for place in places if (values := place.read(names))]
             known |= _agreed(found if rule.classes else found[:1])
+            claimed.update((rule.framework, name) for name in names if rule.classes and found)
             source = source or (rule.framework if found else None)
         values = {name: value for name, value in known.items() if value is not None}
         self._counting = counter.rule if counter else None

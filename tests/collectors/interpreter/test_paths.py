@@ -145,11 +145,28 @@ def test_an_object_that_is_made_later_is_found(job, rules):
         ("trainer = N(a=L(data, 9), b=L(data, 3, shuffle=True))", 3),
         ("testloader = L(data, 9)", None),
         ("a = L(data, 9); b = L(data, 3); c = iter(a)", None),
+        ("a = L(data, None); b = iter(L(data, 9))", None),
         ("a = L(data, 9, shuffle=True); train_loader = L(data, 3)", None),
     ],
 )
 def test_the_loader_is_the_trainings_or_unknown(torch_job, code, batch_size):
     assert torch_job.read(code).get("batch_size") == batch_size
+
+
+@pytest.mark.parametrize(
+    ("loop", "batch_size"),
+    [
+        ("for _ in L(data, 3)", 3),
+        ("for _ in enumerate(L(data, 3))", 3),
+        ("val_loader = L(data, 9)\nfor _ in val_loader", None),
+    ],
+)
+def test_a_loader_without_a_name_is_found_in_its_loop(torch_job, loop, batch_size):
+    source = f"{loop}: print(flush=True); input(); break"
+    try:
+        assert torch_job.read(f"exec(compile({source!r}, 'loop.py', 'exec'))").get("batch_size") == batch_size
+    finally:
+        torch_job.do("")
 
 
 def test_loaders_that_cannot_be_told_apart_give_what_they_share(torch_job):
