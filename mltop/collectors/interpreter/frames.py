@@ -13,6 +13,7 @@ from mltop.collectors.interpreter.objects import Objects, reference
 _MAX_THREADS = 1024
 _MAX_DEPTH = 2000
 _TRIES = 3
+_INIT_SHIM = "__init__"  # the file of a frame that 3.13 puts under a call of a class, and hides
 _MAX_STACK_SLOTS = 64
 _MAX_CHUNK_BYTES = 2**16
 
@@ -154,7 +155,9 @@ class Frames:
                 else self._fields(address)
             )
             if owner < layout.owner_is_c:
-                frames.append(self._live_frame(address, code, instruction, global_names, state, now))
+                frame = self._live_frame(address, code, instruction, global_names, state, now)
+                if frame.code.file != _INIT_SHIM:
+                    frames.append(frame)
             address = previous
         raise Unreadable
 

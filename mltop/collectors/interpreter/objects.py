@@ -1,7 +1,7 @@
 """Python objects in another process, each known by its address. Any method may raise `Unreadable`."""
 
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
 from mltop.collectors.interpreter.layout import Layout
@@ -37,14 +37,15 @@ class Reference(int):
 
     slot: int
     owner: int
+    name: str | None  # in the owner, if it is an attribute or a key
 
 
-def reference(pointer: int, slot: int, owner: int) -> Reference | None:
+def reference(pointer: int, slot: int, owner: int, name: str | None = None) -> Reference | None:
     """Return the reference that the word at `slot` is. From 3.14 on, a frame's words have tags in their low bits."""
     if pointer < 8 or pointer & 6:
         return None
     found = Reference(pointer & ~1)
-    found.slot, found.owner = slot, owner
+    found.slot, found.owner, found.name = slot, owner, name
     return found
 
 
@@ -62,6 +63,7 @@ class Objects:
         self._memory, self._layout, self._minor = memory, layout, minor
         self._static_types: dict[int, _Type] = {}
         self._heap_types: dict[tuple[int | bytes, ...], _Type] = {}
+        self._confirmed: dict[tuple[int, str | None], str] = {}  # the last number that was read in each place
         self._key_indices: dict[bytes, dict[str, int]] = {}
 
     def classes(self, at: int) -> frozenset[str]:
@@ -73,13 +75,7 @@ class Objects:
 
     def number(self, at: int) -> bool | int | float | None:
         """Return the value of a bool, int, float or numpy scalar, or None for another object or an int beyond 2**90."""
-        value = self._number(at)
-        if value is not None:
-            # The object may have been freed meanwhile, and its memory given to another number.
-            self.confirm(at)
-            if repr(self._number(at)) != repr(value):
-                raise Unreadable
-        return value
+        return self._confirmed_value(at, lambda: self._number(at))
 
     def word(self, at: int, allowed: Collection[str]) -> str | None:
         """Return the text of a str if it is among `allowed`. No other text of the job's data may be kept."""
@@ -91,7 +87,7 @@ class Objects:
         for _ in range(_MAX_PATH):
             if not isinstance(at, Reference):
                 return
-            if self._memory.word(at.slot) & ~1 != at:
+            if at != (self._memory.word(at.slot) & ~1 if at.name is None else self.member(at.owner, at.name)):
                 raise Unreadable
             at = at.owner
 
@@ -114,16 +110,14 @@ class Objects:
             return {}
         indices, keys, first_slot, stride = self._entries(*parts)
         values = self._memory.words(first_slot, max(stride * (len(keys) - 1) + 1, 0))[::stride]
-        found = ((name, reference(values[n], first_slot + 8 * stride * n, at)) for name, n in indices.items())
+        found = ((name, reference(values[n], first_slot + 8 * stride * n, at, name)) for name, n in indices.items())
         return {name: value for name, value in found if value}
 
     def length(self, at: int) -> int | None:
         """Return the length of a list, tuple, dict or deque."""
         kind = self._type_of(at)
         sized = kind.flags & (_LIST | _TUPLE | _DICT) or "collections.deque" in kind.classes
-        length = self._memory.word(at + 16) if sized else None
-        self.confirm(at)
-        return length
+        return self._confirmed_value(at, lambda: self._memory.word(at + 16)) if sized else None
 
     def item(self, at: int, index: int) -> int | None:
         """Return an item of a list or tuple. The index may be negative."""
@@ -147,6 +141,16 @@ class Objects:
         if not self._type_of(at).flags & _BYTES:
             raise Unreadable
         return self._memory.read(at + self._layout.bytes_data, self._memory.word(at + 16))
+
+    def _confirmed_value(self, at: int, read: Callable[[], V]) -> V:
+        """Return what `read` gives. A new value is read twice, since memory on the way to it may have been reused."""
+        value, place = read(), (at.slot, at.name) if isinstance(at, Reference) else None
+        if value is not None and place and self._confirmed.get(place) != repr(value):
+            self.confirm(at)
+            if repr(read()) != repr(value):
+                raise Unreadable
+            remember(self._confirmed, place, repr(value))
+        return value
 
     def _number(self, at: int) -> bool | int | float | None:
         kind = self._type_of(at)
@@ -248,7 +252,8 @@ class Objects:
         if self._text(key_addresses[index])[0] != name:  # new keys lie where the cached ones did
             self._key_indices.clear()
             raise Unreadable
-        return self.pointer(first_slot + 8 * stride * index, owner)
+        slot = first_slot + 8 * stride * index
+        return reference(self._memory.word(slot), slot, owner, name)
 
     def _entries(self, keys: int, values: int) -> tuple[dict[str, int], memoryview, int, int]:
         """Return a dict's index of each str key, its keys, the slot of its first value, and the words between two."""
