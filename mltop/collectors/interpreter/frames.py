@@ -84,6 +84,14 @@ class Frames:
         _, code, global_names, instruction, _ = self._fields(address)
         return self._live_frame(address, code, instruction, global_names, 0, time.monotonic())
 
+    def offset_now(self, frame: LiveFrame) -> int:
+        """Return where a frame stands by now. Raises if its function has returned."""
+        _, code, _, instruction, _ = self._fields(frame.address)
+        if code & ~1 != frame.code.address:
+            raise Unreadable
+        self._confirm_running(frame)
+        return self._offset(frame.code, instruction)
+
     def variable(self, frame: LiveFrame, name: str) -> int | None:
         """Return a local variable, or else the global one."""
         names = self.codes.variable_names(frame.code)
@@ -116,13 +124,16 @@ class Frames:
         code = reference(frame.code.address, frame.address + self._layout.frame_code, 0) or 0
         words = self._memory.words(start, count)
         self._objects.confirm(code)
+        self._confirm_running(frame)
+        return [reference(word, start + 8 * n, code) for n, word in enumerate(words)]
+
+    def _confirm_running(self, frame: LiveFrame) -> None:
         if frame.thread and self._layout.thread_top:  # from 3.11 on, a frame that has returned is not cleared
             top, limit = (
                 self._memory.word(frame.thread + at) for at in (self._layout.thread_top, self._layout.thread_limit)
             )
             if top <= frame.address < limit:
                 raise Unreadable
-        return [reference(word, start + 8 * n, code) for n, word in enumerate(words)]
 
     def _unwrap(self, at: int | None) -> int | None:
         return self._objects.pointer(at + 16, at) if at and "cell" in self._objects.classes(at) else at
@@ -169,7 +180,9 @@ class Frames:
         self, address: int, code_at: int, instruction: int, global_names: int, state: int, now: float
     ) -> LiveFrame:
         code = self.codes.get(code_at & ~1, now)
-        # The instruction is an address from 3.11 on, an index in 3.10, and an offset before.
-        offset = instruction - code.content.bytecode_at if self._minor >= 11 else instruction << self._minor - 9
-        code.frame_at(offset)
+        code.frame_at(offset := self._offset(code, instruction))
         return LiveFrame(address, code, offset, global_names, state)
+
+    def _offset(self, code: Code, instruction: int) -> int:
+        # The instruction is an address from 3.11 on, an index in 3.10, and an offset before.
+        return instruction - code.content.bytecode_at if self._minor >= 11 else instruction << self._minor - 9

@@ -40,6 +40,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     code_cell_variables: int = 0
     code_free_variables: int = 0
     code_instructions: int
+    code_names: int
+    code_constants: int
+    function_code: int
+    function_globals: int
     type_name: int
     type_size: int
     type_flags: int
