@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mltop.collectors.interpreter.frames import LiveThread
 from mltop.collectors.interpreter.interpreter import Interpreter
+from mltop.collectors.interpreter.loops import LoopSearch
 from mltop.collectors.interpreter.memory import Unreadable
 from mltop.collectors.interpreter.paths import PathSearch
 from mltop.collectors.interpreter.search import Found
@@ -29,7 +30,7 @@ class WatchedProcess:
     def __init__(self, key: ProcessKey, rules: Sequence[StateRule], is_own: Callable[[str], bool]) -> None:
         """Raises as `Interpreter` does."""
         self._key, self._python = key, Interpreter(key[0])
-        self._paths = PathSearch(self._python, rules, is_own)
+        self._paths, self._loops = PathSearch(self._python, rules, is_own), LoopSearch(self._python, is_own)
         self.opened_at = self._found_at = time.monotonic()
         self.failed_walks = 0  # in a row
         self._look_at = self._count_at = -math.inf
@@ -88,7 +89,7 @@ class WatchedProcess:
         stacks = [thread.frames for thread in threads]
         self.stack = stack_of(stacks[0]) if stacks else self.stack
         found: list[Found | None] = []
-        for search in (self._paths,):
+        for search in (self._paths, self._loops):
             self._python.memory.allow(READS_PER_TASK)
             try:
                 found.append(search.look(stacks))
@@ -96,7 +97,7 @@ class WatchedProcess:
                 if search is self._paths and self._found and self._found.read_step:
                     return  # the loop's counter must not stand in for the framework's
                 found.append(None)
-        before, merged = self._found, _merge(found[0], None)
+        before, merged = self._found, _merge(*found)
         if (before and before.values.counter) != (merged and merged.values.counter):
             self._counts.clear()  # they may have been read after the old counter was gone
             self._found_at, self._count_at = now, now
