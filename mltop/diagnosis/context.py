@@ -182,7 +182,7 @@ class LocalRanks:
 
     def stepped_s(self, process: Process) -> float:
         """Return how long ago its step counter moved: infinity if it has not been seen to."""
-        moved_at = self.run(process).clock.moved_at
+        moved_at = self.run(process).counter.moved_at
         return math.inf if moved_at is None else self.host.history.now - moved_at
 
     def unchanged_s(self, process: Process, profile: Profile) -> float:

@@ -7,7 +7,7 @@ from mltop.diagnosis.gpu_usage import GpuUsage, sample_usage
 from mltop.diagnosis.losses import LossHistory
 from mltop.diagnosis.pace import PaceHistory
 from mltop.diagnosis.series import JITTER_S, Series
-from mltop.diagnosis.steps import StepClock
+from mltop.diagnosis.steps import StepHistory
 from mltop.model.arithmetic import greater, mean, total
 from mltop.model.process import Process, ProcessKey
 from mltop.model.snapshot import Snapshot
@@ -54,15 +54,15 @@ class RunHistory:
 
     def __init__(self, now: float) -> None:
         self.seen_since = now
-        self.clock, self.pace, self.losses = StepClock(), PaceHistory(), LossHistory()
+        self.counter, self.pace, self.losses = StepHistory(), PaceHistory(), LossHistory()
 
     def add(self, now: float, process: Process, traits: ProcessTraits, *, after_gap: bool) -> None:
         if progress := process.progress:
-            self.clock.add(now, progress)
-            self.losses.add(now, progress, self.clock)
+            self.counter.add(now, progress)
+            self.losses.add(now, progress, self.counter)
         if after_gap:
             self.pace.note_gap()
-        self.pace.add(now, process, self.clock, trains=traits.trains)
+        self.pace.add(now, process, self.counter, trains=traits.trains)
 
 
 class MetricHistory:

@@ -1,6 +1,6 @@
 """Since when a process's loss or gradient norm has not been finite, and how often the job renews them."""
 
-from mltop.diagnosis.steps import StepClock
+from mltop.diagnosis.steps import StepHistory
 from mltop.model.progress import Progress
 from mltop.model.record import Record
 
@@ -23,13 +23,13 @@ class LossHistory:
     def __init__(self) -> None:
         self.is_known = False
         self._latest: Progress | None = None
-        self._onset: tuple[float, int, int | None] | None = None  # the time, the clock's count and the step
+        self._onset: tuple[float, int, int | None] | None = None  # the time, the counter's count and the step
         self._was_finite = False
         self._good_step: int | None = None
-        self._renewed_at: dict[str, int] = {}  # by figure, the clock's count
+        self._renewed_at: dict[str, int] = {}  # by figure, the counter's count
         self._renewal_steps: int | None = None
 
-    def add(self, now: float, progress: Progress, clock: StepClock) -> None:
+    def add(self, now: float, progress: Progress, counter: StepHistory) -> None:
         if progress.loss_finite is None and progress.gradient_norm_finite is None:
             return
         before, self._latest, self.is_known = self._latest, progress, True
@@ -38,15 +38,15 @@ class LossHistory:
             if not before or getattr(before, name) == getattr(progress, name):
                 continue
             if name in self._renewed_at:
-                self._renewal_steps = max(self._renewal_steps or 1, clock.count - self._renewed_at[name])
-            self._renewed_at[name] = clock.count
+                self._renewal_steps = max(self._renewal_steps or 1, counter.count - self._renewed_at[name])
+            self._renewed_at[name] = counter.count
             self._good_step = before.step if finite else self._good_step
         if finite:
             self._onset, self._was_finite = None, True
         elif self._onset is None and progress.step != 0:  # before the first step, NaN is only a placeholder
-            self._onset = now, clock.count, progress.step
+            self._onset = now, counter.count, progress.step
 
-    def not_finite(self, now: float, clock: StepClock) -> NotFinite | None:
+    def not_finite(self, now: float, counter: StepHistory) -> NotFinite | None:
         if not (self._onset and (latest := self._latest)):
             return None
         time, count, step = self._onset
@@ -55,7 +55,7 @@ class LossHistory:
             norm=latest.gradient_norm_finite is False,
             zero_loss=latest.loss == 0,
             lasted_s=now - time,
-            steps=clock.count - count,
+            steps=counter.count - count,
             since_step=step,
             began_in_sight=self._was_finite,
             good_step=self._good_step,

@@ -6,9 +6,10 @@ fastest and the slowest. Old stretches are merged, so the longer the run, the lo
 
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import median
 from typing import NamedTuple
 
-from mltop.diagnosis.steps import StepClock
+from mltop.diagnosis.steps import StepHistory
 from mltop.model.process import Process
 from mltop.model.profile import PAUSES, Profile
 from mltop.model.record import Record
@@ -124,7 +125,9 @@ class _Run:
         best = min((each for each in self._stretches if each.weight >= least_weight), key=lambda each: each.slow_s)
         # Pauses that are shorter than a tick are timed with the steps. More of those is no slowdown.
         stepping = min(recent.stepping_share / max(best.stepping_share, 0.01), 1)
-        if recent.fast_s * stepping < SLOWER_FACTOR * best.slow_s:
+        # Among a night's many stretches of uneven steps, one is fast by chance and another slow.
+        spread = median((each.slow_s - each.fast_s) / each.step_s for each in self._stretches)
+        if recent.fast_s * stepping < (SLOWER_FACTOR + spread) * best.slow_s:
             return None
         good = (each for each in (*self._stretches, *self._blocks) if each.step_s <= _SAME_PACE_FACTOR * best.step_s)
         return best, max(good, key=lambda each: each.end)
@@ -182,7 +185,7 @@ class PaceHistory:
     def note_gap(self) -> None:
         self._last = None
 
-    def add(self, now: float, process: Process, clock: StepClock, *, trains: bool) -> None:
+    def add(self, now: float, process: Process, moves: StepHistory, *, trains: bool) -> None:
         if not (progress := process.progress) or progress.step is None:
             self._last = None
             return
@@ -201,11 +204,11 @@ class PaceHistory:
         if tick.step == last.step:
             self._last, self._paused = last, self._paused or in_pause
             return
-        self._last = tick._replace(moved_at=clock.moved_at)
+        self._last = tick._replace(moved_at=moves.moved_at)
         if tick.step < last.step:
             self._restart(last, tick)
-        elif last.moved_at is not None and clock.moved_at is not None and not self._paused:
-            self._block.seconds += clock.moved_at - last.moved_at
+        elif last.moved_at is not None and moves.moved_at is not None and not self._paused:
+            self._block.seconds += moves.moved_at - last.moved_at
             self._block.steps += tick.step - last.step
         self._paused = in_pause
         if self._block.seconds >= _BLOCK_S - _EARLY_S and self._block.steps >= _BLOCK_STEPS:

@@ -3,7 +3,7 @@
 from mltop.model.progress import Progress
 
 
-class StepClock:
+class StepHistory:
     """When the counter last moved, and how many steps it has made while watched, through its restarts."""
 
     def __init__(self) -> None:

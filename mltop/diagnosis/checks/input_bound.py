@@ -25,7 +25,7 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
             f"{worst.gpu_clause}."
         )
         recurs = worst.recurrence.visits > 1 or (
-            group.run(worst.process).clock.count >= _RECURRING_STEPS
+            group.run(worst.process).counter.count >= _RECURRING_STEPS
             and group.stepped_s(worst.process) < SHORTEST_STANDSTILL_S
         )
         severity = worst.severity if recurs else "info"

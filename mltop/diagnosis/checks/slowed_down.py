@@ -93,7 +93,7 @@ def _list_doubts(host: HostContext) -> Iterator[Skipped]:
             continue
         if max(host.history.now - each.seen_since for each in runs) < LONG_WATCH_S - 10:
             yield Skipped((KIND.name,), LONG_WATCH, group.key)
-        elif any(each.clock.step is not None for each in runs):
+        elif any(each.counter.step is not None for each in runs):
             yield group.skipped([KIND.name], "too few steps have been seen.")
         elif any(group.traits(each).trains for each in group.processes):
             yield group.skipped([KIND.name], group.processes[0].progress_detail or "no step counter was found.")
