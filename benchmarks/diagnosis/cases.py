@@ -10,7 +10,7 @@ from tests.standin.cuda import Load
 CPU, GLOO, GPM, NO_GPM, JAX, KERAS = Setting
 LIGHT, ONE, TWO = Weight
 TORCH, PIPELINE, SERVE = "torch_train.py", "torch_pipeline.py", "torch_serve.py"
-JAX_JOB, KERAS_JOB = "jax_train.py", "keras_train.py"
+JAX_JOB, KERAS_JOB, LONG_RUN = "jax_train.py", "keras_train.py", "torch_long_run.py"
 LONG_S = 125
 
 # Simulated GPUs. Like the default loads, these figures are invented.
@@ -97,6 +97,12 @@ PLANTED = [
 
     memory("gpu", GPM, "--keep-outputs 1000000", Fault("memory_growth", gpus=[0])),
     memory("host", NO_GPM, "--cache 1000000", Fault("memory_growth")),
+    Case("growing-work", CPU, LIGHT, f"{LONG_RUN} --score-from 600", Fault("slowed_down", "score"), duration_s=LONG_S),
+    hardware("lower-clock", GPM, Fault("slowed_down", "item"), during=do.clock_later(1980, 990), duration_s=LONG_S),
+    Case("before-the-watch", CPU, LIGHT, f"{LONG_RUN} --nan-at 3", Fault("loss_not_finite")),
+    Case("while-watched", CPU, LIGHT, f"{LONG_RUN} --nan-at 70 --log-every 10", Fault("loss_not_finite")),
+    Case("every-step-skipped", CPU, LIGHT, f"{LONG_RUN} --scaler --broken-from 5", Fault("loss_not_finite")),
+
     Case("prompt", NO_GPM, LIGHT, f"{SERVE} prompt", Fault("idle_allocation", gpus=[0])),
     Case("orphan", GPM, LIGHT, f"{SERVE} decode_with_worker", Fault("idle_allocation", gpus=[0]),
          then=do.orphan_worker),
@@ -173,6 +179,11 @@ HEALTHY = [
 
     memory("gpu-warm-up", GPM, "--keep-outputs 250"),
     memory("host-warm-up", NO_GPM, "--cache 250"),
+    Case("evaluations-begin", CPU, LIGHT, f"{LONG_RUN} --evaluate-from 600", duration_s=LONG_S),
+    hardware("slow-start", NO_GPM, during=do.clock_later(990, 1980), duration_s=LONG_S),
+    Case("skipped-steps", CPU, LIGHT, f"{LONG_RUN} --scaler --overflow-every 20"),
+    Case("skipped-batch", CPU, LIGHT, f"{LONG_RUN} --scaler --nan-at 70 --log-every 20"),
+    Case("skipped-step-logged", CPU, LIGHT, f"{LONG_RUN} --scaler --overflow-every 1000 --log-every 200"),
     hardware("power-cap", GPM, then=do.power_cap, **PAIR),
     hardware("power-cap", NO_GPM, then=do.power_cap),
     hardware("four-nodes", NO_GPM, device={"collective": 0.02}, **CLUSTER),

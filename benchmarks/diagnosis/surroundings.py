@@ -14,7 +14,7 @@ from tests.standin.fabric import add_port, write
 
 # NVML's clock event reasons.
 APPLICATION_CLOCKS, POWER_CAP, HARDWARE_SLOWDOWN, HARDWARE_THERMAL = 0x2, 0x4, 0x8, 0x40
-STRIKES_AT_S = 3
+STRIKES_AT_S, CHANGES_AT_S = 3, 60
 _DRAIN = """
 import os, time
 pipe = os.open("checkpoint.pt", os.O_RDWR)
@@ -99,6 +99,11 @@ def clock(rank, mhz, reasons, temperature_c=60):
         gpu.clock_reasons, gpu.temperature_c = reasons, temperature_c
 
     return slow_down
+
+
+def clock_later(first_mhz, later_mhz):
+    """Changes GPU 0's clock halfway through a long watch."""
+    return lambda stage, seconds: stage.node.set_clock(0, first_mhz if seconds < CHANGES_AT_S else later_mhz)
 
 
 def power_cap(stage):
