@@ -133,8 +133,8 @@ def every(steps, phase, seconds, start=200):
     return lambda time, step: USUAL | ({phase: seconds} if time > start and step % steps == 0 else {})
 
 
-def noisy(time, step, usual_s=0.158):
-    return {"forward": usual_s * random.Random(step).lognormvariate(0, 0.6)}
+def noisy(time, step):
+    return {"forward": 0.158 * random.Random(step).lognormvariate(0, 0.6)}
 
 
 @pytest.mark.parametrize(
@@ -167,5 +167,7 @@ def test_ranks_that_wait_for_rank_0_to_evaluate_have_not_slowed_down():
     assert not any(each.findings for each in play(every(20, "evaluation", 3), every(20, "communication", 3)))
 
 
-def test_hours_of_uneven_steps_hold_no_slowdown():
-    assert not any(each.findings for each in play(lambda time, step: noisy(time, step, 1), seconds=10_000, tick_s=5))
+def test_a_run_of_bad_luck_among_very_uneven_steps_is_no_slowdown():
+    chance = random.Random(9)  # from 940 s on, its steps are over 30% slower than its best
+    seen = play(lambda time, step: {"forward": chance.lognormvariate(0, 1)}, seconds=1100, tick_s=2)
+    assert not any(each.findings for each in seen)
