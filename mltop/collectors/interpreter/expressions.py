@@ -1,14 +1,12 @@
 """Follows the paths of a state rule through a job's objects. docs/reference/rules.md has their syntax."""
 
 import ast
-import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from mltop.collectors.interpreter.memory import Unreadable
 from mltop.collectors.interpreter.objects import Objects
 from mltop.model.progress import Setting
 from mltop.model.state_rule import Paths
@@ -34,7 +32,7 @@ _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], int | float]] = {
 class Evaluator:
     """Reads the paths under one frame or object. None is unknown, and so is whatever is computed from it.
 
-    It remembers the objects on the way, since confirming one is cheaper than finding it.
+    Until `forget`, it remembers the objects on the way, and reads only the last part of a path again.
     """
 
     def __init__(self, objects: Objects, scope: Scope) -> None:
@@ -47,6 +45,9 @@ class Evaluator:
             if (value := self._value(path, words)) is not None:
                 return value
         return None
+
+    def forget(self) -> None:
+        self._owners.clear()
 
     def address(self, node: ast.expr) -> int | None:
         match node:
@@ -67,11 +68,8 @@ class Evaluator:
     def _owner(self, node: ast.expr) -> int | None:
         if (key := _owner_key(node)) is None:
             return self.address(node)
-        if known := self._owners.get(key):
-            with contextlib.suppress(Unreadable):
-                self._objects.confirm(known)
-                return known
-        self._owners[key] = self.address(node)
+        if key not in self._owners:
+            self._owners[key] = self.address(node)
         return self._owners[key]
 
     def _value(self, node: ast.expr, words: Collection[str] = ()) -> Setting | None:

@@ -50,6 +50,7 @@ class _Place:
             value = self.paths.first(self.rule.values[name], (*ours, *self.rule.words) if ours else ())
         except Unreadable:
             self.outdated = True
+            self.paths.forget()
             return None
         if value is not None:
             value = _plausible(name, self.rule.words.get(value, value) if isinstance(value, str) else value)
@@ -90,6 +91,8 @@ class PathSearch:
         claimed: set[tuple[str, str]] = set()  # two kinds of a framework's objects, such as two loaders, do not mix
         counter, source = None, None
         for rule, places in self._places.items():
+            for place in places:
+                place.paths.forget()
             names = [name for name in rule.values if name not in known and name not in ("step", "total_steps")]
             names = [name for name in names if (rule.framework, name) not in claimed]
             if counter is None and (counter := self._counter(rule, places)):
@@ -130,11 +133,15 @@ class PathSearch:
         self._places = {rule: _choose(rule, places) for rule, places in self._places.items() if places}
 
     def _add_object(self, held: Held) -> Iterator[Held]:
+        def scope(name: str) -> int | None:
+            self._python.objects.confirm(held.at)
+            return held.at if name == "self" else None
+
         with contextlib.suppress(Unreadable):
             classes = self._python.objects.classes(held.at)
             for rule in self._rules:
                 if not rule.classes.isdisjoint(classes):
-                    yield from self._add(_Place(rule, Evaluator(self._python.objects, {"self": held.at}.get), held.use))
+                    yield from self._add(_Place(rule, Evaluator(self._python.objects, scope), held.use))
 
     def _add(self, place: _Place) -> Iterator[Held]:
         """Keep the place if its rule holds there, and yield the objects that it says to follow."""

@@ -117,18 +117,23 @@ def test_a_counter_follows_replaced_objects_and_keeps_its_name_while_it_is_unkno
     with searching(job.child.pid, file) as look:
         first = look()
         assert (first.read_step(), first.values.values) == (3, {}), "the total is another counter's"
-        for change, step in ("a.log.append(N(n=4))", 4), ("old, a = a, N(log=[N(n=5)])", 5), ("a.log.clear()", None):
+        job.do("a.log.append(N(n=4))")
+        assert first.read_step() == 4
+        for change, step in ("old, a = a, N(log=[N(n=5)])", 5), ("a.log.clear()", None):
             job.do(change)
-            assert (first.read_step(), look().values.counter) == (step, first.values.counter)
+            found = look()
+            assert (found.read_step(), found.values.counter) == (step, first.values.counter)
 
 
-def test_an_object_that_is_made_later_is_found(job, rules):
+def test_an_object_that_is_made_later_or_replaced_is_found(job, rules):
     file = rules("[[state]]\ntype = '__main__.Base'\nwhen = 'self.on'\nread.epoch = 'self.epoch'")
     job.do("reset()\nclass Base: on = True\nclass Mine(Base): pass")
     with searching(job.child.pid, file) as look:
         assert not any(look() for _ in range(20))
         job.do("a, b = Mine(), Mine(); a.epoch, b.epoch, b.on = 2, 3, False")
         assert [look() for _ in range(10)][-1].values.values == {"epoch": 2}
+        job.do("old, a = [a], Mine(); a.epoch = 4")
+        assert look().values.values == {"epoch": 4}
 
 
 @pytest.mark.parametrize(
