@@ -28,6 +28,9 @@ def test_the_trainer_is_divided_and_its_state_is_read(run, tmp_path):
     job, process = run("trainer", seconds=7)
     values, steps = read_stopped(job, tmp_path / "timers")
     assert ("tokenizer", "data", marked_site("huggingface_job.py", "tokenize")) in ops(process)
+    assert process["progress"].items() >= {"source": "transformers", "total_steps": 10**6}.items()
+    assert 0 < process["progress"]["step"] <= steps
+    assert process["settings"].items() >= {"save_steps": 6, "num_workers": 0}.items()
     (saved,) = tmp_path.glob("timers.out/checkpoint-*/trainer_state.json")
     logged = [each for each in json.loads(saved.read_text())["log_history"] if "loss" in each][-1]
     assert values == LOADER | dict.fromkeys(("save_steps", "eval_steps", "logging_steps"), 6) | {

@@ -13,6 +13,7 @@ from mltop.model.readings import Frame
 from tests.properties.generators import any_case, byte_order_marks, costly, damaged, line_ends, pieces
 
 RULE = b'name = "mine"\n[[rules]]\nfile = ["a/*.py"]\nline = \'(?P<x>\\w+)\\(\'\nop = "{x}"\nphase = "data"\n'
+STATE = b"[[state]]\ntype = 'a.B'\nread.step = ['last(self.a[-1], \"b\") if self.c > 0 else None', 'ceil(self.d)']\n"
 words = st.text("abXY_*é#", min_size=1, max_size=6)
 rules = st.fixed_dictionaries(
     {"phase": st.sampled_from(list(PHASES)), "function": words.map("f{}".format)},
@@ -57,7 +58,7 @@ def test_a_rule_is_refused_or_can_be_applied(folder, changes):
         assert attributor.attribute(stack, dict.fromkeys(stack, "a.a(x)"), ()).phase in ("data", "other")
 
 
-@given(damaged(RULE))
+@given(damaged(RULE) | damaged(STATE))
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_damaged_file_is_read_or_refused_by_name(folder, content):
     try:

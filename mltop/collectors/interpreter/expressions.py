@@ -55,8 +55,10 @@ class Evaluator:
                 return (owner := self._owner(inner)) and self._objects.member(owner, key)
             case ast.Name(name):
                 return self._scope(name)
-            case ast.Subscript(inner, index):
-                return (owner := self._owner(inner)) and self._objects.item(owner, ast.literal_eval(index))
+            case ast.Subscript(inner, ast.Constant(int(index))):
+                return (owner := self._owner(inner)) and self._objects.item(owner, index)
+            case ast.Subscript(inner, ast.UnaryOp(_, ast.Constant(int(back)))):
+                return (owner := self._owner(inner)) and self._objects.item(owner, -back)
             case ast.Call(_, [inner, ast.Constant(str(key))]) if owner := self._owner(inner):
                 for back in range(1, _LAST_ENTRIES + 1):
                     if not (entry := self._objects.item(owner, -back)):

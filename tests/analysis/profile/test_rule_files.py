@@ -77,6 +77,7 @@ def test_ones_own_framework_is_shown_by_its_title(tmp_path):
         (STATE.replace('"self.n"', "5"), "state rule 1: Expected `str | array`, got `int`"),
         (STATE.replace("self.n", "self..n"), "`step` is `self..n`: it is not a Python expression"),
         (STATE.replace("self.n", "1 + loss.item()"), "a path cannot have `loss.item()` there"),
+        (STATE.replace("self.n", "a != None"), "`None` with `is` or `is not`"),
         (STATE.replace("self.n", "a[i]"), "a path cannot have `a[i]` there"),
         (STATE.replace("self.n", "a" + "[0]" * 300), "more than 200 parts"),
         (STATE.replace("self.n", "-" * 4000 + "a"), "`step` is `---"),
