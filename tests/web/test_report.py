@@ -121,6 +121,16 @@ def test_gaps_stay_gaps_and_the_scale_is_fixed(show):
     assert not page.one("#tip").is_displayed()
 
 
+def test_the_graph_of_the_loss_reaches_below_zero_and_marks_a_nan():
+    losses = [{"loss": 1.0}, {"loss": -1.0}, {}, {"loss_finite": False}]
+    account = account_of([at(second, processes=(made.training(0, **each),)) for second, each in enumerate(losses)])
+    graph = render_report(account).partition("<figcaption>Loss")[2].partition("</figure>")[0]
+    assert re.findall("<span>([^<]*)", graph) == ["1.20", "0", "-1.20"]
+    band, line = re.findall(r'<path d="([^"]*)"', graph)
+    assert (band, line) == ("M750.0 100V0H1000.0V100H750.0Z", "M0 8.3 125 8.3 375 91.7H500")
+    assert "loss </span>" in (now := render_live(account, 1).partition('id="now-progress"')[2]) and "NaN/inf" in now
+
+
 def test_a_gap_inside_a_bucket_is_not_bridged():
     seconds = (*range(1001), *range(3000, 4000))
     report = render_report(account_of([at(second, gpus=(made.gpu(0, util_pct=50),)) for second in seconds]))

@@ -25,7 +25,8 @@ def find_periods(buckets: Sequence[Bucket], key: Hashable) -> tuple[StepPeriod, 
 
     The neighbours that are most alike are merged, until all that remain are distinct.
     """
-    parts = [_Part(each.start, *sums) for each in buckets if (sums := each.sums.get(key)) and min(sums) > 0]
+    sums = ((each.start, each.sums.get(key, (0, 0))) for each in buckets)
+    parts = [_Part(start, *pair) for start, pair in sums if all(1e-18 < each < 1e18 for each in pair)]
     least_s = max(_LEAST_S, _LEAST_SHARE * sum(each.seconds for each in parts))
 
     def contrast(first: _Part, second: _Part) -> tuple[bool, float]:
