@@ -47,7 +47,7 @@ def test_fit_agrees_with_its_own_timers(programs, tmp_path, backend, step_phases
     values, steps = read_stopped(job, tmp_path / "timers")
     assert 0 < values.pop("loss") < 3
     progress = {"source": "keras", "step": steps, "total_steps": 16 * 10**9, "epoch": steps // 16 + 1}
-    assert values == progress | {"batch_size": 64, "precision": "fp32"}
+    assert values == progress | {"batch_size": 64, "gradient_accumulation": 1, "precision": "fp32"}
 
 
 def test_an_eager_tensorflow_loop_agrees_with_its_own_timers(programs, tmp_path):
