@@ -64,7 +64,7 @@ def measure(pythons, seconds, idle_share):
 
 def main():
     seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 3600
-    counts = measure([f"python{version}" for version in layouts()], seconds, idle_share=0.7)
+    counts = measure([f"python{version}" for version in layouts()], seconds, idle_share=0.8)
     columns = "values", "wrong values", "samples", "lost", "wrong stacks", "mixed stacks"
     print(f"| Python | {' | '.join(columns)} |")
     for python, counted in counts.items():

@@ -30,7 +30,8 @@ class Code:
         self.address, self.content, self._minor = address, content, minor
         self.name, self.file = content.qualified_name.rpartition(".")[2], content.file
         self.seen_at = time.monotonic()
-        self.trusted_until = 0.0
+        self.trusted_until, self.replaced = 0.0, False
+        self.witnesses: list[tuple[int, bytes]] = []  # memory that stays the same for as long as it does
         self.variable_names: tuple[str, ...] | None = None
         self._lines: tuple[list[int], list[int]] | None = None
         self._frames: dict[int, Frame] = {}
@@ -58,23 +59,24 @@ class Codes:
         self._unconfirmed: set[Code] = set()
 
     def get(self, address: int, now: float) -> Code:
-        """Return the code at an address. If it is taken on trust, only `find_replaced` tells whether that was right."""
+        """Return the code at an address. If it is taken on trust, only `confirm` tells whether that was right."""
         code = self._known.get(address)
-        if code and now < code.trusted_until:
+        if not code or now >= code.trusted_until:
+            code = self._read(address)
+        if now < code.trusted_until:
             self._unconfirmed.add(code)
-            return code
-        return self._read(address)
+        return code
 
-    def find_replaced(self) -> set[Code]:
-        """Return the code that was taken on trust since the last call, and is no longer there."""
-        replaced, self._unconfirmed = self._unconfirmed, set()
-        for code in tuple(replaced):
+    def confirm(self) -> bool:
+        """Mark as `replaced` the code that was taken on trust and is no longer there. Return True if there is none."""
+        trusted, self._unconfirmed = self._unconfirmed, set()
+        for code in trusted:
             try:
-                if self._read(code.address) is code:
-                    replaced.remove(code)
+                code.replaced = self._read(code.address) is not code
             except Unreadable:
-                code.trusted_until = 0
-        return replaced
+                code.replaced = True
+                self._known.pop(code.address, None)
+        return not any(code.replaced for code in trusted)
 
     def variable_names(self, code: Code) -> tuple[str, ...]:
         """Return the names of a frame's variables, in the order of their slots."""
@@ -95,28 +97,35 @@ class Codes:
         return self._memory.read(code.content.bytecode_at, code.content.size)
 
     def _read(self, address: int) -> Code:
+        code, now = self._known.get(address), time.monotonic()
+        if not code or not all(self._memory.read(at, len(data)) == data for at, data in code.witnesses):
+            content, witnesses = self._read_content(address)
+            if not code or code.content != content:
+                code = remember(self._known, address, Code(address, content, self._minor))
+            code.witnesses = witnesses
+        if now - code.seen_at >= _SETTLED_S:
+            code.trusted_until = now + _SETTLED_S
+        return code
+
+    def _read_content(self, address: int) -> tuple[_Content, list[tuple[int, bytes]]]:
         layout, objects = self._layout, self._objects
+        head = self._memory.read(address, max(layout.code_name, layout.code_lines) + 8)
+        words = memoryview(head).cast("Q")
         if "code" not in objects.classes(address):
             raise Unreadable
-        size = max(layout.code_instructions, layout.code_lines) + 8
-        head = self._memory.read(address, size)
-        words = memoryview(head).cast("Q")
         if self._minor >= 11:
             length, bytecode_at = 2 * words[2], address + layout.code_instructions
         else:
             bytecode = words[layout.code_instructions // 8]
             length, bytecode_at = self._memory.word(bytecode + 16), bytecode + layout.bytes_data
-        content = _Content(
-            objects.name(words[layout.code_name // 8]),
-            objects.name(words[layout.code_file // 8]),
-            int.from_bytes(head[layout.code_first_line :][:4], "little"),
-            objects.bytes_of(words[layout.code_lines // 8]),
-            length,
-            bytecode_at,
-        )
-        code, now = self._known.get(address), time.monotonic()
-        if not code or code.content != content:
-            code = remember(self._known, address, Code(address, content, self._minor))
-        elif now - code.seen_at >= _SETTLED_S:
-            code.trusted_until = now + _SETTLED_S
-        return code
+        texts = words[layout.code_name // 8], words[layout.code_file // 8]
+        name, file = map(objects.name, texts)
+        first_line = int.from_bytes(head[layout.code_first_line :][:4], "little")
+        content = _Content(name, file, first_line, objects.bytes_of(words[layout.code_lines // 8]), length, bytecode_at)
+        # Each without its count of references, which changes.
+        witnesses = [(address + 8, head[8:])]
+        for at, text in zip(texts, (name, file), strict=True):
+            witnesses.append((at + 8, self._memory.read(at + 8, layout.text_ascii + len(text) - 8)))
+        if self._memory.read(address + 8, len(head) - 8) != head[8:] or (name, file) != tuple(map(objects.name, texts)):
+            raise Unreadable
+        return content, witnesses

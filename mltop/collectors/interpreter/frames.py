@@ -13,6 +13,8 @@ from mltop.collectors.interpreter.objects import Objects, reference
 _MAX_THREADS = 1024
 _MAX_DEPTH = 2000
 _TRIES = 3
+# Most threads wait for good. While the state of one that has long stood still is the same, its stack is rarely read.
+_RESTING_AFTER_S, _RESTING_READ_S = 2.0, 0.25
 _INIT_SHIM = "__init__"  # the file of a frame that 3.13 puts under a call of a class, and hides
 _MAX_STACK_SLOTS = 64
 _MAX_CHUNK_BYTES = 2**16
@@ -37,10 +39,25 @@ class LiveThread(NamedTuple):
     frames: list[LiveFrame]  # outermost first
 
 
+class _Seen(NamedTuple):
+    """A thread's state at the latest walk."""
+
+    head: bytes
+    next: int
+    thread: LiveThread | None
+    since: float  # its stack has been the same
+    rests_until: float
+
+
 class Frames:
     def __init__(self, memory: Memory, layout: Layout, minor: int, runtime: int, objects: Objects) -> None:
         self._memory, self._layout, self._minor, self._runtime, self._objects = memory, layout, minor, runtime, objects
         self.codes = Codes(memory, layout, minor, objects)
+        self._interpreter = self._main_id = 0
+        self._threads: dict[int, _Seen] = {}
+        self._thread_size = max(layout.thread_id, layout.thread_top) + 8
+        # Most frames of a sample are those of the one before. These are resolved, and their code is taken on trust.
+        self._recent: dict[tuple[int, int, tuple[int, ...]], tuple[int, LiveFrame | None]] = {}
         fields = (
             (layout.frame_previous, "Q"),
             (layout.frame_code, "Q"),
@@ -57,22 +74,27 @@ class Frames:
     def threads(self) -> list[LiveThread]:
         """Return the threads that run Python, the main one first. One whose stack stays torn has no frames."""
         memory, layout, now = self._memory, self._layout, time.monotonic()
-        runtime = memory.words(self._runtime, layout.main_thread // 8 + 1)
-        interpreter, main_id = runtime[layout.main_interpreter // 8], runtime[layout.main_thread // 8]
-        state, threads = memory.word(interpreter + layout.first_thread), list[LiveThread]()
+        if not self._interpreter:
+            runtime = memory.words(self._runtime, layout.main_thread // 8 + 1)
+            self._interpreter, self._main_id = runtime[layout.main_interpreter // 8], runtime[layout.main_thread // 8]
+        state, threads = memory.word(self._interpreter + layout.first_thread), list[LiveThread]()
+        before, self._threads = self._threads, {}
         for _ in range(_MAX_THREADS):
             if not state:
                 return threads[::-1]  # the list begins with the newest
-            head = memory.words(state, max(layout.thread_id, layout.thread_top) // 8 + 1)
-            if head[layout.thread_interpreter // 8] != interpreter:
-                raise Unreadable
-            if (frames := self._untorn_stack(state, head, now)) is not None:
-                thread_id, native_id = head[layout.thread_id // 8], head[layout.thread_native_id // 8]
-                threads.append(
-                    LiveThread(thread_id, native_id if self._minor >= 11 else None, thread_id == main_id, frames)
-                )
-            state = head[layout.thread_next // 8]
+            head, seen = memory.read(state, self._thread_size), before.get(state)
+            if not seen or head != seen.head or now >= seen.rests_until:
+                seen = self._read_thread(state, head, seen, now)
+            self._threads[state], state = seen, seen.next
+            if seen.thread:
+                threads.append(seen.thread)
         raise Unreadable
+
+    def confirm(self) -> bool:
+        """Return True if all code that was taken on trust since the last call is still there. Call it every second."""
+        self._recent.clear()
+        self._interpreter = 0  # it is not there yet in a process that is starting
+        return self.codes.confirm()
 
     def generator_frame(self, at: int) -> LiveFrame | None:
         """Return the frame of a generator, which is on no thread's stack while it is suspended."""
@@ -138,6 +160,18 @@ class Frames:
     def _unwrap(self, at: int | None) -> int | None:
         return self._objects.pointer(at + 16, at) if at and "cell" in self._objects.classes(at) else at
 
+    def _read_thread(self, state: int, head: bytes, before: _Seen | None, now: float) -> _Seen:
+        layout, words, thread = self._layout, memoryview(head).cast("Q"), None
+        if words[layout.thread_interpreter // 8] != self._interpreter:
+            raise Unreadable
+        thread_id = words[layout.thread_id // 8]
+        if (frames := self._untorn_stack(state, words, now)) is not None:
+            native_id = words[layout.thread_native_id // 8] if self._minor >= 11 else None
+            thread = LiveThread(thread_id, native_id, thread_id == self._main_id, frames)
+        since = before.since if before and before.thread == thread else now
+        rests = now - since > _RESTING_AFTER_S and thread_id != self._main_id
+        return _Seen(head, words[layout.thread_next // 8], thread, since, now + _RESTING_READ_S if rests else 0)
+
     def _untorn_stack(self, state: int, head: memoryview, now: float) -> list[LiveFrame] | None:
         """Return None if the thread runs no Python. Giving up at the first tear would undercount Python-heavy code."""
         for _ in range(_TRIES):
@@ -157,20 +191,27 @@ class Frames:
             chunk = max(thread[layout.thread_chunk // 8], top - _MAX_CHUNK_BYTES)
             data = self._memory.read(chunk, top - chunk)
         frames, last = list[LiveFrame](), chunk + len(data) - self._frame.size
+        unpack, recent = self._frame.unpack_from, self._recent
         for _ in range(_MAX_DEPTH):
             if not address:
                 return frames[::-1]
-            previous, code, global_names, instruction, owner = (
-                self._in_order(self._frame.unpack_from(data, address - chunk))
-                if chunk <= address <= last
-                else self._fields(address)
-            )
-            if owner < layout.owner_is_c:
-                frame = self._live_frame(address, code, instruction, global_names, state, now)
-                if frame.code.file != _INIT_SHIM:
-                    frames.append(frame)
-            address = previous
+            inside = chunk <= address <= last
+            fields = unpack(data, address - chunk) if inside else unpack(self._memory.read(address, self._frame.size))
+            address, frame = recent.get((state, address, fields)) or self._resolve(state, address, fields, now)
+            if frame:
+                frames.append(frame)
         raise Unreadable
+
+    def _resolve(self, state: int, address: int, fields: tuple[int, ...], now: float) -> tuple[int, LiveFrame | None]:
+        """Return the address of a frame's caller, and the frame unless it is one that CPython hides."""
+        previous, code, global_names, instruction, owner = self._in_order(fields)
+        if owner >= self._layout.owner_is_c:
+            return previous, None
+        frame = self._live_frame(address, code, instruction, global_names, state, now)
+        resolved = previous, None if frame.code.file == _INIT_SHIM else frame
+        if now < frame.code.trusted_until:
+            self._recent[state, address, fields] = resolved
+        return resolved
 
     def _fields(self, address: int) -> tuple[int, ...]:
         fields: tuple[int, ...] = self._in_order(self._frame.unpack(self._memory.read(address, self._frame.size)))

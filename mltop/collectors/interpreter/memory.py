@@ -21,9 +21,9 @@ class Memory:
         self._allowance = reads
 
     def read(self, address: int, size: int) -> bytes:
-        self._allowance -= 1 + (abs(size) >> 10)
-        if self._allowance < 0 or not 0 <= size <= MAX_READ_BYTES:
+        if not 0 <= size <= MAX_READ_BYTES or self._allowance <= 0:
             raise Unreadable
+        self._allowance -= 1 + (size >> 10)
         try:
             data = os.pread(self._descriptor, size, address)
         except (OSError, OverflowError):

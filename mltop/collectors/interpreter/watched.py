@@ -22,7 +22,7 @@ READS_PER_TASK = 40_000
 # Seconds between two looks and between two reads of the counter: at first, and from then on.
 _LOOK_S, _FIRST_LOOK_S, _FIRST_LOOKS_FOR_S = 1.0, 0.25, 2.5
 _COUNT_S, _FIRST_COUNT_S, _FIRST_COUNTS_FOR_S = 0.1, 0.04, 6.0
-_ROUNDS_PER_LOOK = 8  # when the budget stretches the rounds, it stretches the looks too
+_AMPLE_ROUND_S, _STRETCH = 0.012, 2.0
 _GAP_S = 1.0
 
 
@@ -47,15 +47,18 @@ class WatchedProcess:
     def visit(self, sampled: bool, round_s: float) -> None:
         """Do what is due. `round_s` is the mean time between two visits."""
         now = time.monotonic()
+        # Where the budget is short, the variables are read less often too.
+        stretch = max(1, min(round_s / _AMPLE_ROUND_S, _STRETCH) if sampled else 0, round_s / _COUNT_S)
         if sampled or now >= self._look_at:
             threads = self._threads()
             self._sample(now, threads if sampled else None, round_s)
-            if threads and now >= self._look_at:
-                interval_s = _FIRST_LOOK_S if now - self.opened_at < _FIRST_LOOKS_FOR_S else _LOOK_S
-                self._look_at = now + max(interval_s, _ROUNDS_PER_LOOK * round_s) - round_s / 2
+            if now >= self._look_at and self._python.frames.confirm() and threads:
+                self._look_at = now + stretch * _LOOK_S - round_s / 2
+                if now - self.opened_at < _FIRST_LOOKS_FOR_S:
+                    self._look_at = now + _FIRST_LOOK_S
                 self._look([thread for thread in threads if thread.frames], now)
         if now >= self._count_at:
-            self._count_at = now + self.count_interval_s(now) - round_s / 2 - 0.01
+            self._count_at = now + stretch * self.count_interval_s(now) - round_s / 2 - 0.01
             self._count()
 
     def take(self, least_window_s: float) -> tuple[list[JobReading], StackWindow | None]:
@@ -69,11 +72,13 @@ class WatchedProcess:
         self._python.memory.close()
 
     def _threads(self) -> list[LiveThread]:
-        for _ in range(2):  # a thread may have ended during the walk
+        for _ in range(2):
             self._python.memory.allow(READS_PER_TASK)
-            with contextlib.suppress(Unreadable):
+            try:
                 threads, self.failed_walks = self._python.frames.threads(), 0
-                return threads
+            except Unreadable:  # a thread may have ended during the walk
+                continue
+            return threads
         self.failed_walks += 1
         return []
 

@@ -49,11 +49,12 @@ class WindowBuilder:
         """Return the window up to the latest sample, at which the next one begins."""
         if not self._samples or self.end == self.start:
             return None
-        replaced, traces = self._python.frames.codes.find_replaced(), []
+        self._python.frames.confirm()
+        traces = []
         for key, changes in self._changes.items():
             spans = []
             for (start, frames), (end, _) in zip(changes, [*changes[1:], (self.end, [])], strict=True):
-                if replaced and any(frame.code in replaced for frame in frames):
+                if any(frame.code.replaced for frame in frames):
                     self._errors += 1
                 elif frames and end > start:
                     spans.append(Span(start, end, stack_of(frames)))
@@ -71,8 +72,6 @@ class WindowBuilder:
         self.start, self._samples, self._errors = self.end, 0, 0
         self._changes = {key: [(self.end, frames)] for key, frames in self._running.items() if frames}
         self._names = {key: self._names[key] for key in self._changes}
-        if replaced:
-            self._running, self._changes = {}, {}
         return window
 
     def _name(self, thread: LiveThread) -> str:
