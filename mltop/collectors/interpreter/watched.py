@@ -3,16 +3,15 @@
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-
-from msgspec.structs import replace
 
 from mltop.collectors.interpreter.frames import LiveThread
 from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.loops import LoopSearch
 from mltop.collectors.interpreter.memory import Unreadable
 from mltop.collectors.interpreter.paths import PathSearch
-from mltop.collectors.interpreter.search import Found
+from mltop.collectors.interpreter.search import Found, merge
 from mltop.collectors.interpreter.windows import WindowBuilder, stack_of
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, JobReading, StackWindow, StepCount
@@ -35,6 +34,7 @@ class WatchedProcess:
         self.failed_walks = 0  # in a row
         self._look_at = self._count_at = -math.inf
         self._found: Found | None = None
+        self._failed_looks = Counter[object]()  # in a row, by search
         self._unreported = False
         self._counts: list[StepCount] = []
         self._jobs: list[JobReading] = []
@@ -52,7 +52,8 @@ class WatchedProcess:
         if sampled or now >= self._look_at:
             threads = self._threads()
             self._sample(now, threads if sampled else None, round_s)
-            if now >= self._look_at and self._python.frames.confirm() and threads:
+            is_whole = all(thread.frames for thread in threads) or now > self._look_at + _LOOK_S
+            if now >= self._look_at and self._python.frames.confirm() and threads and is_whole:
                 self._look_at = now + stretch * _LOOK_S - round_s / 2
                 if now - self.opened_at < _FIRST_LOOKS_FOR_S:
                     self._look_at = now + _FIRST_LOOK_S
@@ -99,10 +100,13 @@ class WatchedProcess:
             try:
                 found.append(search.look(stacks))
             except Unreadable:
-                if search is self._paths and self._found and self._found.read_step:
-                    return  # the loop's counter must not stand in for the framework's
+                self._failed_looks[search] += 1
+                if self._found and self._failed_looks[search] == 1:
+                    return  # one torn read must not change the counter
                 found.append(None)
-        before, merged = self._found, _merge(*found)
+            else:
+                self._failed_looks[search] = 0
+        before, merged = self._found, merge(*found)
         if (before and before.values.counter) != (merged and merged.values.counter):
             self._counts.clear()  # they may have been read after the old counter was gone
             self._found_at, self._count_at = now, now
@@ -124,15 +128,3 @@ class WatchedProcess:
             found, counts = self._found.values, tuple(self._counts)
             self._jobs.append(JobReading(process=self._key, read_at=time.monotonic(), found=found, counts=counts))
         self._counts, self._unreported = [], False
-
-
-def _merge(ruled: Found | None, looped: Found | None) -> Found | None:
-    """Return what the rules and the search of the loop find together. The rules win, and a total goes with its step."""
-    if not ruled or not looped:
-        return ruled or looped
-    values = looped.values.values
-    if ruled.read_step or not looped.read_step:
-        values = {name: value for name, value in values.items() if name != "total_steps"}
-        values = values if looped.values.source == "loop" else {}
-        return Found(replace(ruled.values, values=values | ruled.values.values), ruled.read_step)
-    return Found(replace(looped.values, values=values | ruled.values.values), looped.read_step)
