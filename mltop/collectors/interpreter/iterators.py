@@ -59,9 +59,11 @@ class Iterators:
             return Position(None)
         objects, classes = self._objects, self._objects.classes(at)
         if _LOADER in classes:
-            return Position(
-                lambda fetching: self._count(objects.member(at, "_num_yielded")) - (not fetching), self._batches(at)
-            )
+
+            def yielded(fetching: bool) -> int:
+                return self._count(objects.member(at, "_num_yielded"), at) - (not fetching)
+
+            return Position(yielded, self._batches(at))
         if frame := self._python.frames.generator_frame(at):
             return self._generator(at, frame, fetching, depth + 1)
         if not (kind := next(iter(classes & _FIELDS.keys()), None)):
@@ -108,9 +110,10 @@ class Iterators:
                 return _zipped(inners, fetching)
         return Position(None)
 
-    def _count(self, at: int | None) -> int:
+    def _count(self, at: int | None, iterator: int) -> int:
         if (count := self._lengths.whole(at)) is None:
             raise Unreadable
+        self._objects.confirm(iterator)
         return count
 
     def _batches(self, loader: int) -> int | None:
@@ -141,12 +144,7 @@ class Iterators:
         frames, classes = self._python.frames, self._classes_of_self(frame)
 
         def counted(name: str) -> Callable[[bool], int]:
-            def done(_: bool) -> int:
-                count = self._count(frames.variable(frame, name))
-                self._objects.confirm(at)
-                return count
-
-            return done
+            return lambda _: self._count(frames.variable(frame, name), at)
 
         if "accelerate.data_loader.DataLoaderShard" in classes:  # it fetches a batch ahead
             inner = self.position(frames.variable(frame, "dataloader_iter"), True, depth)

@@ -1,10 +1,11 @@
 """What counts a loop's turns, and at which count the loop ends, as far as its code tells."""
 
+import math
 import re
 from typing import NamedTuple
 
 from mltop.collectors.interpreter.bytecode import COMPARISONS, Expression, last_name, parts
-from mltop.collectors.interpreter.outline import Event, Loop
+from mltop.collectors.interpreter.outline import ERROR, Event, Loop
 
 STEP_NAME = re.compile(
     r"_?((global|total|num|n|nb|cur|curr|current|completed|train|training|optimizer|optim|opt|update|grad)_?)*"
@@ -23,7 +24,8 @@ class Counter(NamedTuple):
     variable: Expression
     raised: Event | None
     first: int  # the number of the first turn. A loop that starts beyond 1 has been resumed.
-    early: bool = False  # it is raised before the work
+    # From this offset to the end of a turn, the count is off by this much: it is raised before the work, or after more.
+    correction: tuple[float, int] = (math.inf, 0)
     restarts: bool = False  # with each pass of the loop
     trusted: bool = False  # more than the loop's iterator
     bar: Expression | None = None  # the progress bar whose count it is
@@ -32,8 +34,11 @@ class Counter(NamedTuple):
     defers: bool = False  # the run ends on a count that cannot be worked out
 
 
-def index_of(loop: Loop, work: int) -> Counter | None:
-    """Return the counter that a for loop's iterator is. `work` is the number of events in a turn before its work."""
+def index_of(loop: Loop, work: int, finished: float = math.inf) -> Counter | None:
+    """Return the counter that a for loop's iterator is.
+
+    `work` is the number of events in a turn before its work, and `finished` the offset at which that work is done.
+    """
     if not loop.iterable:
         return None
     calls = ((last_name(part[1]), *part[2:]) for part in parts(loop.iterable) if part[0] == "call")
@@ -44,7 +49,7 @@ def index_of(loop: Loop, work: int) -> Counter | None:
             first = 1
         case _:
             first = 0
-    return _with_limits(Counter(loop, loop.index, None, first), work, len(loop.events))
+    return _with_limits(Counter(loop, loop.index, None, first, (finished, 1)), work, len(loop.events))
 
 
 def variable_of(loop: Loop, work: int, fitting_name: re.Pattern[str]) -> Counter | None:
@@ -64,7 +69,8 @@ def variable_of(loop: Loop, work: int, fitting_name: re.Pattern[str]) -> Counter
         starts = loop.function.assigned.get(("name", variable[-1]), []) if not bar else []
         first = next((int(value[1]) for value in starts if value in (_ONE, ("number", -1))), 0)
         trusted = not restarts and (is_tested or (named and (bool(loop.parent) or not plain or "global" in name)))
-        counter = Counter(loop, variable, event, first, plain and number < work, restarts, trusted, bar)
+        correction = (event.offset, -1) if plain and number < work else (math.inf, 0)
+        counter = Counter(loop, variable, event, first, correction, restarts, trusted, bar)
         found.append(((trusted, is_tested, named, "global" in name, named and not plain, not bar), -number, counter))
     if not found:
         return None
@@ -83,17 +89,19 @@ def updated_bar(event: Event) -> Expression | None:
     return None
 
 
-def _exits(loop: Loop) -> list[Event]:
-    return [each for each in loop.events if each.kind.startswith("exit")]
+def _exits(loop: Loop, errors: bool = False) -> list[Event]:
+    return [each for each in loop.events if each.kind.startswith("exit") and (errors or each.target != ERROR)]
 
 
 def _with_limits(counter: Counter, work: int, raised: int) -> Counter:
     loop, variable, limits, leaves_early, defers = counter.loop, counter.variable, [], False, False
     changing = {each.target for one in loop.walk() for each in one.events if last_name(each.target)}
-    for event in _exits(loop):
+    for event in _exits(loop, errors=True):
         tested, number = set(parts(event.value)), loop.events.index(event)
         if variable in tested and (limit := _limit(event, counter)):
             limits.append((limit[0], limit[1] + (number >= work) - (number > raised) - counter.first))
+        elif event.target == ERROR:  # it is not meant to happen
+            continue
         elif variable in tested:
             leaves_early = defers = True
         elif any(STEP_NAME.fullmatch(last_name(each)) for each in tested & changing):

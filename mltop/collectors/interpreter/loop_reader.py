@@ -112,25 +112,27 @@ class LoopReader:
 
     def _done(self, counter: Counter, offset: int | None = None) -> int | None:
         """Return the turns that are complete. `offset` is where the job has just been seen, inside the loop."""
-        loop, raised = counter.loop, counter.raised
+        loop, (corrected_from, correction) = counter.loop, counter.correction
         side, offset = self._where(loop) if offset is None else (_INSIDE, offset)
-        if raised:
+        if counter.raised:
             done = self._lengths.whole(self._find(counter.variable, side != _INSIDE and not counter.restarts))
-            done = None if done is None else done - counter.first
-            if done is None or not counter.early:
-                return done and max(done, 0)
-            done -= side == _INSIDE and offset >= raised.offset
+            first = counter.first
         elif side == _INSIDE:
             done, position = None, self._positions.get(loop, _NOWHERE)
             with contextlib.suppress(Unreadable):  # each pass has a new iterator
                 done = position.done(offset < loop.body) if position.done else None
             if done is None and (position := self._locate(loop)).done:
                 done = position.done(offset < loop.body)
-            done = None if done is None else done - (counter.first if position.numbered else 0)
+            first = counter.first * position.numbered
         else:
             return None
-        (side_now, now), turning = self._where(loop), raised.offset if raised else loop.body
-        return max(done, 0) if done is not None and (side, offset < turning) == (side_now, now < turning) else None
+        if done is None:
+            return None
+        if correction:  # the count holds only if the job is still in the same part of its turn
+            side_now, now = self._where(loop)
+            if (side, offset < loop.body, offset < corrected_from) != (side_now, now < loop.body, now < corrected_from):
+                return None
+        return max(done - first + correction * (side == _INSIDE and offset >= corrected_from), 0)
 
     def _is_counting(self, counter: Counter) -> bool:
         """Return False for a progress bar that is disabled, or is not tqdm's."""

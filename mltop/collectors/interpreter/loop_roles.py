@@ -1,5 +1,6 @@
 """Which of a tree of loops takes the steps and which the epochs, and which variables hold the loss."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from enum import IntEnum
@@ -90,10 +91,12 @@ def find_roles(root: Loop, is_optimizer: Callable[[Expression], bool]) -> Roles 
         if epochs := index_of(outer, work) or variable_of(outer, work, EPOCH_NAME):
             around.pop(0)
     inner = {child.entry for child in steps.children if any(evidence[loop] for loop in child.walk())}
-    work = next((n for n, each in enumerate(steps.events) if marks.get(each.value) or each in inner), 0)
+    working = [n for n, each in enumerate(steps.events) if marks.get(each.value) or each in inner]
+    work, last = (working[0], steps.events[working[-1]].offset) if working else (0, math.inf)
+    iterator = index_of(steps, work, next((each.offset for each in steps.events if each.offset > last), math.inf))
     counter = variable_of(steps, work, STEP_NAME)
     units = _units(steps, counter, marked(steps, Evidence.UPDATE), marked(steps, Evidence.BACKWARD))
-    return Roles(best, steps, index_of(steps, work), counter, epochs, phases, bool(around), units, _values(root, steps))
+    return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, _values(root, steps))
 
 
 def _words(*expressions: Expression | None) -> str:
@@ -133,7 +136,8 @@ def _evidence(loop: Loop, marks: set[Evidence]) -> Evidence:
         return best
     has_loss = any(_LOSS.fullmatch(last_name(each.target)) for each in loop.events)
     shown = re.search("tqdm|trange|bar|loader", _words(loop.iterable)) or any(map(updated_bar, loop.events))
-    if not (best or has_loss or shown or _is_named_step(loop)) or _evaluates(loop):
+    named = _is_named_step(loop) and "step" in _words(*_counting(loop))  # any loop may have iterations
+    if not (best or has_loss or shown or named) or _evaluates(loop):
         return Evidence.NONE
     if not all(map(_is_named_epoch, loop.around())):  # such as a server's loop over tokens
         return Evidence.NONE
@@ -161,7 +165,9 @@ def _repeats(outer: Loop, inner: Loop) -> bool:
     """Return whether a loop goes over the same data in each turn, and not over files, seeds or folds."""
     changing = {each.target for each in outer.events if last_name(each.target)} | {outer.index}
     plain = "range" in _source(outer) and len(last_name(outer.index)) == 1
-    return _is_named_epoch(outer) or (plain and not changing & set(parts(inner.iterable or outer.index)))
+    used = set(parts(inner.iterable or outer.index))
+    grows = outer.index in used and _source(inner).startswith("range")
+    return (_is_named_epoch(outer) and not grows) or (plain and not changing & used)
 
 
 def _units(loop: Loop, counter: Counter | None, updates: list[Event], backwards: list[Event]) -> tuple[str, str]:

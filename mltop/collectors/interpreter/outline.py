@@ -29,6 +29,8 @@ _FOLLOWED = re.compile("train|step|epoch|update|run|fit|batch|iter|loop|optim|ba
 WRAPPERS = ("tqdm", "enumerate", "zip", "islice", "log_every", "track")  # they go over their first argument
 _MAX_CALL_DEPTH, _MAX_CALLS, _MAX_STATEMENTS, _MAX_LOOPS, _MAX_NESTING = 5, 60, 5000, 200, 12
 
+_EXIT_CALLS = [(("name", "exit"),), (("name", "quit"),), ((".", ("name", "sys"), "exit"),)]
+ERROR: Expression = ("error",)  # the target of an exit that raises
 _Bind = Callable[[Expression], Expression]
 
 
@@ -115,7 +117,8 @@ class Function:
 
     def body(self, span: Span, is_loop: bool) -> Iterator[tuple[Statement, frozenset[Expression], Span | None]]:
         """Yield what a loop or the whole function does, with the conditions that skip it. An inner loop is one item."""
-        exits, skips, after, before = self.exits(span) if is_loop else {}, list[Statement](), 0, Statement("raise", 0)
+        orderly, errors = (self.exits(span, errors) if is_loop else {} for errors in (False, True))
+        exits, skips, after, before = errors | orderly, list[Statement](), 0, Statement("raise", 0)
         inner = [each for each in self.loops if span.start < each.start < span.end]
         for each in self.between(span.start, span.end):
             if each.offset < after:
@@ -126,7 +129,8 @@ class Function:
                 after = nested.end
             elif each.offset in exits:
                 kind = "exit_if" if exits[each.offset] else "exit_unless"
-                yield Statement(kind, each.offset, self.expand(each.value)), guards, None
+                target = UNKNOWN if each.offset in orderly else ERROR
+                yield Statement(kind, each.offset, self.expand(each.value), target), guards, None
             elif each.kind in ("assign", "call"):
                 yield each, guards, None
             elif each.kind == "test" or (each.kind == "return" and not is_loop):
@@ -156,9 +160,12 @@ class Function:
                     return range(before[0].offset, stop)
         return None
 
-    def exits(self, loop: Span) -> dict[int, bool]:
-        """Return the offset of each test of which one outcome always leaves the loop, with that outcome."""
-        stays: dict[int, bool] = {}  # whether another turn can follow a statement. An error does not count as an end.
+    def exits(self, loop: Span, errors: bool = False) -> dict[int, bool]:
+        """Return the offset of each test of which one outcome always leaves the loop, with that outcome.
+
+        A `raise` or a `sys.exit` counts as leaving only with `errors`.
+        """
+        stays: dict[int, bool] = {}  # whether another turn can follow a statement
         exits, following = {}, False
         for each in reversed(self.between(loop.start, loop.end)):
             jumped = loop.start <= each.to <= each.offset or stays.get(self.at(each.to).offset, False)
@@ -166,8 +173,8 @@ class Function:
                 exits[each.offset] = each.jumps_if != jumped
             if each.kind in ("test", "for", "jump"):
                 following = jumped or (following and each.kind != "jump")
-            elif each.kind in ("return", "raise"):
-                following = each.kind == "raise"
+            elif each.kind in ("return", "raise") or (each.kind == "call" and each.value[1:2] in _EXIT_CALLS):
+                following = each.kind != "return" and not errors
             stays[each.offset] = following
         return exits
 
