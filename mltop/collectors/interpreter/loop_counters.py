@@ -1,6 +1,5 @@
 """What counts a loop's turns, and at which count the loop ends, as far as its code tells."""
 
-import math
 import re
 from typing import NamedTuple
 
@@ -17,6 +16,13 @@ _NEGATED = dict(zip(COMPARISONS, (">=", ">", "!=", "==", "<=", "<"), strict=True
 _ONE = ("number", 1)
 
 
+class Work(NamedTuple):
+    """Where the work lies in a loop's turn."""
+
+    after: int  # this many events
+    finished: int  # from this offset on
+
+
 class Counter(NamedTuple):
     """A variable that a loop raises by one, or else a for loop's iterator."""
 
@@ -24,8 +30,8 @@ class Counter(NamedTuple):
     variable: Expression
     raised: Event | None
     first: int  # the number of the first turn. A loop that starts beyond 1 has been resumed.
-    # From this offset to the end of a turn, the count is off by this much: it is raised before the work, or after more.
-    correction: tuple[float, int] = (math.inf, 0)
+    # At these offsets the count needs this added: it was raised before the work, or is yet to be raised after it.
+    correction: tuple[range, int]
     restarts: bool = False  # with each pass of the loop
     trusted: bool = False  # more than the loop's iterator
     bar: Expression | None = None  # the progress bar whose count it is
@@ -34,11 +40,8 @@ class Counter(NamedTuple):
     defers: bool = False  # the run ends on a count that cannot be worked out
 
 
-def index_of(loop: Loop, work: int, finished: float = math.inf) -> Counter | None:
-    """Return the counter that a for loop's iterator is.
-
-    `work` is the number of events in a turn before its work, and `finished` the offset at which that work is done.
-    """
+def index_of(loop: Loop, work: Work) -> Counter | None:
+    """Return the counter that a for loop's iterator is."""
     if not loop.iterable:
         return None
     calls = ((last_name(part[1]), *part[2:]) for part in parts(loop.iterable) if part[0] == "call")
@@ -49,10 +52,12 @@ def index_of(loop: Loop, work: int, finished: float = math.inf) -> Counter | Non
             first = 1
         case _:
             first = 0
-    return _with_limits(Counter(loop, loop.index, None, first, (finished, 1)), work, len(loop.events))
+    return _with_limits(
+        Counter(loop, loop.index, None, first, (range(work.finished, loop.place[-1].end), 1)), work, len(loop.events)
+    )
 
 
-def variable_of(loop: Loop, work: int, fitting_name: re.Pattern[str]) -> Counter | None:
+def variable_of(loop: Loop, work: Work, fitting_name: re.Pattern[str]) -> Counter | None:
     """Return the loop's best variable: one on which it ends, one with a fitting name, any other, or a bar's count."""
     tested = {part for one in (loop, *loop.around()) for each in _exits(one) for part in parts(each.value)}
     targets, found = [each.target for one in loop.walk() for each in one.events], []
@@ -69,7 +74,7 @@ def variable_of(loop: Loop, work: int, fitting_name: re.Pattern[str]) -> Counter
         starts = loop.function.assigned.get(("name", variable[-1]), []) if not bar else []
         first = next((int(value[1]) for value in starts if value in (_ONE, ("number", -1))), 0)
         trusted = not restarts and (is_tested or (named and (bool(loop.parent) or not plain or "global" in name)))
-        correction = (event.offset, -1) if plain and number < work else (math.inf, 0)
+        correction = _correction(loop, number, work) if plain else (range(0), 0)
         counter = Counter(loop, variable, event, first, correction, restarts, trusted, bar)
         found.append(((trusted, is_tested, named, "global" in name, named and not plain, not bar), -number, counter))
     if not found:
@@ -89,17 +94,26 @@ def updated_bar(event: Event) -> Expression | None:
     return None
 
 
+def _correction(loop: Loop, number: int, work: Work) -> tuple[range, int]:
+    # In a function that the loop calls, it cannot be told whether the job has passed the increment, unless it is first.
+    raised_at = loop.events[number].offset
+    calls_before = sum(each.offset == raised_at and each.kind == "call" for each in loop.events[:number])
+    if number < work.after:
+        return (range(raised_at, loop.place[-1].end), -1) if calls_before <= 1 else (range(0), 0)
+    return (range(work.finished, raised_at), 1) if not calls_before else (range(0), 0)
+
+
 def _exits(loop: Loop, errors: bool = False) -> list[Event]:
     return [each for each in loop.events if each.kind.startswith("exit") and (errors or each.target != ERROR)]
 
 
-def _with_limits(counter: Counter, work: int, raised: int) -> Counter:
+def _with_limits(counter: Counter, work: Work, raised: int) -> Counter:
     loop, variable, limits, leaves_early, defers = counter.loop, counter.variable, [], False, False
     changing = {each.target for one in loop.walk() for each in one.events if last_name(each.target)}
     for event in _exits(loop, errors=True):
         tested, number = set(parts(event.value)), loop.events.index(event)
         if variable in tested and (limit := _limit(event, counter)):
-            limits.append((limit[0], limit[1] + (number >= work) - (number > raised) - counter.first))
+            limits.append((limit[0], limit[1] + (number >= work.after) - (number > raised) - counter.first))
         elif event.target == ERROR:  # it is not meant to happen
             continue
         elif variable in tested:

@@ -21,6 +21,7 @@ from mltop.model.readings import JobValues
 
 _ENDLESS = 10**8  # a loop this long is meant to be left some other way
 _BEFORE, _INSIDE, _AFTER = -1, 0, 1
+_LOOKS_PER_LENGTH = 8  # working out a loader's length takes hundreds of reads
 _NOWHERE = Position(None)
 
 _Read = Callable[[], int | None]
@@ -34,11 +35,13 @@ class LoopReader:
         self.frames: dict[Code, LiveFrame] = {}  # the latest of each function. It may have returned since.
         self._positions: dict[Loop, Position] = {}
         self._length: float | None = None  # of a pass over the data
+        self._looks = 0
         self._uneven = False  # passes have differed in length
 
     def look(self) -> Found:
         roles, loop, values = self.roles, self.roles.steps, self._values()
-        if (inside := self._where(loop)[0] == _INSIDE) and loop.iterable:
+        inside, self._looks = self._where(loop)[0] == _INSIDE, self._looks + 1
+        if inside and loop.iterable and (loop not in self._positions or self._looks % _LOOKS_PER_LENGTH == 0):
             self._locate(loop)
         position, counter = self._positions.get(loop), roles.counter
         has_position = bool(loop.iterable) and (not position or bool(position.done))  # or may turn out to have one
@@ -57,7 +60,7 @@ class LoopReader:
         source = "tqdm" if (position and position.bar) or (counter and counter.bar) else "loop"
         if not read:
             return Found(JobValues(source=source, values=values))
-        if end and end < _ENDLESS:
+        if end and 0 < end < _ENDLESS:
             values["total_steps"] = int(end)
         code, start, _ = loop.place[-1]
         name = f"{PurePath(code.file).name}:{code.frame_at(start).line}:{name}"
@@ -112,7 +115,7 @@ class LoopReader:
 
     def _done(self, counter: Counter, offset: int | None = None) -> int | None:
         """Return the turns that are complete. `offset` is where the job has just been seen, inside the loop."""
-        loop, (corrected_from, correction) = counter.loop, counter.correction
+        loop, (corrected, correction) = counter.loop, counter.correction
         side, offset = self._where(loop) if offset is None else (_INSIDE, offset)
         if counter.raised:
             done = self._lengths.whole(self._find(counter.variable, side != _INSIDE and not counter.restarts))
@@ -130,9 +133,9 @@ class LoopReader:
             return None
         if correction:  # the count holds only if the job is still in the same part of its turn
             side_now, now = self._where(loop)
-            if (side, offset < loop.body, offset < corrected_from) != (side_now, now < loop.body, now < corrected_from):
+            if (side, offset < loop.body, offset in corrected) != (side_now, now < loop.body, now in corrected):
                 return None
-        return max(done - first + correction * (side == _INSIDE and offset >= corrected_from), 0)
+        return max(done - first + correction * (side == _INSIDE and offset in corrected), 0)
 
     def _is_counting(self, counter: Counter) -> bool:
         """Return False for a progress bar that is disabled, or is not tqdm's."""

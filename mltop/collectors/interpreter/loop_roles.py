@@ -1,6 +1,5 @@
 """Which of a tree of loops takes the steps and which the epochs, and which variables hold the loss."""
 
-import math
 import re
 from collections.abc import Callable, Iterable
 from enum import IntEnum
@@ -11,6 +10,7 @@ from mltop.collectors.interpreter.loop_counters import (
     EPOCH_NAME,
     STEP_NAME,
     Counter,
+    Work,
     index_of,
     is_increment,
     updated_bar,
@@ -87,14 +87,13 @@ def find_roles(root: Loop, is_optimizer: Callable[[Expression], bool]) -> Roles 
     phases = around.pop(0) if around and last_name(around[0].index) in ("phase", "split", "mode", "stage") else None
     epochs = None
     if around and _repeats(around[0], steps):
-        outer, work = around[0], around[0].events.index((phases or steps).entry)
+        outer = around[0]
+        work = Work(outer.events.index((phases or steps).entry), outer.place[-1].end)
         if epochs := index_of(outer, work) or variable_of(outer, work, EPOCH_NAME):
             around.pop(0)
     inner = {child.entry for child in steps.children if any(evidence[loop] for loop in child.walk())}
-    working = [n for n, each in enumerate(steps.events) if marks.get(each.value) or each in inner]
-    work, last = (working[0], steps.events[working[-1]].offset) if working else (0, math.inf)
-    iterator = index_of(steps, work, next((each.offset for each in steps.events if each.offset > last), math.inf))
-    counter = variable_of(steps, work, STEP_NAME)
+    work = _work(steps, [n for n, each in enumerate(steps.events) if marks.get(each.value) or each in inner])
+    iterator, counter = index_of(steps, work), variable_of(steps, work, STEP_NAME)
     units = _units(steps, counter, marked(steps, Evidence.UPDATE), marked(steps, Evidence.BACKWARD))
     return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, _values(root, steps))
 
@@ -163,11 +162,24 @@ def _is_named_epoch(loop: Loop) -> bool:
 
 def _repeats(outer: Loop, inner: Loop) -> bool:
     """Return whether a loop goes over the same data in each turn, and not over files, seeds or folds."""
-    changing = {each.target for each in outer.events if last_name(each.target)} | {outer.index}
-    plain = "range" in _source(outer) and len(last_name(outer.index)) == 1
+    changing = {each.target for each in outer.events if last_name(each.target) and each.value[0] != "number"}
     used = set(parts(inner.iterable or outer.index))
-    grows = outer.index in used and _source(inner).startswith("range")
-    return (_is_named_epoch(outer) and not grows) or (plain and not changing & used)
+    match inner.iterable:
+        case ("call", function, *bounds) if last_name(function) in ("range", "trange"):
+            goes_on = bounds[1:] and (bounds[0] in changing or (last_name(bounds[0]) and bounds[0] in parts(bounds[1])))
+            if outer.index in used or goes_on:
+                return False
+    plain = "range" in _source(outer) and len(last_name(outer.index)) == 1
+    return _is_named_epoch(outer) or (plain and not used & {*changing, outer.index})
+
+
+def _work(loop: Loop, numbers: list[int]) -> Work:
+    """Return where the events with these numbers lie."""
+    end, offsets = loop.place[-1].end, [loop.events[number].offset for number in numbers]
+    if not numbers:
+        return Work(0, end)
+    is_entered = offsets[1:2] == offsets[:1]  # the first only calls a function, whose own events follow
+    return Work(numbers[is_entered], next((each.offset for each in loop.events if each.offset > offsets[-1]), end))
 
 
 def _units(loop: Loop, counter: Counter | None, updates: list[Event], backwards: list[Event]) -> tuple[str, str]:
@@ -189,9 +201,8 @@ def _values(root: Loop, loop: Loop) -> dict[str, list[tuple[Expression, bool]]]:
     others = {each.target for one in root.walk() if one is not loop for each in one.events if each.value[0] != "number"}
     others |= {each.target for each in loop.events if each.value[0] == "+" and each.target in each.value}
     anew = [each.target for each in loop.events if each.target not in others and each.value[0] != "number"]
-    lists = [
-        each.value[1][1] for each in loop.events if each.kind == "call" and _words(each.value).startswith("append ")
-    ]
+    called = (each.value[1] for each in loop.events if each.kind == "call" and each.value[1:])
+    lists = [function[1] for function in called if function[::2] == (".", "append")]
     counting = [
         each
         for one in (loop, *loop.around())

@@ -27,7 +27,7 @@ from mltop.collectors.interpreter.objects import remember
 # Looking a method up takes many reads, so only these are followed before they are seen to run.
 _FOLLOWED = re.compile("train|step|epoch|update|run|fit|batch|iter|loop|optim|backward|learn")
 WRAPPERS = ("tqdm", "enumerate", "zip", "islice", "log_every", "track")  # they go over their first argument
-_MAX_CALL_DEPTH, _MAX_CALLS, _MAX_STATEMENTS, _MAX_LOOPS, _MAX_NESTING = 5, 60, 5000, 200, 12
+_MAX_CALL_DEPTH, _MAX_CALLS, _MAX_STATEMENTS, _MAX_LOOPS, _MAX_NESTING, _MAX_GUARDS = 5, 60, 5000, 200, 12, 20
 
 _EXIT_CALLS = [(("name", "exit"),), (("name", "quit"),), ((".", ("name", "sys"), "exit"),)]
 ERROR: Expression = ("error",)  # the target of an exit that raises
@@ -123,7 +123,8 @@ class Function:
         for each in self.between(span.start, span.end):
             if each.offset < after:
                 continue
-            guards = frozenset(skip.value for skip in skips if not skip.offset < skip.to <= each.offset)
+            skips = [skip for skip in skips if not skip.offset < skip.to <= each.offset][-_MAX_GUARDS:]
+            guards = frozenset(skip.value for skip in skips)
             if nested := next((one for one in inner if one.start <= each.offset < one.end), None):
                 yield Statement("loop", nested.start, ("number", nested.start)), guards, nested
                 after = nested.end

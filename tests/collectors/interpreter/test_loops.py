@@ -1,8 +1,10 @@
 import contextlib
+import importlib.util
 import json
 from pathlib import Path
 
 import pytest
+import tqdm
 
 from mltop.collectors.interpreter.bytecode import opcodes
 from mltop.collectors.interpreter.loops import LoopSearch
@@ -64,7 +66,9 @@ def follow(child, interpreter, expected):
             if "total_steps" not in values and "total" not in expected:
                 missing.append("total")
             loss = counts["passes"] / 8 if "loss" in expected and counts["passes"] else None
-            if shown.get("loss") != loss:
+            if expected.get("loss") == "nan":
+                loss = shown.get("gradient_norm", "a norm")
+            if str(shown.get("loss")) != str(loss):
                 (wrong if "loss" in shown else missing).append(f"loss {shown.get('loss')}, not {loss}")
         resume(child)
     resume(child)
@@ -95,15 +99,17 @@ def follow_all(programs, executable, chosen, env=None):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_step_and_total_are_exact_in_each_style_of_loop(programs, tmp_path, version):
-    (tmp_path / "tqdm").symlink_to(Path(pytest.importorskip("tqdm").__file__).parent)
+    (tmp_path / "tqdm").symlink_to(Path(tqdm.__file__).parent)
     chosen = list(styles(Path(__file__).with_name("loop_styles.txt")))
     chosen = [each for each in chosen if version != "3.9" or "tqdm" not in each[2]]  # tqdm has dropped 3.9
     assert follow_all(programs, python(version), chosen, {"PYTHONPATH": str(tmp_path)}) == {}
 
 
 def test_step_and_total_are_exact_over_pytorchs_loaders(programs):
-    pytest.importorskip("torch")
-    assert follow_all(programs, python("own"), list(styles(Path(__file__).with_name("loader_styles.txt")))) == {}
+    chosen = list(styles(Path(__file__).with_name("loader_styles.txt")))
+    if not importlib.util.find_spec("accelerate"):  # it is among the optional frameworks
+        chosen = [each for each in chosen if "accelerate" not in each[2]]
+    assert follow_all(programs, python("own"), chosen) == {}
 
 
 @pytest.mark.parametrize("version", VERSIONS)
