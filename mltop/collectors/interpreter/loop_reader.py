@@ -176,6 +176,8 @@ class LoopReader:
 
     def _values(self) -> dict[str, Setting]:
         objects, values = self._python.objects, dict[str, Setting]()
+        if self.roles.single_pass:
+            values["gradient_accumulation"] = 1
         for name, places in self.roles.values.items():
             for variable, is_list in places:
                 with contextlib.suppress(Unreadable):

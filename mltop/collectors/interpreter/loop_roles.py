@@ -52,6 +52,7 @@ class Roles(NamedTuple):
     phases: Loop | None  # a `for phase in ("train", "val")` between the two
     repeated: bool  # yet another loop lies around them, as in a sweep
     units: tuple[str, str]  # of a turn, and of the counter
+    single_pass: bool  # each update follows one backward pass
     values: dict[str, list[tuple[Expression, bool]]]  # the variables that may hold each, and whether they are lists
 
 
@@ -95,7 +96,9 @@ def find_roles(root: Loop, is_optimizer: Callable[[Expression], bool]) -> Roles 
     work = _work(steps, [n for n, each in enumerate(steps.events) if marks.get(each.value) or each in inner])
     iterator, counter = index_of(steps, work), variable_of(steps, work, STEP_NAME)
     units = _units(steps, counter, marked(steps, Evidence.UPDATE), marked(steps, Evidence.BACKWARD))
-    return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, _values(root, steps))
+    backwards = [each.guards for each in marked(steps, Evidence.BACKWARD)]
+    single = units[0] == "optimizer" and not inner and backwards == [frozenset()]
+    return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, single, _values(root, steps))
 
 
 def _words(*expressions: Expression | None) -> str:

@@ -65,6 +65,10 @@ def follow(child, interpreter, expected):
             shown = {**values, "unit": found.values.unit, "source": found.values.source}
             if "total_steps" not in values and "total" not in expected:
                 missing.append("total")
+            if "gradient_accumulation" in values and counts["passes"] != counts["optimizer"]:
+                wrong.append("one pass to an update")
+            if "single" in expected and values.get("gradient_accumulation") != 1:
+                missing.append("one pass to an update")
             loss = counts["passes"] / 8 if "loss" in expected and counts["passes"] else None
             if expected.get("loss") == "nan":
                 loss = shown.get("gradient_norm", "a norm")
