@@ -21,7 +21,7 @@ class Tensor:
         self.value = value
 
     def backward(self):
-        pass
+        counts["backward"] += 1
 
     def item(self):
         return self.value
@@ -50,7 +50,7 @@ def stream(length=10**6):
 
 
 def run(name, source):
-    counts.update(optimizer=0, passes=0)
+    counts.update(optimizer=0, passes=0, backward=0)
     given = {
         "model": model,
         "optimizer": Optimizer(),

@@ -65,7 +65,7 @@ def follow(child, interpreter, expected):
             shown = {**values, "unit": found.values.unit, "source": found.values.source}
             if "total_steps" not in values and "total" not in expected:
                 missing.append("total")
-            if "gradient_accumulation" in values and counts["passes"] != counts["optimizer"]:
+            if "gradient_accumulation" in values and counts["backward"] != counts["optimizer"]:
                 wrong.append("one pass to an update")
             if "single" in expected and values.get("gradient_accumulation") != 1:
                 missing.append("one pass to an update")
