@@ -30,7 +30,7 @@ class Result(NamedTuple):
     true_s: float
     sync_pct: float
     error_pct: float  # infinite without a step time from the counter
-    exact: bool  # the step is one that the job had reached just then, and the total is the job's
+    right: bool  # the step is one that the job had reached just then, and the total is the job's
 
 
 def watch(pid: int, log: Path, env: dict[str, str] | None) -> Result:
@@ -44,7 +44,7 @@ def watch(pid: int, log: Path, env: dict[str, str] | None) -> Result:
         true_s=true_s,
         sync_pct=profile["phases"]["sync"],
         error_pct=100 * abs(profile["step_s"] / true_s - 1) if profile["step_source"] == "counter" else math.inf,
-        exact=progress.get("step") in possible and progress["total_steps"] == TOTAL_STEPS,
+        right=progress.get("step") in possible and progress["total_steps"] == TOTAL_STEPS,
     )
 
 
@@ -54,8 +54,8 @@ def measure(name: str, set_step: Callable[[float], object], watch_once: Callable
         time.sleep(0.2)
         results = [watch_once() for _ in range(runs)]
         true_s, sync_pct, error_pct, _ = map(statistics.median, zip(*results, strict=True))
-        worst_pct, exact = max(each.error_pct for each in results), sum(each.exact for each in results)
-        figures = f"{sync_pct:.0f}% | {error_pct:.2f}% | {worst_pct:.2f}% | {exact} of {runs}"
+        worst_pct, right = max(each.error_pct for each in results), sum(each.right for each in results)
+        figures = f"{sync_pct:.0f}% | {error_pct:.2f}% | {worst_pct:.2f}% | {right} of {runs}"
         print(f"| {name} | {1000 * true_s:.1f} ms | {figures} |", flush=True)
 
 
@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("devices", nargs="*", default=("cpu", "cuda"))
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    print("| Job | True step | In `sync` | Median error | Worst | Step and total exact |\n|---|---|---|---|---|---|")
+    print("| Job | True step | In `sync` | Median error | Worst | Step and total right |\n|---|---|---|---|---|---|")
     for device in options.devices:
         with tempfile.TemporaryDirectory() as folder, Programs() as programs:
             {"cpu": on_cpu, "cuda": on_cuda}[device](programs, Path(folder, "steps"), options.runs)

@@ -13,6 +13,7 @@ _KEYWORDS = {
     "gradient_accumulation": ("gradient_accumulation_steps", "accumulate_grad_batches"),
     "logging_steps": ("log_every_n_steps",),
 }
+_FOR_EVALUATION = re.compile(r"(?i)(?<![a-z])(?:e?val(?:id|idation)?|test)(?![a-z])")
 _LOADER_DEFAULTS = {"batch_size": 1, "num_workers": 0, "persistent_workers": False, "pin_memory": False}
 
 
@@ -36,6 +37,14 @@ def _may_be(argument: ast.expr, value: str) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _calls(source: bytes) -> list[tuple[str, ast.Call]]:
-    calls = (node for node in ast.walk(parse_source(source)) if isinstance(node, ast.Call))
-    named = ((getattr(call.func, "attr", None) or getattr(call.func, "id", ""), call) for call in calls)
-    return [(callee, call) for callee, call in named if _TAKES_SETTINGS.search(callee)]
+    """Return the calls that take settings, with their names. One assigned to `val_loader` or the like is left out."""
+    nodes = list(ast.walk(parse_source(source)))
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    others = {each.value for each in assignments if _FOR_EVALUATION.search(_name(each.targets[0]))}
+    calls = (node for node in nodes if isinstance(node, ast.Call) and node not in others)
+    return [(_name(call.func), call) for call in calls if _TAKES_SETTINGS.search(_name(call.func))]
+
+
+def _name(node: ast.expr) -> str:
+    """Return the last name of `a` or `a.b`, and nothing for any other expression."""
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""

@@ -42,6 +42,8 @@ def test_a_slow_loader_is_recorded_mended_and_named_as_the_change(programs, tmp_
     report = json.loads(done.stdout)
     assert (report["findings"][0]["kind"], done.returncode, done.stderr) == ("input_bound", 3, "")
     assert report["run"]["jobs"][0]["budget"]["data"] > 40
+    (process,) = report["snapshots"][0]["processes"]
+    assert process["setting_sites"]["num_workers"] == marked_site("slow_loader.py", "loader")
 
 
 def test_it_ends_with_the_job_and_has_its_last_moment(programs, tmp_path):

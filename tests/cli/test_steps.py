@@ -7,18 +7,23 @@ from tests.jobs.timers import true_step_s
 from tests.running import snapshot, timestamp, until
 
 pytestmark = pytest.mark.live
+RULES = "".join(
+    f'[[rules]]\nid = "{name}"\nfile = "paced.py"\nfunction = "{name}"\nphase = "{name}"\n'
+    for name in ("forward", "backward")
+)
 
 
 def profile(found):
     return found["processes"][0]["profile"] or {"step_s": None, "window_s": 0}
 
 
-@pytest.mark.parametrize(("loop", "source"), [("lines", "sequence")])
+@pytest.mark.parametrize(("loop", "source"), [("uncounted", "sequence"), ("counted", "counter")])
 def test_a_loop_has_its_step_time_until_it_hangs(programs, tmp_path, loop, source):
     job = programs.job("paced.py", tmp_path / "timers", loop)
-    watcher = programs.watcher("--pid", job.pid)
+    (tmp_path / "rules.toml").write_text(RULES)
+    watcher = programs.watcher("--pid", job.pid, "--rules", tmp_path / "rules.toml")
 
-    found = until(watcher, lambda found: profile(found)["window_s"] > 6 and profile(found)["step_source"] == source)
+    found = until(watcher, lambda found: profile(found)["window_s"] > 4 and profile(found)["step_source"] == source)
 
     end = timestamp(found)
     true_s = true_step_s(tmp_path / "timers", end - profile(found)["window_s"], end)

@@ -4,7 +4,7 @@ from mltop.collectors.setting_lines import find_setting_lines
 
 SOURCE = b"""\
 train = torch.utils.data.DataLoader(data, batch_size=args.batch)  # num_workers=0
-valid = DataLoader(
+interval = DataLoader(
     data, 64,
     num_workers=4,
 )
@@ -13,6 +13,7 @@ arguments = TrainingArguments(
     dataloader_prefetch_factor=2,
     save_steps=10, gradient_accumulation_steps=steps,
 )
+self.val_loader = DataLoader(data, num_workers=0)
 """
 
 

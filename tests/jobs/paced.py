@@ -12,10 +12,18 @@ def pause(seconds):
         time.sleep(3600)
 
 
-def lines(timed):
+def forward():
+    pause(0.1)
+
+
+def backward():
+    pause(0.2)
+
+
+def uncounted(timed):
     while True:
-        pause(0.1)
-        pause(0.2)
+        forward()
+        backward()
         timed.end_step()
 
 
@@ -28,4 +36,4 @@ def counted(timed):
 if __name__ == "__main__":
     timers = Timers(sys.argv[1])
     timers.switch("other")
-    {"lines": lines, "counted": counted}[sys.argv[2]](timers)
+    {"uncounted": uncounted, "counted": counted}[sys.argv[2]](timers)

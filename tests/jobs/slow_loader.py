@@ -21,7 +21,7 @@ class Model(torch.nn.Linear):
 
 model = Model(8, 8)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-for step, batch in enumerate(torch.utils.data.DataLoader(Records(), sampler=itertools.count())):
+for step, batch in enumerate(torch.utils.data.DataLoader(Records(), sampler=itertools.count())):  # mark: loader
     model(batch).sum().backward()
     optimizer.step()
     if step == 0:

@@ -77,7 +77,7 @@ class ProcessProfiler:
         if process.role == "loader":
             return process  # its loop is over samples, and its variables are copies of its parent's
         if process.halted:
-            self.progress.skip_step()
+            self.progress.note_stopped()
         counted_s, settings = self.progress.step_s(self.samples.window_s, now), self.progress.settings(now)
         if unit := self.progress.unit(now):
             step = Estimate(counted_s, unit, "counter") if counted_s else None

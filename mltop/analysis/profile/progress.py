@@ -46,9 +46,9 @@ class ProgressTracker:
         if values.keys() - SETTINGS.keys():
             self._source = found.source
 
-    def skip_step(self) -> None:
+    def note_stopped(self) -> None:
         for counter in self._counters.values():
-            counter.clock.skip_step()
+            counter.clock.note_stopped()
 
     def unit(self, now: float) -> str | None:
         """Return what the job's counter counts, or None if it has no counter."""

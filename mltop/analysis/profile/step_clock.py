@@ -82,6 +82,7 @@ class StepClock:
         self._since = first.read_at  # the first read of the current value
         self._changed_at: float | None = None  # None where the step under way cannot be timed
         self._gap_s, self._blind = math.inf, False
+        self._stopped = False  # in the step under way
         self._doubted: StepCount | None = None
         self._taken_until = -math.inf
         self._rises: deque[tuple[float, int]] = deque(maxlen=10)  # the seconds between two reads, and their steps
@@ -101,16 +102,16 @@ class StepClock:
         if doubted and doubted.step < self.last.step and not self.unchanged_s:
             self._erratic += 0.05
         if doubted and (count.step < self.last.step or self.last.step < doubted.step <= count.step):
-            self.skip_step()
+            self._changed_at = None
             self._accept(doubted)
         if count.step < self.last.step or self._is_jump(count):
             self._doubted = count
         else:
             self._accept(count)
 
-    def skip_step(self) -> None:
-        """Leave the step under way untimed."""
-        self._changed_at = None
+    def note_stopped(self) -> None:
+        """Leave the step under way untimed. Whatever its stack shows, a stopped process is not in a pause."""
+        self._changed_at, self._stopped = None, True
 
     def restart(self, count: StepCount) -> None:
         """Go on from `count`, after a time in which the job may have been frozen."""
@@ -126,7 +127,8 @@ class StepClock:
         if seconds < max(_LEAST_S, _LEAST_READS * min(gap_s, step_s)):
             return None
         longest_s = max(each.seconds for each in intervals)
-        return step_s if self._pauses.waited_s(self._since, now) <= patience_s(max(step_s, longest_s / 2)) else None
+        waited_s = now - self._since if self._stopped else self._pauses.waited_s(self._since, now)
+        return step_s if waited_s <= patience_s(max(step_s, longest_s / 2)) else None
 
     def take_timed(self, step_s: float | None) -> list[Interval]:
         """Return the intervals that are new since the last call, without those that a pause made longer."""
@@ -161,7 +163,7 @@ class StepClock:
         blind = gap_s > max(_BLIND_S, _BLIND_GAPS * self._gap_s)
         self.last, self._gap_s = count, gap_s
         if steps:
-            self._since = count.read_at
+            self._since, self._stopped = count.read_at, False
             self._erratic *= 0.95
         if steps <= 0:
             return

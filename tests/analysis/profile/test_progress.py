@@ -117,6 +117,13 @@ def test_a_checkpoint_may_take_longer_than_a_hang_before_the_step_goes():
     assert (found[14], found[-1]) == (near(0.3), None)
 
 
+def test_a_process_that_is_stopped_in_a_checkpoint_gets_no_such_allowance():
+    watch = Watch(changing(paced(0.3), 10, hung(at(16, SAVE))))
+    watch.run(12)
+    watch.process = replace(watch.process, state="stopped")
+    assert watch.run(3)[-1].profile.step_s is None
+
+
 def test_time_in_which_the_process_is_stopped_is_not_timed():
     watch = Watch(paced(0.1, every=50, extra_s=3, stack=at(11)[1]))
     for _ in range(40):
