@@ -54,7 +54,7 @@ def test_a_night_that_slowed_down_and_diverged_says_so():
     for said in (" ".join(why_text(whole.result()).split()), render_report(whole)):
         assert far in said
         assert "{:.0f} ms to {:.0f} ms".format(*(1000 * each.step_s for each in job.step_periods)) in said
-        assert "~" not in said.rpartition("</style>")[2].partition("<script")[0]
+        assert "~" not in said.rpartition("</style>")[2].partition("<footer")[0]
     jobs = JobsProgress()
     for snapshots in rounds(night):
         jobs.add(snapshots)
