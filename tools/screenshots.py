@@ -14,7 +14,7 @@ from tools.picture import draw_screen
 ROOT = Path(__file__).parents[1]
 # Name: width, height, keys to press, and a word that shows that the screen is there.
 SCREENS = {
-    "overview": (150, 39, (), "Processes"),
+    "overview": (156, 38, (), "Processes"),
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
     "findings": (110, 26, ("F",), "Advice"),

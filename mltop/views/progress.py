@@ -129,7 +129,7 @@ def summarize_jobs(snapshots: Round) -> list[JobSummary]:
         ranks, first = job.processes, job.members[0]
         who = plural(len(ranks), job.role or "rank") if len(ranks) > 1 else f"PID {first.process.pid}"
         where = f" on {first.host}" if first.snapshot.remote and len(ranks) == 1 else ""
-        parts, note = progress_parts(ranks), explain_no_progress(ranks) or "  ".join(setting_texts(first.process))
+        parts, note = progress_parts(ranks), explain_no_progress(ranks) or ", ".join(setting_texts(first.process))
         if parts or note:
             summaries.append(JobSummary({-1: [*_name(first.process), (f" {who}{where}", "dim")], **parts}, note))
     return summaries

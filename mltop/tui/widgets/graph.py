@@ -55,7 +55,7 @@ def _draw_graph(sheet: Sheet, region: Region, graph: Graph, history: History) ->
     span_s = (history.snapshots[-1].time - history.snapshots[-shown].time).total_seconds()
     border = Border(
         title=[(f"{graph.title} ", "bold"), *show(latest, graph.form)],
-        top_right=[(scale.replace("~", ""), "dim")] if scale != "of 100%" else [],
+        top_right=[(scale.replace("~", ""), "dim")] if scale != "of 100%" and (plotted or not graph.slow) else [],
         bottom_right=[(f"last {duration(round(span_s))}", "dim")],
     )
     sheet.box(region, border, lines)
