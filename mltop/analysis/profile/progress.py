@@ -79,7 +79,8 @@ class ProgressTracker:
         finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
         step = counter.clock.last.step if counter else None
         total = int(finite.get("total_steps", 0))
-        pace_s = counter and counter.clock.long_run_step_s()
+        long_run_s = counter and counter.clock.long_run_step_s()
+        pace_s = long_run_s and max(long_run_s, step_s or 0)  # after a slowdown, the long run is too hopeful
         has_end = step is not None and max(step, 1) <= total < _ENDLESS_STEPS
         return Progress(
             step=step,

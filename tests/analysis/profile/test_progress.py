@@ -61,6 +61,12 @@ def near(value, rel=0.02):
     return pytest.approx(value, rel=rel)
 
 
+def test_the_time_left_follows_a_slowdown_at_once():
+    slowing = Watch(lambda number, now, chance: [(at(12), 0.1 if now < 200 else 0.4)], 220)
+    progress = slowing.run(215, total_steps=10**4)[-1].progress
+    assert progress.eta_s == near((10**4 - progress.step) * 0.4)
+
+
 @pytest.mark.parametrize("step_s", [0.0005, 0.005, 0.02, 0.04, 0.11, 0.43, 1])
 def test_a_step_is_timed_within_2_pct_after_5_s(step_s):
     for seed in range(5):
