@@ -10,7 +10,6 @@ class NotFinite(Record, frozen=True, kw_only=True):
 
     loss: bool
     norm: bool
-    zero_loss: bool  # beside such a norm
     lasted_s: float
     steps: int  # made in that time
     since_step: int | None
@@ -53,7 +52,6 @@ class LossHistory:
         return NotFinite(
             loss=latest.loss_finite is False,
             norm=latest.gradient_norm_finite is False,
-            zero_loss=latest.loss == 0,
             lasted_s=now - time,
             steps=counter.count - count,
             since_step=step,

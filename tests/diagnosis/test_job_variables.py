@@ -42,9 +42,8 @@ def test_a_loss_that_turns_nan_is_one_finding_for_the_job_with_its_step():
         (logs(loss=(0, 10**6), step_s=30), FP16, "warning"),
         (logs(500, norm=(0, 10**6)), BF16 | {"logging_steps": 500}, "warning"),
         (logs(norm=(0, 10**6)), FP16, "critical"),
-        (counter(loss=0.0, loss_finite=True, gradient_norm_finite=False), FP16 | {"logging_steps": 500}, "warning"),
     ],
-    ids=["loss", "long steps", "norm without a scaler", "norm in every step", "Hugging Face's filtered loss"],
+    ids=["loss", "long steps", "norm without a scaler", "norm in every step"],
 )
 def test_ten_seconds_show_what_began_before(progress, settings, severity):
     found = sole(Program(step(), progress=progress, settings=settings))

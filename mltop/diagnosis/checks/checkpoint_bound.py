@@ -27,9 +27,11 @@ def check(group: LocalRanks) -> Iterator[Candidate]:
 def _advice(worst: BoundRank) -> str:
     settings, seen, step_s = Settings(worst.process), worst.recurrence, worst.profile.step_s
     if (steps := settings.count("save_steps")) and step_s and seen.pct < 100:
-        period_s = steps * step_s / (1 - seen.pct / 100)
+        # The step time includes checkpoints that come every few steps, and leaves out rarer ones.
+        seen_s = seen.window_s / max(seen.visits, 1)
+        period_s = min(max(seen_s, steps * step_s), steps * step_s / (1 - seen.pct / 100))
         # If checkpoints come far more often than that, something else saves them.
-        if period_s < _UNLIKE_FACTOR * seen.window_s / max(seen.visits, 1):
+        if period_s < _UNLIKE_FACTOR * seen_s:
             enough = steps * seen.pct / (100 - seen.pct) * (100 - _BEARABLE_PCT) / _BEARABLE_PCT
             return (
                 f"{settings.quote('save_steps')}: a checkpoint every {duration(period_s)}. Try "

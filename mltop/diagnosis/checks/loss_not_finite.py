@@ -33,8 +33,6 @@ def check(job: JobContext) -> Iterator[Result]:
     else:
         since = f"since step {state.since_step:,} or earlier"
     summary = f"{job.subject(causes, 'has', 'have')} had a NaN or infinite {_what(state)} {since}."
-    if state.zero_loss:
-        summary += " The loss reads 0, as it does where the logger leaves NaN out."
     evidence = [*figure("seen for", state.lasted_s, "s"), *figure("steps in that time", state.steps or None, "count")]
     yield job.candidate(KIND, severities[first], summary, _advice(state, first), evidence, causes, None, state.lasted_s)
 
@@ -46,11 +44,11 @@ def _what(state: NotFinite) -> str:
 def _judge(state: NotFinite, rank: Rank) -> str | None:
     """Return the severity, or None while it may be one odd step. A logged value stands until the next is logged."""
     settings = Settings(rank.process)
-    loss_is_bad, scales = state.loss or state.zero_loss, _may_scale(settings)
+    scales = _may_scale(settings)
     renewal_steps = max(settings.count("logging_steps") or 0, state.renewal_steps or 0) or _UNKNOWN_RENEWAL_STEPS
-    if state.steps >= renewal_steps + (_SCALER_STEPS if scales and not loss_is_bad else _LEAST_STEPS):
+    if state.steps >= renewal_steps + (_SCALER_STEPS if scales and not state.loss else _LEAST_STEPS):
         return "critical"
-    if scales and (not loss_is_bad or (state.began_in_sight and state.since_step is not None)):
+    if scales and (not state.loss or (state.began_in_sight and state.since_step is not None)):
         return None
     # With long steps or without a counter, a short look sees no further step.
     no_other_sign = state.lasted_s >= _LEAST_S and (state.since_step is None or not state.began_in_sight)
