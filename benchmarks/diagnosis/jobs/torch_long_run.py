@@ -21,7 +21,7 @@ def parse_arguments():
     add("--log-every", type=int, default=1)
     add("--nan-at", type=int, default=math.inf, metavar="STEP", help="one batch holds a NaN")
     add("--broken-from", type=int, default=math.inf, metavar="STEP", help="every gradient overflows")
-    add("--overflow-every", type=int, default=10**9)
+    add("--overflow-every", type=int)
     add("--score-from", type=int, default=math.inf, metavar="STEP", help="scoring takes longer with each step")
     add("--evaluate-from", type=int, default=math.inf, metavar="STEP")
     return parser.parse_args()
@@ -40,7 +40,7 @@ def train(args):
         features = torch.randn(8, 16) * (math.nan if step == args.nan_at else 1)
         loss = model(features).square().mean()
         scaler.scale(loss).backward()
-        if step % args.overflow_every == 10 or step >= args.broken_from:
+        if (args.overflow_every and step % args.overflow_every == 10) or step >= args.broken_from:
             model.weight.grad[0, 0] = math.inf
         scaler.unscale_(optimizer)
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
