@@ -35,6 +35,11 @@ def test_a_loss_that_turns_nan_is_one_finding_for_the_job_with_its_step():
     assert all(each in found.advice for each in ("step 1,030 or earlier", "than 0.003", "try bf16"))
 
 
+def test_a_loss_that_turns_nan_before_it_is_seen_to_change_is_reported_too():
+    (found,) = watch(logs(loss=(1011, 10**6)), None)[-1]
+    assert found.kind == "loss_not_finite"
+
+
 @pytest.mark.parametrize(
     ("progress", "settings", "severity"),
     [

@@ -45,9 +45,12 @@ def _judge(state: NotFinite, rank: Rank) -> str | None:
     """Return the severity, or None while it may be one odd step. A logged value stands until the next is logged."""
     settings = Settings(rank.process)
     scales = _may_scale(settings)
-    renewal_steps = max(settings.count("logging_steps") or 0, state.renewal_steps or 0) or _UNKNOWN_RENEWAL_STEPS
-    if state.steps >= renewal_steps + (_SCALER_STEPS if scales and not state.loss else _LEAST_STEPS):
+    renewal_steps = max(settings.count("logging_steps") or 0, state.renewal_steps or 0)
+    skipped_steps = _SCALER_STEPS if scales and not state.loss else _LEAST_STEPS
+    if state.steps >= (renewal_steps or _UNKNOWN_RENEWAL_STEPS) + skipped_steps:
         return "critical"
+    if state.loss and not renewal_steps and state.steps > _SCALER_STEPS:
+        return "warning"  # nothing suggests that it is one old value
     if scales and (not state.loss or (state.began_in_sight and state.since_step is not None)):
         return None
     # With long steps or without a counter, a short look sees no further step.
