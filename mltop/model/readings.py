@@ -177,6 +177,7 @@ class StepCount(NamedTuple):
 
     read_at: float
     step: int
+    aside: bool = False  # the job stood between two passes of its loop of steps, or in a validation inside it
 
 
 class JobValues(Record, frozen=True, kw_only=True):

@@ -27,7 +27,7 @@ def patience_s(step_s: float) -> float:
 
 
 class Interval(NamedTuple):
-    """The time from one change of the counter to the next."""
+    """The time from one change of the counter to the next, without that in which the job was aside."""
 
     end: float
     seconds: float
@@ -83,6 +83,7 @@ class StepClock:
         self._changed_at: float | None = None  # None where the step under way cannot be timed
         self._gap_s, self._blind = math.inf, False
         self._stopped = False  # in the step under way
+        self._aside_s = 0.0  # likewise
         self._doubted: StepCount | None = None
         self._taken_until = -math.inf
         self._rises: deque[tuple[float, int]] = deque(maxlen=10)  # the seconds between two reads, and their steps
@@ -116,6 +117,7 @@ class StepClock:
     def restart(self, count: StepCount) -> None:
         """Go on from `count`, after a time in which the job may have been frozen."""
         self.last, self._since, self._changed_at, self._doubted = count, count.read_at, None, None
+        self._aside_s = 0
 
     def step_s(self, window_s: float, now: float) -> float | None:
         """Return the mean step over the latest `window_s` of steps, or None if they are too few or have ceased."""
@@ -127,7 +129,9 @@ class StepClock:
         if seconds < max(_LEAST_S, _LEAST_READS * min(gap_s, step_s)):
             return None
         longest_s = max(each.seconds for each in intervals)
-        waited_s = now - self._since if self._stopped else self._pauses.waited_s(self._since, now)
+        waited_s = now - self._since
+        if not self._stopped:
+            waited_s = min(self._pauses.waited_s(self._since, now), waited_s - (1 - PAUSE_WEIGHT) * self._aside_s)
         return step_s if waited_s <= patience_s(max(step_s, longest_s / 2)) else None
 
     def take_timed(self, step_s: float | None) -> list[Interval]:
@@ -161,8 +165,11 @@ class StepClock:
     def _accept(self, count: StepCount) -> None:
         gap_s, steps = count.read_at - self.last.read_at, count.step - self.last.step
         blind = gap_s > max(_BLIND_S, _BLIND_GAPS * self._gap_s)
+        aside_share = (self.last.aside + count.aside) / 2  # of the gap
+        aside_s = self._aside_s = self._aside_s + aside_share * gap_s
         self.last, self._gap_s = count, gap_s
         if steps:
+            self._aside_s = aside_share * gap_s / abs(steps) / 2  # what lies after `end`
             self._since, self._stopped = count.read_at, False
             self._erratic *= 0.95
         if steps <= 0:
@@ -172,7 +179,7 @@ class StepClock:
         if self._changed_at is not None:
             seconds = end - self._changed_at
             if not (blind or self._blind):
-                self._intervals.append(Interval(end, seconds, steps, gap_s))
+                self._intervals.append(Interval(end, max(seconds - aside_s + self._aside_s, 0), steps, gap_s))
             is_open = self._stretches and self._stretches[-1][0] < _STRETCH_S
             before_s, before = self._stretches.pop() if is_open else (0, 0)
             self._stretches.append((before_s + seconds, before + steps))

@@ -37,6 +37,7 @@ class LoopReader:
         self._length: float | None = None  # of a pass over the data
         self._looks = 0
         self._uneven = False  # passes have differed in length
+        self._aside = False  # when last seen, the job was not at its steps
 
     def look(self) -> Found:
         roles, loop, values = self.roles, self.roles.steps, self._values()
@@ -64,7 +65,8 @@ class LoopReader:
             values["total_steps"] = int(end)
         code, start, _ = loop.place[-1]
         name = f"{PurePath(code.file).name}:{code.frame_at(start).line}:{name}"
-        return Found(JobValues(source=source, counter=name, unit=roles.units[bool(counter)], values=values), read)
+        found = JobValues(source=source, counter=name, unit=roles.units[bool(counter)], values=values)
+        return Found(found, read, lambda: self._aside)
 
     def _over_epochs(self, turns: Counter) -> tuple[_Read, float | None, str]:
         """Return a reader of the turns in all epochs, or else in this pass, what they come to, and which it is."""
@@ -96,9 +98,12 @@ class LoopReader:
             if not start <= (offset := self._python.frames.offset_now(self.frames[code])) < end:
                 side = _BEFORE if offset < start else _AFTER
                 break
-        if (phases := self.roles.phases) and loop is self.roles.steps and self._where(phases)[0] == _INSIDE:
+        if loop is not self.roles.steps:
+            return side, offset
+        if (phases := self.roles.phases) and self._where(phases)[0] == _INSIDE:
             phase = self._find(phases.index)
             side = side if phase and self._python.objects.word(phase, ("train", "training")) else _AFTER
+        self._aside = side != _INSIDE or any(start <= offset < end for _, start, end in self.roles.validations)
         return side, offset
 
     def _locate(self, loop: Loop) -> Position:

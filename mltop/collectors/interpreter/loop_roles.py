@@ -16,7 +16,7 @@ from mltop.collectors.interpreter.loop_counters import (
     updated_bar,
     variable_of,
 )
-from mltop.collectors.interpreter.outline import WRAPPERS, Event, Loop
+from mltop.collectors.interpreter.outline import WRAPPERS, Event, Loop, Span
 
 _OPTIMIZER = re.compile(r"^(?!.*sched).*(opt|scaler|adam|sgd)")
 _UPDATES = {"apply_gradients", "apply_updates", "optimizer_step", "minimize"}
@@ -24,7 +24,8 @@ _STEP_CALL = re.compile(
     r"train\w*_(step|batch|iter)|step_fn|^_?(update(_step|_fn)?|partial_fit|(jit|p)_(step|update))$"
 )
 _MODEL_CALL = re.compile(r"\w*model|net|network|forward|step")
-_EVALUATION = re.compile(r"\b(val|dev)(\b|_)|_val\b|valid|eval|test|generat|sampl|decod|warmup")
+_VALIDATION = re.compile(r"\b(val|dev)(\b|_)|_val\b|valid|eval|test")
+_EVALUATION = re.compile(f"{_VALIDATION.pattern}|generat|sampl|decod|warmup")
 _DATA = re.compile(r"loader|\bdl\b|_dl\b|batches|dataset")
 _LOSS = re.compile(r"((train|training|cur|curr|current|batch|step|last)_)?loss(f|_val|_value|_item|_scalar|_float)?")
 _LOSSES = re.compile(r"((train|training|batch|step|all)_)?loss(es|i|_hist|_history|_list|_log)?")
@@ -54,6 +55,7 @@ class Roles(NamedTuple):
     units: tuple[str, str]  # of a turn, and of the counter
     single_pass: bool  # each update follows one backward pass
     values: dict[str, list[tuple[Expression, bool]]]  # the variables that may hold each, and whether they are lists
+    validations: list[Span]  # loops that only some of the steps run, in the same function
 
 
 def trains(statements: Iterable[Statement]) -> bool:
@@ -98,7 +100,10 @@ def find_roles(root: Loop, is_optimizer: Callable[[Expression], bool]) -> Roles 
     units = _units(steps, counter, marked(steps, Evidence.UPDATE), marked(steps, Evidence.BACKWARD))
     backwards = [each.guards for each in marked(steps, Evidence.BACKWARD)]
     single = units[0] == "optimizer" and not inner and backwards == [frozenset()]
-    return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, single, _values(root, steps))
+    nested = (each for each in steps.children if each.place[:-1] == steps.place[:-1] and each.entry not in inner)
+    validations = [each.place[-1] for each in nested if each.entry.guards and _VALIDATION.search(_source(each))]
+    values = _values(root, steps)
+    return Roles(best, steps, iterator, counter, epochs, phases, bool(around), units, single, values, validations)
 
 
 def _words(*expressions: Expression | None) -> str:

@@ -15,6 +15,7 @@ _TELLING_STEP = 3  # before it, any two counters are alike
 class Found(NamedTuple):
     values: JobValues
     read_step: Callable[[], int | None] | None = None  # reads the counter again, cheaply; it may raise `Unreadable`
+    was_aside: Callable[[], bool] = lambda: False  # at the latest such read, as in `StepCount`
 
 
 def merge(ruled: Found | None, looped: Found | None) -> Found | None:
@@ -22,7 +23,7 @@ def merge(ruled: Found | None, looped: Found | None) -> Found | None:
     if not ruled or not looped:
         return ruled or looped
     if looped.read_step and not ruled.read_step:
-        return Found(replace(looped.values, values=looped.values.values | ruled.values.values), looped.read_step)
+        return looped._replace(values=replace(looped.values, values=looped.values.values | ruled.values.values))
     values = {name: value for name, value in looped.values.values.items() if name != "total_steps"}
     if "total_steps" not in ruled.values.values and (total := _total_in_step(ruled, looped)):
         values["total_steps"] = total

@@ -121,7 +121,7 @@ class WatchedProcess:
                 if (step := self._found.read_step()) is not None and (
                     now := time.monotonic()
                 ) - began < _FIRST_COUNT_S / 4:
-                    self._counts.append(StepCount((began + now) / 2, step))
+                    self._counts.append(StepCount((began + now) / 2, step, self._found.was_aside()))
 
     def _close_reading(self) -> None:
         if self._found and (self._counts or self._unreported):

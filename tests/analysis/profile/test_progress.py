@@ -33,10 +33,10 @@ def once(step, at_s, wait_s):
 class Watch:
     """Looks at a simulated job once a second. Its stacks arrive a second late."""
 
-    def __init__(self, step, seconds=60, *, rate_hz=25, seed=0):
+    def __init__(self, step, seconds=60, *, rate_hz=25, seed=0, aside_s=lambda step: 0):
         self.job, self.rate_hz, self.now = Job(step, seconds, seed), rate_hz, 0
         self.profiles, self.process, self.lines = Profiles(RULES), Process(pid=1, start_time=None), {}
-        self._read_at = 0
+        self._read_at, self.aside_s = 0, aside_s
 
     def run(self, seconds, found=FOUND, shown=lambda step: step, **values):
         """Return the process after each second. `shown` gives the counter's value after so many steps."""
@@ -45,7 +45,9 @@ class Watch:
     def _tick(self, found, shown):
         self.now, counts, self._read_at = self.now + 1, [], max(self._read_at, self.now)
         while self._read_at < self.now:
-            counts.append(StepCount(self._read_at, shown(bisect.bisect(self.job.step_ends, self._read_at))))
+            step = bisect.bisect(self.job.step_ends, self._read_at)
+            aside = step > 0 and self._read_at - self.job.step_ends[step - 1] < self.aside_s(step)
+            counts.append(StepCount(self._read_at, shown(step), aside))
             self._read_at += self.job.chance.uniform(0.8, 1.2) / self.rate_hz
         look = JobReading(process=KEY, read_at=self.now, found=found, counts=tuple(counts) if found.counter else ())
         self.profiles.add(StackReading((self.job.window(self.now - 2, self.now - 1, 30),), {}, (look,)))
@@ -93,6 +95,15 @@ def test_checkpoints_count_for_the_time_left_but_not_for_the_step(step_s):
     found = Watch(paced(step_s, every=every, extra_s=1.5)).run(60, total_steps=10**5)
     assert steps_s(found[15:]) == [near(step_s, 0.03)] * 45
     assert found[-1].progress.eta_s == near((10**5 - found[-1].progress.step) * 1.5 * step_s, 0.04)
+
+
+@pytest.mark.parametrize(("validation_s", "first_batch_s"), [(0.3, 0), (4, 0), (2, 0.5)])
+def test_the_time_between_passes_is_no_step_time_but_the_first_batchs_wait_is(validation_s, first_batch_s):
+    step = paced(0.05, every=30, extra_s=validation_s + first_batch_s, stack=at(11)[1])
+    watch = Watch(step, 90, rate_hz=10, aside_s=lambda step: validation_s * (step % 30 == 0))
+    found, step_s = watch.run(90, total_steps=10**5), 0.05 + first_batch_s / 30
+    assert steps_s(found[30:]) == [near(step_s, 0.06)] * 60
+    assert found[-1].progress.eta_s == near((10**5 - found[-1].progress.step) * (step_s + validation_s / 30), 0.06)
 
 
 def test_a_pause_in_every_step_is_part_of_it():

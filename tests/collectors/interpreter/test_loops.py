@@ -59,6 +59,9 @@ def follow(child, interpreter, expected):
                 wrong.append(f"{when} in {counts['place']}: step {read}, not {step}")
             elif read != step and when != "between looks" and (counts["place"] == "work" or when == "look"):
                 missing.append(f"{when} in {counts['place']}: step {step}")
+        aside = counts["place"] == "evaluation" and "in_step" not in expected
+        if reads["look"] is not None and found.was_aside() != aside:
+            wrong.append(f"aside in {counts['place']}: {not aside}")
         values = found.values.values if found else {}
         totals |= {values.get("total_steps")} - {None}
         if counts["place"] == "work" and step is not None and found:
