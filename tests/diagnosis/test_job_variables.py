@@ -36,7 +36,7 @@ def test_a_loss_that_turns_nan_is_one_finding_for_the_job_with_its_step():
 
 
 def test_a_loss_that_turns_nan_before_it_is_seen_to_change_is_reported_too():
-    (found,) = watch(logs(loss=(1011, 10**6)), None)[-1]
+    (found,) = watch(logs(loss=(1005, 10**6), gradient_norm=None, gradient_norm_finite=None), None)[-1]
     assert found.kind == "loss_not_finite"
 
 
