@@ -38,7 +38,7 @@ def tally(process, counts):
         counts.update(f"{fault} stacks" for stack in stacks if (fault := churning.check_stack(stack)))
 
 
-def measure(pythons, seconds, idle_share):
+def measure(pythons, seconds, idle_share, round_s=ROUND_S):
     """Return the counts for each Python."""
     with Programs() as programs, tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "churning.toml")).write_text(churning.RULES)
@@ -54,7 +54,7 @@ def measure(pythons, seconds, idle_share):
                 for _ in range(25):
                     for process in processes.values():
                         process.visit(True, 0)
-                    time.sleep(ROUND_S)
+                    time.sleep(round_s)
                 for python, process in processes.items():
                     tally(process, counts[python])
         for process in processes.values():

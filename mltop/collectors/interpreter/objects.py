@@ -50,6 +50,7 @@ def reference(pointer: int, slot: int, owner: int, name: str | None = None) -> R
 
 
 class _Type(NamedTuple):
+    address: int
     flags: int
     size: int
     dict_offset: int
@@ -97,6 +98,8 @@ class Objects:
         if kind.flags & _DICT and (found := self._look_up(*self._dict_parts(at), name, at)):
             return found
         if (parts := self._attribute_parts(at, kind)) and (found := self._look_up(*parts, name, at)):
+            if self._type_address(at) != kind.address:  # the value is another object's, whose keys are not these
+                raise Unreadable
             return found
         for class_dict in kind.class_dicts:
             if found := self._look_up(*self._dict_parts(class_dict), name, at):
@@ -179,24 +182,30 @@ class Objects:
         text = self._memory.read(data if compact else self._memory.word(data), width * length)
         return text.decode(_ENCODINGS[width], "replace"), bool(state & 3)
 
-    def _type_of(self, at: int) -> _Type:
+    def _type_address(self, at: int) -> int:
         count, address = self._memory.words(at, 2)
         # In a freed object, the count of references is 0 or has given way to a pointer. Bits from 48 on are flags.
         if not 0 < count & 2**48 - 1 < 2**34:
             raise Unreadable
+        return address
+
+    def _type_of(self, at: int) -> _Type:
+        address = self._type_address(at)
         if known := self._static_types.get(address):
             return known
         layout = self._layout
         head = self._memory.words(address, layout.type_version // 8 + 1)
         flags, mro = head[layout.type_flags // 8], head[layout.type_mro // 8]
         if not flags & _HEAP_TYPE:
-            return remember(self._static_types, address, self._describe(head, 0))
+            return remember(self._static_types, address, self._describe(address, head, 0))
         # A class can be freed, and another one made in its place.
         keys, version = self._memory.word(address + layout.type_keys), head[layout.type_version // 8] & 0xFFFFFFFF
         identity = address, mro, keys, version, self._c_name(head)
-        return self._heap_types.get(identity) or remember(self._heap_types, identity, self._describe(head, keys))
+        return self._heap_types.get(identity) or remember(
+            self._heap_types, identity, self._describe(address, head, keys)
+        )
 
-    def _describe(self, head: memoryview, shared_keys: int) -> _Type:
+    def _describe(self, own_address: int, head: memoryview, shared_keys: int) -> _Type:
         layout, mro = self._layout, head[self._layout.type_mro // 8]
         names, dicts = set(), []
         for address in self._memory.words(mro + layout.tuple_items, min(self._memory.word(mro + 16), _MAX_BASES)):
@@ -211,7 +220,7 @@ class Objects:
         flags, size, dict_offset = (
             head[at // 8] for at in (layout.type_flags, layout.type_size, layout.type_dict_offset)
         )
-        return _Type(flags, size, dict_offset, shared_keys, frozenset(names), tuple(dicts))
+        return _Type(own_address, flags, size, dict_offset, shared_keys, frozenset(names), tuple(dicts))
 
     def _c_name(self, type_head: memoryview) -> bytes:
         address = type_head[self._layout.type_name // 8]
@@ -253,7 +262,11 @@ class Objects:
             self._key_indices.clear()
             raise Unreadable
         slot = first_slot + 8 * stride * index
-        return reference(self._memory.word(slot), slot, owner, name)
+        # Where a value follows its key, one read takes both.
+        key, value = (key_addresses[index], self._memory.word(slot)) if values else self._memory.words(slot - 8, 2)
+        if key != key_addresses[index]:
+            raise Unreadable
+        return reference(value, slot, owner, name)
 
     def _entries(self, keys: int, values: int) -> tuple[dict[str, int], memoryview, int, int]:
         """Return a dict's index of each str key, its keys, the slot of its first value, and the words between two."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import time
 from datetime import datetime
 
 import pytest
@@ -63,3 +64,18 @@ def test_a_job_that_churns_objects_threads_and_code_gives_no_wrong_value():
     for counts in reader_churn.measure([python(version) for version in VERSIONS], 3, idle_share=0.7).values():
         assert counts["values"] and counts["samples"]
         assert counts["wrong values"] == 0
+
+
+def test_no_value_is_wrong_when_the_reader_is_held_up_between_two_reads(monkeypatch):
+    """Meanwhile, the job frees the object being read, and makes another with other keys at its address."""
+    pread, chance = os.pread, random.Random(0)
+
+    def held_up(*arguments):
+        if chance.random() < 0.01:
+            time.sleep(chance.random() * 0.002)
+        return pread(*arguments)
+
+    monkeypatch.setattr(memory.os, "pread", held_up)
+    for version in (VERSIONS[0], VERSIONS[-1]):
+        (counts,) = reader_churn.measure([python(version)], ROUNDS / 60, idle_share=0, round_s=0).values()
+        assert counts["values"] and counts["wrong values"] == 0
