@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 
 from mltop.collectors.interpreter.bytecode import Expression, last_name
@@ -40,7 +40,9 @@ class LoopReader:
         self._aside = False  # when last seen, the job was not at its steps
 
     def look(self) -> Found:
-        roles, loop, values = self.roles, self.roles.steps, self._values()
+        roles, loop, values = self.roles, self.roles.steps, self._values(self.roles.values)
+        if roles.single_pass:
+            values["gradient_accumulation"] = 1
         inside, self._looks = self._where(loop)[0] == _INSIDE, self._looks + 1
         if inside and loop.iterable and (loop not in self._positions or self._looks % _LOOKS_PER_LENGTH == 0):
             self._locate(loop)
@@ -66,7 +68,7 @@ class LoopReader:
         code, start, _ = loop.place[-1]
         name = f"{PurePath(code.file).name}:{code.frame_at(start).line}:{name}"
         found = JobValues(source=source, counter=name, unit=roles.units[bool(counter)], values=values)
-        return Found(found, read, lambda: self._aside)
+        return Found(found, read, lambda: self._aside, lambda: self._values(["epoch"]))
 
     def _over_epochs(self, turns: Counter) -> tuple[_Read, float | None, str]:
         """Return a reader of the turns in all epochs, or else in this pass, what they come to, and which it is."""
@@ -179,12 +181,10 @@ class LoopReader:
             return min(turns_end, limit or math.inf)
         return limit if limit is not None and limit - count <= turns_end - done + 1 else None
 
-    def _values(self) -> dict[str, Setting]:
+    def _values(self, names: Iterable[str]) -> dict[str, Setting]:
         objects, values = self._python.objects, dict[str, Setting]()
-        if self.roles.single_pass:
-            values["gradient_accumulation"] = 1
-        for name, places in self.roles.values.items():
-            for variable, is_list in places:
+        for name in names:
+            for variable, is_list in self.roles.values[name]:
                 with contextlib.suppress(Unreadable):
                     if (at := self._find(variable)) and is_list:
                         at = objects.item(at, -1)

@@ -107,7 +107,7 @@ class PathSearch:
         if counter:
             rule = counter.rule
             counted = JobValues(source=rule.framework, counter=rule.name, unit=rule.unit, values=values)
-            return Found(counted, counter.read_step)
+            return Found(counted, counter.read_step, read_epoch=lambda: counter.read(rule.values.keys() & {"epoch"}))
         return Found(JobValues(source=source, values=values)) if source and values else None
 
     def _counter(self, rule: StateRule, places: Sequence[_Place]) -> _Place | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from mltop.collectors.interpreter.memory import Unreadable
+from mltop.model.progress import Setting
 from mltop.model.readings import JobValues
 
 _TELLING_STEP = 3  # before it, any two counters are alike
@@ -16,18 +17,21 @@ class Found(NamedTuple):
     values: JobValues
     read_step: Callable[[], int | None] | None = None  # reads the counter again, cheaply; it may raise `Unreadable`
     was_aside: Callable[[], bool] = lambda: False  # at the latest such read, as in `StepCount`
+    read_epoch: Callable[[], dict[str, Setting]] = dict  # reads this one of the values again
 
 
 def merge(ruled: Found | None, looped: Found | None) -> Found | None:
     """Return what the state rules and the search of the user's loop find together. The rules win."""
     if not ruled or not looped:
         return ruled or looped
+    read_epoch = (ruled if "epoch" in ruled.values.values else looped).read_epoch
     if looped.read_step and not ruled.read_step:
-        return looped._replace(values=replace(looped.values, values=looped.values.values | ruled.values.values))
+        values = looped.values.values | ruled.values.values
+        return looped._replace(values=replace(looped.values, values=values), read_epoch=read_epoch)
     values = {name: value for name, value in looped.values.values.items() if name != "total_steps"}
     if "total_steps" not in ruled.values.values and (total := _total_in_step(ruled, looped)):
         values["total_steps"] = total
-    return Found(replace(ruled.values, values=values | ruled.values.values), ruled.read_step)
+    return Found(replace(ruled.values, values=values | ruled.values.values), ruled.read_step, read_epoch=read_epoch)
 
 
 def _total_in_step(ruled: Found, looped: Found) -> int | None:

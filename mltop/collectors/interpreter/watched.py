@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from mltop.collectors.interpreter.frames import LiveThread
 from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.loops import LoopSearch
@@ -64,9 +66,12 @@ class WatchedProcess:
 
     def take(self, least_window_s: float) -> tuple[list[JobReading], StackWindow | None]:
         """Return the readings since the last call, and the stacks too if they span `least_window_s`."""
+        self._python.memory.allow(READS_PER_TASK)
+        if (found := self._found) and self._counts:  # the epoch of the last look may be behind the step
+            values = replace(found.values, values=found.values.values | found.read_epoch())
+            self._found = found._replace(values=values)
         self._close_reading()
         jobs, self._jobs, window = self._jobs, [], self._window
-        self._python.memory.allow(READS_PER_TASK)
         return jobs, window.take() if window and window.end - window.start >= least_window_s else None
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from mltop.collectors.interpreter import reader
+from mltop.collectors.interpreter.watched import WatchedProcess
 from mltop.model.readings import Frame, Span, StackWindow, ThreadTrace
 from tests import needs
 from tests.running import eventually
@@ -57,6 +58,19 @@ def test_it_counts_steps_and_samples_each_thread_under_its_name(watch):
     (window, *_) = eventually(lambda: job.read().windows)
     assert (window.sampler, [thread.name for thread in window.threads]) == ("reader", ["MainThread", "prefetch"])
     assert {span.stack for span in window.threads[0].spans} == {(IN_THE_LOOP,)}
+
+
+def test_the_epoch_keeps_up_with_the_step_between_looks(programs):
+    script = "for epoch in range(9):\n for step in range(1): print(flush=True); model(input())"
+    job = programs.ready(sys.executable, "-c", f"model = len\n{script}")
+    with contextlib.closing(WatchedProcess((job.pid, datetime.now()), (), lambda file: file == "<string>")) as watched:
+        eventually(lambda: watched.visit(False, 0.01) or any(each.counts for each in watched.take(0)[0]))
+        job.stdin.write(b"\n")
+        job.stdin.flush()
+        job.stdout.readline()
+        eventually(lambda: watched._count() or watched._counts)
+        (reading,) = watched.take(0)[0]
+    assert (reading.counts[-1].step, reading.found.values["epoch"]) == (1, 1)
 
 
 def test_nothing_is_passed_on_until_py_spy_sees_the_same_stack(watch):
