@@ -81,7 +81,7 @@ def progress_parts(ranks: Sequence[Process], history: History | None = None) -> 
 
 
 def progress_text(ranks: Sequence[Process]) -> str:
-    """Return all parts of the summary in words, or else why the ranks' memory cannot be read."""
+    """Return all parts of the summary in words, or else why the ranks' progress cannot be read."""
     texts = (text_of(line).lstrip("■· ") for line in progress_parts(ranks).values())
     return ", ".join(texts) or next(filter(None, (each.progress_detail for each in ranks)), "")
 
@@ -107,7 +107,7 @@ def script_name(process: Process) -> str:
 
 
 def explain_no_progress(ranks: Sequence[Process]) -> str:
-    """Return why the ranks' memory cannot be read for their progress, if that is so."""
+    """Return why the ranks' progress cannot be read, if that is so."""
     return f"Progress is unknown. {detail}" if not job_progress(ranks) and (detail := progress_text(ranks)) else ""
 
 

@@ -88,7 +88,7 @@ class Profiles:
         state = "ok" if fresh else "pending" if process.key in self._targets else "off"
         return replace(
             process,
-            progress_detail=self._unread.get(process.key),
+            progress_detail=self._unread.get(process.key) or (profiler.progress.detail(now) if profiler else None),
             profile_state=gap.state if gap else state,
             profile_detail=gap.detail if gap else None,
             workers=tuple(self._attach(worker, lines, now) for worker in process.workers),

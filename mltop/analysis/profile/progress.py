@@ -55,6 +55,12 @@ class ProgressTracker:
         counter = self._counter(now)
         return counter.unit if counter else None
 
+    def detail(self, now: float) -> str | None:
+        """Return why there is no step, in a job whose loop of epochs has been found."""
+        if self._counter(now) or "epoch" not in self._values or not self._is_fresh(self._values["epoch"][1], now):
+            return None
+        return "Its epochs are found, but no step. If it is evaluating, the step may show once it trains again."
+
     def step_s(self, window_s: float, now: float) -> float | None:
         counter = self._counter(now)
         # Looks end when the loop does, and its last step time must not outlast it for long.

@@ -46,6 +46,8 @@ def index_of(loop: Loop, work: Work) -> Counter | None:
         return None
     calls = ((last_name(part[1]), *part[2:]) for part in parts(loop.iterable) if part[0] == "call")
     match next((call for call in calls if call[0] in ("enumerate", "count", "range", "trange")), None):
+        case ("range" | "trange", _):
+            first = 0
         case ("enumerate", _, ("number", start)) | ("count" | "range" | "trange", ("number", start), *_):
             first = int(start == 1)
         case ("count", ("+", _, ("number", 1))) | (str(), _, ("+", _, ("number", 1)) | ("+", ("number", 1), _), *_):

@@ -23,6 +23,7 @@ _ENDLESS = 10**8  # a loop this long is meant to be left some other way
 _BEFORE, _INSIDE, _AFTER = -1, 0, 1
 _LOOKS_PER_LENGTH = 8  # working out a loader's length takes hundreds of reads
 _NOWHERE = Position(None)
+_PLAIN_STARTS = ((), (("number", 0),), (("number", 1),))  # of an `enumerate`
 
 _Read = Callable[[], int | None]
 
@@ -35,6 +36,7 @@ class LoopReader:
         self.frames: dict[Code, LiveFrame] = {}  # the latest of each function. It may have returned since.
         self._positions: dict[Loop, Position] = {}
         self._length: float | None = None  # of a pass over the data
+        self._planned: int | None = None  # likewise, before any pass has been seen
         self._looks = 0
         self._uneven = False  # passes have differed in length
         self._aside = False  # when last seen, the job was not at its steps
@@ -51,6 +53,9 @@ class LoopReader:
         if counter and ((has_position and not counter.trusted) or not self._is_counting(counter)):
             counter = None
         turns = counter if counter and counter.restarts else roles.iterator if position and position.done else None
+        if not position and not inside and not (counter and counter.restarts):  # such as in an evaluation
+            self._planned = self._planned or self._plain_length()
+            turns = roles.iterator if self._planned else None
         if inside and turns:
             length = None if roles.epochs and turns.leaves_early else self._end(turns)
             self._uneven |= None not in (length, self._length) and length != self._length
@@ -73,6 +78,7 @@ class LoopReader:
     def _over_epochs(self, turns: Counter) -> tuple[_Read, float | None, str]:
         """Return a reader of the turns in all epochs, or else in this pass, what they come to, and which it is."""
         epochs, length, repeated = self.roles.epochs, self._length, self.roles.repeated
+        length = length if turns.loop in self._positions else length or self._planned
         if epochs and not epochs.raised:
             self._locate(epochs.loop)
         if not epochs or length is None or length >= _ENDLESS or self._uneven or not self._can_count(epochs):
@@ -87,6 +93,19 @@ class LoopReader:
 
         end = None if repeated or epochs.defers else self._end(epochs)
         return read, end and end * length, "epochs"
+
+    def _plain_length(self) -> int | None:
+        """Return the length of a pass without its iterator, if the loop goes over the whole of one variable."""
+        loop, turns = self.roles.steps, self.roles.iterator
+        if not (self.roles.epochs and turns) or turns.limits or turns.leaves_early or turns.defers:
+            return None
+        data = loop.iterable
+        while data and data[0] == "call" and last_name(data[1]) in ("tqdm", "enumerate"):
+            data = data[2] if data[2:] and (last_name(data[1]) == "tqdm" or data[3:] in _PLAIN_STARTS) else None
+        if not data or any(each.target == data for one in loop.around()[-1].walk() for each in one.events):
+            return None
+        code = loop.place[0].code  # a function that it calls may be running on other data by now
+        return self._lengths.length(self._outlines.find(data, {code: self.frames[code]}))
 
     def _can_count(self, counter: Counter) -> bool:
         return bool(counter.raised or self._positions[counter.loop].done)

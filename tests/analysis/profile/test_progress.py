@@ -106,6 +106,13 @@ def test_the_time_between_passes_is_no_step_time_but_the_first_batchs_wait_is(va
     assert found[-1].progress.eta_s == near((10**5 - found[-1].progress.step) * (step_s + validation_s / 30), 0.06)
 
 
+def test_epochs_without_a_step_are_explained_until_there_is_one():
+    watch = Watch(paced(0.1))
+    assert watch.run(1, JobValues(source="loop"))[-1].progress_detail is None
+    assert "no step" in watch.run(1, JobValues(source="loop"), epoch=0)[-1].progress_detail
+    assert watch.run(1, epoch=0)[-1].progress_detail is None
+
+
 def test_a_pause_in_every_step_is_part_of_it():
     assert Watch(paced(0.3, every=1, extra_s=0.2)).run(15)[-1].profile.step_s == near(0.5)
 

@@ -44,6 +44,7 @@ def follow(child, interpreter, expected):
     """Return what is wrong and what is missing, over each wait of one style. The job's own counts are the truth."""
     search, found, totals, wrong, missing = LoopSearch(interpreter, is_own), None, set(), [], []
     unit, first, waits = expected.get("unit", "optimizer"), int(expected.get("from", 0)), 0
+    shown_in = ("work", "evaluation") if "attach" in expected else ("work",)
     while True:
         counts = json.loads(child.stdout.readline())
         step = first + counts["optimizer" if unit == "optimizer" else "passes"]
@@ -52,12 +53,12 @@ def follow(child, interpreter, expected):
         step = None if expected.get("step") == "no" else step % int(expected.get("pass", 10**9))
         reads = {"between looks": step_of(found)}
         reads["look"] = step_of(found := look(search, interpreter))
-        if (waits := waits + 1) % 5 == 0:
+        if (waits := waits + 1) % 5 == 0 or counts["place"] == "evaluation":
             reads["first look"] = step_of(look(LoopSearch(interpreter, is_own), interpreter))
         for when, read in reads.items():
             if read not in (None, step):
                 wrong.append(f"{when} in {counts['place']}: step {read}, not {step}")
-            elif read != step and when != "between looks" and (counts["place"] == "work" or when == "look"):
+            elif read != step and when != "between looks" and (counts["place"] in shown_in or when == "look"):
                 missing.append(f"{when} in {counts['place']}: step {step}")
         aside = counts["place"] == "evaluation" and "in_step" not in expected
         if reads["look"] is not None and found.was_aside() != aside:
