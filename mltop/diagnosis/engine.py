@@ -32,6 +32,7 @@ class Engine:
         self._window_s, self._covers_all_hosts = window_s, covers_all_hosts
         self._debouncer = Debouncer() if stream else None
         self._histories: dict[tuple[GroupKey, object], JobHistory] = {}  # by job and world size, or PID and host
+        self._shown_ids: set[str] = set()  # in the previous round
         self._now = 0.0
 
     def judge(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
@@ -46,14 +47,19 @@ class Engine:
         first_checked = {job.group.key for job in jobs if not job.history.checked}
         results = [each for job in jobs for each in self._check(job)]
         of_jobs = [each for each in results if isinstance(each, Candidate)]
+        detected = {each.finding.id for each in (*of_hosts, *of_jobs)}
         if self._debouncer:
             shown = self._debouncer.update(of_jobs, self._now, at_once=first_checked)
             # What a standstill has hidden must not appear by lingering after it.
             of_jobs = [each for each in shown if not self._is_distorted(each.finding, _jobs_of(each, jobs_on))]
 
         findings: defaultdict[str, list[Finding]] = defaultdict(list)
+        # A symptom that only lingers must not become a finding when its cause is gone, as when a hung job is killed.
+        hidden = {each.finding.id for each in of_jobs} - detected - self._shown_ids
         for finding in rank_findings(stalled.blame_servers([*of_hosts, *of_jobs], jobs)):
-            findings[finding.host].append(finding)
+            if finding.id not in hidden:
+                findings[finding.host].append(finding)
+        self._shown_ids = {finding.id for on_host in findings.values() for finding in on_host}
         skipped = {host: list(known.skipped) for host, known in reports.items()}
         for each in (*results, *skipped_in_cluster(snapshots, jobs)):
             if isinstance(each, Skipped):

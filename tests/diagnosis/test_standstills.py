@@ -1,5 +1,9 @@
-import pytest
+from datetime import timedelta
 
+import pytest
+from msgspec.structs import replace
+
+from mltop.diagnosis.engine import Diagnosis
 from mltop.model.process import GpuUse
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import (
@@ -92,6 +96,15 @@ def test_a_stall_turns_critical_after_three_known_steps_and_ends_with_it():
 )
 def test_an_unchanged_stack_with_work_behind_it_is_no_finding(program):
     assert sim.why(program).findings == ()
+
+
+def test_a_hung_job_that_is_killed_leaves_no_straggler_behind():
+    diagnosis, ranks = Diagnosis(), (Program(only(sim.DATA), IDLE, cpu_pct=0), waiting())
+    *_, hung = sim.play(*ranks, seconds=30, steady=True, diagnosis=diagnosis)
+    assert [each.kind for each in hung.findings] == ["stalled"]
+    for seconds in range(1, 6):
+        gone = replace(hung, time=hung.time + timedelta(seconds=seconds), processes=(), jobs=(), findings=())
+        assert "straggler" not in [each.kind for each in diagnosis.attach(gone).findings]
 
 
 def test_a_long_collective_that_moves_data_is_no_stall():
