@@ -77,6 +77,7 @@ class _Rounds:
     def _follow(self, order: Order) -> None:
         for key in self._targets.keys() - order.targets.keys():
             self._targets[key].drop()
+        self._round_s *= min(self._order.cores / order.cores, 1) if order.cores else 1
         self._order, self._targets = order, {key: self._targets.get(key) or _Target() for key in order.targets}
 
     def _pace(self, now: float) -> None:

@@ -13,7 +13,7 @@ from mltop.collectors.interpreter.objects import Objects, reference
 _MAX_THREADS = 1024
 _MAX_DEPTH = 2000
 _TRIES = 3
-# Most threads wait for good. While the state of one that has long stood still is the same, its stack is rarely read.
+# Most threads wait for good, so one that has long stood in the same line is rarely read.
 _RESTING_AFTER_S, _RESTING_READ_S = 2.0, 0.25
 _INIT_SHIM = "__init__"  # the file of a frame that 3.13 puts under a call of a class, and hides
 _MAX_STACK_SLOTS = 64
@@ -42,7 +42,6 @@ class LiveThread(NamedTuple):
 class _Seen(NamedTuple):
     """A thread's state at the latest walk."""
 
-    head: bytes
     next: int
     thread: LiveThread | None
     since: float  # its stack has been the same
@@ -55,7 +54,7 @@ class Frames:
         self.codes = Codes(memory, layout, minor, objects)
         self._interpreter = self._main_id = 0
         self._threads: dict[int, _Seen] = {}
-        self._thread_size = max(layout.thread_id, layout.thread_top) + 8
+        self._thread_words = max(layout.thread_id, layout.thread_top) // 8 + 1
         # Most frames of a sample are those of the one before. These are resolved, and their code is taken on trust.
         self._recent: dict[tuple[int, int, tuple[int, ...]], tuple[int, LiveFrame | None]] = {}
         fields = (
@@ -82,9 +81,8 @@ class Frames:
         for _ in range(_MAX_THREADS):
             if not state:
                 return threads[::-1]  # the list begins with the newest
-            head, seen = memory.read(state, self._thread_size), before.get(state)
-            if not seen or head != seen.head or now >= seen.rests_until:
-                seen = self._read_thread(state, head, seen, now)
+            if not (seen := before.get(state)) or now >= seen.rests_until:
+                seen = self._read_thread(state, seen, now)
             self._threads[state], state = seen, seen.next
             if seen.thread:
                 threads.append(seen.thread)
@@ -160,8 +158,8 @@ class Frames:
     def _unwrap(self, at: int | None) -> int | None:
         return self._objects.pointer(at + 16, at) if at and "cell" in self._objects.classes(at) else at
 
-    def _read_thread(self, state: int, head: bytes, before: _Seen | None, now: float) -> _Seen:
-        layout, words, thread = self._layout, memoryview(head).cast("Q"), None
+    def _read_thread(self, state: int, before: _Seen | None, now: float) -> _Seen:
+        layout, words, thread = self._layout, self._memory.words(state, self._thread_words), None
         if words[layout.thread_interpreter // 8] != self._interpreter:
             raise Unreadable
         thread_id = words[layout.thread_id // 8]
@@ -169,8 +167,8 @@ class Frames:
             native_id = words[layout.thread_native_id // 8] if self._minor >= 11 else None
             thread = LiveThread(thread_id, native_id, thread_id == self._main_id, frames)
         since = before.since if before and before.thread == thread else now
-        rests = now - since > _RESTING_AFTER_S and thread_id != self._main_id
-        return _Seen(head, words[layout.thread_next // 8], thread, since, now + _RESTING_READ_S if rests else 0)
+        rests = frames and now - since > _RESTING_AFTER_S and thread_id != self._main_id
+        return _Seen(words[layout.thread_next // 8], thread, since, now + _RESTING_READ_S if rests else 0)
 
     def _untorn_stack(self, state: int, head: memoryview, now: float) -> list[LiveFrame] | None:
         """Return None if the thread runs no Python. Giving up at the first tear would undercount Python-heavy code."""
