@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import statistics
 import time
 from collections import Counter
 
@@ -56,11 +55,11 @@ def read_steps(path):
 
 
 def true_step_s(path, start, end, unit="optimizer"):
-    """The median time from the end of one step, or of one micro-batch's backward pass, to the end of the next."""
+    """The mean time from the end of one step, or of one micro-batch's backward pass, to the end of the next."""
     steps = [step for step in read_steps(path) if step]
     last = [span for step in steps for span in step if span[0] == "backward"] if unit == "microbatch" else []
     ends = [ended for _, _, ended in last or [step[-1] for step in steps] if start <= ended <= end]
-    return statistics.median(ends[number] - ends[number - 1] for number in range(1, len(ends)))
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def true_shares(path, start, end):
