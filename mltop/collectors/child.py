@@ -16,7 +16,7 @@ _WITHHELD_VARIABLES = ("PYTHONPATH", "PYTHONINSPECT", "PYTHONVERBOSE", "NVML_MPS
 
 
 def start_child(module: str, connection: socket.socket, stderr: int) -> subprocess.Popen[bytes]:
-    """Run the module's `main`, with the socket as its stdin."""
+    """Run the module's `main`, with the socket as its stdin. The kernel kills it when the calling thread ends."""
     return subprocess.Popen(
         [sys.executable, "-S", _MAIN, module, Path(mltop.__file__).parent.parent, *_import_path()],
         stdin=connection.fileno(),

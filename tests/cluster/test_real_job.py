@@ -1,5 +1,6 @@
 """A real DDP job on two nodes, diagnosed from the first by a user without privileges, through ssh and through Slurm."""
 
+import contextlib
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -120,6 +121,11 @@ def test_each_host_has_its_own_ranks_and_their_traffic_to_the_other(seen, nodes,
 
 
 def test_nothing_but_the_job_is_left(seen, nodes, slurm):
-    eventually(lambda: all(machine.processes().keys() <= seen.before[machine] for machine in nodes.all))
+    def left():
+        return [line for each in nodes.all for key, line in each.processes().items() if key not in seen.before[each]]
+
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not left())
+    assert left() == []
     eventually(lambda: "mltop" not in slurm.steps(seen.job))
     assert slurm.state(seen.job) == "RUNNING"

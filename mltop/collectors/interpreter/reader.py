@@ -102,8 +102,10 @@ class Reader:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            if self._child:
-                self._child.kill()
+        if self._child:
+            self._child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
+                self._child.wait(_ANSWER_S)
 
     def _failure(self) -> str | None:
         if not self._connection:

@@ -1,12 +1,10 @@
 """The process that loads NVML. Its main thread only reads requests, so it can exit while any call hangs."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import queue
 import resource
-import signal
 import threading
 
 import msgspec
@@ -17,7 +15,6 @@ from mltop.collectors.nvml.device import watch
 from mltop.collectors.nvml.protocol import MAX_MESSAGE_BYTES, Reply, Request, Started, StartFailed
 from mltop.model.readings import Gap
 
-_PR_SET_PDEATHSIG = 1
 _SOCKET_FD = 0
 
 _START_FAILURES: dict[int, Gap] = {
@@ -44,7 +41,6 @@ _START_FAILURES: dict[int, Gap] = {
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     # The parent reads stderr only after a crash, so a talkative library must not be able to fill it.
