@@ -1,4 +1,4 @@
-"""Phase shares and step times against each job's own timers.
+"""Phase shares against each job's own timers.
 
 Each job gets 150 idle threads, as a real rank has. Two mltops watch it at once: one with the budget for 100 Hz, and one
 with an eighth of the attached budget, which is a rank's share on a full node.
@@ -7,7 +7,6 @@ Run: python -m benchmarks.accuracy [--runs N] [--seconds S] [JOB[=PYTHON]]...
 
 import argparse
 import json
-import math
 import statistics
 import sys
 import tempfile
@@ -15,9 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.jobs.timers import true_step_s
 from tests.jobs.truth import shares_during
-from tests.running import JOBS, MLTOP, Programs, timestamp
+from tests.running import JOBS, MLTOP, Programs
 
 # MXNet and Estimator need environments of their own: name them as `mxnet_job=/path/to/python`.
 DEFAULT_JOBS = (
@@ -44,14 +42,11 @@ class Result(NamedTuple):
     worst_phase_points: float
     margin_points: float
     other_pct: float
-    true_step_s: float
-    step_error_pct: float  # infinite without an estimate
 
 
 def compare(snapshot: dict, timers: Path) -> Result:
     profile = snapshot["processes"][0]["profile"]
-    true, end = shares_during(timers, snapshot, profile), timestamp(snapshot)
-    step_s = true_step_s(timers, end - profile["window_s"], end, profile["step_unit"])
+    true = shares_during(timers, snapshot, profile)
     return Result(
         rate_hz=profile["samples"] / profile["window_s"],
         # Time that the job does not name counts against mltop only through the phases that it is taken from.
@@ -60,8 +55,6 @@ def compare(snapshot: dict, timers: Path) -> Result:
         ),
         margin_points=profile["margin_pct"],
         other_pct=profile["phases"]["other"],
-        true_step_s=step_s,
-        step_error_pct=100 * abs(profile["step_s"] / step_s - 1) if profile["step_s"] else math.inf,
     )
 
 
@@ -82,11 +75,9 @@ def measure(name: str, python: str, runs: int, seconds: float) -> list[list[Resu
 
 def row(name: str, results: list[Result]) -> str:
     median = Result(*map(statistics.median, zip(*results, strict=True)))
-    errors = [each.step_error_pct for each in results if math.isfinite(each.step_error_pct)]
-    step = f"{statistics.median(errors):.1f}% ({len(errors)} of {len(results)})" if errors else "no estimate"
     return (
         f"| {name} | {median.rate_hz:.0f} Hz | {median.worst_phase_points:.1f} | {median.margin_points:.1f} "
-        f"| {median.other_pct:.1f}% | {1000 * median.true_step_s:.0f} ms | {step} |"
+        f"| {median.other_pct:.1f}% |"
     )
 
 
@@ -96,8 +87,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=30)
     options = parser.parse_args()
-    print("| Job | Rate | Worst phase, points off | Stated margin | `other` | True step | Step error (runs with one) |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Job | Rate | Worst phase, points off | Stated margin | `other` |")
+    print("|---|---|---|---|---|")
     for job in options.jobs:
         name, _, python = job.partition("=")
         for results in measure(name, python or sys.executable, options.runs, options.seconds):

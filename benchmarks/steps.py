@@ -1,7 +1,8 @@
 """The step, total and step time that mltop gives after 5 s, against the job's own timer.
 
-The job runs on the CPU, and on a simulated GPU, where it waits for the device for nearly all of a step.
-Run: python -m benchmarks.steps [--runs N] [cpu] [cuda]
+A plain loop runs on the CPU, and on a simulated GPU, where it waits for the device for nearly all of a step. Then a
+job in each framework runs on the CPU.
+Run: python -m benchmarks.steps [--runs N] [JOB]...
 """
 
 import argparse
@@ -20,7 +21,9 @@ from tests.running import Programs, process, snapshot, timestamp
 from tests.standin.cuda import SimulatedNode
 
 JOB = Path(__file__).with_name("step_job.py")
-STEPS_S = (0.005, 0.02, 0.1, 0.4, 1)
+FRAMEWORK_JOB = JOB.with_name("step_frameworks.py")
+FRAMEWORKS = ("transformers", "lightning", "keras", "accelerate", "xgboost")
+STEPS_S = (0.003, 0.1, 1)  # that it sleeps or waits for the GPU, besides its own work
 WATCH_S = 5
 _READ_LAG_S = 0.3  # the counter's last read is a little older than the snapshot
 _MATMULS_PER_STEP = 2
@@ -59,30 +62,30 @@ def measure(name: str, set_step: Callable[[float], object], watch_once: Callable
         print(f"| {name} | {1000 * true_s:.1f} ms | {figures} |", flush=True)
 
 
-def on_cpu(programs: Programs, log: Path, runs: int) -> None:
-    job = programs.ready(sys.executable, JOB, log, "cpu", bufsize=0)
-    measure("CPU", lambda step_s: job.stdin.write(b"%f\n" % step_s), lambda: watch(job.pid, log, None), runs)
+def on_cpu(programs: Programs, log: Path, runs: int, name: str) -> None:
+    job = programs.ready(sys.executable, JOB if name == "cpu" else FRAMEWORK_JOB, log, name, bufsize=0)
+    measure(name, lambda step_s: job.stdin.write(b"%f\n" % step_s), lambda: watch(job.pid, log, None), runs)
 
 
-def on_cuda(programs: Programs, log: Path, runs: int) -> None:
+def on_cuda(programs: Programs, log: Path, runs: int, name: str) -> None:
     with SimulatedNode(log.parent) as node:
-        (pid,) = node.start(programs, JOB, log, "cuda")
+        (pid,) = node.start(programs, JOB, log, name)
 
         def set_step(step_s: float) -> None:
             node.set_times(0, matmul=step_s / _MATMULS_PER_STEP)
 
-        measure("Simulated GPU", set_step, lambda: watch(pid, log, node.env), runs)
+        measure(name, set_step, lambda: watch(pid, log, node.env), runs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("devices", nargs="*", default=("cpu", "cuda"))
+    parser.add_argument("jobs", nargs="*", default=("cpu", "cuda", *FRAMEWORKS))
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     print("| Job | True step | In `sync` | Median error | Worst | Step and total right |\n|---|---|---|---|---|---|")
-    for device in options.devices:
+    for name in options.jobs:
         with tempfile.TemporaryDirectory() as folder, Programs() as programs:
-            {"cpu": on_cpu, "cuda": on_cuda}[device](programs, Path(folder, "steps"), options.runs)
+            (on_cuda if name == "cuda" else on_cpu)(programs, Path(folder, "steps"), options.runs, name)
 
 
 if __name__ == "__main__":
