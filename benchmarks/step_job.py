@@ -26,10 +26,10 @@ def train(log_path: str, device: str) -> None:
         for step in range(TOTAL_STEPS):
             loss = model(batch).sum()
             loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
             loss.item()
             time.sleep(sleep_s)
+            optimizer.step()  # a step counts from its update on, so the log's line follows at once
+            optimizer.zero_grad()
             print(time.time(), file=log)
             if step == 3:
                 print("ready", flush=True)

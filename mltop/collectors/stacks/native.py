@@ -65,7 +65,10 @@ class NativeRun:
             raise SourceError("failed", _FAILURES[report.ending])
         if report.status < 0 and report.ending == "ended":
             raise SourceError("failed", f"Signal {-report.status} ended the sampler. The job runs on. Try again.")
-        note = "It ended early, because the job was stopped." if report.ending == "job stopped" else None
+        # py-spy can fail on a job that is being stopped, before the guard sees why.
+        failed_on_stop = report.status and native_guard.read_status(pid).get("State", "").startswith("T")
+        stopped = report.ending == "job stopped" or failed_on_stop
+        note = "It ended early, because the job was stopped." if stopped else None
         if report.status or not data:
             if note:
                 raise SourceError("failed", note)
