@@ -41,6 +41,7 @@ def _total_in_step(ruled: Found, looped: Found) -> int | None:
         if total and ruled.read_step and looped.read_step:
             step, turns = ruled.read_step() or 0, looped.read_step() or 0
             for turns_per_step in (1, int(ruled.values.values.get("gradient_accumulation", 1))):
-                if turns // turns_per_step == step >= _TELLING_STEP:
+                # The loop may count a turn from its backward pass on, and the framework only after its update.
+                if step >= _TELLING_STEP and step in (turns // turns_per_step, (turns - 1) // turns_per_step):
                     return int(total) // turns_per_step
     return None

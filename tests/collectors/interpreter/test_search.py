@@ -15,7 +15,9 @@ def test_the_loop_counts_where_the_rules_only_know_settings():
     assert merged.values.values == {"batch_size": 8, "total_steps": 100}
 
 
-@pytest.mark.parametrize(("step", "turns", "total"), [(10, 10, 400), (10, 43, 100), (10, 25, None), (0, 0, None)])
+@pytest.mark.parametrize(
+    ("step", "turns", "total"), [(10, 10, 400), (10, 11, 400), (10, 43, 100), (10, 25, None), (0, 0, None)]
+)
 def test_a_frameworks_counter_gets_the_loops_total_only_if_they_keep_in_step(step, turns, total):
     merged = merge(found("deepspeed", step, gradient_accumulation=4), found("loop", turns, total_steps=400, loss=2.0))
     assert (merged.read_step(), merged.values.values.get("total_steps")) == (step, total)
