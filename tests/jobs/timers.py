@@ -54,11 +54,10 @@ def read_steps(path):
         return [json.loads(line) for line in file if line.endswith("\n")]
 
 
-def true_step_s(path, start, end, unit="optimizer"):
-    """The mean time from the end of one step, or of one micro-batch's backward pass, to the end of the next."""
+def true_step_s(path, start, end):
+    """The mean time from the end of one step to the end of the next."""
     steps = [step for step in read_steps(path) if step]
-    last = [span for step in steps for span in step if span[0] == "backward"] if unit == "microbatch" else []
-    ends = [ended for _, _, ended in last or [step[-1] for step in steps] if start <= ended <= end]
+    ends = [ended for _, _, ended in (step[-1] for step in steps) if start <= ended <= end]
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 

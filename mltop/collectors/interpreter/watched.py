@@ -23,6 +23,8 @@ READS_PER_TASK = 40_000
 # Seconds between two looks and between two reads of the counter: at first, and from then on.
 _LOOK_S, _FIRST_LOOK_S, _FIRST_LOOKS_FOR_S = 1.0, 0.25, 2.5
 _COUNT_S, _FIRST_COUNT_S, _FIRST_COUNTS_FOR_S = 0.1, 0.04, 6.0
+_SLOWEST_COUNT_S = 0.01  # a slower read of the counter would blur the time of its change
+# While a process is sampled in rounds longer than the first, those intervals grow, up to this factor.
 _AMPLE_ROUND_S, _STRETCH = 0.012, 2.0
 _GAP_S = 1.0
 
@@ -123,10 +125,10 @@ class WatchedProcess:
             self._python.memory.allow(READS_PER_TASK)
             with contextlib.suppress(Unreadable):
                 began = time.monotonic()
-                if (step := self._found.read_step()) is not None and (
-                    now := time.monotonic()
-                ) - began < _FIRST_COUNT_S / 4:
-                    self._counts.append(StepCount((began + now) / 2, step, self._found.was_aside()))
+                step = self._found.read_step()
+                ended = time.monotonic()
+                if step is not None and ended - began < _SLOWEST_COUNT_S:
+                    self._counts.append(StepCount((began + ended) / 2, step, self._found.was_aside()))
 
     def _close_reading(self) -> None:
         if self._found and (self._counts or self._unreported):

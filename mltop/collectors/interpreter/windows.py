@@ -22,9 +22,8 @@ class WindowBuilder:
         self.start = self.end = 0.0
         self._samples = self._errors = 0
         self._running: dict[int, list[LiveFrame]] = {}  # by thread id, which is 0 for the main thread
-        self._changes: dict[
-            int, list[tuple[float, list[LiveFrame]]]
-        ] = {}  # to no frames, where it stops running Python
+        # When each thread's stack changed, and to what. It has no frames from when it stops running Python.
+        self._changes: dict[int, list[tuple[float, list[LiveFrame]]]] = {}
         self._names: dict[int, str] = {}
 
     def add(self, now: float, threads: list[LiveThread]) -> None:
