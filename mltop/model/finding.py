@@ -1,6 +1,7 @@
 from datetime import datetime
 from typing import Annotated
 
+from mltop.model.process_group import Hang
 from mltop.model.record import Record, doc
 
 SEVERITIES = ("info", "warning", "critical")
@@ -47,6 +48,7 @@ class Finding(Record, frozen=True, kw_only=True):
     site: Annotated[str | None, doc("The user's own line, as `path/to/train.py:141`.")] = None
     code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
     places: Annotated[tuple[Standstill, ...], doc("Where a stalled job's processes stand, the odd ones first.")] = ()
+    hang: Annotated[Hang | None, doc("The collective at which a job hangs, where that is known.")] = None
     symptoms: Annotated[tuple[str, ...], doc("Summaries of the findings that this one explains and replaces.")] = ()
 
     @property

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from mltop.model.native import NativeCapture
 from mltop.model.nccl import Nccl
+from mltop.model.process_group import CollectiveCall, ProcessGroup
 from mltop.model.profile import Profile
 from mltop.model.progress import Progress, Setting
 from mltop.model.record import Record, doc
@@ -121,6 +122,13 @@ class Process(Record, frozen=True, kw_only=True):
         str | None, doc("`inspector` (device time, a lower bound) or `samples` (host time of a job without a GPU).")
     ] = None
     collective_detail: Annotated[str | None, doc("Why a rank's share is unknown, or what it leaves out.")] = None
+    groups: Annotated[
+        tuple[ProcessGroup, ...] | None, doc("Its process groups. Null where PyTorch's flight recorder is not read.")
+    ] = None
+    groups_detail: Annotated[str | None, doc("Cause and remedy where a flight recorder cannot be read.")] = None
+    last_collectives: Annotated[
+        tuple[CollectiveCall, ...], doc("While its collectives stand still: the last in each group, oldest first.")
+    ] = ()
     gpus: Annotated[tuple[GpuUse, ...], doc("The GPUs that it uses.")] = ()
     gpu_context_count: Annotated[
         int, doc("CUDA contexts that its threads' names show, even where the driver does not list it. 0 if none do.")

@@ -1,0 +1,55 @@
+"""What PyTorch's flight recorder holds, whether it is read from a process's memory or from a dump."""
+
+from typing import NamedTuple
+
+from mltop.model.process import ProcessKey
+from mltop.model.readings import Frame
+from mltop.model.record import Record
+
+
+class RecordedOp(NamedTuple):
+    """What an entry says was called. It is the same in each step, so entries share one."""
+
+    name: str  # as PyTorch writes it: "nccl:all_reduce", "nccl:send 0->1", "gloo:barrier"
+    input_elements: int  # of all its tensors
+    output_elements: int
+    dtype: str | None  # of the first tensor, as in `torch.bfloat16` without the module
+    stack: tuple[Frame, ...]  # outermost first; empty on a thread that runs no Python
+    thread: str  # its name, such as "pt_autograd_0"
+
+
+class Entry(NamedTuple):
+    """One call. Times are Unix times on the host of the rank."""
+
+    id: int  # counts all calls in this recorder
+    group: str  # its name
+    number: int  # `p2p_seq_id` if `p2p`, or else `collective_seq_id`. The calls of a coalesced batch share one.
+    p2p: bool
+    op: RecordedOp
+    issued_at: float
+    pending: bool  # not known to have ended. One that ran into its timeout stays pending.
+    ended_at: float | None = None  # when PyTorch noticed that it had
+
+
+class RecordedGroup(NamedTuple):
+    name: str
+    description: str
+    ranks: tuple[int, ...]  # global; empty where PyTorch records none
+
+
+class RecorderReading(Record, frozen=True, kw_only=True):
+    """What is new in one backend's recorder. The first reading has the latest entries, and all that are pending."""
+
+    backend: str  # "nccl" or "gloo"
+    read_at: float  # Unix time
+    groups: tuple[RecordedGroup, ...] | None = None  # all of them, or None if they are unchanged
+    entries: tuple[Entry, ...] = ()  # by id: the new ones, and again those that are no longer pending
+    after_gap: bool = False  # entries before these were overwritten, or passed over to keep within the budget
+    restarted: bool = False  # forget all earlier readings: the recorder was reset, or the process is read anew
+
+
+class Recorders(NamedTuple):
+    """What the reader has of the recorders of all processes, since it was last asked."""
+
+    readings: dict[ProcessKey, list[RecorderReading]]  # oldest first; at least one a second, even without entries
+    unread: dict[ProcessKey, str]  # cause and remedy, for a process with PyTorch whose collectives cannot be read
