@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from mltop.analysis.assembler import Assembler
+from mltop.analysis.collectives.tracker import CollectiveTracker
 from mltop.analysis.jobs.attachment import Attachment
 from mltop.analysis.network.nccl.tracker import NcclTracker
 from mltop.analysis.network.per_step import StepTraffic
+from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.analysis.selection import PipelineOptions, check_gpus, select, with_peers
 from mltop.model.process import ProcessKey
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 class Pipeline:
     """The analysis of one host. It has two steps, because the listed processes decide what is sampled.
 
-    In each tick, call `assemble`, add new samples to `profiles` and `nccl`, and call `complete`.
+    In each tick, call `assemble`, add new samples to `profiles`, `collectives` and `nccl`, and call `complete`.
     """
 
     def __init__(self, options: PipelineOptions) -> None:
@@ -31,6 +33,7 @@ class Pipeline:
         self.attachment = Attachment(options.pids)
         self.assembler = Assembler(self.ruleset, self.attachment, options.slurm)
         self.nccl = NcclTracker()
+        self.collectives = CollectiveTracker(Origins(self.ruleset))
         self.profiles: Profiles | None = None
         if options.stacks:
             from mltop.analysis.profile import profiles
@@ -52,7 +55,13 @@ class Pipeline:
         return select(snapshot, options.selection, pids if options.only_attached else None)
 
     def add_profiles(self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines]) -> Snapshot:
-        return self.profiles.attach(snapshot, lines, self.now) if self.profiles else snapshot
+        """Return the snapshot with what was read from its processes: profiles, progress and collectives."""
+        snapshot = self.collectives.attach(snapshot, lines)
+        if not self.profiles:
+            return snapshot
+        snapshot = self.profiles.attach(snapshot, lines, self.now)
+        self.profiles.want_lines(self.collectives.wanted_lines())
+        return snapshot
 
     def complete(
         self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines], on_gpu: Collection[ProcessKey] = ()

@@ -5,6 +5,7 @@ from typing import Annotated
 from mltop.model.record import Record, doc
 
 MOST_LISTED_RANKS = 256
+STANDSTILL_S = 2  # after this long without a change, a process lists its last collectives
 
 
 class CollectiveKind(Record, frozen=True, kw_only=True):
@@ -33,9 +34,11 @@ class CollectiveCall(CollectiveKind, frozen=True, kw_only=True):
     group: Annotated[str, doc("The `id` of its group.")]
     number: Annotated[int, doc("Its sequence number in that group. Sends and receives are numbered apart.")]
     pending: Annotated[bool, doc("It has not ended.")] = False
+    new: Annotated[bool, doc("None of the rank's earlier calls on record has its operation and stack.")] = False
     usual: Annotated[
         CollectiveKind | None, doc("What the rank issued at this point of its earlier steps, if that was another.")
     ] = None
+    usual_group: Annotated[str | None, doc("The `id` of the group in which it issued that.")] = None
 
 
 class ProcessGroup(Record, frozen=True, kw_only=True):
@@ -69,7 +72,8 @@ class Hang(Record, frozen=True, kw_only=True):
         str,
         doc(
             "`absent` (a rank has not issued it), `left_loop` (it has gone on past the loop), `operation`, `size` or "
-            "`dtype` (a rank issued another), `order` (across groups), or `transport` (all issued the same)."
+            "`dtype` (a rank issued another), `order` (across groups), `transport` (all issued the same), or "
+            "`unseen` (all that can be read did)."
         ),
     ]
     group: Annotated[str, doc("The `name` of its group.")]

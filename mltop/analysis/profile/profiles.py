@@ -58,6 +58,10 @@ class Profiles:
         profiler = self._profilers.get(process)
         return bool(profiler and profiler.latest and profiler.latest.phases["data"] >= _WAITING_PCT)
 
+    def want_lines(self, wanted: Mapping[ProcessKey, set[Frame]]) -> None:
+        for key in wanted.keys() & self._profilers.keys():
+            self._profilers[key].wanted_lines |= wanted[key]
+
     def wanted_lines(self) -> dict[ProcessKey, frozenset[Frame]]:
         return {key: profiler.wanted_lines for key, profiler in self._profilers.items()}
 

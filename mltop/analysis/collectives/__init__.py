@@ -1,0 +1,1 @@
+"""Turns the entries of PyTorch's flight recorder into each process's groups, rates and last collectives."""
