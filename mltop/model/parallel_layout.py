@@ -1,0 +1,81 @@
+"""A job's parallel layout, such as `4 data x 2 tensor`, from the groups of any one of its ranks."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mltop.model.process import Process
+from mltop.model.process_group import ProcessGroup
+from mltop.model.rank_ranges import parse_ranks
+
+# The words for each role in a mesh dimension's name, as in `mesh_dp_shard`, or in Megatron's `DATA_PARALLEL_GROUP`.
+_ROLE_WORDS = {
+    "pipeline": {"pp", "pipe", "pipeline"},
+    "data": {"dp", "ddp", "fsdp", "data", "replicate", "shard"},
+    "context": {"cp", "context"},
+    "tensor": {"tp", "tensor"},
+    "expert": {"ep", "expert"},
+}
+_ROLES = (*_ROLE_WORDS, "other")
+_POINT_TO_POINT = ("send", "recv")
+
+
+class Layout(NamedTuple):
+    sizes: dict[str, int]  # by role. Their product is the number of ranks.
+    stage_stride: int | None = None  # how far apart the ranks of neighbouring stages are, if that is regular
+
+    @property
+    def text(self) -> str:
+        return " x ".join(f"{size} {role}" for role, size in self.sizes.items())
+
+    def stage(self, rank: int) -> int | None:
+        """Return a rank's pipeline stage, which is 0 without a pipeline. The ranks of a stage do the same work."""
+        if "pipeline" not in self.sizes:
+            return 0
+        return rank // self.stage_stride % self.sizes["pipeline"] if self.stage_stride else None
+
+
+def group_role(group: ProcessGroup) -> str:
+    """Return what a group is for, by its description or else by what it carries: `other` if neither tells."""
+    words = set(re.split("[^a-z]+", (group.description or "").lower()))
+    if named := [role for role, known in _ROLE_WORDS.items() if words & known]:
+        return named[0] if len(named) == 1 else "other"
+    if any(each.carries in ("gradients", "parameters") for each in group.collectives):
+        return "data"
+    return "pipeline" if any(each.name in _POINT_TO_POINT for each in group.collectives) else "other"
+
+
+def job_layout(processes: Iterable[Process]) -> Layout | None:
+    """Return the layout as the rank with the most groups sees it, or None if no group's role is known."""
+    process = max(processes, key=lambda each: len(each.groups or ()), default=None)
+    if process is None or not process.groups or process.rank is None:
+        return None
+    count = process.world_size or max(each.size or 0 for each in process.groups)
+    groups = [(group_role(each), each) for each in process.groups if each.size and each.size > 1]
+    groups.sort(key=lambda each: (each[1].size == count, _ROLES.index(each[0]), each[1].size))
+    sizes: dict[str, int] = {}
+    taken, stride = {process.rank}, None
+    for role, group in groups:
+        rest = count // math.prod(sizes.values())
+        if role == "other" or rest < 2:
+            continue
+        if group.size == count:  # it stands for whatever the smaller groups leave
+            size, peers = rest, [each.peer for each in group.collectives if each.peer is not None]
+            apart = min((abs(peer - process.rank) for peer in peers), default=None) if sizes else 1
+        else:
+            members = parse_ranks(group.rank_ranges)
+            # Two dimensions share only this rank. Any other group spans several, or repeats one.
+            if len(members) < 2 or rest % len(members) or taken.intersection(members) != {process.rank}:
+                continue
+            taken.update(members)
+            size, apart = len(members), members[1] - members[0]
+            if members[-1] - members[0] != apart * (size - 1):
+                apart = None
+        sizes[role] = sizes.get(role, 1) * size
+        if role == "pipeline":
+            stride = apart if apart and sizes[role] == size and count % (apart * size) == 0 else None
+    if not sizes:
+        return None
+    sizes["other"] = count // math.prod(sizes.values())
+    return Layout({role: sizes[role] for role in _ROLES if sizes.get(role, 1) > 1}, stride)
