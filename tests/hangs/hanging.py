@@ -40,7 +40,9 @@ class HangingJob(contextlib.ExitStack):
     def __init__(self, server, case, folder, env=None):
         super().__init__()
         self.case, self.folder, self._server, self._env = case, folder, server, env or {}
-        self.node = SimulatedNode(folder, case.ranks, matmul=0.004, collective=0.002) if case.backend == "nccl" else None
+        self.node = (
+            SimulatedNode(folder, case.ranks, matmul=0.004, collective=0.002) if case.backend == "nccl" else None
+        )
 
     def __enter__(self):
         with contextlib.ExitStack() as undo:

@@ -1,0 +1,1 @@
+"""Reads the files that PyTorch's flight recorder writes at a timeout."""
