@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from mltop.diagnosis.candidate import Candidate, Skipped
 from mltop.diagnosis.gpu_usage import GpuUsage
+from mltop.diagnosis.hangs.report import CallReport
 from mltop.diagnosis.losses import NotFinite
 from mltop.diagnosis.pace import Slowdown
 from mltop.model.finding import Evidence
@@ -76,6 +77,7 @@ class GroupFacts(Record, kw_only=True, frozen=True, omit_defaults=True):
     unwatched_count: int = 0
     still_s: float | None = None  # for how long no rank has moved or shown work, without any that are stopped
     still_evidence: tuple[Evidence, ...] = ()
+    last_calls: CallReport | None = None  # of the ranks whose collectives stand still
     quiet_wait: Explanation | None = None  # every rank waits for peers, while the network carries little
 
 

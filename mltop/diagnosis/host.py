@@ -9,6 +9,7 @@ from mltop.diagnosis.checks import KINDS, communication_bound, stalled
 from mltop.diagnosis.context import HostContext, LocalRanks
 from mltop.diagnosis.debounce import Debouncer
 from mltop.diagnosis.facts import GroupFacts, HostFacts, RankFacts
+from mltop.diagnosis.hangs.report import pack_calls
 from mltop.diagnosis.history import MetricHistory
 from mltop.diagnosis.signals import collectives, progress
 from mltop.diagnosis.signals.loading import explain_loading
@@ -110,6 +111,7 @@ def _gather_facts(group: LocalRanks) -> GroupFacts:
         unwatched_count=group.unwatched_count,
         still_s=still_s,
         still_evidence=tuple(progress.standstill_evidence(group, running, still_s)) if still_s else (),
+        last_calls=pack_calls(group.processes) if group.distributed else None,
         quiet_wait=communication_bound.find_quiet_wait(group),
     )
 

@@ -40,6 +40,8 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
     kind, symptom_kind = kind_named(cause.kind), kind_named(symptom.kind)
     if symptom.kind not in kind.explains and symptom_kind.symptom not in kind.explains:
         return False
+    if symptom.hang and symptom.hang.cause not in ("absent", "transport", "unseen"):
+        return False  # ranks that disagree would hang on any hardware
     if cause.severity == "info" and not kind.explains_as_info:
         return False
     # A hot GPU does not explain why some other rank is late.
@@ -61,4 +63,5 @@ def _absorb(cause: Finding, symptom: Finding) -> Finding:
     places = tuple(each if symptom.host == cause.host else replace(each, pids=()) for each in symptom.places)
     # What else a stopped job seems to suffer from is a misreading, or no longer matters.
     symptoms = () if kind_named(cause.kind).stops_job else (*cause.symptoms, symptom.summary)
-    return replace(cause, severity=severity, places=cause.places or places, symptoms=symptoms)
+    hang = cause.hang or symptom.hang
+    return replace(cause, severity=severity, places=cause.places or places, hang=hang, symptoms=symptoms)

@@ -186,6 +186,7 @@ class JobValues(Record, frozen=True, kw_only=True):
     source: str  # as in `Progress`
     counter: str | None = None  # names the step counter, if there is one; counts of different ones do not compare
     unit: str = "unknown"  # as a profile's `step_unit`
+    in_loop: bool = True  # as in `Progress`
     # By the names of `Progress` (total_steps, epoch, loss, gradient_norm, learning_rate) and of SETTINGS. NaN stays.
     values: dict[str, Setting] = {}  # noqa: RUF012 (msgspec copies it)
 

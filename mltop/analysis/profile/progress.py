@@ -29,6 +29,7 @@ class ProgressTracker:
         self._current: str | None = None
         self._values: dict[str, tuple[Setting, float]] = {}  # each with the time when it was last found
         self._source = ""  # of the values
+        self._in_loop = False  # at the last look that found anything
         self._timed_steps, self._timed_s = 0, 0.0
         self._looked_at, self._look_gap_s = math.inf, 0.0
 
@@ -39,7 +40,7 @@ class ProgressTracker:
         self._looked_at, self._look_gap_s = reading.read_at, max(min(gap_s, 2 * self._look_gap_s + _KEPT_S / 3), 0)
         if name is not None and reading.counts:
             self._count(name, reading, resumed_at)
-        values = found.values
+        values, self._in_loop = found.values, found.in_loop
         if self._current and name != self._current:  # these go with a counter
             values = {key: value for key, value in values.items() if key not in ("total_steps", "epoch")}
         self._values |= {key: (value, reading.read_at) for key, value in values.items()}
@@ -78,7 +79,7 @@ class ProgressTracker:
             for name, (value, at) in self._values.items()
             if not isinstance(value, str) and self._is_fresh(at, now)
         }
-        if not counter and "loss" not in numbers:
+        if not (counter or "loss" in numbers or "epoch" in numbers):
             return None
         for each in counter.clock.take_timed(step_s) if counter else ():
             self._timed_steps, self._timed_s = self._timed_steps + each.steps, self._timed_s + each.seconds
@@ -95,6 +96,7 @@ class ProgressTracker:
             eta_s=round((total - (step or 0)) * pace_s, 1) if has_end and pace_s else None,
             samples_per_s=to_digits(samples / step_s) if step_s and (samples := self._samples_per_step(now)) else None,
             unchanged_s=round(counter.clock.unchanged_s, 2) if counter else None,
+            in_loop=self._in_loop and self.pauses.waited_s(self._looked_at, now) < self._look_gap_s + _MISSED_S,
             timed_steps=self._timed_steps if counter else None,
             timed_s=round(self._timed_s, 3) if counter else None,
             loss=to_digits(finite.get("loss"), 6),

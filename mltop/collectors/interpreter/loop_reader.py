@@ -67,12 +67,12 @@ class LoopReader:
             end = None
         source = "tqdm" if (position and position.bar) or (counter and counter.bar) else "loop"
         if not read:
-            return Found(JobValues(source=source, values=values))
+            return Found(JobValues(source=source, in_loop=inside, values=values))
         if end and 0 < end < _ENDLESS:
             values["total_steps"] = int(end)
         code, start, _ = loop.place[-1]
         name = f"{PurePath(code.file).name}:{code.frame_at(start).line}:{name}"
-        found = JobValues(source=source, counter=name, unit=roles.units[bool(counter)], values=values)
+        found = JobValues(source=source, counter=name, unit=roles.units[bool(counter)], in_loop=inside, values=values)
         return Found(found, read, lambda: self._aside, lambda: self._values(["epoch"]))
 
     def _over_epochs(self, turns: Counter) -> tuple[_Read, float | None, str]:

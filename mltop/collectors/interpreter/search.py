@@ -31,7 +31,8 @@ def merge(ruled: Found | None, looped: Found | None) -> Found | None:
     values = {name: value for name, value in looped.values.values.items() if name != "total_steps"}
     if "total_steps" not in ruled.values.values and (total := _total_in_step(ruled, looped)):
         values["total_steps"] = total
-    return Found(replace(ruled.values, values=values | ruled.values.values), ruled.read_step, read_epoch=read_epoch)
+    joined = replace(ruled.values, values=values | ruled.values.values, in_loop=looped.values.in_loop)
+    return Found(joined, ruled.read_step, read_epoch=read_epoch)
 
 
 def _total_in_step(ruled: Found, looped: Found) -> int | None:

@@ -6,11 +6,19 @@ from collections.abc import Iterator, Sequence
 from mltop.diagnosis.candidate import Candidate, Result, Skipped, figure
 from mltop.diagnosis.checks import straggler
 from mltop.diagnosis.context import LocalRanks
+from mltop.diagnosis.hangs.live import LiveHang, find_live_hang
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.settings import Settings
 from mltop.diagnosis.signals import stuck_ranks as stuck
-from mltop.diagnosis.signals.progress import PEER_WAITS, SHORTEST_STALL_S, has_lasted, serves, works
+from mltop.diagnosis.signals.progress import (
+    PEER_WAITS,
+    SHORTEST_STALL_S,
+    SHORTEST_STANDSTILL_S,
+    has_lasted,
+    serves,
+    works,
+)
 from mltop.diagnosis.words import PHASE_WORDS, WITH_STACKS, at, inside, name_among_jobs, others_wait
 from mltop.model.profile import PAUSES, Op
 from mltop.model.rank_groups import group_ranks
@@ -43,13 +51,18 @@ def check(job: JobContext) -> Iterator[Result]:
         if hosts := job.hosts.keys() - {each.host for each in job.ranks if each.facts.stopped_s < least_s}:
             yield _report_stopped(job.on_hosts(hosts))
             return
+    hang = find_live_hang(job)
+    # Collectives that differ never end, whatever the stacks and figures do meanwhile.
+    if hang and hang.fault.certain and hang.fault.wait.waited_s >= SHORTEST_STANDSTILL_S:
+        yield _report_collective(job, hang, "critical")
+        return
     if stuck.serves(job):
         return
     yield from _may_hang(job)
     if not (hosts := set(stuck.stalled_hosts(job))):
         return
     if still_s := stuck.still_for_s(running):
-        yield from report_stall(job, still_s)
+        yield from report_stall(job, still_s, hang)
         return
     # Only some hosts stand still. If their ranks wait for peers, those may well be at work.
     part = job.on_hosts(hosts)
@@ -63,13 +76,20 @@ def check(job: JobContext) -> Iterator[Result]:
             yield candidate.with_fields(severity="info", summary=summary, advice=advice)
 
 
-def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
+def report_stall(job: JobContext, still_s: float, hang: LiveHang | None = None) -> Iterator[Candidate]:
     """Yield the finding for ranks that all stand still, unless that could also be a healthy job's look."""
     ranks, odd = job.ranks, stuck.find_odd_ranks(job.ranks)
+    if hang and hang.fault.cause in ("order", "operation", "size", "dtype", "left_loop") and not hang.is_absence:
+        yield _report_collective(job, hang, "critical")
+        return
+    if hang and _is_outdone(hang, odd):
+        hang = None
+    odd = hang.odd if hang else odd
     # Without stacks or a spinning GPU, only an odd rank gives a hang away. An idle GPU server has those too.
     if not stuck.shows_hang(job) and not (odd and all(each.facts.trains or not each.process.on_gpu for each in ranks)):
         return
     gpu_unknown = all(each.facts.gpu_work_unknown for each in ranks) and not stuck.find_sleepers(ranks)
+    gpu_unknown = gpu_unknown and not (hang and hang.odd and stuck.is_outside_waits(odd[0]))
     samples = still_s * sum(each.profile.samples / each.profile.window_s for each in ranks if each.profile)
     # A counter that stands shows what it otherwise takes many samples to show: that no step slips by unseen.
     if counters := stuck.quote_counters(ranks):
@@ -87,7 +107,12 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
         severity = "info"
     else:
         severity = "critical" if step_s and still_s >= _CRITICAL_STEPS * step_s and not gpu_unknown else "warning"
+    if hang and not hang.odd and not gpu_unknown:
+        yield _report_collective(job, hang, severity)
+        return
     summary, advice = _summary(job, odd, op, still_s), _advice(job, first, op, is_odd=bool(odd))
+    if hang:
+        summary, advice = hang.summary(), hang.advice() if hang.fault.left_loop else advice
     if gpu_unknown:
         where = f" {inside(op)}" if op and alike else ""
         summary = (
@@ -100,7 +125,29 @@ def report_stall(job: JobContext, still_s: float) -> Iterator[Candidate]:
     step_there_s = stuck.longest_step_s(job.on_hosts([first.host]))
     evidence = [*first.group_facts.still_evidence, *figure("step time before", step_there_s, "s")]
     places = stuck.list_places(job, odd, first.host)
-    yield job.candidate(KIND, severity, summary, advice, evidence, odd or ranks, op, still_s, places=places)
+    found = job.candidate(KIND, severity, summary, advice, evidence, odd or ranks, op, still_s, places=places)
+    yield found.with_fields(hang=hang and hang.fields()["hang"])
+
+
+def _is_outdone(hang: LiveHang, odd: Sequence[Rank]) -> bool:
+    """Return whether stacks show a rank outside any wait, which the collectives miss: gloo records no `recv`."""
+    outside = [each for each in odd if stuck.is_outside_waits(each) and stuck.sleeps(each)]
+    return bool(outside) and not any(each.op and each.op.phase not in PEER_WAITS for each in hang.odd)
+
+
+def _report_collective(job: JobContext, hang: LiveHang, severity: str) -> Candidate:
+    """Return the finding for ranks that have issued different collectives, or all the same one."""
+    first, waited_s = hang.causes[0], hang.fault.wait.waited_s
+    summary, advice = hang.summary() + stuck.quote_counters(job.ranks), hang.advice()
+    if hang.fault.cause == "unseen":
+        advice += f" {first.process.groups_detail}" if first.process.groups_detail else job.other_nodes
+    figures = () if hang.fault.certain else first.group_facts.still_evidence[1:]
+    evidence = [*figure("in the collective for", waited_s, "s"), *figures]
+    # The ranks' stacks are at later, innocent lines. Where the call has no line, they at least show the step.
+    fields = hang.fields() | {"places": () if hang.odd else stuck.list_places(job, (), first.host)}
+    op = first.op if hang.odd else None
+    found = job.candidate(KIND, severity, summary, advice, evidence, hang.causes, op, waited_s)
+    return found.with_fields(**fields)
 
 
 def _report_stopped(job: JobContext) -> Candidate:

@@ -13,7 +13,7 @@ _Rows = Callable[[StillRank], Sequence[Call | None]]
 
 def describe_hang(fault: Fault) -> Hang:
     first = fault.sides[0]
-    in_one_group = not fault.wait.p2p and all(each.group.id == first.group.id for each in fault.sides)
+    in_one_group = all(each.group.id == first.group.id and each.call.peer is None for each in fault.sides)
     ranks = [*fault.odd, *(rank for side in fault.sides for rank in side.ranks), *fault.wait.absent]
     if in_one_group:
         members = {*fault.wait.calls, *fault.wait.absent}
@@ -37,7 +37,9 @@ def describe_hang(fault: Fault) -> Hang:
             CollectiveColumn(rank_ranges=format_ranks(r.number for r in each), calls=tuple(calls[at] for at in kept))
             for each, calls in zip(columns.values(), table, strict=False)
         ),
-        first_difference=kept.index(_BEFORE) if _BEFORE in kept and fault.cause not in ("transport", "unseen") else None,
+        first_difference=kept.index(_BEFORE)
+        if _BEFORE in kept and fault.cause not in ("transport", "unseen")
+        else None,
     )
 
 

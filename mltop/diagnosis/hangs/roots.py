@@ -140,12 +140,20 @@ def _find_cycle(ranks: Ranks, waits: Mapping[WaitKey, Wait], blockers: Mapping[W
     first_in: defaultdict[WaitKey, dict[StillRank, Call]] = defaultdict(dict)
     for rank in (each for each in ranks.values() if each.calls.waits):
         first_in[key_of(rank, rank.calls.waits[0])][rank] = rank.calls.waits[0]
-    odd, sides = _blame([split_sides(first_in[key], lambda _: 0)[0] for key in cycle], ranks)
+    sides = [side for key in cycle for side in split_sides(first_in[key], lambda call: call.surprise > 1)]
+    surprised = [each for each in sides if each.call.surprise > 1]
+    if 0 < 2 * sum(len(each.ranks) for each in surprised) <= sum(len(each.ranks) for each in sides):
+        # Such a rank can be in the same wait as most, and have left out the call that the rest wait in.
+        keys = {key_of(each.ranks[0], each.call) for each in surprised}
+        others = [each for each in sides if key_of(each.ranks[0], each.call) not in keys]
+        odd, sides = [rank for each in surprised for rank in each.ranks], [*surprised, *others]
+    else:
+        odd, sides = _blame([split_sides(first_in[key], lambda _: 0)[0] for key in cycle], ranks)
     rank, call = sides[0].ranks[0], sides[0].call
     wait = waits[key_of(rank, call)]
     # A call that the others have not made, now or in earlier steps, is one too many, and not out of order.
     earlier = (each for each in rank.calls.lanes[call.group, call.peer].calls if each.position < call.position)
-    is_extra = odd and wait.absent and not any(each.signature == call.signature for each in earlier)
+    is_extra = odd and wait.absent and (wait.p2p or not any(each.signature == call.signature for each in earlier))
     return Fault("operation" if is_extra else "order", wait, odd, sides)
 
 

@@ -89,7 +89,7 @@ def _disagreement(fault: Fault, name: Namer) -> str:
     text = f"{name(first.ranks)} called {_call(first, fault)}, as {_position(first)}."
     for side in others[:_MOST_SIDES]:
         is_rest = side is others[-1] and fault.odd and fault.waiting_count <= sum(len(s.ranks) for s in fault.sides)
-        same_place = side.group.id == first.group.id and not fault.wait.p2p
+        same_place = side.group.id == first.group.id and side.call.peer is None and first.call.peer is None
         where = " there" if same_place else f", as {_position(side)}"
         text += f" {_the_others(side.ranks) if is_rest else name(side.ranks)} called {_call(side, fault)}{where}."
     if not others:
@@ -119,7 +119,9 @@ def _all_alike(fault: Fault) -> str:
         called = f"{name_ranks(side.ranks)} called {_call(side, fault)}, as {_position(side)}"
         return f"{called}, and it has not ended. {unseen} cannot be seen."
     if wait.p2p:
-        return f"{name_ranks(side.ranks[:1])} called {_call(side, fault)} and its peer has answered, yet it has not ended."
+        return (
+            f"{name_ranks(side.ranks[:1])} called {_call(side, fault)} and its peer has answered, yet it has not ended."
+        )
     everyone = "Both ranks" if len(side.ranks) == 2 else f"All {len(side.ranks):,} ranks"
     everyone = everyone if len(side.ranks) >= fault.waiting_count else name_ranks(side.ranks)
     where = "" if len(wait.waiting) == len(side.ranks) else f" on {list_ranks([each.number for each in wait.waiting])}"
@@ -128,7 +130,10 @@ def _all_alike(fault: Fault) -> str:
 
 def _call(side: Side, fault: Fault) -> str:
     call = side.ranks[0].describe(side.call)
-    return sized_operation(call, dtype=fault.cause == "dtype") + (f" at {short_site(call.site)}" if call.site else "")
+    # A framework's call without a line comes from autograd's thread. Of gradients, that goes without saying.
+    in_backward = call.issuer and call.carries != "gradients"
+    where = f" at {short_site(call.site)}" if call.site else " in backward" if in_backward else ""
+    return sized_operation(call, dtype=fault.cause == "dtype") + where
 
 
 def _position(side: Side) -> str:

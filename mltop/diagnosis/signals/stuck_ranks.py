@@ -86,7 +86,7 @@ def find_odd_ranks(ranks: Sequence[Rank]) -> list[Rank]:
     blocked = [each for each in ranks if _blocked_in_kernel(each)]
     signs = (
         [each for each in ranks if some_gpu_spins and each.facts.gpu_util_now_pct < IDLE_PCT],
-        [each for each in ranks if each.op and each.op.phase not in PEER_WAITS and not spins_for_gpu(each)],
+        list(filter(is_outside_waits, ranks)),
         find_sleepers(ranks),
         smallest if larger and len(smallest) < len(larger[0]) and smallest[0].op else [],
         # On a GPU, a rank can be in a collective while its host stands at any later line.
@@ -99,6 +99,11 @@ def find_odd_ranks(ranks: Sequence[Rank]) -> list[Rank]:
 def find_sleepers(ranks: Sequence[Rank]) -> list[Rank]:
     """Return the ranks that sleep while others spin. A wait for a GPU spins, so these wait for something else."""
     return list(filter(sleeps, ranks)) if any(map(_spins, ranks)) else []
+
+
+def is_outside_waits(rank: Rank) -> bool:
+    """Return whether its stack shows that it waits neither for its peers nor for its GPU."""
+    return bool(rank.op and rank.op.phase not in PEER_WAITS and not spins_for_gpu(rank))
 
 
 def spins_for_gpu(rank: Rank) -> bool:

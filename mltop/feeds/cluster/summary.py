@@ -24,4 +24,5 @@ def _summarize(process: Process) -> Process:
         process.profile, ops=_largest(process.profile.ops), frames=(), stacks=(), threads=(), timeline=None
     )
     peers = process.tcp_peers and tuple(each for each in process.tcp_peers if not each.local)[:_PEERS]
-    return replace(process, profile=profile, tcp_peers=peers, threads=None, workers=(), nccl=None, native=None)
+    dropped = dict.fromkeys(("threads", "nccl", "native", "groups")) | {"workers": (), "last_collectives": ()}
+    return replace(process, profile=profile, tcp_peers=peers, **dropped)
