@@ -11,9 +11,11 @@ import math
 import random
 import select
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import Generic, TypeVar
 
+from mltop.collectors.interpreter.flight_recorder.watch import RecorderWatch
 from mltop.collectors.interpreter.interpreter import UnknownInterpreter
 from mltop.collectors.interpreter.memory import Unreadable
 from mltop.collectors.interpreter.protocol import Order, ProcessReport, Report
@@ -23,23 +25,60 @@ from mltop.model.process import ProcessKey
 _SHORTEST_ROUND_S, _IDLE_ROUND_S = 0.01, 0.1
 _PACE_S = 1.0  # how often the rounds are fitted to the budget
 _UNASKED_REPORT_S, _LEAST_WINDOW_S = 1.5, 0.4
-_OPENED_PER_ROUND = 4
+_OPENED_PER_ROUND, _ENTRIES_PER_ROUND = 4, 4000
+_RECORDERS_SHARE = 0.5  # of the budget, at the most
 _FAILED_WALKS = 10  # in a row, as after an exec, before a process is opened anew
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 30.0
 
 
-@dataclass
-class _Target:
-    watched: WatchedProcess | None = None
-    problem: str | None = None
-    retry_at: float = -math.inf
-    retry_s: float = _FIRST_RETRY_S
+_Reader = TypeVar("_Reader", WatchedProcess, RecorderWatch)
+
+
+class _Retried(Generic[_Reader]):
+    """One reader of one process. If it fails, it is closed, and opened anew at growing intervals."""
+
+    def __init__(self) -> None:
+        self.reader: _Reader | None = None
+        self.problem: str | None = None
+        self._retry_at, self._retry_s = -math.inf, _FIRST_RETRY_S
+
+    def is_due(self, now: float) -> bool:
+        return not self.reader and now >= self._retry_at
+
+    def open(self, reader: _Reader) -> None:
+        self.reader, self.problem = reader, None
 
     def drop(self, problem: str | None = None) -> None:
-        if self.watched:
-            self.watched.close()
-        self.watched, self.problem = None, problem
-        self.retry_at, self.retry_s = time.monotonic() + self.retry_s, min(2 * self.retry_s, _LAST_RETRY_S)
+        if self.reader:
+            self.reader.close()
+        self.reader, self.problem = None, problem
+        self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except UnknownInterpreter as error:
+            self.drop(f"It runs {error}, whose objects mltop cannot read.")
+        except (FileNotFoundError, PermissionError, ProcessLookupError, Unreadable):
+            self.drop()  # py-spy meets the same, and explains it
+        except (EOFError, ConnectionError):
+            raise
+        except Exception as error:  # its message could quote the job's memory
+            self.drop(f"Reading it failed with {type(error).__name__}. Please report this.")
+
+
+class _Target:
+    def __init__(self) -> None:
+        self.python, self.recorders = _Retried[WatchedProcess](), _Retried[RecorderWatch]()
+
+    def report(self, least_window_s: float) -> ProcessReport:
+        readings, problem = self.recorders.reader.take() if self.recorders.reader else ([], self.recorders.problem)
+        with self.python.guard():
+            if watched := self.python.reader:
+                jobs, window = watched.take(least_window_s)
+                return ProcessReport(None, watched.opened_at, watched.stack, jobs, window, readings, problem)
+        return ProcessReport(self.python.problem, 0, (), [], None, readings, problem)
 
 
 class _Rounds:
@@ -76,7 +115,8 @@ class _Rounds:
 
     def _follow(self, order: Order) -> None:
         for key in self._targets.keys() - order.targets.keys():
-            self._targets[key].drop()
+            self._targets[key].python.drop()
+            self._targets[key].recorders.drop()
         self._round_s *= min(self._order.cores / order.cores, 1) if order.cores else 1
         self._order, self._targets = order, {key: self._targets.get(key) or _Target() for key in order.targets}
 
@@ -86,40 +126,33 @@ class _Rounds:
             usage = (cpu_s - self._paced_cpu_s) / elapsed_s / max(self._order.cores, 1e-6)
             self._round_s *= min(max(usage, 0.3), 1.5)
             self._paced_at, self._paced_cpu_s = now, cpu_s
-        needed = (
-            each.watched.count_interval_s(now) if each.watched else _IDLE_ROUND_S for each in self._targets.values()
-        )
+        watched = (each.python.reader for each in self._targets.values())
+        needed = (each.count_interval_s(now) if each else _IDLE_ROUND_S for each in watched)
         shortest_s = _SHORTEST_ROUND_S if any(self._order.targets.values()) else min(needed, default=_IDLE_ROUND_S)
         self._round_s = max(self._round_s, shortest_s) if self._targets else _IDLE_ROUND_S / 2
 
     def _visit_all(self, now: float) -> None:
-        opened = 0
+        opened = entries = 0
+        recorder_cores = _RECORDERS_SHARE * self._order.cores / max(len(self._targets), 1)
         for key, target in self._targets.items():
-            try:
-                if not target.watched and now >= target.retry_at and opened < _OPENED_PER_ROUND:
+            with target.python.guard():
+                if target.python.is_due(now) and opened < _OPENED_PER_ROUND:
                     opened += 1
-                    target.watched, target.problem = WatchedProcess(key, self._rules, self._is_own), None
-                if target.watched:
-                    target.watched.visit(self._order.targets[key], self._round_s)
-                    if target.watched.failed_walks >= _FAILED_WALKS:
-                        target.drop()
-            except UnknownInterpreter as error:
-                target.drop(f"It runs {error}, whose objects mltop cannot read.")
-            except (FileNotFoundError, PermissionError, ProcessLookupError, Unreadable):
-                target.drop()  # py-spy meets the same, and explains it
-            except (EOFError, ConnectionError):
-                raise
-            except Exception as error:  # its message could quote the job's memory
-                target.drop(f"Reading it failed with {type(error).__name__}. Please report this.")
+                    target.python.open(WatchedProcess(key, self._rules, self._is_own))
+                if watched := target.python.reader:
+                    watched.visit(self._order.targets[key], self._round_s)
+                    if watched.failed_walks >= _FAILED_WALKS:
+                        target.python.drop()
+            # The recorders wait for the interpreter, which gives their stacks, unless that cannot be read.
+            if ((watched := target.python.reader) or target.python.problem) and entries < _ENTRIES_PER_ROUND:
+                with target.recorders.guard():
+                    if target.recorders.is_due(now):
+                        target.recorders.open(RecorderWatch(key[0]))
+                    if recorders := target.recorders.reader:
+                        entries += recorders.visit(watched.read_frame if watched else None, recorder_cores)
 
     def _report(self, *, asked: bool, least_window_s: float) -> None:
-        processes = {
-            key: ProcessReport(None, watched.opened_at, watched.stack, *watched.take(least_window_s))
-            if (watched := target.watched)
-            else ProcessReport(target.problem, 0, (), [], None)
-            for key, target in self._targets.items()
-        }
-        self._connection.send(Report(asked, processes))
+        self._connection.send(Report(asked, {key: each.report(least_window_s) for key, each in self._targets.items()}))
         self._reported_at = time.monotonic()
 
     def _ask_if_own(self, file: str) -> bool:

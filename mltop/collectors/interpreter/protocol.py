@@ -6,6 +6,7 @@ when ticks are far apart. It asks whether a file is a library's by sending its n
 
 from typing import NamedTuple
 
+from mltop.model.flight_recorder import RecorderReading
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, JobReading, StackWindow
 
@@ -22,6 +23,8 @@ class ProcessReport(NamedTuple):
     stack: tuple[Frame, ...]  # the first thread's at the latest look, to compare with py-spy's
     jobs: list[JobReading]
     window: StackWindow | None
+    collectives: list[RecorderReading]
+    collectives_problem: str | None
 
 
 class Report(NamedTuple):

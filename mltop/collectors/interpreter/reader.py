@@ -11,8 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
+from msgspec.structs import replace
+
 from mltop.collectors.child import start_child
 from mltop.collectors.interpreter.protocol import Order, ProcessReport, Report
+from mltop.model.flight_recorder import RecorderReading, Recorders
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, JobReading, StackReading, StackWindow
 from mltop.model.state_rule import StateRule
@@ -31,16 +34,24 @@ class _Target:
     stacks: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=16))
     confirmed: deque[set[Frame]] = field(default_factory=lambda: deque(maxlen=_DISAGREEING_WINDOWS))
     jobs: deque[JobReading] = field(default_factory=lambda: deque(maxlen=1000))
+    collectives: list[RecorderReading] = field(default_factory=list)
+    collectives_problem: str | None = None
 
     def add(self, report: ProcessReport) -> None:
         if report.opened_at != self.opened_at:
             self.opened_at, self.agreed = report.opened_at, False
             self.stacks.clear()
             self.jobs.clear()
-        self.problem = report.problem
+        self.problem, self.collectives_problem = report.problem, report.collectives_problem
+        self.collectives += report.collectives
         self.jobs.extend(report.jobs)
         if report.stack and not self.agreed:
             self.stacks.append(report.stack)
+
+    def take_collectives(self) -> list[RecorderReading]:
+        """Return the new readings. They have no stacks if py-spy has contradicted the reader's frames."""
+        readings, self.collectives = self.collectives, []
+        return readings if self.agreed or not self.problem else [_without_stacks(each) for each in readings]
 
     def compare(self, windows: Sequence[StackWindow]) -> None:
         """Agree once py-spy has seen at least half of a stack's frames, each with its function, file and line.
@@ -55,6 +66,10 @@ class _Target:
             self.problem = self.problem or "The stack that mltop reads from its memory is not the one py-spy sees."
 
 
+def _without_stacks(reading: RecorderReading) -> RecorderReading:
+    return replace(reading, entries=tuple(each._replace(op=each.op._replace(stack=())) for each in reading.entries))
+
+
 class Reader:
     def __init__(self, rules: Sequence[StateRule], is_library: Callable[[str], bool]) -> None:
         self._rules, self._is_library = rules, is_library
@@ -65,6 +80,7 @@ class Reader:
         self._asked_at: float | None = None  # while an order is unanswered
         self._targets: dict[ProcessKey, _Target] = {}
         self._windows: list[StackWindow] = []
+        self._has_recorder: set[ProcessKey] = set()
         self._last = self._closed = False
 
     def trusted(self) -> set[ProcessKey]:
@@ -94,6 +110,15 @@ class Reader:
             self._targets = {key: self._targets[key] for key in targets}
             windows, self._windows = tuple(self._windows), []
         return StackReading(windows, dict.fromkeys(targets), tuple(jobs), unread)
+
+    def take_recorders(self) -> Recorders:
+        """Return what was read of the flight recorders since the last call."""
+        with self._changed:
+            failure, targets = self._failure(), self._targets.items()
+            readings = {key: taken for key, target in targets if (taken := target.take_collectives())}
+            unread = {key: cause for key, target in targets if (cause := target.collectives_problem)}
+            self._has_recorder = (self._has_recorder | readings.keys()) & self._targets.keys()
+            return Recorders(readings, unread | (dict.fromkeys(self._has_recorder, failure) if failure else {}))
 
     def finish(self) -> None:
         """Have the next read wait for all samples up to now."""

@@ -76,6 +76,11 @@ class WatchedProcess:
         jobs, self._jobs, window = self._jobs, [], self._window
         return jobs, window.take() if window and window.end - window.start >= least_window_s else None
 
+    def read_frame(self, code: int, offset: int) -> Frame:
+        """Return the frame for the address of a code object and an offset in its bytecode. Raises `Unreadable`."""
+        self._python.memory.allow(READS_PER_TASK)
+        return self._python.frames.codes.get(code, math.inf).frame_at(offset)  # never on trust
+
     def close(self) -> None:
         self._python.memory.close()
 

@@ -57,7 +57,9 @@ class LiveFeed(HostFeed):
         if self._pipeline.profiles:
             from mltop.feeds.live import sampling
 
-            self._sampling = sampling.Sampling(self._pipeline.profiles, ruleset, options.budget_pct)
+            self._sampling = sampling.Sampling(
+                self._pipeline.profiles, self._pipeline.collectives, ruleset, options.budget_pct
+            )
         self._gaps = GapDetector(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
         self._quick_ticks = _QUICK_TICKS if options.interactive else 0
         self._listed: tuple[Process, ...] = ()  # in the previous round

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from mltop.collectors.interpreter.reader import Reader
 from mltop.collectors.stacks import budget
 from mltop.collectors.stacks.sampler import StackSampler, Target
+from mltop.model.flight_recorder import Recorders
 from mltop.model.process import ProcessKey
 from mltop.model.readings import StackReading
 from mltop.model.state_rule import StateRule
@@ -36,6 +37,9 @@ class Samplers:
         stacks = self._pyspy.read([each for each in targets if each.key not in handed_over], pyspy_cores or cores)
         own = self._reader.read({key: key in handed_over for key in costs}, cores - pyspy_cores, stacks.windows)
         return replace(own, windows=stacks.windows + own.windows, targets=own.targets | stacks.targets)
+
+    def take_recorders(self) -> Recorders:
+        return self._reader.take_recorders()
 
     def finish(self, timeout_s: float) -> None:
         """End the running windows, so that the next read has all samples up to now."""

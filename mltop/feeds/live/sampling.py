@@ -7,12 +7,14 @@ from itertools import chain
 
 from msgspec.structs import replace
 
+from mltop.analysis.collectives.tracker import CollectiveTracker
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.collectors.source_lines import SourceLineCollector
 from mltop.collectors.stacks.sampler import StackSampler, Target
 from mltop.feeds.live.samplers import Samplers
 from mltop.feeds.poller import Poller
+from mltop.model.flight_recorder import Recorders
 from mltop.model.process import Process, ProcessKey
 from mltop.model.readings import Readings, SourceLines, StackReading
 from mltop.model.snapshot import Snapshot, Source
@@ -28,16 +30,18 @@ def attached_cores() -> float:
 
 
 class Sampling:
-    def __init__(self, profiles: Profiles, ruleset: RuleSet, budget_pct: float | None) -> None:
+    def __init__(
+        self, profiles: Profiles, collectives: CollectiveTracker, ruleset: RuleSet, budget_pct: float | None
+    ) -> None:
         """`budget_pct` overrides the CPU budgets of both the overview and an attached job."""
-        self._profiles, self._ruleset = profiles, ruleset
+        self._profiles, self._collectives, self._ruleset = profiles, collectives, ruleset
         self._cores = budget_pct and budget_pct / 100
         self._sampler = Samplers(ruleset.state_rules, profiles.attributor.origins.is_library)
         self._loader_sampler = StackSampler()
         self._source = SourceLineCollector(ruleset.is_generated)
-        self._stack_poller: Poller[StackReading] = Poller("stacks")
+        self._stack_poller: Poller[tuple[StackReading, Recorders]] = Poller("stacks")
         self._line_poller: Poller[dict[ProcessKey, SourceLines]] = Poller("source_lines")
-        self._read: Callable[[], StackReading] | None = None
+        self._read: Callable[[], tuple[StackReading, Recorders]] | None = None
 
     async def collect(
         self, snapshot: Snapshot, readings: Readings, focus: Collection[int], timeout_s: float, *, last: bool = False
@@ -57,16 +61,15 @@ class Sampling:
             ordered = sorted(processes, key=lambda process: not process.on_gpu)
             return [Target(each.key, each.thread_count or 1, each.pid in python) for each in ordered]
 
-        def read() -> StackReading:
+        def read() -> tuple[StackReading, Recorders]:
             if last:
                 for timeout_s in (0, _FINISH_S):  # both are told before either is waited for
                     self._sampler.finish(timeout_s)
                     self._loader_sampler.finish(timeout_s / 2)
             trainers = self._sampler.read(targets(followed), cores - loader_cores if loaders else cores)
             workers = self._loader_sampler.read(targets(loaders), loader_cores)
-            return replace(
-                trainers, windows=trainers.windows + workers.windows, targets=trainers.targets | workers.targets
-            )
+            windows, sampled = trainers.windows + workers.windows, trainers.targets | workers.targets
+            return replace(trainers, windows=windows, targets=sampled), self._sampler.take_recorders()
 
         self._read = read
         await self._stack_poller.poll(read, timeout_s + (1.5 * _FINISH_S if last else 0))
@@ -104,8 +107,9 @@ class Sampling:
         self._line_poller.close()
 
     def _take_windows(self) -> None:
-        if reading := self._stack_poller.take():
-            self._profiles.add(reading)
+        if taken := self._stack_poller.take():
+            self._profiles.add(taken[0])
+            self._collectives.add(taken[1])
 
 
 def _loaders(process: Process) -> list[Process]:

@@ -1,0 +1,1 @@
+"""Reads the latest collectives from the flight recorders in a PyTorch process."""
