@@ -19,5 +19,5 @@ def node() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it ends by this one, even where a launcher ignores it
     # That the hub has gone is the usual end, and must not show as a failed step in Slurm's accounts.
     with contextlib.suppress(SystemExit, BrokenPipeError):
-        run_until_signalled(Node().run())
+        run_until_signalled(Node().run(), status=0)
     os._exit(0)  # without flushing to a pipe that nobody reads

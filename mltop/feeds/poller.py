@@ -27,29 +27,28 @@ class Poller(Generic[T]):
         self._gap: Gap | None = None
         self.read_at: float | None = None
         self._asked_at = -math.inf
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._in_flight: asyncio.Future[None] | None = None
         self._requests: queue.SimpleQueue[Callable[[], T] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     @property
     def is_idle(self) -> bool:
-        return self._idle.is_set()
+        return self._in_flight is None
 
     async def poll(self, read: Callable[[], T], timeout_s: float) -> T | None:
         """Start a read, and return the latest reading: an earlier one if this one is late, None if the source fails."""
         # A source that is stuck is left alone until it returns.
         if not self.is_idle or time.monotonic() - self._asked_at < self._every_s:
             return self.latest
+        loop = asyncio.get_running_loop()
         if self._thread is None:
-            loop = asyncio.get_running_loop()
             self._thread = threading.Thread(target=self._serve, args=(loop,), name=self.name, daemon=True)
             self._thread.start()
-        self._idle.clear()
+        self._in_flight = loop.create_future()
         self._asked_at = time.monotonic()
         self._requests.put(read)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), timeout_s)
+        # Before Python 3.12, `wait_for` would lose a cancellation that comes together with the reading.
+        await asyncio.wait([self._in_flight], timeout=timeout_s)
         return self.latest
 
     def take(self) -> T | None:
@@ -82,4 +81,6 @@ class Poller(Generic[T]):
 
     def _finish(self, reading: T | None, gap: Gap | None, now: float) -> None:
         self.latest, self._gap, self.read_at = reading, gap, None if gap else now
-        self._idle.set()
+        assert self._in_flight
+        self._in_flight.set_result(None)
+        self._in_flight = None

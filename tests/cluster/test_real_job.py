@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
+from mltop.collectors.stacks.pyspy import find_pyspy
 from tests.cluster.watching import Hub, by_host
 from tests.jobs.truth import marked_site
 from tests.running import JOBS, MLTOP, Programs, eventually
@@ -122,10 +124,13 @@ def test_each_host_has_its_own_ranks_and_their_traffic_to_the_other(seen, nodes,
 
 def test_nothing_but_the_job_is_left(seen, nodes, slurm):
     def left():
-        return [line for each in nodes.all for key, line in each.processes().items() if key not in seen.before[each]]
+        return [found for each in nodes.all for found in each.processes().items() if found[0] not in seen.before[each]]
 
     with contextlib.suppress(AssertionError):
         eventually(lambda: not left())
-    assert left() == []
+    for process, command in (survivors := left()):
+        print(process, command, flush=True)
+        subprocess.run([find_pyspy(), "dump", "--nonblocking", f"--pid={process.pid}"])
+    assert survivors == []
     eventually(lambda: "mltop" not in slurm.steps(seen.job))
     assert slurm.state(seen.job) == "RUNNING"

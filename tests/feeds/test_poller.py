@@ -27,6 +27,20 @@ async def test_a_late_source_keeps_its_last_reading_is_left_alone_and_recovers()
     poller.close()
 
 
+async def test_a_cancellation_that_comes_together_with_the_reading_is_not_lost():
+    for turns in range(5):
+        poller = Poller("source")
+        polling = asyncio.create_task(poller.poll(lambda: "read", 30))
+        while not poller.latest:
+            await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        cancelled = polling.cancel()
+        await asyncio.wait([polling])
+        assert polling.cancelled() == cancelled
+        poller.close()
+
+
 async def test_a_failure_is_a_state_and_not_an_exception():
     def refuse():
         raise SourceError("denied", "No. Ask.")

@@ -108,7 +108,7 @@ class Node:
             for request in protocol.read_requests(chunks):
                 self._handle(request, loop)
         except ValueError as error:
-            self._send(Refusal(str(error)), timeout_s=1)
+            self._offer(Refusal(str(error)))
         finally:
             self._cancel_captures()  # here too, since another signal can cut the unwinding short
             os.kill(os.getpid(), signal.SIGTERM)
@@ -117,7 +117,7 @@ class Node:
         if isinstance(request, Start | Measure | Tick):
             loop.call_soon_threadsafe(self._requests.put_nowait, request)
         elif isinstance(request, Ping):
-            self._send(Pong(request.sent_at, time.time()), timeout_s=1)
+            self._offer(Pong(request.sent_at, time.time()))
         elif not isinstance(request, protocol.Go) and request.host not in (None, self._name):
             return  # it is for another node of the same srun
         elif isinstance(request, protocol.Dismiss):
@@ -163,11 +163,17 @@ class Node:
             raise FeedError("mltop is still starting there.")
         return self._feed
 
-    def _send(self, message: protocol.ToHub, timeout_s: float = -1) -> None:
-        if self._writing.acquire(timeout=timeout_s):
+    def _send(self, message: protocol.ToHub) -> None:
+        with self._writing:
+            self._output.write(protocol.to_hub(message))
+            self._output.flush()
+
+    def _offer(self, message: Pong | Refusal) -> None:
+        """Send a short message, or drop it if that would block: the listener has to see the end of its input."""
+        if self._writing.acquire(timeout=1):
             try:
-                self._output.write(protocol.to_hub(message))
-                self._output.flush()
+                if select.select([], [self._output], [], 0)[1]:
+                    os.write(self._output.fileno(), protocol.to_hub(message))
             finally:
                 self._writing.release()
 
