@@ -34,7 +34,7 @@ class CollectiveCall(CollectiveKind, frozen=True, kw_only=True):
     group: Annotated[str, doc("The `id` of its group.")]
     number: Annotated[int, doc("Its sequence number in that group. Sends and receives are numbered apart.")]
     pending: Annotated[bool, doc("It has not ended.")] = False
-    new: Annotated[bool, doc("None of the rank's earlier calls on record has its operation and stack.")] = False
+    new: Annotated[bool, doc("It is pending, and no earlier call on record has its operation and stack.")] = False
     usual: Annotated[
         CollectiveKind | None, doc("What the rank issued at this point of its earlier steps, if that was another.")
     ] = None

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from mltop.model.flight_recorder import Entry
 
 _FEWEST_CALLS = 4  # before a call, for it to count as new
-_SIZED_CONTEXT = 2  # a shorter run of equal sizes is chance
+_SIZED_RUN = 2  # a shorter run of equal sizes is chance
 
 
 class Habits:
@@ -17,16 +17,19 @@ class Habits:
         self._places = _as_text((each.group, each.op.name, each.op.stack) for each in entries)
         self._sizes = _as_text((each.group, each.op) for each in entries)
 
-    def usual(self, index: int) -> int | None:
-        """Return the index of the call that would be expected in place of this one, or None if it is no surprise."""
-        sized, context = _predict(self._sizes, index)
-        if context and self._sizes[sized] == self._sizes[index]:
+    def usual(self, index: int, least_run: int = 1) -> int | None:
+        """Return the index of the call that would be expected in place of this one, or None if it is no surprise.
+
+        The expectation must rest on a repeated run of at least `least_run` calls.
+        """
+        sized, run = _predict(self._sizes, index)
+        if run and self._sizes[sized] == self._sizes[index]:
             return None
-        if context >= _SIZED_CONTEXT and self._places[sized] == self._places[index]:
+        if run >= max(_SIZED_RUN, least_run) and self._places[sized] == self._places[index]:
             return sized
-        placed, place_context = _predict(self._places, index)
-        if place_context and self._places[placed] != self._places[index]:
-            return sized if context == place_context else placed
+        placed, placed_run = _predict(self._places, index)
+        if placed_run >= max(least_run, 1) and self._places[placed] != self._places[index]:
+            return sized if run == placed_run else placed
         return None
 
     def is_new(self, index: int) -> bool:

@@ -1,16 +1,17 @@
 """Chooses the few calls of a rank that can show why it hangs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from mltop.analysis.collectives.habits import Habits
 from mltop.model.flight_recorder import Entry
 
 # In each group, around the first call that has not ended. A host can be hundreds of calls ahead of that.
-_BEFORE, _AFTER = 4, 2
+_BEFORE, _AFTER = 3, 2
 # Calls that differ can end all the same if their sizes fit, as in a model of equal layers. The hang then comes later.
-_SEARCHED, _MOST_SURPRISES = 256, 2
+_SEARCHED, _MOST_SURPRISES = 400, 3
 _MOST_GROUPS = 8
 
 
@@ -35,15 +36,14 @@ def choose_last_calls(entries: Sequence[Entry]) -> list[LastCall]:
         lane, at = lanes[key], stuck[key]
         return (False, lane[at]) if at < len(lane) else (True, -lane[-1])
 
-    chosen: set[int] = set()
+    end = next((index for index, entry in enumerate(entries) if entry.pending), len(entries))
+
+    def usual(index: int) -> Entry | None:
+        # A surprise that more calls have followed than led up to it is the start of a new habit, as at a job's start.
+        expected = habits.usual(index, least_run=end - index)
+        return None if expected is None else entries[expected]
+
+    chosen = set(islice(filter(usual, range(end - 1, max(end - _SEARCHED, 0), -1)), _MOST_SURPRISES))
     for key in sorted(lanes, key=importance)[:_MOST_GROUPS]:
-        lane, at = lanes[key], stuck[key]
-        chosen.update(lane[max(at - _BEFORE, 0) : at + 1 + _AFTER])
-        chosen.update(_surprises(lane[max(at - _SEARCHED, 0) : max(at - _BEFORE, 0)], habits))
-    usual = {index: habits.usual(index) for index in sorted(chosen)}
-    return [LastCall(entries[at], None if to is None else entries[to], habits.is_new(at)) for at, to in usual.items()]
-
-
-def _surprises(indices: Sequence[int], habits: Habits) -> Iterator[int]:
-    found = (index for index in reversed(indices) if habits.usual(index) is not None)
-    return (index for index, _ in zip(found, range(_MOST_SURPRISES), strict=False))
+        chosen.update(lanes[key][max(stuck[key] - _BEFORE, 0) : stuck[key] + 1 + _AFTER])
+    return [LastCall(entries[at], usual(at), entries[at].pending and habits.is_new(at)) for at in sorted(chosen)]

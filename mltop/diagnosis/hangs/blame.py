@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from mltop.diagnosis.hangs.ranks import Call, StillRank
+from mltop.diagnosis.hangs.ranks import Call, Calls, StillRank
 from mltop.diagnosis.hangs.report import Group
 
 
@@ -43,6 +43,27 @@ def find_usual_side(sides: Sequence[Side], everyone: Collection[StillRank]) -> S
         if len(sides) == 1:
             return sides[0]
     return None
+
+
+def find_departure(everyone: Collection[StillRank]) -> Side | None:
+    """Return the few ranks that alone broke with their earlier steps, in a call that ended because its size fit."""
+    alike: dict[Calls, list[StillRank]] = {}
+    for rank in everyone:
+        alike.setdefault(rank.calls, []).append(rank)
+    sides: dict[object, Side] = {}
+    for calls, ranks in alike.items():
+        surprises = {
+            (each.origin, each.usual): each for each in reversed(calls.all) if each.usual and each.surprise > 1
+        }
+        for (origin, usual), call in reversed(surprises.items()):
+            sides.setdefault((origin, usual.name, usual.elements), Side([], call)).ranks.extend(ranks)
+    few = sorted((each for each in sides.values() if not each.call.pending), key=lambda each: len(each.ranks))
+    if not few or 2 * len(few[0].ranks) > len(everyone):
+        return None
+    fewest = [each for each in few if len(each.ranks) == len(few[0].ranks)]
+    if any(each.ranks != few[0].ranks for each in fewest):
+        return None
+    return min(fewest, key=lambda each: each.call.position)
 
 
 def _votes_of_like_groups(side: Side, everyone: Collection[StillRank]) -> int:

@@ -14,10 +14,10 @@ _Rows = Callable[[StillRank], Sequence[Call | None]]
 def describe_hang(fault: Fault) -> Hang:
     first = fault.sides[0]
     in_one_group = all(each.group.id == first.group.id and each.call.peer is None for each in fault.sides)
-    ranks = [*fault.odd, *(rank for side in fault.sides for rank in side.ranks), *fault.wait.absent]
+    ranks = [*fault.odd, *(rank for side in fault.sides for rank in side.ranks), *fault.peers, *fault.wait.absent]
     if in_one_group:
-        members = {*fault.wait.calls, *fault.wait.absent}
-        ranks = [each for each in ranks if each in members]
+        absent = set(fault.wait.absent if fault.wait.group.id == first.group.id else ())
+        ranks = [each for each in ranks if first.group.id in each.states or each in absent]
     rows = _by_number(fault) if in_one_group else _by_order
     columns: dict[object, list[StillRank]] = {}
     by_calls: dict[object, list[StillRank]] = {}  # alike ranks share their calls
@@ -45,9 +45,10 @@ def describe_hang(fault: Fault) -> Hang:
 
 def _by_number(fault: Fault) -> _Rows:
     """Return a rank's calls around the first difference, and those in which the ranks wait if they come later."""
-    number, last = fault.sides[0].call.number, fault.wait.number
+    group, number = fault.sides[0].group, fault.sides[0].call.number
+    last = fault.wait.number if fault.wait.group.id == group.id and not fault.wait.p2p else 0
     numbers = sorted({*range(number - _BEFORE, number + _AFTER + 1), *([last] if last > number else [])})
-    return lambda rank: [rank.lane(fault.wait.group).by_number.get(each) for each in numbers]
+    return lambda rank: [rank.lane(group).by_number.get(each) for each in numbers]
 
 
 def _by_order(rank: StillRank) -> list[Call | None]:

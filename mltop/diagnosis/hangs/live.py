@@ -62,11 +62,11 @@ class LiveHang:
             for trouble in link.troubles[:1]
         ]
         if len(hosts) == 1:
-            said.append("Its ranks are all on one host, so the network between hosts is not the cause.")
+            said.append("The group is all on one host, so the network between hosts is not the cause.")
         elif troubles:
             said += (f"{each.rstrip('.')}." for each in troubles[:_MOST_LINKS])
         else:
-            said.append(f"It spans {host_ranges(hosts)}, where no link that mltop can read shows a trouble.")
+            said.append(f"The group spans {host_ranges(hosts)}, where no link that mltop can read shows a trouble.")
         return "".join(f"{each} " for each in said)
 
 

@@ -1,10 +1,10 @@
 """Follows who waits for whom, across groups, to the one fault at the root of a hang."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mltop.diagnosis.hangs.blame import Side, find_usual_side, has_left_loop, split_sides
+from mltop.diagnosis.hangs.blame import Side, find_departure, find_usual_side, has_left_loop, split_sides
 from mltop.diagnosis.hangs.ranks import Call, StillRank
 from mltop.diagnosis.hangs.waits import Wait, WaitKey, find_waits, key_of
 
@@ -18,6 +18,7 @@ class Fault:
     wait: Wait
     odd: list[StillRank]  # none if the sides are even, or all ranks agree
     sides: list[Side] = field(default_factory=list)  # the odd ranks' first, if they have issued a call
+    peers: list[StillRank] = field(default_factory=list)  # where the odd call has ended: the rest of its group
     left_loop: list[StillRank] = field(default_factory=list)
     certain: bool = False  # it cannot end, whatever the ranks do next
     waiting_count: int = 0  # all ranks that wait, in any group
@@ -39,8 +40,28 @@ def find_fault(ranks: Ranks, is_elsewhere: Callable[[StillRank], bool] = lambda 
         or _find_cycle(ranks, waits, blockers)
         or _find_unexplained([wait for key, wait in waits.items() if not blockers[key]])
     )
+    fault = _trace_back(fault, ranks)
     fault.waiting_count = sum(bool(each.calls.waits) for each in ranks.values())
     return _note_left_loop(fault)
+
+
+def _trace_back(fault: Fault, ranks: Ranks) -> Fault:
+    """Return the fault at the earlier call where a rank got out of step, if that explains the hang better."""
+    if fault.cause in ("transport", "unseen") or not (side := find_departure(ranks.values())):
+        return fault
+    departed, wait = set(side.ranks), fault.wait
+    if fault.cause == "absent":
+        explains = departed >= set(wait.waiting) and len(wait.waiting) < len(wait.absent)  # it has one call too many
+    elif fault.odd and fault.sides[0].call.surprise > 2:
+        explains = False  # a call that the rank has never made needs no earlier cause
+    elif wait.mismatched:
+        explains = not fault.odd or not departed.isdisjoint(fault.odd)
+    else:
+        explains = not departed.isdisjoint(fault.odd) or fault.sides[0].call.surprise < 2
+    if not explains:
+        return fault
+    peers = [each for each in ranks.values() if side.group.id in each.states and each not in departed]
+    return Fault("operation", wait, side.ranks, [side], peers=peers, certain=fault.certain)
 
 
 def _blockers(key: WaitKey, wait: Wait) -> set[WaitKey]:
@@ -69,11 +90,9 @@ def _judge_mismatch(ranks: Ranks, wait: Wait) -> Fault:
     sides = split_sides(wait.calls, lambda call: id(call) if wait.p2p else call.signature)
     if len(sides) == 1:  # both ends of a pair made the very same call
         sides = [Side([rank], call) for rank, call in wait.calls.items()]
-    certain = not wait.p2p  # a rank can post a receive early, and send later
-    if earlier := next(_earlier_departures(wait, sides), None):
-        return Fault("operation", wait, list(earlier[0].ranks), earlier, certain=certain)
     odd, sides = _blame(sides, ranks)
-    return Fault(_difference(sides[0].call, sides[-1].call, p2p=wait.p2p), wait, odd, sides, certain=certain)
+    # A rank can post a receive early and send later, so a pair that differs may yet go on.
+    return Fault(_difference(sides[0].call, sides[-1].call, p2p=wait.p2p), wait, odd, sides, certain=not wait.p2p)
 
 
 def _blame(sides: Sequence[Side], ranks: Ranks) -> tuple[list[StillRank], list[Side]]:
@@ -90,20 +109,6 @@ def _difference(odd: Call, usual: Call, *, p2p: bool) -> str:
     if not same or odd.kind.issuer != usual.kind.issuer or (not p2p and odd.origin[2] != usual.origin[2]):
         return "operation"
     return "size" if odd.kind.elements != usual.kind.elements else "dtype"
-
-
-def _earlier_departures(wait: Wait, sides: Sequence[Side]) -> Iterator[list[Side]]:
-    """Yield two sides if one left its usual order before the wait, in calls that ended because their sizes fit."""
-    if wait.p2p or len(sides) != 2:
-        return
-    for odd, other in (sides, sides[::-1]):
-        lane, theirs = odd.ranks[0].lane(wait.group), other.ranks[0].lane(wait.group)
-        last_surprise = max((each.number for each in theirs.calls if each.surprise), default=-1)
-        for call in lane.calls if len(odd.ranks) <= len(other.ranks) else ():
-            if call.surprise > 1 and last_surprise < call.number < wait.number:
-                same_row = theirs.by_number.get(call.number) or (call.usual and call._replace(kind=call.usual))
-                if same_row and same_row.origin != call.origin:
-                    yield [Side(odd.ranks, call), Side(other.ranks, same_row._replace(group=other.call.group))]
 
 
 def _find_absent(waits: Mapping[WaitKey, Wait], is_elsewhere: Callable[[StillRank], bool]) -> Fault | None:
@@ -189,7 +194,9 @@ def _note_left_loop(fault: Fault) -> Fault:
     if fault.cause not in ("absent", "operation", "order") or not fault.odd:
         return fault
     odd = set(fault.odd)
-    others = [rank for side in fault.sides for rank in side.ranks if rank not in odd] or fault.wait.absent
+    others = (
+        [rank for side in fault.sides for rank in side.ranks if rank not in odd] or fault.peers or fault.wait.absent
+    )
     for left, inside in ((fault.odd, others), (others, fault.odd)):
         if left and all(has_left_loop(rank, inside[:1]) for rank in left):
             fault.cause, fault.left_loop = "left_loop", left

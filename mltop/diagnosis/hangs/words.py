@@ -58,18 +58,20 @@ def summarize(fault: Fault, name: Namer = name_ranks, stands: str = "") -> str:
         text = _all_alike(fault)
     elif fault.odd and not fault.odd_side:
         text = _absent(fault, name, stands)
+    elif fault.odd and len(fault.sides) == 1 and not fault.sides[0].call.pending:
+        text = _departure(fault, name)
     else:
         text = _disagreement(fault, name)
     if fault.left_loop:
         text += f" {name_ranks(fault.left_loop)} left the training loop before the rest."
     involved = {rank for side in fault.sides for rank in side.ranks}.union(fault.odd)
-    if (more := fault.waiting_count - sum(bool(each.calls.waits) for each in involved)) > 0:
+    if not fault.peers and (more := fault.waiting_count - sum(bool(each.calls.waits) for each in involved)) > 0:
         text += f" {more:,} more {'ranks wait' if more > 1 else 'rank waits'} as a result."
     return f"{text} Stuck for {duration(fault.wait.waited_s)}."
 
 
 def advise(fault: Fault) -> str:
-    issuers = {side.call.kind.issuer for side in fault.sides}
+    issuers = {kind.issuer for side in fault.sides for kind in (side.call.kind, side.call.usual) if kind}
     if fault.cause == "operation" and len(issuers) == 1 and (issuer := issuers.pop()) in ("FSDP", "ZeRO"):
         return _SKIPPED_MODULE.format(issuer=issuer)
     if fault.cause == "operation" and any(side.call.kind.name == "barrier" for side in fault.sides[:1]):
@@ -81,7 +83,8 @@ def find_line(fault: Fault) -> Kind | None:
     """Return the call whose line is at fault. If the odd call has none, that is the one which the rank left out."""
     if fault.odd and not fault.odd_side:
         return None
-    return next((side.call.kind for side in fault.sides if side.call.kind.site), None)
+    first, *others = (side.call for side in fault.sides)
+    return next((each for each in (first.kind, first.usual, *(o.kind for o in others)) if each and each.site), None)
 
 
 def _disagreement(fault: Fault, name: Namer) -> str:
@@ -100,6 +103,13 @@ def _disagreement(fault: Fault, name: Namer) -> str:
         text += f" It is {list_ranks([each.number for each in first.ranks])} that broke with the earlier steps."
     also = [each for each in fault.odd if not any(each in side.ranks for side in fault.sides)]
     return text + (f" {name_ranks(also)} did the same in like groups." if also else "")
+
+
+def _departure(fault: Fault, name: Namer) -> str:
+    side = fault.sides[0]
+    usual = side._replace(call=side.call._replace(kind=side.call.usual or side.call.kind, peer=None))
+    text = f"{name(side.ranks)} called {_call(side, fault)}, as {_position(side)}."
+    return f"{text} In earlier steps, {_call(usual, fault)} came there. The ranks have been out of step since."
 
 
 def _absent(fault: Fault, name: Namer, stands: str) -> str:
