@@ -10,7 +10,7 @@ import msgspec
 from mltop.diagnosis.checks import KINDS
 from mltop.model.capture import Capture
 from mltop.model.comparison import Comparison
-from mltop.model.finding import Verdict
+from mltop.model.finding import DumpFile, Verdict
 from mltop.model.snapshot import Snapshot
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -46,7 +46,7 @@ def with_kinds(page: str) -> str:
 
 
 def generate() -> dict[Path, str]:
-    schemas = [build_schema(root) for root in (Snapshot, Verdict, Comparison, Capture)]
+    schemas = [build_schema(root) for root in (Snapshot, Verdict, DumpFile, Comparison, Capture)]
     return {
         DOCS / "findings.md": with_kinds((DOCS / "findings.md").read_text(encoding="utf-8")),
         DOCS / "snapshot.schema.json": json.dumps(schemas[0], indent=1) + "\n",

@@ -1,6 +1,7 @@
 """`mltop why`."""
 
 import functools
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,18 +11,27 @@ import click
 
 from mltop.cli import options
 from mltop.cli.printing import print_message, print_result, stderr_is_terminal
-from mltop.cli.recordings import LIVE_ONLY, choose_hosts, for_record_only, open_recording, read_account, state_losses
+from mltop.cli.recordings import (
+    LIVE_ONLY,
+    choose_hosts,
+    for_record_only,
+    open_recording,
+    progress,
+    read_account,
+    state_losses,
+)
 from mltop.cli.signals import run_until_signalled
 from mltop.cli.target import LONGEST_WINDOW_S, Target, open_feed, require_answer
 from mltop.cli.times import TimeOption
 from mltop.model.finding import SEVERITIES, Finding, Verdict
+from mltop.recording.limits import RecordingError
 
 WATCH_S, BUDGET_PCT = 10, 100
 FOUND, NOT_ASSESSED = 3, 4
 
 
 @click.command()
-@click.argument("path", required=False, type=click.Path(path_type=Path, readable=False))
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(path_type=Path, readable=False))
 @options.target
 @options.together(options.duration, options.no_stacks, options.sample_budget, options.rules, options.nccl_ras)
 @click.option(
@@ -34,7 +44,7 @@ FOUND, NOT_ASSESSED = 3, 4
 @options.together(options.since, options.until, options.as_json, options.ascii_only)
 def why(
     *,
-    path: Path | None,
+    paths: tuple[Path, ...],
     since: TimeOption | None,
     until: TimeOption | None,
     duration_s: float | None,
@@ -48,14 +58,21 @@ def why(
 
     It watches for 10 s. A rank's PID brings in the other ranks of its job on this host, and --slurm or --hosts
     those on other hosts. With PATH, it diagnoses that recording instead, and --hosts chooses among its hosts.
+    PATH can also be the dumps that PyTorch's flight recorder writes at a timeout, as a folder or as files.
     """
     from mltop.diagnosis.verdict import judge_round
     from mltop.outputs.text.why import as_report, draw_why
 
     target = Target(**watched, budget_pct=budget_pct or BUDGET_PCT, thorough=True)
-    if path:
-        _check_options_for(path)
-        _diagnose_recording(path, since, until, target.hosts, fail_on, as_json=as_json, ascii_only=ascii_only)
+    if dumps := _dumps_among(paths):
+        _check_options_for(paths[0], "dumps")
+        _diagnose_dumps(dumps, fail_on, as_json=as_json, ascii_only=ascii_only)
+        return
+    if paths:
+        _check_options_for(paths[0], "a recording", "since", "until", "hosts")
+        if len(paths) > 1:
+            raise click.UsageError("Give one recording. None of these files is a dump of PyTorch's flight recorder.")
+        _diagnose_recording(paths[0], since, until, target.hosts, fail_on, as_json=as_json, ascii_only=ascii_only)
         return
     if since or until:
         raise click.UsageError("--since and --until go with a recording: mltop why PATH")
@@ -74,16 +91,40 @@ def why(
     require_answer(feed)
 
 
-def _check_options_for(path: Path) -> None:
+def _dumps_among(paths: Sequence[Path]) -> list[Path]:
+    from mltop.collectors.flight_dumps.files import find_dumps
+
+    is_recording = len(paths) == 1 and os.path.isdir(paths[0]) and any(paths[0].glob("*.jsonl.zst"))
+    dumps = [] if is_recording else find_dumps(paths)
+    if dumps and (lost := next((each for each in paths if not os.path.exists(each)), None)):
+        raise RecordingError(f"{lost} does not exist")
+    return dumps
+
+
+def _check_options_for(path: Path, source: str, *allowed: str) -> None:
     ctx = click.get_current_context()
     if str(path).isdecimal() and not path.exists():
         raise click.UsageError(f"To watch a process, run: mltop why --pid {path}")
     for option in ctx.command.params:
         given = ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
-        if given and option.opts[-1] in LIVE_ONLY:
+        if given and allowed and option.opts[-1] in LIVE_ONLY:
             raise for_record_only(option.opts[-1])
-        if given and option.name not in ("path", "since", "until", "hosts", "fail_on", "as_json", "ascii_only"):
-            raise click.UsageError(f"{option.opts[-1]} does not go with a recording.")
+        if given and option.name not in (*allowed, "paths", "fail_on", "as_json", "ascii_only"):
+            raise click.UsageError(f"{option.opts[-1]} does not go with {source}.")
+
+
+def _diagnose_dumps(files: Sequence[Path], fail_on: str | None, *, as_json: bool, ascii_only: bool) -> None:
+    from mltop.outputs.text.why import as_report, draw_dumps
+    from mltop.recording.dumps import judge_dumps
+
+    with progress("Reading") as show:
+        findings, verdict, dumps = judge_dumps(files, show)
+    report = as_report(()) | {"findings": findings, "verdict": verdict, "dumps": dumps}
+    print_result(
+        report, functools.partial(draw_dumps, findings, verdict, dumps), as_json=as_json, ascii_only=ascii_only
+    )
+    if fail_on:
+        sys.exit(_status(findings, verdict, fail_on))
 
 
 def _diagnose_recording(

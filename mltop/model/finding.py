@@ -70,3 +70,11 @@ class Verdict(Record, frozen=True, kw_only=True):
     state: Annotated[str, doc("`problem` (a warning or worse), `unknown` (it could not tell) or `clear`.")]
     doubts: Annotated[tuple[str, ...], doc("What rules out an all-clear, each with its job or host.")] = ()
     grounds: Annotated[tuple[str, ...], doc("What an all-clear rests on, for each job. Empty in other states.")] = ()
+
+
+class DumpFile(Record, frozen=True, kw_only=True):
+    """A dump of PyTorch's flight recorder that `mltop why` was given."""
+
+    path: Annotated[str, doc("Its file.")]
+    rank: Annotated[int | None, doc("The rank in that file's name.")] = None
+    left_out: Annotated[str | None, doc("Why the verdict does not use it. Null if it does.")] = None

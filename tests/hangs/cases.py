@@ -30,7 +30,8 @@ FAULTS = {
     "skipped-like-module": Fault(("operation", "size", "order"), None, ("fsdp2", "fsdp2-tp"), False, numbered=False),
     "order": Fault(("order",), "order"),
     "left-to-barrier": Fault(("left_loop",), "left-to-barrier"),
-    "left-to-destroy": Fault(("left_loop",), "left-to-destroy", on_gloo=False),
+    # The stand-in lets a rank destroy its groups by itself.
+    "left-to-destroy": Fault(("left_loop",), "left-to-code", on_gloo=False),
     "left-to-code": Fault(("left_loop",), "left-to-code"),
     "extra-send": Fault(("operation", "order"), "extra-send", _DATA_PARALLEL, on_gloo=False, numbered=False),
     "skipped-recv": Fault(("absent", "order", "operation"), None, _DATA_PARALLEL, on_gloo=False, numbered=False),
@@ -61,6 +62,13 @@ class Case(NamedTuple):
     @property
     def culprits(self):
         return [self.odd_rank] if self.fault.causes and self.kind != "dead-link" else []
+
+    @property
+    def numbered(self):
+        """A pipeline hangs in a send or receive, unless the fault is in a collective that all its stages call."""
+        return self.fault.numbered and (
+            self.way != "pipeline" or self.fault.mark in ("metrics", "other-collective", "order")
+        )
 
     @property
     def site(self):

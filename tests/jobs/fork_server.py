@@ -1,7 +1,7 @@
 """Imports PyTorch once, and starts jobs by forking, which saves seconds for each rank.
 
 Each line of input is JSON: a `command` (a script and its arguments), a `log` file, and the `environments` of its ranks.
-The answer is a line with the PID of a launcher, which leads a new process group, and then those of the ranks.
+The answer is a line with the PID of a launcher, and then those of the ranks. A line with only that PID ends the job.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import runpy
 import signal
 import sys
 
+PR_SET_PDEATHSIG = 1
 MODULES = "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"
 
 
@@ -25,13 +26,18 @@ def set_environment(variables):
     os.environ.update(variables)
 
 
+def end_with_parent():
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def launch(request):
     """Returns only in the ranks."""
-    os.setsid()
+    end_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     pids = [os.getpid()]
     for variables in request["environments"]:
         if not (pid := os.fork()):
+            end_with_parent()
             log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
             os.dup2(log, 1), os.dup2(log, 2)
             return set_environment(variables)
@@ -46,7 +52,9 @@ for module in MODULES:
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 print(flush=True)
 for request in map(json.loads, sys.stdin):
-    if not os.fork():
+    if isinstance(request, int):
+        os.kill(request, signal.SIGKILL)
+    elif not os.fork():
         launch(request)
         sys.argv = request["command"]
         runpy.run_path(sys.argv[0], run_name="__main__")

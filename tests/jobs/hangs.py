@@ -168,6 +168,9 @@ def train():
         dist.barrier(group)  # or a group's first use would wait for its communicator, and leave no entry
     optimizer = torch.optim.SGD(parameters, lr=0, foreach=False)
     for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), batch_size=None)):
+        if step == FIRST_STEPS - 1 and "TIMEOUT_S" in os.environ:  # the start takes longer
+            for group in dist.group.WORLD, *groups:
+                dist.set_timeout(datetime.timedelta(seconds=float(os.environ["TIMEOUT_S"])), group)
         if strikes("sleep"):
             time.sleep(3600)  # mark: sleep
         if strikes("extra-collective", "extra-in-subgroup"):
@@ -196,13 +199,13 @@ def main():
     torch.set_num_threads(1)
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(BACKEND, timeout=datetime.timedelta(seconds=float(os.environ.get("TIMEOUT_S", 600))))
+    dist.init_process_group(BACKEND, timeout=datetime.timedelta(minutes=10))
     threading.Thread(target=dump_on_request, daemon=True).start()
     train()
     if KIND == "left-to-barrier":
         dist.barrier()  # mark: left-to-barrier
     if KIND == "left-to-destroy":
-        dist.destroy_process_group()  # mark: left-to-destroy
+        dist.destroy_process_group()
     time.sleep(3600)  # mark: left-to-code
 
 

@@ -47,7 +47,7 @@ class _Entry(msgspec.Struct, gc=False):
     input_dtypes: tuple[_Text, ...] = ()
     output_dtypes: tuple[_Text, ...] = ()
     time_discovered_completed_ns: _Count | None = None
-    timeout_ms: _Count = 600_000
+    timeout_ms: Annotated[int, msgspec.Meta(ge=0, le=10**13)] = 600_000
     thread_name: _Text = ""
     frames: tuple[_Frame, ...] = ()  # innermost first
 
@@ -68,37 +68,38 @@ class _Dump(msgspec.Struct):
 
 
 class Dump(NamedTuple):
-    reading: RecorderReading
+    reading: RecorderReading  # with at least one entry
     world_size: int | None
-    first_at: float  # when its oldest entry was issued
-    last_at: float
     timeout_s: float
-    wrapped: bool  # older entries were overwritten
+    dated: bool  # `read_at` is known. Otherwise it is the time of the timeout.
 
 
 def parse_dump(data: bytes, modified_at: float) -> Dump:
     """Raises ValueError with the reason, as a clause."""
     dump = _decode(data)
-    if not dump.entries:
+    if not (recorded := sorted(dump.entries, key=lambda each: each.record_id)):
         raise ValueError(
-            "it has no collectives. Set TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE before 2.8"
+            "it lists no collectives. Set TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE in PyTorch 2.7"
         )
-    recorded = sorted(dump.entries, key=lambda each: each.record_id)
     # gloo lists no groups, but its entries describe theirs.
     groups = {name: RecordedGroup(name, about, ()) for name, about in (each.process_group for each in recorded)}
     groups |= {each.name: RecordedGroup(each.name, each.desc, _ranks(each.ranks)) for each in dump.pg_config.values()}
     groups.pop("", None)
-    entries = _convert(recorded)
-    first_at, last_at, timeout_s = entries[0].issued_at, entries[-1].issued_at, recorded[-1].timeout_ms / 1e3
-    # A dump does not say when it was written. Its file does, unless it was copied later.
-    timed_out_at = max(next((each for each in entries if each.pending), entries[-1]).issued_at + timeout_s, last_at)
-    read_at = modified_at if last_at - 1 <= modified_at <= timed_out_at + _LATE_S else timed_out_at
-    backend = "gloo" if entries[-1].op.name.startswith("gloo:") else "nccl"
-    reading = RecorderReading(backend=backend, read_at=read_at, groups=tuple(groups.values()), entries=tuple(entries))
     world_size = max(
         (max(_ranks(text), default=-1) + 1 for text in {each.ranks for each in dump.pg_config.values()}), default=0
     )
-    return Dump(reading, world_size or None, first_at, last_at, timeout_s, wrapped=recorded[0].record_id > 0)
+
+    entries, timeout_s = _convert(recorded), recorded[-1].timeout_ms / 1e3
+    last_at = entries[-1].issued_at
+    timed_out_at = max(next((each.issued_at for each in entries if each.pending), last_at) + timeout_s, last_at)
+    # A dump has no time of its own. But it may be the first to notice an end, and its file has one until it is copied.
+    noticed = (ended / 1e9 for each in recorded if not each.retired and (ended := each.time_discovered_completed_ns))
+    written_at = max(noticed, default=modified_at if last_at - 1 <= modified_at <= timed_out_at + _LATE_S else None)
+    backend = "gloo" if entries[-1].op.name.startswith("gloo:") else "nccl"
+    reading = RecorderReading(
+        backend=backend, read_at=written_at or timed_out_at, groups=tuple(groups.values()), entries=tuple(entries)
+    )
+    return Dump(reading, world_size or None, timeout_s, dated=written_at is not None)
 
 
 def _decode(data: bytes) -> _Dump:

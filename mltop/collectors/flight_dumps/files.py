@@ -13,7 +13,7 @@ _FIRST_KEY = rb"(?:version|entries|pg_config|pg_status|comm_lib_version|nccl_\w+
 _START = re.compile(rb'\x80[\2-\5].{0,20}?%b|\s*\{\s*"%b"' % (_FIRST_KEY, _FIRST_KEY), re.DOTALL)
 # PyTorch appends the rank to a prefix of the user's choice.
 _RANKS = re.compile(r".*rank[_-]?([0-9]{1,6})(?![0-9]).*", re.IGNORECASE), re.compile(r".*?([0-9]+)(?:\.[a-z]+)*")
-_USUAL_NAME = re.compile(r"(?:nccl|comm_lib)_trace_rank_[0-9]+")
+_USUAL_NAME = re.compile(r"(?:nccl_trace_|comm_lib_trace_)?rank_[0-9]+")
 
 
 def find_dumps(paths: Sequence[Path]) -> list[Path]:
@@ -41,8 +41,10 @@ def read_dump(path: Path) -> Dump:
 
 
 def _files_in(path: Path) -> Iterator[Path]:
+    """Yield the file itself, or the numbered files of a folder. Without any, those of its folders, as of each host."""
     with contextlib.suppress(OSError):
-        yield from filter(os.path.isfile, sorted(path.iterdir()) if path.is_dir() else [path])
+        levels = (path.glob("*[0-9]*"), path.glob("*/*[0-9]*")) if path.is_dir() else ([path],)
+        yield from next(filter(None, (sorted(filter(os.path.isfile, level)) for level in levels)), ())
 
 
 def _starts_like_dump(path: Path) -> bool:

@@ -7,7 +7,7 @@ from mltop.diagnosis.checks import kind_order
 from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
 from mltop.diagnosis.words import capital, name
 from mltop.model.arithmetic import mean
-from mltop.model.finding import Verdict
+from mltop.model.finding import DumpFile, Finding, Verdict
 from mltop.model.gpu import BUSY_PCT
 from mltop.model.hosts import host_ranges
 from mltop.model.job_progress import job_progress
@@ -20,7 +20,7 @@ from mltop.model.step_time import median_step_s, step_time, step_word
 from mltop.model.units import duration, numbered, percent, plural
 from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
-from mltop.views.lines import Line, beside, dim, join, join_sections, labelled, plain, titled, wrap
+from mltop.views.lines import Line, beside, dim, hanging, join, join_sections, labelled, plain, titled, wrap
 from mltop.views.op_table import list_ops
 from mltop.views.process_rows import short_command
 from mltop.views.progress import progress_text, setting_texts
@@ -59,6 +59,24 @@ def draw_why(snapshots: Round, verdict: Verdict, width: int) -> list[Line]:
         *(_account(job, width) for job in jobs[:_MOST_JOBS]),
         wrap(more, width, "dim"),
         unchecked_section(gather_unchecked(reached), verdict, width) if jobs and reached else [],
+    ]
+    return join_sections(sections, width)
+
+
+def draw_dumps(findings: Sequence[Finding], verdict: Verdict, dumps: Sequence[DumpFile], width: int) -> list[Line]:
+    width, ranks = min(width, _WIDEST), [each.rank or 0 for each in dumps if not each.left_out]
+    left_out = [f"{each.path}: {each.left_out}." for each in dumps if each.left_out]
+    if len(left_out) > _MOST_JOBS:
+        left_out[_MOST_JOBS:] = [f"And {len(left_out) - _MOST_JOBS:,} more, which --json lists."]
+    notes = {"Keep in mind": verdict.doubts if findings else (), "Left out": left_out}
+    sections = [
+        wrap(f"Flight recorder {'dumps' if len(ranks) > 1 else 'dump'} of {numbered('rank', ranks)}", width, "dim"),
+        verdict_lines(verdict, width),
+        *(finding_lines(finding, width) for finding in findings),
+        *(
+            titled(title, [line for each in texts for line in hanging(each, width, "")])
+            for title, texts in notes.items()
+        ),
     ]
     return join_sections(sections, width)
 

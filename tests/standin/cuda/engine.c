@@ -12,6 +12,7 @@
 
 typedef struct {
     Node *node;
+    int file;
     double time, collective_ended_at;
     int memory[MOST_CONTEXTS]; /* each job's /proc/PID/mem, or 0 before its first use */
     Stream *busy[MOST_STREAMS];
@@ -30,9 +31,12 @@ static Op *head(Engine *engine, Stream *stream) {
 static Gpu *gpu_of(Engine *engine, int context) { return &engine->node->gpus[engine->node->contexts[context].gpu]; }
 
 static int memory_of(Engine *engine, int context) {
+    if (engine->memory[context]) return engine->memory[context];
     char path[32];
-    snprintf(path, sizeof path, "/proc/%d/mem", engine->node->contexts[context].pid);
-    return engine->memory[context] = engine->memory[context] ?: open(path, O_RDWR | O_CLOEXEC);
+    struct flock lock = {.l_type = F_WRLCK, .l_start = MOST_CONTEXTS + context, .l_len = 1};
+    if (fcntl(engine->file, F_GETLK, &lock) || lock.l_type == F_UNLCK) return -1;
+    snprintf(path, sizeof path, "/proc/%d/mem", lock.l_pid);
+    return engine->memory[context] = open(path, O_RDWR | O_CLOEXEC);
 }
 
 /* Returns false if either job has ended, which concerns nobody. */
@@ -199,7 +203,7 @@ static void forget_ended_jobs(Node *node, int file) {
 /* The rest is called from Python. */
 
 void run(Node *node, int file) {
-    Engine engine = {.node = node, .time = now()};
+    Engine engine = {.node = node, .file = file, .time = now()};
     for (long turn = 0; !node->ended; turn++, usleep(400)) {
         if (turn % 64 == 0) forget_ended_jobs(node, file);
         advance(&engine, now());

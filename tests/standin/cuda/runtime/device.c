@@ -49,6 +49,8 @@ static void *handle_events(void *unused) {
 static int make_context(void) {
     int index = next_row(&node()->context_count, MOST_CONTEXTS, "contexts");
     fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = index, .l_len = 1});
+    /* This kind of lock tells the engine the job's PID, even from another PID namespace. */
+    fcntl(file, F_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = MOST_CONTEXTS + index, .l_len = 1});
     Context *made = &node()->contexts[index];
     made->pid = getpid(), made->gpu = physical_gpu(current), made->memory_bytes = CONTEXT_BYTES;
     made->alive = true;
