@@ -8,7 +8,7 @@ import msgspec
 from mltop.model.profile import Profile, Stack, TimedStack
 from mltop.model.progress import SETTINGS
 from mltop.model.snapshot import Snapshot
-from mltop.recording.limits import STACK_DEPTH
+from mltop.recording.limits import HANG_COLUMNS, HANG_ROWS, PROCESS_GROUPS, STACK_DEPTH
 
 _LONGEST_S = 10**8
 # A field's value beyond 1e20 or below 1e-99, whose products and quotients overflow. In text, the quote is escaped.
@@ -34,7 +34,12 @@ def check_snapshot(snapshot: Snapshot, encoded: bytes | bytearray | None = None)
     for at in (found.start() for found in _ABSURD.finditer(encoded)):
         if not encoded.endswith(_JOBS_KEYS, 0, at) or _BEYOND_FLOATS.match(encoded, at):
             raise ValueError("a number is out of range")
+    for hang in (each.hang for each in snapshot.findings if each.hang):
+        if len(hang.columns) > HANG_COLUMNS or any(len(each.calls) > HANG_ROWS for each in hang.columns):
+            raise ValueError("a hang's table is too large")
     for process in family:
+        if len(process.groups or ()) > PROCESS_GROUPS:
+            raise ValueError("a process has too many groups")
         for profile in (process.profile, process.native and process.native.profile):
             if profile:
                 check_profile(profile)

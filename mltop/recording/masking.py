@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from mltop.model.finding import Finding
 from mltop.model.process import Process
+from mltop.model.process_group import CollectiveCall, CollectiveKind
 from mltop.model.profile import Op, Profile
 from mltop.model.secrets.commands import mask_command
 from mltop.model.secrets.source import mask_source
 from mltop.model.secrets.text import mask_text
 from mltop.model.snapshot import Snapshot
 
-C = TypeVar("C", Op, Finding)
+C = TypeVar("C", bound=Op | Finding | CollectiveKind)
 
 
 def mask_snapshot(snapshot: Snapshot) -> Snapshot:
@@ -20,7 +21,7 @@ def mask_snapshot(snapshot: Snapshot) -> Snapshot:
     return replace(
         snapshot,
         processes=tuple(map(_mask_process, snapshot.processes)),
-        findings=tuple(map(_mask_code, snapshot.findings)),
+        findings=tuple(map(_mask_finding, snapshot.findings)),
         sources=tuple(
             replace(each, detail=mask_text(each.detail)) if each.name == "transport" and each.detail else each
             for each in snapshot.sources
@@ -36,6 +37,9 @@ def _mask_process(process: Process) -> Process:
         profile=_mask_profile(process.profile),
         native=native and replace(native, profile=_mask_profile(native.profile)),
         nccl=nccl and replace(nccl, warnings=tuple(map(mask_text, nccl.warnings))),
+        groups=process.groups
+        and tuple(replace(each, collectives=tuple(map(_mask_code, each.collectives))) for each in process.groups),
+        last_collectives=tuple(map(_mask_call, process.last_collectives)),
         workers=tuple(map(_mask_process, process.workers)),
     )
 
@@ -47,6 +51,19 @@ def _mask_profile(profile: Profile | None) -> Profile | None:
         current_op=profile.current_op and _mask_code(profile.current_op),
         threads=tuple(replace(each, top_op=_mask_code(each.top_op)) for each in profile.threads),
     )
+
+
+def _mask_finding(finding: Finding) -> Finding:
+    if hang := finding.hang:
+        columns = (
+            replace(each, calls=tuple(call and _mask_call(call) for call in each.calls)) for each in hang.columns
+        )
+        finding = replace(finding, hang=replace(hang, columns=tuple(columns)))
+    return _mask_code(finding)
+
+
+def _mask_call(call: CollectiveCall) -> CollectiveCall:
+    return _mask_code(replace(call, usual=_mask_code(call.usual)) if call.usual else call)
 
 
 def _mask_code(holder: C) -> C:

@@ -14,7 +14,7 @@ from mltop.recording.limits import STACK_DEPTH
 from mltop.recording.lines import with_checksum
 
 # A line whose `details_age_s` is not 0 lacks these. They are as in the last line that had them.
-PROCESS_DETAILS = ("workers", "threads", "tcp_peers", "nccl", "native")
+PROCESS_DETAILS = ("workers", "threads", "tcp_peers", "nccl", "native", "groups", "last_collectives")
 PROFILE_DETAILS = ("ops", "threads", "recurring", "unread_files")
 LINK_DETAILS = ("errors", "error_growth", "error_window_s", "troubles")
 
@@ -135,7 +135,7 @@ def _differs(before: Snapshot, now: Snapshot) -> bool:
     def shape(snapshot: Snapshot) -> object:
         return (
             [
-                (each.key, each.profile is None, each.state == "stopped")
+                (each.key, each.profile is None, each.state == "stopped", len(each.groups or ()))
                 for process in snapshot.processes
                 for each in (process, *process.workers)
             ],

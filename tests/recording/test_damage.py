@@ -12,6 +12,7 @@ from mltop.recording.writer import Writer
 from mltop.recording.zstd import zstd
 from tests.recordings import played, read, record_in_segments, save_lines
 
+HANG = {"cause": "absent", "group": "0", "number": 1}
 ONE_RANK = (48214,)
 
 
@@ -75,6 +76,11 @@ def test_other_lines_among_json_lines_are_counted(tmp_path):
         lambda line: line["processes"][0].update(start_time="2026-01-15T12:00:00"),
         lambda line: line.update(time="9999-12-31T23:59:59-23:00"),
         lambda line: line.update(interval_s=1e300),
+        lambda line: line["processes"][0].update(groups=line["processes"][0]["groups"] * 100),
+        lambda line: line["findings"][0].update(
+            hang=HANG | {"columns": [{"rank_ranges": "0-999999", "calls": []}] * 99}
+        ),
+        lambda line: line["findings"][0].update(hang=HANG | {"columns": [{"rank_ranges": "0", "calls": [None] * 999}]}),
         lambda line: line["gpus"][0].update(index="zero"),
         lambda line: line.update(
             packed={"known": [0, 0], "frames": [], "stacks": [], "profiles": [[48214, [], [5], [1]]]}
