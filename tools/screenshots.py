@@ -18,21 +18,23 @@ SCREENS = {
     "overview-80x24": (80, 24, (), "Processes"),
     "overview-200x50": (200, 50, (), "Processes"),
     "findings": (110, 26, ("F",), "Advice"),
+    "hang": (110, 22, ("F", "Enter"), "first difference"),
     "process": (160, 50, ("Enter",), "Operations"),
-    "network": (160, 50, ("N",), "Links"),
+    "network": (160, 56, ("N",), "Links"),
     "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
     "cluster": (150, 44, (), r"rank 11 .*(.*\n)*.*Rank 11 on demo2"),
     "replay": (140, 38, ("j", ">", ">"), "paused"),
     "capture": (120, 64, ("c", "y"), "Roofline"),
 }
+SCENES = {"cluster": "cluster", "hang": "mismatch"}
 SETTLE_S = {"replay": 2, "cluster": 30}  # for their graphs to fill
 
 
 def show_demo(name: str, tmux: Terminal) -> None:
     source = ("replay", record(tmux.folder / "run", played(count=600))) if name == "replay" else ("--demo",)
-    source += ("cluster",) * (name == "cluster")
+    source += (SCENES[name],) if name in SCENES else ()
     tmux.run(sys.executable, "-m", "mltop", *source)
-    tmux.wait_for(r"data \d+%")
+    tmux.wait_for("Stuck for" if name == "hang" else r"data \d+%")
 
 
 def show_job(tmux: Terminal, programs: Programs) -> None:

@@ -32,6 +32,7 @@ class CollectiveCall(CollectiveKind, frozen=True, kw_only=True):
     """One call of a collective."""
 
     group: Annotated[str, doc("The `id` of its group.")]
+    group_label: Annotated[str, doc("That group in a word, such as `default`, `mesh_tp` or `group 3`.")] = ""
     number: Annotated[int, doc("Its sequence number in that group. Sends and receives are numbered apart.")]
     pending: Annotated[bool, doc("It has not ended.")] = False
     new: Annotated[bool, doc("It is pending, and no earlier call on record has its operation and stack.")] = False

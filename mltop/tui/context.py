@@ -17,6 +17,7 @@ from mltop.views.palette import Palette
 
 T = TypeVar("T")
 
+_OLD_DETAILS_S = 5  # half of the shortest window: older ops lack most of the samples behind the phases
 # The reasons why a key is refused.
 _REFUSED_IN_REPLAY = {
     **dict.fromkeys(("k", "n", "c", "e"), NOT_LIVE),
@@ -56,6 +57,12 @@ class Context(NamedTuple):
     @property
     def replay(self) -> Replay | None:
         return self.playback if isinstance(self.playback, Replay) else None
+
+    @property
+    def details_age(self) -> Line:
+        """The mark for those figures that a recording stores less often than the others, once they are old."""
+        age_s = self.playback.snapshot.details_age_s if self.playback.snapshot else 0
+        return dim(f"as of {duration(round(age_s))} earlier") if age_s >= _OLD_DETAILS_S else []
 
     def refusal(self, key: str) -> str | None:
         """Return the reason why a replay or --readonly rules out this key, if it does."""

@@ -8,7 +8,8 @@ from mltop.diagnosis.checks import kind_order
 from mltop.model.finding import Evidence, Finding, Standstill, Unchecked
 from mltop.model.units import bit_rate, brief_time, byte_rate, duration, numbered, percent, short_site, size
 from mltop.views.figures import show
-from mltop.views.lines import Line, beside, clipped, dim, fit, hanging, plain, text_of, width_of, wrap
+from mltop.views.hang_table import hang_lines
+from mltop.views.lines import Line, beside, clipped, dim, fit, hanging, paragraphs, plain, text_of, width_of, wrap
 from mltop.views.severity import severity_role
 
 _UNITS: dict[str, Callable[[float], str]] = {
@@ -50,11 +51,12 @@ def finding_details(finding: Finding) -> dict[str, list[Detail]]:
 
 
 def finding_lines(finding: Finding, width: int) -> list[Line]:
-    """Return the finding's heading, summary and details."""
+    """Return the finding's heading, summary and details, and a hang's last collectives."""
     role = severity_role(finding.severity)
     heading = [(f"{finding.severity.upper()}  ", "accent" if role == "dim" else role), (finding.kind, "dim")]
     summary = wrap(finding.summary, width, "" if role == "dim" else "bold")
-    return [clipped(heading, width), *summary, *detail_lines(finding, width)]
+    table = hang_lines(finding.hang, width) if finding.hang else []
+    return paragraphs([[clipped(heading, width), *summary, *detail_lines(finding, width)], table])
 
 
 def summary_lines(finding: Finding, width: int) -> list[Line]:

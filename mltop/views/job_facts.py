@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from mltop.model.arithmetic import total
 from mltop.model.job import Job
-from mltop.model.nccl import Collective, Nccl, Ras, RasRank
+from mltop.model.nccl import Nccl, Ras, RasRank
 from mltop.model.process import Process, TcpPeer
-from mltop.model.units import brief_time, byte_count, byte_rate, duration, percent, plural, size
+from mltop.model.units import brief_time, byte_count, byte_rate, duration, percent, plural
 from mltop.views.columns import Column, draw_table
 from mltop.views.figures import show
 from mltop.views.job_table import JobRow
@@ -22,15 +22,6 @@ _PEER_COLUMNS: list[Column[TcpPeer]] = [
     Column("RESENT", "", lambda peer, _: show(peer.resent_bytes_per_s, byte_rate), 9, 2),
     Column("RTT", "", lambda peer, _: show(peer.round_trip_s, brief_time), 7, 3),
     Column("SOCKETS", "", lambda peer, _: plain(str(peer.connections)), 7, 4),
-]
-_COLLECTIVE_COLUMNS: list[Column[Collective]] = [
-    Column("COLLECTIVE", "", lambda each, _: plain(each.name), 10, 0, right=False, fit_to=16),
-    Column("SIZE", "", lambda each, _: show(each.size_bytes, size), 8, 1),
-    Column("CALLS", "", lambda each, _: show(each.calls, "{:,}"), 6, 4),
-    Column("TIME", "", lambda each, _: show(each.time_s, brief_time), 7, 2),
-    Column("BUS BW", "", lambda each, _: show(each.bus_bytes_per_s, byte_rate), 9, 3),
-    Column("RANKS", "", lambda each, _: show(each.ranks, "{:,}"), 5, 5),
-    Column("GROUP", "", lambda each, _: dim(each.communicator or ""), 8, 6, right=False, fit_to=24),
 ]
 
 
@@ -74,7 +65,6 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
         [line for text in list(warnings)[:3] for line in hanging(f"NCCL: {text}", width, "warning")]
         + labelled(facts, width),
         _ras(row.job.ras, width) if row.job.ras else [],
-        draw_table(_COLLECTIVE_COLUMNS, nccl.collectives, width) if nccl.collectives else [],
         draw_table(_PEER_COLUMNS, peers[:_MOST_ROWS], width) if peers else [],
     ]
     return paragraphs(sections)

@@ -14,6 +14,7 @@ from mltop.model.snapshot import Round, Snapshot
 from mltop.model.step_time import median_step_s, step_time, step_word
 from mltop.model.units import duration, percent, plural, short_site
 from mltop.views.bars import meter, sparkline
+from mltop.views.collective_table import layout_text
 from mltop.views.columns import Column, draw_table, text_column
 from mltop.views.figures import DASH, NOT_FINITE, named, pair, pct_of, show
 from mltop.views.lines import Line, clipped, join, labelled, paragraphs, plain, text_of, width_of
@@ -118,7 +119,7 @@ def setting_texts(process: Process) -> list[str]:
 
 class JobSummary(NamedTuple):
     parts: dict[int, Line]  # for `join_parts`
-    note: str  # its settings, or why its progress is unknown
+    note: str  # its parallel layout, and its settings or why its progress is unknown
 
 
 def summarize_jobs(snapshots: Round) -> list[JobSummary]:
@@ -130,6 +131,7 @@ def summarize_jobs(snapshots: Round) -> list[JobSummary]:
         who = plural(len(ranks), job.role or "rank") if len(ranks) > 1 else f"PID {first.process.pid}"
         where = f" on {first.host}" if first.snapshot.remote and len(ranks) == 1 else ""
         parts, note = progress_parts(ranks), explain_no_progress(ranks) or ", ".join(setting_texts(first.process))
+        note = f"Layout: {layout}. {note}".rstrip() if (layout := layout_text(ranks)) else note
         if parts or note:
             summaries.append(JobSummary({-1: [*_name(first.process), (f" {who}{where}", "dim")], **parts}, note))
     return summaries

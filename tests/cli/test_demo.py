@@ -11,6 +11,7 @@ CAUSES = {
     "straggler": ("ranks", (3,)),
     "input_bound": ("site", "/home/ada/llm/dataset.py:41"),
     "stalled": ("ranks", (3,)),
+    "mismatch": ("site", "/home/ada/llm/train.py:99"),
     "rank_lost": ("ranks", (5,)),
     "checkpoint_bound": ("site", "/home/ada/llm/train.py:161"),
     "gpu_throttled": ("gpus", (6,)),
@@ -29,7 +30,7 @@ def test_every_scene_can_be_played():
 def test_a_scene_opens_with_its_finding_and_names_the_cause(scene):
     first = DemoFeed(FeedOptions(), scene=scene).warm_up()[-1].findings[0]
     field, cause = CAUSES[scene]
-    assert (first.kind, getattr(first, field)) == (scene, cause)
+    assert (first.kind, getattr(first, field)) == ("stalled" if scene == "mismatch" else scene, cause)
     assert first.severity != "info"
 
 

@@ -23,6 +23,7 @@ SCREENS = {
     "gpu-80x24": GPU,
     "gpu-120x35": GPU,
     "network-80x24": ("N",),
+    "collectives-80x24": ("N", "5"),
     "network-160x50": ("enter", "N"),
     "signal-80x24": ("k",),
     "help-100x70": ("h",),

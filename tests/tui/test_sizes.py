@@ -12,7 +12,7 @@ TOO_SMALL = [(1, 1), (7, 3), (12, 5), (39, 9), (3, 40), (120, 2), (120, 6)]
 TOUR = ["", "1", "2", "3", "4", "escape h", "escape 2 escape e", "escape k", "enter", "n enter", "1", "2", "3", "4"]
 TOUR += ["5", "down down enter", "f escape", "S", "T", "n", "escape"]
 TOUR += ["F", "down", "F"]
-TOUR += ["N", "1", "2", "3", "4", "escape 1 escape", "escape"]
+TOUR += ["N", "1", "2", "3", "4", "5", "escape 1 escape", "escape"]
 GPU_TOUR = ["escape escape 1 enter", "1", "2", "3", "4", "escape right_square_bracket", "right_square_bracket"]
 
 

@@ -4,6 +4,7 @@ import re
 from datetime import datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from mltop.model.snapshot import Snapshot
 from tests.recordings import played
@@ -23,6 +24,10 @@ def with_number(number):
     return _changed(lambda key, value: number if isinstance(value, float) and key not in checked else value)
 
 
+def _findings():
+    return tuple(replace(each, hang=played("mismatch", 1)[0].findings[0].hang) for each in played()[1].findings)
+
+
 def _changed(change):
     def walk(key, value):
         if isinstance(value, dict):
@@ -34,5 +39,5 @@ def _changed(change):
             return [walk(key, each) for each in value]
         return change(key, value)
 
-    plain = msgspec.to_builtins(played()[:2], builtin_types=[datetime])
+    plain = msgspec.to_builtins((played()[0], replace(played()[1], findings=_findings())), builtin_types=[datetime])
     return msgspec.convert(walk("", plain), list[Snapshot])

@@ -1,6 +1,8 @@
 from urllib.parse import quote
 
 from mltop.outputs.html.live import render_live
+from mltop.recording.account.account import Account
+from tests.golden.harness import page_text
 from tests.recordings import played
 from tests.running import eventually
 from tests.web import hostile
@@ -55,3 +57,9 @@ def test_it_works_with_a_token_and_hostile_text_stays_text(browser):
 
 def test_it_waits_for_the_first_snapshot():
     assert "Waiting for the first snapshot." in render_live(None, 1)
+
+
+def test_it_lists_each_group_of_a_job_once():
+    text = page_text(render_live(Account(played(count=1)), 1))
+    assert "Collectives of ranks 0-7, 8 data x 2 tensor" in text and text.count("mesh_tp") == 1
+    assert "0-1 | 2-3 | 4-5 | 6-7" in text and "train.py:144" in text

@@ -57,6 +57,13 @@ def test_it_tells_the_whole_run(show):
     assert len(page.all("#graphs .mark")) == len(page.all("#graphs figure")) == 10
 
 
+def test_a_hangs_calls_stand_side_by_side(show):
+    page = show(played("mismatch", 1))
+    assert page.texts(".calls th") == ["Rank 3", "7 ranks: 0-2,4-7"]
+    odd, others = page.texts(".calls .differs + tr td")
+    assert "train.py:99" in odd and "all_gather" in odd and "pending" in others and "all_reduce" in others
+
+
 def test_the_flame_graph_zooms_and_finds(show):
     page = show(played())
     whole, phases = page.one(".job[open] .frames").rect["width"], account_of(played()).result().jobs[0].phases

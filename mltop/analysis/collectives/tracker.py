@@ -11,6 +11,7 @@ from mltop.analysis.collectives.kinds import NamedOp, name_op, size_bytes
 from mltop.analysis.collectives.last_calls import LastCall, choose_last_calls
 from mltop.analysis.collectives.log import CollectiveLog
 from mltop.analysis.profile.origins import Origins
+from mltop.model.collective_words import group_label
 from mltop.model.flight_recorder import Entry, RecordedGroup, RecordedOp, RecorderReading, Recorders
 from mltop.model.process import Process, ProcessKey
 from mltop.model.process_group import (
@@ -150,6 +151,7 @@ class ProcessCollectives:
             ]
             self._last_calls = revision, choose_last_calls(sorted(entries, key=lambda each: each.issued_at))
         members = {each.id: parse_ranks(each.rank_ranges) for each in groups.values()}
+        labels = {each.id: group_label(each.name, each.description) for each in groups.values()}
 
         def kind(entry: Entry) -> dict[str, Any]:
             return self._kind(self._name(entry.op), members.get(entry.group, ()))
@@ -158,6 +160,7 @@ class ProcessCollectives:
             yield CollectiveCall(
                 **kind(entry),
                 group=entry.group,
+                group_label=labels.get(entry.group, ""),
                 number=entry.number,
                 pending=entry.pending,
                 new=new,

@@ -14,9 +14,9 @@ READ_LIMITS = ReadLimits(step_bytes=2**19, head_bytes=0, backlog_bytes=2**19)
 
 _INTERVAL = "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
 _ENABLE = (
-    "Needs NCCL's Inspector plugin (2.28.3 or later). Start the job with NCCL_PROFILER_PLUGIN set to the path of "
-    f"libnccl-profiler-inspector.so, NCCL_INSPECTOR_ENABLE=1 and {_INTERVAL}=500: by default it writes only at "
-    "teardown."
+    "Timing collectives needs NCCL's Inspector plugin (2.28.3 or later). Start the job with NCCL_PROFILER_PLUGIN "
+    f"set to the path of libnccl-profiler-inspector.so, NCCL_INSPECTOR_ENABLE=1 and {_INTERVAL}=500: by default it "
+    "writes only at teardown."
 )
 _TEARDOWN = f"By default Inspector writes only at teardown. Start the job with {_INTERVAL}=500."
 _NO_THREAD = "Inspector writes no files with NCCL_INSPECTOR_DUMP_THREAD_ENABLE=0 or NCCL_INSPECTOR_OTEL_EXPORT=1."

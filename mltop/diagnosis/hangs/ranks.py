@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from mltop.diagnosis.hangs.report import CallReport, Group, Kind, PackedCall
-from mltop.model.collective_words import P2P
+from mltop.model.collective_words import P2P, group_label
 from mltop.model.process import Process
-from mltop.model.process_group import CollectiveCall
+from mltop.model.process_group import CollectiveCall, CollectiveKind
 from mltop.model.units import short_site
 
 # All ranks must give these the same size and type. In the others, sizes can differ by design.
@@ -95,8 +95,16 @@ class StillRank:
 
     def describe(self, call: Call) -> CollectiveCall:
         peer = None if call.peer is None else self.number + call.peer
-        group = self.groups[call.group].id
-        return CollectiveCall(**asdict(call.kind), peer=peer, group=group, number=call.number, pending=call.pending)
+        group = self.groups[call.group]
+        return CollectiveCall(
+            **asdict(call.kind),
+            peer=peer,
+            group=group.id,
+            group_label=group_label(group.name, group.description),
+            number=call.number,
+            pending=call.pending,
+            usual=CollectiveKind(**asdict(call.usual)) if call.usual else None,
+        )
 
 
 def unpack_ranks(reports: Iterable[tuple[CallReport, Mapping[int, Process]]]) -> dict[int, StillRank]:

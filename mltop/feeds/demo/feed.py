@@ -97,6 +97,8 @@ class DemoFeed(HostFeed):
         if self._pipeline.profiles:
             stacks = self._node.stacks(_working(snapshot) if sampled else (), _RATE_HZ)
             self._pipeline.profiles.add(replace(stacks, jobs=self._node.variables(snapshot.processes)))
+            if sampled:
+                self._pipeline.collectives.add(self._node.recorders(snapshot.processes))
         if sampled:
             self._pipeline.nccl.add(self._node.nccl(snapshot.processes))
         return snapshot

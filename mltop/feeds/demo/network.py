@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from mltop.feeds.demo.programs import LAYERS, SHARD_BYTES
 from mltop.feeds.demo.script import JobState, NodeRank
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link, LinkUser
@@ -16,9 +17,9 @@ from mltop.model.readings import ConnectionReading, GpuPath, Holders, LinkReadin
 _POOR_RAIL = 5  # its few errors are worth knowing, and never add up to a warning
 _RAIL_RATE, _STORAGE_RATE = 19e9, 410e6
 _TCP_RATE = 2.8e9  # about all that the member of a bond carries
-_STEP_S, _CALLS_PER_STEP = 0.82, 32
+_STEP_S = 0.82
 # Each with the size of a rank's shard, and its time in a step.
-_COLLECTIVES = (("AllGather", 64 * 2**20, 0.11), ("ReduceScatter", 64 * 2**20, 0.12))
+_COLLECTIVES = (("AllGather", SHARD_BYTES, 0.11), ("ReduceScatter", SHARD_BYTES, 0.12))
 _STORAGE_ADDRESS = "192.0.2.200"
 
 
@@ -114,10 +115,10 @@ def read_nccl(rank: int, time: float, seconds: float, job_state: JobState) -> Nc
     calls = []
     for name, size_bytes, busy_s in _COLLECTIVES if job_state.pace else ():
         busy_s += job_state.ranks[rank].waiting_s if name == "AllGather" else 0
-        count = max(round(_CALLS_PER_STEP * seconds * job_state.pace / _STEP_S), 1)
-        time_s = busy_s / _CALLS_PER_STEP
-        kind = Collective(name=name, communicator="fsdp", ranks=16, nodes=2, size_bytes=size_bytes)
-        call = Call(0, time_s, kind, 15 * size_bytes / time_s, lane=())
+        count = max(round(LAYERS * seconds * job_state.pace / _STEP_S), 1)
+        time_s = busy_s / LAYERS
+        kind = Collective(name=name, communicator="mesh_dp", ranks=8, nodes=2, size_bytes=size_bytes)
+        call = Call(0, time_s, kind, 7 * size_bytes / time_s, lane=())
         calls += [call._replace(written_at=time - seconds * number / count) for number in range(count)]
     log = NcclLog(network="IB", rdma_ports=(f"mlx5_{rank}:1",), nodes=2, gpu_direct=True)
     log = NcclLog(network="Socket", nodes=2) if job_state.over_tcp else log

@@ -8,10 +8,12 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from mltop.feeds.demo import programs
+from mltop.feeds.demo.collectives import DemoRecorders
 from mltop.feeds.demo.gpus import read_gpu
 from mltop.feeds.demo.network import DemoNetwork, read_nccl
 from mltop.feeds.demo.script import RANKS, WARM_UP_S, DemoScene, JobState, NodeRank
 from mltop.feeds.demo.variables import EMBEDDING, FIRST_STEP, count_steps, training_values
+from mltop.model.flight_recorder import Recorders
 from mltop.model.nccl import NcclReading
 from mltop.model.process import OsThread, Owner, Process, ProcessKey
 from mltop.model.readings import (
@@ -41,6 +43,7 @@ class DemoNode:
         self._previous = self.now = 0.0
         self._steps, self._batches = FIRST_STEP, 2520  # of the job, and of its neighbour
         self._network = DemoNetwork(self._count, random.Random(_SEED + node_rank.number), node_rank)
+        self._recorders = DemoRecorders(scene, node_rank, self._epoch.timestamp())
 
     @property
     def time(self) -> datetime:
@@ -112,6 +115,11 @@ class DemoNode:
             for each in processes
             if each.rank is not None
         }
+
+    def recorders(self, processes: Collection[Process]) -> Recorders:
+        ranks = {each.key: each.rank for each in processes if each.rank is not None}
+        readings = self._recorders.read(list(ranks.values()), self._previous, self.now)
+        return Recorders({key: [reading] for key, reading in zip(ranks, readings, strict=True)}, {})
 
     def processes(self) -> tuple[ProcessReading, ...]:
         script = ("train.py", "--config", "8b.yaml")

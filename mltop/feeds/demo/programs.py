@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from mltop.model.flight_recorder import RecordedOp
 from mltop.model.process import ProcessKey
 from mltop.model.readings import Frame, SourceLines, Span, StackWindow, ThreadTrace, shown
 from mltop.model.secrets.source import mask_source
@@ -13,6 +14,10 @@ _TORCH = "/opt/venv/lib/python3.12/site-packages/torch"
 _STDLIB = "/usr/lib/python3.12"
 SCRIPT_FILE = "/home/ada/llm/train.py"
 SOURCE_LINES: SourceLines = {}
+DEFAULT, DATA, TENSOR = "012"  # the names of the process groups
+LAYERS, SHARD_BYTES = 32, 64 * 2**20
+
+Collectives = tuple[tuple[str, RecordedOp], ...]  # each with its group
 
 
 class Activity(NamedTuple):
@@ -21,6 +26,8 @@ class Activity(NamedTuple):
     stack: tuple[Frame, ...]
     seconds: float
     ends_step: bool = False
+    syncs: bool = False  # it waits for the GPU
+    collectives: Collectives = ()
 
 
 def _at(name: str, file: str, line: int, text: str = "") -> Frame:
@@ -58,7 +65,7 @@ _BACKWARD = (
     _at("_engine_run_backward", f"{_TORCH}/autograd/graph.py", 979),
 )
 _ADAM = _at("Adam.step", f"{_TORCH}/optim/adam.py", 248), _at("_fused_adam", f"{_TORCH}/optim/adam.py", 868)
-_FORWARD = *_loop(147), *_model("Transformer", 120)
+_FORWARD = *_loop(147), *_model("Transformer", 120, "x = block(x)")
 _NEXT_BATCH = *_loop(141, "for batch in loader:"), *_WAIT_FOR_BATCH
 _READ_LOSS = _loop(155, "running_loss += loss.item()")
 _WORKER, _DATASET = f"{_TORCH}/utils/data/_utils/worker.py", "/home/ada/llm/dataset.py"
@@ -70,6 +77,21 @@ def _get_item(line: int, text: str) -> tuple[Frame, ...]:
     return _at("_worker_loop", _WORKER, 358), _FETCH, _at("Shards.__getitem__", _DATASET, line, text)
 
 
+def _call(group: str, name: str, elements: int, *stack: Frame, dtype: str = "bfloat16") -> Collectives:
+    return ((group, RecordedOp(f"nccl:{name}", elements, elements, dtype, stack, "MainThread")),)
+
+
+_FSDP = _at("foreach", f"{_TORCH}/distributed/fsdp/_fully_shard/_fsdp_collectives.py", 275)
+_DTENSOR = _at("redistribute_local_tensor", f"{_TORCH}/distributed/tensor/_redistribute.py", 212)
+_COUNT_TOKENS = _call(DEFAULT, "all_reduce", 1, *_loop(144, "dist.all_reduce(token_count)"), dtype="int64")
+_LAYER_FORWARD = (
+    *_call(DATA, "_all_gather_base", SHARD_BYTES // 2, *_FORWARD, _FSDP),
+    *_call(TENSOR, "all_reduce", 2**26, *_FORWARD, *_model("MLP", 90, "return self.down(h)"), _DTENSOR),
+)
+_LAYER_BACKWARD = _call(DATA, "_reduce_scatter_base", 8 * SHARD_BYTES // 2, _FSDP)
+_LOG_SPIKE = *_loop(158), _at("log_metrics", SCRIPT_FILE, 99, "dist.all_gather(losses, loss)")
+# It follows a step only if the rank's own loss has jumped.
+REPORT_SPIKE = Activity(_LOG_SPIKE, 0.01, collectives=_call(DEFAULT, "all_gather", 1, *_LOG_SPIKE, dtype="float32"))
 SAVE = (
     *_loop(161, "torch.save(state, shard_path)"),
     _at("save", f"{_TORCH}/serialization.py", 967),
@@ -85,10 +107,10 @@ def training_step(data_s: float = 0.02, waiting_s: float = 0) -> list[Activity]:
     attention, mlp = (*_FORWARD, *_model("Block", 102)), (*_FORWARD, *_model("Block", 103))
     return [
         Activity(_NEXT_BATCH, data_s),
-        Activity(_loop(143, "tokens = batch.to(device, non_blocking=True)"), 0.02),
+        Activity(_loop(143, "tokens = batch.to(device, non_blocking=True)"), 0.02, collectives=_COUNT_TOKENS),
         Activity((*attention, *_model("Attention", 57, "qkv = self.qkv(x)"), *_LINEAR), 0.05),
         Activity((*attention, *_model("Attention", 61, "y = F.scaled_dot_product_attention(q, k, v)")), 0.08),
-        Activity((*mlp, *_model("MLP", 88, "h = self.up(x)"), *_LINEAR), 0.09),
+        Activity((*mlp, *_model("MLP", 88, "h = self.up(x)"), *_LINEAR), 0.09, collectives=_LAYER_FORWARD * LAYERS),
         Activity((*mlp, *_model("MLP", 89, "h = F.silu(h)"), _at("silu", f"{_TORCH}/nn/functional.py", 2397)), 0.02),
         Activity(
             (
@@ -97,9 +119,9 @@ def training_step(data_s: float = 0.02, waiting_s: float = 0) -> list[Activity]:
             ),
             0.02,
         ),
-        Activity((*_loop(150, "loss.backward()"), *_BACKWARD), 0.36),
+        Activity((*_loop(150, "loss.backward()"), *_BACKWARD), 0.36, collectives=_LAYER_BACKWARD * LAYERS),
         Activity((*_loop(152, "optimizer.step()"), *_ADAM), 0.06),
-        Activity(_READ_LOSS, 0.09 + waiting_s),
+        Activity(_READ_LOSS, 0.09 + waiting_s, syncs=True),
         Activity((*_loop(158), _at("log_metrics", SCRIPT_FILE, 96, "json.dump(row, file)")), 0.02, True),
     ]
 

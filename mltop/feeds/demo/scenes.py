@@ -1,10 +1,11 @@
-"""What `--demo` can play. Each scene but `healthy` is named for the finding that it leads to."""
+"""What `--demo` can play. Each scene but `healthy` and `mismatch` is named for the finding that it leads to."""
 
 SCENES = (
     "straggler",
     "healthy",
     "input_bound",
     "stalled",
+    "mismatch",
     "rank_lost",
     "checkpoint_bound",
     "gpu_throttled",

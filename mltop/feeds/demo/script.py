@@ -29,6 +29,7 @@ class Rank(NamedTuple):
     written_bytes_per_s: float = 0
     gpu: Mapping[str, Any] = {}  # figures that do not follow from the job's pace
     exited: bool = False
+    last_step: Sequence[Activity] = programs.training_step()  # in a hang, it has issued the collectives of this
 
 
 class JobState(NamedTuple):
@@ -77,7 +78,8 @@ def _all_but(odd: int, rank: Rank, rest: Rank) -> list[Rank]:
 _STARVED = Rank(programs.training_step(data_s=1.06), programs.loading_step(slow=True), 0.49, 1, starved=True)
 _HANGING = Rank(programs.HANGING, programs.NO_REQUEST, loader_cores=0, waiting_s=float("inf"))
 # Its read from the storage never returns.
-_STUCK = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True)
+_STUCK = Rank(programs.NO_BATCH, programs.STUCK_READ, cores=0, loader_cores=0, starved=True, last_step=())
+_SPIKED = _HANGING._replace(last_step=[programs.REPORT_SPIKE, *programs.training_step()])
 _EXITED = Rank(starved=True, gpu={"memory_used_bytes": 0}, exited=True)
 _WITHOUT_GPU = _HANGING._replace(gpu={"state": "lost"})
 _HOT_FIGURES = {
@@ -112,6 +114,7 @@ SCRIPT = {
     "healthy": DemoScene(JobState()),
     "input_bound": DemoScene(JobState([_STARVED] * RANKS, 0.44)),
     "stalled": DemoScene(JobState(_all_but(_SLOW_RANK, _STUCK, _HANGING), 0), **_HANGS),
+    "mismatch": DemoScene(JobState(_all_but(_SLOW_RANK, _SPIKED, _HANGING), 0), **_HANGS),
     "rank_lost": DemoScene(JobState(_all_but(_LOST_RANK, _EXITED, _HANGING), 0), **_HANGS, launcher=_OWN_LAUNCHER),
     "checkpoint_bound": DemoScene(_checkpoint_bound, onset_s=0, sampled_s=40, save_steps=_STEPS_PER_SAVE),
     "gpu_throttled": DemoScene(JobState(_all_but(_HOT_GPU, _THROTTLED, _waiting(_STEP_S)), 0.5)),

@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 
 from mltop.model.finding import SEVERITIES, Finding, Unchecked, Verdict
+from mltop.model.process_group import Hang
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.marks import span
 from mltop.outputs.html.markup import Content, Html, clip, tag
 from mltop.outputs.html.parts import dim, left_out, moment, section
+from mltop.outputs.html.table import styled
 from mltop.views.findings import Detail, finding_details, kinds_by_reason
+from mltop.views.hang_table import FIRST_DIFFERENCE, hang_cells, hang_headings
 from mltop.views.run import lasted
 from mltop.views.verdict import describe_verdict
 
@@ -52,11 +55,22 @@ def _card(finding: Finding, axis: Axis | None, unfolded: bool) -> Html:
     return tag(
         "details",
         tag("summary", heading, tag("span", finding.summary, class_="sentence")),
-        tag("dl", ((tag("dt", title), _details(details)) for title, details in sections)),
+        tag("dl", ((tag("dt", title), _details(details)) for title, details in sections), _calls(finding.hang)),
         class_=f"finding {SEVERITIES[finding.seriousness]}",
         data_key=clip(f"{finding.since.timestamp() if axis else ''} {finding.id}", 200),
         open="" if unfolded else None,
     )
+
+
+def _calls(hang: Hang | None) -> Content:
+    if not (hang and hang.columns):
+        return None
+    rows = [tag("tr", (tag("th", each) for each in hang_headings(hang)))]
+    for at, cells in enumerate(hang_cells(hang)):
+        if at == hang.first_difference:
+            rows.append(tag("tr", tag("td", FIRST_DIFFERENCE, colspan=str(len(cells))), class_="differs"))
+        rows.append(tag("tr", (tag("td", (tag("div", styled(line)) for line in cell)) for cell in cells)))
+    return tag("dt", "Last calls"), tag("dd", tag("div", tag("table", rows, class_="calls"), class_="scrolls"))
 
 
 def _details(details: Sequence[Detail]) -> Html:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from urllib.parse import quote
 
+from mltop.diagnosis import words
 from mltop.diagnosis.gathering import gather_findings, gather_transports
 from mltop.diagnosis.verdict import judge_round
 from mltop.model.finding import Finding
+from mltop.model.rank_groups import group_ranks
 from mltop.model.snapshot import Round, Snapshot
 from mltop.outputs.html.axis import Axis
 from mltop.outputs.html.document import document
@@ -19,6 +21,7 @@ from mltop.outputs.html.table import Table, styled
 from mltop.recording.account.account import Account
 from mltop.recording.account.episodes import gather_episodes
 from mltop.views.cluster.hosts import HOST_COLUMNS, HostRow, host_rows
+from mltop.views.collective_table import COLLECTIVE_COLUMNS, collective_rows, explain_no_groups, layout_text
 from mltop.views.columns import with_priorities
 from mltop.views.gpu_table import gpu_columns, gpu_rows
 from mltop.views.heading import describe_host
@@ -81,6 +84,7 @@ def _host_now(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: 
         "progress": _progress((snapshot,)),
         "gpus": _gpus(snapshot) if snapshot.gpus else None,
         "processes": _processes(snapshot) if snapshot.processes else None,
+        "collectives": _collectives(snapshot),
     }
     panels = (tag("div", part, id=f"now-{name}") for name, part in parts.items() if part)
     facts = (tag("span", styled(each)) for each in (*describe_host(snapshot)[1:], *network_parts(snapshot)) if each)
@@ -126,6 +130,21 @@ def _processes(snapshot: Snapshot) -> Content:
     # A phone has room for four columns, and findings name ranks and GPUs.
     table = Table(with_priorities(process_columns(snapshot.time), {"RANK": 1, "GPU": 1, "USER": 8}), shown)
     return table.draw(), phase_legend(row.phases for row in shown), left_out(rows, _MOST_ROWS, "process")
+
+
+def _collectives(snapshot: Snapshot) -> Content:
+    jobs = [job.processes for job in group_ranks((snapshot,)) if job.job][:_MOST_JOBS]
+    return [
+        (
+            note(", ".join(filter(None, (f"Collectives of {words.name(ranks)}", layout_text(ranks))))),
+            Table(COLLECTIVE_COLUMNS, rows[:_MOST_ROWS]).draw() if rows else None,
+            left_out(rows, _MOST_ROWS, "collective"),
+            note(unknown) if unknown else None,
+        )
+        for ranks in jobs
+        for rows, unknown in [(collective_rows(ranks), explain_no_groups(ranks))]
+        if rows or unknown
+    ]
 
 
 def _notices(snapshot: Snapshot) -> Content:

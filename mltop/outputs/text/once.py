@@ -5,13 +5,14 @@ from mltop.model.snapshot import Round, Snapshot
 from mltop.model.step_time import step_time, step_time_s, step_word
 from mltop.model.units import plural
 from mltop.views.bars import legend, phase_name
+from mltop.views.collective_table import collective_lines
 from mltop.views.columns import draw_table, with_priorities
 from mltop.views.findings import summary_lines
 from mltop.views.gpu_table import gpu_columns, gpu_rows
 from mltop.views.heading import SIMULATED, describe_gpus, describe_host
 from mltop.views.job_facts import job_lines
 from mltop.views.job_table import JOB_COLUMNS, job_rows
-from mltop.views.lines import Line, beside, dim, hanging, join, join_fitting, join_sections, plain, wrap
+from mltop.views.lines import Line, beside, dim, hanging, join, join_fitting, join_sections, paragraphs, plain, wrap
 from mltop.views.link_facts import find_gaps
 from mltop.views.link_table import link_columns, network_summary
 from mltop.views.link_tree import link_rows, shown_links
@@ -25,7 +26,7 @@ _OPS_SHOWN, _LOADER_OPS_SHOWN, _JOBS_SHOWN = 12, 4, 8
 
 
 def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    """Return the tables. If `attached`, they include each process's phases and ops, and each job's peers and NCCL."""
+    """Return the tables. If `attached`, they include each process's phases and ops, and each job's communication."""
     sections = [
         [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
         _gpus(snapshot, width),
@@ -110,8 +111,10 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
         hidden = next((each for each in snapshot.processes if attached and each.tcp_detail), None)
         reason = f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}" if hidden else ""
         return wrap(reason, width, "dim")
-    facts = (job_lines(row, width) for row in rows if row.is_job and (attached or row.job.ras))
-    return [*draw_table(JOB_COLUMNS, rows, width), *(line for lines in facts if lines for line in ([], *lines))]
+    sections = [draw_table(JOB_COLUMNS, rows, width)]
+    for row in (row for row in rows if row.is_job and (attached or row.job.ras)):
+        sections += [job_lines(row, width), collective_lines(row.members, width) if attached else []]
+    return paragraphs(sections)
 
 
 def finding_section(snapshot: Snapshot, width: int) -> list[Line]:

@@ -18,6 +18,7 @@ from mltop.model.shares import by_site
 from mltop.model.snapshot import SCHEMA, Round, Snapshot
 from mltop.model.step_time import median_step_s, step_time, step_word
 from mltop.model.units import duration, numbered, percent, plural
+from mltop.views.collective_table import layout_text
 from mltop.views.findings import finding_lines
 from mltop.views.heading import SIMULATED
 from mltop.views.lines import Line, beside, dim, hanging, join, join_sections, labelled, plain, titled, wrap
@@ -107,6 +108,7 @@ def _account(job: RankGroup, width: int) -> list[Line]:
     facts = {
         "Progress": progress_text(processes),
         "Settings": ", ".join(setting_texts(processes[0])),
+        "Layout": layout_text(processes),
         "Host time": ", ".join(f"{phase} {percent(pct)}" for phase, pct in largest if pct >= _NOTABLE_PCT),
         "Mostly in": list_ops(ops),
         "GPU": _describe_gpus(job, waits=shares["sync"] + shares["transfer"]),

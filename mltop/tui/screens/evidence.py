@@ -9,11 +9,19 @@ from mltop.model.process import Process
 from mltop.tui.context import Context
 from mltop.tui.screens.base import BaseScreen
 from mltop.tui.screens.gpu import GpuScreen
+from mltop.tui.screens.hang import HangScreen
 from mltop.tui.screens.network import NetworkScreen
 from mltop.tui.screens.process.screen import ProcessScreen
 
 
 def open_evidence(view: BaseScreen, finding: Finding) -> None:
+    if finding.hang and finding.hang.columns:
+        view.open(HangScreen(view.context, finding, _open_subject))
+    else:
+        _open_subject(view, finding)
+
+
+def _open_subject(view: BaseScreen, finding: Finding) -> None:
     context = view.context
     if context.settings.remote and finding.host != context.host:
         context = context.visit(finding.host)

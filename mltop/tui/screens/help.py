@@ -14,6 +14,7 @@ from mltop.views.cluster.groups import GROUP_COLUMNS
 from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, SILENT
 from mltop.views.cluster.hosts import HOST_COLUMNS
 from mltop.views.cluster.traffic import TRAFFIC_COLUMNS
+from mltop.views.collective_table import COLLECTIVE_COLUMNS
 from mltop.views.columns import Column
 from mltop.views.gpu_table import gpu_columns
 from mltop.views.job_table import JOB_COLUMNS
@@ -48,7 +49,7 @@ _KEYS = {
     "n": "Native stacks, to see inside backward. It stops the job briefly, and asks first",
     "c": "Capture exact op and kernel times, in a job that `mltop run` started. It slows the job, and asks first",
     "C": "The latest such capture",
-    "N": "The network: links, their health, each job's traffic, and NCCL",
+    "N": "The network: links, their health, each job's traffic and collectives, and NCCL",
     "x": "Export the history as a trace for Perfetto",
 }
 _REPLAY_KEYS = {
@@ -137,6 +138,7 @@ class HelpScreen(TextScreen):
             *wrap(_HOST_TIME, width),
             [],
             *section("Network", explained([*link_columns(), *JOB_COLUMNS])),
+            *section("Collectives", explained(COLLECTIVE_COLUMNS)),
             *wrap("A dash is a figure that is unknown. It never means zero.", width),
         ]
         self.pager.show(sheet, region, Border(title("Help"), focused=True), lines)

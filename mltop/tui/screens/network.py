@@ -1,4 +1,4 @@
-"""The network: every link, each job's traffic, and the details of the selected link and job."""
+"""The network: every link, each job's traffic, and the details and collectives of what is selected."""
 
 from collections.abc import Sequence
 
@@ -14,16 +14,19 @@ from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.widgets.graph import Graph, draw_graphs
 from mltop.tui.widgets.sheet import Sheet, inside, side_by_side, stacked
 from mltop.tui.widgets.table import Pager, Table
+from mltop.views.collective_table import collective_lines, layout_text
 from mltop.views.job_facts import job_lines
 from mltop.views.job_table import JOB_COLUMNS, JobRow, job_rows, job_title
-from mltop.views.lines import dim, wrap
+from mltop.views.lines import dim, plain, wrap
 from mltop.views.link_facts import link_lines
 from mltop.views.link_table import link_columns, link_figure, network_summary
 from mltop.views.link_tree import LinkRow, link_rows
 
 _DETAIL_HEIGHT, _SMALLEST_DETAIL = 14, 6
 _SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 12
+_SMALLEST_CALLS, _TALL = 4, 22
 _BOTH_DETAILS_WIDTH = 120
+_NO_CALLS = "None are known. mltop reads those of PyTorch's ranks, while it samples their stacks."
 
 
 class NetworkScreen(ProcessActions):
@@ -33,6 +36,7 @@ class NetworkScreen(ProcessActions):
         "tab": "panel",
         "enter": "open",
         "1-4": "zoom",
+        "5": "collectives",
         "space": "pause",
     }
 
@@ -41,8 +45,8 @@ class NetworkScreen(ProcessActions):
         super().__init__(context)
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._jobs: Table[JobRow] = Table(key=lambda row: row.key)
-        self._about_link, self._about_job = Pager(), Pager()
-        self.panels = self._links, self._jobs, self._about_link, self._about_job
+        self._about_link, self._about_job, self._collectives = Pager(), Pager(), Pager()
+        self.panels = self._links, self._jobs, self._about_link, self._about_job, self._collectives
         self.joined = self._links, self._jobs
         self.active: Pager | None = self._links
         if snapshot := context.playback.snapshot:
@@ -54,7 +58,11 @@ class NetworkScreen(ProcessActions):
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         links, jobs, history = link_rows(snapshot.links), job_rows(snapshot), self.context.playback.history
-        graphs, (link_area, job_area, about_link, about_job) = self._arrange(region, len(links), len(jobs))
+        self._jobs.update(jobs, Region(), JOB_COLUMNS)  # the selected job decides the heights
+        ranks = self._jobs.selected.members if self._jobs.selected else ()
+        calls = collective_lines(ranks, inside(region).width) if ranks else []
+        graphs, areas = self._arrange(region, len(links), len(jobs), len(calls))
+        link_area, job_area, about_link, about_job, call_area = areas
         self._links.update(links, link_area, link_columns(history))
         self._jobs.update(jobs, job_area, JOB_COLUMNS)
         link, job = self._links.selected.link if self._links.selected else None, self._jobs.selected
@@ -75,6 +83,9 @@ class NetworkScreen(ProcessActions):
         else:
             reason = wrap(_explain_no_job(snapshot), inside(job_area or about_job).width, "dim")
             sheet.box(job_area or about_job, self.border_of(self._jobs, "Jobs"), reason)
+        border = self.border_of(self._collectives, f"Collectives of {job_title(job)}" if job else "Collectives")
+        border = border._replace(top_right=plain(layout_text(ranks)), bottom=self.context.details_age)
+        self._collectives.show(sheet, call_area, border, calls or wrap(_NO_CALLS, inside(region).width, "dim"))
 
     def chosen_process(self) -> Process | None:
         row = self._jobs.selected
@@ -87,26 +98,32 @@ class NetworkScreen(ProcessActions):
     def action_open(self) -> None:
         from mltop.tui.screens.process.screen import ProcessScreen  # which imports this screen
 
-        if process := self.chosen_process():
+        if self.active is self._collectives:
+            self.action_zoom(len(self.panels))
+        elif process := self.chosen_process():
             self.open(ProcessScreen(self.context, process))
         else:
             self.action_zoom(self.panels.index(self._about_job if self._on_jobs else self._about_link) + 1)
 
     def action_back(self) -> None:
-        if self.zoomed in (self._about_link, self._about_job):
+        if self.zoomed and self.zoomed not in self.joined:
             self.active = self._jobs if self._on_jobs else self._links
         super().action_back()
 
     @property
     def _on_jobs(self) -> bool:
-        return self.active in (self._jobs, self._about_job)
+        return self.active in (self._jobs, self._about_job, self._collectives)
 
-    def _arrange(self, region: Region, link_count: int, job_count: int) -> tuple[Region, list[Region]]:
+    def _arrange(self, region: Region, link_count: int, job_count: int, call_lines: int) -> tuple[Region, list[Region]]:
         """Return the graphs' region, and each panel's."""
         if self.zoomed:
             return Region(), self.zoomed_regions(region)
-        room = region.height - (_SMALLEST_DETAIL if region.height >= 16 else 0)
         links, jobs = max(link_count, 1) + TABLE_FRAME, max(job_count, 1) + TABLE_FRAME
+        # The collectives take what the tables leave, and a part of a tall screen in any case.
+        calls = max(region.height - links - jobs - _SMALLEST_DETAIL, min(region.height - _TALL, region.height // 4))
+        calls = min(call_lines + 2, calls, region.height // 2) if call_lines and calls >= _SMALLEST_CALLS else 0
+        region, call_area = stacked(region, [region.height - calls, calls])
+        room = region.height - (_SMALLEST_DETAIL if region.height >= 16 or calls else 0)
         if links + jobs > room:  # the table in use gets the larger part
             share = room * (1 if self._on_jobs else 2) // 3
             links = min(links, max(share, room - jobs, TABLE_FRAME + 1))
@@ -117,9 +134,9 @@ class NetworkScreen(ProcessActions):
             graphs = _SMALLEST_GRAPHS if spare >= _SMALLEST_GRAPHS + 8 else 0
         top, link_area, job_area, details = stacked(region, [graphs, links, jobs, spare - graphs])
         if job_count and region.width >= _BOTH_DETAILS_WIDTH:
-            return top, [link_area, job_area, *side_by_side(details, 2)]
+            return top, [link_area, job_area, *side_by_side(details, 2), call_area]
         about = [Region(), details] if self._on_jobs and job_count else [details, Region()]
-        return top, [link_area, job_area, *about]
+        return top, [link_area, job_area, *about, call_area]
 
 
 def _name(row: JobRow) -> str:

@@ -31,10 +31,11 @@ class Pager:
         """Select the clicked line, and return True if it was selected already."""
         return False
 
-    def show(self, sheet: Sheet, region: Region, border: Border, lines: Sequence[Line]) -> None:
-        room = inside(region).height
+    def show(self, sheet: Sheet, region: Region, border: Border, lines: Sequence[Line], *pinned: Line) -> None:
+        """Draw the lines that are scrolled to, below the `pinned` ones."""
+        room = inside(region).height - len(pinned)
         border = self._scroll(region, border, len(lines), room)
-        sheet.box(region, border, lines[self._top : self._top + room])
+        sheet.box(region, border, [*pinned, *lines[self._top : self._top + room]])
 
     def _scroll(self, region: Region, border: Border, count: int, room: int) -> Border:
         self.region = region

@@ -43,7 +43,6 @@ from mltop.views.thread_tables import thread_lines
 
 WINDOWS_S = (10, 30, 120)
 _ROOM_FOR_SETTINGS = 26  # lines
-_OLD_DETAILS_S = WINDOWS_S[0] / 2  # past this age, the ops lack most of the samples behind the phases
 
 
 class ProcessScreen(ProcessActions):
@@ -197,9 +196,7 @@ class ProcessScreen(ProcessActions):
             ask_to_capture(self, self._followed.process)
 
     def border_of(self, panel: Pager, name: str) -> Border:
-        snapshot = self.context.playback.snapshot
-        age_s = snapshot.details_age_s if snapshot and panel not in (self._phases, self._ranks) else 0
-        age = dim(f"as of {duration(round(age_s))} earlier") if age_s >= _OLD_DETAILS_S else []
+        age = [] if panel in (self._phases, self._ranks) else self.context.details_age
         return super().border_of(panel, name)._replace(top_right=age)
 
     def _draw_without_stacks(self, sheet: Sheet, region: Region, process: Process) -> None:
