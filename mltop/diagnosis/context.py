@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -16,9 +16,11 @@ from mltop.diagnosis.series import Series
 from mltop.diagnosis.signals.pipelines import are_pipeline_stages
 from mltop.diagnosis.words import name_among_jobs
 from mltop.model.finding import Evidence
+from mltop.model.flight_recorder import Arrivals
 from mltop.model.gpu import Gpu
 from mltop.model.job import Job
 from mltop.model.link import Link
+from mltop.model.parallel_layout import Layout, group_role, job_layout
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.model.rank_groups import GroupKey, group_ranks
@@ -42,6 +44,7 @@ class HostContext:
     active_ids: Collection[str]  # of the findings that are shown
     attached: bool  # the snapshot holds only the processes that were asked for
     in_cluster: bool  # other hosts are watched too
+    arrivals: Mapping[int, Sequence[Arrivals]]  # by PID
     _usages: dict[tuple[object, ...], GpuUsage] = field(default_factory=dict)
 
     @cached_property
@@ -135,8 +138,22 @@ class LocalRanks:
         return min(self.series(each).span_s for each in self.processes)
 
     @cached_property
+    def layout(self) -> Layout | None:
+        return job_layout(self.processes)
+
+    @cached_property
     def is_pipeline(self) -> bool:
+        """True if the job's ranks do different work. Stacks decide only where the groups leave it open."""
+        if self.layout and ("pipeline" in self.layout.sizes or "other" not in self.layout.sizes):
+            return "pipeline" in self.layout.sizes
         return are_pipeline_stages([profile for _, profile in self.sampled])
+
+    def like_group(self, process: Process) -> int | str | None:
+        """Return its pipeline stage, or else the id of its data-parallel group. None if it has no known like."""
+        if self.layout and "pipeline" in self.layout.sizes and process.rank is not None:
+            return self.layout.stage(process.rank) if len(self.layout.sizes) > 1 else None
+        data = (each for each in process.groups or () if group_role(each) == "data")
+        return next((each.id for each in data if each.size not in (1, process.world_size)), None)
 
     @property
     def job(self) -> Job | None:

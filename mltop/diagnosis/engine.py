@@ -14,7 +14,7 @@ from mltop.diagnosis.candidate import Candidate, Result, Skipped
 from mltop.diagnosis.checks import KINDS, kind_named, stalled
 from mltop.diagnosis.debounce import Debouncer
 from mltop.diagnosis.facts import HostFacts
-from mltop.diagnosis.host import HostChecker
+from mltop.diagnosis.host import ArrivalsByPid, HostChecker
 from mltop.diagnosis.job import JobContext, JobHistory, Rank, RoundContext
 from mltop.diagnosis.ranking import rank_findings
 from mltop.diagnosis.unchecked import list_unchecked, skipped_in_cluster
@@ -152,14 +152,14 @@ class Diagnosis:
         """Add a snapshot to the history."""
         self._checker.note(snapshot)
 
-    def judge(self, snapshot: Snapshot) -> Snapshot:
+    def judge(self, snapshot: Snapshot, arrivals: ArrivalsByPid | None = None) -> Snapshot:
         """Return the snapshot that was last noted, or one that differs from it in figures only, with its findings."""
-        self.facts = self._checker.check(snapshot)
+        self.facts = self._checker.check(snapshot, arrivals or {})
         return self._engine.judge((snapshot,), [self.facts])[0] if self._engine else snapshot
 
-    def attach(self, snapshot: Snapshot) -> Snapshot:
+    def attach(self, snapshot: Snapshot, arrivals: ArrivalsByPid | None = None) -> Snapshot:
         self.note(snapshot)
-        return self.judge(snapshot)
+        return self.judge(snapshot, arrivals)
 
 
 def _host_candidates(snapshot: Snapshot, reports: Mapping[str, HostFacts]) -> Iterator[Candidate]:

@@ -15,6 +15,7 @@ from mltop.diagnosis.hangs.report import CallReport
 from mltop.diagnosis.losses import NotFinite
 from mltop.diagnosis.pace import Slowdown
 from mltop.model.finding import Evidence
+from mltop.model.flight_recorder import Arrivals
 from mltop.model.job import Master
 from mltop.model.profile import Op
 from mltop.model.rank_groups import GroupKey
@@ -47,6 +48,8 @@ class RankFacts(Record, kw_only=True, frozen=True, omit_defaults=True):
     loading: Explanation | None = None  # where data takes notable time: why, with advice
     runnable_pct: float | None = None  # its main thread runs, or waits for a core
     asleep_pct: float | None = None  # its main thread sleeps on anything but a lock
+    arrivals: tuple[Arrivals, ...] = ()
+    like: int | str | None = None  # in a pipeline, it is equal in ranks that are known to do the same work
 
     # From its own counter and loss:
     stepped_s: float | None = None  # how long ago the counter moved, if it has been seen to

@@ -1,7 +1,7 @@
 """One host's part of the diagnosis: it keeps the history, runs the checks that need it, and reports facts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from mltop.diagnosis.candidate import Candidate, Result, Skipped
@@ -15,6 +15,7 @@ from mltop.diagnosis.signals import collectives, progress
 from mltop.diagnosis.signals.loading import explain_loading
 from mltop.diagnosis.signals.stuck_ranks import LOCK_WAIT
 from mltop.diagnosis.unchecked import skipped_in_group, skipped_on_hardware, skipped_on_host
+from mltop.model.flight_recorder import Arrivals
 from mltop.model.gpu import BUSY_PCT
 from mltop.model.process import Process
 from mltop.model.profile import Profile
@@ -27,6 +28,8 @@ _HOST_CHECKS = [kind.check_host for kind in KINDS.values() if kind.check_host]
 _LOCAL_CHECKS = [kind.check_local_ranks for kind in KINDS.values() if kind.check_local_ranks]
 _MOST_GROUPS_A_TICK, _LONGEST_ROTATION_TICKS = 8, 5
 _NOTABLE_DATA_PCT = 5
+
+ArrivalsByPid = Mapping[int, Sequence[Arrivals]]
 
 
 class HostChecker:
@@ -45,10 +48,12 @@ class HostChecker:
         if self._debouncer is None and not (self._first and self._first.processes):
             self._first = snapshot
 
-    def check(self, snapshot: Snapshot) -> HostFacts:
+    def check(self, snapshot: Snapshot, arrivals: ArrivalsByPid) -> HostFacts:
         """Return the facts about the snapshot that was last noted, or one that differs from it in figures only."""
         active_ids = self._debouncer.active_ids | self._waiting_ids if self._debouncer else ()
-        host = HostContext(snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster)
+        host = HostContext(
+            snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster, arrivals
+        )
         groups = self._groups_in_turn(host.groups) if self._debouncer else host.groups
         results = [*skipped_on_hardware(host), *(each for check in _HOST_CHECKS for each in check(host))]
         skipped_last = _skipped_in(results)
@@ -135,6 +140,8 @@ def _rank_facts(group: LocalRanks, process: Process, profile: Profile | None, st
         backward_wait_pct=collectives.backward_wait_pct(group, process, profile) if has_peers and profile else 0,
         loading=explain_loading(group, process, profile) if profile and loads else None,
         runnable_pct=collectives.runnable_pct(group, process) if has_peers else None,
+        arrivals=tuple(group.host.arrivals.get(process.pid, ())),
+        like=group.like_group(process) if group.is_pipeline else None,
         asleep_pct=series.mean(lambda each: _asleep_pct(each.waits_in), window_s) if has_peers else None,
         stepped_s=None if run.counter.moved_at is None else round(group.stepped_s(process), 2),
         knows_pace=run.pace.can_compare,

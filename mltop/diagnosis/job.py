@@ -118,7 +118,10 @@ class JobContext:
 
     def on_hosts(self, hosts: Collection[str]) -> "JobContext":
         """Return the part of the job that is on these hosts."""
-        part = replace(self, ranks=[each for each in self.ranks if each.host in hosts])
+        return self.part([each for each in self.ranks if each.host in hosts])
+
+    def part(self, ranks: list[Rank]) -> "JobContext":
+        part = replace(self, ranks=ranks)
         part.across_hosts = self.across_hosts
         return part
 

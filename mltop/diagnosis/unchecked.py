@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from mltop.diagnosis.candidate import Candidate, Skipped
-from mltop.diagnosis.checks import KINDS
+from mltop.diagnosis.checks import KINDS, straggler
 from mltop.diagnosis.context import HostContext, LocalRanks
 from mltop.diagnosis.job import JobContext
 from mltop.diagnosis.kind import Need
@@ -128,9 +128,14 @@ def _lacks_peers(group: LocalRanks) -> Iterator[Skipped]:
     if group.unwatched_count:
         others = plural(group.unwatched_count, "other rank")
         yield group.skipped(_NEEDING[Need.ALIKE_PEERS], f"--pid, --user or --gpu leaves out {others} on this host.")
-    elif group.distributed and group.is_pipeline:
-        yield group.skipped(_NEEDING[Need.ALIKE_PEERS], "pipeline stages differ, and wait unequally by design.")
-    elif group.remote_count and not group.host.in_cluster:
+        return
+    if group.distributed and group.is_pipeline:
+        has_likes = all(group.like_group(each) is not None for each in group.processes)
+        kinds = [kind for kind in _NEEDING[Need.ALIKE_PEERS] if not (has_likes and kind == straggler.KIND.name)]
+        yield group.skipped(kinds, "pipeline stages differ, and wait unequally by design.")
+        if not has_likes:
+            return
+    if group.remote_count and not group.host.in_cluster:
         reason = f"The job has {plural(group.remote_count, 'rank')} on other nodes. {OTHER_NODES}"
         yield Skipped(_NEEDING[Need.ALL_RANKS], reason, group.key)
 

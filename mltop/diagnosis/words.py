@@ -68,9 +68,11 @@ def their(causes: Sequence[object]) -> str:
     return "their" if len(causes) > 1 else "its"
 
 
-def others_wait(ranks: Sequence[object], causes: Sequence[object]) -> str:
+def others_wait(ranks: Sequence[object], causes: Sequence[object], which: str = "") -> str:
     count, whom = len(ranks) - len(causes), "them" if len(causes) > 1 else "it"
-    return f"The other rank waits for {whom}." if count == 1 else f"The other {count} ranks wait for {whom}."
+    return (
+        f"The other rank{which} waits for {whom}." if count == 1 else f"The other {count} ranks{which} wait for {whom}."
+    )
 
 
 def either(choices: Sequence[str]) -> str:

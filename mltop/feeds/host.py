@@ -53,4 +53,7 @@ class HostFeed(TickingFeed, Commands):
         """Return an assembled snapshot with its profiles and findings. Processes that have exited are not checked."""
         snapshot = self._complete(snapshot)
         running = tuple(each for each in snapshot.processes if each.state != EXITED)
-        return replace(self._diagnosis.attach(replace(snapshot, processes=running)), processes=snapshot.processes)
+        judged = self._diagnosis.attach(
+            replace(snapshot, processes=running), self._pipeline.collectives.arrivals(snapshot)
+        )
+        return replace(judged, processes=snapshot.processes)

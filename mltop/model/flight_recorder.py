@@ -53,3 +53,15 @@ class Recorders(NamedTuple):
 
     readings: dict[ProcessKey, list[RecorderReading]]  # oldest first; at least one a second, even without entries
     unread: dict[ProcessKey, str]  # cause and remedy, for a process with PyTorch whose collectives cannot be read
+
+
+class Arrivals(NamedTuple):
+    """When a rank arrived at a sample of one group's collectives. It goes to the hub, but into no snapshot."""
+
+    group: str  # its id
+    first_number: int
+    first_time: float  # Unix time on the host of the rank
+    numbers: tuple[int, ...]  # each less the first
+    ms: tuple[int, ...]  # each after the first
+    per_s: float  # the rate of the collectives that the sample was drawn from
+    runs_ahead: bool  # its host mostly issues them before the previous one has ended, so it is not what is late

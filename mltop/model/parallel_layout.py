@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mltop.model.process import Process
@@ -43,32 +43,34 @@ def group_role(group: ProcessGroup) -> str:
         return named[0] if len(named) == 1 else "other"
     if any(each.carries in ("gradients", "parameters") for each in group.collectives):
         return "data"
+    if any(each.issuer == "tensor parallelism" for each in group.collectives):
+        return "tensor"
     return "pipeline" if any(each.name in _POINT_TO_POINT for each in group.collectives) else "other"
 
 
-def job_layout(processes: Iterable[Process]) -> Layout | None:
+def job_layout(processes: Sequence[Process]) -> Layout | None:
     """Return the layout as the rank with the most groups sees it, or None if no group's role is known."""
     process = max(processes, key=lambda each: len(each.groups or ()), default=None)
     if process is None or not process.groups or process.rank is None:
         return None
     count = process.world_size or max(each.size or 0 for each in process.groups)
-    groups = [(group_role(each), each) for each in process.groups if each.size and each.size > 1]
-    groups.sort(key=lambda each: (each[1].size == count, _ROLES.index(each[0]), each[1].size))
+    groups = [(group_role(each), _members(each, processes, count), each) for each in process.groups]
+    groups.sort(key=lambda each: (len(each[1]) == count, _ROLES.index(each[0]), len(each[1])))
     sizes: dict[str, int] = {}
-    taken, stride = {process.rank}, None
-    for role, group in groups:
+    taken, alike, stride = {process.rank}, set[int](), None
+    for role, members, group in groups:
         rest = count // math.prod(sizes.values())
-        if role == "other" or rest < 2:
+        if role == "other" or rest < 2 or len(members) < 2:
             continue
-        if group.size == count:  # it stands for whatever the smaller groups leave
+        if len(members) == count:  # it stands for whatever the smaller groups leave
             size, peers = rest, [each.peer for each in group.collectives if each.peer is not None]
             apart = min((abs(peer - process.rank) for peer in peers), default=None) if sizes else 1
         else:
-            members = parse_ranks(group.rank_ranges)
             # Two dimensions share only this rank. Any other group spans several, or repeats one.
-            if len(members) < 2 or rest % len(members) or taken.intersection(members) != {process.rank}:
+            if rest % len(members) or taken.intersection(members) != {process.rank}:
                 continue
             taken.update(members)
+            alike.update(members if role != "pipeline" else ())
             size, apart = len(members), members[1] - members[0]
             if members[-1] - members[0] != apart * (size - 1):
                 apart = None
@@ -78,4 +80,14 @@ def job_layout(processes: Iterable[Process]) -> Layout | None:
     if not sizes:
         return None
     sizes["other"] = count // math.prod(sizes.values())
-    return Layout({role: sizes[role] for role in _ROLES if sizes.get(role, 1) > 1}, stride)
+    layout = Layout({role: sizes[role] for role in _ROLES if sizes.get(role, 1) > 1}, stride)
+    # Ranks that send to each other need not be stages of a regular pipeline.
+    return layout if len(set(map(layout.stage, alike))) < 2 else layout._replace(stage_stride=None)
+
+
+def _members(group: ProcessGroup, processes: Sequence[Process], count: int) -> Sequence[int]:
+    """Return its ranks. Gloo records none, so there they are those that list the group, if all ranks are in sight."""
+    if group.rank_ranges:
+        return parse_ranks(group.rank_ranges)
+    ids = {each.rank: {its.id for its in each.groups} for each in processes if each.groups and each.rank is not None}
+    return sorted(rank for rank in ids if group.id in ids[rank]) if len(ids) == count else ()

@@ -6,10 +6,13 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
+from mltop.analysis.collectives.tracker import CollectiveTracker
+from mltop.analysis.profile.origins import Origins
 from mltop.analysis.profile.profiles import Profiles
 from mltop.analysis.profile.ruleset import load_ruleset
 from mltop.diagnosis.engine import Diagnosis
 from mltop.diagnosis.verdict import judge_round
+from mltop.model.flight_recorder import Recorders
 from mltop.model.job import Job
 from mltop.model.link import Link
 from mltop.model.process import GpuUse
@@ -108,6 +111,7 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
     world_size = world_size or len(programs) + len(missing)
     profiles, chance = Profiles(load_ruleset(), 10 if steady else seconds, timeline=timeline), random.Random(seed)
     diagnosis = fields.pop("diagnosis", None) or Diagnosis(10 if steady else seconds, stream=steady)
+    collectives = CollectiveTracker(Origins(load_ruleset()))
     for time in range(seconds + 1):
         processes = [_process(each, number, world_size, time) for number, each in enumerate(programs)]
         gpus = [_gpu(each, number, time) for number, each in enumerate(programs) if each.gpu]
@@ -131,7 +135,11 @@ def play(*programs, seconds=10, world_size=None, missing=(), host_cpu=20, steady
             **{name: _at(value, time) for name, value in fields.items()},
         )
         snapshot = profiles.attach(snapshot, {process.key: _LINES for process, _ in loops}, time)
-        yield diagnosis.attach(replace(snapshot, processes=tuple(map(_with_variables, snapshot.processes, processes))))
+        recorders = {each.key: one.fields.get("recorder") for each, one in zip(processes, programs, strict=True)}
+        collectives.add(Recorders({key: [read(time)] for key, read in recorders.items() if read}, {}))
+        snapshot = collectives.attach(snapshot, {})
+        snapshot = replace(snapshot, processes=tuple(map(_with_variables, snapshot.processes, processes)))
+        yield diagnosis.attach(snapshot, collectives.arrivals(snapshot))
 
 
 def _with_variables(process, given):
@@ -170,7 +178,7 @@ def _at(value, time):
 
 def _process(program, number, world_size, time):
     fields = {"cpu_pct": 100, "cpu_wait_pct": 0, "state": "running", "loaded_frameworks": ("pytorch",)}
-    fields |= {name: _at(value, time) for name, value in program.fields.items()}
+    fields |= {name: _at(value, time) for name, value in program.fields.items() if name != "recorder"}
     if world_size > 1:
         fields = {"job": "job", "rank": number, "world_size": world_size} | fields
     worker = {"cpu_pct": fields.pop("worker_cpu_pct", 100), "cpu_wait_pct": fields.pop("worker_wait_pct", None)}

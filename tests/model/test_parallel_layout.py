@@ -58,6 +58,16 @@ def test_one_rank_tells_the_layout(text, groups):
     assert layout(8, *groups).text == text
 
 
+def test_gloo_records_no_members_so_it_takes_all_ranks():
+    def process(rank):
+        names = {"mesh_tp": f"tp{rank // 2}", "mesh_dp": f"dp{rank % 2}"}
+        groups = [ProcessGroup(id=name, name=name, description=about, backend="gloo") for about, name in names.items()]
+        return Process(pid=rank, start_time=at(0), rank=rank, world_size=6, groups=tuple(groups))
+
+    assert job_layout([process(rank) for rank in range(6)]).text == "3 data x 2 tensor"
+    assert job_layout([process(rank) for rank in range(4)]) is None
+
+
 def test_groups_that_tell_nothing_give_no_layout():
     assert layout(8, group("default_pg", range(8), LOSS), group("undefined", [0, 1], LOSS)) is None
     assert layout(8) is None
@@ -71,6 +81,7 @@ def test_groups_that_tell_nothing_give_no_layout():
         ([group("undefined", [0, 1], send(0))], [0, 1] * 4),
         # DeepSpeed sends in the default group.
         ([group("default_pg", range(8), send(3)), group("undefined", [0, 1], GRADIENTS)], [0, 0, 1, 1, 2, 2, 3, 3]),
+        ([group("default_pg", range(8), send(2)), group("undefined", range(4), GRADIENTS)], [None] * 8),
         ([group("mesh_pp", [0, 1, 2, 7])], [None] * 8),
         ([group("default_pg", range(8), GRADIENTS)], [0] * 8),
     ],

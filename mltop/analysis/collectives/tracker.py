@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mltop.analysis.collectives.arrivals import sample_arrivals
 from mltop.analysis.collectives.kinds import NamedOp, name_op, size_bytes
 from mltop.analysis.collectives.last_calls import LastCall, choose_last_calls
 from mltop.analysis.collectives.log import CollectiveLog
 from mltop.analysis.profile.origins import Origins
 from mltop.model.collective_words import group_label
-from mltop.model.flight_recorder import Entry, RecordedGroup, RecordedOp, RecorderReading, Recorders
+from mltop.model.flight_recorder import Arrivals, Entry, RecordedGroup, RecordedOp, RecorderReading, Recorders
 from mltop.model.process import Process, ProcessKey
 from mltop.model.process_group import (
     MOST_LISTED_RANKS,
@@ -25,10 +26,12 @@ from mltop.model.process_group import (
 from mltop.model.rank_ranges import MOST_RANKS, format_ranks, parse_ranks
 from mltop.model.readings import Frame, SourceLines, shown
 from mltop.model.snapshot import Snapshot
+from mltop.model.step_time import step_time_s
 
 _RATE_S, _SHORTEST_RATE_S = 10, 0.05
 _MOST_KINDS, _MOST_GROUPS = 16, 64
 _STALE_S = 5  # without a reading, nothing is known of the present
+_ARRIVAL_STEPS = 6
 _DEFAULT_GROUP = "0"
 
 
@@ -59,6 +62,15 @@ class CollectiveTracker:
             return replace(process, groups_detail=detail) if (detail := self._unread.get(process.key)) else process
 
         return replace(snapshot, processes=tuple(map(attach, snapshot.processes)))
+
+    def arrivals(self, snapshot: Snapshot) -> dict[int, list[Arrivals]]:
+        """Return, by PID, when the processes of a snapshot from `attach` arrived at their collectives."""
+        found = {}
+        for each in snapshot.processes:
+            if each.groups and (known := self._processes.get(each.key)):
+                seconds = max(_RATE_S, _ARRIVAL_STEPS * (step_time_s(each) or 0))
+                found[each.pid] = sample_arrivals(list(known.logs.values()), each.groups, seconds)
+        return found
 
 
 class ProcessCollectives:

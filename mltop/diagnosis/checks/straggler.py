@@ -1,6 +1,7 @@
-"""The rank that the others wait for: the one that waits least."""
+"""The rank that the others wait for: the one that waits least, and arrives last at the collectives."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high, median_low
 
@@ -11,12 +12,13 @@ from mltop.diagnosis.gpu_usage import GpuUsage, mean_usage
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.signals.collectives import is_peer_wait
+from mltop.diagnosis.signals.late_arrivals import Lateness, find_late_arrivals
 from mltop.diagnosis.signals.slower_gpu import BUSIER_POINTS, SLOWER_CLOCK_PCT, find_slower_gpus
 from mltop.diagnosis.words import GPU_NOT_NAMED, PHASE_WORDS, WITH_STACKS, at, name, others_wait, their
 from mltop.model.finding import Evidence
 from mltop.model.profile import PAUSES, Op, Profile
 from mltop.model.shares import DEVICE_WAITS, MODEL, by_site, margin, recurring_share, share, top_hook
-from mltop.model.units import numbered, plural
+from mltop.model.units import estimate, numbered, plural
 
 _GAP_POINTS, _UTIL_GAP_POINTS, _PAUSE_POINTS, _NOTABLE_POINTS = 17, 20, 10, 5
 _UNKNOWN_GPU_GAP_POINTS = 30  # where it is unknown whether the GPU runs dry
@@ -26,6 +28,7 @@ _ONE_WAIT_PCT, _NO_STEP_SHARE = 80, 0.75  # of the window
 _SAME_WORK_FACTOR, _SAME_WORK_POINTS = 1.2, 3
 _LOWER_CLOCK_SHARE = 0.9
 _MOST_COMPARED = 64
+_FEWEST_LATE_ARRIVALS, _MOST_LATE_STEPS = 4, 1.5  # a rank cannot be later than that, but a clock can be wrong
 _HOST_PHASES = ("data", "logging", "other", "idle")
 _ADVICE_BY_PHASE = {
     "logging": "The other ranks do not log that much. Log less often, or from a background thread.",
@@ -46,15 +49,25 @@ def check(job: JobContext) -> Iterator[Candidate]:
     _, earlier = job.history.last_found.get(KIND.name, (0, None))
     if silent and earlier and earlier.pids and silent.issuperset(earlier.hosts):
         return
-    found = _find(job) if _comparable(job) else None
+    found = next(filter(None, (_find(each) for each in _like_parts(job) if _comparable(each))), None)
     if found and not (silent and found.finding.host in waiting):
         yield found
     if waiting and job.remote_count and not silent and not (found and job.across_hosts):
         yield _report_elsewhere(job.on_hosts(waiting), next(iter(waiting.values())), job.remote_count)
 
 
+def _like_parts(job: JobContext) -> list[JobContext]:
+    """Return the parts of the job whose ranks do the same work: the stages of a pipeline, or else all of it."""
+    if not any(each.is_pipeline for each in job.hosts.values()):
+        return [job]
+    parts = defaultdict(list)
+    for rank in job.ranks:
+        parts[rank.facts.like].append(rank)
+    return [job.part(ranks) for like, ranks in parts.items() if like is not None]
+
+
 def _comparable(job: JobContext) -> bool:
-    if len(job.ranks) < 2 or job.watched_s < SHORTEST_WINDOW_S or any(each.is_pipeline for each in job.hosts.values()):
+    if len(job.ranks) < 2 or job.watched_s < SHORTEST_WINDOW_S:
         return False
     if any(each.facts.was_stopped for each in job.ranks):
         return False  # its samples from that time show only where it happened to stop
@@ -63,8 +76,12 @@ def _comparable(job: JobContext) -> bool:
 
 
 def _find(job: JobContext) -> Candidate | None:
-    if gaps := _find_late_hosts(job):
-        return _report_late_hosts(job, gaps)
+    arrivals, gaps = find_late_arrivals(job.ranks), _find_late_hosts(job)
+    if roots := {rank: each for rank, each in arrivals.items() if not each.passed_on}:
+        gaps = {rank: gap for rank, gap in gaps.items() if rank in roots or rank not in arrivals}
+        gaps = gaps or {rank: gap for rank, each in roots.items() if (gap := _delay_pct(job, rank, each))}
+    if gaps:
+        return _report_late_hosts(job, gaps, roots)
     if any(each.gpu for each in job.ranks):
         return _report_slower_gpus(job)
     return None if all(each.profile for each in job.ranks) else _find_without_stacks(job)
@@ -79,10 +96,18 @@ def _report(
     op: Op | None = None,
     *,
     maybe_by_design: bool,
+    lateness: Lateness | None = None,
 ) -> Candidate:
     """Return the finding, which is only `info` where rank 0 may be evaluating, saving or preparing data."""
     severity = "info" if maybe_by_design and late[0].process.rank == 0 else "warning"
-    summary = f"{job.subject(late, 'holds', 'hold')} up the job{reason}. {others_wait(job.ranks, late)}"
+    waiting = others_wait(job.ranks, late, "" if late[0].facts.like is None else " of the same stage")
+    summary = f"{job.subject(late, 'holds', 'hold')} up the job{reason}. {waiting}"
+    if lateness:
+        count, out_of, by_s, *_ = lateness
+        who = "It" if len(late) == 1 else job.name(late[:1])
+        summary += f" {who} arrives last at {count} of {out_of} sampled collectives, by {estimate(by_s)}."
+        often = figure("collectives at which it is last", 100 * count / out_of, "pct")
+        evidence = [*evidence, *often, *figure("it is late by", by_s, "s")]
     return job.candidate(KIND, severity, summary, advice, evidence, late, op)
 
 
@@ -113,9 +138,7 @@ def _find_late_hosts(job: JobContext) -> dict[Rank, float]:
     if on_cpu := all(rank.gpu is None for rank in ranks):
         host = below_usual(lambda rank: rank.facts.peer_wait_pct if rank.profile else None)
         # Backward is work too. CPU time tells how much of it, where that is known.
-        asleep = below_usual(
-            lambda rank: share(rank.profile, "communication") + rank.facts.backward_wait_pct if rank.profile else None
-        )
+        asleep = below_usual(lambda rank: _sure_wait_pct(rank) if rank.profile else None)
         host = {rank: max(gap, asleep[rank]) if gap > 0 else gap for rank, gap in host.items()}
     else:
         host = below_usual(lambda rank: 100 - _host_work_pct(rank.profile) if rank.profile else None)
@@ -133,6 +156,24 @@ def _find_late_hosts(job: JobContext) -> dict[Rank, float]:
         return {}
     holds_back = _holds_back([rank for rank in ranks if rank not in gaps])
     return {rank: gap for rank, gap in gaps.items() if holds_back(rank)}
+
+
+def _sure_wait_pct(rank: Rank) -> float:
+    return share(rank.profile, "communication") + rank.facts.backward_wait_pct if rank.profile else 0
+
+
+def _delay_pct(job: JobContext, rank: Rank, lateness: Lateness) -> float:
+    """Return the share of the time that the others wait for it, or 0 unless its late arrivals alone prove that."""
+    step_s, gpu = rank.facts.step_s, rank.gpu
+    if not step_s or lateness.times < _FEWEST_LATE_ARRIVALS or lateness.by_s > _MOST_LATE_STEPS * step_s:
+        return 0
+    # One delay makes a rank late at all collectives until the next wait, so it counts once in a step.
+    pct = min(100 * lateness.by_s * min(lateness.per_s, 1 / step_s), 100)
+    if rank.group_facts.is_pipeline or _sure_wait_pct(rank) > pct / 2:
+        return 0  # it may have waited in a receive, or in a group that is not sampled
+    if gpu and (gpu.assumed or gpu.idle_pct is None):
+        return 0  # a late host costs nothing while its GPU has work queued
+    return pct if job.reaches(KIND, pct, _least_host_gap(gpu)) else 0
 
 
 def _one_wait_pct(rank: Rank, ranks: Sequence[Rank]) -> float:
@@ -190,7 +231,7 @@ def _mean_gpu(peers: Sequence[Rank]) -> GpuUsage:
     return mean_usage([each.gpu for each in peers if each.gpu])
 
 
-def _report_late_hosts(job: JobContext, gaps: dict[Rank, float]) -> Candidate | None:
+def _report_late_hosts(job: JobContext, gaps: dict[Rank, float], arrivals: dict[Rank, Lateness]) -> Candidate | None:
     late = sorted(gaps, key=lambda rank: -gaps[rank])
     worst, gap, whose = late[0], max(gaps.values()), their(late)
     peers = _sample_of([rank for rank in job.ranks if rank not in gaps])
@@ -232,7 +273,9 @@ def _report_late_hosts(job: JobContext, gaps: dict[Rank, float]) -> Candidate | 
     elif worst.gpu:
         evidence += worst.gpu.evidence("its GPU's")
         evidence += [*_mean_gpu(peers).evidence("their GPUs'")][:2]
-    return _report(job, late, reason, advice, evidence, op, maybe_by_design=maybe_by_design)
+    return _report(
+        job, late, reason, advice, evidence, op, maybe_by_design=maybe_by_design, lateness=arrivals.get(worst)
+    )
 
 
 def _excess_op(profile: Profile, peers: Sequence[Profile], *, on_cpu: bool) -> Op | None:
@@ -316,7 +359,8 @@ KIND = Kind(
     f"utilized. Or its GPU is slower: a clock {SLOWER_CLOCK_PCT}% lower, or SMs {BUSIER_POINTS} points busier while "
     f"the others spin. On CPUs without stacks, its main thread runs {_RUNNABLE_GAP_POINTS} points more than theirs, or "
     f"sleeps {_ASLEEP_GAP_POINTS} points more on anything but a lock. When all ranks in sight wait beside quiet links, "
-    "it says to look on the other nodes.",
+    f"it says to look on the other nodes. A rank is also late if it arrives last at most collectives, by "
+    f"{_GAP_POINTS}% of a step, and its GPU, if any, runs dry. Pipelines are compared within each stage.",
     cure="Mend whatever differs on that rank.",
     needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.ALIKE_PEERS, Need.ALL_RANKS, Need.EVERY_HOST),
     check_local_ranks=_list_doubts,

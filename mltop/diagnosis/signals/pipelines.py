@@ -1,4 +1,4 @@
-"""Tells pipeline stages from ranks that all do the same."""
+"""Tells pipeline stages by their stacks, where no flight recorder shows them. Gloo's records no send or receive."""
 
 from collections import Counter
 from collections.abc import Sequence

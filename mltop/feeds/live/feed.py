@@ -75,7 +75,8 @@ class LiveFeed(HostFeed):
         async with self._running():
             self._diagnosis.note(await self._read(STARTUP_DEADLINE_S))
             snapshot = await (self._average_over_capture if native else self._average_over)(duration_s)
-            snapshot = self._diagnosis.judge(self._complete(snapshot))
+            snapshot = self._complete(snapshot)
+            snapshot = self._diagnosis.judge(snapshot, self._pipeline.collectives.arrivals(snapshot))
         return (with_native_profiles(snapshot) if native else snapshot,)
 
     def focus(self, processes: Collection[ProcessKey]) -> None:

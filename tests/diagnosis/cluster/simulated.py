@@ -17,9 +17,21 @@ from tests.diagnosis import simulated
 
 
 def play(
-    *hosts, seconds=10, steady=False, whole=False, down=None, world_size=None, links=None, joins=None, masters=None
+    *hosts,
+    seconds=10,
+    steady=False,
+    whole=False,
+    down=None,
+    world_size=None,
+    links=None,
+    joins=None,
+    masters=None,
+    clocks=None,
 ):
-    """Hosts n1, n2 and so on, each a list of programs. By name, `down` and `joins` give the time of either."""
+    """Hosts n1, n2 and so on, each a list of programs. By name, `down` and `joins` give the time of either.
+
+    `clocks` says by how much pings find each one's clock ahead.
+    """
     world_size = world_size or sum(map(len, hosts))
     members, nodes, first = [RemoteHost(f"n{number + 1}", number) for number in range(len(hosts))], [], 0
     for member, programs in zip(members, hosts, strict=True):
@@ -46,6 +58,8 @@ def play(
             if not running:
                 facts = HostFacts(facts.time)
             report = protocol.Report(time, summarize(replace(snapshot, processes=running)), facts)
+            if member.name in (clocks or {}):
+                member.clock.add(0, clocks[member.name], 0.001)
             member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
             member.take(protocol.HUB_DECODER.decode(protocol.to_hub(report).strip().removeprefix(protocol.MARK)))
         place = Remote(round=time, host_count=len(hosts))
