@@ -1,6 +1,6 @@
 """How fast the hub judges a hang of 10,000 simulated ranks, and how often it names the right rank in random jobs.
 
-The time is that of the whole diagnosis across hosts, for one round. Run: python -m benchmarks.hang_simulation [FIRST_SEED]
+The time is that of one round of the whole diagnosis. Run: python -m benchmarks.hang_simulation [FIRST_SEED]
 """
 
 import statistics
