@@ -3,18 +3,47 @@
     pip download --no-deps torch==2.8.0 && unzip torch-2.8.0-*.whl 'torch/include/*' torch/version.py -d 2.8.0
     python -m tools.recorder_layouts 2.8.0/torch ...
 
-Releases in the table stay there. It needs g++. Nothing compiled is run: the offsets are read from the assembly.
+Releases in the table stay there. It needs g++ for x86-64 and for aarch64 (Debian: g++-aarch64-linux-gnu). Nothing
+compiled is run: the offsets are read from the assembly.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+from tools.python_layouts import MACHINES
 
 TABLE = Path(__file__).parents[1] / "mltop/collectors/interpreter/flight_recorder/layouts.json"
 
+# Most of PyTorch comes in through these, and takes a minute to compile. No offset depends on them.
+_SKIPPED = "ATen/ATen.h", "torch/csrc/jit/runtime/interpreter.h", *(
+    f"torch/csrc/distributed/c10d/{name}" for name in ("TraceUtils.h", "logger.hpp")
+)  # fmt: skip
 _PRELUDE = """
+#include <map>
+#include <thread>
+#include <c10/core/Allocator.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/ApproximateClock.h>
+#include <c10/util/SmallVector.h>
+namespace at { class Tensor; }
+namespace c10 {
+struct Event;
+struct IValue { IValue(const char*); };
+template <class...> class List;
+template <class...> class Dict;
+}
+namespace torch::jit { struct StackEntry {}; }
+namespace c10d {
+struct ProcessGroupStatus;
+int getCvarInt(std::vector<std::string>, int);
+bool getCvarBool(std::vector<std::string>, bool);
+}
+#include <torch/csrc/profiler/combined_traceback.h>
 #include <torch/csrc/distributed/c10d/FlightRecorder.hpp>
 using Recorder = c10d::FlightRecorder<c10::Event>;
 using Entry = Recorder::Entry;
@@ -64,7 +93,7 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def measure(torch):
+def measure(torch, machine):
     """Return the release in a folder `torch`, its layout, and the names of its dtypes by their numbers."""
     release = re.search(r"__version__ = '([\d.]+)", (torch / "version.py").read_text())[1]
     header = (torch / "include/torch/csrc/distributed/c10d/FlightRecorder.hpp").read_text()
@@ -73,9 +102,14 @@ def measure(torch):
         if "epoch" not in name or "reset_epoch_" in header:
             value = f"offsetof({value.replace(':', ', ')})" if ":" in value else value
             lines.append(f"extern const long layout_{name} = {value} + 1;")  # a zero would be written another way
-    folders = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
-    command = ["g++", "-std=c++20", "-w", "-fno-access-control", *folders, "-S", "-o-", "-xc++", "-"]
-    assembly = subprocess.check_output(command, input="\n".join(lines), text=True)
+    with tempfile.TemporaryDirectory() as empty:
+        for name in _SKIPPED:
+            Path(empty, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(empty, name).touch()
+        options = "-std=c++20", "-w", "-fno-access-control", f"-I{empty}", f"-I{torch}/include", "-S", "-o-", "-xc++"
+        assembly = subprocess.check_output(
+            [f"{machine}-linux-gnu-g++", *options, "-"], input="\n".join(lines), text=True
+        )
 
     def constants(prefix):
         found = re.findall(rf"^{prefix}_(\w+):\s+\.(?:quad|xword)\s+(\d+)", assembly, re.MULTILINE)
@@ -87,16 +121,16 @@ def measure(torch):
 
 def main():
     table = json.loads(TABLE.read_text()) if TABLE.exists() else {"layouts": [], "dtypes": []}
-    layouts = {release: each for each in table["layouts"] for release in each.pop("releases")}
-    for folder in sys.argv[1:]:
-        release, layout, dtypes = measure(Path(folder))
-        layouts[release] = layout
+    layouts = {(each["machine"], release): each for each in table["layouts"] for release in each.pop("releases")}
+    for folder, machine in itertools.product(sys.argv[1:], MACHINES):
+        release, layout, dtypes = measure(Path(folder), machine)
+        layouts[machine, release] = {"machine": machine} | layout
         shorter, table["dtypes"] = sorted([dtypes, table["dtypes"]], key=len)
         if shorter != table["dtypes"][: len(shorter)]:
             sys.exit(f"PyTorch {release} numbers its dtypes anew, and the reader has one list for all.")
     alike = {}
-    for release in sorted(layouts, key=lambda release: [*map(int, release.split("."))]):
-        alike.setdefault(tuple(layouts[release].items()), []).append(release)
+    for machine, release in sorted(layouts, key=lambda key: (*map(int, key[1].split(".")), key[0])):
+        alike.setdefault(tuple(layouts[machine, release].items()), []).append(release)
     table["layouts"] = [{"releases": releases, **dict(offsets)} for offsets, releases in alike.items()]
     TABLE.write_text(json.dumps(table, indent=1) + "\n")
 

@@ -10,7 +10,7 @@ from mltop.model.record import Record
 class RecordedOp(NamedTuple):
     """What an entry says was called. It is the same in each step, so entries share one."""
 
-    name: str  # as PyTorch writes it: "nccl:all_reduce", "nccl:send 0->1", "gloo:barrier"
+    name: str  # as PyTorch writes it: "nccl:all_reduce", "nccl:send 0->1", "gloo:barrier", "nccl2:barrier"
     input_elements: int  # of all its tensors
     output_elements: int
     dtype: str | None  # of the first tensor, as in `torch.bfloat16` without the module
@@ -19,11 +19,15 @@ class RecordedOp(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One call. Times are Unix times on the host of the rank."""
+    """One call. Times are Unix times on the host of the rank.
+
+    Before 2.16, gloo records no sends or receives, and no time of ending. Before 2.15, NCCL's barrier is an
+    "all_reduce_barrier" of one element, and a batch is followed by a "coalesced" entry, which is not `p2p`.
+    """
 
     id: int  # counts all calls in this recorder
     group: str  # its name
-    number: int  # `p2p_seq_id` if `p2p`, or else `collective_seq_id`. The calls of a coalesced batch share one.
+    number: int  # `p2p_seq_id` if `p2p`, or else `collective_seq_id`. Before 2.15, the calls of a batch share one.
     p2p: bool
     op: RecordedOp
     issued_at: float
@@ -34,13 +38,13 @@ class Entry(NamedTuple):
 class RecordedGroup(NamedTuple):
     name: str
     description: str
-    ranks: tuple[int, ...]  # global; empty where PyTorch records none
+    ranks: tuple[int, ...]  # global; empty if unknown, as in the dumps of gloo before 2.16
 
 
 class RecorderReading(Record, frozen=True, kw_only=True):
     """What is new in one backend's recorder. The first reading has the latest entries, and all that are pending."""
 
-    backend: str  # "nccl" or "gloo"
+    backend: str  # "nccl" or "gloo"; from 2.15 on, any
     read_at: float  # Unix time
     groups: tuple[RecordedGroup, ...] | None = None  # all of them, or None if they are unchanged
     entries: tuple[Entry, ...] = ()  # by id: the new ones, and again those that are no longer pending

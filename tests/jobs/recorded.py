@@ -3,25 +3,34 @@
 It answers each line with PyTorch's own dump of its flight recorder, as JSON. The argument is the backend.
 """
 
+import contextlib
 import json
 import pickle
+import signal
 import sys
 import threading
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 NCCL = sys.argv[1] == "nccl"
+HOOKED = torch.__version__ >= (2, 15)  # NCCL is recorded by a hook, and no longer by its backend
 dist.init_process_group(sys.argv[1])
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 DEVICE = torch.device(f"cuda:{RANK}" if NCCL else "cpu")
+WORKS = []
 if NCCL:
     torch.cuda.set_device(DEVICE)
 
 
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def exchange():
+    return dist.batch_isend_irecv([dist.P2POp(call, ones(6), RANK ^ 1) for call in (dist.isend, dist.irecv)])
 
 
 def mixed():
@@ -32,8 +41,7 @@ def mixed():
     dist.all_gather_into_tensor(ones(SIZE * 7, dtype=torch.uint8), ones(7, dtype=torch.uint8))
     dist.barrier()
     (dist.recv if RANK % 2 else dist.send)(ones(9), RANK ^ 1)
-    batch = [dist.P2POp(call, ones(6), RANK ^ 1) for call in (dist.isend, dist.irecv)]
-    for work in dist.batch_isend_irecv(batch):
+    for work in exchange():
         work.wait()
     thread = threading.Thread(target=dist.all_reduce, args=(ones(11, dtype=torch.float16),))
     thread.start()
@@ -53,27 +61,43 @@ def many(count):
         dist.all_reduce(ones(1 + each % 7))
 
 
-def alone():
-    """Rank 0 calls a collective that ends only with `join`."""
+def only(rank):
+    """One rank makes calls that end only once the other has made them too."""
+    if int(rank) == RANK:
+        WORKS.extend([dist.all_reduce(ones(13), async_op=True), *(exchange() if NCCL else ())])
+
+
+def overdue():
+    """Rank 0 makes a call that times out in a second, and stops until it gets SIGCONT."""
+    group = dist.new_group()
     if RANK == 0:
-        dist.all_reduce(ones(13), async_op=True)
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=1)
+        WORKS.append(group.allreduce([ones(17)], options))
+        signal.raise_signal(signal.SIGSTOP)
 
 
-def join():
-    if RANK:
-        dist.all_reduce(ones(13))
+def time_out():
+    with contextlib.suppress(RuntimeError):
+        WORKS[-1].wait()
 
 
 def reset():
-    (c10d._reset_fr_recording_nccl if NCCL else c10d._reset_fr_trace)()
+    c10d._reset_fr_trace("nccl2") if HOOKED else c10d._reset_fr_recording_nccl()
+
+
+def trace():
+    if NCCL and HOOKED:
+        return c10d._dump_fr_trace(backend="nccl2")
+    return c10d._dump_nccl_trace() if NCCL else c10d._dump_fr_trace()
 
 
 def dump():
     pass
 
 
-print(flush=True)
+print("ready", flush=True)
 for line in sys.stdin:
     name, *arguments = line.split()
     globals()[name](*arguments)
-    print(json.dumps(pickle.loads((c10d._dump_nccl_trace if NCCL else c10d._dump_fr_trace)())), flush=True)
+    print(json.dumps(pickle.loads(trace())), flush=True)

@@ -149,7 +149,7 @@ class _Rounds:
                     if target.recorders.is_due(now):
                         target.recorders.open(RecorderWatch(key[0]))
                     if recorders := target.recorders.reader:
-                        entries += recorders.visit(watched.read_frame if watched else None, recorder_cores)
+                        entries += recorders.visit(watched.python if watched else None, recorder_cores)
 
     def _report(self, *, asked: bool, least_window_s: float) -> None:
         self._connection.send(Report(asked, {key: each.report(least_window_s) for key, each in self._targets.items()}))

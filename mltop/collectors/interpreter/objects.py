@@ -116,6 +116,14 @@ class Objects:
         found = ((name, reference(values[n], first_slot + 8 * stride * n, at, name)) for name, n in indices.items())
         return {name: value for name, value in found if value}
 
+    def items(self, at: int) -> dict[int, int]:
+        """Return the addresses of a dict's keys and values, whatever their types."""
+        if not self._type_of(at).flags & _DICT:
+            raise Unreadable
+        _, keys, first_slot, stride = self._entries(*self._dict_parts(at))
+        values = self._memory.words(first_slot, max(stride * (len(keys) - 1) + 1, 0))[::stride]
+        return {key: value for key, value in zip(keys, values, strict=True) if key and value}
+
     def length(self, at: int) -> int | None:
         """Return the length of a list, tuple, dict or deque."""
         kind = self._type_of(at)

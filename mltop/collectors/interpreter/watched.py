@@ -32,8 +32,8 @@ _GAP_S = 1.0
 class WatchedProcess:
     def __init__(self, key: ProcessKey, rules: Sequence[StateRule], is_own: Callable[[str], bool]) -> None:
         """Raises as `Interpreter` does."""
-        self._key, self._python = key, Interpreter(key[0])
-        self._paths, self._loops = PathSearch(self._python, rules, is_own), LoopSearch(self._python, is_own)
+        self._key, self.python = key, Interpreter(key[0])
+        self._paths, self._loops = PathSearch(self.python, rules, is_own), LoopSearch(self.python, is_own)
         self.opened_at = self._found_at = time.monotonic()
         self.failed_walks = 0  # in a row
         self._look_at = self._count_at = -math.inf
@@ -57,7 +57,7 @@ class WatchedProcess:
             threads = self._threads()
             self._sample(now, threads if sampled else None, round_s)
             is_whole = all(thread.frames for thread in threads) or now > self._look_at + _LOOK_S
-            if now >= self._look_at and self._python.frames.confirm() and threads and is_whole:
+            if now >= self._look_at and self.python.frames.confirm() and threads and is_whole:
                 self._look_at = now + stretch * _LOOK_S - round_s / 2
                 if now - self.opened_at < _FIRST_LOOKS_FOR_S:
                     self._look_at = now + _FIRST_LOOK_S
@@ -68,7 +68,7 @@ class WatchedProcess:
 
     def take(self, least_window_s: float) -> tuple[list[JobReading], StackWindow | None]:
         """Return the readings since the last call, and the stacks too if they span `least_window_s`."""
-        self._python.memory.allow(READS_PER_TASK)
+        self.python.memory.allow(READS_PER_TASK)
         if (found := self._found) and self._counts:  # the epoch of the last look may be behind the step
             values = replace(found.values, values=found.values.values | found.read_epoch())
             self._found = found._replace(values=values)
@@ -76,19 +76,14 @@ class WatchedProcess:
         jobs, self._jobs, window = self._jobs, [], self._window
         return jobs, window.take() if window and window.end - window.start >= least_window_s else None
 
-    def read_frame(self, code: int, offset: int) -> Frame:
-        """Return the frame for the address of a code object and an offset in its bytecode. Raises `Unreadable`."""
-        self._python.memory.allow(READS_PER_TASK)
-        return self._python.frames.codes.get(code, math.inf).frame_at(offset)  # never on trust
-
     def close(self) -> None:
-        self._python.memory.close()
+        self.python.memory.close()
 
     def _threads(self) -> list[LiveThread]:
         for _ in range(2):
-            self._python.memory.allow(READS_PER_TASK)
+            self.python.memory.allow(READS_PER_TASK)
             try:
-                threads, self.failed_walks = self._python.frames.threads(), 0
+                threads, self.failed_walks = self.python.frames.threads(), 0
             except Unreadable:  # a thread may have ended during the walk
                 continue
             return threads
@@ -100,7 +95,7 @@ class WatchedProcess:
         if threads is None or (self._window and now - self._window.end > _GAP_S + 2 * round_s):
             self._window = None
         if threads:
-            self._window = self._window or WindowBuilder(self._key, self._python)
+            self._window = self._window or WindowBuilder(self._key, self.python)
             self._window.add(now, threads)
 
     def _look(self, threads: list[LiveThread], now: float) -> None:
@@ -108,7 +103,7 @@ class WatchedProcess:
         self.stack = stack_of(stacks[0]) if stacks else self.stack
         found: list[Found | None] = []
         for search in (self._paths, self._loops):
-            self._python.memory.allow(READS_PER_TASK)
+            self.python.memory.allow(READS_PER_TASK)
             try:
                 found.append(search.look(stacks))
             except Unreadable:
@@ -127,7 +122,7 @@ class WatchedProcess:
 
     def _count(self) -> None:
         if self._found and self._found.read_step:
-            self._python.memory.allow(READS_PER_TASK)
+            self.python.memory.allow(READS_PER_TASK)
             with contextlib.suppress(Unreadable):
                 began = time.monotonic()
                 step = self._found.read_step()

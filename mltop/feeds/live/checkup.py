@@ -13,6 +13,11 @@ from msgspec.structs import replace
 from mltop import __version__
 from mltop.analysis.gpus.cross_check import cross_check
 from mltop.collectors.dcgm import DcgmCollector
+from mltop.collectors.interpreter.flight_recorder.layout import table
+from mltop.collectors.interpreter.flight_recorder.libraries import search_library
+from mltop.collectors.interpreter.interpreter import Interpreter, UnknownInterpreter
+from mltop.collectors.interpreter.memory import Unreadable
+from mltop.collectors.job_files import JobFiles
 from mltop.collectors.nvidia_smi import TIMEOUT_S, Figures, read_nvidia_smi
 from mltop.collectors.stacks.ptrace import find_obstacle, read_rights, sudo_command
 from mltop.collectors.stacks.pyspy import try_sampling
@@ -56,7 +61,7 @@ async def check_up(options: FeedOptions, duration_s: float | None) -> tuple[Chec
         versions=private(_versions(snapshot)),
         sources=private([*sources, stacks]),
         gpus=private([check for gpu in snapshot.gpus for check in _gpu(gpu)]),
-        attaching=private(_attaching(stacks)),
+        attaching=private([*_attaching(stacks), _reading_variables(), _reading_collectives()]),
         cross_check=private(await _cross_check(snapshot)),
     )
     return checkup, snapshot
@@ -97,6 +102,27 @@ def _attaching(own: Check) -> Iterator[Check]:
     yield Check("your jobs", own.state, "" if own.state == "ok" else "See stacks, above.")
     remedy = find_obstacle(rights, "Only root may read them.", _SUDO)
     yield Check("others' jobs", "denied" if remedy else own.state, remedy or "")
+
+
+def _reading_variables() -> Check:
+    try:
+        Interpreter(os.getpid()).memory.close()
+    except (UnknownInterpreter, Unreadable, OSError):
+        return Check("variables", "unavailable", "mltop cannot read the objects of the Python that it runs on.")
+    return Check("variables", "ok", "mltop read the Python that it runs on.")
+
+
+def _reading_collectives() -> Check:
+    """Look at the PyTorch that is installed beside mltop. A job may have another."""
+    try:
+        torch = metadata.distribution("torch")
+        with JobFiles(os.getpid()).open(str(torch.locate_file("torch/lib/libtorch_cpu.so"))) as library:
+            found = search_library(library)
+    except (metadata.PackageNotFoundError, OSError):
+        return Check("collectives", "info", "No PyTorch is installed beside mltop. Each job's is checked as it runs.")
+    if found:
+        return Check("collectives", "ok", f"PyTorch {torch.version} has the symbol of its flight recorder.")
+    return Check("collectives", "unavailable", f"PyTorch {torch.version} is too old or stripped. {table().advice}")
 
 
 async def _cross_check(snapshot: Snapshot) -> list[Check]:

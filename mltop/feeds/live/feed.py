@@ -21,6 +21,7 @@ from mltop.feeds.live.machine import Machine
 from mltop.feeds.live.native import NativeCaptures, first_rank, with_native_profiles
 from mltop.feeds.live.nccl import NcclWatch
 from mltop.feeds.ticks import Delay
+from mltop.model.flight_recorder import Recorders
 from mltop.model.process import Process, ProcessKey, find_exited
 from mltop.model.rounds import LEAST_GAP_S, GapDetector
 from mltop.model.secrets.text import mask_variable
@@ -43,6 +44,7 @@ _STACKS_OFF = Source(
     state="unavailable",
     detail="No stacks were taken: --no-stacks is set, or this is one-shot output without --pid or --duration.",
 )
+_COLLECTIVES_OFF = "Collectives are read together with stacks. Give --pid or --duration, and leave out --no-stacks."
 
 
 class LiveFeed(HostFeed):
@@ -194,6 +196,9 @@ class LiveFeed(HostFeed):
 
     def _complete(self, snapshot: Snapshot) -> Snapshot:
         sampling, now = self._sampling, self._pipeline.now
+        if not sampling:
+            ranks = (each.key for each in snapshot.processes if each.rank is not None)
+            self._pipeline.collectives.add(Recorders({}, dict.fromkeys(ranks, _COLLECTIVES_OFF)))
         snapshot = self._pipeline.complete(snapshot, sampling.source_lines if sampling else {}, self._nccl.on_gpu)
         if sampling:
             snapshot = sampling.add_states(snapshot)

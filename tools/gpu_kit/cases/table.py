@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tools.gpu_kit.cases import capture, cuda_start, driver, figures, findings, out_of_memory
+from tools.gpu_kit.cases import capture, collectives, cuda_start, driver, figures, findings, out_of_memory
 from tools.gpu_kit.cases.findings import Fault
 from tools.gpu_kit.runner import Case
 
@@ -45,6 +45,7 @@ CASES = [
     training("sync-twin", "One .item() in each step", "--read-loss mean"),
     training("nccl-hang", "DDP with one rank, behind a kernel that spins", "--nccl --wait spin", HANG),
     training("nccl-twin", "DDP with one rank", "--nccl"),
+    Case("collectives", "NCCL's flight recorder, read from outside", collectives.run, limit_s=45),
     Case("capture-eager", "`mltop run` and `capture` of known ops", partial(capture.run, kind="eager")),
     Case("out-of-memory", "A leak fills the GPU", out_of_memory.run, fills_memory=True),
     training("out-of-memory-twin", "It holds 90% of the memory, and no more", "--hold 0.9"),

@@ -3,18 +3,16 @@
 import math
 import struct
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from mltop.collectors.interpreter.flight_recorder.containers import STRING_BYTES, Copy, small_vector, string, vector
 from mltop.collectors.interpreter.flight_recorder.layout import Layout, table
+from mltop.collectors.interpreter.flight_recorder.python_side import read_frame
+from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.memory import Memory, Unreadable
 from mltop.collectors.interpreter.objects import remember
 from mltop.model.flight_recorder import Entry, RecordedOp
 from mltop.model.readings import Frame
-
-# Returns the frame for the address of a code object and an offset in its bytecode.
-FrameReader = Callable[[int, int], Frame]
 
 _PYTHON_FRAME = struct.Struct("<Qi4x")
 _MAX_FRAMES, _MAX_DIMENSIONS, _MAX_ELEMENTS = 2000, 64, 2**63
@@ -33,16 +31,16 @@ class State(NamedTuple):
 class EntryDecoder:
     def __init__(self, memory: Memory, layout: Layout) -> None:
         self._memory, self._layout = memory, layout
-        self._read_frame: FrameReader | None = None
+        self._python: Interpreter | None = None
         self._ops: dict[object, RecordedOp] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
         self._cached_at = -math.inf
         self.descriptions: dict[str, str] = {}  # of the groups in the entries so far, by name
 
-    def begin(self, read_frame: FrameReader | None) -> None:
-        """Call this before each run of entries. Without `read_frame`, they have no stacks."""
-        if (now := time.monotonic()) > self._cached_at + _CACHED_S or read_frame != self._read_frame:
-            self._ops, self._frames, self._cached_at, self._read_frame = {}, {}, now, read_frame
+    def begin(self, python: Interpreter | None) -> None:
+        """Call this before each run of entries. Without `python`, they have no stacks."""
+        if (now := time.monotonic()) > self._cached_at + _CACHED_S or python != self._python:
+            self._ops, self._frames, self._cached_at, self._python = {}, {}, now, python
 
     def entry(self, copy: Copy) -> Entry:
         """Return the entry as it was when it was issued, and so pending."""
@@ -68,13 +66,13 @@ class EntryDecoder:
 
     def _op(self, copy: Copy) -> RecordedOp:
         memory, layout, frames = self._memory, self._layout, b""
-        if self._read_frame and (traceback := copy.word(layout.entry_traceback)):
+        if self._python and (traceback := copy.word(layout.entry_traceback)):
             at = traceback + layout.traceback_frames
             frames = vector(memory, Copy(at, memory.read(at, 16)), 0)
-            if len(frames) % _PYTHON_FRAME.size or len(frames) > _MAX_FRAMES * _PYTHON_FRAME.size:
+            if len(frames) % _PYTHON_FRAME.size:
                 raise Unreadable
         # Each frame ends in padding, which holds anything.
-        words = memoryview(frames).cast("I")
+        words = memoryview(frames)
         key = name, thread, dtype, inputs, outputs, sizes, *_ = (
             string(memory, copy, layout.entry_name),
             string(memory, copy, layout.entry_thread),
@@ -82,8 +80,8 @@ class EntryDecoder:
             small_vector(memory, copy, layout.entry_input_dims, 4),
             small_vector(memory, copy, layout.entry_output_dims, 4),
             small_vector(memory, copy, layout.entry_sizes, 8),
-            words.cast("B").cast("Q")[::2].tobytes(),
-            words[2::4].tobytes(),
+            words.cast("Q")[::2].tobytes(),
+            words.cast("I")[2::4].tobytes(),
         )
         if op := self._ops.get(key):
             return op
@@ -92,11 +90,13 @@ class EntryDecoder:
         return remember(self._ops, key, op)
 
     def _stack(self, frames: bytes) -> tuple[Frame, ...]:
-        if not (read := self._read_frame):
+        if not (python := self._python) or len(frames) > _MAX_FRAMES * _PYTHON_FRAME.size:
             return ()
         try:
             places = reversed(list(_PYTHON_FRAME.iter_unpack(frames)))
-            return tuple(self._frames.get(each) or remember(self._frames, each, read(*each)) for each in places)
+            return tuple(
+                self._frames.get(each) or remember(self._frames, each, read_frame(python, *each)) for each in places
+            )
         except Unreadable:  # the call itself is known all the same
             return ()
 

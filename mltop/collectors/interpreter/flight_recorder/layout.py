@@ -10,6 +10,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """Offsets in bytes, in `c10d::FlightRecorder`, in its `Entry` and in `torch::CapturedTraceback`."""
 
     releases: tuple[str, ...]
+    machine: str
     enabled: int
     entries: int
     capacity: int
@@ -43,6 +44,11 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 class Table(msgspec.Struct, frozen=True):
     layouts: tuple[Layout, ...]
     dtypes: tuple[str, ...]  # by their numbers, which are the same in all releases
+
+    @property
+    def advice(self) -> str:
+        oldest, newest = self.layouts[0].releases[0], self.layouts[-1].releases[-1]
+        return f"Use a wheel of PyTorch {oldest} to {newest}, or a newer mltop."
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mltop.collectors.interpreter.flight_recorder.layout import table
 from mltop.collectors.interpreter.objects import remember
 from mltop.collectors.job_files import JobFile, JobFiles
 
@@ -20,7 +21,7 @@ _MAPPING = re.compile(
     r"^(\w+-\w+) r... 0+ \S+ \d+ +(/.*/libtorch_(?:cpu|cuda|hip)\.so)(?: \(deleted\))?$", re.MULTILINE
 )
 _PREFIX, _LONGEST_NAME = b"\0_ZZN4c10d1", 200
-# Each backend's own recorder is `FlightRecorder<Event>::get()::instance`. From 2.15 on, others are in a registry.
+# A backend's own recorder is `FlightRecorder<Event>::get()::instance`. From 2.15 on, NCCL's is in a registry.
 _NAME = re.compile(
     rb"\0_ZZN4c10d1(?:4FlightRecorderIN(?:(?P<gloo>3c105Event)|(?P<nccl>\w{1,30}(?:CUDA|HIP)Event))EE3getEvE8instance"
     rb"|7getFlightRecorder\w{1,100}(?P<registry>8registry))\0"
@@ -54,9 +55,9 @@ def find_recorder_symbols(pid: int) -> Symbols:
             continue
         if offsets is None:
             problem = f"Its {library} is stripped of its symbols. PyTorch's wheels on PyPI have them."
-        elif not offsets:
-            problem = f"Its {library} has no flight recorder that mltop knows. It reads PyTorch 2.8 and later."
         addresses |= {name: base + offset for name, offset in (offsets or {}).items()}
+    if mappings and not (addresses or problem):
+        problem = f"Its PyTorch has no flight recorder that mltop knows. {table().advice}"
     return Symbols(addresses, problem)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import platform
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from mltop.collectors.interpreter.flight_recorder.containers import (
     string,
     vector,
 )
-from mltop.collectors.interpreter.flight_recorder.entries import EntryDecoder, FrameReader, State
+from mltop.collectors.interpreter.flight_recorder.entries import EntryDecoder, State
 from mltop.collectors.interpreter.flight_recorder.layout import Layout, table
+from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.memory import Memory, Unreadable
 from mltop.model.flight_recorder import Entry, RecordedGroup, RecorderReading
 
@@ -44,12 +46,13 @@ class _Head(NamedTuple):
 
 class Ring:
     def __init__(self, memory: Memory, address: int, backend: str, layout: Layout, *, cuda_events: bool) -> None:
-        self._memory, self._address, self._backend, self._layout = memory, address, backend, layout
+        self._memory, self._address, self.backend, self._layout = memory, address, backend, layout
         self._cuda_events = cuda_events
         self._decoder = EntryDecoder(memory, layout)
         self._head: _Head | None = None  # at the last reading
         self._moved_at = -math.inf
-        self._unbroken_from = 0  # all entries since this id have been handed on
+        self._gap_before = 0  # the id after the last entry that was passed over
+        self.has_retired = False
         self._pending: dict[int, Entry] = {}
         self._groups: tuple[RecordedGroup, ...] | None = None
         self._listed: dict[tuple[str, str, bytes], RecordedGroup] = {}
@@ -58,7 +61,7 @@ class Ring:
     @classmethod
     def fitting(cls, memory: Memory, address: int, backend: str, *, cuda_events: bool) -> "Ring":
         """Return the ring in the first known layout that fits its head, its groups and its newest entries."""
-        for layout in table().layouts:
+        for layout in (each for each in table().layouts if each.machine == platform.machine()):
             ring = cls(memory, address, backend, layout, cuda_events=cuda_events)
             try:
                 ring.read(None, 2, may_fill=False)
@@ -67,11 +70,7 @@ class Ring:
             return cls(memory, address, backend, layout, cuda_events=cuda_events)
         raise Unreadable
 
-    @property
-    def has_entries(self) -> bool:
-        return bool(self._head and self._head.next_id)
-
-    def read(self, read_frame: FrameReader | None, most: int, *, may_fill: bool) -> RecorderReading:
+    def read(self, python: Interpreter | None, most: int, *, may_fill: bool = True) -> RecorderReading:
         """Return what is new, but only the `most` newest entries of it. A failed read changes nothing.
 
         With `may_fill`, start anew with all entries at the first reading, and when the ring stands still after a gap.
@@ -80,29 +79,29 @@ class Ring:
         oldest = max(head.oldest_id, head.next_id - MOST_ENTRIES)
         reset = not before or head.epoch != before.epoch or head.next_id < before.next_id
         moved = reset or not before or head.next_id != before.next_id
-        fill = may_fill and (reset or (not moved and self._unbroken_from > oldest and now > self._moved_at + _STILL_S))
+        fill = may_fill and (reset or (not moved and self._gap_before > oldest and now > self._moved_at + _STILL_S))
         restarted = reset or fill
         expected, pending = (0, {}) if restarted or not before else (before.next_id, self._pending)
         ids = range(oldest if fill else max(oldest, expected, head.next_id - most), head.next_id)
-        self._decoder.begin(read_frame)
-        found = self._read_entries(head, [*(each for each in pending if each >= head.oldest_id), *ids], pending)
+        self._decoder.begin(python)
+        found = self._read_entries(head, [*(each for each in pending if each >= oldest), *ids], pending)
         after = self._read_head()
         if (after.slots, after.epoch) != (head.slots, head.epoch):
             raise Unreadable
-        first = max(ids.start, min(after.oldest_id, head.next_id))
         found = {key: each for key, each in found.items() if key >= after.oldest_id}
-        if any(each not in found for each in range(first, head.next_id)):
+        first = next((key + 1 for key in reversed(ids) if key not in found), ids.start)
+        if ids and first == ids.stop > after.oldest_id:  # the newest is neither torn nor readable
             raise Unreadable
-        entries = self._settle(list(found.values()), pending, read_at)
-        # So many calls later, one that was overwritten while it was pending has ended.
-        lost = [each._replace(pending=False) for key, each in pending.items() if key < after.oldest_id]
         groups = self._read_groups(now)
+        entries = self._settle([each for key, each in found.items() if key >= first or key in pending], read_at)
+        # So many calls later, one that was overwritten while it was pending has ended.
+        lost = [each._replace(pending=False) for key, each in pending.items() if key < max(oldest, after.oldest_id)]
         changed, self._groups = restarted or groups != self._groups, groups
         self._head, self._moved_at = head, now if moved else self._moved_at
-        self._unbroken_from = first if restarted or first > expected else self._unbroken_from
+        self._gap_before = 0 if fill else first if first > expected else self._gap_before
         self._pending = {each.id: each for each in entries if each.pending}
         return RecorderReading(
-            backend=self._backend,
+            backend=self.backend,
             read_at=read_at,
             groups=groups if changed else None,
             entries=(*lost, *(each for each in entries if each.id >= first or not each.pending)),
@@ -152,13 +151,14 @@ class Ring:
                 at = (key - run[0]) * size
                 yield key, Copy(start + at, data[at : at + size])
 
-    def _settle(self, found: list[tuple[Entry, State]], known: dict[int, Entry], now: float) -> list[Entry]:
+    def _settle(self, found: list[tuple[Entry, State]], now: float) -> list[Entry]:
         """Return the entries, each marked if it has ended."""
         settled, following = [], dict[str, Entry]()
         for entry, state in reversed(found):
             if state.retired or state.completed_at:
                 # One that timed out is retired too, and may count as completed once it is aborted.
-                noticed_at = state.completed_at or (now if entry.id in known else entry.issued_at)
+                self.has_retired, was_pending = True, self._pending.get(entry.id) == entry
+                noticed_at = state.completed_at or (now if was_pending else entry.issued_at)
                 timed_out = 0 < state.timeout_s <= noticed_at - entry.issued_at
                 if not timed_out and (state.completed_at or not self._cuda_events):
                     entry = Entry(*entry[:6], False, state.completed_at)
@@ -178,7 +178,7 @@ class Ring:
                 key = name, description, item.data[2 * STRING_BYTES :]
                 listed[key] = self._listed.get(key) or RecordedGroup(name, description, self._read_ranks(item))
             self._listed, self._listed_at, self._listed_count = listed, now, count
-        # Before it has a name, gloo lists each of its groups under the empty one.
+        # Up to 2.15, gloo lists each of its groups under the empty name, in place of the one before.
         groups = {each.name: each for each in self._listed.values() if each.name}
         for name, description in self._decoder.descriptions.items():
             groups[name] = RecordedGroup(name, description, groups[name].ranks if name in groups else ())
