@@ -21,6 +21,9 @@ from mltop.model.snapshot import Round
 from mltop.model.units import plural, ranges, short_site
 
 _NEEDING = {need: tuple(kind.name for kind in KINDS.values() if need in kind.needs) for need in Need}
+# No kind of its own: hangs and stragglers are still found without the flight recorder, but from less evidence.
+_COLLECTIVES = "collectives"
+UNCHECKED_KINDS = (*KINDS, _COLLECTIVES)
 _WATCH_LONGER = "mltop why watches for 10 s by default."
 _NO_FRAMES = "frames that py-spy cannot read, as from a path that is not UTF-8, or outside Python"
 _UNREADABLE_PCT, _ASLEEP_PCT = 25, 75
@@ -44,7 +47,9 @@ def list_unchecked(
             for kind in note.kinds:
                 if (kind, host, note.group) not in found and (kind, None, note.group) not in found:
                     reasons[kind].setdefault(note.group, note.reason)
-        unchecked[host] = tuple(Unchecked(kind, _first_reason(reasons[kind])) for kind in KINDS if kind in reasons)
+        unchecked[host] = tuple(
+            Unchecked(kind, _first_reason(reasons[kind])) for kind in UNCHECKED_KINDS if kind in reasons
+        )
     return unchecked
 
 
@@ -96,6 +101,8 @@ def skipped_in_group(group: LocalRanks) -> Iterator[Skipped]:
     yield from _lacks_gpu_usage(group)
     yield from _lacks_peers(group)
     yield from _lacks_source_lines(group)
+    if group.distributed and (unread := [each for each in group.processes if each.groups_detail]):
+        yield group.skipped([_COLLECTIVES], unread[0].groups_detail or "", unread)
     if group.watched_s < SHORTEST_STALL_S:
         reason = f"it takes {SHORTEST_STALL_S} s of watching. {_WATCH_LONGER}"
         yield group.skipped(_NEEDING[Need.SEVERAL_SECONDS], reason)

@@ -34,7 +34,9 @@ class Progress(Record, frozen=True, kw_only=True):
     eta_s: Annotated[float | None, doc("Time left at the recent pace, with evaluations and checkpoints.")] = None
     samples_per_s: Annotated[float | None, doc("Samples that this process trains on in a second.")] = None
     unchanged_s: Annotated[float | None, doc("For how long `step` has been seen to stand still.")] = None
-    in_loop: Annotated[bool | None, doc("It is in its loop of steps, not between two passes or past the end.")] = None
+    in_loop: Annotated[
+        bool | None, doc("It is in its loop of steps. False between two passes, and null once no loop runs.")
+    ] = None
     timed_steps: Annotated[int | None, doc("The steps that mltop has timed so far. It never restarts.")] = None
     timed_s: Annotated[float | None, doc("Their time. Steps that a pause made longer are in neither.")] = None
     loss: Annotated[float | None, doc("The latest that the job holds as a number. Null if it is not finite.")] = None

@@ -168,6 +168,8 @@ def test_a_rank_that_evaluates_alone_is_no_hang():
         (None, "left_loop"),
         (Progress(epoch=2, in_loop=False, source="loop"), "left_loop"),
         (Progress(epoch=1, in_loop=False, source="loop"), "operation"),  # the others have ended that pass too
+        (Progress(step=6, source="loop"), "left_loop"),
+        (Progress(step=6, in_loop=False, source="loop"), "operation"),  # they may have
         (Progress(epoch=2, in_loop=True, source="loop"), "operation"),
     ],
 )
@@ -195,6 +197,16 @@ def test_across_hosts_in_a_few_hundred_bytes_a_rank():
     assert (found.host, *verdict(found)) == ("n2", "operation", (11,), 37)
     assert found.summary.startswith("Rank 11 on n2 called")
     assert len(msgspec.json.encode(pack_calls([job.process(rank) for rank in range(8)]))) < 8 * 400
+
+
+def test_a_recorder_that_is_off_is_unchecked_in_a_hang_and_in_a_healthy_job():
+    remedy = "The flight recorder is off. Set TORCH_FR_BUFFER_SIZE=2000."
+    hung = sim.why(*[sim.Program(sim.only(sim.ITEM), sim.SPINNING, groups_detail=remedy)] * 2)
+    healthy = sim.why(*[sim.Program(sim.step(), sim.BUSY, groups_detail=remedy)] * 2)
+    for each in hung, healthy:
+        assert {note.kind: note.reason for note in each.unchecked}["collectives"] == f"Ranks 0-1: {remedy}"
+    assert [(each.kind, each.hang) for each in hung.findings] == [("stalled", None)]
+    assert sim.was_assessed(healthy)
 
 
 def test_a_report_with_wild_indices_is_ignored():

@@ -89,6 +89,7 @@ class ProgressTracker:
         long_run_s = counter and counter.clock.long_run_step_s()
         pace_s = long_run_s and max(long_run_s, step_s or 0)  # after a slowdown, the long run is too hopeful
         has_end = step is not None and max(step, 1) <= total < _ENDLESS_STEPS
+        is_looping = self.pauses.waited_s(self._looked_at, now) < self._look_gap_s + _MISSED_S
         return Progress(
             step=step,
             total_steps=total if has_end else None,
@@ -96,7 +97,7 @@ class ProgressTracker:
             eta_s=round((total - (step or 0)) * pace_s, 1) if has_end and pace_s else None,
             samples_per_s=to_digits(samples / step_s) if step_s and (samples := self._samples_per_step(now)) else None,
             unchanged_s=round(counter.clock.unchanged_s, 2) if counter else None,
-            in_loop=self._in_loop and self.pauses.waited_s(self._looked_at, now) < self._look_gap_s + _MISSED_S,
+            in_loop=self._in_loop if is_looping else None,
             timed_steps=self._timed_steps if counter else None,
             timed_s=round(self._timed_s, 3) if counter else None,
             loss=to_digits(finite.get("loss"), 6),

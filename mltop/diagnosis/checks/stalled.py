@@ -140,7 +140,7 @@ def _report_collective(job: JobContext, hang: LiveHang, severity: str) -> Candid
     first, waited_s = hang.causes[0], hang.fault.wait.waited_s
     summary, advice = hang.summary() + stuck.quote_counters(job.ranks), hang.advice()
     if hang.fault.cause == "unseen":
-        advice += f" {first.process.groups_detail}" if first.process.groups_detail else job.other_nodes
+        advice += job.other_nodes if job.remote_count else ""
     figures = () if hang.fault.certain else first.group_facts.still_evidence[1:]
     evidence = [*figure("in the collective for", waited_s, "s"), *figures]
     # The ranks' stacks are at later, innocent lines. Where the call has no line, they at least show the step.
@@ -300,9 +300,10 @@ KIND = Kind(
     name="stalled",
     order=40,
     when=f"No stack or step counter has changed for {stuck.USUAL_STALL_S} s, or for longer than a known step, and "
-    f"nothing shows work. It is `critical` after {_CRITICAL_STEPS} steps. It groups the ranks by stack and "
-    "names the odd one.",
-    cure="See what that line waits for. If all ranks are alike, look for mismatched collectives.",
+    f"nothing shows work. It is `critical` after {_CRITICAL_STEPS} steps. It names the odd rank, by its "
+    f"[collectives](hang.md#how-the-rank-is-chosen) or its stack. Collectives that differ are `critical` after "
+    f"{SHORTEST_STANDSTILL_S} s.",
+    cure="See what that line waits for, or why only that rank calls it.",
     needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.SEVERAL_SECONDS, Need.EVERY_HOST),
     check_local_ranks=_list_doubts,
     check_job=check,

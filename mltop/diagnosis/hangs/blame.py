@@ -84,8 +84,8 @@ def has_left_loop(rank: StillRank, peers: Sequence[StillRank]) -> bool:
     own, inside = rank.process.progress, [each.process.progress for each in peers]
     if not inside or not all(each and each.in_loop for each in inside):
         return False
-    if own is None:  # no loop was found, by the same search that found its peers'
+    if own is None or own.in_loop is None:  # no loop is found, by the same search that finds its peers'
         return rank.process.progress_detail is None and rank.process.profile is not None
     # Peers in a later epoch have ended that pass too.
-    later = (own.epoch is not None and each and each.epoch and int(each.epoch) > int(own.epoch) for each in inside)
-    return not own.in_loop and not any(later)
+    epochs = {None if not each or each.epoch is None else int(each.epoch) for each in (own, *inside)}
+    return not own.in_loop and len(epochs) == 1 and None not in epochs

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from mltop.diagnosis.checks import KINDS
 from mltop.diagnosis.gathering import gather_unchecked
 from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
+from mltop.diagnosis.unchecked import UNCHECKED_KINDS
 from mltop.model.finding import Unchecked
 from mltop.model.process import EXITED
 from mltop.model.rounds import interval_of
@@ -41,7 +41,7 @@ class UncheckedKinds:
         if running or not self._count:
             self._count += running
             for number, snapshot in enumerate(snapshots):
-                known = {(number, each.kind): each for each in snapshot.unchecked if each.kind in KINDS}
+                known = {(number, each.kind): each for each in snapshot.unchecked if each.kind in UNCHECKED_KINDS}
                 self._counts.update(known.keys())
                 self._reasons |= known
 
@@ -51,9 +51,13 @@ class UncheckedKinds:
         at_end = {number: unchecked for number, (_, unchecked) in self._may_hang.items()} | self._hung_at_exit
 
         def with_unchecked(number: int, snapshot: Snapshot) -> Snapshot:
-            by_kind = {kind: self._reasons[number, kind] for kind in KINDS if self._counts[number, kind] >= least}
+            by_kind = {
+                kind: self._reasons[number, kind] for kind in UNCHECKED_KINDS if self._counts[number, kind] >= least
+            }
             by_kind |= {"stalled": at_end[number]} if number in at_end else {}
-            return replace(snapshot, unchecked=tuple(by_kind[kind] for kind in KINDS if kind in by_kind.keys() - found))
+            return replace(
+                snapshot, unchecked=tuple(by_kind[kind] for kind in UNCHECKED_KINDS if kind in by_kind.keys() - found)
+            )
 
         return gather_unchecked(tuple(with_unchecked(number, each) for number, each in enumerate(last)))
 
