@@ -34,7 +34,7 @@ def show_demo(name: str, tmux: Terminal) -> None:
     source = ("replay", record(tmux.folder / "run", played(count=600))) if name == "replay" else ("--demo",)
     source += (SCENES[name],) if name in SCENES else ()
     tmux.run(sys.executable, "-m", "mltop", *source)
-    tmux.wait_for("Stuck for" if name == "hang" else r"data \d+%")
+    tmux.wait_for("called all_gather" if name == "hang" else r"data \d+%")
 
 
 def show_job(tmux: Terminal, programs: Programs) -> None:

@@ -29,7 +29,7 @@ class CollectiveRow(NamedTuple):
 
 
 def collective_rows(ranks: Sequence[Process]) -> list[CollectiveRow]:
-    """Return a row for each collective of each set of like groups: those that wait first, and then the busiest."""
+    """Return a row for each collective of each set of like groups: those that wait first, then the largest."""
     views: defaultdict[str, list[ProcessGroup]] = defaultdict(list)
     for group in (group for rank in ranks for group in rank.groups or ()):
         views[group.id].append(group)
@@ -38,7 +38,9 @@ def collective_rows(ranks: Sequence[Process]) -> list[CollectiveRow]:
         work = frozenset((each.name, each.site) for each in group.collectives)
         alike[group.description, group.backend, group.size, work, _waiting_s([group]) is None].append(group)
     sets = [(groups, _merge_collectives(groups)) for groups in alike.values()]
-    sets.sort(key=lambda each: (_waiting_s(each[0]) is None, -sum(_bytes_per_s(rate) or 0 for rate in each[1])))
+    sets.sort(
+        key=lambda each: (_waiting_s(each[0]) is None, -max((rate.size_bytes or 0 for rate in each[1]), default=-1))
+    )
     return [
         CollectiveRow(() if number else groups, collective)
         for groups, collectives in sets
@@ -99,7 +101,9 @@ def _merge_collectives(groups: Sequence[ProcessGroup]) -> tuple[CollectiveRate, 
         )
         for found in same.values()
     )
-    return tuple(sorted(merged, key=lambda each: -(_bytes_per_s(each) or 0))[:_MOST_COLLECTIVES])
+    busiest = sorted(merged, key=lambda each: -(_bytes_per_s(each) or 0))[:_MOST_COLLECTIVES]
+    # In the order of their rates, rows would keep changing places.
+    return tuple(sorted(busiest, key=lambda each: (-(each.size_bytes or 0), each.name, each.site or "")))
 
 
 def _waiting_s(groups: Sequence[ProcessGroup]) -> float | None:

@@ -49,6 +49,7 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
     first = row.members[0]
     nccl = first.nccl or Nccl()
     warnings = dict.fromkeys(text for each in row.members if each.nccl for text in each.nccl.warnings)
+    untimed = first.on_gpu and nccl.collectives is None and nccl.collectives_detail  # which says why, and what to do
     facts = {
         "RDMA": _ports(row.job) if row.is_job else ", ".join(nccl.ports or first.rdma_devices or ()),
         "TCP": first.tcp_detail,
@@ -56,8 +57,8 @@ def job_lines(row: JobRow, width: int) -> list[Line]:
         "NCCL": _library(nccl) if first.nccl else None,
         "Settings": " ".join(f"{name}={value}" for name, value in (nccl.settings or {}).items()),
         "Conf file": nccl.settings_detail,
-        "Collectives": _share(first),
-        "Inspector": nccl.collectives_detail if nccl.collectives_detail != first.collective_detail else None,
+        "Collectives": None if untimed else _share(first),
+        "Inspector": nccl.collectives_detail if untimed or nccl.collectives_detail != first.collective_detail else None,
     }
     processes = (each for process in row.members for each in (process, *process.workers))
     peers = merge_peers((peer for each in processes for peer in each.tcp_peers or ()), {})

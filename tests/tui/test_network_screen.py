@@ -65,3 +65,11 @@ async def test_foreign_names_stay_text_and_an_empty_machine_says_why():
             assert reason in user.text
         await user.press("escape")
         assert "No network interface is visible." in user.text and "No ML process is seen" in user.text
+
+
+async def test_a_small_screen_shows_a_ranks_own_groups_and_five_shows_the_jobs():
+    async with using() as user:
+        await user.press("enter", "N")
+        assert "Collectives of 48214 rank 3" in user.text and "1-15/2" in user.text and "0-14/2" not in user.text
+        await user.press("home", "5")
+        assert "8 data x 2 tensor" in user.text and "0-14/2" in user.text and user.text.count("train.py:144") == 1

@@ -39,7 +39,7 @@ def screen_for(context: Context, finding: Finding) -> BaseScreen | None:
     process = next(_affected_processes(history, finding), None)
     subject = kind_named(finding.kind).evidence_on
     if finding.kind == "tcp_fallback" and process:
-        return NetworkScreen(context, process=process)
+        return NetworkScreen(context, process=process, nccl=True)
     if finding.links and (subject == "link" or not (process or gpu)):
         return NetworkScreen(context, link=finding.links[0])
     if gpu and (subject == "gpu" or not process):

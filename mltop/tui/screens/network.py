@@ -40,13 +40,19 @@ class NetworkScreen(ProcessActions):
         "space": "pause",
     }
 
-    def __init__(self, context: Context, *, link: str | None = None, process: Process | None = None) -> None:
-        """Open on the `link` or the `process`, or else on the link with the worst trouble."""
+    def __init__(
+        self, context: Context, *, link: str | None = None, process: Process | None = None, nccl: bool = False
+    ) -> None:
+        """Open on the `link` or the `process`, or else on the link with the worst trouble.
+
+        Where only one fits, a job's collectives are shown in place of its details, unless `nccl` asks for those.
+        """
         super().__init__(context)
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
         self._jobs: Table[JobRow] = Table(key=lambda row: row.key)
         self._about_link, self._about_job, self._collectives = Pager(), Pager(), Pager()
         self.panels = self._links, self._jobs, self._about_link, self._about_job, self._collectives
+        self._details_first = nccl
         self.joined = self._links, self._jobs
         self.active: Pager | None = self._links
         if snapshot := context.playback.snapshot:
@@ -63,6 +69,9 @@ class NetworkScreen(ProcessActions):
         calls = collective_lines(ranks, inside(region).width) if ranks else []
         graphs, areas = self._arrange(region, len(links), len(jobs), len(calls))
         link_area, job_area, about_link, about_job, call_area = areas
+        keeps_details = call_area or self._details_first or self.active is self._about_job
+        if not keeps_details and about_job.width == region.width and any(each.groups for each in ranks):
+            about_job, call_area = call_area, about_job
         self._links.update(links, link_area, link_columns(history))
         self._jobs.update(jobs, job_area, JOB_COLUMNS)
         link, job = self._links.selected.link if self._links.selected else None, self._jobs.selected
