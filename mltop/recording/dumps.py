@@ -120,6 +120,8 @@ def _judge(ranks: Sequence[_Rank]) -> tuple[list[Finding], Verdict]:
     if not (finding and (cause in _MISMATCHES or any(each.waits for each in ranks))):
         if any(each.waits for each in ranks):
             doubts.append("Some calls have not ended, but the dumps do not say who takes part in them.")
+        if not any(each.world_size for each in ranks):
+            doubts.append("No call in these dumps hangs, but gloo's do not say whether the job had more ranks.")
         calm = (
             f"No collective of {list_ranks(sorted(numbers))} had stood still for {STANDSTILL_S} s when it was dumped."
         )

@@ -73,7 +73,9 @@ class HangingJob(contextlib.ExitStack):
         with contextlib.ExitStack() as undo:
             undo.push(self)
             if self.node:
-                self._variables |= {"SIMULATED_NODE": self.enter_context(self.node).job_env["SIMULATED_NODE"]}
+                self._variables = self._variables | {
+                    "SIMULATED_NODE": self.enter_context(self.node).job_env["SIMULATED_NODE"]
+                }
             launchers = self._launch()
             self.target = self._across_hosts() if self._hosts.machines else ["--pid", *launchers]
             self.target += ["--sysfs", self.node.sysfs] if self.node else []

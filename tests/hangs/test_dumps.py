@@ -106,6 +106,10 @@ def test_a_job_that_was_running_is_clear_unless_a_rank_is_missing(tmp_path):
     assert judge(tmp_path)[:2] == (None, {"state": "unknown", "doubts": ["Rank 2 left no usable dump."], "grounds": []})
 
 
+def test_dumps_that_do_not_list_the_ranks_give_no_all_clear():
+    assert judge(DUMPS / "gloo/comm_lib_trace_rank_0")[1]["state"] == "unknown"
+
+
 def test_a_mismatch_counts_at_once_and_an_absence_only_after_a_while(tmp_path):
     assert gist(judge(save(tmp_path / "a", load("extra_collective"), after_s=0.1))[0]) == EXTRA
     assert judge(save(tmp_path / "b", load("absent"), after_s=0.1))[0] is None
@@ -174,7 +178,8 @@ UNUSABLE = {
     "deep": (b"\x80\x02" + b"(" * 10**6, "nested too deeply"),
     "deep key": (b"\x80\x02}N" + b"\x85" * 10**5 + b"Ns.", "damaged"),
     "deep json": (b'{"a":' + b"[" * 10**6, "damaged"),
-    "many": (b"\x80\x02" + b"}" * 2 * 10**6, "too many items"),
+    "many": (b"\x80\x02" + b"}" * 4 * 10**6, "too many items"),
+    "many in json": (b'{"entries":[' + b"[]," * 2 * 10**6, "too many items"),
 }
 
 

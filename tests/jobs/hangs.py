@@ -51,6 +51,8 @@ def strikes(*kinds):
     entries = pickle.loads(recorder())["entries"]
     numbers = {each["process_group"][0]: each["collective_seq_id"] + 1 for each in entries if not each["is_p2p"]}
     publish("planted.json", json.dumps({"at": time.time(), "numbers": numbers}).encode())
+    if "TIMEOUT_S" in os.environ:  # only now, or a busy machine could set it off. The others dump when this rank does.
+        dist.set_timeout(datetime.timedelta(seconds=float(os.environ["TIMEOUT_S"])))
     return True
 
 
@@ -168,9 +170,6 @@ def train():
         dist.barrier(group)  # or a group's first use would wait for its communicator, and leave no entry
     optimizer = torch.optim.SGD(parameters, lr=0, foreach=False)
     for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), batch_size=None)):
-        if step == FIRST_STEPS - 1 and "TIMEOUT_S" in os.environ:  # the start takes longer
-            for group in dist.group.WORLD, *groups:
-                dist.set_timeout(datetime.timedelta(seconds=float(os.environ["TIMEOUT_S"])), group)
         if strikes("sleep"):
             time.sleep(3600)  # mark: sleep
         if strikes("extra-collective", "extra-in-subgroup"):

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
-from mltop.collectors.flight_dumps.plain_pickle import load_plain
+from mltop.collectors.flight_dumps.plain_pickle import MOST_ITEMS, load_plain
 from mltop.model.flight_recorder import Entry, RecordedGroup, RecordedOp, RecorderReading
 from mltop.model.rank_ranges import MOST_RANKS
 from mltop.model.readings import Frame
@@ -105,6 +105,8 @@ def parse_dump(data: bytes, modified_at: float) -> Dump:
 def _decode(data: bytes) -> _Dump:
     pickled = data.startswith(b"\x80")
     plain = load_plain(data) if pickled else None
+    if not pickled and data.count(b",") + data.count(b"[") > MOST_ITEMS:
+        raise ValueError("it holds too many items")
 
     def decode(form: type[_T]) -> _T:
         return msgspec.convert(plain, form) if pickled else msgspec.json.decode(data, type=form)

@@ -6,7 +6,8 @@ The `pickle` module is not used. Even with classes forbidden, a few bytes make i
 import struct
 from typing import Any
 
-_MOST_CONTAINERS, _MOST_ITEMS, _DEEPEST, _MOST_SHARED_ITEMS = 1_500_000, 1_000_000, 32, 8
+MOST_ITEMS = 3_000_000  # besides references. An entry has about 45.
+_DEEPEST, _MOST_SHARED_ITEMS = 32, 8
 _BYTE, _WORD = struct.Struct("B"), struct.Struct("<I")
 # The opcodes, as in `pickletools`.
 _GET, _LONG_GET, _MARK, _LIST, _DICT, _STOP, _LONG = b"hj(]}.\x8a"
@@ -42,7 +43,7 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
     stack: list[Any] = []
     outer: list[list[Any]] = []  # the stacks below each open mark
     memo: list[Any] = []
-    fetched, at, containers = set[int](), 0, 0
+    fetched, at, count = set[int](), 0, 0
     while True:
         code = data[at]
         at += 1
@@ -50,6 +51,12 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
             stack.append(memo[index := data[at]])
             fetched.add(index)
             at += 1
+        elif code == _LONG_GET:
+            stack.append(memo[index := _WORD.unpack_from(data, at)[0]])
+            fetched.add(index)
+            at += 4
+        elif (count := count + 1) > MOST_ITEMS:
+            raise ValueError("it holds too many items")
         elif code == _MARK:
             outer.append(stack)
             stack = []
@@ -57,14 +64,9 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
                 raise ValueError("it is nested too deeply")
         elif code in (_LIST, _DICT):
             stack.append([] if code == _LIST else {})
-            containers += 1
         elif code == _APPENDS:
             items, stack = stack, outer.pop()
             stack[-1].extend(items)
-        elif code == _LONG_GET:
-            stack.append(memo[index := _WORD.unpack_from(data, at)[0]])
-            fetched.add(index)
-            at += 4
         elif form := _NUMBERS.get(code):
             stack += form.unpack_from(data, at)
             at += form.size
@@ -79,7 +81,6 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
         elif code in _SHORT_TUPLES or code == _TUPLE:
             items, stack = (stack, outer.pop()) if code == _TUPLE else (_take(stack, _SHORT_TUPLES[code]), stack)
             stack.append(items)
-            containers += 1
         elif form := _TEXTS.get(code):
             start = at + form.size
             at = start + form.unpack_from(data, at)[0]
@@ -87,7 +88,6 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
         elif code == _MEMOIZE or ((form := _PUTS.get(code)) and form.unpack_from(data, at)[0] == len(memo)):
             memo.append(stack[-1])
             at += form.size if form else 0
-            containers += 1
         elif code == _APPEND:
             stack[-2].append(stack.pop())
         elif code in _HEADER_BYTES:
@@ -96,8 +96,6 @@ def _run(data: bytes) -> tuple[Any, list[Any]]:
             return stack[0], [memo[index] for index in fetched]
         else:
             raise ValueError(f"it is damaged, or holds more than plain data, at byte {at - 1:,}")
-        if containers > _MOST_CONTAINERS or len(stack) > _MOST_ITEMS:
-            raise ValueError("it holds too many items")
 
 
 def _take(stack: list[Any], count: int) -> list[Any]:
