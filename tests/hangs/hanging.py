@@ -119,6 +119,7 @@ class HangingJob(contextlib.ExitStack):
             self.node.set_remote_step(math.inf)
         elif self.case.kind == "stopped-gpu":
             self.node.set_times(self.case.odd_rank, matmul=math.inf)
+            self.node.loads["matmul"] = self.node.loads["waiting"]  # a kernel that hangs does no work
         elif self.case.kind not in ("healthy", "uneven-stages"):
             (self.folder / "fault").touch()
             eventually((self.folder / "planted.json").exists)

@@ -52,7 +52,7 @@ def strikes(*kinds):
     numbers = {each["process_group"][0]: each["collective_seq_id"] + 1 for each in entries if not each["is_p2p"]}
     publish("planted.json", json.dumps({"at": time.time(), "numbers": numbers}).encode())
     if "TIMEOUT_S" in os.environ:  # only now, or a busy machine could set it off. The others dump when this rank does.
-        dist.set_timeout(datetime.timedelta(seconds=float(os.environ["TIMEOUT_S"])))
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=float(os.environ["TIMEOUT_S"])))
     return True
 
 

@@ -50,7 +50,7 @@ class SimulatedNode(Node):
         memory = {"memory_total": memory_bytes + _RESERVED_BYTES, "memory_reserved": _RESERVED_BYTES}
         cards = [Gpu(name="Simulated H100", gpm=Gpm() if gpm else None, **memory) for _ in range(gpus)]
         super().__init__(folder, *cards)
-        self.folder, self.sysfs, self.lists, self._loads = folder, folder / "sys", lists, LOADS | (loads or {})
+        self.folder, self.sysfs, self.lists, self.loads = folder, folder / "sys", lists, LOADS | (loads or {})
         self.ports = [add_port(self.sysfs, f"mlx5_{gpu}") for gpu in range(gpus)]
         self._path_env = nvidia_smi.install(folder, nvidia_smi.report(*cards))
         self._engine = ctypes.CDLL(str(build.engine()))
@@ -142,7 +142,7 @@ class SimulatedNode(Node):
             (then, spent_then, contexts_then), (now, spent, contexts) = recent[0], recent[-1]
             for gpu, (card, port) in enumerate(zip(self.driver.gpus, self.ports, strict=True)):
                 shares = {name: (spent[gpu][name] - spent_then[gpu][name]) / (now - then) for name in TIMERS}
-                show(card, self._loads, shares, spent[gpu])
+                show(card, self.loads, shares, spent[gpu])
                 self._list(card, [
                     (each.pid, memory, (busy_s - contexts_then.get(each, (0, 0))[1]) / (now - then))
                     for each, (memory, busy_s) in contexts.items()
