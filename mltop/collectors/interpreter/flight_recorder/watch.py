@@ -20,7 +20,7 @@ from mltop.collectors.interpreter.memory import Memory, Unreadable
 from mltop.model.flight_recorder import RecordedGroup, RecorderReading
 
 _READ_S, _FIRST_SEARCH_S, _LAST_SEARCH_S = 0.5, 1.0, 15.0
-_ENTRY_CPU_S, _FEWEST_ENTRIES = 15e-6, 64
+_ENTRY_CPU_S, _FEWEST_ENTRIES = 25e-6, 64
 _READS_PER_RING, _MOST_RINGS = 100_000, 8
 _FAILED_READS = 4  # in a row. Fewer come from a ring that grows or is reset during the read.
 _DISTRIBUTED = re.compile(rb"^(?:WORLD_SIZE=|(?:pt_)?(?:gloo|nccl|tcpstore))", re.MULTILINE)  # a variable or a thread
