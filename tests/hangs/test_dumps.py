@@ -87,7 +87,9 @@ def test_the_fewer_keys_of_pytorch_2_4(tmp_path):
 
 
 def test_native_frames_are_not_the_users(tmp_path):
-    native = [{"name": "c10d::ProcessGroupNCCL::allreduce", "filename": file, "line": 0} for file in ("??", "Ops.cpp")]
+    native = [
+        {"name": "c10d::ProcessGroupNCCL::allreduce", "filename": file, "line": 0} for file in ("??", "/bin/python3")
+    ]
     save(tmp_path, changed(load("extra_collective"), frames=lambda frames: native + frames))
     assert gist(judge(tmp_path)[0]) == EXTRA
 

@@ -18,7 +18,6 @@ _DTYPES = {
     "Half": "float16", "Float": "float32", "Double": "float64",
     "ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
-_NATIVE_FILE = re.compile(r"^\?*$|\.(?:c|cc|cpp|cu|h|hpp|S|so[.\d]*)$")  # with TORCH_NCCL_TRACE_CPP_STACK
 
 _T = TypeVar("_T")
 _Text = Annotated[str, msgspec.Meta(max_length=4096)]
@@ -161,11 +160,9 @@ def _overdue_end_ns(entry: _Entry) -> int | None:
 def _describe(
     name: str, inputs: _Sizes, outputs: _Sizes, dtypes: tuple[str, ...], frames: tuple[_Frame, ...], thread: str
 ) -> RecordedOp:
-    stack = tuple(
-        Frame(each.name[:4096], each.filename, each.line)
-        for each in frames[::-1]
-        if not _NATIVE_FILE.search(each.filename)
-    )
+    if any("::" in each.name[:4096] for each in frames):  # TORCH_FR_CPP_STACK adds native frames
+        frames = tuple(each for each in frames if each.filename.endswith((".py", ">")))
+    stack = tuple(Frame(each.name[:4096], each.filename, each.line) for each in reversed(frames))
     put_in, put_out = (min(sum(map(math.prod, sizes)), 2**63 - 1) for sizes in (inputs, outputs))
     return RecordedOp(
         name, put_in, put_out, _DTYPES.get(dtypes[0], dtypes[0].lower()) if dtypes else None, stack, thread
