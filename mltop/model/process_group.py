@@ -56,6 +56,9 @@ class ProcessGroup(Record, frozen=True, kw_only=True):
     completed: Annotated[int | None, doc("That of the last one known to have ended, with all before it.")] = None
     idle_s: Annotated[float | None, doc("Time since this rank last issued anything in it.")] = None
     waiting_s: Annotated[float | None, doc("Age of its oldest call that has not ended. Null if all have.")] = None
+    longest_gap_s: Annotated[
+        float | None, doc("While a call waits: the longest time between two of the group's recent calls.")
+    ] = None
     collectives: Annotated[tuple[CollectiveRate, ...], doc("Up to 16 of its recent ones, the most bytes first.")] = ()
 
 

@@ -94,7 +94,8 @@ class Job:
     With `blocking`, a rank waits for each call, as on gloo. Otherwise it issues a whole step first, as on a GPU.
     """
 
-    def __init__(self, size, step, faults=(), tp=1, pp=1, blocking=False, steps=STEPS, dead_at=None):
+    def __init__(self, size, step, faults=(), tp=1, pp=1, blocking=False, steps=STEPS, dead_at=None, gap_s=1e-4):
+        self._gap_s = gap_s  # between two calls
         self.size, self.tp, self.pp, self._blocking = size, tp, pp, blocking
         self._calls, self._step_ends = [], []
         for rank in range(size):
@@ -152,7 +153,8 @@ class Job:
                 groups[name] = RecordedGroup(name, "default_pg" if name == "0" else f"mesh_{kind}", _listed(members))
             numbers[name, bool(call.to)] += 1
             op = _op(call, members.index(rank) if call.to else 0)
-            entries.append(Entry(at, name, numbers[name, bool(call.to)], bool(call.to), op, at / 1e4, at >= done))
+            time = (min(at, done) - done) * self._gap_s
+            entries.append(Entry(at, name, numbers[name, bool(call.to)], bool(call.to), op, time, at >= done))
         return RecorderReading(backend="nccl", read_at=waited_s, groups=(*groups.values(),), entries=(*entries,))
 
     def process(self, rank, waited_s=8.03):

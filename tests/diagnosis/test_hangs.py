@@ -143,6 +143,25 @@ def test_all_in_the_same_collective_points_at_the_hardware():
     assert "GPU power" in [each.name for each in found.evidence]
 
 
+def test_a_kernel_that_never_ends_is_traced_to_its_gpu():
+    ranks = ranks_of(Job(4, DDP, dead_at=12))
+    ranks[2].gpu = sim.BUSY
+    found = sim.sole(*ranks)
+    assert (found.kind, found.hang.cause, found.ranks, found.gpus) == ("stalled", "transport", (2,), (2,))
+
+
+def test_a_long_kernel_is_no_hang_where_steps_are_that_long():
+    ranks = ranks_of(Job(4, DDP, dead_at=12, gap_s=6))
+    ranks[2].gpu = sim.BUSY
+    assert "stalled" not in [each.kind for each in sim.alarms(*ranks)]
+
+
+@pytest.mark.parametrize(("since", "seconds"), [(-60, 4), (0, 8)])
+def test_a_hang_that_began_earlier_takes_less_watching(since, seconds):
+    ranks = ranks_of(Job(2, DDP, {1: [None]}), (1, sim.LOCK), since=since)
+    assert [bool(each.findings) for each in sim.play(*ranks, steady=True)].index(True) == seconds
+
+
 def test_unseen_ranks_are_never_taken_for_a_fault_of_the_hardware():
     found = Job(4, DDP, {3: [None]}).finding(seen=(0, 1))
     assert found.hang.cause == "unseen"

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ _RATE_S, _SHORTEST_RATE_S = 10, 0.05
 _MOST_KINDS, _MOST_GROUPS = 16, 64
 _STALE_S = 5  # without a reading, nothing is known of the present
 _ARRIVAL_STEPS = 6
+_FEWEST_GAPS = 4
 _DEFAULT_GROUP = "0"
 
 
@@ -139,7 +141,8 @@ class ProcessCollectives:
                 issued=last.number if last else None,
                 completed=unended[name].number - 1 if name in unended else last.number if last else None,
                 idle_s=_age(log, log.issued_at.get(name)),
-                waiting_s=_age(log, waiting[name].issued_at if name in waiting else None),
+                waiting_s=(waiting_s := _age(log, waiting[name].issued_at if name in waiting else None)),
+                longest_gap_s=_longest_gap_s(log, name) if (waiting_s or 0) >= STANDSTILL_S else None,
                 collectives=tuple(rates),
             )
 
@@ -195,6 +198,13 @@ class ProcessCollectives:
 
 def _bytes_sent(counted: tuple[NamedOp, int]) -> int:
     return (size_bytes(counted[0]) or counted[0].elements) * counted[1]
+
+
+def _longest_gap_s(log: CollectiveLog, group: str) -> float | None:
+    """Return it for the later half of the calls, which leaves out a job's start."""
+    times = [each.issued_at for each in log.entries.values() if each.group == group]
+    gaps = [later - earlier for earlier, later in pairwise(times[len(times) // 2 :])]
+    return round(max(gaps), 3) if len(gaps) >= _FEWEST_GAPS else None
 
 
 def _rate(count: int, seconds: float) -> float | None:

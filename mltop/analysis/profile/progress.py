@@ -89,7 +89,7 @@ class ProgressTracker:
         long_run_s = counter and counter.clock.long_run_step_s()
         pace_s = long_run_s and max(long_run_s, step_s or 0)  # after a slowdown, the long run is too hopeful
         has_end = step is not None and max(step, 1) <= total < _ENDLESS_STEPS
-        is_looping = self.pauses.waited_s(self._looked_at, now) < self._look_gap_s + _MISSED_S
+        is_looping = self.pauses.waited_s(self._looked_at, now) < max(_MISSED_S, 2 * self._look_gap_s)
         return Progress(
             step=step,
             total_steps=total if has_end else None,

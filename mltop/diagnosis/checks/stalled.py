@@ -27,6 +27,7 @@ from mltop.model.units import brief_time, duration, numbered, plural
 
 _CRITICAL_STEPS = 3
 _PAUSED_PCT = 25
+_STARTING_S = 4  # until the first stacks
 # A checkpoint, an evaluation or a compilation can be waiting for something slow that mltop does not see.
 _PATIENCE_S = 60
 # A healthy loop can spend 99.8% of its time in one wait for the GPU, so it takes many samples to see it move.
@@ -59,10 +60,17 @@ def check(job: JobContext) -> Iterator[Result]:
     if stuck.serves(job):
         return
     yield from _may_hang(job)
-    if not (hosts := set(stuck.stalled_hosts(job))):
-        return
-    if still_s := stuck.still_for_s(running):
+    hosts, still_s = set(stuck.stalled_hosts(job)), stuck.still_for_s(running)
+    overdue = hang is not None and hang.is_overdue(stuck.least_stall_s(job))
+    # A hang that began before the watch has been timed by the collectives, so it takes less watching.
+    timed = overdue and still_s >= max(SHORTEST_STALL_S, min(job.watched_s, job.round.window_s) - _STARTING_S)
+    if still_s and (hosts or timed):
         yield from report_stall(job, still_s, hang)
+        return
+    if hang and overdue and hang.blame_busy_gpus():
+        yield _report_collective(job, hang, "warning")
+        return
+    if not hosts:
         return
     # Only some hosts stand still. If their ranks wait for peers, those may well be at work.
     part = job.on_hosts(hosts)

@@ -9,12 +9,18 @@ from mltop.diagnosis.hangs.roots import Fault, find_fault
 from mltop.diagnosis.hangs.words import advise, find_line, list_ranks, name_ranks, summarize
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.signals import stuck_ranks as stuck
+from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
 from mltop.diagnosis.words import inside
 from mltop.model.gpu import BUSY_PCT, IDLE_PCT
 from mltop.model.hosts import host_ranges
 
 _MOST_NAMED = 64
 _MOST_LINKS = 3
+_OVERDUE_GAPS = 3
+_ENDLESS_KERNEL = (
+    "The other GPUs wait for a kernel that comes before the collective, and takes far longer than in earlier steps. "
+    "It may never end, as a custom kernel's loop can on NaN. Look at the input of that rank's step."
+)
 
 
 class LiveHang:
@@ -23,15 +29,34 @@ class LiveHang:
         self._ranks = {each.process.rank: each for each in job.ranks}
         self.odd = self._of(sorted(fault.odd, key=lambda each: each.number))
         self.causes = self.odd or self._of(list(fault.wait.calls))
+        self._busy: list[Rank] = []
         # Then the line at fault is where those ranks stand.
         self.is_absence = bool(fault.odd) and not fault.odd_side
+
+    def is_overdue(self, least_s: float) -> bool:
+        """Return whether the wait has lasted that long, and far longer than any between the recent collectives."""
+        wait = self.fault.wait
+        gaps = [each.longest_gap_s for each in wait.waiting if each.longest_gap_s is not None]
+        return bool(gaps) and wait.waited_s >= max(least_s, _OVERDUE_GAPS * max(gaps))
+
+    def blame_busy_gpus(self) -> bool:
+        """Blame the few ranks whose GPUs compute on while all stacks stand in the same collective, if there are any."""
+        ranks = self._job.ranks
+        busy = [each for each in ranks if each.gpu and each.facts.moving]
+        stand = all(each.profile and each.profile.unchanged_s >= SHORTEST_STALL_S for each in ranks)
+        if self.fault.cause == "transport" and stand and 0 < len(busy) <= len(ranks) / 2:
+            self.causes = self._busy = busy
+        return bool(self._busy)
 
     def summary(self) -> str:
         first = self.causes[0]
         stands = inside(first.op) if first.op and len(stuck.group_by_op(self.odd)) == 1 else ""
-        return summarize(self.fault, self._name, stands)
+        busy = f" {self._job.subject(self._busy, 'has', 'have')} a GPU that computes on." if self._busy else ""
+        return summarize(self.fault, self._name, stands) + busy
 
     def advice(self) -> str:
+        if self._busy:
+            return _ENDLESS_KERNEL
         hardware = self._describe_hardware() if self.fault.cause == "transport" else ""
         return hardware + advise(self.fault)
 

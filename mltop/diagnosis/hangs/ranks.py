@@ -80,6 +80,7 @@ class StillRank:
     calls: Calls
     groups: list[Group]
     states: dict[str, tuple[int, int | None, float | None]]  # by group id: its index, `issued` and `waiting_s`
+    longest_gap_s: float | None
 
     def lane(self, group: Group, peer: int | None = None) -> Lane:
         if not (state := self.states.get(group.id)):
@@ -128,7 +129,7 @@ def _unpack_report(
         groups = [report.groups[index] for index, _, _ in packed.groups]
         if process and process.rank is not None and calls.group_count <= len(groups):
             states = {groups[at].id: (at, issued, waited) for at, (_, issued, waited) in enumerate(packed.groups)}
-            yield StillRank(process.rank, process, calls, groups, states)
+            yield StillRank(process.rank, process, calls, groups, states, packed.longest_gap_s)
 
 
 def _unpack(position: int, call: PackedCall, kinds: tuple[Kind, ...]) -> Call:

@@ -43,6 +43,7 @@ class PackedRank(Record, frozen=True, array_like=True):
     pid: int
     calls: int  # an index into the report's `calls`
     groups: tuple[tuple[int, int | None, float | None], ...]  # an index into the report's, `issued` and `waiting_s`
+    longest_gap_s: float | None  # in the groups in which it waits
 
 
 class CallReport(Record, frozen=True, array_like=True):
@@ -77,7 +78,8 @@ def pack_calls(processes: Sequence[Process]) -> CallReport | None:
             (_index(groups, Group(each.id, each.name, each.description, each.rank_ranges)), each.issued, each.waiting_s)
             for each in used
         )
-        ranks.append(PackedRank(process.pid, _index(lists, calls), states))
+        gap_s = max((each.longest_gap_s for each in used if each.longest_gap_s is not None), default=None)
+        ranks.append(PackedRank(process.pid, _index(lists, calls), states, gap_s))
     return CallReport(tuple(groups), tuple(kinds), tuple(lists), tuple(ranks)) if ranks else None
 
 
