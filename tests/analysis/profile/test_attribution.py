@@ -215,3 +215,53 @@ def test_other_time_is_named_after_the_library_call():
 )
 def test_the_likeliest_call_on_a_line(line, op):
     assert guess_op(line, load_ruleset(), tensors=True) == op
+
+
+def library(file, name):
+    return Frame(name, f"{PACKAGES}/{file}", 1)
+
+
+EVENT_WAIT = Frame("Event.wait", "/usr/lib/python3.11/threading.py", 629)
+POPEN_WAIT = Frame("Popen._try_wait", "/usr/lib/python3.11/subprocess.py", 2011)
+
+
+@pytest.mark.parametrize(
+    ("stack", "line"),
+    [
+        ((torch("distributed/pipelining/schedules.py", "_wait_batch_p2p"),), "w.wait()"),
+        ((torch("distributed/pipelining/schedules.py", "_PipelineScheduleRuntime._step_microbatches"),), "op.wait()"),
+        ((library("megatron/core/pipeline_parallel/schedules.py", "pp_pre_forward"),), "recv_prev_wait_handle.wait()"),
+        ((library("deepspeed/runtime/pipe/p2p.py", "wait"),), "op.wait()"),
+        ((library("deepspeed/runtime/pipe/dualpipev.py", "_commit_and_wait_comm"),), "req.wait()"),
+        ((), "work.wait(timeout)"),
+        ((), "[w.wait() for w in works]"),
+        ((), "r.wait()"),
+        ((), "send_op.wait()"),
+        ((), "recvs.pop(0).wait()"),
+        ((), "self.pending[chunk].wait()"),
+        ((), "dist.irecv(buffer, src=rank - 1).wait()"),
+        ((), "dist.all_reduce(total, async_op=True).wait()"),
+    ],
+)
+def test_a_wait_for_a_send_a_receive_or_a_collective_is_communication(stack, line):
+    found = attribute(MAIN, *stack, line=line)
+    assert (found.phase, found.op) == ("communication", "Work.wait")
+
+
+@pytest.mark.parametrize(
+    ("stack", "line"),
+    [
+        ((EVENT_WAIT,), "signaled = self._cond.wait(timeout)"),
+        ((POPEN_WAIT,), "(pid, sts) = os.waitpid(self.pid, wait_flags)"),
+        ((Frame("Popen.wait", POPEN_WAIT.file, 1264),), "return self._wait(timeout=timeout)"),
+        ((), "os.wait()"),
+        ((), "stop.wait(5)"),
+        ((), "p.wait()"),
+        ((), "copy_event.wait()"),
+        ((), "network.wait()"),
+        ((library("deepspeed/runtime/swap_tensor/async_swapper.py", "_wait"),), "n = self.aio_handle.wait()"),
+    ],
+)
+def test_other_waits_are_not(stack, line):
+    lines = {MAIN: "work.wait()", (MAIN, *stack)[-1]: line}
+    assert Attributor(load_ruleset()).attribute((MAIN, *stack), lines, ["pytorch"]).phase != "communication"
