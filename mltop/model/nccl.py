@@ -24,7 +24,7 @@ class Nccl(Record, frozen=True, kw_only=True):
     settings_detail: Annotated[str | None, doc("Why NCCL takes a conf file otherwise than its author meant.")] = None
     transport: Annotated[
         str | None,
-        doc("Between hosts: `rdma`, `efa`, `socket` (TCP) or a plugin's name. `local` where it needs no network."),
+        doc("Between hosts: `rdma`, `efa`, `socket` (TCP), `nvlink` or a plugin's name. `local` on a single host."),
     ] = None
     transport_source: Annotated[str | None, doc("`log`, or `evidence` for an inference from traffic.")] = None
     transport_detail: Annotated[str | None, doc("What shows it, or why it is unknown.")] = None
@@ -84,7 +84,8 @@ class NcclLog(Record, frozen=True, kw_only=True):
     rdma_ports: tuple[str, ...] = ()
     interfaces: tuple[str, ...] = ()
     no_rdma_device: bool = False
-    nodes: int | None = None  # of its widest communicator
+    nodes: int | None = None  # of its widest communicator; hosts that NVLink joins count as one
+    multi_node_nvlink: bool = False  # some communicator has it
     gpu_direct: bool | None = None  # None until a channel crosses the network
     starting: bool = False  # a communicator is being set up
     skipped: bool = False  # part of the log was passed over

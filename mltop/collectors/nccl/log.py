@@ -36,7 +36,10 @@ _FACTS: dict[str, Callable[[NcclLog, re.Match[str]], dict[str, Any]]] = {
     # Other lines begin the same way and name none.
     r"NET/IB ?: Using([^;]*)": lambda log, match: {"rdma_ports": _names(_PORT, match[1]) or log.rdma_ports},
     r"NET/Socket ?: Using(.*)": lambda log, match: {"interfaces": _names(_INTERFACE, match[1]) or log.interfaces},
-    r"comm \S+ rank \d+ nRanks \d+ nNodes (\d{1,9}) ": lambda log, match: {"nodes": max(log.nodes or 0, int(match[1]))},
+    r"comm \S+ rank \d+ nRanks \d+ nNodes (\d{1,9}) (.*MNNVL 1)?": lambda log, match: {
+        "nodes": max(log.nodes or 0, int(match[1])),
+        "multi_node_nvlink": log.multi_node_nvlink or bool(match[2]),
+    },
     r"(?:Channel|Ring) .* via NET/([\w .+-]{1,40})/\d(.*)": lambda log, match: {
         "network": match[1],
         "gpu_direct": bool(log.gpu_direct) or "/GDRDMA" in match[2],

@@ -25,6 +25,7 @@ def append(path, text):
 
 
 LIBFABRIC = "Using network AWS Libfabric", "Channel 00/0 : 0[0] -> 8[0] [receive] via NET/AWS Libfabric/0(3)/GDRDMA"
+ONE_RACK = "comm 0x6 rank 0 nRanks 72 nNodes 1 localRanks 72 localRank 0 MNNVL 1"
 MERGED = "NET/IB : Using [0]={[0] mlx5_0:1/RoCE, [1] mlx5_1:1:2/RoCE} ; OOB eth0:192.0.2.1<0>", "Using network IBext_v8"
 
 
@@ -38,6 +39,10 @@ MERGED = "NET/IB : Using [0]={[0] mlx5_0:1/RoCE, [1] mlx5_1:1:2/RoCE} ; OOB eth0
         (("NET/OFI Selected Provider is tcp;ofi_rxm (found 1 nics)", LIBFABRIC[0]), "socket", (), None),
         (LIBFABRIC, "AWS Libfabric", (), True),
         ((*SOCKET_START[:-1], "comm 0x5 rank 0 nRanks 8 nNodes 1 localRanks 8 localRank 0"), "local", (), None),
+        ((*RDMA_START[:4], "comm 0x5 rank 0 nRanks 8 nNodes 1 localRanks 8 localRank 0 MNNVL 0"), "local", (), None),
+        ((*RDMA_START[:4], ONE_RACK), "nvlink", (), None),
+        ((*RDMA_START[:4], ONE_RACK, ONE_RACK.replace("MNNVL 1", "MNNVL 0")), "nvlink", (), None),
+        ((*RDMA_START[:4], ONE_RACK, *RDMA_START[4:]), "rdma", ("mlx5_0:1", "mlx5_1:1"), True),
     ],
 )
 async def test_the_log_tells_the_transport(logged, messages, transport, ports, gpu_direct):

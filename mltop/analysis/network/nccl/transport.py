@@ -27,6 +27,8 @@ def from_log(log: NcclLog, *, single_host: bool = False) -> Transport | None:
         return None
     # NCCL picks a network even where it needs none.
     if log.gpu_direct is None and (single_host if log.nodes is None or log.skipped else log.nodes == 1):
+        if log.multi_node_nvlink and not single_host:  # NCCL_MNNVL_ENABLE=1 turns it on for a single host too
+            return Transport("nvlink", "log", "Its log shows multi-node NVLink, and no channel through a network.")
         return Transport("local", "log", "Its log shows no channel through a network, and all ranks are on this host.")
     logged = f"Its log names the network {log.network}"
     if log.network == "Socket":
