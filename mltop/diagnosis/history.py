@@ -36,6 +36,7 @@ class ProcessSample(NamedTuple):
     memory_bytes: int | None
     gpu_util_pct: float | None
     waits_in: str | None  # the main thread, in the kernel; empty while it runs
+    awaited_ranks: tuple[int, ...]  # the members of the group with its oldest call that has not ended
 
 
 class ProcessTraits(NamedTuple):
@@ -160,7 +161,14 @@ def _process_sample(process: Process) -> ProcessSample:
         memory_bytes=_own_memory(process),
         gpu_util_pct=mean(use.sm_util_pct for use in process.gpus),
         waits_in=("" if main.state == "running" else main.waits_in) if main else None,
+        awaited_ranks=_awaited_ranks(process),
     )
+
+
+def _awaited_ranks(process: Process) -> tuple[int, ...]:
+    """A host issues calls ahead of its GPU, which is at the oldest. Nothing is known if a recorder cannot be read."""
+    waiting = [each for each in process.groups or () if each.waiting_s is not None and not process.groups_detail]
+    return max(waiting, key=lambda each: each.waiting_s or 0).ranks if waiting else ()
 
 
 def _exchanged(process: Process) -> float:

@@ -1,5 +1,6 @@
 import pytest
 
+from mltop.model.process_group import CollectiveRate, ProcessGroup
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.simulated import BUSY, SPINNING, Program, alarms, between, mix, no_gpm, only, sole, step
 
@@ -189,6 +190,43 @@ def test_when_all_ranks_here_wait_traffic_tells_the_network_from_a_rank_elsewher
     assert (found.kind, found.ranks, found.pids) == ("straggler", (), ())
     assert "another node" in found.summary
     assert "mltop why" in found.advice
+
+
+def two_of_four_ranks(card, nvlink_bytes_per_s, tensor_s=None, data_s=None, **fields):
+    """Their finding beside a quiet network. The times are the ages of each group's oldest call that has not ended."""
+
+    def group(name, ranks, waiting_s):
+        ages = {"waiting_s": waiting_s, "collectives": (CollectiveRate(name="all_reduce"),)}
+        return ProcessGroup(id=name, name=name, description=name, backend="nccl", size=2, ranks=ranks, **ages)
+
+    def program(rank):
+        groups = group("mesh_tp", (0, 1), tensor_s), group("mesh_dp", (rank, rank + 2), data_s)
+        gpu = card(mix(0.3, SPINNING)) | {"nvlink_tx_bytes_per_s": nvlink_bytes_per_s}
+        return Program(step((sim.ITEM, 0.2)), gpu, groups=groups if tensor_s or data_s else None, **fields)
+
+    return alarms(program(0), program(1), world_size=4, links=(sim.port(1e9),))
+
+
+@either_card
+def test_busy_nvlinks_explain_the_wait_of_a_job_on_several_nodes(card):
+    (found,) = two_of_four_ranks(card, 150e9)
+    assert (found.kind, "another node looks similar" in found.advice) == ("communication_bound", True)
+
+
+@either_card
+def test_a_wait_in_a_group_within_this_host_is_not_put_down_to_other_nodes(card):
+    (found,) = two_of_four_ranks(card, 150e9, tensor_s=0.12, data_s=0.1)
+    assert (found.kind, "another node" in found.advice) == ("communication_bound", False)
+    assert "tensor parallelism" in found.advice
+    assert "straggler" not in [each.kind for each in two_of_four_ranks(card, 5e9, tensor_s=0.1)]
+    (found,) = two_of_four_ranks(card, 5e9, tensor_s=0.1, groups_detail="One recorder cannot be read.")
+    assert found.kind == "straggler"
+
+
+@either_card
+def test_a_wait_in_a_group_across_hosts_is_not_put_down_to_another_groups_nvlink_traffic(card):
+    (found,) = two_of_four_ranks(card, 150e9, tensor_s=0.1, data_s=0.12)
+    assert (found.kind, "another node" in found.summary) == ("straggler", True)
 
 
 @pytest.mark.parametrize(

@@ -212,4 +212,4 @@ def _rate(count: int, seconds: float) -> float | None:
 
 
 def _age(log: CollectiveLog, time: float | None) -> float | None:
-    return None if time is None else round(max(log.read_at - time, 0), 1)
+    return None if time is None else round(max(log.read_at - time, 0), 3)

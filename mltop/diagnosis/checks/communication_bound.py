@@ -1,6 +1,6 @@
 """Every rank waits in collectives, and none is later than the others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -16,6 +16,8 @@ from mltop.diagnosis.signals.progress import SHORTEST_STANDSTILL_S
 from mltop.diagnosis.words import OTHER_NODES, at, either, subject, their
 from mltop.model.arithmetic import mean, total
 from mltop.model.finding import Evidence
+from mltop.model.parallel_layout import group_role
+from mltop.model.process import Process
 from mltop.model.profile import PAUSES
 from mltop.model.shares import DEVICE_WAITS, MODEL, lower_bound, recurring_share, share, top_op
 from mltop.model.units import plural
@@ -29,14 +31,19 @@ _USUAL_PORT_BITS_PER_S = 100e9
 _BUSY_PORT_SHARE, _BUSY_NVLINK_BYTES_PER_S, _BUSY_PCIE_BYTES_PER_S, _BUSY_TCP_BYTES_PER_S = 0.25, 40e9, 4e9, 10e6
 _BUSY_LINK_POINTS = 10  # NCCL's kernels count as SM activity, and draw power, when they move data
 _NETWORK = "The network is slow, or the collectives are too many and too small to fill it. Test it between these hosts"
+_TENSOR_PARALLEL = (
+    "They wait for the collectives of tensor parallelism, which grow with the batch. Split each layer over fewer GPUs, "
+    "and use data or pipeline parallelism for the rest."
+)
+_MOSTLY = 0.5
 
 
 def check(group: LocalRanks) -> Iterator[Candidate]:
     wait, links_busy = _find_wait(group)
-    if wait and (links_busy or (wait.op and not group.remote_count)):
+    if wait and (links_busy or (wait.op and not _may_wait_for_other_hosts(group))):
         summary = f"{subject(group.processes, 'spends', 'spend')} {wait.words}{at(wait.op)}."
-        advice = _advice(Settings(group.processes[0]))
-        if group.remote_count:
+        advice = _TENSOR_PARALLEL if _waits_for_tensor_group(group) else _advice(Settings(group.processes[0]))
+        if _may_wait_for_other_hosts(group):
             advice += f" A slow rank on another node looks similar.{'' if group.host.in_cluster else f' {OTHER_NODES}'}"
         yield group.candidate(KIND, "warning", summary, advice, wait.evidence, group.processes, wait.op)
 
@@ -57,7 +64,7 @@ def _advice(settings: Settings) -> str:
 
 def find_quiet_wait(group: LocalRanks) -> Explanation | None:
     """Return the wait that all ranks here share, if the network is quiet. Only other hosts can tell its cause."""
-    wait, links_busy = _find_wait(group) if group.remote_count else (None, False)
+    wait, links_busy = _find_wait(group) if _may_wait_for_other_hosts(group) else (None, False)
     return None if links_busy else wait
 
 
@@ -72,6 +79,39 @@ def check_all_hosts(job: JobContext) -> Iterator[Candidate]:
     tool = "nccl-tests" if any(each.process.on_gpu for each in job.ranks) else "iperf3"
     advice = f"{_NETWORK}, as with {tool} or ib_write_bw."
     yield job.candidate(KIND, "warning", summary, advice, waits[0].evidence, job.ranks)
+
+
+def _may_wait_for_other_hosts(group: LocalRanks) -> bool:
+    """Return False if the job has no other host, or each rank here mostly waits in groups within this one."""
+    return bool(group.remote_count) and not _waits_within_host(group)
+
+
+def _waits_within_host(group: LocalRanks) -> bool | None:
+    """Return whether each rank mostly waits in groups whose members are all here, or None if that is unknown."""
+    here = {each.rank for each in group.processes}
+    shares = [_wait_share(group, each, here.issuperset) for each in group.processes]
+    return None if None in shares else all((each or 0) > _MOSTLY for each in shares)
+
+
+def _waits_beside_local_group(group: LocalRanks) -> bool:
+    """Return whether the ranks wait for other hosts, while a group within this one accounts for NVLink's traffic."""
+    here = {each.rank for each in group.processes}
+    used = (each for each in group.processes[0].groups or () if each.collectives and len(each.ranks) > 1)
+    waits_elsewhere = bool(group.remote_count) and _waits_within_host(group) is False
+    return waits_elsewhere and any(here.issuperset(each.ranks) for each in used)
+
+
+def _waits_for_tensor_group(group: LocalRanks) -> bool:
+    process = group.processes[0]
+    members = {each.ranks for each in process.groups or () if group_role(each) == "tensor"}
+    return (_wait_share(group, process, members.__contains__) or 0) > _MOSTLY
+
+
+def _wait_share(group: LocalRanks, process: Process, counts: Callable[[tuple[int, ...]], bool]) -> float | None:
+    """Return the share of a rank's waits in collectives that is in groups whose members pass this test."""
+    return group.series(process).mean(
+        lambda sample: counts(sample.awaited_ranks) if sample.awaited_ranks else None, group.host.window_s
+    )
 
 
 def _find_wait(group: LocalRanks) -> tuple[Explanation | None, bool]:
@@ -141,12 +181,12 @@ def _measure_traffic(group: LocalRanks) -> tuple[bool, list[Evidence]]:
     between_hosts = (tcp or 0) >= _BUSY_TCP_BYTES_PER_S or any(
         8 * rate >= _BUSY_PORT_SHARE * (port.speed_bits_per_s or _USUAL_PORT_BITS_PER_S) for port, rate in ports
     )
-    within_host = (
-        (nvlink or 0) >= _BUSY_NVLINK_BYTES_PER_S
-        or (pcie or 0) >= _BUSY_PCIE_BYTES_PER_S
-        or all((each.collective_pct or 0) >= _LEAST_PCT for each in group.processes)
+    over_nvlink = (nvlink or 0) >= _BUSY_NVLINK_BYTES_PER_S and not _waits_beside_local_group(group)
+    # These two are no proof where other hosts take part: PCIe also carries their traffic, and a wait for them counts.
+    within_host = (pcie or 0) >= _BUSY_PCIE_BYTES_PER_S or all(
+        (each.collective_pct or 0) >= _LEAST_PCT for each in group.processes
     )
-    return between_hosts or (within_host and not group.remote_count), [
+    return between_hosts or over_nvlink or (within_host and not _may_wait_for_other_hosts(group)), [
         *figure("busiest RDMA port", max((rate for _, rate in ports), default=None), "bytes_per_s"),
         *figure("NVLink traffic of each GPU", nvlink or None, "bytes_per_s"),
         *figure("TCP to other hosts", tcp or None, "bytes_per_s"),
@@ -159,7 +199,7 @@ KIND = Kind(
     when=f"On CPUs, every rank spends {_LEAST_PCT}% in collectives, or sleeps for {_LEAST_IN_BACKWARD_PCT}% in DDP's "
     f"backward ({_LEAST_MOVING_PCT}% while gloo's threads are busy). On GPUs, all are utilized with few SMs at work, "
     f"while an RDMA port runs at {_BUSY_PORT_SHARE:.0%} of its speed, or NVLink, PCIe or TCP is busy. Or the ranks of "
-    "all hosts wait alike beside quiet links.",
+    "all hosts wait alike beside quiet links. A wait in groups within one host is never put down to another.",
     cure="Use larger batches, gradient accumulation or 16-bit gradients. With quiet links, test the network.",
     needs=(Need.JOB, Need.STACKS, Need.GPU_USAGE, Need.ALIKE_PEERS),
     check_local_ranks=check,
