@@ -1,5 +1,7 @@
 """Joins one tick's readings into a Snapshot, without profiles."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from mltop.analysis.gpus.joining import join_gpus
@@ -15,7 +17,7 @@ from mltop.model.job import Master
 from mltop.model.link import Link
 from mltop.model.process import OsThread, Process, ProcessKey
 from mltop.model.rates import Rates
-from mltop.model.readings import ProcessReading, Readings, ThreadReading, Total
+from mltop.model.readings import DefaultGroup, ProcessReading, Readings, ThreadReading, Total
 from mltop.model.snapshot import Host, Snapshot
 
 
@@ -35,7 +37,8 @@ class Assembler:
     def masters(self) -> dict[str, Master]:
         return self._jobs.masters
 
-    def assemble(self, readings: Readings) -> Snapshot:
+    def assemble(self, readings: Readings, default_groups: Mapping[ProcessKey, DefaultGroup] = {}) -> Snapshot:
+        self._jobs.read_ranks.add(default_groups)
         self._connections.update(readings.connections)
         tcp_detail = next((source.detail for source in readings.sources if source.name == "tcp"), None)
         processes = self._with_rates(readings.processes or (), tcp_detail)

@@ -46,7 +46,8 @@ class Pipeline:
 
     def assemble(self, readings: Readings) -> Snapshot:
         """Return a snapshot of the selected GPUs and processes, without profiles. Raises SelectionError."""
-        options, snapshot, self.now = self._options, self.assembler.assemble(readings), readings.now
+        snapshot = self.assembler.assemble(readings, self.profiles.default_groups if self.profiles else {})
+        options, self.now = self._options, readings.now
         if not snapshot.interval_s:
             check_gpus(snapshot, options.selection)
         if self.profiles:

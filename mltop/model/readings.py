@@ -1,5 +1,6 @@
 """What collectors return: raw figures, before rates and joins. Every `read_at` is `time.monotonic()`."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -200,6 +201,14 @@ class JobReading(Record, frozen=True, kw_only=True):
     counts: tuple[StepCount, ...] = ()  # each read of `found.counter` since the previous look, up to 25 a second
 
 
+class DefaultGroup(NamedTuple):
+    """A process's place in `torch.distributed`'s default group, as read from its memory."""
+
+    rank: int
+    size: int
+    master: Mapping[str, str] = {}  # MASTER_ADDR and MASTER_PORT as it used them, where the ranks meet over TCP
+
+
 class StackReading(Record, frozen=True):
     """The windows finished since the previous reading, and the sampled processes with a gap for each that fails."""
 
@@ -207,6 +216,7 @@ class StackReading(Record, frozen=True):
     targets: dict[ProcessKey, Gap | None]
     jobs: tuple[JobReading, ...] = ()  # oldest first
     unread: dict[ProcessKey, str] = {}  # noqa: RUF012 (msgspec copies it); why a process's variables cannot be read
+    default_groups: dict[ProcessKey, DefaultGroup] = {}  # noqa: RUF012
 
 
 # The text of the lines that a process was seen on, where its source could be read.

@@ -2,10 +2,11 @@ import json
 import os
 import sys
 
+import psutil
 import pytest
 
 from tests import needs
-from tests.running import JOBS, Programs, process, run, snapshot, until
+from tests.running import JOBS, Programs, eventually, free_port, process, run, snapshot, until
 
 pytestmark = pytest.mark.live
 
@@ -38,14 +39,29 @@ def test_spawned_ranks_are_told_from_a_pool_and_from_loader_workers(programs, tm
             assert [worker["role"] for worker in each["workers"]] == ["loader"]
 
 
+def test_spawned_ranks_are_read_from_memory_and_so_one_that_exited_unseen_is_lost(programs):
+    job = programs.start(sys.executable, JOBS / "ranks.py", "deserted", free_port(), env=LOOPBACK)
+    pids = {rank: pid for pid, rank in (json.loads(job.stdout.readline()) for _ in range(3))}
+    eventually(lambda: not psutil.pid_exists(pids[1]))
+    watcher = programs.watcher("--pid", job.pid)
+    found = until(watcher, lambda found: any(each["kind"] == "rank_lost" for each in found["findings"]))
+
+    assert [each["ranks"] for each in found["findings"] if each["kind"] == "rank_lost"] == [[1]]
+    assert [place(process(found, pids[rank])) for rank in (0, 2)] == [(None, 0, 3, False), (None, 2, 3, False)]
+    assert process(found, job.pid)["role"] == "launcher"
+
+
 def test_lightnings_first_process_is_rank_0_and_is_sampled(programs, tmp_path):
     needs.package("lightning")
     job, truth = start_ranks(programs, "lightning", tmp_path, reports=2)
-    found = until(programs.watcher("--pid", job.pid), lambda found: all(each["profile"] for each in found["processes"]))
+    found = until(
+        programs.watcher("--pid", job.pid),
+        lambda found: all(each["profile"] and not each["rank_inferred"] for each in found["processes"]),
+    )
 
     assert truth[job.pid] == 0
     assert {each["pid"]: place(each) for each in found["processes"]} == {
-        pid: (None, rank, 2, rank == 0) for pid, rank in truth.items()
+        pid: (None, rank, 2, False) for pid, rank in truth.items()
     }
     assert len({each["job"] for each in found["processes"]} - {None}) == 1
 

@@ -27,6 +27,16 @@ def rank_main(rank, store):
     time.sleep(600)
 
 
+def deserted_rank_main(local_rank, port):
+    """Sets its variables in code, as PyTorch's tutorial does. The first to start is rank 2, and rank 1 exits."""
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    dist.init_process_group("gloo", rank=(rank := (local_rank + 2) % 3), world_size=3)
+    dist.barrier()
+    report(rank)
+    if rank != 1:
+        dist.new_group([0, 1, 2])  # unlike gloo's collectives, and like NCCL's, this waits for a rank that has gone
+
+
 def lightning_main():
     import lightning
 
@@ -50,9 +60,11 @@ def lightning_main():
 
 
 if __name__ == "__main__":
-    way, store = sys.argv[1:]
+    way, store = sys.argv[1:]  # a file, or a port
     if way == "lightning":
         lightning_main()
+    elif way == "deserted":
+        torch.multiprocessing.spawn(deserted_rank_main, (store,), nprocs=3)
     else:
         with multiprocessing.get_context("fork").Pool(2, pool_worker):
             torch.multiprocessing.start_processes(rank_main, (store,), nprocs=2, start_method=way)

@@ -30,6 +30,7 @@ class Membership(NamedTuple):
     one_host: bool = False  # its ranks meet at a loopback address
     named: bool = True  # False if nothing in the environment tells this job from another
     inferred: bool = False  # guessed from the process tree
+    read: bool = False  # from the process's memory, where the environment says less or otherwise
     local_ranks: LocalRanks | None = None
     master: Master | None = None
 

@@ -65,7 +65,9 @@ def _parents_of_ranks(
         if pid not in trainers:
             return pid != 1 and not readings[pid].has_group_thread
         membership = memberships[pid]
-        takes_part = membership and (membership.inferred or (membership.role and membership.job == job))
+        takes_part = membership and (
+            membership.inferred or membership.read or (membership.role and membership.job == job)
+        )
         return not (takes_part or trainers[pid].on_gpu or readings[pid].has_group_thread)
 
     started: defaultdict[int, dict[int, str]] = defaultdict(dict)

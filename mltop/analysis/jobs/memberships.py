@@ -30,6 +30,11 @@ def start_order(process: Process) -> tuple[datetime, int]:
     return process.start_time, process.pid
 
 
+def host_of(process: Process, hostname: str) -> str:
+    """Return what tells apart jobs that meet at the same loopback port: the host and the container."""
+    return f"{hostname}/{process.owner.container or ''}"
+
+
 def find_memberships(
     readings: Mapping[int, ProcessReading], listed: Mapping[int, Process], loader_names: Collection[str], hostname: str
 ) -> dict[int, Membership | None]:
@@ -38,7 +43,7 @@ def find_memberships(
     children: defaultdict[int, list[_Candidate]] = defaultdict(list)
     for pid in sorted(readings, key=lambda pid: len(readings[pid].ancestors)):
         process, variables = listed.get(pid, readings[pid].process), readings[pid].environment
-        host = f"{hostname}/{process.owner.container or ''}"
+        host = host_of(process, hostname)
         declared = _name_after_parent(declared_membership(variables, host), process, candidates.get(process.ppid))
         candidates[pid] = _Candidate(process, variables, host, declared, readings[pid].has_group_thread)
         if pid in listed and process.name not in loader_names:

@@ -10,6 +10,7 @@ from mltop.analysis.jobs.environment import Membership, Memberships, parse_numbe
 from mltop.analysis.jobs.launchers import LauncherTracker
 from mltop.analysis.jobs.memberships import find_memberships, start_order
 from mltop.analysis.jobs.missing_ranks import RankHistory
+from mltop.analysis.jobs.read_ranks import ReadRanks
 from mltop.analysis.selection import SlurmScope
 from mltop.model.job import Master
 from mltop.model.process import GpuUse, Process
@@ -24,6 +25,7 @@ class JobTracker:
         self._attachment = attachment
         self._slurm = slurm
         self._ranks = RankHistory()
+        self.read_ranks = ReadRanks()
         self._launchers = LauncherTracker()
         self.masters: dict[str, Master] = {}  # by job, as of the last update
 
@@ -44,8 +46,10 @@ class JobTracker:
             pid: replace(processes[pid].process, gpus=tuple(uses.get(pid, ())))
             for pid in ml_pids | self._attachment.members
         }
+        processes = self.read_ranks.with_masters(processes)
         memberships = find_memberships(processes, listed, self._loader_names, readings.hostname)
         memberships = self._ranks.keep_inferred_ranks(processes, memberships)
+        memberships = self.read_ranks.correct(processes, memberships, readings.hostname)
         self.masters = {each.job: each.master for pid in listed if (each := memberships[pid]) and each.master}
 
         trainers = self._fold_workers(processes, listed, memberships)

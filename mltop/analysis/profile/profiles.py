@@ -11,7 +11,7 @@ from mltop.analysis.profile.ruleset import RuleSet
 from mltop.analysis.profile.stack_age import StackAge
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import LIVE_WINDOW_S
-from mltop.model.readings import Frame, Gap, SourceLines, StackReading
+from mltop.model.readings import DefaultGroup, Frame, Gap, SourceLines, StackReading
 from mltop.model.snapshot import Snapshot
 
 _WAITING_PCT = 15
@@ -26,6 +26,7 @@ class Profiles:
         self._profilers: dict[ProcessKey, ProcessProfiler] = {}
         self._targets: dict[ProcessKey, Gap | None] = {}
         self._unread: dict[ProcessKey, str] = {}
+        self.default_groups: dict[ProcessKey, DefaultGroup] = {}  # as of the latest reading
         self._resumed_at, self._unseen_s = -math.inf, 0.0  # the end and the length of the last gap
 
     def set_window(self, window_s: float) -> None:
@@ -42,7 +43,7 @@ class Profiles:
         # The same stack before and after a time without sampling does not mean that the thread was stuck there.
         for key in (reading.targets.keys() - self._targets.keys()) & self._profilers.keys():
             self._profilers[key].stack_age = StackAge(since=self._profilers[key].samples.end)
-        self._targets, self._unread = reading.targets, reading.unread
+        self._targets, self._unread, self.default_groups = reading.targets, reading.unread, reading.default_groups
         for job in reading.jobs:
             self._profiler(job.process).progress.add(job, self._resumed_at)
         for window in sorted(reading.windows, key=lambda window: window.start):

@@ -77,7 +77,8 @@ class _Target:
         with self.python.guard():
             if watched := self.python.reader:
                 jobs, window = watched.take(least_window_s)
-                return ProcessReport(None, watched.opened_at, watched.stack, jobs, window, readings, problem)
+                group = watched.default_group.found
+                return ProcessReport(None, watched.opened_at, watched.stack, jobs, window, readings, problem, group)
         return ProcessReport(self.python.problem, 0, (), [], None, readings, problem)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mltop.model.flight_recorder import RecorderReading
 from mltop.model.process import ProcessKey
-from mltop.model.readings import Frame, JobReading, StackWindow
+from mltop.model.readings import DefaultGroup, Frame, JobReading, StackWindow
 
 
 class Order(NamedTuple):
@@ -25,6 +25,7 @@ class ProcessReport(NamedTuple):
     window: StackWindow | None
     collectives: list[RecorderReading]
     collectives_problem: str | None
+    default_group: DefaultGroup | None = None
 
 
 class Report(NamedTuple):

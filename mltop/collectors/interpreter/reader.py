@@ -17,7 +17,7 @@ from mltop.collectors.child import start_child
 from mltop.collectors.interpreter.protocol import Order, ProcessReport, Report
 from mltop.model.flight_recorder import RecorderReading, Recorders
 from mltop.model.process import ProcessKey
-from mltop.model.readings import Frame, JobReading, StackReading, StackWindow
+from mltop.model.readings import DefaultGroup, Frame, JobReading, StackReading, StackWindow
 from mltop.model.state_rule import StateRule
 
 _ANSWER_S, _LAST_ANSWER_S, _STUCK_S, _RESTART_S = 0.05, 1.0, 5.0, 10.0
@@ -36,6 +36,7 @@ class _Target:
     jobs: deque[JobReading] = field(default_factory=lambda: deque(maxlen=1000))
     collectives: list[RecorderReading] = field(default_factory=list)
     collectives_problem: str | None = None
+    default_group: DefaultGroup | None = None
 
     def add(self, report: ProcessReport) -> None:
         if report.opened_at != self.opened_at:
@@ -45,6 +46,7 @@ class _Target:
         self.problem, self.collectives_problem = report.problem, report.collectives_problem
         self.collectives += report.collectives
         self.jobs.extend(report.jobs)
+        self.default_group = report.default_group
         if report.stack and not self.agreed:
             self.stacks.append(report.stack)
 
@@ -109,7 +111,8 @@ class Reader:
                     unread[key] = f"{problem} {_FALLBACK}"
             self._targets = {key: self._targets[key] for key in targets}
             windows, self._windows = tuple(self._windows), []
-        return StackReading(windows, dict.fromkeys(targets), tuple(jobs), unread)
+            groups = {key: target.default_group for key, target in self._targets.items() if target.default_group}
+        return StackReading(windows, dict.fromkeys(targets), tuple(jobs), unread, groups)
 
     def take_recorders(self) -> Recorders:
         """Return what was read of the flight recorders since the last call."""

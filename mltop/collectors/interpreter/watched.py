@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from mltop.collectors.interpreter.default_group import DefaultGroupSearch
 from mltop.collectors.interpreter.frames import LiveThread
 from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.loops import LoopSearch
@@ -27,6 +28,7 @@ _SLOWEST_COUNT_S = 0.01  # a slower read of the counter would blur the time of i
 # While a process is sampled in rounds longer than the first, those intervals grow, up to this factor.
 _AMPLE_ROUND_S, _STRETCH = 0.012, 2.0
 _GAP_S = 1.0
+_GROUP_LOOK_S = 3.0
 
 
 class WatchedProcess:
@@ -34,6 +36,7 @@ class WatchedProcess:
         """Raises as `Interpreter` does."""
         self._key, self.python = key, Interpreter(key[0])
         self._paths, self._loops = PathSearch(self.python, rules, is_own), LoopSearch(self.python, is_own)
+        self.default_group, self._group_at = DefaultGroupSearch(self.python), -math.inf
         self.opened_at = self._found_at = time.monotonic()
         self.failed_walks = 0  # in a row
         self._look_at = self._count_at = -math.inf
@@ -101,6 +104,10 @@ class WatchedProcess:
     def _look(self, threads: list[LiveThread], now: float) -> None:
         stacks = [thread.frames for thread in threads]
         self.stack = stack_of(stacks[0]) if stacks else self.stack
+        if now >= self._group_at:
+            self._group_at = now + _GROUP_LOOK_S
+            self.python.memory.allow(READS_PER_TASK)
+            self.default_group.look(frame for stack in stacks for frame in stack)
         found: list[Found | None] = []
         for search in (self._paths, self._loops):
             self.python.memory.allow(READS_PER_TASK)

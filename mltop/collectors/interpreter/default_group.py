@@ -1,0 +1,67 @@
+"""Reads a process's rank and world size from `torch.distributed`'s default group, however it was given them."""
+
+import contextlib
+import re
+import struct
+from collections.abc import Iterable
+
+from mltop.collectors.interpreter.frames import LiveFrame
+from mltop.collectors.interpreter.interpreter import Interpreter
+from mltop.collectors.interpreter.memory import Unreadable
+from mltop.model.readings import DefaultGroup
+
+# The ways from a running function's globals to the module that keeps the groups.
+_PATHS = (("torch", "distributed", "distributed_c10d"), ("dist", "distributed_c10d"))
+_MOST_MODULES = 16
+_PYBIND_VALUE = 16  # where a pybind11 object points to its C++ one
+# Of `rank_` and `size_` in c10d::ProcessGroup, which follow the reference counts (8 bytes, or 16) and the store.
+_RANK_OFFSETS = (24, 32)
+_TCP = re.compile(r"tcp://(\[[^]]*\]|[^:/@]*):(\d+)")
+_MASTER = (b"MASTER_ADDR", b"MASTER_PORT")
+_LONGEST_VALUE = 255
+
+
+class DefaultGroupSearch:
+    def __init__(self, python: Interpreter) -> None:
+        self._objects, self._memory = python.objects, python.memory
+        self._module: int | None = None
+        self.found: DefaultGroup | None = None
+
+    def look(self, frames: Iterable[LiveFrame]) -> None:
+        """Update `found`. A torn read leaves it as it was."""
+        with contextlib.suppress(Unreadable):
+            modules = list(dict.fromkeys(frame.globals for frame in frames))[:_MOST_MODULES]
+            ends = (self._follow(start, *path) for start in modules for path in _PATHS)
+            self._module = self._module or next(filter(None, ends), None)
+            self.found = self._read(self._module) if self._module else None
+
+    def _read(self, module: int) -> DefaultGroup | None:
+        objects = self._objects
+        group, members = self._follow(module, "_world", "_default_pg"), objects.member(module, "_pg_group_ranks")
+        if not (group and members and (ranks := objects.items(members).get(group))):
+            return None
+        # Python knows only the size. The rank is in C++, and is believed only with that size beside it.
+        size, value = objects.length(ranks), self._memory.word(group + _PYBIND_VALUE)
+        for offset in _RANK_OFFSETS:
+            rank, beside = struct.unpack("ii", self._memory.read(value + offset, 8))
+            if 0 <= rank < beside == size:
+                return DefaultGroup(rank, beside, self.found.master if self.found else self._master(module))
+        return None
+
+    def _master(self, module: int) -> dict[str, str]:
+        objects, method = self._objects, self._objects.member(module, "_default_pg_init_method")
+        if not method or objects.is_none(method):  # it was given a store
+            return {}
+        if tcp := _TCP.match(url := objects.name(method)):
+            return {name.decode(): value for name, value in zip(_MASTER, tcp.groups(), strict=True)}
+        variables = self._follow(module, "os", "environ", "_data") if url.startswith("env://") else None
+        return {
+            name.decode(): objects.bytes_of(value)[:_LONGEST_VALUE].decode(errors="replace")
+            for key, value in (objects.items(variables) if variables else {}).items()
+            if (name := objects.bytes_of(key)) in _MASTER
+        }
+
+    def _follow(self, at: int | None, *names: str) -> int | None:
+        for name in names:
+            at = at and self._objects.member(at, name)
+        return at
