@@ -8,17 +8,26 @@ from collections.abc import Iterable
 from mltop.collectors.interpreter.frames import LiveFrame
 from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.memory import Unreadable
+from mltop.collectors.interpreter.objects import Objects
 from mltop.model.readings import DefaultGroup
 
-# The ways from a running function's globals to the module that keeps the groups.
-_PATHS = (("torch", "distributed", "distributed_c10d"), ("dist", "distributed_c10d"))
-_MOST_MODULES = 16
 _PYBIND_VALUE = 16  # where a pybind11 object points to its C++ one
 # Of `rank_` and `size_` in c10d::ProcessGroup, which follow the reference counts (8 bytes, or 16) and the store.
 _RANK_OFFSETS = (24, 32)
 _TCP = re.compile(r"tcp://(\[[^]]*\]|[^:/@]*):(\d+)")
 _MASTER = (b"MASTER_ADDR", b"MASTER_PORT")
 _LONGEST_VALUE = 255
+
+
+def find_c10d(objects: Objects, frames: Iterable[LiveFrame]) -> int | None:
+    """Return the module that holds the groups, by way of any running module that has imported PyTorch."""
+    member = objects.member
+    for names in dict.fromkeys(frame.globals for frame in frames):
+        torch = member(names, "torch")
+        package = member(torch, "distributed") if torch else member(names, "dist")
+        if module := package and member(package, "distributed_c10d"):
+            return module
+    return None
 
 
 class DefaultGroupSearch:
@@ -30,9 +39,7 @@ class DefaultGroupSearch:
     def look(self, frames: Iterable[LiveFrame]) -> None:
         """Update `found`. A torn read leaves it as it was."""
         with contextlib.suppress(Unreadable):
-            modules = list(dict.fromkeys(frame.globals for frame in frames))[:_MOST_MODULES]
-            ends = (self._follow(start, *path) for start in modules for path in _PATHS)
-            self._module = self._module or next(filter(None, ends), None)
+            self._module = self._module or find_c10d(self._objects, frames)
             self.found = self._read(self._module) if self._module else None
 
     def _read(self, module: int) -> DefaultGroup | None:

@@ -2,6 +2,7 @@
 
 import math
 
+from mltop.collectors.interpreter.default_group import find_c10d
 from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.model.rank_ranges import MOST_RANKS
 from mltop.model.readings import Frame
@@ -18,7 +19,8 @@ def read_frame(python: Interpreter, code: int, offset: int) -> Frame:
 def read_group_ranks(python: Interpreter) -> dict[str, tuple[int, ...]]:
     """Return each group's global ranks by its name, as `torch.distributed` keeps them."""
     python.memory.allow(_READS_FOR_GROUPS)
-    objects, module = python.objects, _find_c10d(python)
+    objects = python.objects
+    module = find_c10d(objects, (frame for thread in python.frames.threads() for frame in thread.frames))
     names, members = (module and objects.member(module, name) for name in ("_pg_names", "_pg_group_ranks"))
     if not (names and members):
         return {}
@@ -28,14 +30,3 @@ def read_group_ranks(python: Interpreter) -> dict[str, tuple[int, ...]]:
         if len(valid := tuple(each for each in ranks if type(each) is int and 0 <= each < MOST_RANKS)) == len(ranks):
             found[objects.name(name)] = valid
     return found
-
-
-def _find_c10d(python: Interpreter) -> int | None:
-    """Return the module that holds the groups, by way of any running module that has imported PyTorch."""
-    member = python.objects.member
-    for names in dict.fromkeys(frame.globals for thread in python.frames.threads() for frame in thread.frames):
-        torch = member(names, "torch")
-        package = member(torch, "distributed") if torch else member(names, "dist")
-        if module := package and member(package, "distributed_c10d"):
-            return module
-    return None
