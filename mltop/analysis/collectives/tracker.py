@@ -141,7 +141,7 @@ class ProcessCollectives:
                 issued=last.number if last else None,
                 completed=unended[name].number - 1 if name in unended else last.number if last else None,
                 idle_s=_age(log, log.issued_at.get(name)),
-                waiting_s=(waiting_s := _age(log, waiting[name].issued_at if name in waiting else None)),
+                waiting_s=(waiting_s := _age(log, waiting[name].issued_at if name in waiting else None, digits=3)),
                 longest_gap_s=_longest_gap_s(log, name) if (waiting_s or 0) >= STANDSTILL_S else None,
                 collectives=tuple(rates),
             )
@@ -211,5 +211,5 @@ def _rate(count: int, seconds: float) -> float | None:
     return float(f"{count / seconds:.3g}") if seconds >= _SHORTEST_RATE_S else None
 
 
-def _age(log: CollectiveLog, time: float | None) -> float | None:
-    return None if time is None else round(max(log.read_at - time, 0), 3)
+def _age(log: CollectiveLog, time: float | None, digits: int = 1) -> float | None:
+    return None if time is None else round(max(log.read_at - time, 0), digits)
