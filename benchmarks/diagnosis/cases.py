@@ -20,6 +20,7 @@ DECODING = {"matmul": 0.005, "loads": {"matmul": Load(sm=38, tensor=4, dram=76, 
 SLOW_STEPS = {"matmul": 0.03}  # so that the host has little to do
 SMALL_MODEL = f"{TORCH} --width 16 --layers 24"
 PAIR = {"ranks": 2}
+MESH, FOUR = "torch_mesh.py", {"ranks": 4}
 CLUSTER = {"ranks": 2, "nodes": 4}
 RANK_1 = {"ranks": [1]}
 GPU_1 = {"ranks": [1], "gpus": [1]}
@@ -57,6 +58,8 @@ PLANTED = [
     *both("data", TWO, f"{TORCH} --only-rank 1 --read-s 0.15", Fault("straggler", "read", **RANK_1), **PAIR),
     Case("compute", GPM, TWO, f"{TORCH} --only-rank 1 --mine 6", Fault("straggler", **RANK_1), **PAIR),
     *both("slow-gpu", TWO, TORCH, Fault("straggler", **GPU_1), then=do.clock(1, 990, do.APPLICATION_CLOCKS), **PAIR),
+    *(Case(f"mesh-{way}", setting, LIGHT, f"{MESH} {way} {rank}", Fault("straggler", "slow", ranks=[rank]), **FOUR)
+      for way, rank in (("tp", 1), ("pp", 2)) for setting in (GLOO, GPM)),
     *both("other-node", (TWO, LIGHT), TORCH, Fault("straggler", ranks=[]), then=do.remote_step(0.3), **CLUSTER),
 
     Case("odd-rank", GLOO, LIGHT, f"{TORCH} --only-rank 1 --hang-at 3", Fault("stalled", "hang", **RANK_1), **PAIR),
@@ -150,6 +153,7 @@ HEALTHY = [
     Case("two-hosts-without-rdma", GLOO, TWO, f"{TORCH} --batch 2048", before=do.two_hosts, **PAIR),
     Case("rank-0-evaluates", GLOO, ONE, f"{TORCH} --evaluate-at 3", **PAIR),
     Case("pipeline", GLOO, TWO, PIPELINE, **PAIR),
+    *(Case(f"mesh-{way}", setting, LIGHT, f"{MESH} {way}", **FOUR) for way in ("tp", "pp") for setting in (GLOO, GPM)),
 
     Case("plain", JAX, ONE, JAX_JOB),
     Case("rare-checkpoints", JAX, ONE, f"{JAX_JOB} --read-s 0.003 --save-every 60"),
