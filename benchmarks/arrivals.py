@@ -13,12 +13,15 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import msgspec
+
 from mltop.analysis.collectives.arrivals import sample_arrivals
 from mltop.analysis.collectives.log import CollectiveLog
 from mltop.collectors.flight_dumps.files import read_dump
 from mltop.diagnosis.facts import GroupFacts, RankFacts
 from mltop.diagnosis.job import Rank
 from mltop.diagnosis.signals.late_arrivals import find_late_arrivals
+from mltop.model.flight_recorder import Arrivals
 from mltop.model.process_group import ProcessGroup
 from tests.outputs import made
 from tests.running import Programs
@@ -27,6 +30,7 @@ from tests.standin.cuda import SimulatedNode
 JOB = Path(__file__).with_name("arrivals_job.py")
 STEPS, COMPARED = 16, 11
 FULL_MHZ = 1980
+HOST = GroupFacts(ranks=(), watched_s=0, interval_s=0)
 
 
 class Case(NamedTuple):
@@ -80,8 +84,7 @@ def verdict(dumps: list[Path], since: float) -> str:
         group = ProcessGroup(id="0", name="0", backend=reading.backend)
         arrivals = tuple(sample_arrivals([log], [group], log.read_at - since))
         facts = RankFacts(pid=number, step_s=step_s, arrivals=arrivals)
-        host = GroupFacts(ranks=(), watched_s=0, interval_s=0)
-        ranks.append(Rank(made.snapshot(), made.process(number, rank=number), facts, host))
+        ranks.append(Rank(made.snapshot(), made.process(number, rank=number), facts, HOST))
     late = find_late_arrivals(ranks).items()
     words = (f"rank {rank.process.rank}, {it.times} of {it.out_of}, by {1000 * it.by_s:.0f}" for rank, it in late)
     return "; ".join(words) or "nobody"
@@ -112,7 +115,25 @@ def measure(backend: str, folder: Path) -> None:
             print("|", " | ".join(row), "|", flush=True)
 
 
+def time_many_ranks(count: int = 10_000, slow: int = 7777, width: int = 8) -> None:
+    """Compare made-up samples of a mesh, in which the slow rank's tensor-parallel peers pass its delay on."""
+    snapshot, ranks, numbers = made.snapshot(), [], tuple(range(0, 1200, 100))
+
+    def sample(group: str, late: bool) -> Arrivals:
+        return Arrivals(group, 10**6, 1.8e9 + 0.301 * late, numbers, tuple(8 * each for each in numbers), 2.5, False)
+
+    for rank in range(count):
+        tensor = sample(f"nccl:{rank // width + 9}:{rank // width * width}", rank == slow)
+        data = sample(f"nccl:{rank % width + 1}:{rank % width}", rank // width == slow // width)
+        ranks.append(Rank(snapshot, made.process(rank, rank=rank), RankFacts(pid=rank, arrivals=(tensor, data)), HOST))
+    began = time.process_time()
+    roots = [rank.process.rank for rank, it in find_late_arrivals(ranks).items() if not it.passed_on]
+    took_s, size = time.process_time() - began, len(msgspec.json.encode(ranks[-1].facts.arrivals))
+    print(f"{count} ranks in two groups each: {took_s:.2f} s of CPU, {size} bytes a rank, late: {roots}\n")
+
+
 if __name__ == "__main__":
+    time_many_ranks()
     print("| Case | Truth | Issued later | Ended later | Shorter, with timing | mltop: arrives last |")
     print("|---|---|---|---|---|---|")
     for each in CASES:

@@ -50,6 +50,7 @@ def test_two_ranks_from_healthy_to_dead(tmp_path, terminal, way):
         first = report["findings"][0]
         assert (first["kind"], first["ranks"], first["pids"], first["gpus"]) == ("straggler", [1], job.pids[1:], [1])
         assert (first["severity"], first["site"], status) == ("warning", site("load"), 0)
+        assert "It arrives last at" in first["summary"]
         waiting, late = (process(report["snapshots"][0], pid)["profile"]["phases"] for pid in job.pids)
         assert late["data"] > 50 < waiting["sync"]
         assert way != "ddp" or waiting["communication"] < 5, "collectives return at once"

@@ -14,7 +14,7 @@ from mltop.model.flight_recorder import Arrivals, Entry
 from mltop.model.process_group import ProcessGroup
 
 WATCHDOG_S = 0.1  # NCCL's ends are noticed up to this late. Gloo's have no time.
-_MOST_SAMPLES, _MOST_GROUPS = 12, 3
+_MOST_SAMPLES, _MOST_GROUPS = 12, 2
 _LONG_GAP_SHARE = 0.25  # of the second longest, since the longest may be a single pause
 
 
