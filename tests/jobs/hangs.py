@@ -181,7 +181,7 @@ def train():
         if KIND in ("size", "dtype", "other-collective"):
             share_metrics(groups[0])
         if KIND == "order":
-            share_in_two_groups(groups)
+            share_in_two_groups((dist.group.WORLD, groups[1]))  # a mesh's own two groups share only one rank
         if KIND in ("extra-send", "skipped-recv"):
             pass_to_neighbour()
         if step % BARRIER_EVERY == 0:
