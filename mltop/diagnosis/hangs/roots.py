@@ -158,7 +158,8 @@ def _find_cycle(ranks: Ranks, waits: Mapping[WaitKey, Wait], blockers: Mapping[W
     wait = waits[key_of(rank, call)]
     # A call that the others have not made, now or in earlier steps, is one too many, and not out of order.
     earlier = (each for each in rank.calls.lanes[call.group, call.peer].calls if each.position < call.position)
-    is_extra = odd and wait.absent and (wait.p2p or not any(each.signature == call.signature for each in earlier))
+    is_known = call.kind.name != "barrier" and any(each.signature == call.signature for each in earlier)
+    is_extra = odd and wait.absent and (wait.p2p or (call.surprise != 2 and not is_known))
     return Fault("operation" if is_extra else "order", wait, odd, sides)
 
 

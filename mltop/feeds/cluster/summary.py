@@ -24,5 +24,7 @@ def _summarize(process: Process) -> Process:
         process.profile, ops=_largest(process.profile.ops), frames=(), stacks=(), threads=(), timeline=None
     )
     peers = process.tcp_peers and tuple(each for each in process.tcp_peers if not each.local)[:_PEERS]
-    dropped = dict.fromkeys(("threads", "nccl", "native", "groups")) | {"workers": (), "last_collectives": ()}
+    dropped = dict.fromkeys(("threads", "nccl", "native")) | {"workers": (), "last_collectives": ()}
+    if process.rank:  # the first rank's groups show the layout of the whole job
+        dropped["groups"] = None
     return replace(process, profile=profile, tcp_peers=peers, **dropped)
