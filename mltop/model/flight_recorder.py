@@ -23,6 +23,7 @@ class Entry(NamedTuple):
 
     Before 2.16, gloo records no sends or receives, and no time of ending. Before 2.15, NCCL's barrier is an
     "all_reduce_barrier" of one element, and a batch is followed by a "coalesced" entry, which is not `p2p`.
+    In 2.15, the calls of a batch are never pending.
     """
 
     id: int  # counts all calls in this recorder
