@@ -96,7 +96,7 @@ def dump():
     pass
 
 
-print("ready", flush=True)
+print(json.dumps({"release": [*map(int, torch.__version__.split(".")[:2])]}), flush=True)
 for line in sys.stdin:
     name, *arguments = line.split()
     globals()[name](*arguments)

@@ -37,7 +37,7 @@ class Job:
         self.ranks = [
             programs.start(python, JOBS / "recorded.py", backend, env=env | {"RANK": str(rank)}) for rank in range(size)
         ]
-        assert all(b"ready\n" in rank.stdout for rank in self.ranks)
+        self.release = tuple(self.answer()["release"])
         self.pid, self.backend = self.ranks[0].pid, backend
         self.python, self.watch = Interpreter(self.pid), watch.RecorderWatch(self.pid)
         programs.callback(self.python.memory.close)
@@ -133,7 +133,8 @@ def follow_a_run(job, monkeypatch):
 
     job.do("only 0")
     assert job.pending()[0] == ("all_reduce", 13)
-    assert job.backend == "gloo" or [name for name, _ in job.pending()[1:3]] == ["send 0->1", "recv 0<-1"]
+    if job.backend == "nccl" and job.release != (2, 15):  # which takes a batch as ended once it is issued
+        assert [name for name, _ in job.pending()[1:3]] == ["send 0->1", "recv 0<-1"]
     job.do("only 1")
     job.settle()
 
@@ -162,24 +163,26 @@ def test_nccl(programs, node, monkeypatch):
     job = Job(programs, needs.cuda_python(), "nccl", node.job_env)
     follow_a_run(job, monkeypatch)
 
-    job.do("reset")
-    job.do("many 5")
-    job.read()
-    job.settle()
-    assert [*job.entries] == [*range(5)]
+    if job.release >= (2, 10):
+        job.do("reset")
+        job.do("many 5")
+        job.read()
+        job.settle()
+        assert [*job.entries] == [*range(5)]
 
 
 def test_gloo(programs, monkeypatch):
     job = Job(programs, sys.executable, "gloo", {})
     follow_a_run(job, monkeypatch)
 
-    job.tell("overdue")
-    eventually(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
-    assert job.pending()
-    job.ranks[0].send_signal(signal.SIGCONT)
-    job.answer()
-    job.do("time_out")
-    assert job.pending() == [("all_reduce", 17)]
+    if job.release >= (2, 11):  # before, a call's own timeout goes unnoticed
+        job.tell("overdue")
+        eventually(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+        assert job.pending()
+        job.ranks[0].send_signal(signal.SIGCONT)
+        job.answer()
+        job.do("time_out")
+        assert job.pending() == [("all_reduce", 17)]
 
     # The reader's process needs no word from py-spy.
     with contextlib.closing(reader.Reader((), lambda file: True)) as own:
@@ -213,6 +216,8 @@ def test_a_recorder_that_is_off_or_never_sees_an_end_is_not_read(programs, node)
     off = Job(programs, sys.executable, "gloo", {"TORCH_FR_BUFFER_SIZE": 0}, size=1)
     blocking = Job(programs, needs.cuda_python(), "nccl", node.job_env | {"TORCH_NCCL_BLOCKING_WAIT": 1}, size=1)
     for job, remedy in ((off, "TORCH_FR_BUFFER_SIZE=2000"), (blocking, "without TORCH_NCCL_BLOCKING_WAIT")):
+        if job is blocking and job.release >= (2, 15):  # there, the variable leaves the recorder alone
+            continue
         job.do("many 3")
         assert remedy in eventually(lambda job=job: job.read() or job.problem)
         assert not job.read()
