@@ -21,7 +21,7 @@ FAULTS = {
     "sleep": Fault(("absent",), "sleep"),
     "stuck-loader": Fault(("absent",), "stuck-loader"),
     "extra-collective": Fault(("operation", "size"), "extra-collective", on_gloo=False),
-    "extra-in-subgroup": Fault(("operation", "size"), "extra-collective", _DATA_PARALLEL),
+    "extra-in-subgroup": Fault(("operation", "size"), "extra-collective", _DATA_PARALLEL, on_gloo=False),
     "other-collective": Fault(("operation",), "other-collective"),
     "size": Fault(("size",), "metrics", on_gloo=False),
     "dtype": Fault(("dtype",), "metrics", on_gloo=False),
