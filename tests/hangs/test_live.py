@@ -25,7 +25,8 @@ def host():
 def await_right_verdict(watcher, job, numbers):
     found = []
     for _, found in alarms(watcher, job, seconds=90):
-        if found and not mistakes(job.case, found[0], numbers):
+        # The line's text is read a tick later than the line.
+        if found and found[0]["code"] and not mistakes(job.case, found[0], numbers):
             return found[0]
     raise AssertionError(f"the last findings were {found}")
 
