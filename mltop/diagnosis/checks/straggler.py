@@ -43,6 +43,8 @@ _MORE_WORK = (
 
 def check(job: JobContext) -> Iterator[Candidate]:
     """Yield the straggler, in time linear in the number of ranks."""
+    if any(each.hang and each.severity != "info" for each in job.findings):
+        return  # the hang explains it, and comparing a large job's ranks takes time
     waiting = {host: facts.quiet_wait for host, facts in job.hosts.items() if facts.quiet_wait}
     # While hosts do not answer, the ranks that are left may be waiting for theirs.
     silent = set(job.round.silent_hosts) if job.remote_count else set()
