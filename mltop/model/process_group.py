@@ -18,6 +18,7 @@ class CollectiveKind(Record, frozen=True, kw_only=True):
     issuer: Annotated[str | None, doc("What issues it for the user, such as `DDP` or `FSDP`.")] = None
     carries: Annotated[str | None, doc("What that sends, such as `gradients` or `parameters`.")] = None
     site: Annotated[str | None, doc("The user's own line. Autograd's threads have none.")] = None
+    caller: Annotated[str | None, doc("In a hang, the line that led to `site`, if several lines do.")] = None
     code: Annotated[str | None, doc("The text of that line, with secrets masked.")] = None
 
 

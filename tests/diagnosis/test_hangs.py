@@ -10,6 +10,7 @@ from mltop.diagnosis.hangs.report import pack_calls
 from mltop.model.link import LinkTrouble
 from mltop.model.progress import Progress
 from mltop.model.rank_ranges import format_ranks, parse_ranks
+from mltop.model.readings import Frame
 from tests.diagnosis import simulated as sim
 from tests.diagnosis.cluster import simulated as cluster
 from tests.diagnosis.collectives import GRADIENTS, LOSS, Call, Job, fsdp_layer, pipeline, random_hang, step_of, tp_layer
@@ -226,6 +227,47 @@ def test_a_recorder_that_is_off_is_unchecked_in_a_hang_and_in_a_healthy_job():
         assert {note.kind: note.reason for note in each.unchecked}["collectives"] == f"Ranks 0-1: {remedy}"
     assert [(each.kind, each.hang) for each in hung.findings] == [("stalled", None)]
     assert sim.was_assessed(healthy)
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        ([LOSS], "unused parameter"),
+        (
+            [Call("world", "broadcast", 9, 31, (sim.torch("nn/parallel/distributed.py", "_sync"),)), *DDP],
+            "model.module",
+        ),
+        ([Call("world", "all_gather", 9, 31, (sim.torch("distributed/checkpoint/a.py", "f"),)), *DDP], "state_dict"),
+        ([BARRIER, None], "follows the loop"),
+    ],
+)
+def test_the_advice_knows_the_usual_mistakes(last, words):
+    assert words in Job(2, DDP, {0: last}).finding().advice
+
+
+def test_two_ranks_that_both_send_first():
+    send, receive = (Call("pp", name, 8, 30, to=1) for name in ("send", "recv"))
+    steps = [[send, receive], [receive._replace(to=-1), send._replace(to=-1)]]
+    found = Job(2, steps.__getitem__, {1: steps[1][::-1]}, pp=2).finding()
+    assert verdict(found) == ("operation", (1,), 30)
+    assert "one must send first" in found.advice
+
+
+def test_a_call_in_a_shared_helper_is_named_with_its_caller():
+    usual = LOSS._replace(inside=(Frame("reduce_mean", "/job/metrics.py", 5),))
+    found = Job(2, [GRADIENTS, usual], {0: [usual._replace(line=13), GRADIENTS]}).finding()
+    assert "at metrics.py:5 by way of train.py:13" in found.summary
+
+
+def test_without_the_recorder_neither_of_two_waiting_cpu_ranks_is_blamed():
+    found = sim.sole(*(sim.Program(sim.only(each), cpu_pct=0) for each in (sim.BACKWARD, sim.ALL_REDUCE)))
+    assert found.ranks == (0, 1)
+    assert "waiting in different places" in found.summary
+
+
+def test_a_hung_job_keeps_its_list_of_collectives_at_a_rate_of_zero():
+    (group,) = Job(2, DDP, {1: [None]}).process(0, waited_s=60).groups
+    assert [(each.elements, each.per_s) for each in group.collectives] == [(21312, 0), (1, 0)]
 
 
 def test_a_report_with_wild_indices_is_ignored():

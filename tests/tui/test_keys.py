@@ -129,8 +129,8 @@ async def test_a_click_selects_and_a_second_opens():
 
 async def test_a_click_on_a_rank_shows_that_rank():
     async with using(160, 45, pids=(SLOW_RANK,)) as user:
-        await user.click(str(RANKS[5]))
-        assert f"› {RANKS[5]}" in user.lines[0]
+        await user.click(str(RANKS[4]))
+        assert f"› {RANKS[4]}" in user.lines[0]
 
 
 async def test_digits_zoom_a_panel_and_tab_moves_the_zoom():

@@ -39,6 +39,7 @@ class NamedOp(NamedTuple):
     issuer: str | None
     carries: str | None
     site: Frame | None
+    caller: Frame | None  # the user's line around that
 
 
 @functools.cache
@@ -66,6 +67,7 @@ def name_op(op: RecordedOp, origins: Origins) -> NamedOp:
         issuer=issuer.name if issuer else None,
         carries=issuer.carries.get(name) if issuer else None,
         site=None if depth is None else op.stack[depth],
+        caller=next((each for each in op.stack[: depth or 0][::-1] if not origins.is_library(each.file)), None),
     )
 
 

@@ -85,6 +85,7 @@ class ProcessCollectives:
         self._lines: SourceLines = {}
         self._members: dict[tuple[str, str], tuple[object, str]] = {}  # as text, with what that was made from
         self._last_calls: tuple[object, list[LastCall]] = None, []
+        self._shared_sites: set[Frame | None] = set()  # the lines that several others lead to
 
     @property
     def read_at(self) -> float:
@@ -112,11 +113,14 @@ class ProcessCollectives:
         oldest = next(iter(log.entries.values()), None)
         seconds = min(log.read_at - oldest.issued_at, _RATE_S) if oldest else 0
         since, counts = log.read_at - seconds, dict[str, Counter[NamedOp]]()
+        latest = max(log.issued_at.values(), default=0)
+        # A job that stands still keeps the list of its last collectives, at a rate of 0.
+        since, weight = (since, 1) if latest > since else (latest - _RATE_S, 0)
         recent = [each for each in log.entries.values() if each.issued_at > since]
         # Entries share their op, and hashing its stack for each of them would be slow.
         examples = {(each.group, id(each.op)): each.op for each in recent}
         for key, count in Counter((each.group, id(each.op)) for each in recent).items():
-            counts.setdefault(key[0], Counter())[self._name(examples[key])] += count
+            counts.setdefault(key[0], Counter())[self._name(examples[key])._replace(caller=None)] += count
         waiting = {each.group: each for each in reversed(log.pending.values())}
         unended = {each.group: each for each in reversed(log.pending.values()) if not each.p2p}
         names = sorted(
@@ -127,7 +131,7 @@ class ProcessCollectives:
             members = self._rank_ranges(log.backend, recorded, process.world_size)
             ranks = parse_ranks(members)
             rates = [
-                CollectiveRate(**self._kind(op, ranks), size_bytes=size_bytes(op), per_s=_rate(count, seconds))
+                CollectiveRate(**self._kind(op, ranks), size_bytes=size_bytes(op), per_s=_rate(weight * count, seconds))
                 for op, count in sorted(counts.get(name, {}).items(), key=_bytes_sent, reverse=True)[:_MOST_KINDS]
             ]
             yield ProcessGroup(
@@ -165,11 +169,15 @@ class ProcessCollectives:
                 if (group := groups.get((log.backend, entry.group)))
             ]
             self._last_calls = revision, choose_last_calls(sorted(entries, key=lambda each: each.issued_at))
+            ways = {(named.site, named.caller) for named in map(self._name, {each.op for each in entries})}
+            self._shared_sites = {site for site, count in Counter(site for site, _ in ways).items() if count > 1}
         members = {each.id: parse_ranks(each.rank_ranges) for each in groups.values()}
         labels = {each.id: group_label(each.name, each.description) for each in groups.values()}
 
         def kind(entry: Entry) -> dict[str, Any]:
-            return self._kind(self._name(entry.op), members.get(entry.group, ()))
+            op = self._name(entry.op)
+            caller = f"{op.caller.file}:{op.caller.line}" if op.caller and op.site in self._shared_sites else None
+            return self._kind(op, members.get(entry.group, ())) | {"caller": caller}
 
         for entry, usual, new in self._last_calls[1]:
             yield CollectiveCall(
@@ -191,6 +199,7 @@ class ProcessCollectives:
             "elements": None if op.name == "barrier" else op.elements,
             "dtype": None if op.name == "barrier" else op.dtype,
             "peer": members[op.peer] if op.peer is not None and op.peer < len(members) else None,
+            "caller": None,
             "site": op.site and f"{op.site.file}:{op.site.line}",
             "code": (op.site and self._lines.get(shown(op.site))) or None,
         }

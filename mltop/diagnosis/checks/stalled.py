@@ -20,6 +20,7 @@ from mltop.diagnosis.signals.progress import (
     works,
 )
 from mltop.diagnosis.words import PHASE_WORDS, WITH_STACKS, at, inside, name_among_jobs, others_wait
+from mltop.model.collective_words import P2P
 from mltop.model.profile import PAUSES, Op
 from mltop.model.rank_groups import group_ranks
 from mltop.model.shares import MODEL, is_hook, share
@@ -87,7 +88,7 @@ def check(job: JobContext) -> Iterator[Result]:
 def report_stall(job: JobContext, still_s: float, hang: LiveHang | None = None) -> Iterator[Candidate]:
     """Yield the finding for ranks that all stand still, unless that could also be a healthy job's look."""
     ranks, odd = job.ranks, stuck.find_odd_ranks(job.ranks)
-    if hang and hang.fault.cause in ("order", "operation", "size", "dtype", "left_loop") and not hang.is_absence:
+    if hang and hang.fault.is_disagreement:
         yield _report_collective(job, hang, "critical")
         return
     if hang and _is_outdone(hang, odd):
@@ -218,6 +219,10 @@ def _advice(job: JobContext, first: Rank, op: Op | None, *, is_odd: bool) -> str
     in_hook = op and is_hook(op) and stuck.sleeps(first)
     if in_hook or (op and op.phase not in (*PEER_WAITS, *MODEL) and not stuck.spins_for_gpu(first)):
         return f"Find out what that line waits for: a lock, a file or a server. {look}"
+    if is_odd and op and op.phase == "communication" and op.name in P2P:
+        return (
+            f"Its peer has not called the other end of that {op.name}. Look for a branch by which it skips it. {look}"
+        )
     if is_odd and op and op.phase == "communication":
         return f"It is in another collective than the others. Look for a branch that only it takes. {look}"
     if is_odd:

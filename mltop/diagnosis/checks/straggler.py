@@ -9,6 +9,7 @@ from mltop.diagnosis.candidate import Candidate, Skipped, figure
 from mltop.diagnosis.context import SHORTEST_WINDOW_S, LocalRanks
 from mltop.diagnosis.facts import Explanation, RankFacts
 from mltop.diagnosis.gpu_usage import GpuUsage, mean_usage
+from mltop.diagnosis.hangs.live import find_live_hang
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.signals.collectives import is_peer_wait
@@ -45,6 +46,8 @@ def check(job: JobContext) -> Iterator[Candidate]:
     """Yield the straggler, in time linear in the number of ranks."""
     if any(each.hang and each.severity != "info" for each in job.findings):
         return  # the hang explains it, and comparing a large job's ranks takes time
+    if (hang := find_live_hang(job)) and hang.fault.is_disagreement and hang.is_overdue(0):
+        return  # it is about to be reported as a hang
     waiting = {host: facts.quiet_wait for host, facts in job.hosts.items() if facts.quiet_wait}
     # While hosts do not answer, the ranks that are left may be waiting for theirs.
     silent = set(job.round.silent_hosts) if job.remote_count else set()

@@ -3,5 +3,5 @@
 1. `report.py` packs a host's ranks' last calls, so that they can travel to the hub.
 2. `ranks.py` unpacks them, and `waits.py` finds each collective that some rank waits in, and for whom.
 3. `roots.py` follows those waits to the fault, and `blame.py` decides which side of a disagreement is the odd one.
-4. `words.py` and `columns.py` describe it.
+4. `words.py`, `advice.py` and `columns.py` describe it.
 """

@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
+from mltop.diagnosis.hangs.advice import advise
 from mltop.diagnosis.hangs.columns import describe_hang
 from mltop.diagnosis.hangs.ranks import unpack_ranks
 from mltop.diagnosis.hangs.report import pack_calls
 from mltop.diagnosis.hangs.roots import find_fault
-from mltop.diagnosis.hangs.words import advise, find_line, summarize
+from mltop.diagnosis.hangs.words import find_line, summarize
 from mltop.model.finding import Evidence, Finding
 from mltop.model.process import Process
 

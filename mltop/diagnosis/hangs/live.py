@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mltop.diagnosis.hangs.advice import advise
 from mltop.diagnosis.hangs.columns import describe_hang
 from mltop.diagnosis.hangs.ranks import StillRank, unpack_ranks
 from mltop.diagnosis.hangs.roots import Fault, find_fault
-from mltop.diagnosis.hangs.words import advise, find_line, list_ranks, name_ranks, summarize
+from mltop.diagnosis.hangs.words import find_line, list_ranks, name_ranks, summarize
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.signals import stuck_ranks as stuck
 from mltop.diagnosis.signals.progress import SHORTEST_STALL_S
@@ -30,8 +31,6 @@ class LiveHang:
         self.odd = self._of(sorted(fault.odd, key=lambda each: each.number))
         self.causes = self.odd or self._of(list(fault.wait.calls))
         self._busy: list[Rank] = []
-        # Then the line at fault is where those ranks stand.
-        self.is_absence = bool(fault.odd) and not fault.odd_side
 
     def is_overdue(self, least_s: float) -> bool:
         """Return whether the wait has lasted that long, and far longer than any between the recent collectives."""

@@ -26,6 +26,7 @@ class Kind(Record, frozen=True, array_like=True):
     issuer: str | None
     carries: str | None
     site: str | None
+    caller: str | None
     code: str | None
 
 

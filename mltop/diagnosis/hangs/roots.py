@@ -24,6 +24,11 @@ class Fault:
     waiting_count: int = 0  # all ranks that wait, in any group
 
     @property
+    def is_disagreement(self) -> bool:
+        """True if ranks have issued calls that do not fit together."""
+        return self.cause not in ("transport", "unseen") and (not self.odd or self.odd_side is not None)
+
+    @property
     def odd_side(self) -> Side | None:
         return self.sides[0] if self.odd and self.sides and self.sides[0].ranks[0] in self.odd else None
 
@@ -158,8 +163,8 @@ def _find_cycle(ranks: Ranks, waits: Mapping[WaitKey, Wait], blockers: Mapping[W
     wait = waits[key_of(rank, call)]
     # A call that the others have not made, now or in earlier steps, is one too many, and not out of order.
     earlier = (each for each in rank.calls.lanes[call.group, call.peer].calls if each.position < call.position)
-    is_known = call.kind.name != "barrier" and any(each.signature == call.signature for each in earlier)
-    is_extra = odd and wait.absent and (wait.p2p or (call.surprise != 2 and not is_known))
+    is_known = call.surprise == 2 or any(each.signature == call.signature for each in earlier)
+    is_extra = odd and wait.absent and (wait.p2p or call.kind.name == "barrier" or not is_known)
     return Fault("operation" if is_extra else "order", wait, odd, sides)
 
 

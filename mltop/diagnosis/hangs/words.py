@@ -1,4 +1,4 @@
-"""The summary, the advice and the line for the fault of a hang."""
+"""The summary and the line for the fault of a hang."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,29 +13,6 @@ from mltop.model.units import duration, short_site
 
 Namer = Callable[[Sequence[StillRank]], str]
 _MOST_SIDES, _LONGEST_LIST = 3, 60
-ADVICE = {
-    "absent": "Find out what keeps that rank from its next collective: its log may say.",
-    "left_loop": (
-        "The ranks have unequal numbers of batches. Give each as many, as DistributedSampler does, or agree on the "
-        "end with an all_reduce in each step. Under DDP, `with model.join():` also allows unequal inputs."
-    ),
-    "operation": (
-        "All ranks of a group must call the same collectives in the same order. Look for a condition on the rank or "
-        "on its data, around that line or just before it, by which it calls one more or skips one."
-    ),
-    "size": "All ranks must pass the same shape. Pad the tensors to one size, or exchange their sizes first.",
-    "dtype": "All ranks must pass the same type. Cast the tensor before the call, as with `.float()`.",
-    "order": "Ranks that share several groups must use them in the same order. Reorder those calls.",
-    "transport": (
-        "The ranks agree, so suspect the hardware: a link, or a GPU that has not finished the kernels before it. Look "
-        "for an Xid in dmesg on their hosts, and at NCCL's log. Then restart the job from its last checkpoint."
-    ),
-    "unseen": "Compare with the ranks that are not seen: one of them is absent, or has called something else.",
-}
-_SKIPPED_MODULE = (
-    "Under {issuer}, each sharded module's forward and backward pass is a collective, so all ranks must run the same "
-    "modules. Look for a condition on the rank or on its data that skips or adds one, as an expert without tokens does."
-)
 
 
 def name_ranks(ranks: Sequence[StillRank]) -> str:
@@ -70,20 +47,13 @@ def summarize(fault: Fault, name: Namer = name_ranks, stands: str = "") -> str:
     return f"{text} Stuck for {duration(fault.wait.waited_s)}."
 
 
-def advise(fault: Fault) -> str:
-    issuers = {kind.issuer for side in fault.sides for kind in (side.call.kind, side.call.usual) if kind}
-    if fault.cause == "operation" and len(issuers) == 1 and (issuer := issuers.pop()) in ("FSDP", "ZeRO"):
-        return _SKIPPED_MODULE.format(issuer=issuer)
-    if fault.cause == "operation" and any(side.call.kind.name == "barrier" for side in fault.sides[:1]):
-        return f"{ADVICE['operation']} If that barrier follows the loop, the ranks have unequal numbers of batches."
-    return ADVICE[fault.cause]
-
-
 def find_line(fault: Fault) -> Kind | None:
     """Return the call whose line is at fault. If the odd call has none, that is the one which the rank left out."""
     if fault.odd and not fault.odd_side:
         return None
     first, *others = (side.call for side in fault.sides)
+    if fault.left_loop and fault.left_loop is not fault.odd:
+        return first.kind if first.kind.site else None  # it has not come as far as the others' line
     return next((each for each in (first.kind, first.usual, *(o.kind for o in others)) if each and each.site), None)
 
 
@@ -143,6 +113,7 @@ def _call(side: Side, fault: Fault) -> str:
     # A framework's call without a line comes from autograd's thread. Of gradients, that goes without saying.
     in_backward = call.issuer and call.carries != "gradients"
     where = f" at {short_site(call.site)}" if call.site else " in backward" if in_backward else ""
+    where += f" by way of {short_site(call.caller)}" if call.caller else ""
     return sized_operation(call, dtype=fault.cause == "dtype") + where
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mltop.diagnosis.job import JobContext, Rank
+from mltop.diagnosis.signals.collectives import is_peer_wait
 from mltop.diagnosis.signals.progress import (
     PEER_WAITS,
     SHORTEST_STALL_S,
@@ -13,6 +14,7 @@ from mltop.diagnosis.signals.progress import (
 )
 from mltop.model.finding import Standstill
 from mltop.model.gpu import BUSY_PCT, IDLE_PCT
+from mltop.model.profile import Op
 from mltop.model.shares import MODEL
 
 # Waits for a peer are on a condition variable. Most kernels' names for that contain this.
@@ -89,8 +91,7 @@ def find_odd_ranks(ranks: Sequence[Rank]) -> list[Rank]:
         list(filter(is_outside_waits, ranks)),
         find_sleepers(ranks),
         smallest if larger and len(smallest) < len(larger[0]) and smallest[0].op else [],
-        # On a GPU, a rank can be in a collective while its host stands at any later line.
-        [each for each in ranks if each.op and each.op.phase != "communication" and not _spins(each)],
+        [each for each in ranks if each.op and not _may_be_in_collective(each, each.op)],
         blocked if len(blocked) <= len(ranks) / 2 and not any(each.op for each in ranks) else [],
     )
     return next((found for found in signs if 0 < len(found) < len(ranks)), [])
@@ -114,6 +115,11 @@ def spins_for_gpu(rank: Rank) -> bool:
 
 def sleeps(rank: Rank) -> bool:
     return rank.process.cpu_pct is not None and rank.process.cpu_pct < _SLEEPING_CPU_PCT
+
+
+def _may_be_in_collective(rank: Rank, op: Op) -> bool:
+    """DDP waits in backward on a CPU. On a GPU, a rank can be in a collective while its host is at any later line."""
+    return op.phase == "communication" or _spins(rank) or (not rank.process.on_gpu and is_peer_wait(op))
 
 
 def _spins(rank: Rank) -> bool:
