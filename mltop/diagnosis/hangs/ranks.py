@@ -1,6 +1,7 @@
 """A rank's last collectives, unpacked. Ranks with equal calls share them, so 10,000 ranks cost little."""
 
 import contextlib
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from mltop.diagnosis.hangs.report import CallReport, Group, Kind, PackedCall
 from mltop.model.collective_words import P2P, group_label
 from mltop.model.process import Process
 from mltop.model.process_group import CollectiveCall, CollectiveKind
+from mltop.model.rank_ranges import parse_ranks
 from mltop.model.units import short_site
 
 # All ranks must give these the same size and type. In the others, sizes can differ by design.
@@ -61,8 +63,8 @@ class Calls:
         self.all = [_unpack(position, each, kinds) for position, each in enumerate(packed)]
         self.lanes: dict[tuple[int, int | None], Lane] = {}
         for call in self.all:
-            if call.kind.name in P2P and call.peer is None:
-                continue  # its group's members are unknown
+            if (call.kind.name in P2P) != bool(call.peer):
+                continue  # its peer is unknown, or is the rank itself
             lane = self.lanes.setdefault((call.group, call.peer), Lane())
             lane.calls.append(call)
             lane.by_number.setdefault(call.number, call)
@@ -127,9 +129,17 @@ def _unpack_report(
     for packed in report.ranks:
         process, calls = processes.get(packed.pid), lists[packed.calls]
         groups = [report.groups[index] for index, _, _ in packed.groups]
-        if process and process.rank is not None and calls.group_count <= len(groups):
+        if not process or process.rank is None or calls.group_count > len(groups):
+            continue
+        # A process that is not in its own groups has another rank than its environment says.
+        if all(_may_be_member(process.rank, each) for each in groups):
             states = {groups[at].id: (at, issued, waited) for at, (_, issued, waited) in enumerate(packed.groups)}
             yield StillRank(process.rank, process, calls, groups, states, packed.longest_gap_s)
+
+
+def _may_be_member(rank: int, group: Group) -> bool:
+    members = parse_ranks(group.rank_ranges)
+    return not members or members[bisect(members, rank) - 1] == rank
 
 
 def _unpack(position: int, call: PackedCall, kinds: tuple[Kind, ...]) -> Call:
@@ -139,4 +149,4 @@ def _unpack(position: int, call: PackedCall, kinds: tuple[Kind, ...]) -> Call:
         resized = (usual.name, usual.site, call.usual[1]) == (kind.name, kind.site, call.group) and usual != kind
         surprise = 1 if resized else 2
     surprise = 3 if call.new else surprise
-    return Call(position, kind, max(call.group, 0), call.number, call.pending, call.peer, usual, surprise)
+    return Call(position, kind, max(call.group, 0), call.number, call.pending, call.peer or None, usual, surprise)
