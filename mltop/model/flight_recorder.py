@@ -69,4 +69,4 @@ class Arrivals(NamedTuple):
     numbers: tuple[int, ...]  # each less the first
     ms: tuple[int, ...]  # each after the first
     per_s: float  # the rate of the collectives that the sample was drawn from
-    runs_ahead: bool  # its host mostly issues them before the previous one has ended, so it is not what is late
+    runs_ahead: bool  # its host issues them all before the previous one has ended, so it is not what is late

@@ -114,6 +114,17 @@ def test_a_host_is_not_late_while_it_is_ahead_of_its_gpu():
     assert sim.why(*job(PAIR, [entries(0.65), entries(0.45)], gpus=[mix(0.82)] * 2)).findings == ()
 
 
+def test_a_late_host_is_late_though_it_queues_the_rest_of_its_step():
+    def entries(early_s):
+        return [
+            Entry(n, "0", n, False, OP, n // 3 - early_s + n % 3 / 1000, False, n // 3 + 0.15 + n % 3 * 0.35)
+            for n in range(36)
+        ]
+
+    found = sim.sole(*job(PAIR, [entries(0.14), entries(0)], [WAITING, LATE], [mix(0.6, SPINNING), mix(0.6)]))
+    assert figures(found) == (100, pytest.approx(0.14, abs=0.003))
+
+
 def test_a_slower_gpu_is_not_blamed_on_the_host_that_issues_last():
     gpus = [mix(0.6, SPINNING) | {"sm_clock_mhz": 1000}, mix(0.5, SPINNING)]
     found = sim.sole(*job(PAIR, blocking(PAIR, slow(1)), gpus=gpus))

@@ -51,4 +51,5 @@ def _sample(group: str, calls: Sequence[Entry]) -> Iterator[Arrivals]:
         times.append(free_at - WATCHDOG_S / 2 if queued else issued_at)
     number, time = calls[chosen[0]].number, round(times[0], 3)
     numbers, ms = tuple(calls[at].number - number for at in chosen), tuple(round(1000 * (t - time)) for t in times)
-    yield Arrivals(group, number, time, numbers, ms, round(len(long) / span_s, 2), ahead > len(chosen) / 2)
+    # A late host, too, is ahead at the call before its delay. So only one that is ahead at all of them runs ahead.
+    yield Arrivals(group, number, time, numbers, ms, round(len(long) / span_s, 2), ahead == len(chosen))

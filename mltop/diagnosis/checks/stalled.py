@@ -149,7 +149,7 @@ def _report_collective(job: JobContext, hang: LiveHang, severity: str) -> Candid
     first, waited_s = hang.causes[0], hang.fault.wait.waited_s
     summary, advice = hang.summary() + stuck.quote_counters(job.ranks), hang.advice()
     if hang.fault.cause == "unseen":
-        advice += job.other_nodes if job.remote_count else ""
+        advice = _advice_when_unseen(job, first) or advice
     figures = () if hang.fault.certain else first.group_facts.still_evidence[1:]
     evidence = [*figure("in the collective for", waited_s, "s"), *figures]
     # The ranks' stacks are at later, innocent lines. Where the call has no line, they at least show the step.
@@ -237,17 +237,23 @@ def _advice(job: JobContext, first: Rank, op: Op | None, *, is_odd: bool) -> str
 
 
 def _advice_when_all_wait(job: JobContext, first: Rank) -> str:
-    if count := first.group_facts.unwatched_count:
-        return f"{plural(count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.process.pid}"
+    if first.group_facts.unwatched_count:
+        return _advice_when_unseen(job, first)
     advice = "Ranks may have issued different collectives, as when one has fewer batches or skips a step."
     if "pytorch" in first.process.loaded_frameworks:
         advice += " TORCH_DISTRIBUTED_DEBUG=DETAIL finds that in the next run."
     if first.facts.has_nccl and first.process.on_gpu:
         advice += " `mltop why --nccl-ras` shows which rank has launched fewer."
+    return f"{_advice_when_unseen(job, first)} {advice}".lstrip()
+
+
+def _advice_when_unseen(job: JobContext, first: Rank) -> str:
+    """Return where the ranks that mltop does not see may be, or nothing if it sees all."""
+    if count := first.group_facts.unwatched_count:
+        return f"{plural(count, 'more rank')} on this host went unwatched. Run: mltop why --pid {first.process.pid}"
     if job.across_hosts and job.unseen_ranks:
-        unseen = numbered("Rank", job.unseen_ranks)
-        return f"{unseen} went unseen, on another host or gone. The cause may be there. {advice}"
-    return f"The cause may be on another node.{job.other_nodes} {advice}" if job.remote_count else advice
+        return f"{numbered('Rank', job.unseen_ranks)} went unseen, on another host or gone. The cause may be there."
+    return f"The cause may be on another node.{job.other_nodes}" if job.remote_count else ""
 
 
 def _may_hang(job: JobContext) -> Iterator[Skipped]:
