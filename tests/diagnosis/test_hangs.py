@@ -139,7 +139,7 @@ def test_a_send_of_another_size_than_its_receive():
 
 def test_all_in_the_same_collective_points_at_the_hardware():
     found = sim.sole(*ranks_of(Job(4, DDP, dead_at=8)))
-    assert (found.hang.cause, found.ranks) == ("transport", (0, 1, 2, 3))
+    assert verdict(found) == ("transport", (0, 1, 2, 3), 15)  # where they stand, since DDP's call has no line
     assert found.advice.startswith("The group is all on one host")
     assert "GPU power" in [each.name for each in found.evidence]
 

@@ -154,7 +154,7 @@ def _report_collective(job: JobContext, hang: LiveHang, severity: str) -> Candid
     evidence = [*figure("in the collective for", waited_s, "s"), *figures]
     # The ranks' stacks are at later, innocent lines. Where the call has no line, they at least show the step.
     fields = hang.fields() | {"places": () if hang.odd else stuck.list_places(job, (), first.host)}
-    op = first.op if hang.odd else None
+    op = first.op if hang.odd or len(stuck.group_by_op(hang.causes)) == 1 else None
     found = job.candidate(KIND, severity, summary, advice, evidence, hang.causes, op, waited_s)
     return found.with_fields(**fields)
 
