@@ -16,10 +16,9 @@ from mltop.model.hosts import host_ranges
 from mltop.model.process import Process
 from mltop.model.profile import Op, Profile
 from mltop.model.rank_groups import RankGroup, rank_order
+from mltop.model.rank_ranges import MOST_RANKS
 from mltop.model.snapshot import Snapshot
 from mltop.model.units import said_of
-
-_MOST_RANKS = 10**6  # a process chooses its own WORLD_SIZE
 
 
 @dataclass(eq=False)
@@ -78,7 +77,7 @@ class JobContext:
 
     @cached_property
     def unseen_ranks(self) -> list[int]:
-        size = min(self.ranks[0].process.world_size or 0, _MOST_RANKS)
+        size = min(self.ranks[0].process.world_size or 0, MOST_RANKS)  # a process chooses its own WORLD_SIZE
         if len(self.ranks) >= size:
             return []
         seen = {each.process.rank for each in self.ranks}

@@ -24,9 +24,13 @@ def sized_operation(kind: CollectiveKind, *, dtype: bool = False) -> str:
 
 def group_title(name: str, description: str | None) -> str:
     """Return `the default group`, `group mesh_tp` or `group 3`."""
-    return "the default group" if description == "default_pg" or name == "0" else f"group {description or name[:8]}"
+    return "the default group" if _is_default(name, description) else f"group {description or name[:8]}"
 
 
 def group_label(name: str, description: str | None) -> str:
     """Return `default`, `mesh_tp` or `group 3`, for a table."""
-    return "default" if description == "default_pg" or name == "0" else description or f"group {name[:8]}"
+    return "default" if _is_default(name, description) else description or f"group {name[:8]}"
+
+
+def _is_default(name: str, description: str | None) -> bool:
+    return description == "default_pg" or name == "0"

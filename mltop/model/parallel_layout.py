@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mltop.model.collective_words import P2P
 from mltop.model.process import Process
 from mltop.model.process_group import ProcessGroup
 from mltop.model.rank_ranges import parse_ranks
@@ -18,7 +19,6 @@ _ROLE_WORDS = {
     "expert": {"ep", "expert"},
 }
 _ROLES = (*_ROLE_WORDS, "other")
-_POINT_TO_POINT = ("send", "recv")
 
 
 class Layout(NamedTuple):
@@ -45,7 +45,7 @@ def group_role(group: ProcessGroup) -> str:
         return "data"
     if any(each.issuer == "tensor parallelism" for each in group.collectives):
         return "tensor"
-    return "pipeline" if any(each.name in _POINT_TO_POINT for each in group.collectives) else "other"
+    return "pipeline" if any(each.name in P2P for each in group.collectives) else "other"
 
 
 def job_layout(processes: Sequence[Process]) -> Layout | None:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from mltop.collectors.interpreter.memory import Memory, Unreadable
 
-_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _PT_LOAD, _PT_DYNAMIC = 1, 2
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_GNU_HASH = 4, 5, 6, 10, 0x6FFFFEF5
 _SEGMENT, _SYMBOL = struct.Struct("<I12xQ16xQ8x"), struct.Struct("<I2xHQ8x")
@@ -36,7 +36,7 @@ def find_symbols(pid: int, memory: Memory, names: Collection[str]) -> dict[str, 
 
 def _exported(memory: Memory, base: int, names: Collection[str]) -> dict[str, int]:
     magic, table, count = struct.unpack("<6s26xQ16xH", memory.read(base, 58))
-    if magic != _ELF_64_LITTLE_ENDIAN:
+    if magic != ELF_64_LITTLE_ENDIAN:
         return {}
     headers = reversed(list(_SEGMENT.iter_unpack(memory.read(base + table, _SEGMENT.size * count))))
     segments = {kind: (address, size) for kind, address, size in headers}  # the first of each kind

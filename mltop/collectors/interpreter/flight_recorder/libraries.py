@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from mltop.collectors.interpreter.flight_recorder.layout import table
 from mltop.collectors.interpreter.objects import remember
+from mltop.collectors.interpreter.symbols import ELF_64_LITTLE_ENDIAN
 from mltop.collectors.job_files import JobFile, JobFiles
 
 _MAPPING = re.compile(
@@ -28,7 +29,6 @@ _NAME = re.compile(
 )
 _HEADER, _SECTION = struct.Struct("<6s34xQ12xH2x"), struct.Struct("<4xI16xQQI20x")
 _SYMBOL, _SHT_SYMTAB = struct.Struct("<I4xQ8x"), 2
-_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _CHUNK_BYTES, _MAX_TABLE_BYTES = _SYMBOL.size * 2**15, 2**30
 
 _searched: dict[object, dict[str, int] | None] = {}  # by file
@@ -100,7 +100,7 @@ def search_library(file: JobFile) -> dict[str, int] | None:
         _, names_at, names_bytes, _ = sections[link]
     except (struct.error, StopIteration, IndexError):
         return None
-    if magic != _ELF_64_LITTLE_ENDIAN:
+    if magic != ELF_64_LITTLE_ENDIAN:
         return None
     names, offsets = {}, {}
     for start, chunk in _chunks(file, names_at, names_bytes, _LONGEST_NAME):
