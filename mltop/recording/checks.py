@@ -5,7 +5,7 @@ from datetime import datetime
 
 import msgspec
 
-from mltop.model.profile import Profile, Stack, TimedStack
+from mltop.model.profile import Profile
 from mltop.model.progress import SETTINGS
 from mltop.model.snapshot import Snapshot
 from mltop.recording.limits import ENDINGS, HANG_COLUMNS, HANG_ROWS, PROCESS_GROUPS, QUOTED_LINES, STACK_DEPTH
@@ -59,11 +59,13 @@ def check_time(time: datetime) -> None:
 
 
 def check_profile(profile: Profile) -> None:
-    stacks: tuple[Stack | TimedStack, ...] = (*profile.stacks, *(profile.timeline or ()))
-    for frames in {each.frames for each in stacks if each.frames}:
-        if len(frames) > STACK_DEPTH or min(frames) < 0 or max(frames) >= len(profile.frames):
-            raise ValueError("a stack refers to a frame that is not there")
-    if not all(abs(span.start_s) < _LONGEST_S > span.duration_s >= 0 for span in profile.timeline or ()):
-        raise ValueError("a stack's time is out of range")
-    if not all(0 <= pct <= 101 for pct in (*profile.phases.values(), *(each.pct for each in profile.stacks))):
-        raise ValueError("a share is out of range")
+    spans = profile.timeline or ()
+    stacks = {each.frames for each in profile.stacks} | {each.frames for each in spans}
+    if max(map(len, stacks), default=0) > STACK_DEPTH or set().union(*stacks).difference(range(len(profile.frames))):
+        raise ValueError("a stack refers to a frame that is not there")
+    for span in spans:
+        if not (abs(span.start_s) < _LONGEST_S and 0 <= span.duration_s < _LONGEST_S):
+            raise ValueError("a stack's time is out of range")
+    for pct in (*profile.phases.values(), *[each.pct for each in profile.stacks]):
+        if not 0 <= pct <= 101:
+            raise ValueError("a share is out of range")

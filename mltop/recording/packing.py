@@ -1,10 +1,11 @@
 """The format of a stored line, with what it adds to a snapshot and what it leaves out, and the packing into it."""
 
-from collections.abc import Hashable
-from typing import Annotated, Any
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from mltop.model.codec import encode
 from mltop.model.process import Process
@@ -23,7 +24,9 @@ LINK_DETAILS = ("errors", "error_growth", "error_window_s", "troubles")
 _HELD_S_EACH, _MOST_HELD_S = 4, 30
 _DRIFT_POINTS = 15
 _RATE_DIGITS = 3
+_STACKS = ("frames", "stacks", "timeline")
 
+T = TypeVar("T")
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -58,12 +61,22 @@ class Packed(msgspec.Struct):
     profiles: list[PackedProfile]
 
 
+class _Table(dict[T, int]):
+    """Numbers its entries in the order in which they are first looked up."""
+
+    def __init__(self) -> None:
+        self.new: list[T] = []
+
+    def __missing__(self, entry: T) -> int:
+        self.new.append(entry)
+        return self.setdefault(entry, len(self))
+
+
 class Packer:
     """Packs one host's snapshots into the lines of one segment."""
 
     def __init__(self) -> None:
-        self._frames: dict[StackFrame, int] = {}
-        self._stacks: dict[StackEntry, int] = {}
+        self._frames, self._stacks = _Table[StackFrame](), _Table[StackEntry]()
         self._whole: Snapshot | None = None
 
     def pack(self, snapshot: Snapshot, most_held_s: float) -> bytes:
@@ -73,60 +86,57 @@ class Packer:
         if whole := self._whole is None or not 0.01 <= age_s < held_s or _differs(self._whole, snapshot):
             self._whole, age_s = snapshot, 0
         packed = Packed((len(self._frames), len(self._stacks)), [], [], [])
+        self._frames.new, self._stacks.new = packed.frames, packed.stacks
         packed.profiles += [
-            self._pack_profile(each.pid, each.profile, packed, whole=whole)
+            self._pack_profile(each.pid, each.profile, whole=whole)
             for process in snapshot.processes
             for each in (process, *process.workers)
             if each.profile
         ]
-        processes = tuple(_without_stacks(each) for each in snapshot.processes)
-        line = msgspec.to_builtins(replace(snapshot, processes=processes, details_age_s=round(age_s, 2)))
-        for process in line["processes"]:
-            for each in (process, *process["workers"]):
-                _drop(each["profile"], ("frames", "stacks", "timeline"))
-            if not whole:
-                _drop(process["profile"], PROFILE_DETAILS)
-                _drop(process, PROCESS_DETAILS)
-        for link in () if whole else line["links"]:
-            _drop(link, LINK_DETAILS)
-        for record in (line["host"], *line["gpus"], *line["links"], *line["jobs"], *line["processes"]):
-            _round_rates(record)
-        return with_checksum(encode(line | {"packed": packed})) + b"\n"
+        line = asdict(snapshot) | {
+            "details_age_s": round(age_s, 2),
+            "host": _stored_fields(snapshot.host),
+            "gpus": [*map(_stored_fields, snapshot.gpus)],
+            "links": [_stored_fields(each, () if whole else LINK_DETAILS) for each in snapshot.links],
+            "jobs": [*map(_stored_fields, snapshot.jobs)],
+            "processes": [_stored_process(each, whole=whole) for each in snapshot.processes],
+            "packed": packed,
+        }
+        return with_checksum(encode(line)) + b"\n"
 
-    def _pack_profile(self, pid: int, profile: Profile, packed: Packed, *, whole: bool) -> PackedProfile:
-        seen: dict[Hashable, int] = {}
+    def _pack_profile(self, pid: int, profile: Profile, *, whole: bool) -> PackedProfile:
+        frame_numbers = [self._frames[each] for each in profile.frames]
 
-        def number(stack: Stack | TimedStack) -> int:
-            if (key := (stack.frames, stack.phase, stack.op)) not in seen:
-                frames = (profile.frames[index] for index in stack.frames[-STACK_DEPTH:])
-                numbers = tuple(_intern(each, self._frames, packed.frames) for each in frames)
-                seen[key] = _intern(StackEntry(numbers, stack.phase, stack.op), self._stacks, packed.stacks)
-            return seen[key]
+        def numbers_of(stacks: Sequence[Stack | TimedStack]) -> list[int]:
+            keys = [(each.frames, each.phase, each.op) for each in stacks]
+            numbers = dict.fromkeys(keys, 0)
+            for frames, phase, op in numbers:
+                shared = tuple([frame_numbers[index] for index in frames[-STACK_DEPTH:]])
+                numbers[frames, phase, op] = self._stacks[StackEntry(shared, phase, op)]
+            return [numbers[key] for key in keys]
 
-        stretches: list[Stretch] = []
-        end_ms = 0
-        for span in profile.timeline or ():
-            start_ms, stack = round(1000 * span.start_s), number(span)
-            if not stretches or abs(start_ms - end_ms) > 1 or span.thread != stretches[-1].thread:
-                stretches.append(Stretch(span.thread, start_ms, [], []))
-                end_ms = start_ms
-            last, duration_ms = stretches[-1], max(round(1000 * (span.start_s + span.duration_s)) - end_ms, 0)
-            end_ms += duration_ms
-            if last.stacks[-1:] == [stack]:
-                last.durations_ms[-1] += duration_ms
-            elif duration_ms:
-                last.stacks.append(stack)
-                last.durations_ms.append(duration_ms)
+        timeline = None if profile.timeline is None else _stretches(profile.timeline, numbers_of(profile.timeline))
         stacks = profile.stacks if whole else ()
-        timeline = None if profile.timeline is None else stretches
-        return PackedProfile(pid, timeline, [*map(number, stacks)], [round(100 * each.pct) for each in stacks])
+        return PackedProfile(pid, timeline, numbers_of(stacks), [round(100 * each.pct) for each in stacks])
 
 
-def _intern(entry: Any, table: dict[Any, int], new: list[Any]) -> int:
-    if entry not in table:
-        table[entry] = len(table)
-        new.append(entry)
-    return table[entry]
+def _stretches(spans: Sequence[TimedStack], stacks: Sequence[int]) -> list[Stretch]:
+    """Return the spans in whole milliseconds. `stacks` has the number of each one's stack."""
+    stretches: list[Stretch] = []
+    end_ms, thread, previous = 0, None, None
+    for span, stack in zip(spans, stacks, strict=True):
+        if span.thread != thread or not -1.5 < 1000 * span.start_s - end_ms < 1.5:
+            end_ms, thread, previous = round(1000 * span.start_s), span.thread, None
+            stretches.append(last := Stretch(thread, end_ms, [], []))
+        if (duration_ms := round(1000 * (span.start_s + span.duration_s)) - end_ms) <= 0:
+            continue
+        if stack == previous:
+            last.durations_ms[-1] += duration_ms
+        else:
+            last.stacks.append(stack)
+            last.durations_ms.append(duration_ms)
+        end_ms, previous = end_ms + duration_ms, stack
+    return stretches
 
 
 def _differs(before: Snapshot, now: Snapshot) -> bool:
@@ -155,19 +165,27 @@ def _differs(before: Snapshot, now: Snapshot) -> bool:
     )
 
 
-def _without_stacks(process: Process) -> Process:
-    profile = process.profile and replace(process.profile, frames=(), stacks=(), timeline=None)
-    return replace(process, profile=profile, workers=tuple(map(_without_stacks, process.workers)))
+def _stored_process(process: Process, *, whole: bool) -> dict[str, Any]:
+    """Return its fields without stacks, which are packed, and without details unless `whole`."""
+    fields = _stored_fields(process, () if whole else PROCESS_DETAILS)
+    if process.profile:
+        fields["profile"] = _stored_fields(process.profile, _STACKS if whole else _STACKS + PROFILE_DETAILS)
+    if whole:
+        fields["workers"] = [_stored_process(each, whole=True) for each in process.workers]
+    return fields
 
 
-def _drop(record: dict[str, Any] | None, names: tuple[str, ...]) -> None:
-    if record:
-        for name in names:
-            del record[name]
+def _stored_fields(record: msgspec.Struct, left_out: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return its fields, with byte rates rounded. Their last digits are noise, which does not compress."""
+    fields = asdict(record)
+    for name in left_out:
+        del fields[name]
+    for name in _rates_among(record.__struct_fields__):
+        if value := fields[name]:
+            fields[name] = type(value)(float(f"{value:.{_RATE_DIGITS}g}"))
+    return fields
 
 
-def _round_rates(record: dict[str, Any]) -> None:
-    """Round byte rates in place. Their last digits are noise, which does not compress."""
-    for name, value in record.items():
-        if value and name.endswith(("bytes_per_s", "bytes_per_step")):
-            record[name] = type(value)(float(f"{value:.{_RATE_DIGITS}g}"))
+@functools.cache
+def _rates_among(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.endswith(("bytes_per_s", "bytes_per_step"))]
