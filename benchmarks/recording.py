@@ -1,7 +1,7 @@
 """The size of recordings, the time to open and seek in one of a week, and the memory that reading takes.
 
 The GPUs are simulated throughout. It needs `make cuda`, and 3 GB in the temporary folder.
-Run: python -m benchmarks.recording
+Run: python -m benchmarks.recording [day]
 """
 
 import os
@@ -101,6 +101,17 @@ def time_week(week: Path) -> None:
     print(f"| `mltop replay --json` for one snapshot of it, from start to exit | {seconds:.2f} s |")
 
 
+def time_a_day() -> None:
+    """Record ten minutes of the demo again and again, with later times, and then ask why."""
+    feed = DemoFeed(FeedOptions(timeline=True), START)
+    feed.warm_up()
+    played = [feed.play(1) for _ in range(600)]
+    day = (msgspec.structs.replace(played[n % 600], time=played[0].time + timedelta(seconds=n)) for n in range(DAY_S))
+    with tempfile.TemporaryDirectory() as name:
+        seconds, peak = run("why", record(Path(name) / "day", day))
+    print(f"`mltop why` on a day of the demo's node: {seconds:.2f} s, {peak:.0f} MiB")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -109,7 +120,6 @@ def main() -> None:
         print(f"| A day of {RANKS} real PyTorch ranks with 16 loader workers, from {REAL_S} s | {real} |")
         hour = record_demo(folder / "hour")
         print(f"| A day of the demo's node, from an hour | {megabytes_a_day(hour)} |")
-        print(f"| `mltop why` on that hour, from its totals | {run('why', hour)[0]:.2f} s |")
         stretch_to_a_week(hour, folder / "week")
         time_week(folder / "week")
         print("\n| Command | Peak memory for 30 minutes | For 3 hours | Time for each hour |\n|---|---|---|---|")
@@ -122,4 +132,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    time_a_day() if sys.argv[1:] == ["day"] else main()

@@ -1,3 +1,3 @@
 """A terminal monitor for ML jobs. `__version__` is the only public Python name."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

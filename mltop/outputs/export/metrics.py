@@ -3,10 +3,10 @@
 import functools
 import math
 from bisect import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client.utils import floatToGoString
 
@@ -30,7 +30,8 @@ class _Families:
     """Writes the text format itself. prometheus_client would check and escape every label again for each series."""
 
     def __init__(self) -> None:
-        self._families: dict[str, tuple[str, dict[str, float]]] = {}  # by name: its help, and its values by labels
+        self._helps: dict[str, str] = {}
+        self._series = defaultdict[str, dict[str, float]](dict)  # by name, and then by labels
         self._host: list[str] = []
 
     def begin_host(self, name: str) -> None:
@@ -38,48 +39,48 @@ class _Families:
         self._host = [_label("host", name, _LONGEST_HOST)]
 
     def add(self, name: str, help: str, labels: Labels, value: float | None = 1) -> None:
-        self._add(name, help, self._join(labels), value)
+        """Add a series, unless its value is unknown or it has been added already."""
+        if value is not None:
+            self._helps[name] = help
+            self._series[name].setdefault(",".join(self._sorted(labels)), value)
+
+    def add_by(self, name: str, help: str, labels: Labels, by: str, values: Mapping[Any, float | None]) -> None:
+        """Add a series for each value of the label `by`."""
+        self._add_by(name, help, self._sorted(labels), by, values)
 
     def add_all(self, prefix: str, metrics: Iterable[table.Metric[T]], thing: T, labels: Labels) -> None:
-        shared = self._join(labels)
+        texts = self._sorted(labels)
+        joined = ",".join(texts)
         for metric in metrics:
-            name, found = f"{prefix}_{metric.name}", metric.figures(thing)
-            if not isinstance(found, dict):
-                self._add(name, metric.help, shared, found)
-                continue
-            before, after = self._around(labels, metric.by)
-            for key, value in islice(found.items(), _MAX_LABEL_VALUES):
-                own = shared if key in (None, "") else f"{before}{_label(metric.by, key)}{after}"
-                self._add(name, metric.help, own, value)
+            if isinstance(found := metric.figures(thing), dict):
+                self._add_by(f"{prefix}_{metric.name}", metric.help, texts, metric.by, found)
+            elif found is not None:
+                self._helps[name := f"{prefix}_{metric.name}"] = metric.help
+                self._series[name].setdefault(joined, found)
 
     def render(self) -> bytes:
-        lines: list[str] = []
-        for short, (help, values) in self._families.items():
+        parts = []
+        for short, values in self._series.items():
             name, kind = f"mltop_{short}", "counter" if short.endswith("_total") else "gauge"
-            lines += f"# HELP {name} {help}\n", f"# TYPE {name} {kind}\n"
-            lines += [
+            lines = [
                 f"{name}{{{labels}}} {_number(value)}\n" if labels else f"{name} {_number(value)}\n"
                 for labels, value in values.items()
+                if math.isfinite(value)
             ]
-        return "".join(lines).encode()
+            if lines:
+                parts.append(f"# HELP {name} {self._helps[short]}\n# TYPE {name} {kind}\n{''.join(lines)}".encode())
+        return b"".join(parts)
 
-    def _add(self, name: str, help: str, labels: str, value: float | None) -> None:
-        """Add a series, unless its value is unknown or it has been added already."""
-        if value is not None and math.isfinite(value):
-            family = self._families.get(name) or self._families.setdefault(name, (help, {}))
-            family[1].setdefault(labels, value)
+    def _add_by(self, name: str, help: str, texts: list[str], by: str, values: Mapping[Any, float | None]) -> None:
+        at = bisect(texts, f"{by}=")
+        before, after = ",".join([*texts[:at], ""]), ",".join(["", *texts[at:]])
+        self._helps[name], series = help, self._series[name]
+        for key, value in islice(values.items(), _MAX_LABEL_VALUES):
+            if value is not None:
+                series.setdefault(",".join(texts) if key in (None, "") else f"{before}{_label(by, key)}{after}", value)
 
     def _sorted(self, labels: Labels) -> list[str]:
         return sorted([_label(key, each) for key, each in labels.items() if each not in (None, "")] + self._host)
-
-    def _join(self, labels: Labels) -> str:
-        return ",".join(self._sorted(labels))
-
-    def _around(self, labels: Labels, key: str) -> tuple[str, str]:
-        """Return the labels that stand before one more, and those after it."""
-        texts = self._sorted(labels)
-        at = bisect(texts, f"{key}=")
-        return ",".join([*texts[:at], ""]), ",".join(["", *texts[at:]])
 
 
 def render_metrics(snapshots: Round) -> bytes:
@@ -152,13 +153,12 @@ def _add_links(families: _Families, snapshot: Snapshot) -> None:
 def _add_findings(families: _Families, snapshot: Snapshot) -> None:
     findings = snapshot.findings[:_MAX_ITEMS]
     unchecked = {each.kind for each in snapshot.unchecked} if snapshot.reached else set(KINDS)
-    counts = Counter({(kind, severity): 0 for kind in KINDS if kind not in unchecked for severity in SEVERITIES})
-    counts.update((each.kind, SEVERITIES[each.seriousness]) for each in findings)
-    for (kind, severity), count in counts.items():
-        families.add("findings", "Current findings.", {"kind": kind, "severity": severity}, count)
-    for kind in KINDS:
-        help = "Whether this kind could not be looked for, in some process or in all."
-        families.add("finding_unchecked", help, {"kind": kind}, kind in unchecked)
+    none_found = {kind: 0 for kind in KINDS if kind not in unchecked}
+    for seriousness, severity in enumerate(SEVERITIES):
+        counts = Counter(each.kind for each in findings if each.seriousness == seriousness)
+        families.add_by("findings", "Current findings.", {"severity": severity}, "kind", none_found | counts)
+    help = "Whether this kind could not be looked for, in some process or in all."
+    families.add_by("finding_unchecked", help, {}, "kind", {kind: kind in unchecked for kind in KINDS})
     for each in sorted(findings, key=lambda each: each.since):
         causes: dict[str, Sequence[int]] = {"pids": each.pids, "ranks": each.ranks, "gpus": each.gpus}
         labels = {"kind": each.kind, "severity": SEVERITIES[each.seriousness], "links": ",".join(each.links)}
