@@ -1,5 +1,7 @@
 """`memory_growth`, on simulated figures."""
 
+from datetime import timedelta
+
 import pytest
 
 from mltop.model.process import Accumulator
@@ -43,12 +45,28 @@ def test_a_gpus_allocator_grows_in_blocks(every_s, kept, seconds):
     assert (found.kind, found.severity, found.gpus) == ("memory_growth", "warning", (0,))
 
 
-def test_workers_copy_their_parents_pages_while_no_resident_size_grows():
+@pytest.mark.parametrize(
+    ("size", "severity"), [(lambda _: 12 * GIB, "warning"), (lambda _: 2 * GIB, "info"), (rising(9), "warning")]
+)
+def test_workers_that_copy_their_parents_pages_stop_once_they_have_them_all(size, severity):
     def workers(time):
-        return (made.process(200, role="loader", anonymous_bytes=2 * GIB, private_bytes=rising(9)(time)),)
+        sizes = {"anonymous_bytes": size(time), "private_bytes": rising(9)(time)}
+        return (made.process(200, role="loader", start_time=made.NOW - timedelta(hours=1), **sizes),)
 
-    found = sole(Program(step(), anonymous_bytes=2 * GIB, workers=workers, accumulator=SUM))
+    (found,) = leaks(Program(step(), anonymous_bytes=size(0), workers=workers, accumulator=SUM))
     assert "loader workers" in found.summary and "numpy" in found.advice and found.site is None
+    assert found.severity == severity
+    assert ("It should stop once they have copied all" in found.summary) == (severity == "info")
+
+
+@pytest.mark.parametrize(("age_s", "severity"), [(5, "info"), (70, "warning")])
+def test_new_workers_may_warm_up(age_s, severity):
+    started = made.NOW - timedelta(seconds=age_s)
+
+    def workers(time):
+        return (made.process(200, role="loader", anonymous_bytes=rising(9)(time), start_time=started),)
+
+    assert [each.severity for each in leaks(Program(step(), anonymous_bytes=GIB, workers=workers))] == [severity]
 
 
 def test_threads_that_grow_with_the_memory_are_the_suspect():

@@ -27,6 +27,7 @@ _LEAST_BYTES, _LEAST_HOST_BYTES, _LEAST_COUNT = 32 * 2**20, GIB, 32
 _SHORT_LEAST_SHARE, _SUSPECT_LEAST_SHARE = 1 / 4, 1 / 16  # of those, in a short span
 _WARNING_S, _CRITICAL_S = 24 * 3600, 600
 _HARMLESS_SHARE = 0.25  # of what is left, if the growth stops by itself
+_WORKER_WARM_UP_S = 60  # a new worker's heap grows by a batch in each step, until malloc reuses the gaps
 _FIRST_SAMPLES_S = _FEWEST_STEPS = 3
 _SLOW_LEAK = LONG_WATCH.replace("It", "A slow leak", 1)
 _GRAPH = "Keep .item() or .detach() instead, and evaluate under torch.no_grad()."
@@ -205,14 +206,24 @@ def _find_end(host: HostContext, leak: _Leak) -> tuple[float, str]:
     if fills and growth.short and leak.resource is None and process.allocated_bytes and not _keeps_graph(process):
         untouched = process.allocated_bytes - (process.anonymous_bytes or 0)
         ends.append((untouched / growth.per_s, "once it has filled what it has allocated"))
+    if leak.resource == "workers" and 4 * _rate(host, (process.key, None), growth) < growth.per_s:  # they only copy
+        shared = sum(
+            each.anonymous_bytes - each.private_bytes
+            for each in process.workers
+            if each.anonymous_bytes and each.private_bytes
+        )
+        ends.append((max(shared, 0) / growth.per_s, "once they have copied all of their parent's pages"))
     return min(ends)
 
 
-def _severity(leak: _Leak, end_s: float) -> str:
+def _severity(host: HostContext, leak: _Leak, end_s: float) -> str:
     process, left_s = leak.process, leak.left_s
     if left_s < min(_CRITICAL_S, _PARTS * leak.growth.span_s, end_s):
         return "critical"
-    if process and leak.growth.short and _keeps_graph(process):
+    if process and leak.resource == "workers":
+        ages_s = ((host.snapshot.time - each.start_time).total_seconds() for each in process.workers)
+        end_s = min(end_s, _WORKER_WARM_UP_S) if max(ages_s, default=math.inf) < _WORKER_WARM_UP_S else end_s
+    elif process and leak.growth.short and _keeps_graph(process):
         end_s = math.inf  # it is a mistake, whether or not this run lasts long enough to die of it
     elif process and leak.growth.short and (_frees_soon(process) or _is_trimmed(process)):
         end_s = min(end_s, _CRITICAL_S)
@@ -241,7 +252,7 @@ def _report(host: HostContext, group: LocalRanks | None, leaks: list[_Leak], thr
     if process and process.profile and not steps_per_s:
         steps_per_s = process.profile.steps_per_s
     per_step = growth.per_s / steps_per_s if steps_per_s else None
-    left_s, (end_s, end) = None if left is None else leak.left_s, _find_end(host, leak)
+    left_s, (end_s, end) = None if left is None else leak.left_s, _find_end(host, leaks[0])
     last_step = None if step is None or left is None or not per_step else to_digits(step + left / per_step, 2)
 
     summary = f"{capital(f'the {what} of {name(causes)}') if causes else _HOST_USE} has grown by "
@@ -276,7 +287,7 @@ def _report(host: HostContext, group: LocalRanks | None, leaks: list[_Leak], thr
         KIND,
         f"{group.key if group else ''}/{'gpu' if gpus else 'host'}",
         host.snapshot,
-        _severity(leak, end_s) if group or not host.attached else "info",
+        _severity(host, leak, end_s) if group or not host.attached else "info",
         summary,
         advice if group else _UNOWNED_ADVICE,
         evidence,
