@@ -101,7 +101,6 @@ class LogDigest(Record, frozen=True, kw_only=True, omit_defaults=True):
     world_size: int | None = None
     step: int | None = None  # the last that it shows
     total_steps: int | None = None  # only where that is the whole run's end, and not an epoch's
-    step_line: LogLine | None = None
     last_line: LogLine | None = None
     damage: str | None = None  # why it could not be read to its end
 

@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from mltop.model.rule_names import listed
+
 Names = str | tuple[str, ...]
 GAUGES = ("requests_running", "requests_waiting", "cache_used", "requests_per_step")
 COUNTERS = ("requests", "prompt_tokens", "output_tokens", "preemptions", "steps")
@@ -55,16 +57,12 @@ class MetricRules(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, froz
 
     def sums(self) -> dict[str, list[tuple[Term, ...]]]:
         """Return the alternatives for each total. A mean has two totals, such as `queue_sum` and `queue_count`."""
-        sums = {name: [_parse(text) for text in as_tuple(getattr(self, name))] for name in GAUGES + COUNTERS}
+        sums = {name: [_parse(text) for text in listed(getattr(self, name))] for name in GAUGES + COUNTERS}
         for name in MEANS:
-            texts = as_tuple(getattr(self, name))
+            texts = listed(getattr(self, name))
             pairs = [text.split("/", 1) if "/" in text else (f"{text}_sum", f"{text}_count") for text in texts]
             sums[f"{name}_sum"], sums[f"{name}_count"] = ([_parse(pair[at]) for pair in pairs] for at in (0, 1))
         return sums
-
-
-def as_tuple(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else names
 
 
 def _parse(text: str) -> tuple[Term, ...]:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise, takewhile
 
-from mltop.analysis.profile.rule_files import Framework, listed
+from mltop.analysis.profile.rule_files import Framework
 from mltop.model.readings import ProcessReading
+from mltop.model.rule_names import listed
 from mltop.model.serving import ServerOption
 
 # What stands before a script or a module, in a command whose arguments are joined by NUL.

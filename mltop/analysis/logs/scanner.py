@@ -102,7 +102,6 @@ class LogScanner:
             world_size=reader.world_size,
             step=step,
             total_steps=total_steps,
-            step_line=quoted(end.steps[-1].line if end.steps else None, self._file),
             last_line=quoted(next(last_lines, None), self._file),
             damage=self._signatures.failure(),
         )

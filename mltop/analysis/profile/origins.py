@@ -4,9 +4,9 @@ import functools
 import re
 from collections.abc import Sequence
 
-from mltop.analysis.profile.rule_files import listed
 from mltop.analysis.profile.ruleset import RuleSet
 from mltop.model.readings import Frame
+from mltop.model.rule_names import listed
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 # The standard library, a console script, and what `exec` ran for a library, as for dataclasses and torch.fx.

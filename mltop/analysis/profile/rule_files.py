@@ -16,6 +16,7 @@ from mltop.model.log import CAUSES, GROUPS, NOTICES
 from mltop.model.metric_rules import MetricRules
 from mltop.model.profile import PHASES
 from mltop.model.progress import SETTING_WORDS
+from mltop.model.rule_names import listed
 from mltop.model.serving import SERVER_OPTIONS, SERVER_PARTS
 from mltop.model.state_rule import RENDEZVOUS_NAMES, STATE_NAMES, Paths
 from mltop.model.switch import HINTS
@@ -244,10 +245,6 @@ class Framework(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     rendezvous: tuple[RendezvousEntry, ...] = ()
     signatures: tuple[SignatureEntry, ...] = ()
     switches: tuple[SwitchEntry, ...] = ()
-
-
-def listed(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else names
 
 
 def read_rules(path: Path, *, head_only: bool = False) -> Framework:

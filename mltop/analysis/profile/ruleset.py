@@ -17,11 +17,11 @@ from mltop.analysis.profile.rule_files import (
     RulesError,
     StateEntry,
     SwitchEntry,
-    listed,
     read_rules,
 )
 from mltop.model.log import Signature
 from mltop.model.profile import PHASES
+from mltop.model.rule_names import listed
 from mltop.model.snapshot import Source
 from mltop.model.source_code import without_comment
 from mltop.model.state_rule import StateRule

@@ -119,4 +119,4 @@ def _without_numbers(digest: LogDigest) -> LogDigest:
         return line and replace(line, number=None)
 
     events = tuple(replace(each, line=bare(each.line), before=bare(each.before)) for each in digest.events)
-    return replace(digest, events=events, step_line=bare(digest.step_line), last_line=bare(digest.last_line))
+    return replace(digest, events=events, last_line=bare(digest.last_line))

@@ -15,8 +15,9 @@ import psutil
 from mltop.collectors.http_reply import deadline, read_body
 from mltop.collectors.prometheus_text import parse_samples
 from mltop.collectors.servers.endpoint import Endpoint, find_endpoint
-from mltop.model.metric_rules import MetricRules, Term, as_tuple
+from mltop.model.metric_rules import MetricRules, Term
 from mltop.model.readings import SourceError
+from mltop.model.rule_names import listed
 
 KEY_VARIABLE = "MLTOP_SERVER_KEY"
 TIMEOUT_S = 3.0
@@ -99,7 +100,7 @@ class MetricsClient:
         lines = [each[0] for each in islice(self._wanted.finditer(text), _MAX_SERIES + 1)]
         if len(lines) > _MAX_SERIES:
             raise SourceError("failed", f"Its metrics of requests have more than {_MAX_SERIES} series.")
-        copies = as_tuple(self._rules.copies)
+        copies = listed(self._rules.copies)
         series: defaultdict[str, dict[frozenset[tuple[str, str]], float]] = defaultdict(dict)
         for sample in parse_samples(lines):
             labels = frozenset(each for each in sample.labels.items() if each[0] not in copies)

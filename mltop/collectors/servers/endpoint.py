@@ -14,8 +14,9 @@ from mltop.collectors.descriptors import held_by
 from mltop.collectors.namespaces import socket_inside
 from mltop.collectors.socket_tables import LISTENING, endpoint, read_rows
 from mltop.collectors.sysfs import parse_int
-from mltop.model.metric_rules import MetricRules, Names, as_tuple
+from mltop.model.metric_rules import MetricRules, Names
 from mltop.model.readings import SourceError
+from mltop.model.rule_names import listed
 
 
 class Endpoint(NamedTuple):
@@ -44,10 +45,10 @@ def find_endpoint(pids: Sequence[int], rules: MetricRules) -> Endpoint:
 
     def given(names: Names) -> str | None:
         """Return the value of the last of these flags, or else of one of these variables."""
-        values = [variables[name] for name in as_tuple(names) if name in variables]
+        values = [variables[name] for name in listed(names) if name in variables]
         for argument, following in pairwise((*command, "")):
             flag, equals, value = argument.partition("=")
-            if {flag, flag.replace("_", "-")} & set(as_tuple(names)) and not flag.isupper():
+            if {flag, flag.replace("_", "-")} & set(listed(names)) and not flag.isupper():
                 values.append(value if equals else following)
         return values[-1] if values else None
 

@@ -93,7 +93,7 @@ def test_a_bar_inside_an_unfinished_one_is_not_the_runs_end(outer, total):
 
 def test_the_last_step_is_found_before_megabytes_of_other_lines():
     digest = scan(steps(1, 50_000) + "uploading\n" * 100_000)
-    assert (digest.step, digest.step_line.number) == (50_000, 50_000)
+    assert digest.step == 50_000
 
 
 def test_the_line_before_an_event_is_its_ranks_own():
