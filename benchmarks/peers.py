@@ -1,11 +1,14 @@
-"""mltop beside nvitop and gpustat, on the same simulated node: python -m benchmarks.peers [PROCESSES...]
+"""mltop beside nvitop, nvtop and gpustat, on the same simulated node: python -m benchmarks.peers [PROCESSES...]
 
-Needs `pip install nvitop`, and a quiet machine. Children count, and mltop takes no stacks.
+The peers are taken from PATH, and one that is missing is left out. It needs a quiet machine.
+Children count, and mltop takes no stacks.
 """
 
 import compileall
+import contextlib
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -17,34 +20,51 @@ from benchmarks.busy_node import busy_node
 from benchmarks.pseudo_terminal import InTerminal
 from tests.standin.driver import Fault
 
-WARM_UP_S, MEASURE_S, STARTS, KEYS = 20, 40, 7, 80
+WARM_UP_S, MEASURE_S, FILL_S, STARTS, KEYS = 20, 40, 30, 5, 60
 _BIN = Path(sys.executable).parent
-MLTOP, NVITOP = [_BIN / "mltop", "--no-stacks"], [_BIN / "nvitop", "--monitor", "--interval", "1"]
-ONE_SHOTS = [_BIN / "mltop", "--json"], [_BIN / "gpustat", "--json"]
+MLTOP = [_BIN / "mltop", "--no-stacks"]
+# Each refreshes once a second. nvtop counts in tenths, and must not read the user's own settings.
+MONITORS = {
+    "mltop": MLTOP,
+    "nvitop": ["nvitop", "--monitor", "--interval", "1"],
+    "nvtop": ["nvtop", "--delay", "10", "--config-file", os.devnull],
+    "gpustat": ["gpustat", "--interval", "1", "--show-full-cmd"],
+}
+ONE_SHOTS = {"mltop": [_BIN / "mltop", "--json"], "gpustat": ["gpustat", "--json"]}
 PROCESS_ROW = rb"train\.py"
 
 
-def running_costs(driver):
-    """Both run at once, so that the machine's drift strikes both."""
-    with InTerminal(MLTOP, driver.env) as ours, InTerminal(NVITOP, driver.env) as theirs:
-        both = ours, theirs
-        for each in both:
+def installed(commands):
+    """Those that are on PATH, or else beside this Python."""
+    path = os.pathsep.join([os.environ["PATH"], str(_BIN)])
+    return {
+        name: [found, *rest] for name, (first, *rest) in commands.items() if (found := shutil.which(first, path=path))
+    }
+
+
+def running_costs(commands, driver):
+    """All run at once, so that the machine's drift strikes them alike."""
+    with contextlib.ExitStack() as stack:
+        programs = {name: stack.enter_context(InTerminal(command, driver.env)) for name, command in commands.items()}
+        for each in programs.values():
             each.wait_for(PROCESS_ROW)
         time.sleep(WARM_UP_S)
-        before = [(each.cpu_s(), len(each.output)) for each in both]
+        cpu_s = {name: each.cpu_s() for name, each in programs.items()}
+        sent = {name: len(each.output) for name, each in programs.items()}
         time.sleep(MEASURE_S)
-        used = [
-            (each.cpu_s() - cpu_s, len(each.output) - sent) for each, (cpu_s, sent) in zip(both, before, strict=True)
-        ]
-        yield "CPU, % of a core", [100 * cpu_s / MEASURE_S for cpu_s, _ in used]
-        yield "To the terminal, kB/s", [sent / 1000 / MEASURE_S for _, sent in used]
-        yield "PSS, MiB", [each.pss_bytes() / 2**20 for each in both]
+        figures = {
+            "CPU, % of a core": lambda name, each: 100 * (each.cpu_s() - cpu_s[name]) / MEASURE_S,
+            "To the terminal, kB/s": lambda name, each: (len(each.output) - sent[name]) / 1000 / MEASURE_S,
+            "PSS, MiB": lambda _, each: each.pss_bytes() / 2**20,
+        }
+        return {title: {name: read(name, each) for name, each in programs.items()} for title, read in figures.items()}
 
 
 def full_pss_mib(driver):
     """At a tenth of the interval, so that the history fills."""
     with InTerminal([*MLTOP, "--interval", "0.1"], driver.env) as ours:
-        time.sleep(MEASURE_S)
+        ours.wait_for(PROCESS_ROW)
+        time.sleep(FILL_S)
         return ours.pss_bytes() / 2**20
 
 
@@ -60,8 +80,8 @@ def one_shot_s(command, driver):
 
 
 def in_turns(measure, commands, driver):
-    turns = [[measure(command, driver) for command in commands] for _ in range(STARTS)]
-    return [median(times) for times in zip(*turns, strict=True)]
+    turns = [{name: measure(command, driver) for name, command in commands.items()} for _ in range(STARTS)]
+    return {name: median(turn[name] for turn in turns) for name in commands}
 
 
 def key_times_ms(driver, *, hung):
@@ -78,22 +98,33 @@ def key_times_ms(driver, *, hung):
     return f"median {median(times):.0f}, longest {max(times):.0f}"
 
 
+def print_row(count, title, ours, peers=None):
+    """Each peer's figure is followed by mltop's as a multiple of it."""
+    peers = peers or {}
+    cells = (f"{peers[name]:.2f} ({ours / peers[name]:.2f})" if peers.get(name) else "" for name in list(MONITORS)[1:])
+    print(
+        "|", " | ".join([str(count), title, ours if isinstance(ours, str) else f"{ours:.2f}", *cells]), "|", flush=True
+    )
+
+
 def main():
     compileall.compile_dir(Path(mltop.__file__).parent, quiet=1)  # as an installation does
-    print("| Processes | Figure | mltop | Peer | Ratio |\n|---|---|---|---|---|")
-    for count in map(int, sys.argv[1:] or (32, 320, 3200)):
+    monitors, one_shots = installed(MONITORS), installed(ONE_SHOTS)
+    for name in MONITORS.keys() - monitors.keys():
+        print(f"{name} is not on PATH, and is left out.", file=sys.stderr)
+    print(f"| Processes | Figure | {' | '.join(MONITORS)} |\n{'|---' * (2 + len(MONITORS))}|")
+    for count in map(int, sys.argv[1:] or (32, 320)):
         with busy_node(count) as driver:
-            figures = [
-                ("First frame with data, s", in_turns(first_frame_s, (MLTOP, NVITOP), driver)),
-                ("One-shot --json, s", in_turns(one_shot_s, ONE_SHOTS, driver)),
-                *running_costs(driver),
-            ]
-            for name, (ours, theirs) in figures:
-                print(f"| {count} | {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
-            print(f"| {count} | PSS with a full history, MiB | {full_pss_mib(driver):.2f} | | |", flush=True)
+            figures = {
+                "First frame with data, s": in_turns(first_frame_s, monitors, driver),
+                "One-shot --json, s": in_turns(one_shot_s, one_shots, driver),
+                **running_costs(monitors, driver),
+            }
+            for title, values in figures.items():
+                print_row(count, title, values["mltop"], values)
+            print_row(count, "PSS with a full history, MiB", full_pss_mib(driver))
             for hung in (False, True):
-                name = f"Key to repaint{', driver hung' * hung}, ms"
-                print(f"| {count} | {name} | {key_times_ms(driver, hung=hung)} | | |", flush=True)
+                print_row(count, f"Key to repaint{', driver hung' * hung}, ms", key_times_ms(driver, hung=hung))
 
 
 if __name__ == "__main__":
