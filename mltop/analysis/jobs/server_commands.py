@@ -1,5 +1,6 @@
 """Reads an inference server's role and options from a command line, by the tables `[server]` of the rule files."""
 
+import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ from mltop.model.serving import ServerOption
 
 # What stands before a script or a module, in a command whose arguments are joined by NUL.
 _INTERPRETER = re.compile(r"([^\0]*/)?(python[\d.]*t?|(ba|da)?sh)\0(-[XW]\0[^\0]*\0|-[^cm\0][^\0]*\0)*(-m\0?)?")
+_MOST_REMEMBERED = 1024
 _NUMBER = re.compile(r"(\d{0,15}\.?\d{1,15})([kmgtKMGT]?)")
 
 
@@ -32,12 +34,16 @@ class ServerCommands:
         }
         self.variables = {flag for flags in self._options.values() for flag in flags if not flag.startswith("-")}
         self.distributed = {engine for engine, role, *_ in self._patterns if role not in ("frontend", "launcher")}
+        self._remembered = functools.lru_cache(_MOST_REMEMBERED)(self._match)  # each process asks in every tick
 
     def engine_of(self, command: Sequence[str]) -> str | None:
         return found[0] if (found := self.match(command)) else None
 
     def match(self, command: Sequence[str], loaded: Collection[str] = ()) -> tuple[str, str] | None:
         """Return the engine and the key in `[server.processes]` of the first pattern that fits."""
+        return self._remembered(tuple(command), tuple(loaded))
+
+    def _match(self, command: Sequence[str], loaded: Collection[str]) -> tuple[str, str] | None:
         words = _words(command)
         for engine, role, needs_library, pattern in self._patterns:
             if not fnmatchcase(words[0], pattern[0]) or (needs_library and engine not in loaded):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,21 +31,29 @@ class Connections:
         before = self._before.get(process.key)
         if before and before.sockets is None:
             before = None
-        peers = _peers(now, before) if now.sockets else []
-        remote = [peer for peer in peers if not peer.local]
+        figures = _figures(now, before) if now.sockets else _WITHOUT_SOCKETS[before is not None]
         return replace(
             process,
             rdma_devices=now.rdma_devices,
             tcp_detail=now.detail,
-            tcp_tx_bytes=sum(each.tx_bytes for each in now.sockets.values()),
-            tcp_rx_bytes=sum(each.rx_bytes for each in now.sockets.values()),
             listening_ports=now.listening_ports,
-            tcp_peers=tuple(peers[:_MAX_PEERS]),
-            tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in peers)) if before else None,
-            tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in peers)) if before else None,
-            remote_tcp_tx_bytes_per_s=rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in remote)) if before else None,
-            remote_tcp_rx_bytes_per_s=rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in remote)) if before else None,
+            **figures,
         )
+
+
+def _figures(now: ConnectionReading, before: ConnectionReading | None) -> dict[str, Any]:
+    """Return the fields of `Process` that sum up its sockets."""
+    peers, sockets = _peers(now, before), (now.sockets or {}).values()
+    remote = [peer for peer in peers if not peer.local]
+    return {
+        "tcp_tx_bytes": sum(each.tx_bytes for each in sockets),
+        "tcp_rx_bytes": sum(each.rx_bytes for each in sockets),
+        "tcp_peers": tuple(peers[:_MAX_PEERS]),
+        "tcp_tx_bytes_per_s": rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in peers)) if before else None,
+        "tcp_rx_bytes_per_s": rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in peers)) if before else None,
+        "remote_tcp_tx_bytes_per_s": rounded(sum(peer.tx_bytes_per_s or 0.0 for peer in remote)) if before else None,
+        "remote_tcp_rx_bytes_per_s": rounded(sum(peer.rx_bytes_per_s or 0.0 for peer in remote)) if before else None,
+    }
 
 
 def _peers(now: ConnectionReading, before: ConnectionReading | None) -> list[TcpPeer]:
@@ -76,3 +85,10 @@ def _peers(now: ConnectionReading, before: ConnectionReading | None) -> list[Tcp
         for address, sockets in by_address.items()
     ]
     return sorted(peers, key=lambda peer: (-(peer.tx_bytes_per_s or 0) - (peer.rx_bytes_per_s or 0), peer.address))
+
+
+# By whether there is an earlier reading, and so a rate.
+_WITHOUT_SOCKETS = {
+    False: _figures(ConnectionReading(), None),
+    True: _figures(ConnectionReading(), ConnectionReading()),
+}

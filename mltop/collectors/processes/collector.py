@@ -23,7 +23,7 @@ from mltop.collectors.processes.stat import (
     read_size,
     read_threads,
 )
-from mltop.collectors.processes.tracked import TrackedProcess
+from mltop.collectors.processes.tracked import TrackedProcess, has_gpu_devices
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ProcessReading
 from mltop.model.units import ranges
@@ -59,6 +59,7 @@ class ProcessCollector:
         self._rank_variables = rank_variables
         self._limits = CgroupLimits(sysfs)
         self._descendants = Descendants()
+        self._lineage = functools.cache(self._ancestors)  # of the parents in this tick, which many processes share
         self._tracked: dict[int, TrackedProcess] = {}
         self.detailed_pids: Collection[int] = ()  # the processes whose threads are read
 
@@ -66,6 +67,7 @@ class ProcessCollector:
         """Return the ML processes, their parents and sibling ranks, and the asked PIDs with Python below them."""
         self._scan()
         self._limits.begin_tick()
+        self._lineage.cache_clear()
         children: defaultdict[int, list[int]] = defaultdict(list)
         for pid, tracked in self._tracked.items():
             children[tracked.ppid].append(pid)
@@ -78,13 +80,17 @@ class ProcessCollector:
                 for pid, tracked in self._tracked.items()
                 if tracked.python and self._is_below(pid, asked_pids) and not self._is_below(pid, [os.getpid()])
             }
-        self._read_workers_memory(ml_pids - {*gpu_pids, *self.detailed_pids})
-        found = {
-            pid: result for pid in sorted(pids & self._tracked.keys()) if (result := self._read(pid, pid in gpu_pids))
-        }
-        times = {pid: result for pid, (_, result) in found.items()}
-        below_s = self._descendants.read(ml_pids.union(asked_pids) & found.keys(), children, times)
-        return tuple(replace(reading, children_cpu_s=below_s.get(pid)) for pid, (reading, _) in found.items())
+        if self.detailed_pids:
+            self._read_workers_memory(ml_pids - {*gpu_pids, *self.detailed_pids})
+        readings: dict[int, ProcessReading] = {}
+        stats: dict[int, Stat] = {}
+        for pid in sorted(pids & self._tracked.keys(), key=lambda pid: (self._tracked[pid].started_ticks, pid)):
+            if result := self._read_unless_asleep(self._tracked[pid], readings):
+                readings[pid], stats[pid] = result
+        below_s = self._descendants.read(ml_pids.union(asked_pids) & readings.keys(), children, stats)
+        # Without devices, no process can be expected to hold one, so the driver's list is all there is.
+        in_doubt = gpu_pids if has_gpu_devices() else ()
+        return tuple(self._complete(readings[pid], below_s.get(pid), pid in in_doubt) for pid in sorted(readings))
 
     def find(self, key: ProcessKey) -> psutil.Process:
         """Return a handle for a process. Raises NoSuchProcess if the PID has passed to another process."""
@@ -136,10 +142,26 @@ class ProcessCollector:
             environment = self._tracked[pid].environment(self._variables)
         except (psutil.Error, OSError):
             return {}
-        return {name: value for name, value in environment.items() if name in self._rank_variables}
+        return environment and {name: value for name, value in environment.items() if name in self._rank_variables}
 
-    def _read(self, pid: int, listed_by_driver: bool) -> tuple[ProcessReading, Stat] | None:
-        tracked = self._tracked[pid]
+    def _read_unless_asleep(
+        self, tracked: TrackedProcess, running_pids: Collection[int]
+    ) -> tuple[ProcessReading, Stat] | None:
+        """Return a new reading, or the last one with a new time if the process has slept since.
+
+        Its parent must be among the `running_pids`, because an orphan gets a new one without waking.
+        """
+        has_run = tracked.clock.has_run()
+        is_detailed = tracked.pid in self.detailed_pids or tracked.ppid in self.detailed_pids
+        if tracked.asleep and not has_run and not is_detailed and tracked.ppid in running_pids:
+            reading, stat = tracked.asleep
+            return replace(reading, read_at=time.monotonic()), stat
+        result = self._read(tracked)
+        tracked.asleep = result if result and result[1].state == psutil.STATUS_SLEEPING and not is_detailed else None
+        return result
+
+    def _read(self, tracked: TrackedProcess) -> tuple[ProcessReading, Stat] | None:
+        pid = tracked.pid
         try:
             stat, read_at = tracked.read(), time.monotonic()
             if stat.state == psutil.STATUS_ZOMBIE:
@@ -152,8 +174,7 @@ class ProcessCollector:
         except (psutil.Error, OSError):
             tracked.examine_soon()  # the PID may have passed to another process
             return None
-        cpus, limits = _read_allowed_cpus(pid), self._limits.read(pid, tracked.cgroups)
-        detailed = pid in self.detailed_pids
+        cpus, detailed = _read_allowed_cpus(pid), pid in self.detailed_pids
         open_files, open_files_limit = read_open_files(pid) if detailed else (None, None)
         reading = ProcessReading(
             process=replace(
@@ -162,7 +183,6 @@ class ProcessCollector:
                 state=stat.state,
                 allowed_cpus=_cached_ranges(cpus) if cpus else None,
                 allowed_cpu_count=len(cpus) or None,
-                cpu_limit_cores=limits.cpu_cores,
                 rss_bytes=rss_bytes,
                 anonymous_bytes=anonymous_bytes,
                 allocated_bytes=allocated_bytes,
@@ -170,27 +190,40 @@ class ProcessCollector:
                 private_bytes=tracked.private_bytes if tracked.ppid in self.detailed_pids else None,
                 open_files=open_files,
                 open_files_limit=open_files_limit,
-                memory_limit_bytes=limits.memory_bytes,
-                memory_left_bytes=limits.memory_left_bytes,
                 thread_count=stat.thread_count,
                 gpu_context_count=threads[_CUDA_THREAD] or min(threads[_NCCL_THREAD], 1),
             ),
             read_at=read_at,
             cpu_s=stat.cpu_s,
             cpu_wait_s=cpu_wait_s,
-            quota_periods=limits.periods,
             disk_read_bytes=disk_read_bytes,
             read_bytes=read_bytes,
             write_bytes=write_bytes,
             threads=read_threads(pid) if pid in self.detailed_pids else None,
-            ancestors=self._ancestors(pid),
             environment=environment,
             has_group_thread=any(threads[name] for name in self._group_threads),
             has_loader_signals=stat.caught_signals & (_LOADER_SIGNALS | _CRASH_SIGNALS) == _LOADER_SIGNALS,
             python=tracked.python,
-            may_use_gpu=not listed_by_driver or tracked.may_use_gpu(),
         )
         return reading, stat
+
+    def _complete(self, reading: ProcessReading, children_cpu_s: float | None, gpu_in_doubt: bool) -> ProcessReading:
+        """Return the reading with what can change while the process sleeps: its relatives and its cgroup."""
+        tracked = self._tracked[reading.process.pid]
+        limits = self._limits.read(tracked.pid, tracked.cgroups)
+        return replace(
+            reading,
+            process=replace(
+                reading.process,
+                cpu_limit_cores=limits.cpu_cores,
+                memory_limit_bytes=limits.memory_bytes,
+                memory_left_bytes=limits.memory_left_bytes,
+            ),
+            quota_periods=limits.periods,
+            children_cpu_s=children_cpu_s,
+            ancestors=(tracked.ppid, *self._lineage(tracked.ppid)) if tracked.ppid in self._tracked else (),
+            may_use_gpu=not gpu_in_doubt or tracked.may_use_gpu(),
+        )
 
     def _is_below(self, pid: int, roots: Collection[int]) -> bool:
         return pid in roots or any(ancestor in roots for ancestor in self._ancestors(pid))

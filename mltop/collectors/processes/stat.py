@@ -4,7 +4,7 @@ import os
 import resource
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import MAX_THREADS, list_names, read_text
+from mltop.collectors.sysfs import MAX_THREADS, list_names, read_small, read_text
 from mltop.model.process import OsThread
 from mltop.model.readings import ThreadReading
 
@@ -118,11 +118,3 @@ def _read_thread(pid: int, tid: int) -> ThreadReading | None:
         tid=tid, name=stat.name.decode(errors="replace"), state=stat.state, waits_in=wchan if wchan != "0" else None
     )
     return ThreadReading(thread, stat.cpu_s, read_cpu_wait_s(folder) if stat.cpu_s >= _MIN_CPU_S else None)
-
-
-def read_small(path: str, max_bytes: int = 2048) -> bytes:
-    file = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(file, max_bytes)
-    finally:
-        os.close(file)

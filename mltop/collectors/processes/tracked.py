@@ -9,11 +9,13 @@ from datetime import datetime, timezone
 
 import psutil
 
+from mltop.collectors.cpu_clock import CpuClock
 from mltop.collectors.descriptors import held_by
 from mltop.collectors.processes.cgroups import parse_owner
-from mltop.collectors.processes.stat import TICKS_PER_S, Stat, read_memory, read_size, read_small, read_stat
-from mltop.collectors.sysfs import read_text, read_thread_names
+from mltop.collectors.processes.stat import TICKS_PER_S, Stat, read_memory, read_size, read_stat
+from mltop.collectors.sysfs import read_small, read_text, read_thread_names
 from mltop.model.process import Process
+from mltop.model.readings import ProcessReading
 from mltop.model.secrets.commands import mask_command
 from mltop.model.text import valid
 
@@ -35,12 +37,13 @@ class TrackedProcess:
     def __init__(self, pid: int) -> None:
         self.pid, self.folder = pid, f"/proc/{pid}"
         stat = read_stat(self.folder)
-        self._started_ticks, self.ppid = stat.started_ticks, stat.ppid
+        self.started_ticks, self.ppid = stat.started_ticks, stat.ppid
         self.start_time = datetime.fromtimestamp(
             round(_boot_time() + stat.started_ticks / TICKS_PER_S, 2), timezone.utc
         )
         self.frameworks: tuple[str, ...] = ()
         self._engine: str | None = None
+        self.framework: str | None = None
         self._titled: tuple[bytes, bytes] | None = None  # its name and layout when `_engine` was found
         self.python = False
         self._holds_gpu = False
@@ -57,10 +60,8 @@ class TrackedProcess:
         self._searched_threads = 0
         self.private_bytes: int | None = None
         self.private_due_at = 0.0
-
-    @property
-    def framework(self) -> str | None:
-        return self._engine or next(iter(self.frameworks), None)
+        self.clock = CpuClock(pid)
+        self.asleep: tuple[ProcessReading, Stat] | None = None  # its last reading, until it runs or is examined
 
     @functools.cached_property
     def handle(self) -> psutil.Process:
@@ -69,7 +70,7 @@ class TrackedProcess:
         return handle
 
     def read(self) -> Stat:
-        if (stat := read_stat(self.folder)).started_ticks != self._started_ticks:
+        if (stat := read_stat(self.folder)).started_ticks != self.started_ticks:
             raise ProcessLookupError
         self.ppid = stat.ppid
         return stat
@@ -81,7 +82,7 @@ class TrackedProcess:
         stat = self.read()
         age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - stat.started_ticks / TICKS_PER_S
         self.examine_at = time.monotonic() + min(age_s / 4, _MAX_INTERVAL_S)
-        self._may_have_changed = True
+        self._may_have_changed, self.asleep = True, None
         if self._description is None:
             self._environment = None
         if not self._thread_counts or age_s < _STARTUP_S:
@@ -97,6 +98,7 @@ class TrackedProcess:
         if stat.mapped_bytes != self._mapped_bytes and not settled:
             self._mapped_bytes, self._program = stat.mapped_bytes, program
             self._search_maps(libraries, stat.name)
+        self.framework = self._engine or next(iter(self.frameworks), None)
 
     def describe(self, stat: Stat) -> Process:
         """Return the process's identity (user, command, owner, frameworks), without its counters."""
@@ -158,8 +160,7 @@ class TrackedProcess:
 
     def may_use_gpu(self) -> bool:
         """Return whether a driver that lists this PID means this process. Many list the host's PIDs in a container."""
-        # Without devices, no process can be expected to hold one, so the driver's list is all there is.
-        if self._holds_gpu or not any(map(os.path.exists, _GPU_CONTROL_NODES)):
+        if self._holds_gpu:
             return True
         try:
             self._holds_gpu = any(target.startswith(_GPU_DEVICES) for _, target in held_by(self.pid))
@@ -184,6 +185,10 @@ class TrackedProcess:
         found = (framework for library, framework in libraries.items() if f"/{library}".encode() in maps)
         self.frameworks = tuple(dict.fromkeys(found))
         self.python = b"/libpython" in maps or b"/bin/python" in maps or b".cpython-" in maps
+
+
+def has_gpu_devices() -> bool:
+    return any(map(os.path.exists, _GPU_CONTROL_NODES))
 
 
 def _in_host_pid_namespace() -> bool:

@@ -1,11 +1,12 @@
 """Remembers a host's processes until a while after they have gone, and joins each with the reading of its exit."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from signal import SIGTERM
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from mltop.diagnosis.history import MEMORY_STEP_S, MetricHistory
 from mltop.diagnosis.series import Series
 from mltop.diagnosis.signals.progress import current_op, loop_of
 from mltop.model.ending import ExitReading, Exits
-from mltop.model.gpu import Xid
+from mltop.model.gpu import Gpu, Xid
 from mltop.model.process import Process, ProcessKey
 from mltop.model.profile import NO_FRAMES, Op, Profile
 from mltop.model.progress import Progress
@@ -28,6 +29,13 @@ _STANDING_S, _LAST_CALL_S, _LAG_S = 2, 0.5, 1
 _GROWTH_SPAN_S, _GROWTH_PARTS, _STEADY_SPAN_S = 600, 3, 30
 _LEAST_GROWTH_BYTES = 32 * 2**20
 _MOST_HOLDERS = _RECENT_TICKS = 3
+
+
+class _Sharing(NamedTuple):
+    """A GPU at one moment, with the PID, the user and the memory of each listed process on it."""
+
+    gpu: Gpu
+    holders: list[tuple[int, str | None, int]]
 
 
 @dataclass
@@ -44,7 +52,7 @@ class _Seen:
     progress_at: float = 0
     profile: Profile | None = None
     recent_ops: deque[Op] = field(default_factory=lambda: deque(maxlen=_RECENT_TICKS))  # the newest of each tick
-    gpu_memory: dict[int, MemoryUse] = field(default_factory=dict)
+    gpu_memory: dict[int, tuple[int | None, _Sharing]] = field(default_factory=dict)  # with its own bytes, by GPU
     series: dict[int | None, Series[int]] = field(default_factory=dict)  # of its memory, by GPU
 
     def add_profile(self, profile: Profile | None) -> None:
@@ -67,6 +75,7 @@ class LastSeen:
         self._seen = {key: each for key, each in self._seen.items() if now - each.at < _KEPT_S or key in listed}
         self._now, self._xids = now, {gpu.index: gpu.xids for gpu in snapshot.gpus if gpu.xids}
         trainers = {each.pid for each in snapshot.processes if each.framework and each.role != "launcher"}
+        gpus = {gpu.index: _Sharing(gpu, []) for gpu in snapshot.gpus}
         for process in snapshot.processes:
             seen = self._remember(process, now)
             seen.works |= process.on_gpu or process.rank is not None or history.traits[process.key].trains
@@ -76,7 +85,10 @@ class LastSeen:
             seen.add_profile(process.profile)
             if process.progress and process.progress.step is not None:
                 seen.progress, seen.progress_at = process.progress, now
-            seen.gpu_memory.update((each.gpu or 0, each) for each in _gpu_memory(process, snapshot))
+            for use in process.gpus:
+                if sharing := gpus.get(use.index):
+                    sharing.holders.append((process.pid, process.user, use.memory_bytes or 0))
+                    seen.gpu_memory[use.index] = use.memory_bytes, sharing
             for gpu in (None, *seen.gpu_memory):
                 if series := history.memory.get((process.key, gpu)):
                     seen.series[gpu] = series
@@ -114,6 +126,7 @@ class LastSeen:
         process, (last_op, last_op_s) = seen.process, _last_op(seen)
         is_wrapper = not process.framework and process.pid in parents
         host_memory = MemoryUse(own_bytes=process.anonymous_bytes, total_bytes=process.memory_limit_bytes)
+        gpu_memory = (_gpu_memory(process.pid, *each) for each in seen.gpu_memory.values())
         return replace(
             describe_exit(reading, process),
             role="launcher" if seen.is_launcher or is_wrapper else process.role,
@@ -129,7 +142,7 @@ class LastSeen:
                 for xid in self._xids.get(gpu, ())
                 if xid.severity != "info" and _is_near(xid.time, reading.time, _XID_LEAD_S)
             ),
-            memory=tuple(_with_growth(each, seen.series) for each in (host_memory, *seen.gpu_memory.values())),
+            memory=tuple(_with_growth(each, seen.series) for each in (host_memory, *gpu_memory)),
             workers=tuple(
                 each
                 for each in helpers
@@ -171,22 +184,15 @@ def _last_op(seen: _Seen) -> tuple[Op | None, float | None]:
     return next(ops, None), None
 
 
-def _gpu_memory(process: Process, snapshot: Snapshot) -> Iterator[MemoryUse]:
-    for use in process.gpus:
-        if not (gpu := next((each for each in snapshot.gpus if each.index == use.index), None)):
-            continue
-        holders = [
-            (f"PID {other.pid} ({other.user})", each.memory_bytes or 0)
-            for other in (snapshot.processes if len(gpu.pids or ()) > 1 else ())
-            for each in other.gpus
-            if each.index == use.index and other is not process
-        ]
-        if rest := (gpu.memory_used_bytes or 0) - (use.memory_bytes or 0) - sum(held for _, held in holders):
-            unlisted = [each for each in gpu.pids or () if each != process.pid] if not holders else []
-            holders.append((f"PID {unlisted[0]}" if len(unlisted) == 1 else "other processes", rest))
-        largest = sorted((each for each in holders if each[1] >= _LEAST_GROWTH_BYTES), key=lambda each: -each[1])
-        others = tuple(largest[:_MOST_HOLDERS]) if use.memory_bytes is not None else ()
-        yield MemoryUse(gpu=use.index, own_bytes=use.memory_bytes, total_bytes=gpu.memory_total_bytes, others=others)
+def _gpu_memory(pid: int, own_bytes: int | None, sharing: _Sharing) -> MemoryUse:
+    gpu = sharing.gpu
+    holders = [(f"PID {other} ({user})", held) for other, user, held in sharing.holders if other != pid]
+    if rest := (gpu.memory_used_bytes or 0) - (own_bytes or 0) - sum(held for _, held in holders):
+        unlisted = [each for each in gpu.pids or () if each != pid] if not holders else []
+        holders.append((f"PID {unlisted[0]}" if len(unlisted) == 1 else "other processes", rest))
+    largest = sorted((each for each in holders if each[1] >= _LEAST_GROWTH_BYTES), key=lambda each: -each[1])
+    others = tuple(largest[:_MOST_HOLDERS]) if own_bytes is not None else ()
+    return MemoryUse(gpu=gpu.index, own_bytes=own_bytes, total_bytes=gpu.memory_total_bytes, others=others)
 
 
 def _with_growth(use: MemoryUse, series: Mapping[int | None, Series[int]]) -> MemoryUse:
