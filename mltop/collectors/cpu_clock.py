@@ -19,4 +19,5 @@ class CpuClock:
             self._run_ns = time.clock_gettime_ns(self._id)
         except OSError:
             self._run_ns = 0
-        return not before or before != self._run_ns
+        # A sandbox such as gVisor counts in whole ticks, and misses a short run.
+        return before != self._run_ns or before % 1_000_000 == 0

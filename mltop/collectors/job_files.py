@@ -3,12 +3,15 @@
 import copy
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from mltop.collectors.sysfs import read_fields
+from mltop.collectors.sysfs import read_text
+
+_STATUS_LINE = re.compile(r"\n(Uid|Gid|Groups|NSpid|VmSize|VmLib|SigCgt):(.*)")
 
 _LINKS_PER_PATH = 40
 _CLOCK_SLACK_S = 2  # a file server stamps files by its own clock
@@ -48,7 +51,7 @@ class JobFiles:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.status = {name: value.split() for name, value in read_fields(f"/proc/{pid}/status", ":").items()}
+        self.status = {name: value.split() for name, value in _STATUS_LINE.findall(read_text(f"/proc/{pid}/status") or "")}
         if not self.status.get("Uid"):
             raise ProcessLookupError(errno.ESRCH, "the process has exited")
         self.uid = int(self.status["Uid"][0])

@@ -32,31 +32,29 @@ class NetdevCollector:
         self._sysfs = sysfs
         self._names: list[str] = []
         self._scanned: dict[str, LinkReading] = {}
+        self._veths: dict[str, Link] = {}  # a host can have hundreds, and nothing that identifies one can change
         self._scanned_at = -math.inf
 
     def read(self, health_age_s: float = SURVEY_INTERVAL_S) -> tuple[LinkReading, ...]:
         """Return the interfaces' readings. Error counters are read again if they are older than `health_age_s`."""
-        names = list_names(self._root)
+        names, root = list_names(self._root), str(self._root)
         if not names:
             raise SourceError("unavailable", f"No interfaces in {self._root}. Point --sysfs at the host's /sys.")
         if names != self._names or time.monotonic() - self._scanned_at > health_age_s:
             self._names, self._scanned, self._scanned_at = names, self._scan(names), time.monotonic()
-        return tuple(_read_traffic(f"{self._root}/{name}", reading) for name, reading in self._scanned.items())
+        return tuple(_read_traffic(f"{root}/{name}", reading) for name, reading in self._scanned.items())
 
     def _scan(self, names: list[str]) -> dict[str, LinkReading]:
-        folders = (self._root / name for name in names if name != "lo")
-        links = {
-            folder.name: _identify(folder)
-            for folder in folders
-            if folder.is_dir() and read_int(folder / "type") != _LOOPBACK
-        }
-        return {name: self._with_health(self._root / name, link) for name, link in _mark_counted(links).items()}
+        links = {name: link for name in names if (link := self._veths.get(name) or _identify(self._root / name))}
+        self._veths = {name: link for name, link in links.items() if link.virtual == "veth"}
+        return {name: self._with_health(name, link) for name, link in _mark_counted(links).items()}
 
-    def _with_health(self, folder: Path, link: Link) -> LinkReading:
+    def _with_health(self, name: str, link: Link) -> LinkReading:
         now = time.monotonic()
         if link.virtual and not link.counted:  # a host can have hundreds, and their faults are those of their parents
             return LinkReading(link=link, read_at=now)
-        errors = {os.path.basename(name): total for name in _ERRORS if (total := read_int(folder / name)) is not None}
+        folder = self._root / name
+        errors = {os.path.basename(file): total for file in _ERRORS if (total := read_int(folder / file)) is not None}
         return LinkReading(
             link=replace(link, errors=errors or None),
             read_at=now,
@@ -65,7 +63,10 @@ class NetdevCollector:
         )
 
 
-def _identify(folder: Path) -> Link:
+def _identify(folder: Path) -> Link | None:
+    """Return what kind of link it is, and what it runs on. None for loopback, and for what is no interface."""
+    if folder.name == "lo" or not folder.is_dir() or read_int(folder / "type") == _LOOPBACK:
+        return None
     entries, device = list_names(folder), folder / "device"
     parents = [entry.removeprefix("lower_") for entry in entries if entry.startswith("lower_")]
     kind, virtual = _KINDS.get(read_int(folder / "type") or 1, "other"), _virtual(folder, entries, bool(parents))

@@ -30,7 +30,7 @@ from mltop.model.snapshot import Snapshot
 
 _LOCAL_CHECKS = [kind.check_local_ranks for kind in KINDS.values() if kind.check_local_ranks]
 _SERVER_CHECKS = [kind.check_server for kind in KINDS.values() if kind.check_server]
-_MOST_GROUPS_A_TICK, _LONGEST_ROTATION_TICKS = 8, 5
+_MOST_GROUPS_A_TICK, _LONGEST_ROTATION_TICKS, _ASLEEP_ROTATION_TICKS = 8, 5, 10
 _NOTABLE_DATA_PCT = 5
 _FRESH_TICKS, _REPEAT_TICKS = 3, 10
 
@@ -89,10 +89,13 @@ class HostChecker:
         self._tick += 1
 
         def can_wait(group: LocalRanks) -> bool:
-            is_quiet = group.key in self._skipped and group.key not in self._troubled
-            return is_quiet and not group.distributed and not group.sampled
+            first = group.processes[0]
+            # What is wrong with one that sleeps stays so until it wakes.
+            ticks = _ASLEEP_ROTATION_TICKS if first.cpu_pct == 0 and first.state == "sleeping" else period
+            is_quiet = (self._tick + first.pid) % ticks and group.key in self._skipped and group.key not in self._troubled
+            return bool(is_quiet) and not group.distributed and not (first.profile and group.sampled)
 
-        return [each for each in groups if (self._tick + each.processes[0].pid) % period == 0 or not can_wait(each)]
+        return [each for each in groups if period == 1 or not can_wait(each)]
 
     def _exits_to_report(self) -> tuple[tuple[Exit, ...], tuple[LogDigest, ...]]:
         """Return the exits and their logs while they are news, and again now and then: a hub can miss a report."""

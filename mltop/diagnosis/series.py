@@ -29,6 +29,11 @@ class Series(Generic[T]):
     def spacing_s(self) -> float:
         return self.span_s / max(len(self._times) - 1, 1)
 
+    @property
+    def ends(self) -> tuple[T, T]:
+        """The oldest sample and the newest."""
+        return self._samples[0], self._samples[-1]
+
     def add(self, time: float, sample: T) -> None:
         times, samples = self._times, self._samples
         times.append(time)

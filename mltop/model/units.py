@@ -58,7 +58,8 @@ def estimate(seconds: float) -> str:
 
 def ranges(numbers: Iterable[int]) -> str:
     """Return `0-2,5` for 0, 1, 2 and 5."""
-    ordered = sorted(set(numbers))
+    if len(ordered := sorted(set(numbers))) == 1:
+        return str(ordered[0])
     runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

@@ -33,15 +33,17 @@ def sparkline(values: Sequence[float | None], limit: float, role: str) -> Line:
 
 def heights(values: Sequence[float | None], limit: float, most: int) -> list[int | None]:
     """Return each value's height in eighths of a line. A gap has 0, a number at least 1, and NaN has None."""
+    scaled = [None if value is None else most * value / limit for value in values]
     return [
-        0 if value is None else None if math.isnan(value) else round(min(max(most * value / limit, 1), most))
-        for value in values
+        0 if each is None else 1 if each <= 1 else most if each >= most else None if math.isnan(each) else round(each)
+        for each in scaled
     ]
 
 
 def blocks(eighths: Sequence[int | None], below: int, role: str) -> Line:
     """Return one line of a graph of these `heights`, with so many eighths `below` it. NaN is a red `!`."""
-    text = "".join(["!" if count is None else BLOCKS[min(max(count - below, 0), 8)] for count in eighths])
+    glyphs = {count: "!" if count is None else BLOCKS[min(max(count - below, 0), 8)] for count in set(eighths)}
+    text = "".join(map(glyphs.__getitem__, eighths))
     if "!" not in text:
         return [(text, role)]
     return [("".join(run), "fault" if is_nan else role) for is_nan, run in groupby(text, "!".__eq__)]

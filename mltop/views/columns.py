@@ -1,12 +1,13 @@
 """Columns, which describe a table once for the terminal and the web page, and their layout in a terminal."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from mltop.views.figures import DASH, Form, show
-from mltop.views.lines import Line, fit, join, width_of
+from mltop.views.lines import Line, Piece, fit, join, width_of
 
 Row = TypeVar("Row")
 
@@ -86,8 +87,12 @@ class Layout(Generic[Row]):
         return join(cells, " " * self.gap)
 
     def line(self, row: Row) -> Line:
-        cells = (fit(column.cell(row, width), width, right=column.right) for column, width in self.columns)
-        return join(cells, " " * self.gap)
+        line: Line = []
+        gap = " " * self.gap, ""
+        for column, width in self.columns:
+            line += _fit_cell(width, column.right, *column.cell(row, width))
+            line.append(gap)
+        return line[:-1]
 
     def column_at(self, x: int) -> Column[Row] | None:
         for column, width in self.columns:
@@ -135,6 +140,12 @@ def lay_out(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> 
 def draw_table(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> list[Line]:
     layout = lay_out(columns, rows, width)
     return [layout.heading(), *map(layout.line, rows)]
+
+
+@functools.lru_cache(maxsize=2048)
+def _fit_cell(width: int, right: bool, *pieces: Piece) -> Line:
+    """Most of a screen's cells are the same as a tick ago. The result is shared, and must not be changed."""
+    return fit(list(pieces), width, right=right)
 
 
 def _needed(column: Column[Row], rows: Sequence[Row]) -> int:

@@ -110,8 +110,10 @@ def _speed(link: Link) -> int | None:
 
 def _history_column(history: History) -> Column[LinkRow]:
     def cell(row: LinkRow, width: int) -> Line:
+        if not row.link.speed_bits_per_s:
+            return []
         values = history.series(link_figure(row.link.name, "tx_bytes_per_s"), width, ("tx", row.link.name))
-        return sparkline(values, row.link.speed_bits_per_s / 8, "traffic") if row.link.speed_bits_per_s else []
+        return sparkline(values, row.link.speed_bits_per_s / 8, "traffic")
 
     return Column(
         "TX HISTORY", "", cell, 12, 11, right=False, grow_to=60, relevant=lambda row: row.link.speed_bits_per_s

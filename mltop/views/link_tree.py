@@ -31,13 +31,17 @@ def link_rows(links: Sequence[Link]) -> list[LinkRow]:
     children: defaultdict[str | None, list[Link]] = defaultdict(list)
     beside: dict[str, str] = {}
     for link in sorted(links, key=_busy_veths_first):
+        if not link.parents:
+            children[None].append(link)
+            continue
         parents = [name for name in by_name if name in link.parents] if len(link.parents) > 1 else link.parents
         parents = [name for name in parents if name in by_name]
         children[parents[-1] if parents else None].append(link)
         beside |= dict.fromkeys(parents[1:], parents[0]) if parents else {}
 
     def carries_rdma(link: Link, depth: int = 0) -> bool:
-        return link.rdma or (depth < _DEEPEST and any(carries_rdma(each, depth + 1) for each in children[link.name]))
+        above = children.get(link.name) if depth < _DEEPEST else None
+        return link.rdma or bool(above and any(carries_rdma(each, depth + 1) for each in above))
 
     def walk(link: Link, branch: str, indent: str) -> Iterator[LinkRow]:
         yield LinkRow(link, branch)

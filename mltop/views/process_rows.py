@@ -74,8 +74,8 @@ def shorten_command(command: tuple[str, ...]) -> str:
 
 
 def by_gpu(row: ProcessRow) -> tuple[float, int, int]:
-    unlisted = sys.maxsize if row.on_gpu else math.inf
-    index = min([use.index for each in row.members for use in each.gpus], default=unlisted)
+    indices = [use.index for each in row.members for use in each.gpus]
+    index = min(indices) if indices else sys.maxsize if row.on_gpu else math.inf
     if row.depth and row.process.server and row.process.role in SERVER_ROLES:
         index = SERVER_ROLES.index(row.process.role)
     return index, row.process.rank or 0 if row.depth else 0, row.process.pid

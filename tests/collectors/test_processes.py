@@ -1,11 +1,14 @@
+import math
 import os
+import signal
 import time
 
 import psutil
 import pytest
 
+from mltop.collectors.processes import collector
 from mltop.collectors.processes.descendants import Descendants
-from mltop.collectors.processes.stat import read_cpu_wait_s, read_stat
+from mltop.collectors.processes.stat import read_cpu_wait_s, read_io, read_stat
 from mltop.model.units import ranges
 from tests.pretenders import Pretenders, tell
 from tests.running import eventually
@@ -141,3 +144,51 @@ def test_what_can_leak_in_an_attached_job_and_its_forked_worker(pretenders):
     assert after.open_files == trainer.open_files + 1 < after.open_files_limit
     assert after.shared_bytes - trainer.shared_bytes >= 15 * MIB
     assert after.allocated_bytes - trainer.allocated_bytes >= 256 * MIB
+
+
+def fall_asleep(pretenders, pid):
+    """Returns once a snapshot has seen it sleep, and the next would reuse that reading."""
+    eventually(lambda: psutil.Process(pid).status() == "sleeping")
+    tracked = pretenders.collector._tracked
+    pretenders.snapshot()
+    tracked[pid].examine_at = math.inf  # as for an old process, which is examined only every 10 s
+    pretenders.snapshot()
+
+
+def test_a_sleeping_process_is_not_read_again_until_it_runs(pretenders, monkeypatch):
+    child, read = pretenders.start(), []
+    fall_asleep(pretenders, child.pid)
+    monkeypatch.setattr(collector, "read_io", lambda folder: read.append(folder) or read_io(folder))
+    asleep = pretenders.process(child)
+    assert (asleep.cpu_pct, asleep.state, f"/proc/{child.pid}" in read) == (0, "sleeping", False)
+
+    tell(child, f"kept.append(b'x' * {32 * MIB})")
+    assert pretenders.process(child).anonymous_bytes - asleep.anonymous_bytes > 30 * MIB
+    assert f"/proc/{child.pid}" in read
+
+
+def test_a_sleeping_process_shows_at_once_that_it_is_stopped_or_gone(pretenders):
+    child = pretenders.start()
+    fall_asleep(pretenders, child.pid)
+    child.send_signal(signal.SIGSTOP)
+    eventually(lambda: psutil.Process(child.pid).status() == "stopped")
+    assert pretenders.process(child).state == "stopped"
+
+    child.send_signal(signal.SIGCONT)
+    fall_asleep(pretenders, child.pid)
+    child.kill()
+    eventually(lambda: psutil.Process(child.pid).status() == "zombie")
+    assert not pretenders.snapshot().processes
+
+
+def test_a_sleeping_orphan_gets_its_new_parent_at_once(pretenders):
+    child = pretenders.start()
+    tell(child, "import os, time; os.fork() or (time.sleep(60), os._exit(0))")
+    (orphan,) = psutil.Process(child.pid).children()
+    try:
+        fall_asleep(pretenders, orphan.pid)
+        child.kill()
+        eventually(lambda: orphan.ppid() != child.pid)
+        assert pretenders.process(orphan).ppid == orphan.ppid()
+    finally:
+        orphan.kill()

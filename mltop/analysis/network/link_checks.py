@@ -30,6 +30,8 @@ _MEANINGS = {
 
 def check_link(link: Link, siblings: Sequence[Link], outages: int, *, should_be_up: bool) -> tuple[LinkTrouble, ...]:
     """Return the link's problems, most serious first. `outages` is how often it was recently seen to go down."""
+    if _comes_and_goes(link) and not (siblings or link.errors or link.pcie_width):
+        return ()  # a host can have hundreds
     found = [*_check_state(link, outages, should_be_up), *_check_speed(link, siblings), *_check_saturation(link)]
     reported = any(trouble.kind in ("down", "flapping") for trouble in found)
     found += [trouble for trouble in _check_error_growth(link) if not (reported and trouble.kind == "link_lost")]
@@ -52,9 +54,14 @@ def has_carried_traffic(port: Link) -> bool:
     return port.rdma and (port.rx_bytes or 0) + (port.tx_bytes or 0) > _MANAGEMENT_BYTES
 
 
+def _comes_and_goes(link: Link) -> bool:
+    """A container's interface goes down whenever the container ends."""
+    return not link.counted and link.virtual not in (None, "bond")
+
+
 def _check_state(link: Link, outages: int, should_be_up: bool) -> Iterator[LinkTrouble]:
-    if not link.counted and link.virtual not in (None, "bond"):
-        return  # a container's interface goes down whenever the container ends
+    if _comes_and_goes(link):
+        return
     severity = "critical" if link.rdma else "warning"
     was_used = should_be_up or has_carried_traffic(link)  # a port that was never cabled is no fault
     if link.rdma and link.state in ("init", "armed"):
@@ -98,8 +105,10 @@ def _check_saturation(link: Link) -> Iterator[LinkTrouble]:
 
 
 def _check_error_growth(link: Link) -> Iterator[LinkTrouble]:
+    if not link.error_growth:
+        return
     for kind, (meaning, advice) in _MEANINGS.items():
-        if grown := {name: by for name, by in (link.error_growth or {}).items() if HEALTH_COUNTERS[name].kind == kind}:
+        if grown := {name: by for name, by in link.error_growth.items() if HEALTH_COUNTERS[name].kind == kind}:
             notable = any(by >= HEALTH_COUNTERS[name].warns_from for name, by in grown.items())
             figures = ", ".join(f"{name} +{by:,}" for name, by in grown.items())
             yield LinkTrouble(

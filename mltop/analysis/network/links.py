@@ -45,10 +45,11 @@ class Links:
         links = []
         for each in readings.links:
             link = self._with_rates(each)
-            link = replace(link, parents=tuple(name for name in link.parents if name in names))
+            if not names.issuperset(link.parents):
+                link = replace(link, parents=tuple(name for name in link.parents if name in names))
             if link.rdma and (holders := readings.rdma_holders.get(link.device)):
                 link = replace(link, users=holders.users, users_complete=holders.complete)
-            links.append(_with_nearest_gpus(link, each.gpu_paths, gpus))
+            links.append(_with_nearest_gpus(link, each.gpu_paths, gpus) if each.gpu_paths else link)
         health_read_at = {each.link.name: each.health_read_at for each in readings.links}
         return self._health.update(_mark_within_uplinks(links), health_read_at, readings.now)
 
@@ -75,7 +76,7 @@ class Links:
         link = reading.link
         tx, rx = self._rates.update(link.name, reading.read_at, (link.tx_bytes, link.rx_bytes))
         rates: dict[Direction, float | None] = {"tx": _plausible(tx, link), "rx": _plausible(rx, link)}
-        jumped = any(
+        jumped = None in rates.values() and any(
             rate is None and self._first_read_at.get((link.name, direction), reading.read_at) < reading.read_at
             for direction, rate in rates.items()
         )
@@ -147,9 +148,10 @@ def _carriers(link: Link, links: Mapping[str, Link]) -> list[Link]:
 
 
 def _plausible(rate: float | None, link: Link) -> float | None:
+    if rate is None or rate <= _ALWAYS_PLAUSIBLE:
+        return rate
     line_rate = link.speed_bits_per_s / 8 if link.speed_bits_per_s else _NEVER_PLAUSIBLE
-    limit = min(max(_MAX_LINE_SPEEDS * line_rate, _ALWAYS_PLAUSIBLE), _NEVER_PLAUSIBLE)
-    return rate if rate is not None and rate <= limit else None
+    return rate if rate <= min(_MAX_LINE_SPEEDS * line_rate, _NEVER_PLAUSIBLE) else None
 
 
 def _mark_within_uplinks(links: Sequence[Link]) -> list[Link]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from mltop.model.process import ProcessKey
 from mltop.model.text import valid
 
 _ERROR_FILE, _HOOK_FOLDER, _SLURM_JOB = "TORCHELASTIC_ERROR_FILE", "MLTOP_ERRORS", "SLURM_JOB_ID"
+_VARIABLE = re.compile(f"\0({_ERROR_FILE}|{_HOOK_FOLDER}|{_SLURM_JOB})=([^\0]*)")
 
 
 class Followed:
@@ -52,7 +54,7 @@ class Followed:
         self.files = files = JobFiles(self.key[0])
         self._locate()
         variables, view = _read_variables(files.pid), files
-        if not variables:  # a zombie has none, and the command of `mltop watch` can be one from the start
+        if variables is None:  # a zombie has none, and the command of `mltop watch` can be one from the start
             variables, view = {_HOOK_FOLDER: os.environ.get(_HOOK_FOLDER, "")}, files.rooted("/")
         self.slurm_job = variables.get(_SLURM_JOB, self.slurm_job)
         hook_folder = variables.get(_HOOK_FOLDER)
@@ -101,12 +103,13 @@ class Followed:
                             self._texts = self._texts | {path: text}
 
 
-def _read_variables(pid: int) -> dict[str, str]:
+def _read_variables(pid: int) -> dict[str, str] | None:
+    """Return the few variables that say where its errors go, or None if it shows no environment."""
     try:
-        entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        environment = Path(f"/proc/{pid}/environ").read_bytes()
     except OSError:
-        return {}
-    return {name: value for name, _, value in (os.fsdecode(each).partition("=") for each in entries if each)}
+        return None
+    return dict(_VARIABLE.findall(os.fsdecode(b"\0" + environment))) if environment.strip(b"\0") else None
 
 
 def _as_uncaught(event: LogEvent, path: str) -> LogEvent:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from mltop.collectors.cpu_clock import CpuClock
 from mltop.collectors.job_files import JobFiles
 from mltop.collectors.nccl.inspector import InspectorFiles
 from mltop.collectors.nccl.library import Mappings, oldest_version, read_mappings
@@ -28,6 +29,7 @@ class NcclProcess:
         self._pid, self._started = key[0], key[1].timestamp()
         self._started_at = time.monotonic() - max(time.time() - self._started, 0)  # the wall clock can be set back
         self._examine_at = self._read_at = 0.0
+        self._clock = CpuClock(self._pid)
         self._code_size: list[str] | None = None
         self.mappings = Mappings()
         self._nccl_user: _NcclUser | None = None
@@ -48,7 +50,8 @@ class NcclProcess:
         try:
             if now >= self._examine_at:
                 self._examine_at = now + min(age_s / 4, _MAX_INTERVAL_S)
-                self._examine(gpu_uuids)
+                if self._clock.has_run() or self._nccl_user or self.denied:
+                    self._examine(gpu_uuids)
             self.reading = self._nccl_user.read(self.mappings) if self._nccl_user else None
             self.denied = False
         except OSError as error:

@@ -42,19 +42,16 @@ class Code(enum.IntEnum):
     UNKNOWN = 999
 
 
+_MEANINGS = {code.value: code.name for code in Code}
+_LOST = Code.GPU_IS_LOST, Code.RESET_REQUIRED
+_ABSENT = Code.NOT_SUPPORTED, Code.FUNCTION_NOT_FOUND, Code.ARGUMENT_VERSION_MISMATCH, Code.DEPRECATED
+
+
 class CallError(Exception):
     def __init__(self, name: str, code: int) -> None:
-        meaning = next((known.name for known in Code if known == code), f"error {code}")
-        super().__init__(f"{meaning} from {name}")
-        self.name = name
-        self.code = code
-        self.lost = code in (Code.GPU_IS_LOST, Code.RESET_REQUIRED)
-        self.absent = code in (
-            Code.NOT_SUPPORTED,
-            Code.FUNCTION_NOT_FOUND,
-            Code.ARGUMENT_VERSION_MISMATCH,
-            Code.DEPRECATED,
-        )
+        super().__init__(f"{_MEANINGS.get(code) or f'error {code}'} from {name}")
+        self.name, self.code = name, code
+        self.lost, self.absent = code in _LOST, code in _ABSENT
 
 
 class _CrashTracer:

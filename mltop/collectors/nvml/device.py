@@ -15,7 +15,7 @@ from mltop.collectors.nvml.protocol import Answer, Identified, Reply
 from mltop.model.gpu import Gpu
 from mltop.model.readings import GpuClient, GpuReading
 
-_SLOW_PERIOD_S = 1.0
+_SLOW_PERIOD_S = 3.0
 _PCIE_PERIOD_S = 2.0
 _MIG_PERIOD_S = 3.0
 _HEALTH_PERIOD_S = 5.0

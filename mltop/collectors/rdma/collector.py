@@ -22,16 +22,16 @@ class RdmaCollector:
     def __init__(self, sysfs: Path) -> None:
         self._root = sysfs / "class/infiniband"
         self._sysfs = sysfs
-        self._ports: dict[Path, _Port] = {}
+        self._ports: dict[str, _Port] = {}
 
     def read(self, health_age_s: float = HEALTH_INTERVAL_S) -> tuple[LinkReading, ...]:
         """Return the ports' readings. Health counters are read again if they are older than `health_age_s`."""
         folders = [
-            self._root / device / "ports" / number
+            f"{self._root}/{device}/ports/{number}"
             for device in list_names(self._root)
-            for number in list_names(self._root / device / "ports")
+            for number in list_names(f"{self._root}/{device}/ports")
         ]
-        self._ports = {folder: self._ports.get(folder) or _Port(folder, self._sysfs) for folder in folders}
+        self._ports = {folder: self._ports.get(folder) or _Port(Path(folder), self._sysfs) for folder in folders}
         if not folders:
             raise SourceError(
                 "unavailable",
@@ -52,7 +52,7 @@ class _Port:
         self._open_counters()
 
     def read(self, health_age_s: float) -> LinkReading:
-        state = _STATES.get((read_text(self._folder / "state") or "").partition(":")[0])
+        state = _STATES.get((read_text(f"{self._folder}/state") or "").partition(":")[0])
         due = state != self._state or time.monotonic() - self._health_at > health_age_s
         self._state = state
         if due and self._health_at > -math.inf:

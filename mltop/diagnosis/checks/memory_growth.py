@@ -77,7 +77,8 @@ def check(host: HostContext) -> Iterator[Result]:
         yield Skipped((KIND.name,), _SLOW_LEAK)
     found_on_host = False
     for group in host.groups:
-        leaks = [leak for each in group.processes for leak in _find_leaks(host, each)]
+        if not (leaks := [leak for each in group.processes for leak in _find_leaks(host, each)]):
+            continue
         if on_gpus := [each for each in leaks if isinstance(each.resource, int)]:
             yield _report(host, group, sorted(on_gpus, key=lambda each: each.left_s))
         if others := [each for each in leaks if each not in on_gpus]:
@@ -93,7 +94,8 @@ def check(host: HostContext) -> Iterator[Result]:
 def _find_leaks(host: HostContext, process: Process) -> list[_Leak]:
     details = ("workers", "shared", *_COUNTED) if (process.key, "workers") in host.history.recent_memory else ()
     resources = (*(use.index for use in process.gpus), None, *details)
-    growths = {each: growth for each in resources if (growth := _find_growth(host, process, each))}
+    if not (growths := {each: growth for each in resources if (growth := _find_growth(host, process, each))}):
+        return []
     if {None, "workers"} <= growths.keys():  # the first includes the second
         del growths[None if 2 * growths["workers"].per_s > growths[None].per_s else "workers"]
     # Reading a dataset that is in shared memory already takes none.
@@ -122,11 +124,14 @@ def _find_growth(host: HostContext, process: Process, resource: int | str | None
     compiles = resource is None and process.profile and share(process.profile, "compile") >= LEAST_PCT["compile"]
     if compiles or not (recent := history.recent_memory.get(key)):  # compiled code is kept, but only up to a limit
         return None
+    oldest, newest = recent.ends
+    if newest <= oldest or not recent.spacing_s:
+        return None
     values, spacing_s = recent.last(recent.span_s + 1)[::-1], recent.spacing_s
     # A GPU's allocator grows in blocks, so some parts see no rise. A suspect makes up for fewer and longer ones.
     parts = _PARTS_WITH_SUSPECT if isinstance(resource, int) and _keeps_graph(process) else _SHORT_PARTS
     least = round(least * (_SUSPECT_LEAST_SHARE if _keeps_graph(process) and resource is None else _SHORT_LEAST_SHARE))
-    for span_s in _SHORT_SPANS_S if spacing_s and values[-1] > values[0] else ():
+    for span_s in _SHORT_SPANS_S:
         count = max(round(span_s / spacing_s / parts), 2) * parts
         window, earlier = values[-count:], values[: -count // 2 - 1]
         began_at = history.now - count * spacing_s + _FIRST_SAMPLES_S

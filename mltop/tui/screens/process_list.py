@@ -40,7 +40,7 @@ class ProcessList(SortedTable[ProcessRow]):
     def build_rows(self, snapshot: Snapshot, room: int | None = None) -> list[ProcessRow]:
         orders = {column.title: column.order for column in process_columns(snapshot.time)}
         order = orders.get(self.sorted_by or "") or by_gpu
-        shown = [process for process in snapshot.processes if self._passes(process)]
+        shown = list(filter(self._passes, snapshot.processes)) if self.filter or self.only_user else snapshot.processes
         # Whoever sorts or filters is looking for one process, which must not hide in a fold.
         room = None if self.sorted_by or self.filter else room
         followed = self.selected.key if self.selected else None
@@ -53,7 +53,7 @@ class ProcessList(SortedTable[ProcessRow]):
         if len(rows) >= room.height and any(row.kind == "job" for row in rows):
             rows = self.build_rows(snapshot, room.height - 1)
         self.update(rows, region, process_columns(snapshot.time))
-        shares = (phases for row in rows[:200] if (phases := row.phases))
+        shares = (row.phases for row in rows[:200] if row.process.profile or row.kind != "process")
         border = self.annotate(border, shares, self.only_user and f"user {self.only_user}", "tree" if self.tree else "")
         reasons = ["No process matches. Esc shows all."] if snapshot.processes else explain_no_process(snapshot)
         empty = [line for reason in reasons for line in wrap(reason, room.width)]
