@@ -51,7 +51,9 @@ class JobFiles:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.status = {name: value.split() for name, value in _STATUS_LINE.findall(read_text(f"/proc/{pid}/status") or "")}
+        self.status = {
+            name: value.split() for name, value in _STATUS_LINE.findall(read_text(f"/proc/{pid}/status") or "")
+        }
         if not self.status.get("Uid"):
             raise ProcessLookupError(errno.ESRCH, "the process has exited")
         self.uid = int(self.status["Uid"][0])

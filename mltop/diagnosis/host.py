@@ -92,7 +92,9 @@ class HostChecker:
             first = group.processes[0]
             # What is wrong with one that sleeps stays so until it wakes.
             ticks = _ASLEEP_ROTATION_TICKS if first.cpu_pct == 0 and first.state == "sleeping" else period
-            is_quiet = (self._tick + first.pid) % ticks and group.key in self._skipped and group.key not in self._troubled
+            is_quiet = (
+                (self._tick + first.pid) % ticks and group.key in self._skipped and group.key not in self._troubled
+            )
             return bool(is_quiet) and not group.distributed and not (first.profile and group.sampled)
 
         return [each for each in groups if period == 1 or not can_wait(each)]

@@ -149,9 +149,8 @@ def test_what_can_leak_in_an_attached_job_and_its_forked_worker(pretenders):
 def fall_asleep(pretenders, pid):
     """Returns once a snapshot has seen it sleep, and the next would reuse that reading."""
     eventually(lambda: psutil.Process(pid).status() == "sleeping")
-    tracked = pretenders.collector._tracked
     pretenders.snapshot()
-    tracked[pid].examine_at = math.inf  # as for an old process, which is examined only every 10 s
+    pretenders.collector._tracked[pid].examine_at = math.inf  # an old process is examined only every 10 s
     pretenders.snapshot()
 
 
