@@ -120,7 +120,7 @@ class MetricHistory:
         self.runs = {each.key: self.runs.get(each.key) or RunHistory(self.now) for each in snapshot.processes}
         for each in snapshot.processes:
             self.runs[each.key].add(self.now, each, self.traits[each.key], after_gap=bool(snapshot.unseen_s))
-        with_model = {each.pid for each in snapshot.processes if _runs_model(each)}
+        with_model = {each.pid for each in snapshot.processes if (each.profile or each.workers) and _runs_model(each)}
         for each in snapshot.processes:
             if with_model.isdisjoint((each.pid, each.ppid)) and (each.profile or each.profile_state != "pending"):
                 self.runs[each.key].without_model_at = self.now
@@ -161,7 +161,6 @@ def _runs_model(process: Process) -> bool:
 
 
 def _process_sample(process: Process) -> ProcessSample:
-    family = (process, *process.workers)
     threads, workers, main = process.threads, process.workers, process.main_thread
     return ProcessSample(
         stopped=process.halted,
@@ -175,22 +174,18 @@ def _process_sample(process: Process) -> ProcessSample:
         loaders_cpu_pct=sum(each.cpu_pct or 0 for each in workers if each.role == "loader") if workers else 0,
         starved_pct=0 if _is_parked_actor(process) else _starved_pct(process),
         throttled_pct=process.cpu_throttled_pct,
-        io_bytes_per_s=total(
-            rate
-            for each in family
-            for rate in (
-                greater(each.read_bytes_per_s, each.disk_read_bytes_per_s),
-                each.write_bytes_per_s,
-                each.tcp_tx_bytes_per_s,
-                each.tcp_rx_bytes_per_s,
-            )
-        ),
+        io_bytes_per_s=total(sum(map(_io_rates, workers), _io_rates(process))),
         exchange_bytes_per_s=None if process.tcp_peers is None else _exchanged(process) if process.tcp_peers else 0,
         memory_bytes=_own_memory(process),
-        gpu_util_pct=mean(use.sm_util_pct for use in process.gpus),
+        gpu_util_pct=mean([use.sm_util_pct for use in process.gpus]),
         waits_in=("" if main.state == "running" else main.waits_in) if main else None,
-        awaited_ranks=_awaited_ranks(process),
+        awaited_ranks=_awaited_ranks(process) if process.groups else (),
     )
+
+
+def _io_rates(process: Process) -> tuple[float | None, ...]:
+    read = greater(process.read_bytes_per_s, process.disk_read_bytes_per_s)
+    return read, process.write_bytes_per_s, process.tcp_tx_bytes_per_s, process.tcp_rx_bytes_per_s
 
 
 def _awaited_ranks(process: Process) -> tuple[int, ...]:
@@ -219,7 +214,7 @@ def _is_parked_actor(process: Process) -> bool:
 
 def _starved_pct(process: Process) -> float | None:
     """Return the share of time spent waiting for a core, over all threads, since a pool may do the work."""
-    threads = [each for each in process.threads or () if each.cpu_wait_pct is not None]
+    threads = process.threads and [each for each in process.threads if each.cpu_wait_pct is not None]
     if not threads:
         return process.cpu_wait_pct
     waiting = sum(each.cpu_wait_pct or 0 for each in threads)

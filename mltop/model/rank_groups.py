@@ -59,9 +59,11 @@ def group_ranks(snapshots: Round, *, whole_servers: bool = False) -> list[RankGr
             is_apart = process.role not in ("chief", "worker") and not (whole_servers and process.server)
             role = process.role if process.job and is_apart else None
             key = (process.job, role) if process.job else (snapshot.host.name, process.pid)
-            groups.setdefault(key, RankGroup(process.job, role, [])).members.append(Member(snapshot, process))
+            group = groups.get(key) or groups.setdefault(key, RankGroup(process.job, role, []))
+            group.members.append(Member(snapshot, process))
     for group in groups.values():
-        group.members.sort(key=lambda each: rank_order(each.process))
+        if group.job:
+            group.members.sort(key=lambda each: rank_order(each.process))
     return list(groups.values())
 
 

@@ -11,7 +11,7 @@ from tests.running import eventually
 pytestmark = pytest.mark.live
 
 
-def test_the_kernel_is_not_asked_for_sockets_until_a_process_wakes_and_may_have_one(programs, tmp_path, monkeypatch):
+def test_the_kernel_is_not_asked_for_sockets_until_a_process_has_one(programs, tmp_path, monkeypatch):
     pretenders, asked = Pretenders(programs, tmp_path), []
     child = pretenders.start()
     key, tcp = pretenders.process(child).key, collector.TcpCollector(tmp_path)

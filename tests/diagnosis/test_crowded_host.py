@@ -8,7 +8,7 @@ from tests.diagnosis.simulated import BUSY, GIB, IDLE
 from tests.outputs import made
 
 
-def watch(count, idle_pid):
+def watch(count, idle_pid, idle_state=None):
     """Return the ticks in which that process is reported as idle, and the kinds that each tick leaves unchecked."""
     diagnosis, reported, unchecked = Diagnosis(), [], []
     for tick in range(40):
@@ -16,7 +16,7 @@ def watch(count, idle_pid):
         for index, pid in enumerate(range(100, 100 + count)):
             idle = pid == idle_pid and tick >= 10
             use = GpuUse(index=index, memory_bytes=GIB)
-            processes.append(made.process(pid, cpu_pct=0 if idle else 100, gpus=(use,)))
+            processes.append(made.process(pid, cpu_pct=0 if idle else 100, state=idle_state if idle else None, gpus=(use,)))
             gpus.append(made.gpu(index, uuid=f"GPU-{index}", pids=(pid,), **(IDLE if idle else BUSY)))
         judged = diagnosis.attach(made.snapshot(gpus=tuple(gpus), processes=tuple(processes), interval_s=1))
         reported += [tick for each in judged.findings if (each.kind, each.pids) == ("idle_allocation", (idle_pid,))]
@@ -34,6 +34,13 @@ def test_a_job_among_many_is_reported_at_most_four_ticks_later_and_then_without_
         assert all(each == unchecked[10] for each in unchecked[10:])
         delays.add(reported[0] - alone[0])
     assert delays == {0, 1, 2, 3, 4}
+
+
+def test_a_sleeping_job_among_many_is_reported_at_most_nine_ticks_later():
+    alone, _ = watch(1, 100, "sleeping")
+    reports = [watch(10, pid, "sleeping")[0] for pid in range(100, 110)]
+    assert all(each == list(range(each[0], 40)) for each in reports)
+    assert {each[0] - alone[0] for each in reports} == set(range(10))
 
 
 def test_a_gpu_that_differs_is_reported_for_a_job_among_many():

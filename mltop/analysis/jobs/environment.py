@@ -1,6 +1,7 @@
 """Reads a process's job, rank and role from its launcher's environment variables. See docs/reference/ranks.md."""
 
 import functools
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -145,7 +146,13 @@ _TF_ROLES = {"chief": "chief", "master": "chief", "worker": "worker", "ps": "ps"
 
 def declared_membership(variables: Mapping[str, str], host: str) -> Membership | None:
     """Return the membership that the variables declare. `host` tells apart jobs that meet on loopback."""
-    for convention in _CONVENTIONS if variables else ():
+    return _read_membership(tuple(variables.items()), host) if variables else None
+
+
+@functools.lru_cache(maxsize=256)  # it is asked in every tick, and an environment does not change
+def _read_membership(items: tuple[tuple[str, str], ...], host: str) -> Membership | None:
+    variables = dict(items)
+    for convention in _CONVENTIONS:
         if convention is _TF_CONFIG:
             membership = _read_tf_config(variables["TF_CONFIG"], host) if "TF_CONFIG" in variables else None
         else:

@@ -54,7 +54,7 @@ def find_memberships(
         if pid in inferred:
             continue
         # A rank's children inherit the variables that it set for itself. That does not make them ranks.
-        if above := next((inferred[each] for each in readings[pid].ancestors if each in inferred), None):
+        if above := inferred and next((inferred[each] for each in readings[pid].ancestors if each in inferred), None):
             inferred[pid] = above
         elif readings[pid].python and (own_children := children.get(pid)):
             own_children.sort(key=lambda each: start_order(each.process))
@@ -78,7 +78,7 @@ def _name_after_parent(membership: Membership | None, process: Process, parent: 
 def _infer_ray_train(candidates: Iterable[_Candidate]) -> dict[int, Membership]:
     """Return the ranks of Ray Train's workers, which are known by their process titles."""
     jobs: defaultdict[str, list[Process]] = defaultdict(list)
-    for process, variables, host, *_ in candidates:
+    for process, variables, host, _, _ in candidates:
         if process.command and process.command[0].startswith(_RAY_TITLES) and "RANK" not in variables:
             ray_job = variables.get("RAY_JOB_ID", "")
             jobs[job_id(host, process.ppid) if ray_job in _RAY_NO_JOB else job_id("ray", ray_job)].append(process)

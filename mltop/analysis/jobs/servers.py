@@ -45,6 +45,8 @@ class ServerTracker:
         """Return each server process that has none above it, together with those below it, the most senior first."""
         found: dict[int, Process] = {}
         trees: dict[int, list[Process]] = {}  # by each member
+        if not any(self._commands.match(each.command, each.loaded_frameworks) for each in listed.values()):
+            return []
         for pid in sorted(listed, key=lambda pid: len(readings[pid].ancestors)):
             process, parent = listed[pid], readings.get(listed[pid].ppid)
             above = next((found[each] for each in readings[pid].ancestors if each in found), None)
@@ -80,6 +82,8 @@ def with_server_memberships(
     servers: Mapping[int, Process], readings: Mapping[int, ProcessReading], memberships: Memberships
 ) -> dict[int, Membership | None]:
     """Return the memberships, with the job of each server for its processes and for whatever they have started."""
+    if not servers:
+        return dict(memberships)
     peers: defaultdict[tuple[str, str | None], list[Process]] = defaultdict(list)
     for each in servers.values():
         if each.job:

@@ -82,7 +82,7 @@ class JobTracker:
         workers: defaultdict[int, list[Process]] = defaultdict(list)
         for pid in sorted(listed, key=lambda pid: len(readings[pid].ancestors)):
             process = listed[pid]
-            parent = next((trainers[above] for above in readings[pid].ancestors if above in trainers), None)
+            parent = next(filter(None, map(trainers.get, readings[pid].ancestors)), None)
             loader = process.name in self._loader_names or readings[pid].has_loader_signals
             inherits = parent and memberships[pid] == memberships[parent.pid] and (memberships[pid] or parent.on_gpu)
             if process.server:
@@ -117,7 +117,7 @@ def _assign_ranks(processes: Collection[Process], memberships: Memberships) -> l
 def _number_by_start(processes: Iterable[Process], memberships: Memberships) -> dict[int, Membership]:
     """Return ranks in order of start for the members of jobs that declare none, if all of them are on this host."""
     peers: defaultdict[tuple[str, str | None], list[tuple[int, Membership]]] = defaultdict(list)
-    for process in sorted(processes, key=start_order):
+    for process in sorted((each for each in processes if memberships[each.pid]), key=start_order):
         if (membership := memberships[process.pid]) and not process.role:
             peers[membership.job, membership.role].append((process.pid, membership))
     return {

@@ -114,7 +114,10 @@ class ExitCollector:
             pause_s = min(max((now - each.started) / 4, _LOOK_S[0]), _LOOK_S[1])
             first, each.look_at = each.files is None, float("inf") if each.life.ended else now + pause_s
             with contextlib.suppress(OSError):
-                if first or not each.life.ended:  # its PID may be another's by now
+                if not each.may_have_changed(now):
+                    for held in each.logs:
+                        held.note_current_size(now)
+                elif first or not each.life.ended:  # its PID may be another's by now
                     for file in outputs.find(each.look(may_hold=self._may_hold())):
                         if log := self._hold(each, file, now):
                             writers[log].add(each.key[0])  # whoever relays it may be far older

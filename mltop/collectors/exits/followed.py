@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from mltop.collectors import error_files
 from mltop.collectors.cgroup_limits import group_and_ancestors
+from mltop.collectors.cpu_clock import CpuClock
 from mltop.collectors.exits.log_file import LogFile, OpenScanner
 from mltop.collectors.exits.oom_kills import Chain
 from mltop.collectors.exits.slurm_reason import SlurmReason
@@ -23,6 +24,7 @@ from mltop.model.process import ProcessKey
 from mltop.model.text import valid
 
 _ERROR_FILE, _HOOK_FOLDER, _SLURM_JOB = "TORCHELASTIC_ERROR_FILE", "MLTOP_ERRORS", "SLURM_JOB_ID"
+_LONGEST_TRUST_S = 60
 _VARIABLE = re.compile(f"\0({_ERROR_FILE}|{_HOOK_FOLDER}|{_SLURM_JOB})=([^\0]*)")
 
 
@@ -35,6 +37,7 @@ class Followed:
         self._sysfs, self._cgroups = sysfs, ""
         self.chain: Chain = ()
         self._locate()
+        self._clock, self._trusted_until = CpuClock(key[0]), now
         self.files: JobFiles | None = None
         self.slurm_job: str | None = None
         self.reason: SlurmReason | None = None
@@ -48,6 +51,12 @@ class Followed:
         self._texts: dict[str, bytes] = {}
         self._events: dict[str, tuple[LogEvent, ...]] = {}
         self._lock = threading.Lock()
+
+    def may_have_changed(self, now: float) -> bool:
+        """Return whether to `look` again. Only others can change anything while it sleeps, and they seldom do."""
+        if changed := self._clock.has_run() or now >= self._trusted_until or self.files is None:
+            self._trusted_until = now + min(now - self.started, _LONGEST_TRUST_S)
+        return changed
 
     def look(self, *, may_hold: bool) -> JobFiles:
         """Note its cgroup, and what its environment names. Raises OSError."""

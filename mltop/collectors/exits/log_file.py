@@ -60,6 +60,9 @@ class LogFile:
         if not self._sizes or now - self._sizes[-1][0] >= 1:
             self._sizes.append((now, size))
 
+    def note_current_size(self, now: float) -> None:
+        self.note_size(os.fstat(self._handle).st_size, now)
+
     def begin(self, name: str, started: float, exited: float) -> None:
         """Have it read from a minute before a process's exit on, but not from before that process started."""
         sizes = [size for at, size in self._sizes if at <= max(exited - _BEFORE_S, started)]

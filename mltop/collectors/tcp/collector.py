@@ -15,7 +15,7 @@ from mltop.collectors.tcp.diag import read_sockets
 from mltop.model.process import ProcessKey
 from mltop.model.readings import ConnectionReading, TcpSocket
 
-_RESCAN_S = 10
+_RESCAN_S, _MOST_LOOKED_AT = 10, 16
 _REST_PER_WORK = 100  # where sockets come and go all the time, matching them still costs at most 1% of a core
 NOT_LISTED = "The kernel does not list TCP sockets. An admin can run: modprobe tcp_diag"
 _OTHER_USER = "Only its owner and root may see its connections. Run mltop with sudo."
@@ -31,6 +31,10 @@ class _Holder:
         self.descriptors: Descriptors | None = None
         self.denied = False
         self.outdated = True  # it has run since its descriptors were read
+
+    @property
+    def has_sockets(self) -> bool:
+        return bool(self.descriptors and self.descriptors.socket_inodes)
 
     def locate(self) -> None:
         if self._clock.has_run() or self.namespace is None:
@@ -84,7 +88,7 @@ class _Namespace:
     def read(self, members: list[_Holder]) -> dict[ProcessKey, ConnectionReading]:
         sockets, opened, detail = dict[int, TcpSocket](), frozenset[int](), None
         # The kernel walks its whole table for the list, which takes milliseconds even if that is empty.
-        if self._previous is None or any(map(_may_hold_sockets, members)):
+        if self._previous is None or self._may_hold_sockets(members):
             try:
                 sockets = read_sockets(None if self._own else members[0].key[0])
             except OSError as error:
@@ -112,6 +116,15 @@ class _Namespace:
                 )
         return readings
 
+    def _may_hold_sockets(self, members: list[_Holder]) -> bool:
+        """Return False if none has a socket of any kind. Where only a few have run, it is cheaper to look at those."""
+        outdated = [each for each in members if each.outdated]
+        if len(outdated) > _MOST_LOOKED_AT or any(each.has_sockets for each in members):
+            return True
+        for each in outdated:
+            each.read_descriptors(self._sysfs)
+        return any(each.has_sockets for each in outdated)
+
     def _match(self, members: list[_Holder], inodes: frozenset[int]) -> None:
         """Find each process's sockets. That is costly, so it is redone only for new sockets or after `_RESCAN_S`."""
         now, work_s = time.monotonic(), time.thread_time()
@@ -122,7 +135,3 @@ class _Namespace:
         if rescan:
             self._matched, self._matched_at = inodes, now
             self._not_before = now + (time.thread_time() - work_s) * _REST_PER_WORK
-
-
-def _may_hold_sockets(holder: _Holder) -> bool:
-    return holder.outdated or bool(holder.descriptors and holder.descriptors.socket_inodes)
