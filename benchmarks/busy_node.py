@@ -1,4 +1,4 @@
-"""A simulated node: eight stand-in GPUs whose figures change each second, with real, sleeping processes on them."""
+"""A simulated node: eight stand-in GPUs whose figures change each second, with real processes on them."""
 
 import contextlib
 import random
@@ -14,13 +14,15 @@ GPUS = 8
 
 
 @contextlib.contextmanager
-def busy_node(count):
-    sleep, ended = shutil.which("sleep"), threading.Event()
+def busy_node(count, *, awake=False):
+    """The processes sleep, or if `awake`, run for a moment twice a second. mltop then has to read each in every tick."""
+    program, *arguments = ("tail", "-f", "-s", "0.5", "/dev/null") if awake else ("sleep", "infinity")
+    program, ended = shutil.which(program), threading.Event()
     with contextlib.ExitStack() as cleanup:
         gpus = [Gpu() for _ in range(GPUS)]
         for number in range(count):
             title = f"python train.py --config configs/run{number}.yaml --lr 3e-4 --batch-size 64"
-            process = cleanup.enter_context(subprocess.Popen([title, "infinity"], executable=sleep))
+            process = cleanup.enter_context(subprocess.Popen([title, *arguments], executable=program))
             cleanup.callback(process.kill)
             gpus[number % GPUS].processes.append(Proc(process.pid, memory=64 * GIB * GPUS // count, sm_util=1))
         driver = Driver(Path(cleanup.enter_context(tempfile.TemporaryDirectory())), gpus)

@@ -20,7 +20,7 @@ from benchmarks.busy_node import busy_node
 from benchmarks.pseudo_terminal import InTerminal
 from tests.standin.driver import Fault
 
-WARM_UP_S, MEASURE_S, FILL_S, STARTS, KEYS = 20, 40, 30, 5, 60
+WARM_UP_S, MEASURE_S, FILL_S, STARTS, KEYS = 20, 30, 30, 5, 40
 _BIN = Path(sys.executable).parent
 MLTOP = [_BIN / "mltop", "--no-stacks"]
 # Each refreshes once a second. nvtop counts in tenths, and must not read the user's own settings.
@@ -31,7 +31,7 @@ MONITORS = {
     "gpustat": ["gpustat", "--interval", "1", "--show-full-cmd"],
 }
 ONE_SHOTS = {"mltop": [_BIN / "mltop", "--json"], "gpustat": ["gpustat", "--json"]}
-PROCESS_ROW = rb"train\.py"
+PROCESS_ROW, CPU = rb"train\.py", "CPU, % of a core"
 
 
 def installed(commands):
@@ -53,7 +53,7 @@ def running_costs(commands, driver):
         sent = {name: len(each.output) for name, each in programs.items()}
         time.sleep(MEASURE_S)
         figures = {
-            "CPU, % of a core": lambda name, each: 100 * (each.cpu_s() - cpu_s[name]) / MEASURE_S,
+            CPU: lambda name, each: 100 * (each.cpu_s() - cpu_s[name]) / MEASURE_S,
             "To the terminal, kB/s": lambda name, each: (len(each.output) - sent[name]) / 1000 / MEASURE_S,
             "PSS, MiB": lambda _, each: each.pss_bytes() / 2**20,
         }
@@ -125,6 +125,9 @@ def main():
             print_row(count, "PSS with a full history, MiB", full_pss_mib(driver))
             for hung in (False, True):
                 print_row(count, f"Key to repaint{', driver hung' * hung}, ms", key_times_ms(driver, hung=hung))
+        with busy_node(count, awake=True) as driver:
+            values = running_costs(monitors, driver)[CPU]
+            print_row(count, "CPU when no process sleeps through a tick", values["mltop"], values)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ def watch(count, idle_pid, idle_state=None):
         for index, pid in enumerate(range(100, 100 + count)):
             idle = pid == idle_pid and tick >= 10
             use = GpuUse(index=index, memory_bytes=GIB)
-            processes.append(made.process(pid, cpu_pct=0 if idle else 100, state=idle_state if idle else None, gpus=(use,)))
+            processes.append(
+                made.process(pid, cpu_pct=0 if idle else 100, state=idle_state if idle else None, gpus=(use,))
+            )
             gpus.append(made.gpu(index, uuid=f"GPU-{index}", pids=(pid,), **(IDLE if idle else BUSY)))
         judged = diagnosis.attach(made.snapshot(gpus=tuple(gpus), processes=tuple(processes), interval_s=1))
         reported += [tick for each in judged.findings if (each.kind, each.pids) == ("idle_allocation", (idle_pid,))]
@@ -36,6 +38,7 @@ def test_a_job_among_many_is_reported_at_most_four_ticks_later_and_then_without_
     assert delays == {0, 1, 2, 3, 4}
 
 
+@pytest.mark.slow
 def test_a_sleeping_job_among_many_is_reported_at_most_nine_ticks_later():
     alone, _ = watch(1, 100, "sleeping")
     reports = [watch(10, pid, "sleeping")[0] for pid in range(100, 110)]

@@ -1,7 +1,6 @@
 """Reads a process's job, rank and role from its launcher's environment variables. See docs/reference/ranks.md."""
 
 import functools
-import functools
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence

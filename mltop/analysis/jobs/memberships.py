@@ -54,7 +54,7 @@ def find_memberships(
         if pid in inferred:
             continue
         # A rank's children inherit the variables that it set for itself. That does not make them ranks.
-        if above := inferred and next((inferred[each] for each in readings[pid].ancestors if each in inferred), None):
+        if above := next(filter(None, map(inferred.get, readings[pid].ancestors)), None):
             inferred[pid] = above
         elif readings[pid].python and (own_children := children.get(pid)):
             own_children.sort(key=lambda each: start_order(each.process))
