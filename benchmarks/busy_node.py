@@ -15,7 +15,7 @@ GPUS = 8
 
 @contextlib.contextmanager
 def busy_node(count, *, awake=False):
-    """The processes sleep, or if `awake`, run for a moment twice a second. mltop then has to read each in every tick."""
+    """The processes sleep, or if `awake`, run for a moment twice a second. Each is then read in every tick."""
     program, *arguments = ("tail", "-f", "-s", "0.5", "/dev/null") if awake else ("sleep", "infinity")
     program, ended = shutil.which(program), threading.Event()
     with contextlib.ExitStack() as cleanup:
