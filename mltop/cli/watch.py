@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 from msgspec.structs import replace
 
 from mltop.cli import options
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mltop.feeds.live.command import Command
 
 _NOT_WITH_COMMAND = "pids users gpus demo hosts slurm_job via remote_command duration_s fail_on".split()  # noqa: SIM905
+_QUIET = {"interval_s": 5.0, "budget_pct": 1.0}  # while the job keeps its pace, unless the option is given
 
 
 def _program(name: str) -> str:
@@ -81,6 +83,8 @@ def watch(
             raise click.UsageError(f"{option.opts[-1]} does not go with a command.")
     if max_size and not output:
         raise click.UsageError("--max-size goes with -o.")
+    defaults = (name for name in _QUIET if ctx.get_parameter_source(name) is ParameterSource.DEFAULT)
+    watched |= {f"quiet_{name}": _QUIET[name] for name in defaults}
     target = Target(**watched, timeline=True, list_exited=True)
     if arguments:
         require_sysfs(target.sysfs)

@@ -27,6 +27,9 @@ class FeedOptions(PipelineOptions, frozen=True):
     dcgm_url: str | None = None
     budget_pct: float | None = None  # CPU for all samplers, where 100 is one core
     interval_s: float = 1.0
+    # These replace the two above while a job on this machine keeps its pace.
+    quiet_budget_pct: float | None = None
+    quiet_interval_s: float | None = None
     native_s: float = NATIVE_DEFAULT_S
     # Asks for a native capture at the start, and is told beforehand which process is captured.
     announce_native: Callable[[Process], None] | None = None

@@ -49,13 +49,14 @@ class TickingFeed(Feed):
             nonlocal due, elapsed_s
             now, delay = time.monotonic(), self._next_delay()
             previous = now if due is None else due
-            due = max(previous + delay.interval_s, now + delay.rest_s)
-            elapsed_s += delay.interval_s if self._simulates_time else due - previous
+            interval_s = min(delay.interval_s, max(duration_s - elapsed_s, self._interval_s))
+            due = max(previous + interval_s, now + delay.rest_s)
             self._pause = asyncio.ensure_future(asyncio.sleep(due - now))
             await asyncio.wait([self._pause])
             if self._pause.cancelled():
                 due = min(due, time.monotonic() + _HURRIED_S)
                 await asyncio.sleep(due - time.monotonic())
+            elapsed_s += interval_s if self._simulates_time else due - previous
             return elapsed_s + 0.99 * self._interval_s > duration_s
 
         return self.paced(next_tick)

@@ -38,6 +38,10 @@ class GapDetector:
         """Start with `usual_s`, which then follows the recent intervals unless it is `fixed`."""
         self._recent_s, self._fixed = deque([usual_s] * 5, maxlen=5), fixed
 
+    def expect(self, usual_s: float) -> None:
+        """Take this as the usual time from now on."""
+        self._recent_s.extend([usual_s] * 5)
+
     def unseen_in(self, interval_s: float) -> float:
         """Return the part of the next snapshot's interval that is a gap. That is 0 for one on time."""
         usual_s = median_low(self._recent_s)

@@ -85,8 +85,9 @@ class Profiles:
         }
 
     def attach(self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines], now: float) -> Snapshot:
-        listed = {each.key for process in snapshot.processes for each in (process, *process.workers)}
-        listed -= {each.key for each in snapshot.processes if each.role == "launcher"}  # its samples would go stale
+        # The samples of a launcher, and of a worker that is no longer sampled, would go stale.
+        listed = {each.key for each in snapshot.processes if each.role != "launcher"}
+        listed |= {each.key for process in snapshot.processes for each in process.workers} & self._targets.keys()
         self._profilers = {key: profiler for key, profiler in self._profilers.items() if key in listed}
         return replace(snapshot, processes=tuple(self._attach(each, lines, now) for each in snapshot.processes))
 

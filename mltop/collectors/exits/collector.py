@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,9 +44,16 @@ class Listing(NamedTuple):
 
 
 class ExitCollector:
-    def __init__(self, open_scanner: OpenScanner, sysfs: Path = Path("/sys"), *, asks_slurm: bool = False) -> None:
-        """`asks_slurm` is not for the nodes of a hub, which would all ask at once."""
-        self._asks_slurm = asks_slurm
+    def __init__(
+        self,
+        open_scanner: OpenScanner,
+        sysfs: Path = Path("/sys"),
+        *,
+        asks_slurm: bool = False,
+        on_exit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`asks_slurm` is not for the nodes of a hub, which would all ask at once. `on_exit` is as in `Followed`."""
+        self._asks_slurm, self._on_exit = asks_slurm, on_exit
         self._open_scanner, self._sysfs = open_scanner, sysfs
         self._followed: dict[ProcessKey, Followed] = {}
         self._logs: dict[tuple[int, int], LogFile] = {}  # by device and inode
@@ -97,7 +104,7 @@ class ExitCollector:
             if each := self._followed.get(key):
                 each.worker &= worker
             else:
-                each = self._followed[key] = Followed(key, self._sysfs, moment.now, worker=worker)
+                each = self._followed[key] = Followed(key, self._sysfs, moment.now, self._on_exit, worker=worker)
                 self._watch.add(each.life, self._share // 2 if worker else self._share)
                 each.life.check(moment)
         for key, each in self._followed.items():

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -29,8 +30,9 @@ _VARIABLE = re.compile(f"\0({_ERROR_FILE}|{_HOOK_FOLDER}|{_SLURM_JOB})=([^\0]*)"
 
 
 class Followed:
-    def __init__(self, key: ProcessKey, sysfs: Path, now: float, *, worker: bool) -> None:
-        self.key, self.worker = key, worker
+    def __init__(self, key: ProcessKey, sysfs: Path, now: float, on_exit: Callable[[], None], *, worker: bool) -> None:
+        """Another thread calls `on_exit` at the exit, unless it is a worker's or the kernel has no pidfds."""
+        self.key, self.worker, self._tell = key, worker, on_exit
         self.first_seen = self.look_at = now  # these times are monotonic
         self.started = now - max(time.time() - key[1].timestamp(), 0)
         self.life = Life(key[0], max(self.started, now - 1), self._on_exit)
@@ -100,6 +102,8 @@ class Followed:
     def _on_exit(self) -> None:
         if self.folders:  # torchrun may delete them before the next tick
             threading.Thread(target=self._read_error_files, name="error-files", daemon=True).start()
+        if not self.worker:
+            self._tell()
 
     def _read_error_files(self) -> None:
         with self._lock:

@@ -124,14 +124,14 @@ class Reader:
                     target.switches.clear()
                 if problem := failure or target.problem:
                     unread[key] = f"{problem} {_FALLBACK}"
-            self._targets = {key: self._targets[key] for key in targets}
-            windows, self._windows = tuple(self._windows), []
-            groups = {key: target.default_group for key, target in self._targets.items() if target.default_group}
-            exceptions = {
+            exceptions = {  # also of the processes that have just exited
                 key: target.exception
                 for key, target in self._targets.items()
                 if key not in unread and (target.exception or target.goes_on)
             }
+            self._targets = {key: self._targets[key] for key in targets}
+            windows, self._windows = tuple(self._windows), []
+            groups = {key: target.default_group for key, target in self._targets.items() if target.default_group}
             waiting = {key: target.rendezvous for key, target in self._targets.items() if target.rendezvous}
             kept = {key: each.accumulator for key, each in self._targets.items() if each.accumulator and each.agreed}
         found = groups, exceptions, waiting, switches, kept

@@ -91,13 +91,15 @@ class WaitCollector:
         self._wanted: Mapping[ProcessKey, str | None] = {}
         self._processes: dict[ProcessKey, _Process] = {}
         self._thread: threading.Thread | None = None
-        self._closed = threading.Event()
+        self._closed, self._has_work = threading.Event(), threading.Event()
         self._describe_at = self._describing_s = 0.0
         self.failure: str | None = None
 
     def follow(self, working_threads: Mapping[ProcessKey, str | None]) -> None:
         """Follow these processes from now on, each with its working thread's name, or None for its main one alone."""
         self._wanted = working_threads
+        if working_threads:
+            self._has_work.set()
         if working_threads and not self._thread:
             self._thread = threading.Thread(target=self._run, name="waits", daemon=True)
             self._thread.start()
@@ -112,6 +114,7 @@ class WaitCollector:
 
     def close(self) -> None:
         self._closed.set()
+        self._has_work.set()
 
     def _run(self) -> None:
         others_at = mean_cpu_s = 0.0
@@ -129,6 +132,9 @@ class WaitCollector:
                 except Exception as error:  # its message could quote the job's memory
                     self.failure = f"Reading PID {key[0]} failed with {type(error).__name__}. Please report this."
             mean_cpu_s += (time.thread_time() - self._describing_s - began_cpu_s - mean_cpu_s) / _MEAN_ROUNDS
+            self._has_work.clear()
+            if not (self._processes or self._wanted or self._closed.is_set()):
+                self._has_work.wait()
         for process in self._processes.values():
             process.python.close()
 

@@ -60,6 +60,10 @@ class _Seen:
             self.profile = profile
             self.recent_ops.extend([profile.current_op] if profile.current_op and profile.current_op.site else ())
 
+    def add_progress(self, progress: Progress | None, now: float) -> None:
+        if progress and progress.step is not None:
+            self.progress, self.progress_at = progress, now
+
 
 class LastSeen:
     def __init__(self, *, attached: bool) -> None:
@@ -83,8 +87,7 @@ class LastSeen:
             seen.is_helper = process.role == "loader" or (process.ppid in trainers and not seen.works)
             seen.is_launcher = process.role == "launcher" or (seen.is_launcher and not seen.works)
             seen.add_profile(process.profile)
-            if process.progress and process.progress.step is not None:
-                seen.progress, seen.progress_at = process.progress, now
+            seen.add_progress(process.progress, now)
             for use in process.gpus:
                 if sharing := gpus.get(use.index):
                     sharing.holders.append((process.pid, process.user, use.memory_bytes or 0))
@@ -99,6 +102,9 @@ class LastSeen:
         for process in exited:
             if seen := self._seen.get(process.key):
                 seen.add_profile(process.profile)
+                seen.add_progress(process.progress, seen.at)
+                if process.exception and process.exception.uncaught:
+                    seen.process = replace(seen.process, exception=process.exception)
 
     def join(self, exits: Exits) -> tuple[Exit, ...]:
         """Return the exits of the processes that were listed, with their helpers', and those that are raising."""

@@ -1,9 +1,10 @@
 """The source `exits` of the live feed."""
 
 import asyncio
+import contextlib
 import functools
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from mltop.analysis.profile.ruleset import RuleSet
@@ -19,8 +20,14 @@ _SETTLING_STEP_S = 0.1
 
 
 class ExitSource:
-    def __init__(self, ruleset: RuleSet, sysfs: Path, asked: Collection[ProcessKey]) -> None:
-        """Those `asked` for by PID are followed even where no snapshot lists them, as with a wrapper script."""
+    def __init__(
+        self, ruleset: RuleSet, sysfs: Path, asked: Collection[ProcessKey], on_exit: Callable[[], None]
+    ) -> None:
+        """Those `asked` for by PID are followed even where no snapshot lists them, as with a wrapper script.
+
+        `on_exit` is called on the event loop as soon as a process other than a worker has exited.
+        """
+        self._on_exit = on_exit
         open_scanner = functools.partial(_open_scanner, ruleset)
         self._create = functools.partial(ExitCollector, open_scanner, sysfs, asks_slurm=bool(asked))
         self._collector: ExitCollector | None = None
@@ -39,7 +46,8 @@ class ExitSource:
         processes = dict.fromkeys((*self._asked, *(each.key for each in snapshot.processes)))
         workers = [worker.key for each in snapshot.processes for worker in each.workers]
         listing, self._asked = Listing(processes, workers, self._raising), ()
-        return await self._poller.poll(lambda: self._read(listing), timeout_s) or Exits()
+        loop = asyncio.get_running_loop()
+        return await self._poller.poll(lambda: self._read(listing, loop), timeout_s) or Exits()
 
     async def settle(self, snapshot: Snapshot) -> Exits:
         """Read on until the rest of the job has exited and written its last words, or SETTLING_S have passed."""
@@ -59,8 +67,12 @@ class ExitSource:
         if self._collector and self._poller.is_idle:
             self._collector.close()
 
-    def _read(self, listing: Listing) -> Exits:
-        self._collector = self._collector or self._create()
+    def _read(self, listing: Listing, loop: asyncio.AbstractEventLoop) -> Exits:
+        def tell() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._on_exit)
+
+        self._collector = self._collector or self._create(on_exit=tell)
         return self._collector.read(listing)
 
 

@@ -24,6 +24,7 @@ from mltop.feeds.live.exits import ExitSource
 from mltop.feeds.live.machine import Machine
 from mltop.feeds.live.native import NativeCaptures, first_rank, with_native_profiles
 from mltop.feeds.live.nccl import NcclWatch
+from mltop.feeds.live.quiet import QuietMode
 from mltop.feeds.ticks import Delay
 from mltop.model.flight_recorder import Recorders
 from mltop.model.process import Process, ProcessKey, find_exited
@@ -61,7 +62,7 @@ class LiveFeed(HostFeed):
         ruleset, self._attachment = self._pipeline.ruleset, self._pipeline.attachment
         self._machine = Machine(ruleset, options, nvml)
         self._nccl = NcclWatch(self._pipeline.nccl, ras=options.nccl_ras)
-        self._exits = ExitSource(ruleset, options.sysfs, asked)
+        self._exits = ExitSource(ruleset, options.sysfs, asked, self._wake)
         self._settled = options.interactive  # a screen stays open, and shows evidence as it comes
         self._native = NativeCaptures(ruleset, self._machine.processes.find)
         self._sampling: Sampling | None = None
@@ -72,6 +73,7 @@ class LiveFeed(HostFeed):
                 self._pipeline.profiles, self._pipeline.collectives, ruleset, options.budget_pct
             )
         self._gaps = GapDetector(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
+        self._quiet = QuietMode()
         self._quick_ticks = _QUICK_TICKS if options.interactive else 0
         self._listed: tuple[Process, ...] = ()  # in the previous round
         self._stopping = threading.Event()
@@ -143,11 +145,23 @@ class LiveFeed(HostFeed):
         snapshot = self._analyze(replace(snapshot, processes=snapshot.processes + exited))
         pending = any(each.profile_state == "pending" for each in snapshot.processes)
         self._quick_ticks = max(self._quick_ticks - 1, 0) if pending else 0
+        if self._options.quiet_interval_s or self._options.quiet_budget_pct:
+            self._quiet.update(snapshot)
         return (snapshot,)
 
     def _next_delay(self) -> Delay:
+        if self._options.quiet_interval_s:
+            interval_s = self._options.quiet_interval_s if self._quiet.active else self._interval_s
+            self._gaps.expect(interval_s)
+            return Delay(interval_s, self._interval_s / 2)
         quick_s = min(self._interval_s, _QUICK_TICK_S)
         return Delay(quick_s, quick_s) if self._quick_ticks else super()._next_delay()
+
+    def _wake(self) -> None:
+        """Leave quiet mode at once, since a process has exited."""
+        if self._quiet.active:
+            self._quiet.interrupt()
+            self.hurry()
 
     async def _average_over(self, duration_s: float) -> Snapshot:
         """Return the mean of a reading each second, from the latest one until `duration_s` later."""
@@ -207,6 +221,7 @@ class LiveFeed(HostFeed):
             self.capture_native(target.key)
         self._native.follow(snapshot)
         if self._sampling:
+            self._sampling.quiet_pct = options.quiet_budget_pct if self._quiet.active else None
             await self._sampling.collect(snapshot, readings, self._focused_pids(), TICK_DEADLINE_S / 2, last=last)
         await self._nccl.collect(snapshot, TICK_DEADLINE_S / 2, last=last)
         if options.server_metrics or self._chosen_servers:

@@ -37,6 +37,7 @@ class Sampling:
         """`budget_pct` overrides the CPU budgets of both the overview and an attached job."""
         self._profiles, self._collectives, self._ruleset = profiles, collectives, ruleset
         self._cores = budget_pct and budget_pct / 100
+        self.quiet_pct: float | None = None  # while set, it is the budget, and only the ranks are sampled
         self._sampler = Samplers(ruleset.state_rules, profiles.attributor.origins.is_library, ruleset.switches)
         self._loader_sampler = StackSampler()
         self._source = SourceLineCollector(ruleset.is_generated)
@@ -52,11 +53,13 @@ class Sampling:
         python = {each.process.pid for each in readings.processes or () if each.python}
         chosen = [each for each in snapshot.processes if each.pid in focus and each.role != "launcher"]
         followed = chosen or [each for each in snapshot.processes if each.role != "launcher"]
-        self._waits.follow(chosen)
+        self._waits.follow(() if self.quiet_pct else chosen)
         # `input_bound` names a worker's line, so one worker of a job that waits for data is sampled on every screen.
         waiting = [] if chosen else [each for each in followed if self._profiles.waits_for_data(each.key)]
         loaders = [*chain(*map(_followed_workers, chosen), *(_loaders(each)[:1] for each in waiting))]
         cores = self._cores or (attached_cores() if chosen else OVERVIEW_CORES)
+        if self.quiet_pct:
+            loaders, cores = [], self.quiet_pct / 100
         loader_cores = cores * _LOADER_SHARE
         self._take_windows()  # of a read that was late
 
