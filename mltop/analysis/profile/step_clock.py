@@ -197,7 +197,8 @@ class StepClock:
             paused = self._has_pause(each)
             recent.append((each, paused))
             total_s += min(each.seconds, wanted_s / 10) if paused else each.seconds
-            wanted_s = wanted_s if paused else max(wanted_s, _LEAST_CYCLES * each.seconds)
+            if not paused:  # long waits, and reads that are far apart, lengthen the window
+                wanted_s = max(wanted_s, _LEAST_CYCLES * each.seconds, _LEAST_READS * each.gap_s)
         return recent
 
     def _has_pause(self, interval: Interval) -> bool:

@@ -25,8 +25,8 @@ from mltop.model.process import ProcessKey
 from mltop.model.readings import RaisedReading
 
 _SHORTEST_ROUND_S, _IDLE_ROUND_S = 0.01, 0.1
-_PACE_S = 1.0  # how often the rounds are fitted to the budget
-_UNASKED_REPORT_S, _LEAST_WINDOW_S = 1.5, 0.4
+_PACE_S, _PACE_ROUNDS = 1.0, 8  # how often the rounds are fitted to the budget
+_UNASKED_REPORT_S, _UNASKED_REPORT_ROUNDS, _LEAST_WINDOW_S = 1.5, 20, 0.4
 _OPENED_PER_ROUND, _ENTRIES_PER_ROUND = 4, 4000
 _RECORDERS_SHARE = 0.5  # of the budget, at the most
 _FAILED_WALKS = 10  # in a row, as after an exec, before a process is opened anew
@@ -121,13 +121,16 @@ class _Rounds:
                 self._report(asked=True, least_window_s=0 if order.last else _LEAST_WINDOW_S)
                 self._follow(order)
                 due = min(due, time.monotonic() + self._round_s)
-            elif self._targets and time.monotonic() - self._reported_at > _UNASKED_REPORT_S:
+            elif self._targets and self._owes_report():
                 self._report(asked=False, least_window_s=_LEAST_WINDOW_S)
             if (now := time.monotonic()) >= due:
                 self._pace(now)
                 # At even intervals, samples could keep meeting the same part of a step.
                 due = now + self._round_s * random.uniform(0.5, 1.5)
                 self._visit_all(now)
+
+    def _owes_report(self) -> bool:
+        return time.monotonic() - self._reported_at > max(_UNASKED_REPORT_S, _UNASKED_REPORT_ROUNDS * self._round_s)
 
     def _follow(self, order: Order) -> None:
         for key in self._targets.keys() - order.targets.keys():
@@ -137,7 +140,7 @@ class _Rounds:
         self._order, self._targets = order, {key: self._targets.get(key) or _Target() for key in order.targets}
 
     def _pace(self, now: float) -> None:
-        if (elapsed_s := now - self._paced_at) >= _PACE_S:
+        if (elapsed_s := now - self._paced_at) >= max(_PACE_S, _PACE_ROUNDS * self._round_s):
             cpu_s = time.process_time()
             usage = (cpu_s - self._paced_cpu_s) / elapsed_s / max(self._order.cores, 1e-6)
             self._round_s *= min(max(usage, 0.3), 1.5)
@@ -166,7 +169,7 @@ class _Rounds:
                     if target.recorders.is_due(now):
                         target.recorders.open(RecorderWatch(key[0]))
                     if recorders := target.recorders.reader:
-                        entries += recorders.visit(watched.python if watched else None, recorder_cores)
+                        entries += recorders.visit(watched.python if watched else None, recorder_cores, self._round_s)
 
     def _report(self, *, asked: bool, least_window_s: float) -> None:
         self._connection.send(Report(asked, {key: each.report(least_window_s) for key, each in self._targets.items()}))

@@ -14,7 +14,7 @@ _MAX_THREADS = 1024
 _MAX_DEPTH = 2000
 _TRIES = 3
 # Most threads wait for good, so one that has long stood in the same line is rarely read.
-_RESTING_AFTER_S, _RESTING_READ_S = 2.0, 0.25
+_RESTING_AFTER_S, _RESTING_READ_S, _RESTING_WALKS = 2.0, 0.25, 8
 _INIT_SHIM = "__init__"  # the file of a frame that 3.13 puts under a call of a class, and hides
 _MAX_STACK_SLOTS = 64
 _MAX_CHUNK_BYTES = 2**16
@@ -70,8 +70,12 @@ class Frames:
             pattern += f"{offset - struct.calcsize(pattern)}x{code}"
         self._frame, self._in_order = struct.Struct(pattern), itemgetter(*map(sorted(fields).index, fields))
 
-    def threads(self) -> list[LiveThread]:
-        """Return the threads that run Python, the main one first. One whose stack stays torn has no frames."""
+    def threads(self, every_s: float = 0) -> list[LiveThread]:
+        """Return the threads that run Python, the main one first. One whose stack stays torn has no frames.
+
+        `every_s` is the usual time between two calls.
+        """
+        rest_s = min(max(_RESTING_WALKS * every_s, _RESTING_READ_S), _RESTING_AFTER_S)
         memory, layout, now = self._memory, self._layout, time.monotonic()
         if not self._interpreter:
             runtime = memory.words(self._runtime, layout.main_thread // 8 + 1)
@@ -82,7 +86,7 @@ class Frames:
             if not state:
                 return threads[::-1]  # the list begins with the newest
             if not (seen := before.get(state)) or now >= seen.rests_until:
-                seen = self._read_thread(state, seen, now)
+                seen = self._read_thread(state, seen, now, rest_s)
             self._threads[state], state = seen, seen.next
             if seen.thread:
                 threads.append(seen.thread)
@@ -166,7 +170,7 @@ class Frames:
     def _unwrap(self, at: int | None) -> int | None:
         return self._objects.pointer(at + 16, at) if at and "cell" in self._objects.classes(at) else at
 
-    def _read_thread(self, state: int, before: _Seen | None, now: float) -> _Seen:
+    def _read_thread(self, state: int, before: _Seen | None, now: float, rest_s: float) -> _Seen:
         layout, words, thread = self._layout, self._memory.words(state, self._thread_words), None
         if words[layout.thread_interpreter // 8] != self._interpreter:
             raise Unreadable
@@ -176,7 +180,7 @@ class Frames:
             thread = LiveThread(thread_id, native_id, thread_id == self._main_id, frames)
         since = before.since if before and before.thread == thread else now
         rests = frames and now - since > _RESTING_AFTER_S and thread_id != self._main_id
-        return _Seen(words[layout.thread_next // 8], thread, since, now + _RESTING_READ_S if rests else 0)
+        return _Seen(words[layout.thread_next // 8], thread, since, now + rest_s if rests else 0)
 
     def _untorn_stack(self, state: int, head: memoryview, now: float) -> list[LiveFrame] | None:
         """Return None if the thread runs no Python. Giving up at the first tear would undercount Python-heavy code."""

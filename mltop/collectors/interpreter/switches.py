@@ -30,7 +30,9 @@ class SwitchSearch:
         self._by_environment, self._environment_at = set[str](), 0.0
         self._collector_rests = False
         self._collect_lines = functools.lru_cache(maxsize=1024)(self._find_collect_lines)
-        self._is_inside = functools.lru_cache(maxsize=8192)(lambda rule, file: bool(rule.inside.match(file)))
+        self._switches_in = functools.lru_cache(maxsize=8192)(
+            lambda file: {rule.switch.id for rule in rules if rule.inside.match(file)}
+        )
 
     def sample(self, threads: Sequence[LiveThread], now: float, *, look: bool) -> SwitchSample:
         """Return what is at work. With `look`, also read what is on. The first thread must have frames."""
@@ -120,7 +122,8 @@ class SwitchSearch:
 
     def _holds(self, rule: SwitchRule, paths: Paths, frames: Sequence[LiveFrame]) -> bool | None:
         """Return the truth of the paths, in the innermost of the rule's frames that knows it."""
-        inside = {each.code: each for each in frames if self._is_inside(rule, each.code.file)} if paths else {}
+        name = rule.switch.id
+        inside = {each.code: each for each in frames if name in self._switches_in(each.code.file)} if paths else {}
         for frame in list(inside.values())[: -_MOST_FRAMES - 1 : -1]:
             with contextlib.suppress(Unreadable):
                 scope = functools.partial(self._python.frames.variable, frame)

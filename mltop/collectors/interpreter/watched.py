@@ -77,9 +77,9 @@ class WatchedProcess:
         urgent = self.exception.is_urgent(now)
         # Beside py-spy, the samples still tell which call on a line is running.
         if sampled or urgent or now >= min(self._look_at, self._switches_at) or self.python.minor >= 11:
-            threads = self._threads()
+            threads = self._threads(round_s)
             self._sample(now, threads, round_s)
-            self._sample_switches(threads, now, round_s)
+            self._sample_switches(threads, now, round_s, stretch)
             if urgent or now >= self._exception_at:  # also without frames, as while Python shuts down
                 self._exception_at = now + _LOOK_S / 2
                 self.exception.look(threads)
@@ -110,11 +110,11 @@ class WatchedProcess:
     def close(self) -> None:
         self.python.memory.close()
 
-    def _threads(self) -> list[LiveThread]:
+    def _threads(self, round_s: float) -> list[LiveThread]:
         for _ in range(2):
             self.python.memory.allow(READS_PER_TASK)
             try:
-                threads, self.failed_walks = self.python.frames.threads(), 0
+                threads, self.failed_walks = self.python.frames.threads(round_s), 0
             except Unreadable:  # a thread may have ended during the walk
                 continue
             return threads
@@ -129,11 +129,11 @@ class WatchedProcess:
             self._window = self._window or WindowBuilder(self._key, self.python, self._is_own)
             self._window.add(now, threads)
 
-    def _sample_switches(self, threads: list[LiveThread], now: float, round_s: float) -> None:
+    def _sample_switches(self, threads: list[LiveThread], now: float, round_s: float, stretch: float) -> None:
         if now >= self._switches_at and threads and threads[0].frames:
             # Where the budget is short, most rounds are left to the step counter.
             self._switches_at, look = now + max(_SWITCHES_S, 4 * (round_s - _COUNT_S)), now >= self._switch_look_at
-            self._switch_look_at = now + _LOOK_S if look else self._switch_look_at
+            self._switch_look_at = now + stretch * _LOOK_S if look else self._switch_look_at
             with contextlib.suppress(Unreadable):
                 running = [each for each in threads if each.frames]
                 self._switch_samples.append(self._switches.sample(running, now, look=look))

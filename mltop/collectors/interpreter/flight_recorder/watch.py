@@ -19,7 +19,9 @@ from mltop.collectors.interpreter.interpreter import Interpreter
 from mltop.collectors.interpreter.memory import Memory, Unreadable
 from mltop.model.flight_recorder import RecordedGroup, RecorderReading
 
-_READ_S, _FIRST_SEARCH_S, _LAST_SEARCH_S = 0.5, 1.0, 15.0
+_READ_S, _LONGEST_READ_S, _ROUNDS_PER_READ = 0.5, 2.0, 4
+# A search reads the maps. Once PyTorch has been found, another seldom finds more.
+_FIRST_SEARCH_S, _LAST_SEARCH_S, _SEARCH_AGAIN_S = 1.0, 15.0, 300.0
 _ENTRY_CPU_S, _FEWEST_ENTRIES = 25e-6, 64
 _READS_PER_RING, _MOST_RINGS = 100_000, 8
 _FAILED_READS = 4  # in a row. Fewer come from a ring that grows or is reset during the read.
@@ -44,17 +46,19 @@ class RecorderWatch:
         self._credit = 0.0  # in entries
         self._readings: list[RecorderReading] = []
 
-    def visit(self, python: Interpreter | None, cores: float) -> int:
+    def visit(self, python: Interpreter | None, cores: float, round_s: float = 0) -> int:
         """Do what is due, within `cores` in the long run. Return the number of entries that were read.
 
-        Raises `Unreadable` once the process has exited or runs another program.
+        `round_s` is the mean time between two visits. Raises `Unreadable` once the process has exited or runs another program.
         """
         now, taken = time.monotonic(), len(self._readings)
         if now >= self._search_at and not (self._search and self._search.is_alive()):
-            self._search_at, self._search_s = now + self._search_s, min(2 * self._search_s, _LAST_SEARCH_S)
+            longest_s = _SEARCH_AGAIN_S if self._symbols.addresses else _LAST_SEARCH_S
+            self._search_at, self._search_s = now + self._search_s, min(2 * self._search_s, longest_s)
             self._search = threading.Thread(target=self._find_symbols, daemon=True)
             self._search.start()
-        if now < self._read_at + _READ_S or not self._symbols.addresses:
+        read_s = min(max(_ROUNDS_PER_READ * round_s, _READ_S), _LONGEST_READ_S)
+        if now < self._read_at + read_s or not self._symbols.addresses:
             return 0
         self._credit = min(self._credit + min(now - self._read_at, 10) * cores / _ENTRY_CPU_S, MOST_ENTRIES)
         self._read_at = now
