@@ -35,7 +35,7 @@ from mltop.recording.account.verdict import judge_run
 from mltop.recording.limits import RecordingError
 from mltop.recording.writer import Writer
 
-_POLL_S = 0.1
+_POLL_S, _IDLE_POLL_S = 0.1, 1.0  # while an end is near, and otherwise
 _SETTLING_S = 4  # from the command's exit, for its ranks' ends to be read
 _TERMINATING_S = 1.5  # from SIGTERM to the report, since SIGKILL may follow soon
 _FATAL_S = 300  # a job that goes on for longer after SIGTERM has outlived it
@@ -62,6 +62,7 @@ class Watcher:
         self._terminated_at = -math.inf  # when the command was last sent SIGTERM
         self._report_at = math.inf  # of the report for a command that is still running after that
         self._reported = False
+        self._woken = asyncio.Event()  # by a signal, the supervisor's news or the feed's end
 
     async def run(
         self, feed: TickingFeed | None = None, duration_s: float = math.inf, fail_on: str | None = None
@@ -72,6 +73,9 @@ class Watcher:
             with contextlib.suppress(FeedError):  # the command has ended already
                 feed = feed or open_feed(self._target)
             following = asyncio.create_task(self._follow(feed, duration_s))
+            following.add_done_callback(lambda _: self._woken.set())
+            if self._news:
+                asyncio.get_running_loop().add_reader(self._news, self._woken.set)
             await self._wait(feed, following)
             if self._command and (self._status is not None or not self._account):
                 self._add(self._concluded(self._command))
@@ -96,12 +100,16 @@ class Watcher:
         return time.monotonic() - self._terminated_at < _FATAL_S
 
     def _handle_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+
         def stop(number: int, _: object) -> None:
             # The job may have got the signal too, and its end is worth a short wait.
             self._stop_at = min(self._stop_at, time.monotonic() + _TERMINATING_S)
             if not self._command:
                 signal.alarm(2 * LAST_S)  # in case something is stuck
             self._signal = number
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._woken.set)
 
         ending = {signal.SIGTERM} if self._command else {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
         for number in PASSED_ON if self._command else ending:
@@ -132,10 +140,13 @@ class Watcher:
                 return
             if self._command and self._status is None and now >= self._report_at:
                 await self._report_early(self._command)
-            if feed and min(self._stop_at, self._settled_at, self._report_at) < math.inf:
+            is_ending = min(self._stop_at, self._settled_at, self._report_at) < math.inf
+            if feed and is_ending:
                 feed.hurry()
             self._outlets.flush()
-            await asyncio.sleep(_POLL_S)
+            self._woken.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), _POLL_S if is_ending else _IDLE_POLL_S)
 
     def _read_news(self) -> None:
         """Take in what the supervisor has told. If that is killed, the command is like a job of --pid."""
@@ -147,6 +158,7 @@ class Watcher:
                 self._report_at, self._reported = now + _TERMINATING_S, False
             self._terminated_at = now
         if words[-1:] != [b"terminated"]:
+            asyncio.get_running_loop().remove_reader(self._news)
             self._news = None
             if words:
                 self._status = int(words[-1])

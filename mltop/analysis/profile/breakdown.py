@@ -176,6 +176,7 @@ def _percentages(by_op: Counter[Attribution]) -> dict[str, float]:
     times = dict.fromkeys(PHASES, 0)
     for found, time in by_op.items():
         times[found.phase] += time
-    tenths = {phase: round(1000 * time / by_op.total()) for phase, time in times.items()}
+    total = by_op.total()
+    tenths = {phase: round(1000 * time / total) for phase, time in times.items()}
     tenths[max(times, key=times.__getitem__)] += 1000 - sum(tenths.values())
     return {phase: count / 10 for phase, count in tenths.items()}

@@ -233,6 +233,7 @@ def title_of(framework: str) -> str:
 _read = functools.cache(read_rules)
 
 
+@functools.lru_cache(maxsize=4096)
 def matches_function_name(patterns: Names, name: str) -> bool:
     """Match a function's name. A dotted pattern is for the qualified name, which Python before 3.11 lacks."""
     function = name.rpartition(".")[2]
