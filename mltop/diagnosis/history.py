@@ -149,7 +149,7 @@ class MetricHistory:
         known = {key: now for key, now in used.items() if now is not None}
         self.recent_memory = self._extend({} if snapshot.unseen_s else self.recent_memory, known, _RECENT_KEPT_S)
         self._minima = {key: min(now, self._minima.get(key, now)) for key, now in known.items()}
-        if self.now - self._minima_at >= MEMORY_STEP_S - JITTER_S:
+        if self.now - self._minima_at >= MEMORY_STEP_S - max(JITTER_S, snapshot.interval_s / 10):
             self.memory = self._extend(self.memory, self._minima, max(self._window_s, _MEMORY_KEPT_S))
             self._minima, self._minima_at = {}, self.now
 

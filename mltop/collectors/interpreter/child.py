@@ -162,6 +162,7 @@ class _Rounds:
                     watched.visit(self._order.targets[key], self._round_s)
                     target.note_exception(watched.exception)
                     if watched.failed_walks >= _FAILED_WALKS:
+                        self._report(asked=False, least_window_s=0)  # its last steps and stacks
                         target.python.drop()
             # The recorders wait for the interpreter, which gives their stacks, unless that cannot be read.
             if ((watched := target.python.reader) or target.python.problem) and entries < _ENTRIES_PER_ROUND:

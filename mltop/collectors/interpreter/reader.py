@@ -36,6 +36,7 @@ class _Target:
     stacks: deque[tuple[Frame, ...]] = field(default_factory=lambda: deque(maxlen=16))
     confirmed: deque[set[Frame]] = field(default_factory=lambda: deque(maxlen=_DISAGREEING_WINDOWS))
     jobs: deque[JobReading] = field(default_factory=lambda: deque(maxlen=1000))
+    last_jobs: list[JobReading] = field(default_factory=list)  # agreed, from before an exit or an exec
     collectives: list[RecorderReading] = field(default_factory=list)
     collectives_problem: str | None = None
     default_group: DefaultGroup | None = None
@@ -47,6 +48,7 @@ class _Target:
 
     def add(self, report: ProcessReport) -> None:
         if report.opened_at != self.opened_at:
+            self.last_jobs += self.jobs if self.agreed else ()
             self.opened_at, self.agreed = report.opened_at, False
             self.stacks.clear()
             self.jobs.clear()
@@ -115,6 +117,8 @@ class Reader:
             jobs, unread, failure = list[JobReading](), {}, self._failure()
             switches = {}
             for key, target in self._targets.items():
+                jobs += target.last_jobs
+                target.last_jobs.clear()
                 if not target.agreed:
                     target.compare([window for window in pyspy_windows if window.process == key])
                 if target.agreed:

@@ -49,7 +49,8 @@ class RecorderWatch:
     def visit(self, python: Interpreter | None, cores: float, round_s: float = 0) -> int:
         """Do what is due, within `cores` in the long run. Return the number of entries that were read.
 
-        `round_s` is the mean time between two visits. Raises `Unreadable` once the process has exited or runs another program.
+        `round_s` is the mean time between two visits.
+        Raises `Unreadable` once the process has exited or runs another program.
         """
         now, taken = time.monotonic(), len(self._readings)
         if now >= self._search_at and not (self._search and self._search.is_alive()):
