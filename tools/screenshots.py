@@ -22,7 +22,7 @@ SCREENS = {
     "process": (160, 50, ("Enter",), "Operations"),
     "died": (150, 48, (), "Out of memory"),
     "network": (160, 56, ("N",), "Links"),
-    "gpu": (160, 45, ("Up", "Home", "Enter"), "Health"),
+    "gpu": (160, 45, ("Tab", "Enter"), "Health"),
     "cluster": (150, 44, (), r"rank 11 .*(.*\n)*.*Rank 11 on demo2"),
     "replay": (140, 38, ("j", ">", ">"), "paused"),
     "capture": (120, 64, ("c", "y"), "Roofline"),

@@ -75,8 +75,11 @@ class Pipeline:
         return replace(snapshot, processes=processes)
 
     def complete(
-        self, snapshot: Snapshot, lines: Mapping[ProcessKey, SourceLines], on_gpu: Collection[ProcessKey] = ()
+        self,
+        snapshot: Snapshot,
+        lines: Mapping[ProcessKey, SourceLines],
+        gpu_mapped: Mapping[ProcessKey, bool | None] | None = None,
     ) -> Snapshot:
         """Return an assembled snapshot with its profiles, bytes per step and NCCL figures."""
         snapshot = self._step_traffic.attach(self.add_profiles(snapshot, lines))
-        return replace(snapshot, processes=self.nccl.attach(snapshot, on_gpu))
+        return replace(snapshot, processes=self.nccl.attach(snapshot, gpu_mapped or {}))

@@ -40,6 +40,11 @@ class _Commands(click.Group):
             self.add_command(getattr(importlib.import_module(f"mltop.cli.{each}"), each))
         return super().get_command(ctx, name)
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands before the options, which fill a screen."""
+        self.format_commands(ctx, formatter)
+        click.Command.format_options(self, ctx, formatter)
+
 
 @click.group(
     cls=_Commands,
@@ -73,7 +78,14 @@ def top(
     ascii_only: bool,
     **watched: Any,
 ) -> None:
-    """See what ML jobs are doing: GPUs, where each process spends its time, and the network.
+    """See how far your ML job is, and why it is slow, stuck or dead.
+
+    \b
+    mltop                            findings, jobs and GPUs, live
+    mltop --demo                     the same on a simulated node
+    mltop why --pid 4711             why that job is slow or stuck
+    mltop why slurm-81234.out        why it died
+    mltop watch -- python train.py   follow it unattended
 
     mltop only reads. It never stops, signals or changes a job unless you ask.
     """

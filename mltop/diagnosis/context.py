@@ -292,7 +292,8 @@ class LocalRanks:
         parts = [(use.index, use.instance) for use in process.gpus if (use.memory_bytes or 0) >= _MAIN_GPU_SHARE * most]
         if not parts and not host.gpus_of_unknown_users:
             had_gpu = process.on_gpu or self.traits(process).gpus or self.may_own_unreadable_gpu(process)
-            return GpuUsage() if had_gpu or host.driver_failure else None
+            may_have_gpu = host.driver_failure and process.gpu_mapped is not False
+            return GpuUsage() if had_gpu or may_have_gpu else None
         usage = host.gpu_usage(parts or host.gpus_of_unknown_users, seconds)._replace(assumed=not parts)
         own_pct = self.mean(process, "gpu_util_pct", seconds)
         if own_pct is not None and own_pct < (usage.util_pct or 0) / 2 and self._has_other_users(usage):

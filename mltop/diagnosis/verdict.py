@@ -22,9 +22,7 @@ def decide(
     findings: Sequence[Finding], unchecked: Sequence[Unchecked], doubts: Sequence[str], grounds: Sequence[str]
 ) -> Verdict:
     """Return the verdict. `grounds` has a sentence on what was seen of each job."""
-    unsure = (each.summary for each in findings if each.severity == "info" and kind_named(each.kind).info_is_doubt)
-    unseen = (each.reason for each in unchecked if each.kind == PROGRESS or kind_named(each.kind).essential)
-    doubts = tuple(dict.fromkeys([*doubts, *unsure, *unseen]))
+    doubts = tuple(dict.fromkeys([*doubts, *find_doubts(findings, unchecked)]))
     if any(each.severity != "info" for each in findings):
         return Verdict(state="problem", doubts=doubts)
     if doubts or not grounds:
@@ -32,14 +30,27 @@ def decide(
     return Verdict(state="clear", grounds=tuple(grounds))
 
 
-def judge_round(snapshots: Round) -> Verdict:
+def find_doubts(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> list[str]:
+    """Return the reasons why the lack of a problem would prove nothing."""
+    unsure = (each.summary for each in findings if each.severity == "info" and kind_named(each.kind).info_is_doubt)
+    unseen = (each.reason for each in unchecked if each.kind == PROGRESS or kind_named(each.kind).essential)
+    return [*unsure, *unseen]
+
+
+def unchecked_in_round(snapshots: Round) -> tuple[Unchecked, ...]:
+    """Return what the hosts that answer could not check. Nothing shows that the jobs of the others make progress."""
     reached = tuple(each for each in snapshots if each.reached)
     silent = host_ranges(each.host.name for each in snapshots if not each.reached)
+    unheard = [Unchecked(PROGRESS, f"{silent} could not be reached.")] if silent else []
+    return *unheard, *(gather_unchecked(reached) if reached else ())
+
+
+def judge_round(snapshots: Round) -> Verdict:
     groups = group_ranks(snapshots, whole_servers=True)
     return decide(
         gather_findings(snapshots),
-        gather_unchecked(reached) if reached else (),
-        [f"{silent} could not be reached."] if silent else [],
+        unchecked_in_round(snapshots),
+        [],
         [*map(_describe_group, groups), *(end.summary for each in snapshots for end in each.endings)],
     )
 

@@ -29,6 +29,9 @@ class Ending(Record, frozen=True, kw_only=True):
     pid: Annotated[int | None, doc("Its process id.")] = None
     pids: Annotated[tuple[int, ...], doc("The job's processes on that host that have exited, and their parents.")] = ()
     user: Annotated[str | None, doc("Whose they were.")] = None
+    gpus: Annotated[tuple[int, ...] | None, doc("The GPUs that they were listed on. Null if they were not seen.")] = (
+        None
+    )
     rank: Annotated[int | None, doc("Its rank.")] = None
     role: Annotated[str | None, doc("Its `role`, or `loader` where one of its loader workers failed.")] = None
     exit_code: Annotated[int | None, doc("The status with which it exited.")] = None

@@ -161,6 +161,9 @@ class Process(Record, frozen=True, kw_only=True):
     gpu_context_count: Annotated[
         int, doc("CUDA contexts that its threads' names show, even where the driver does not list it. 0 if none do.")
     ] = 0
+    gpu_mapped: Annotated[bool | None, doc("Whether it has mapped a GPU's device file, as any that uses one has.")] = (
+        None
+    )
     progress: Annotated[Progress | None, doc("How far it is. Null without a counter, epoch or loss.")] = None
     progress_detail: Annotated[str | None, doc("Why `progress` or `settings` cannot be read.")] = None
     settings: Annotated[dict[str, Setting] | None, doc("Those of its settings that are known, by name.")] = None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from mltop.diagnosis.checks import kind_order
@@ -49,9 +49,9 @@ def finding_details(finding: Finding) -> dict[str, list[Detail]]:
         "Last seen": [Detail("text", text)] if (text := _last_seen(finding)) else [],
         "Log": [Detail("quote", each.text, _place(each)) for each in finding.lines],
         "Stacks": [_stack(each) for each in finding.places],
+        "Advice": [Detail("advice", finding.advice)] if finding.advice else [],
         "Evidence": [Detail("evidence", each.name, evidence_figure(each)) for each in finding.evidence],
         "Explains": [Detail("symptom", each) for each in finding.symptoms],
-        "Advice": [Detail("advice", finding.advice)] if finding.advice else [],
     }
     return {title: details for title, details in sections.items() if details}
 
@@ -69,10 +69,13 @@ def summary_lines(finding: Finding, width: int) -> list[Line]:
     return hanging(finding.summary, width, severity_role(finding.severity))
 
 
-def detail_lines(finding: Finding, width: int) -> list[Line]:
+def detail_lines(finding: Finding, width: int, titles: Collection[str] | None = None) -> list[Line]:
+    """Return the sections below a finding's summary: all of them, or those with these titles."""
     room = width - (_LABEL_WIDTH if width >= _NARROW else 2)
     lines: list[Line] = []
     for title, details in finding_details(finding).items():
+        if titles is not None and title not in titles:
+            continue
         term_width = min(max(width_of(plain(each.term)) for each in details), room // 2)
         body = [line for each in details for line in _draw_detail(each, term_width, room)]
         lines += beside(dim(title), body, _LABEL_WIDTH) if width >= _NARROW else [dim(title), *beside([], body, 2)]

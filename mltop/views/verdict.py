@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+from mltop.diagnosis.verdict import find_doubts
+from mltop.diagnosis.words import NO_JOB
 from mltop.model.finding import Unchecked, Verdict
+from mltop.model.snapshot import Snapshot
 from mltop.views.findings import unchecked_lines
 from mltop.views.lines import Line, titled, wrap
+from mltop.views.notices import ending_notices
 
 _MOST_REASONS = 8
 _SAID_ABOVE = "For the reasons at the top."
@@ -12,6 +16,19 @@ _HEADLINES = {
     "clear": ("No problem found. That rests on:", "good"),
     "unknown": ("Could not tell whether something is wrong.", "warning"),
 }
+
+
+def describe_no_finding(snapshot: Snapshot, remedy: str = "") -> str:
+    """Return what stands in place of the findings while there are none.
+
+    It is no all-clear if a job cannot be seen well enough. The reason then follows, or `remedy` in its place.
+    """
+    doubts, ended = find_doubts((), snapshot.unchecked), [each.message for each in ending_notices(snapshot)[:1]]
+    if doubts[:1] == [NO_JOB]:
+        return ended[0] if ended else "No job to check."
+    if doubts:
+        return " ".join(["Cannot tell if all is well.", *ended, remedy or doubts[0]])
+    return " ".join(["No problem found so far.", *ended])
 
 
 def describe_verdict(verdict: Verdict) -> tuple[str, str, list[str]] | None:

@@ -52,6 +52,15 @@ def test_a_hung_driver_does_not_make_a_gpu_job_look_like_a_cpu_job():
     assert (last.findings, was_assessed(last)) == ((), False)
 
 
+@pytest.mark.parametrize(("mapped", "kinds"), [(False, ["input_bound"]), (True, [])])
+def test_beside_a_hung_driver_a_job_without_gpu_devices_is_a_cpu_job(mapped, kinds):
+    diagnosis, hung = sim.Diagnosis(stream=False), (Source(name="nvml", state="stalled", detail="Hung."),)
+    for snapshot in sim.play(Program(step((sim.DATA, 0.1)))):
+        processes = tuple(sim.replace(each, gpu_mapped=mapped) for each in snapshot.processes)
+        last = diagnosis.attach(sim.replace(snapshot, processes=processes, sources=hung))
+    assert [each.kind for each in last.findings] == kinds
+
+
 def test_in_a_container_the_gpus_of_unseen_pids_are_taken_into_account():
     diagnosis, unseen = sim.Diagnosis(stream=False), sim.made.gpu(0, pids=(), unresolved_pids=(7,), **BUSY)
     judged = [diagnosis.attach(sim.replace(each, gpus=(unseen,))) for each in sim.play(Program(step((sim.DATA, 0.1))))]

@@ -108,6 +108,15 @@ def test_a_replay_shows_only_the_chosen_jobs_ending(tmp_path, option, shown):
     assert (SAID in text, "[exit status]" in text) == (shown, False)
 
 
+@pytest.mark.parametrize(("gpus", "shown"), [((0, 1), True), ((0,), False), ((), False), (None, True)])
+def test_a_replay_shows_only_the_endings_on_the_chosen_gpu(tmp_path, gpus, shown):
+    last = crashed()[-1]
+    ending = replace(last.endings[0], gpus=gpus)
+    found = replace(last.findings[0], ending=ending)
+    last = replace(last, gpus=(made.gpu(0), made.gpu(1)), processes=(), endings=(ending,), findings=(found,))
+    assert (SAID in mltop("replay", record(tmp_path / "run", [last]), "--gpu=1")) == shown
+
+
 def test_a_death_on_a_host_that_is_left_out_is_no_all_clear(tmp_path):
     last = crashed()[-1]
     died = made_rounds.during(range(17, 20), lambda each: replace(each, findings=last.findings, endings=last.endings))

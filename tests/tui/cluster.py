@@ -128,5 +128,5 @@ async def operating(snapshots, width=80, height=24, **settings):
     with contextlib.closing(Inbox(feed, summarize=True)) as inbox:
         async with MltopApp(feed, inbox, Settings(remote=True, **settings)).run_test(size=(width, height)) as pilot:
             user = Operator(pilot, feed)
-            await user.deliver("2 Hosts", snapshots)
+            await user.deliver("4 Hosts", snapshots)
             yield user

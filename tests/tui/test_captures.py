@@ -60,7 +60,7 @@ def test_the_gpu_screen_shows_dashes_exactly_where_a_card_lacks_a_figure(rack):
     gpus, tmux = rack
     tmux.run(MLTOP, "--no-stacks", "--interval", "0.3", "--user", "54321")
     tmux.wait_for(r"last [2-9]s(.*\n)*.*POWER W")
-    tmux.press("1", "Enter", "Space")
+    tmux.press("3", "Enter", "Space")
     for index, gpu in enumerate(gpus):
         tmux.wait_for(rf"› GPU {index} .*PAUSED(.*\n)*.*UUID +{gpu.uuid}(.*\n)*.*Xid events")
         lacking = [[getattr(gpu, field) is None for field in fields.split()] for fields in FACTS.values()]

@@ -116,7 +116,7 @@ async def test_enter_opens_a_host_and_only_then_asks_for_its_details():
         await user.press("e")
         await user.see(f"PID={SLOW_RANK}")
         await user.press("escape", "escape", "escape")
-        assert "2 Hosts" in user.text and user.feed.looked_at is None
+        assert "4 Hosts" in user.text and user.feed.looked_at is None
 
 
 def test_on_cpus_the_map_counts_sleep_in_backward_as_waiting():
@@ -151,12 +151,12 @@ async def test_a_host_that_only_waits_shows_the_cause_and_leads_to_it():
 async def test_each_panel_opens_what_its_row_is_about():
     async with operating(cluster()) as user:
         for keys, heading in (
-            ("1 enter", "node2 › GPU 3"),
+            ("3 enter", "node2 › GPU 3"),
             ("right down enter", "node3 › GPU 4"),
             ("r enter", f"node2 › {SLOW_RANK}"),
-            ("3 down enter", f"node2 › {SLOW_RANK}"),
+            ("2 down enter", f"node2 › {SLOW_RANK}"),
             ("N end enter", "node4 › Network"),
-            ("5 enter", f"node2 › {SLOW_RANK}"),
+            ("1 enter", f"node2 › {SLOW_RANK}"),
         ):
             await user.press(*keys.split())
             assert heading in user.lines[0], keys
@@ -167,7 +167,7 @@ async def test_hosts_are_filtered_and_sorted_and_a_failed_one_tells_why():
     async with operating(troubled(), 120, 45) as user:
 
         def order():
-            return "".join(line[4] for line in user.panel("2 Hosts")[1:] if line)
+            return "".join(line[4] for line in user.panel("4 Hosts")[1:] if line)
 
         assert order() == "324156"
         await user.press("enter")
@@ -192,7 +192,7 @@ async def test_keys_answer_while_a_remote_command_waits():
         user.feed.hosts["node2"].send_signal = send_signal
         await user.see(f"Send SIGTERM to PID {SLOW_RANK} on node2?", "enter", "enter", "k", "enter")
         await user.see("Asking node2", "y")
-        await user.see("2 Hosts", "escape", "escape")
+        await user.see("4 Hosts", "escape", "escape")
         answer.set()
         await user.see("node2 has not answered.")
         assert sent == [(SLOW_RANK, signal.SIGTERM, True)]
@@ -245,16 +245,16 @@ async def test_an_unknown_figure_is_a_dash_and_a_lost_gpu_a_fault():
     changes = {0: {"util_pct": None}, 1: {"util_pct": 0}, 2: {"state": "lost"}}
     snapshots = changing(cluster(40), "gpus", lambda gpu: replace(gpu, **changes.get(gpu.index, {"util_pct": 55})))
     async with operating(snapshots) as user:
-        await user.press("1")
-        assert "\n".join(user.panel("1 GPUs")).count("-0!55555") == 40
+        await user.press("3")
+        assert "\n".join(user.panel("3 GPUs")).count("-0!55555") == 40
 
 
 @pytest.mark.parametrize(("count", "cells"), [(128, 1024), (1280, 1280)])
 async def test_the_one_slow_gpu_shows_among_thousands_in_80x24(count, cells):
     async with operating(cluster(count, 77)) as user:
-        assert "".join(line.partition(" ")[2] for line in user.panel("1 GPUs")).count("4") == 1
-        await user.press("1")
-        digits = re.sub(r"node\d+|\s", "", "\n".join(user.panel("1 GPUs")))
+        assert "".join(line.partition(" ")[2] for line in user.panel("3 GPUs")).count("4") == 1
+        await user.press("3")
+        digits = re.sub(r"node\d+|\s", "", "\n".join(user.panel("3 GPUs")))
         assert (len(digits), digits.count("4")) == (cells, 1)
         await user.see("node78 › GPU 3", "enter")
 
@@ -268,7 +268,7 @@ async def test_it_fills_every_terminal_exactly_whatever_hosts_send():
     snapshots = with_transport(changing(cluster(6, names=HOSTILE), "processes", odd), "-", "failed", "".join(HOSTILE))
     assert all(line.isprintable() and cell_len(line) <= 60 for line in once(snapshots, 60).split("\n"))
     async with operating(snapshots) as user:
-        for keys in ("", "1", "r", "M", "2", "3", "4", "5", "escape", "h", "h F", "enter"):
+        for keys in ("", "3", "r", "M", "1", "2", "4", "5", "escape", "h", "h F", "enter"):
             await user.press(*keys.split())
             screen = user.app.screen
             for width, height in TOO_SMALL + SIZES:
@@ -289,7 +289,7 @@ def test_no_panel_fails_on_values_that_mltop_never_writes(seed):
     for panel in (None, *screen.panels):
         screen.zoomed = panel
         draw_exactly(screen, 200, 50)
-    screen.zoomed = screen.active = heat_map = screen.panels[0]
+    screen.zoomed = screen.active = heat_map = screen.panels[2]
     for _ in range(len(GPU_METRICS) + len(RANK_METRICS)):
         heat_map.next_figure(1)
         draw_exactly(screen, 120, 12)
@@ -316,3 +316,9 @@ def test_the_demo_cluster_runs_in_a_terminal_and_leaves_nothing_behind(terminal)
     tmux.press("q")
     tmux.wait_for("^status=0")
     assert len(started) > 4 and not any(each.is_running() for each in started)
+
+
+def test_a_host_that_still_connects_is_no_all_clear():
+    calm = tuple(replace(each, findings=(), unchecked=()) for each in cluster(2))
+    assert "No problem found" in once(calm, 80)
+    assert "Cannot tell" in once(with_transport(calm, "node2", "stalled", "Starting."), 80)

@@ -26,7 +26,7 @@ CUT = finding("link_down", "critical", links=("mlx5_4:1",))
 @pytest.mark.parametrize("size", [(40, 10), (80, 24), (160, 45)])
 async def test_the_top_finding_is_on_every_screen_once(size):
     async with using(*size, node(STRAGGLER)) as user:
-        for keys in ["", "1", "2", "3", "4", "2 escape N", "escape enter", "5", "h", "F", "F h escape escape 1 enter"]:
+        for keys in ["", "1", "2", "3", "4", "2 escape N", "escape enter", "5", "h", "F", "F h escape escape 3 enter"]:
             await user.press(*keys.split())
             assert user.text.count("Summary of straggler.") == 1, user.text
         assert "› GPU" in user.lines[0]
@@ -34,9 +34,9 @@ async def test_the_top_finding_is_on_every_screen_once(size):
 
 async def test_a_process_shows_its_own_jobs_finding_and_counts_the_rest():
     async with using(snapshots=node(CUT, STRAGGLER, finding("host_bound", pids=(OTHER_JOB,)))) as user:
-        assert "link_down" in user.lines[-2] and "+2 F" in user.lines[-2]
+        assert "link_down" in user.lines[1] and "+2 F" in user.lines[1]
         await user.press("end", "up", "enter")
-        assert "host_bound" in user.lines[-2] and "+2 F" in user.lines[-2]
+        assert "host_bound" in user.lines[1] and "+2 F" in user.lines[1]
         await user.press("F")
         assert "host_bound" in user.selected and "Advice on host_bound." in user.text
         await user.press("escape")
@@ -45,7 +45,7 @@ async def test_a_process_shows_its_own_jobs_finding_and_counts_the_rest():
 
 async def test_a_finding_that_ends_stays_with_its_times_and_keeps_the_selection():
     async with using(snapshots=node(CUT, STRAGGLER)) as user:
-        await user.press("4")
+        await user.press("1")
         assert "link_down  since 14:00:56, for 1m15s" in user.selected and "Advice on straggler" not in user.text
         await user.next_second(findings=(STRAGGLER,))
         await user.next_second()
@@ -77,7 +77,7 @@ async def test_a_lost_rank_is_shown_as_it_was_last_seen_and_an_unknown_one_is_no
         lost = finding("rank_lost", "critical", ranks=(5,))
         jobs = (replace(user.latest.jobs[0], missing_ranks=(5,)),)
         await user.next_second(processes=left, jobs=jobs, findings=(lost, finding("stalled", pids=(1,))))
-        await user.press("4", "enter")
+        await user.press("1", "enter")
         assert f"› {RANKS[5]}" in user.lines[0] and "EXITED" in user.lines[0]
         await user.press("escape", "down", "enter")
         assert "no longer listed" in user.lines[-1]
@@ -106,11 +106,27 @@ async def test_a_click_selects_a_finding_where_the_overview_has_room():
         assert f"› {SLOW_RANK}" in user.lines[0]
 
 
+async def test_the_overview_only_counts_the_findings_that_have_ended():
+    async with using(160, 45, node(STRAGGLER)) as user:
+        await user.next_second(findings=())
+        assert "No problem found so far. 1 earlier finding" in user.lines[1] and "straggler" not in user.text
+        await user.see("Summary of straggler.", "F")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
+async def test_the_overview_has_the_finding_then_the_job_then_the_gpus(size):
+    async with using(*size, node(STRAGGLER)) as user:
+        rows = [user.place(text)[1] for text in ("Summary of straggler.", "ends in", "TENSOR")]
+        assert rows == sorted(rows)
+
+
 async def test_a_healthy_node_and_a_mere_remark_look_calm():
     async with using(snapshots=node(unchecked=(Unchecked("stalled", "No stacks."),))) as user:
-        assert "4 Findings  None so far.  1 kind not checked" in user.text
+        assert "· Cannot tell if all is well. No stacks." in user.lines[1]
+        await user.next_second(unchecked=(Unchecked("rank_lost", "It has ranks elsewhere."),))
+        assert "· No problem found so far. 1 skipped check" in user.lines[1]
         await user.next_second(findings=(finding("idle_allocation", "info"),))
-        for keys in ((), ("4",)):
+        for keys in ((), ("1",)):
             await user.press(*keys)
             roles = {role for line in user.app.screen.paint(80, 24).lines for _, role in line}
             assert "idle_allocation" in user.text and not roles & {"warning", "fault"}

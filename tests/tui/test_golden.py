@@ -7,7 +7,7 @@ import pytest
 
 from tests.tui.scripted import using
 
-GPU = ("up", "home", "enter")
+GPU = ("tab", "enter")
 SCREENS = {
     "overview-40x10": (),
     "overview-80x24": (),

@@ -25,6 +25,10 @@ def test_the_leak_is_no_finding_beside_the_death_that_it_led_to():
     assert ["memory_growth"] in kinds and max(map(len, kinds)) == 1
 
 
+def test_an_ending_names_its_jobs_gpus():
+    assert dying()[-1].endings[0].gpus == tuple(range(8))
+
+
 async def test_the_process_screen_says_how_its_job_died_and_keeps_the_last_figures():
     async with using(160, 50, dying()[:110], pids=(RANKS[0],)) as user:
         assert SAID not in user.text
@@ -54,9 +58,22 @@ async def test_an_ending_leads_to_its_ranks_last_figures_if_there_are_any(histor
 
 
 async def test_another_jobs_death_is_only_counted():
-    async with using(snapshots=dying(), pids=(OTHER_JOB,)) as user:
-        assert SAID not in user.text and "Other jobs: 1 finding" in user.lines[-2]
+    async with using(snapshots=dying()) as user:
+        await user.press("enter")
+        assert SAID not in user.text and "Other jobs: 1 finding" in user.lines[1]
         await user.see(SAID, "F")
+
+
+@pytest.mark.parametrize(("pid", "listed"), [(OTHER_JOB, False), (RANKS[0], True), (LAUNCHER, True)])
+async def test_with_pid_the_findings_have_only_that_jobs_ending(pid, listed):
+    done = Ending(id="a", outcome="finished", summary="It is done.", time=START, pid=1)
+    async with using(120, 60, dying(), pids=(pid,)) as user:
+        await user.next_second(endings=(done, *user.latest.endings))
+        assert "Other jobs" not in user.text
+        await user.press("F")
+        assert (SAID in user.text, "It is done." in user.text) == (listed, False)
+        await user.press("escape", "escape", "F")
+        assert SAID in user.text and "It is done." in user.text
 
 
 @pytest.mark.parametrize("pids", [(), (OTHER_JOB,)])
@@ -75,5 +92,5 @@ async def test_a_cluster_goes_back_to_its_last_figures_but_keeps_the_ending():
     async with operating(cluster()) as user:
         await user.deliver("The job has ended", tuple(gone), None)
         assert "32 ranks" in user.lines[0] and SAID in user.text
-        await user.see("1 GPUs", "down", "enter")
+        await user.see("3 GPUs", "down", "enter")
         assert SAID in user.text

@@ -41,10 +41,12 @@ async def test_enter_on_a_job_opens_its_odd_rank_and_focuses_sampling_until_esca
 async def test_brackets_go_round_the_ranks_and_the_gpus():
     async with using() as user:
         await user.press("enter", "right_square_bracket")
-        assert "rank 4/" in user.lines[1]
+        assert "rank 4/" in user.text
         await user.press(*["left_square_bracket"] * 5)
-        assert "rank 7/" in user.lines[1]
-        await user.press("escape", "up", "enter")
+        assert "rank 7/" in user.text
+        await user.press("escape", "tab", "enter")
+        assert "› GPU 0" in user.lines[0]
+        await user.press("left_square_bracket")
         assert "› GPU 7" in user.lines[0]
         await user.press("right_square_bracket")
         assert "› GPU 0" in user.lines[0]
@@ -134,13 +136,13 @@ async def test_a_click_on_a_rank_shows_that_rank():
 
 
 async def test_digits_zoom_a_panel_and_tab_moves_the_zoom():
-    names = ["GPUs", "Processes", "Network", "Findings"]
+    names = ["Findings", "Processes", "GPUs", "Network"]
     async with using() as user:
-        for key, name in [*zip("1234", names, strict=True), ("tab", "GPUs")]:
+        for key, name in [*zip("1234", names, strict=True), ("tab", "Findings")]:
             await user.press(key)
             assert re.findall(r"╭─ \d (\w+)", user.text) == [name]
         await user.press("escape")
-        assert re.findall(r"╭─ \d (\w+)", user.text) == names[:2]
+        assert re.findall(r"╭─ \d (\w+)", user.text) == names[1:3]
 
 
 async def test_a_pause_holds_the_screen_and_arrows_step_through_history():

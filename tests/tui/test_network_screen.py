@@ -22,7 +22,7 @@ async def test_it_opens_on_the_link_in_trouble_and_the_overview_names_it():
 
 async def test_enter_on_a_link_of_the_overview_leads_to_all_about_it():
     async with using() as user:
-        await user.press("3", "down", "down", "enter", "enter")
+        await user.press("4", "down", "down", "enter", "enter")
         assert "Link mlx5_2:1" in user.text and "2, on the same PCIe switch" in user.text
         await user.press("escape", "down")
         assert user.selected.startswith("mlx5_3:1")

@@ -70,7 +70,7 @@ async def test_settings_and_the_reason_for_no_progress_are_reached_in_a_small_te
     processes = with_slow_rank(demo()[-1], progress=None, progress_detail="Python 3.8 is unknown.", **known)
     async with using(80, 24, [replace(demo()[-1], processes=processes)]) as user:
         await user.press("enter")
-        assert user.lines[2].strip() == "Progress is unknown. Python 3.8 is unknown."
+        assert user.lines[4].strip() == "Progress is unknown. Python 3.8 is unknown."
         await user.press("S")
         assert "num_workers 0 train.py:31" in " ".join(user.text.split())
         await user.press("escape")

@@ -117,7 +117,7 @@ async def test_the_cluster_screen_has_each_hosts_server():
         return replace(snapshot, host=replace(snapshot.host, name=name), remote=remote, processes=processes)
 
     async with operating((host("busy", BUSY), host("unread", OFF)), 160, 40) as user:
-        rows = {line.lstrip("> ").split()[0]: line for line in user.panel("2 Hosts") if line}
+        rows = {line.lstrip("> ").split()[0]: line for line in user.panel("4 Hosts") if line}
         assert re.search(r" 8 +17 +1,234 ", rows["busy"])
         assert re.search(r" - +- +- ", rows["unread"])
         await user.see("press s to read its metrics", "down", "enter")

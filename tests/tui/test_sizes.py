@@ -13,7 +13,7 @@ TOUR = ["", "1", "2", "3", "4", "escape h", "escape 2 escape e", "escape k", "en
 TOUR += ["5", "down down enter", "f escape", "S", "T", "n", "escape"]
 TOUR += ["F", "down", "F"]
 TOUR += ["N", "1", "2", "3", "4", "5", "escape 1 escape", "escape"]
-GPU_TOUR = ["escape escape 1 enter", "1", "2", "3", "4", "escape right_square_bracket", "right_square_bracket"]
+GPU_TOUR = ["escape escape 3 enter", "1", "2", "3", "4", "escape right_square_bracket", "right_square_bracket"]
 
 
 def node(gpu_count):
@@ -68,7 +68,7 @@ async def test_the_last_of_64_gpus_and_of_500_processes_can_be_reached():
         assert " 1000 " not in user.selected
         await user.press("end")
         assert " 1499 " in user.selected and "500 of 500" in user.text
-        await user.press("shift+tab", "end")
+        await user.press("tab", "end")
         assert user.selected.split()[0] == "63"
 
 

@@ -40,10 +40,10 @@ def test_a_finding_reads_without_colour():
         "            text = file.read()",
         "Stacks    rank 3     read at dataset.py:41",
         "          ranks 0-2  all_reduce",
+        "Advice    Look.",
         "Evidence  1m15s  without a change",
         "             4%  SM activity",
         "Explains  · Few SMs work.",
-        "Advice    Look.",
     ]
 
 

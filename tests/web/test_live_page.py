@@ -32,7 +32,7 @@ def test_it_updates_and_keeps_its_place(browser):
         assert browser.execute_script("return scrollY") > 0
         assert abs(browser.execute_script(place, forward) - before) < 2
         assert forward.rect["width"] == width
-        assert not browser.all("#now .finding[open]")
+        assert browser.all("#now .finding[open]")
         assert browser.one("#status").text == "● Live"
         assert (browser.complaints(), browser.requests()) == ([], {url})
 

@@ -33,6 +33,12 @@ def visible(page, selector):
     return [each.text for each in page.all(selector) if each.is_displayed()]
 
 
+def test_the_first_screen_has_the_finding_and_then_the_job(show):
+    page = show(account_of(played()), 390)
+    tops = [page.one(each).rect["y"] for each in ("#now .finding", "#now-progress", "#now-processes", "#now-gpus")]
+    assert tops == sorted(tops) and tops[1] < 500
+
+
 def test_a_tap_shows_figures_until_the_next(show):
     page = show(account_of(played()))
     for selector, expected in (

@@ -14,7 +14,7 @@ _BUDGET_S = 0.1
 class NcclReadings(NamedTuple):
     found: dict[ProcessKey, NcclReading]
     denied: frozenset[ProcessKey] = frozenset()
-    on_gpu: frozenset[ProcessKey] = frozenset()  # also those that the driver does not list
+    gpu_mapped: Mapping[ProcessKey, bool | None] = {}  # whether each has mapped a GPU's device file
     unfinished: int = 0  # processes not yet looked at, or with more of their log to read
 
 
@@ -35,6 +35,6 @@ class NcclCollector:
         return NcclReadings(
             found={key: process.reading for key, process in processes.items() if process.reading},
             denied=frozenset(key for key, process in processes.items() if process.denied),
-            on_gpu=frozenset(key for key, process in processes.items() if process.mappings.gpu),
+            gpu_mapped={key: process.mappings.gpu for key, process in processes.items()},
             unfinished=sum(process.unfinished for process in processes.values()),
         )

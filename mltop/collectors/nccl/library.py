@@ -35,7 +35,7 @@ class Mappings(NamedTuple):
     frameworks: tuple[Mapped, ...] = ()  # NCCL may be linked into these
     in_use: bool = False
     inspector: bool = False
-    gpu: bool = False
+    gpu: bool | None = None  # None until its maps have been read
 
 
 def read_mappings(pid: int) -> Mappings:

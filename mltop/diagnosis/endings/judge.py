@@ -76,7 +76,8 @@ def judge_job(name: str, logs: Sequence[LogDigest], exits: Sequence[Exit] = (), 
         ending = replace(ending, job=known.job, command=known.command, host=known.host)
         ending = replace(ending, last_op=known.last_op, last_op_s=known.last_op_s)
         pids = {pid for each in exits if each.host == known.host for pid in (each.pid, each.parent) if pid > 1}
-        ending = replace(ending, pids=tuple(sorted(pids)), user=known.user)
+        gpus = {gpu for each in exits if each.host == known.host for gpu in each.gpus}
+        ending = replace(ending, pids=tuple(sorted(pids)), user=known.user, gpus=tuple(sorted(gpus)))
     if failure:
         return _conclude_failure(
             ending, failure, first, distributed=len(ranks) > 1 or len(members) > 1 or bool(ranks and not members)

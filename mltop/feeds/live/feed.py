@@ -242,7 +242,7 @@ class LiveFeed(HostFeed):
         if not sampling:
             ranks = (each.key for each in snapshot.processes if each.rank is not None)
             self._pipeline.collectives.add(Recorders({}, dict.fromkeys(ranks, _COLLECTIVES_OFF)))
-        snapshot = self._pipeline.complete(snapshot, sampling.source_lines if sampling else {}, self._nccl.on_gpu)
+        snapshot = self._pipeline.complete(snapshot, sampling.source_lines if sampling else {}, self._nccl.gpu_mapped)
         if sampling:
             snapshot = sampling.add_states(snapshot)
             self._exits.note_exceptions(snapshot)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -52,8 +52,8 @@ class NcclWatch:
                 await asyncio.sleep(0.02)
 
     @property
-    def on_gpu(self) -> Collection[ProcessKey]:
-        return self._readings.on_gpu
+    def gpu_mapped(self) -> Mapping[ProcessKey, bool | None]:
+        return self._readings.gpu_mapped
 
     def attach(self, snapshot: Snapshot, now: float) -> Snapshot:
         """Return the snapshot with each job's RAS report, and the states of the sources `nccl` and `nccl_ras`."""

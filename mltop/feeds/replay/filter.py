@@ -49,6 +49,8 @@ class SnapshotFilter:
             return False
         if options.only_attached and pids.isdisjoint((*options.pids, *(pid for pid, _ in self._members))):
             return True
+        if options.gpus and ending.gpus is not None and {gpu.index for gpu in kept.gpus}.isdisjoint(ending.gpus):
+            return True
         return bool(options.users and ending.user and ending.user not in options.users)
 
 

@@ -69,7 +69,9 @@ def _main(content: Content, interval_s: float, time: datetime) -> Html:
 
 
 def _cluster_now(snapshots: Round) -> Html:
-    findings = tag("div", verdict(judge_round(snapshots)), cards(gather_findings(snapshots)), id="now-findings")
+    findings = tag(
+        "div", verdict(judge_round(snapshots)), cards(gather_findings(snapshots), unfold=False), id="now-findings"
+    )
     progress = (jobs := _progress(snapshots)) and tag("div", jobs, id="now-progress")
     hosts = tag("div", _hosts(snapshots), id="now-hosts")
     ended = [note(each.message) for snapshot in snapshots for each in ending_notices(snapshot)][:_MOST_NOTICES]
@@ -81,15 +83,15 @@ def _host_now(snapshot: Snapshot, findings: Sequence[Finding], *, among_others: 
     if not snapshot.reached:
         return section("now", "Now", _transports((snapshot,)), tag("div", cards(findings), id="now-findings"))
     parts: dict[str, Content] = {
-        "findings": (None if among_others else verdict(judge_round((snapshot,))), cards(findings)),
+        "findings": (None if among_others else verdict(judge_round((snapshot,))), cards(findings, unfold=False)),
         "progress": _progress((snapshot,)),
-        "gpus": _gpus(snapshot) if snapshot.gpus else None,
         "processes": _processes(snapshot) if snapshot.processes else None,
+        "gpus": _gpus(snapshot) if snapshot.gpus else None,
         "collectives": _collectives(snapshot),
     }
     panels = (tag("div", part, id=f"now-{name}") for name, part in parts.items() if part)
     facts = (tag("span", styled(each)) for each in (*describe_host(snapshot)[1:], *network_parts(snapshot)) if each)
-    return section("now", "Now", tag("p", facts, class_="facts usage"), panels, _notices(snapshot))
+    return section("now", "Now", panels, tag("p", facts, class_="facts usage"), _notices(snapshot))
 
 
 def _progress(snapshots: Round) -> Content:

@@ -30,10 +30,10 @@ def render_report(account: Account, losses: Sequence[str] = ()) -> str:
     ended = map(note, other_endings(run, judged))
     content = (
         header(run, account.last_with_job),
-        tiles(run, next(iter(run.jobs), None)),
+        section("findings", "Findings", verdict(judged), cards(gather_episodes(run), axis), ended),
         _warning("losses", "Part of the recording is missing", run.losses, "loss"),
         _warning("absences", "Figures are missing", describe_absences(run.hosts), "cause"),
-        section("findings", "Findings", verdict(judged), cards(gather_episodes(run), axis), ended),
+        tiles(run, next(iter(run.jobs), None)),
         run_sections(account, run, axis, run.jobs),
     )
     return document(title_of(run), tag("main", content))

@@ -14,7 +14,7 @@ from mltop.views.lines import Line, dim, wrap
 def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
     summary = summarize_cluster(snapshots)
     merged, hosts = summary.merged, summary.hosts
-    # The remarks follow below, in full.
+    # The remarks are among the notices, in full.
     layout = lay_out([each for each in HOST_COLUMNS if each.title != "REMARK"], hosts, width)
     key = legend([row.phases for row in hosts] + [row.phases for row in summary.groups], width)
     unsampled = all(each.profile_state == "off" for snapshot in snapshots for each in snapshot.processes)
@@ -26,11 +26,11 @@ def draw_cluster_once(snapshots: Round, width: int) -> list[Line]:
     answered = any(row.host for row in hosts)
     sections = [
         [once_heading(merged, summary.heading[:1], summary.heading[1:], width)],
-        [layout.heading(), *map(HostLayout(layout.columns, layout.gap, width).line, hosts)],
-        [*ranks, *([key] if key else [])] if answered else [],
-        progress_section(snapshots, width),
-        [describe_traffic(merged.host, width)] if answered else [],
         finding_section(merged, width),
-        notice_section(merged, width),
+        progress_section(snapshots, width),
+        [*ranks, *([key] if key else [])] if answered else [],
+        [layout.heading(), *map(HostLayout(layout.columns, layout.gap, width).line, hosts)],
+        [describe_traffic(merged.host, width)] if answered else [],
+        notice_section(merged, width, remarks=True),
     ]
     return join_trimmed(sections, width)

@@ -1,5 +1,7 @@
 """One snapshot as compact text."""
 
+from msgspec.structs import replace
+
 from mltop.model.process import Process
 from mltop.model.snapshot import Round, Snapshot
 from mltop.model.step_time import step_time, step_time_s, step_word
@@ -22,6 +24,7 @@ from mltop.views.op_table import OP_COLUMNS, describe_sampling, describe_unread,
 from mltop.views.process_rows import process_rows, short_command
 from mltop.views.process_table import process_columns
 from mltop.views.progress import join_parts, summarize_jobs
+from mltop.views.verdict import describe_no_finding
 
 _OPS_SHOWN, _LOADER_OPS_SHOWN, _JOBS_SHOWN = 12, 4, 8
 
@@ -30,14 +33,14 @@ def draw_once(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     """Return the tables. If `attached`, they include each process's phases and ops, and each job's communication."""
     sections = [
         [once_heading(snapshot, describe_host(snapshot), describe_gpus(snapshot), width)],
-        _gpus(snapshot, width),
-        _processes(snapshot, width, attached=attached),
+        finding_section(snapshot, width),
         progress_section((snapshot,), width),
+        _processes(snapshot, width, attached=attached),
+        _gpus(snapshot, width),
         *(_profile(process, width) for process in snapshot.processes if attached),
         _network(snapshot, width),
         _jobs(snapshot, width, attached=attached),
-        finding_section(snapshot, width),
-        notice_section(snapshot, width),
+        notice_section(snapshot, width, remarks=True),
     ]
     return join_trimmed(sections, width)
 
@@ -109,7 +112,7 @@ def _network(snapshot: Snapshot, width: int) -> list[Line]:
 
 
 def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
-    if not (rows := job_rows(snapshot, detailed=attached)):
+    if not (rows := [row for row in job_rows(snapshot, detailed=attached) if not _only_loads_nccl(row.members[0])]):
         hidden = next((each for each in snapshot.processes if attached and each.tcp_detail), None)
         reason = f"The TCP traffic of PID {hidden.pid} is unknown. {hidden.tcp_detail}" if hidden else ""
         return wrap(reason, width, "dim")
@@ -119,17 +122,34 @@ def _jobs(snapshot: Snapshot, width: int, *, attached: bool) -> list[Line]:
     return paragraphs(sections)
 
 
+def _only_loads_nccl(process: Process) -> bool:
+    """Return True for a job on one GPU, as PyTorch's CUDA build loads NCCL whether or not it is used."""
+    nccl = process.nccl
+    return not process.job and nccl is not None and not (nccl.transport_source or nccl.warnings or nccl.collectives)
+
+
 def finding_section(snapshot: Snapshot, width: int) -> list[Line]:
+    """Return the findings and the serious notices, or else what the lack of them means."""
     lines: list[Line] = []
     for finding in snapshot.findings:
         lines += summary_lines(finding, width)
         if finding.kind.startswith(("gpu_", "link_")):  # its cause and remedy take the place of missing figures
             lines += beside([], wrap(finding.advice, width - 2), 2)
-    return lines and [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim")]
+    warnings = notice_section(snapshot, width, remarks=False)
+    if lines:
+        return [*lines, *wrap("mltop why gives the evidence, and what to do.", width, "dim"), *warnings]
+    if warnings:
+        return warnings
+    # Endings are among the remarks.
+    return wrap(
+        describe_no_finding(replace(snapshot, endings=()), remedy="mltop why watches for longer to find out."), width
+    )
 
 
-def notice_section(snapshot: Snapshot, width: int) -> list[Line]:
-    return [line for notice in find_notices(snapshot) for line in notice.lines(width)]
+def notice_section(snapshot: Snapshot, width: int, *, remarks: bool) -> list[Line]:
+    """Return the notices that are mere remarks, or else the others."""
+    notices = (each for each in find_notices(snapshot) if (each.role == "dim") == remarks)
+    return [line for notice in notices for line in notice.lines(width)]
 
 
 def _trimmed(line: Line) -> Line:

@@ -14,7 +14,7 @@ from mltop.views.lines import Line, dim, fit, join, join_fitting, plain
 
 _FIGURES = [*GPU_METRICS, *RANK_METRICS]
 
-_ZOOM_KEY = 1
+_ZOOM_KEY = 3
 
 
 class HeatMap(Pager):

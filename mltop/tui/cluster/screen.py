@@ -1,4 +1,4 @@
-"""The first screen with many hosts: a heat map, the hosts, where the ranks are, traffic and findings."""
+"""The first screen with many hosts: the findings, where the ranks are, a heat map, the hosts and their traffic."""
 
 import functools
 
@@ -35,7 +35,7 @@ class ClusterScreen(Dashboard):
         ("m", "figure(1)"),
         ("M", "figure(-1)"),
         ("r", "switch_map"),
-        ("N", "zoom(4)"),
+        ("N", "zoom(5)"),
     ]
     KEYS = {
         "enter": "open",
@@ -54,7 +54,7 @@ class ClusterScreen(Dashboard):
         self._map = HeatMap()
         self._groups: Table[GroupRow] = Table(key=lambda row: row.key)
         self._traffic: Table[TrafficRow] = Table(key=lambda row: row.name)
-        self.panels = self._map, self._hosts, self._groups, self._traffic, self.findings
+        self.panels = self.findings, self._groups, self._map, self._hosts, self._traffic
         self.joined = self._map, self._hosts
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
@@ -72,7 +72,7 @@ class ClusterScreen(Dashboard):
         graphs = [each for each in overview_graphs(snapshot) if each.title in _GRAPHS]
         rows = len(summary.hosts), len(summary.groups), len(summary.traffic)
         heights = functools.partial(cluster_heights, region.height, lambda most: self._map.height(width, most), rows)
-        map_area, host_area, group_area, traffic_area = self.draw_frame(sheet, region, graphs, heights)
+        group_area, map_area, host_area, traffic_area = self.draw_frame(sheet, region, graphs, heights)
         if map_area:
             self._map.draw(sheet, map_area, focused=self.active is self._map)
         if host_area:

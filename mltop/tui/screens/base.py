@@ -10,6 +10,7 @@ from textual.geometry import Region
 from textual.screen import Screen
 
 from mltop.feeds.feed import Commands
+from mltop.model.ending import Ending
 from mltop.model.finding import Finding
 from mltop.model.snapshot import Snapshot
 from mltop.tui.context import Context
@@ -72,8 +73,12 @@ class BaseScreen(Screen[None]):
         return [("› ", "dim"), (self.BREADCRUMB, "bold"), ("" if self.context.host else f"  {snapshot.host.name}", "")]
 
     def headline_findings(self, snapshot: Snapshot) -> Sequence[Finding]:
-        """Return the findings for the line above the keys, which shows the first and counts the others."""
+        """Return the findings for the line below the heading, which shows the first and counts the others."""
         return snapshot.findings
+
+    def hides(self, ending: Ending) -> bool:
+        """Return True if this screen, and the findings that `F` opens from it, leave out that job's end."""
+        return False
 
     def headline_lines(self, snapshot: Snapshot, width: int, height: int) -> list[Line]:
         findings = self.headline_findings(snapshot)
@@ -116,11 +121,11 @@ class BaseScreen(Screen[None]):
         if snapshot is None:
             sheet.write(sheet.region, [join([_NAME, dim("The job has ended. q quits." if outage else "reading…")])])
             return sheet
-        top = self.headline_lines(snapshot, width, 2 if height >= _TALL else 1)
-        top += [[(f" {outage.text}", "warning")]] if outage else []
-        bottom = height - 1 - len(top) - (replay.seek_bar.draw(sheet, replay.showing) if replay else 0)
-        self.draw(sheet, Region(0, 1, width, max(bottom - 1, 0)), snapshot)
-        sheet.write(Region(0, bottom, width, len(top)), top)
+        top: list[Line] = [[(f" {outage.text}", "warning")]] if outage else []
+        top += self.headline_lines(snapshot, width, 2 if height >= _TALL else 1)
+        bottom = height - 1 - (replay.seek_bar.draw(sheet, replay.showing) if replay else 0)
+        self.draw(sheet, Region(0, 1 + len(top), width, max(bottom - 1 - len(top), 0)), snapshot)
+        sheet.write(Region(0, 1, width, len(top)), top)
         right = self.context.status(snapshot, narrow=width < 60, live=self.is_live())
         heading = self.heading(snapshot, width - width_of(_NAME) - width_of(right) - 3)
         host: Line = [(self.context.host, "bold")] if self.context.host and text_of(heading)[:1] == "›" else []

@@ -1,4 +1,4 @@
-"""The base of the overview and the cluster screen: graphs, a table to filter and sort, and the findings."""
+"""The base of the overview and the cluster screen: the findings, a table to filter and sort, and graphs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,20 +41,20 @@ class Dashboard(BaseScreen):
     def draw_frame(
         self, sheet: Sheet, region: Region, graphs: Sequence[Graph], share_height: Callable[[FindingLines], list[int]]
     ) -> list[Region]:
-        """Draw the graphs at the top and the findings at the bottom, and return the other panels' regions."""
+        """Draw the findings at the top and the graphs at the bottom, and return the other panels' regions."""
         history = self.context.playback.history
-        self.findings.update(history, follow=self.active is self.findings)
+        self.findings.update(history, follow=self.active is self.findings, with_ended=self.zoomed is self.findings)
         wanted = self.findings.wanted(region.width)
         if self.zoomed:
-            heights = [0, *(region.height if panel is self.zoomed else 0 for panel in self.panels)]
+            heights = [*(region.height if panel is self.zoomed else 0 for panel in self.panels), 0]
         else:
             heights = share_height(wanted)
-            if heights[1 + self.panels.index(self.active or self._table)] < 3:
+            if heights[self.panels.index(self.active or self._table)] < 3:
                 self.active = self._table
         top, *between, bottom = stacked(region, heights)
-        draw_graphs(sheet, top, graphs, history)
+        draw_graphs(sheet, bottom, graphs, history)
         border = self.border_of(self.findings, "Findings")
-        self.findings.draw_fitting(sheet, bottom, border, wanted, zoomed=bool(self.zoomed))
+        self.findings.draw_fitting(sheet, top, border, wanted, zoomed=bool(self.zoomed))
         return between
 
     def footer(self, width: int) -> Line:

@@ -1,12 +1,14 @@
 """The findings with their times, the selected one in full, then what is unchecked, and the notices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from itertools import accumulate, pairwise, zip_longest
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from textual.geometry import Region
 
+from mltop.diagnosis.words import NO_JOB
+from mltop.model.ending import Ending
 from mltop.model.finding import Finding
 from mltop.model.history import History
 from mltop.model.snapshot import Snapshot
@@ -19,8 +21,10 @@ from mltop.views.findings import detail_lines, unchecked_lines
 from mltop.views.lines import Line, dim, fit, join, plain, text_of, width_of, wrap
 from mltop.views.notices import find_notices
 from mltop.views.severity import severity_role
+from mltop.views.verdict import describe_no_finding
 
-NO_FINDING = "None so far."
+Form = Literal["summaries", "advice", "evidence"]  # how much is shown of the selected finding
+
 _TIMES_BESIDE = 100  # a narrower panel has the times on a line of their own
 _TIMES_WIDTH = 27
 
@@ -43,17 +47,14 @@ def list_entries(history: History) -> list[Entry]:
     return list(entries.values())
 
 
-def count_unchecked(snapshot: Snapshot) -> Line:
-    kinds = {each.kind for each in snapshot.unchecked}
-    return dim(f"{plural(len(kinds), 'kind')} not checked") if kinds else []
-
-
 class FindingList(Pager):
-    def __init__(self) -> None:
+    def __init__(self, hides: Callable[[Ending], bool] = lambda _: False) -> None:
+        """`hides` chooses the jobs' endings to leave out."""
         super().__init__()
+        self._hides = hides
         self._entries: Sequence[Entry] = ()
         self._snapshot: Snapshot | None = None
-        self._index = 0
+        self._index = self._ended_count = 0
         self._starts = [0]  # the line that each entry begins on, and the one after the last
         self._reveal = False
 
@@ -61,9 +62,13 @@ class FindingList(Pager):
     def selected(self) -> Finding | None:
         return self._entries[self._index].finding if self._entries else None
 
-    def update(self, history: History, *, follow: bool) -> None:
+    def update(self, history: History, *, follow: bool, with_ended: bool = True) -> None:
         """Take the latest findings. The selection stays on its finding if `follow` is set, or else goes to the top."""
-        followed, self._snapshot, self._entries = self.selected, history.snapshots[-1], list_entries(history)
+        followed, self._snapshot = self.selected, history.snapshots[-1].without_endings(self._hides)
+        entries = list_entries(history)
+        entries = [each for each in entries if not (each.finding.ending and self._hides(each.finding.ending))]
+        self._entries = [each for each in entries if with_ended or not each.ended]
+        self._ended_count = sum(each.ended for each in entries)
         if follow:
             self.select(followed)
         else:
@@ -75,12 +80,12 @@ class FindingList(Pager):
         self._reveal |= self._index != before
 
     def wanted(self, width: int) -> FindingLines:
-        """Return the lines that each form needs in a panel of this width, or zeros if there is nothing to show."""
-        top = self._headline(width, 2)
-        if not (self._entries or top):
-            return FindingLines(0, 0, 0)
+        """Return the lines that each form needs in a panel of this width. Without a finding, it needs no box."""
+        if not self._entries:
+            return FindingLines(len(self._headline(width, 2 if self._has_warnings() else 1)), 0, 0)
         room = inside(Region(0, 0, width, 0)).width
-        return FindingLines(len(top), *(sum(map(len, self._blocks(room, full=full))) for full in (False, True)))
+        boxed = (sum(map(len, self._blocks(room, form))) for form in ("summaries", "advice"))
+        return FindingLines(len(self._headline(width, 2)), *boxed)
 
     def move(self, count: int) -> bool:
         """Move the selection, but first scroll the rest of the selected finding into view."""
@@ -101,16 +106,17 @@ class FindingList(Pager):
                 return index == before
         return False
 
-    def draw(self, sheet: Sheet, region: Region, border: Border, *, full: bool) -> None:
+    def draw(self, sheet: Sheet, region: Region, border: Border, form: Form = "evidence") -> None:
         room = inside(region)
-        blocks = self._blocks(room.width, full=full)
+        blocks = self._blocks(room.width, form)
         self._starts = [0, *accumulate(map(len, blocks[:-1]))]
         lines, start = [line for block in blocks for line in block], self._starts[self._index]
         if self._reveal and self._entries:
             self._top = min(max(self._top, self._starts[self._index + 1] - room.height), start)
         self._reveal = False
-        if self._snapshot and not full:
-            border = border._replace(bottom=count_unchecked(self._snapshot))
+        if self._snapshot and form != "evidence":
+            more: Line = [("F", "key"), (" evidence", "dim")]
+            border = border._replace(top_right=more, bottom=dim(self._count_unlisted(self._snapshot)))
         border, marked = self._scroll(region, border, len(lines), room.height), None
         if border.focused and self._entries:
             lines[start] = [(text_of(fit(lines[start], room.width)), "selected")]
@@ -120,26 +126,38 @@ class FindingList(Pager):
     def draw_fitting(self, sheet: Sheet, region: Region, border: Border, wanted: FindingLines, *, zoomed: bool) -> None:
         """Draw the fullest form that fits the region."""
         if region.height > 2:
-            self.draw(sheet, region, border, full=zoomed or inside(region).height >= wanted.full)
-        elif region and self._snapshot:
-            nothing = join([plain(" ") + border.title, dim(NO_FINDING), count_unchecked(self._snapshot)])
-            sheet.write(region, self._headline(region.width, region.height) or [nothing])
+            fitting: Form = "advice" if inside(region).height >= wanted.advice else "summaries"
+            self.draw(sheet, region, border, "evidence" if zoomed else fitting)
+        elif region:
+            sheet.write(region, self._headline(region.width, region.height))
+
+    def _has_warnings(self) -> bool:
+        return self._snapshot is not None and any(each.role != "dim" for each in find_notices(self._snapshot))
 
     def _headline(self, width: int, height: int) -> list[Line]:
-        snapshot = self._snapshot
-        return headline(snapshot.findings, find_notices(snapshot), width, height) if snapshot else []
+        if (snapshot := self._snapshot) is None:
+            return []
+        otherwise = f"{describe_no_finding(snapshot)} {self._count_unlisted(snapshot)}".rstrip()
+        return headline(snapshot.findings, find_notices(snapshot), width, height, otherwise)
 
-    def _blocks(self, width: int, *, full: bool) -> list[list[Line]]:
+    def _count_unlisted(self, snapshot: Snapshot) -> str:
+        """Return how much only the full form lists."""
+        skipped = {each.kind for each in snapshot.unchecked if each.reason != NO_JOB}
+        counts = {"earlier finding": self._ended_count, "skipped check": len(skipped)}
+        return ", ".join(plural(count, noun) for noun, count in counts.items() if count)
+
+    def _blocks(self, width: int, form: Form) -> list[list[Line]]:
         """Return the lines of each finding, and a last block with the skipped checks and the notices."""
         blocks = [_entry_lines(entry, width) for entry in self._entries]
-        rest = _unchecked_and_notices(self._snapshot, width, full=full) if self._snapshot else []
+        rest = _unchecked_and_notices(self._snapshot, width, full=form == "evidence") if self._snapshot else []
         if not blocks:
-            return [[dim(NO_FINDING), *rest] if full or not rest else rest]
-        if full:
-            entry = self._entries[self._index]
-            details = [plain("  ") + line for line in detail_lines(entry.finding, width - 2)]
+            return [[*wrap(describe_no_finding(self._snapshot) if self._snapshot else "", width), *rest]]
+        entry = self._entries[self._index]
+        if form != "summaries":
+            titles = None if form == "evidence" else ("Advice",)
+            details = [plain("  ") + line for line in detail_lines(entry.finding, width - 2, titles)]
             blocks[self._index] += [dim(text_of(line)) for line in details] if entry.ended else details
-            blocks[self._index] += [[]] if blocks[self._index + 1 :] else []
+            blocks[self._index] += [[]] if form == "evidence" and blocks[self._index + 1 :] else []
         return [*blocks, rest]
 
 
@@ -171,7 +189,7 @@ def _entry_lines(entry: Entry, width: int) -> list[Line]:
 def _unchecked_and_notices(snapshot: Snapshot, width: int, *, full: bool) -> list[Line]:
     notices = find_notices(snapshot)
     if not full:
-        return [line for notice in notices for line in notice.lines(width)]
+        return [line for notice in notices if notice.role != "dim" for line in notice.lines(width)]
     notices = [each for each in notices if not any(each.text in gap.reason for gap in snapshot.unchecked)]
     sections = {
         "Not checked": unchecked_lines(snapshot.unchecked, width),

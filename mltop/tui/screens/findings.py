@@ -25,7 +25,7 @@ class FindingsScreen(BaseScreen):
     def __init__(self, below: BaseScreen) -> None:
         """Open on the finding that the screen below shows."""
         super().__init__(below.context)
-        self._list = self.active = FindingList()
+        self._list = self.active = FindingList(below.hides)
         self.panels = (self._list,)
         if snapshot := self.context.playback.snapshot:
             self._list.update(self.context.playback.history, follow=False)
@@ -36,7 +36,7 @@ class FindingsScreen(BaseScreen):
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         self._list.update(self.context.playback.history, follow=True)
-        self._list.draw(sheet, region, Border(title("Findings"), focused=True), full=True)
+        self._list.draw(sheet, region, Border(title("Findings"), focused=True))
 
     def action_open(self) -> None:
         if self._list.selected:

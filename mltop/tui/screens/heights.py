@@ -6,7 +6,7 @@ from typing import NamedTuple
 TABLE_FRAME = 3  # two borders and a heading
 _SMALLEST_TABLE = TABLE_FRAME + 1
 _SMALLEST_GRAPHS, _TALLEST_GRAPHS = 5, 14
-_MOST_BRIEF_LINES = 8
+_MOST_SUMMARY_LINES = 8
 _ROOM_FOR_TWO_LINES = 22
 _ROOM_FOR_MAP, _ROOM_FOR_GROUPS, _ROOM_FOR_TRAFFIC = 8, 13, 38
 
@@ -15,20 +15,19 @@ class FindingLines(NamedTuple):
     """The lines that the findings need in each of their forms. The last two get a box around them."""
 
     headline: int
-    brief: int
-    full: int
+    summaries: int
+    advice: int
 
     def extra_height(self, given: int, spare: int) -> int:
         """Return the lines to add to those `given` for the fullest boxed form that fits, or 0."""
-        boxed = (self.full + 2, self.brief + 2) if self.brief else ()
+        boxed = (self.advice + 2, min(self.summaries, _MOST_SUMMARY_LINES) + 2) if self.summaries else ()
         return next((each - given for each in boxed if each - given <= spare), 0)
 
 
 def overview_heights(height: int, gpu_rows: int, process_rows: int, link_rows: int, wanted: FindingLines) -> list[int]:
-    """Return the heights of the graphs, GPUs, processes, network and findings. 1 or 2 is text without a box."""
+    """Return the heights of the findings, processes, GPUs, network and graphs. 1 or 2 is text without a box."""
     roomy = height >= 2 * _SMALLEST_TABLE + 2
-    network, findings = int(roomy), int(height > 0 and (roomy or wanted.headline > 0))
-    findings = max(findings, wanted.headline if height >= _ROOM_FOR_TWO_LINES else 0)
+    network, findings = int(roomy), wanted.headline if height >= _ROOM_FOR_TWO_LINES else int(height > 0)
     room = height - network - findings
     processes = max(process_rows, 1) + TABLE_FRAME
     gpus = 1
@@ -37,22 +36,22 @@ def overview_heights(height: int, gpu_rows: int, process_rows: int, link_rows: i
         gpus = min(gpu_rows + TABLE_FRAME, left_to_gpus) if left_to_gpus >= _SMALLEST_TABLE else 1
 
     spare = room - gpus - processes
-    more = wanted._replace(brief=min(wanted.brief, _MOST_BRIEF_LINES)).extra_height(findings, spare)
+    more = wanted.extra_height(findings, spare)
     findings, spare = findings + more, spare - more
     if link_rows and network and spare >= (more := link_rows + TABLE_FRAME - 1):
         network, spare = network + more, spare - more
     graphs = min(spare, _TALLEST_GRAPHS) if spare >= _SMALLEST_GRAPHS else 0
-    return [graphs, gpus, height - graphs - gpus - network - findings, network, findings]
+    return [findings, processes if graphs else processes + spare, gpus, network, graphs]
 
 
 def cluster_heights(
     height: int, map_lines: Callable[[int], int], rows: Sequence[int], wanted: FindingLines
 ) -> list[int]:
-    """Return the heights of the graphs, map, hosts, groups, traffic and findings. 1 or 2 is text without a box.
+    """Return the heights of the findings, groups, map, hosts, traffic and graphs. 1 or 2 is text without a box.
 
     `map_lines` gives the map's height within a limit. `rows` counts the rows of hosts, groups and traffic.
     """
-    findings = min(max(wanted.headline, 1), 2 if height >= 20 else 1) if height > 4 else 0
+    findings = min(wanted.headline, 2 if height >= 20 else 1) if height > 4 else 0
     traffic = int(height > _ROOM_FOR_GROUPS)
     room = height - findings - traffic
     tables = [count + TABLE_FRAME if count else 0 for count in rows]
@@ -70,7 +69,7 @@ def cluster_heights(
     more = wanted.extra_height(findings, spare)
     findings, spare = findings + more, spare - more
     graphs = min(spare, _TALLEST_GRAPHS) if spare >= _SMALLEST_GRAPHS and heat_map else 0
-    return [graphs, heat_map, hosts + spare - graphs, groups, traffic, findings]
+    return [findings, groups, heat_map, hosts + spare - graphs, traffic, graphs]
 
 
 def _fairly(wanted: Sequence[int], room: int) -> list[int]:

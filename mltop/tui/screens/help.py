@@ -28,7 +28,7 @@ _KEYS = {
     "? h F1": "This help",
     "↑ ↓ wheel click": "Select. Also PgUp, PgDn, Home and End",
     "Enter Esc": "Open the selected process, GPU or link, or a finding's evidence, and go back",
-    "F": "Findings: what is slow or stuck, since when, the evidence, and what to do",
+    "F": "Findings: what is slow, stuck or dead, what to do, the evidence, and which checks were skipped",
     "Tab": "Next panel",
     "1 to 7": "Zoom a panel",
     "/ F4": "Filter processes by any text in their row",

@@ -1,4 +1,4 @@
-"""The first screen: GPUs, processes, network and findings."""
+"""The first screen: is anything wrong, how are the jobs doing, and how are the GPUs and the network."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from mltop.tui.screens.process.screen import ProcessScreen
 from mltop.tui.screens.process_actions import ProcessActions
 from mltop.tui.screens.process_list import ProcessList
 from mltop.tui.widgets.sheet import Sheet, inside
-from mltop.tui.widgets.table import Pager, Table
+from mltop.tui.widgets.table import Table
 from mltop.views.gpu_table import GpuRow, gpu_columns, gpu_rows
 from mltop.views.heading import describe_gpus, describe_host
 from mltop.views.lines import Line, dim, join, join_fitting, plain, wrap
@@ -55,8 +55,8 @@ class OverviewScreen(Dashboard, ProcessActions):
         super().__init__(context, self._processes)
         self._gpus: Table[GpuRow] = Table(key=lambda row: row.key)
         self._links: Table[LinkRow] = Table(key=lambda row: row.link.name)
-        self.panels = self._gpus, self._processes, self._links, self.findings
-        self.joined = self._gpus, self._processes
+        self.panels = self.findings, self._processes, self._gpus, self._links
+        self.joined = self._processes, self._gpus
 
     def heading(self, snapshot: Snapshot, width: int) -> Line:
         return join_fitting(describe_host(snapshot), width)
@@ -70,7 +70,7 @@ class OverviewScreen(Dashboard, ProcessActions):
         gpus, rows = gpu_rows(snapshot.gpus), self._processes.build_rows(snapshot)
         links = link_rows(snapshot.links if self.zoomed is self._links else shown_links(snapshot.links))
         heights = functools.partial(overview_heights, region.height, len(gpus), len(rows) or 4, len(links))
-        gpu_area, process_area, network_area = self.draw_frame(sheet, region, overview_graphs(snapshot), heights)
+        process_area, gpu_area, network_area = self.draw_frame(sheet, region, overview_graphs(snapshot), heights)
         self._draw_gpus(sheet, gpu_area, snapshot, gpus)
         if process_area:
             border = self.border_of(self._processes, "Processes")
@@ -88,11 +88,6 @@ class OverviewScreen(Dashboard, ProcessActions):
     def on_screen_resume(self) -> None:
         if self.is_active:
             self.context.commands.focus(())
-
-    def enter_panel(self, panel: Pager) -> None:
-        self.active = panel
-        if panel is self._gpus:
-            panel.click(0, panel.region.bottom - 2)  # selects its last visible row
 
     def action_open(self) -> None:
         if self.active is self._gpus and (gpu := self._gpus.selected):

@@ -10,16 +10,20 @@ from mltop.views.severity import ROLES, severity_role
 _NARROW = 100
 
 
-def headline(findings: Sequence[Finding], notices: Sequence[Notice], width: int, height: int = 1) -> list[Line]:
-    """Return up to `height` lines. The count of the other findings has the colour of the worst one."""
-    # Beside a finding, a notice that is only a remark is not worth counting.
+def headline(
+    findings: Sequence[Finding], notices: Sequence[Notice], width: int, height: int = 1, otherwise: str = ""
+) -> list[Line]:
+    """Return up to `height` lines. The count of the other findings has the colour of the worst one.
+
+    A notice that is only a remark is left out. With nothing else to show, the lines say `otherwise`.
+    """
     entries = [(severity_role(each.severity), each.summary) for each in findings]
-    entries += [(each.role, each.message) for each in notices if each.role != "dim" or not findings]
-    if not entries:
-        return []
-    (role, text), others = entries[0], [role for role, _ in entries[1:]]
+    entries += [(each.role, each.message) for each in notices if each.role != "dim"]
+    (role, text), others = entries[0] if entries else ("dim", otherwise), [role for role, _ in entries[1:]]
     count: Line = [(f"+{len(others)}", min(others, key=ROLES.index))] if others else []
-    key = join([count, [("F", "key")], dim("findings") if width >= _NARROW or height > 1 else []], " ") + dim(" ")
+    key = join(
+        [count, [("F", "key")], dim("findings") if width >= _NARROW or height > 1 or not entries else []], " "
+    ) + dim(" ")
 
     wrapped = [text_of(line) for line in wrap(text, width - 4)]
     one_line = height == 1 or width_of(dim(text)) + width_of(key) + 4 <= width

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from mltop.diagnosis.gathering import gather_findings, gather_transports, gather_unchecked
+from mltop.diagnosis.gathering import gather_findings, gather_transports
+from mltop.diagnosis.verdict import unchecked_in_round
 from mltop.model.arithmetic import mean, total
 from mltop.model.gpu import Gpu
 from mltop.model.hosts import host_ranges
@@ -72,7 +73,7 @@ def _merge_hosts(snapshots: Round) -> Snapshot:
         ),
         gpus=(mean_gpu,) if gpus else (),
         findings=gather_findings(snapshots),
-        unchecked=gather_unchecked(reached) if reached else (),
+        unchecked=unchecked_in_round(snapshots),
         sources=(*_connections(snapshots), *_notices(reached)),
     )
 

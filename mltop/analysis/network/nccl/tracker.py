@@ -1,6 +1,6 @@
 """Puts what is known of NCCL into a snapshot's processes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -25,12 +25,12 @@ class NcclTracker:
         for key, reading in readings.items():
             self._windows[key].add(reading.inspector)
 
-    def attach(self, snapshot: Snapshot, on_gpu: Collection[ProcessKey]) -> tuple[Process, ...]:
+    def attach(self, snapshot: Snapshot, gpu_mapped: Mapping[ProcessKey, bool | None]) -> tuple[Process, ...]:
         jobs = {pid: job for job in snapshot.jobs for pid in job.pids}
         listed = {process.pid: process for process in snapshot.processes}
 
         def complete(process: Process) -> Process:
-            inspected = Share()
+            inspected, process = Share(), replace(process, gpu_mapped=gpu_mapped.get(process.key))
             if reading := self.readings.get(process.key):
                 job = jobs.get(process.pid)
                 ranks = [listed[pid] for pid in job.pids if pid in listed] if job else [process]
@@ -52,7 +52,7 @@ class NcclTracker:
                 process = replace(process, nccl=nccl)
             elif process.rank is None:
                 return process
-            share = collective_share(process, inspected, on_gpu=process.key in on_gpu)
+            share = collective_share(process, inspected, on_gpu=bool(process.gpu_mapped))
             return replace(
                 process, collective_pct=share.pct, collective_source=share.source, collective_detail=share.detail
             )

@@ -71,6 +71,11 @@ class FollowedProcess:
         others = attached if self.trainer in attached else [] if self.exited else [self.trainer]
         self.peers = sorted({each.pid: each for each in job + others}.values(), key=_by_rank) or self.peers
 
+    def is_own(self, ending: Ending, asked_pids: Collection[int]) -> bool:
+        """Return True if it is the end of this job, or of another that `--pid` names."""
+        members = [*self.peers, *([self.trainer] if self.trainer else [])]
+        return any(map(ending.covers, members)) or not {ending.pid, *ending.pids}.isdisjoint(asked_pids)
+
     def is_affected_by(self, finding: Finding, snapshot: Snapshot) -> bool:
         """Return True if the finding is about this job, or about a GPU or a port that it uses."""
         if finding.ending and self.ending and finding.ending.id == self.ending.id:

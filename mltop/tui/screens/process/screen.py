@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from textual.geometry import Region
 
 from mltop.analysis.profile.ruleset import load_ruleset
+from mltop.model.ending import Ending
 from mltop.model.finding import Finding
 from mltop.model.process import Process
 from mltop.model.profile import Profile
@@ -41,7 +42,7 @@ from mltop.tui.widgets.sheet import Border, Sheet, inside, stacked, title
 from mltop.tui.widgets.table import Pager, Table
 from mltop.views.bars import labelled_phase_bar, legend
 from mltop.views.lines import Line, dim, join, join_fitting, plain, text_of, wrap
-from mltop.views.notices import Notice, find_notices
+from mltop.views.notices import find_notices
 from mltop.views.op_table import describe_sampling
 from mltop.views.process_rows import short_command
 from mltop.views.process_table import STALE_PROFILE_S
@@ -120,15 +121,22 @@ class ProcessScreen(ProcessActions):
         own = [each for each in snapshot.findings if followed.is_affected_by(each, snapshot)]
         return own + [each for each in snapshot.findings if not (each in own or each.pids or each.ending)]
 
+    def hides(self, ending: Ending) -> bool:
+        asked = self.context.settings.pids
+        return bool(asked) and not self._followed.is_own(ending, asked)
+
     def headline_lines(self, snapshot: Snapshot, width: int, height: int) -> list[Line]:
         shown, ended = self.headline_findings(snapshot), self._ending_finding(snapshot)
         own, others = (
             [each for each in shown if each is not ended],
-            [each for each in snapshot.findings if each not in shown],
+            [each for each in snapshot.without_endings(self.hides).findings if each not in shown],
         )
         if own:
             return headline(own + others, find_notices(snapshot), width, height)
-        return headline((), [Notice("dim", "Other jobs", plural(len(others), "finding"))], width) if others else []
+        if self._followed.ending or self._followed.exited or not self._followed.process:
+            return headline((), (), width, otherwise=f"Other jobs: {plural(len(others), 'finding')}") if others else []
+        elsewhere = f" Other jobs: {plural(len(others), 'finding')}" if others else ""
+        return headline((), (), width, otherwise=f"No finding about this job so far.{elsewhere}")
 
     def draw(self, sheet: Sheet, region: Region, snapshot: Snapshot) -> None:
         followed, commands = self._followed, self.context.commands
