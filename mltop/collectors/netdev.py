@@ -4,6 +4,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from mltop.model.readings import LinkReading, SourceError
 from mltop.model.text import valid
 
 SURVEY_INTERVAL_S = 10
+_MOST_VETHS_A_TICK, _LONGEST_ROTATION_TICKS = 64, 5
 _LOOPBACK = 772
 _KINDS = {1: "ethernet", 32: "ipoib"}  # by ARP hardware type
 _ERRORS = (
@@ -31,7 +33,8 @@ class NetdevCollector:
         self._root = sysfs / "class/net"
         self._sysfs = sysfs
         self._names: list[str] = []
-        self._scanned: dict[str, LinkReading] = {}
+        self._readings: dict[str, LinkReading] = {}
+        self._reads = 0
         self._veths: dict[str, Link] = {}  # a host can have hundreds, and nothing that identifies one can change
         self._scanned_at = -math.inf
 
@@ -41,8 +44,22 @@ class NetdevCollector:
         if not names:
             raise SourceError("unavailable", f"No interfaces in {self._root}. Point --sysfs at the host's /sys.")
         if names != self._names or time.monotonic() - self._scanned_at > health_age_s:
-            self._names, self._scanned, self._scanned_at = names, self._scan(names), time.monotonic()
-        return tuple(_read_traffic(f"{root}/{name}", reading) for name, reading in self._scanned.items())
+            self._names, self._readings, self._scanned_at = names, self._scan(names), time.monotonic()
+            waiting: Collection[str] = ()
+        else:
+            waiting = self._not_in_turn()
+        self._reads += 1
+        self._readings = {
+            name: last if name in waiting else _read_traffic(f"{root}/{name}", last)
+            for name, last in self._readings.items()
+        }
+        return tuple(self._readings.values())
+
+    def _not_in_turn(self) -> set[str]:
+        """Return the veths that wait in this tick, if there are many. The second read gives all a rate."""
+        minor = [name for name in self._veths if not self._readings[name].link.counted]
+        period = min(math.ceil(len(minor) / _MOST_VETHS_A_TICK), _LONGEST_ROTATION_TICKS)
+        return {name for turn, name in enumerate(minor, self._reads) if turn % period and self._reads > 1}
 
     def _scan(self, names: list[str]) -> dict[str, LinkReading]:
         links = {name: link for name in names if (link := self._veths.get(name) or _identify(self._root / name))}
@@ -152,12 +169,12 @@ def _swap_parents(links: dict[str, Link], upper: Link, lowers: list[str]) -> Non
         links[name] = replace(links[name], parents=(upper.name,), within_parents=upper.virtual != "bridge")
 
 
-def _read_traffic(folder: str, scanned: LinkReading) -> LinkReading:
+def _read_traffic(folder: str, last: LinkReading) -> LinkReading:
     state = read_text(f"{folder}/operstate")
     if state == "unknown":  # drivers that do not track it, such as tun
         state = "up" if read_int(f"{folder}/carrier") else None
     tx, rx = read_int(f"{folder}/statistics/tx_bytes"), read_int(f"{folder}/statistics/rx_bytes")
     detail = "Its byte counters cannot be read." if tx is None or rx is None else None
     state = "down" if state == "lowerlayerdown" else state
-    link = replace(scanned.link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail)
-    return replace(scanned, link=link, read_at=time.monotonic())
+    link = replace(last.link, state=state, tx_bytes=tx, rx_bytes=rx, detail=detail)
+    return replace(last, link=link, read_at=time.monotonic())

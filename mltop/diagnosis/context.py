@@ -46,6 +46,7 @@ class HostContext:
     attached: bool  # the snapshot holds only the processes that were asked for
     in_cluster: bool  # other hosts are watched too
     arrivals: Mapping[int, Sequence[Arrivals]]  # by PID
+    groups_in_turn: list["LocalRanks"] = field(default_factory=list)  # on a crowded host, the others wait
     _usages: dict[tuple[object, ...], GpuUsage] = field(default_factory=dict)
 
     @cached_property
@@ -78,8 +79,12 @@ class HostContext:
         return users
 
     @cached_property
+    def ports(self) -> list[Link]:
+        return [link for link in self.snapshot.links if link.rdma]
+
+    @cached_property
     def active_ports(self) -> list[Link]:
-        return [link for link in self.snapshot.links if link.rdma and link.state == "up"]
+        return [port for port in self.ports if port.state == "up"]
 
     @cached_property
     def driver_failure(self) -> str | None:
@@ -193,10 +198,9 @@ class LocalRanks:
     @cached_property
     def ports(self) -> list[Link]:
         """The RDMA ports that the job holds. If that is unknown, the ports that nobody is known to hold."""
-        ports = [link for link in self.host.snapshot.links if link.rdma]
         if self.job and self.job.ports:
-            return [port for port in ports if port.name in self.job.ports]
-        return [port for port in ports if not port.users and self.distributed]
+            return [port for port in self.host.ports if port.name in self.job.ports]
+        return [port for port in self.host.ports if not port.users] if self.distributed else []
 
     def port_rate(self, port: Link, seconds: float) -> float | None:
         return self.host.history.links[port.name].mean(lambda rate: rate, seconds)

@@ -61,7 +61,7 @@ class HostChecker:
         host = HostContext(
             snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster, arrivals
         )
-        groups = self._groups_in_turn(host.groups) if self._debouncer else host.groups
+        groups = host.groups_in_turn = self._groups_in_turn(host.groups) if self._debouncer else host.groups
         results = [*skipped_on_hardware(host), *_check_host(host)]
         skipped_last = _skipped_in(results)
         self._skipped = {group.key: self._skipped.get(group.key, []) for group in host.groups}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import countOf
 
 from mltop.diagnosis.candidate import Candidate, Skipped
 from mltop.diagnosis.checks import KINDS, straggler
@@ -30,6 +31,7 @@ _WATCH_LONGER = "mltop why watches for 10 s by default."
 _NO_FRAMES = "frames that py-spy cannot read, as from a path that is not UTF-8, or outside Python"
 _UNREADABLE_PCT = 25
 _RECENT_S = 10
+_NONE: set[str] = set()
 
 
 def list_unchecked(
@@ -37,18 +39,18 @@ def list_unchecked(
 ) -> dict[str, tuple[Unchecked, ...]]:
     """Return one reason for each kind, by host. A kind that has been found was checked after all."""
     # A finding across hosts counts on all of them, which None stands for.
-    found = {
-        (each.finding.kind, None if each.finding.hosts else each.finding.host, group)
-        for each in candidates
-        for group in (None, *each.groups)
-    }
+    found: defaultdict[tuple[str | None, GroupKey | None], set[str]] = defaultdict(set)  # kinds, by host and group
+    for each in candidates:
+        kinds = {each.finding.kind, PROGRESS} if each.finding.kind == "stalled" else {each.finding.kind}
+        for group in (None, *each.groups):
+            found[None if each.finding.hosts else each.finding.host, group] |= kinds
     unchecked = {}
     for host, notes in skipped.items():
         reasons: defaultdict[str, dict[GroupKey | None, str]] = defaultdict(dict)
         for note in notes:
+            answered = found.get((host, note.group), _NONE) | found.get((None, note.group), _NONE) if found else _NONE
             for kind in note.kinds:
-                answer = "stalled" if kind == PROGRESS else kind
-                if (answer, host, note.group) not in found and (answer, None, note.group) not in found:
+                if kind not in answered:
                     reasons[kind].setdefault(note.group, note.reason)
         unchecked[host] = tuple(
             Unchecked(kind, _first_reason(reasons[kind])) for kind in UNCHECKED_KINDS if kind in reasons
@@ -57,8 +59,9 @@ def list_unchecked(
 
 
 def _first_reason(by_group: Mapping[GroupKey | None, str]) -> str:
-    (group, reason), *others = by_group.items()
-    count = sum(each is not None and other != reason for each, other in others) if group else 0
+    group, reason = next(iter(by_group.items()))
+    others = len(by_group) - countOf(by_group.values(), reason)
+    count = others - (by_group.get(None, reason) != reason) if group else 0  # None stands for the whole host
     return f"{reason} {plural(count, 'other job')} could not be checked either." if count else reason
 
 

@@ -25,7 +25,9 @@ class Rates(Generic[Key]):
         A counter that went backwards has no rate: it was reset or it wrapped, and nothing tells which.
         """
         then, earlier, rates = self._before.get(key) or (math.inf, totals, ())
-        if read_at != then:
+        if read_at > then and totals == earlier and None not in totals:
+            rates = (0.0,) * len(totals)
+        elif read_at != then:
             spent_s = read_at - then
             rates = tuple(
                 [

@@ -7,6 +7,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from mltop.model.arithmetic import mean, total
@@ -14,6 +15,7 @@ from mltop.model.process import Process
 from mltop.model.serving import SERVER_ROLES
 from mltop.views.rank_figures import gpu_memory, mean_phases, odd_ranks
 
+_SERVING = attrgetter("serving")
 _FOLDS = (True, False), (False, True), (True, True)  # whether similar ranks share a row, and whether a server is one
 
 
@@ -31,7 +33,7 @@ class ProcessRow(NamedTuple):
     @property
     def is_server(self) -> bool:
         """True if the row stands for a whole inference server."""
-        return not self.depth and any(each.serving for each in self.members)
+        return not self.depth and any(map(_SERVING, self.members))
 
     @property
     def key(self) -> Hashable:

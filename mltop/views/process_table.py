@@ -1,5 +1,6 @@
 """The columns of the process table."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from mltop.model.units import duration, percent, plural, ranges, size
 from mltop.views.bars import LABEL_WIDTH, labelled_phase_bar, phase_bar
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import DASH, show
-from mltop.views.lines import Line, dim, join, plain, text_of
+from mltop.views.lines import Line, dim, join, plain
 from mltop.views.process_rows import ProcessRow, by_gpu, short_command
 from mltop.views.progress import join_parts, script_name, show_loss, steps_done, time_left
 from mltop.views.rank_figures import gpu_util
@@ -151,17 +152,25 @@ def _loss(row: ProcessRow) -> Line:
 
 
 def process_columns(now: datetime) -> list[Column[ProcessRow]]:
+    def age_s(row: ProcessRow) -> float:
+        return (now - row.process.start_time).total_seconds()
+
+    before, after = _timeless_columns()
+    return [*before, number_column("UP", "", age_s, duration, 6, 10), *after]
+
+
+@functools.cache
+def _timeless_columns() -> tuple[list[Column[ProcessRow]], list[Column[ProcessRow]]]:
+    """Return the columns before `UP`, and those after it."""
+
     def listed_on_gpu(row: ProcessRow) -> bool:
         return any(each.gpus for each in row.members)
 
     def ranked(row: ProcessRow) -> bool:
         return row.process.rank is not None or bool(row.process.server and row.process.role)
 
-    def age_s(row: ProcessRow) -> float:
-        return (now - row.process.start_time).total_seconds()
-
     def not_only_compute(row: ProcessRow) -> bool:
-        return text_of(_kinds(row)) not in ("", "C")
+        return any(kind != "compute" for each in row.members for use in each.gpus for kind in use.kinds)
 
     return [
         Column("  PID", "", _pid, 9, 0, right=False, fit_to=13, order=lambda row: row.process.pid),
@@ -181,7 +190,7 @@ def process_columns(now: datetime) -> list[Column[ProcessRow]]:
         _progress_column("LOSS", _LOSS_HELP, loss_of, _loss),
         *serving_columns(lambda row: serving_of(row.members) if row.is_server else None, 10),
         number_column("RSS", "", lambda row: row.combine(lambda each: each.rss_bytes), size, 8, 10, always=True),
-        number_column("UP", "", age_s, duration, 6, 10),
+    ], [
         _text("FRAMEWORK", "", framework_title, 12, 12),
         _text("IN", "Its Slurm job, pod or container", describe_owner, 16, 11),
         Column(

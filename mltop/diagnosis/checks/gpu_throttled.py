@@ -51,7 +51,7 @@ def _find_slowdown(host: HostContext, gpu: Gpu) -> GpuTrouble | None:
 
 
 def _is_slowed(reasons: tuple[str, ...]) -> bool:
-    return any(each in _SLOWDOWNS for each in reasons)
+    return not _SLOWDOWNS.keys().isdisjoint(reasons)
 
 
 KIND = Kind(

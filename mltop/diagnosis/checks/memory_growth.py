@@ -75,8 +75,9 @@ def check(host: HostContext) -> Iterator[Result]:
     watched_s = host.history.now - min((run.seen_since for run in host.history.runs.values()), default=0)
     if host.groups and watched_s < LONG_WATCH_S - 2 * MEMORY_STEP_S:
         yield Skipped((KIND.name,), _SLOW_LEAK)
-    found_on_host = False
-    for group in host.groups:
+    series, found_on_host = host.history.memory.get((None, None)), False
+    growth = series.cached(_LONG_GROWTHS[_LEAST_HOST_BYTES]) if series else None
+    for group in host.groups if growth else host.groups_in_turn:  # any of them may account for the host's
         if not (leaks := [leak for each in group.processes for leak in _find_leaks(host, each)]):
             continue
         if on_gpus := [each for each in leaks if isinstance(each.resource, int)]:
@@ -86,8 +87,7 @@ def check(host: HostContext) -> Iterator[Result]:
             alike = [first, *(each for each in others if each.resource == first.resource and each != first)]
             threads = (each for each in others if (each.process, each.resource) == (first.process, "threads"))
             yield _report(host, group, alike, next(threads, None) if first.resource is None else None)
-    series = None if found_on_host else host.history.memory.get((None, None))
-    if series and (growth := series.cached(_LONG_GROWTHS[_LEAST_HOST_BYTES])):
+    if growth and not found_on_host:
         yield _report(host, None, [_Leak(None, None, growth, _left(host, None, None))])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from mltop.diagnosis.candidate import Candidate, Skipped, figure
-from mltop.diagnosis.context import HostContext
+from mltop.diagnosis.context import LocalRanks
 from mltop.diagnosis.job import JobContext, Rank
 from mltop.diagnosis.kind import Kind, Need, Symptom
 from mltop.diagnosis.pace import RECOVERED_FACTOR, SLOWER_FACTOR, STRETCH_S, Slowdown
@@ -88,17 +88,16 @@ def _advice_on_model(job: JobContext, rank: Rank, phase: str | None) -> str:
     return f"{advice} {_PEER}" if job.distributed and (phase is None or _may_wait(rank, phase)) else advice
 
 
-def _list_doubts(host: HostContext) -> Iterator[Skipped]:
-    for group in host.groups:
-        runs = [group.run(each) for each in group.processes]
-        if any(each.pace.can_compare for each in runs):
-            continue
-        if max(host.history.now - each.seen_since for each in runs) < LONG_WATCH_S - 10:
-            yield Skipped((KIND.name,), LONG_WATCH, group.key)
-        elif any(each.counter.step is not None for each in runs):
-            yield group.skipped([KIND.name], "too few steps have been seen.")
-        elif any(group.traits(each).trains for each in group.processes):
-            yield group.skipped([KIND.name], group.processes[0].progress_detail or "no step counter was found.")
+def _list_doubts(group: LocalRanks) -> Iterator[Skipped]:
+    runs = [group.run(each) for each in group.processes]
+    if any(each.pace.can_compare for each in runs):
+        return
+    if max(group.host.history.now - each.seen_since for each in runs) < LONG_WATCH_S - 10:
+        yield Skipped((KIND.name,), LONG_WATCH, group.key)
+    elif any(each.counter.step is not None for each in runs):
+        yield group.skipped([KIND.name], "too few steps have been seen.")
+    elif any(group.traits(each).trains for each in group.processes):
+        yield group.skipped([KIND.name], group.processes[0].progress_detail or "no step counter was found.")
 
 
 KIND = Kind(
@@ -109,7 +108,7 @@ KIND = Kind(
     f"`--duration {LONG_WATCH_S}`.",
     cure="Look at the phase that grew, and at what changed at that time.",
     needs=(Need.JOB,),
-    check_host=_list_doubts,
+    check_local_ranks=_list_doubts,
     check_job=check,
     symptom=Symptom.WASTE,
     debounced=False,
