@@ -103,6 +103,13 @@ def test_a_library_that_crashes_at_its_start_is_a_failed_source(tmp_path):
     assert "SIGSEGV" in source(snapshot, "nvml")["detail"]
 
 
+def test_a_process_is_known_to_have_no_gpu_without_the_driver(tmp_path, programs):
+    sleeper = programs.sleeper()
+    node = Node(tmp_path, Gpu(), faults={"nvmlInit*": Fault(crash=True)})
+    found = node.snapshot("--pid", sleeper.pid, "--no-stacks", "--duration", 0.3)
+    assert process(found, sleeper.pid)["gpu_mapped"] is False
+
+
 def test_while_the_library_keeps_crashing_every_gpu_keeps_its_index(tmp_path, programs):
     machine = AmdMachine(tmp_path)
     machine.add_radeon()

@@ -121,6 +121,12 @@ async def test_the_selected_rank_is_not_folded_away_when_it_becomes_like_the_oth
         assert "8 alike" in user.text
 
 
+async def test_the_overview_starts_on_my_own_job(monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "lin")
+    async with using() as user:
+        assert str(OTHER_JOB) in user.selected and "embed.py  step" in user.text
+
+
 async def test_a_click_selects_and_a_second_opens():
     async with using() as user:
         await user.click(str(OTHER_JOB))

@@ -27,11 +27,7 @@ class ProcessList(SortedTable[ProcessRow]):
         self.tree = False
 
     def toggle_only_mine(self) -> None:
-        try:
-            me = pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:
-            me = str(os.getuid())
-        self.only_user = None if self.only_user else os.environ.get("SUDO_USER", me)
+        self.only_user = None if self.only_user else _own_user()
 
     def show_all(self) -> bool:
         before, self.only_user = self.only_user, None
@@ -52,6 +48,9 @@ class ProcessList(SortedTable[ProcessRow]):
         room, snapshot = inside(region), history.snapshots[-1]
         if len(rows) >= room.height and any(row.kind == "job" for row in rows):
             rows = self.build_rows(snapshot, room.height - 1)
+        if rows and not self.rows and self.start_at is None:  # the border shows the selected job's progress
+            me = _own_user()
+            self.start_at = next((row.key for row in rows if row.process.user == me), None)
         self.update(rows, region, process_columns(snapshot.time))
         shares = (row.phases for row in rows[:200] if row.process.profile or row.kind != "process")
         border = self.annotate(border, shares, self.only_user and f"user {self.only_user}", "tree" if self.tree else "")
@@ -80,3 +79,12 @@ class ProcessList(SortedTable[ProcessRow]):
         if row and explain_no_progress(row.members):
             return dim("Enter shows why its progress is unknown")
         return [] if row is None or self.layout.shows("COMMAND") else plain(short_command(row.process))
+
+
+def _own_user() -> str:
+    """Return the name of the user who started mltop, also through sudo."""
+    try:
+        name = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        name = str(os.getuid())
+    return os.environ.get("SUDO_USER", name)
