@@ -76,7 +76,7 @@ class Watch(NcclWatch):
             jobs=tuple(jobs),
         )
         await self.collect(snapshot, 30, last=True)
-        snapshot = replace(snapshot, processes=self._tracker.attach(snapshot, self.on_gpu))
+        snapshot = replace(snapshot, processes=self._tracker.attach(snapshot, self.gpu_mapped))
         return self.attach(snapshot, time.monotonic())
 
     async def until(self, check):

@@ -309,7 +309,7 @@ async def test_a_recording_of_many_hosts_plays_in_the_same_screens(tmp_path):
 def test_the_demo_cluster_runs_in_a_terminal_and_leaves_nothing_behind(terminal):
     tmux = terminal(100, 30)
     tmux.run(MLTOP, "--demo", "cluster")
-    tmux.wait_for(r"4 hosts  32 GPUs(.*\n)*│>demo2 +straggler(.*\n)*.*rank 11 +in DataLoader", timeout_s=90)
+    tmux.wait_for(r"4 hosts  32 GPUs(.*\n)*.*rank 11 +in DataLoader(.*\n)*│>demo2 +straggler", timeout_s=90)
     tmux.press("Enter", "Enter")
     tmux.wait_for(rf"demo2 › {SLOW_RANK}(.*\n)*.*▾ main")
     started = psutil.Process(int(tmux.state("pane_pid"))).children(recursive=True)

@@ -43,11 +43,11 @@ def test_eight_gpus_and_their_job_fit_80x24_enter_attaches_and_q_restores_the_te
     tmux = node.terminal(*ranks)
     before = line_settings(tmux, "before"), modes(tmux)
     tmux.run(*node.command("--no-stacks"))
-    tmux.wait_for(r"(^│ +[0-7] +97% .*\n){8}╰─+╯\n.*Processes.*\n.*\n│>▾ .* 0-7 +0-7 .*\n.*8 alike")
+    tmux.wait_for(r"Processes.*\n.*\n│>▾ .* 0-7 +0-7 .*\n.*8 alike(.*\n)+(^│ +[0-7] +97% .*\n){8}")
     assert modes(tmux) != before[1]
 
     tmux.press("Enter")
-    tmux.wait_for(rf"› {ranks[0].pid} .*\n rank 0/8")
+    tmux.wait_for(rf"› {ranks[0].pid} (.*\n)+ rank 0/8")
     tmux.press("q")
     tmux.wait_for("^status=0")
     assert (line_settings(tmux, "after"), modes(tmux)) == before
