@@ -2,6 +2,7 @@
 
 The ranks are PyTorch's CUDA build, and the GPUs are simulated. They sleep while they wait, so that two cores can run
 them. Run on a quiet machine, after `make cuda`: python -m benchmarks.watch [OPTION OF WATCH...]
+With `--interval 1 --sample-budget 25`, it measures the full rate.
 """
 
 import statistics
@@ -12,10 +13,12 @@ from pathlib import Path
 
 from benchmarks.pseudo_terminal import InTerminal
 from benchmarks.recording import RANKS, TRAINER
+from mltop.feeds.live.quiet import SETTLED_S
 from tests.running import MLTOP, Programs
 from tests.standin.cuda import SimulatedNode
 
-WORKERS, WARM_UP_S, MEASURE_S, TURNS = 4, 15, 30, 3
+WORKERS, MEASURE_S, TURNS = 4, 30, 3
+WARM_UP_S = SETTLED_S + 35  # until steps have been timed, and the watch has gone quiet
 
 
 def busy_share(node):

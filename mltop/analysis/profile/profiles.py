@@ -37,6 +37,11 @@ class Profiles:
             for profiler in self._profilers.values():
                 profiler.set_window(window_s)
 
+    def shorten_windows(self) -> None:
+        """Drop the older samples of a low rate. They would dilute and backdate what has just begun."""
+        for profiler in self._profilers.values():
+            profiler.samples.shorten()
+
     def resume(self, now: float, unseen_s: float) -> None:
         """Note that mltop itself was paused. Samples before that gap are not joined with those after it."""
         self._resumed_at, self._unseen_s = now, unseen_s

@@ -9,7 +9,7 @@ from mltop.analysis.profile.origins import installed_package
 from mltop.model.readings import Frame, Span, StackWindow
 
 # At low rates the window lengthens until it holds this many samples, but not without end.
-_ENOUGH_SAMPLES = 300
+_ENOUGH_SAMPLES, _FEWEST_SAMPLES = 300, 25
 _MAX_WINDOW_S = 120
 # A wrong root that lasts for this many mean intervals is no accident of reading.
 _TORN_INTERVALS = 10
@@ -57,6 +57,10 @@ class TrailingSamples:
             self._chunks.appendleft(self._expired.pop())
             self._count(self._chunks[0])
         self._expire()
+
+    def shorten(self) -> None:
+        """Drop what lengthens the window, but for the few samples that a check needs."""
+        self._expire(_FEWEST_SAMPLES)
 
     @property
     def start(self) -> float:
@@ -113,12 +117,12 @@ class TrailingSamples:
         for thread, times in chunk.times.items():
             self.times.setdefault(thread, Counter()).update(times)
 
-    def _expire(self) -> None:
+    def _expire(self, least_samples: int = _ENOUGH_SAMPLES) -> None:
         samples = sum(chunk.samples for chunk in self._chunks)
         while len(self._chunks) > 1:
             oldest = self._chunks[0]
             rest_s = self.end - self._chunks[1].start
-            enough = rest_s >= self.window_s and samples - oldest.samples >= _ENOUGH_SAMPLES
+            enough = rest_s >= self.window_s and samples - oldest.samples >= least_samples
             if not enough and self.end - oldest.end < max(_MAX_WINDOW_S, self.window_s):
                 break
             samples -= oldest.samples

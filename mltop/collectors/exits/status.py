@@ -54,6 +54,13 @@ def open_pidfd(pid: int) -> int | None:
     return pidfd if pidfd >= 0 else None
 
 
+def has_pidfds() -> bool:
+    """Return whether exits are noticed as they happen. Otherwise their order is known only to one interval."""
+    if (pidfd := open_pidfd(os.getpid())) is not None:
+        os.close(pidfd)
+    return pidfd is not None
+
+
 def read_reaped_status(pidfd: int) -> int | None:
     """Return the wait status of a process that its parent has reaped, if the kernel keeps it."""
     try:

@@ -14,7 +14,7 @@ import psutil
 from msgspec.structs import replace
 
 from mltop.analysis.averages import Averages
-from mltop.collectors.exits.status import read_stat
+from mltop.collectors.exits.status import has_pidfds, read_stat
 from mltop.collectors.nvml.collector import NvmlCollector
 from mltop.collectors.processes.tracked import TrackedProcess
 from mltop.collectors.stacks.ptrace import sudo_command
@@ -74,6 +74,7 @@ class LiveFeed(HostFeed):
             )
         self._gaps = GapDetector(options.interval_s, fixed=not options.joined)  # a hub lengthens its rounds as it needs
         self._quiet = QuietMode()
+        self._quiet_interval_s = options.quiet_interval_s if has_pidfds() else None
         self._quick_ticks = _QUICK_TICKS if options.interactive else 0
         self._listed: tuple[Process, ...] = ()  # in the previous round
         self._stopping = threading.Event()
@@ -145,17 +146,23 @@ class LiveFeed(HostFeed):
         snapshot = self._analyze(replace(snapshot, processes=snapshot.processes + exited))
         pending = any(each.profile_state == "pending" for each in snapshot.processes)
         self._quick_ticks = max(self._quick_ticks - 1, 0) if pending else 0
-        if self._options.quiet_interval_s or self._options.quiet_budget_pct:
-            self._quiet.update(snapshot)
+        if self._quiet_interval_s or self._options.quiet_budget_pct:
+            self._update_quiet_mode(snapshot)
         return (snapshot,)
 
     def _next_delay(self) -> Delay:
-        if self._options.quiet_interval_s:
-            interval_s = self._options.quiet_interval_s if self._quiet.active else self._interval_s
+        if self._quiet_interval_s:
+            interval_s = self._quiet_interval_s if self._quiet.active else self._interval_s
             self._gaps.expect(interval_s)
             return Delay(interval_s, self._interval_s / 2)
         quick_s = min(self._interval_s, _QUICK_TICK_S)
         return Delay(quick_s, quick_s) if self._quick_ticks else super()._next_delay()
+
+    def _update_quiet_mode(self, snapshot: Snapshot) -> None:
+        was_quiet = self._quiet.active
+        self._quiet.update(snapshot)
+        if was_quiet and not (self._quiet.active or snapshot.findings) and self._pipeline.profiles:
+            self._pipeline.profiles.shorten_windows()
 
     def _wake(self) -> None:
         """Leave quiet mode at once, since a process has exited."""
