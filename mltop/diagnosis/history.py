@@ -1,7 +1,7 @@
 """The history of the few figures that checks need. Whole snapshots would take far more memory."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from mltop.diagnosis.gpu_usage import GpuUsage, sample_usage
@@ -104,7 +104,7 @@ class MetricHistory:
             for gpu in readable
             for number, part in ((None, gpu), *((each.id, each) for each in gpu.instances))
         }
-        self.gpus = self._extend(self.gpus, usages, kept_s)
+        self.gpus = self._extend(self.gpus, usages, kept_s, Series.add_each_second)
         self.throttles = self._extend(self.throttles, {gpu.key: gpu.throttle or () for gpu in readable}, kept_s)
         processes = {each.key: _process_sample(each) for each in snapshot.processes}
         self.processes = self._extend(self.processes, processes, self._window_s)
@@ -130,11 +130,17 @@ class MetricHistory:
             if (errors := gpu.ecc_uncorrected_errors) is not None:
                 self.first_ecc_counts[gpu.key] = min(self.first_ecc_counts.get(gpu.key, errors), errors)
 
-    def _extend(self, series: Mapping[K, Series[T]], samples: Mapping[K, T], kept_s: float) -> dict[K, Series[T]]:
+    def _extend(
+        self,
+        series: Mapping[K, Series[T]],
+        samples: Mapping[K, T],
+        kept_s: float,
+        add: Callable[[Series[T], float, T], None] = Series.add,
+    ) -> dict[K, Series[T]]:
         """Return the series with these samples added. A series without a new sample is dropped."""
         extended = {key: series.get(key) or Series(kept_s) for key in samples}
         for key, sample in samples.items():
-            extended[key].add(self.now, sample)
+            add(extended[key], self.now, sample)
         return extended
 
     def _add_memory(self, snapshot: Snapshot) -> None:
@@ -147,7 +153,8 @@ class MetricHistory:
             for use in process.gpus:
                 used[process.key, use.index] = use.memory_bytes
         known = {key: now for key, now in used.items() if now is not None}
-        self.recent_memory = self._extend({} if snapshot.unseen_s else self.recent_memory, known, _RECENT_KEPT_S)
+        recent = {} if snapshot.unseen_s else self.recent_memory
+        self.recent_memory = self._extend(recent, known, _RECENT_KEPT_S, Series.add_each_second)
         self._minima = {key: min(now, self._minima.get(key, now)) for key, now in known.items()}
         if self.now - self._minima_at >= MEMORY_STEP_S - max(JITTER_S, snapshot.interval_s / 10):
             self.memory = self._extend(self.memory, self._minima, max(self._window_s, _MEMORY_KEPT_S))

@@ -10,6 +10,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 JITTER_S = 0.1  # a tick that comes this early still counts as on time
+_LONGEST_FILLED_S = 9  # the interval of `watch` changes below this
 
 
 class Series(Generic[T]):
@@ -41,6 +42,13 @@ class Series(Generic[T]):
         while len(times) > 2 and times[1] <= time - self._kept_s:
             del times[0], samples[0]
         self._cache.clear()
+
+    def add_each_second(self, time: float, sample: T) -> None:
+        """Add a sample for each second since the last one, so that it weighs as much as those of shorter intervals."""
+        gap_s = time - self._times[-1] if self._times else 0
+        count = max(round(gap_s), 1) if gap_s < _LONGEST_FILLED_S else 1
+        for left in reversed(range(count)):
+            self.add(time - left * gap_s / count, sample)
 
     def cached(self, function: Callable[["Series[T]"], R]) -> R:
         """Return `function(self)`, which is called only once until the next sample."""

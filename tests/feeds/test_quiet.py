@@ -7,10 +7,11 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from mltop.diagnosis.history import MetricHistory
 from mltop.feeds.feed import FeedOptions
 from mltop.feeds.live import quiet
 from mltop.feeds.local import open_local_feed
-from tests.diagnosis.simulated import Program, counter, step, why
+from tests.diagnosis.simulated import BUSY, IDLE, Program, counter, step, why
 from tests.made_rounds import with_finding
 
 JOB = """
@@ -74,6 +75,15 @@ def test_a_finding_ends_it_and_one_from_stacks_keeps_it_off(steady, kind, goes_q
     found = with_finding(steady, kind)
     assert not after(*[steady] * 40, found)
     assert after(*[steady] * 40, *[found] * 40) == goes_quiet
+
+
+def test_a_gpu_is_averaged_over_time_and_not_over_ticks():
+    busy, idle = (why(Program(step(), gpu=each), seconds=1) for each in (BUSY, IDLE))
+    history = MetricHistory(10)
+    for each in [replace(busy, interval_s=5)] * 5 + [idle] * 5:
+        history.add(each)
+    (series,) = history.gpus.values()
+    assert series.mean(lambda each: each.util_pct, 25) == pytest.approx(0.8 * BUSY["util_pct"])
 
 
 @pytest.mark.live
