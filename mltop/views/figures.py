@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
 
 from mltop.views.lines import Line
 
@@ -10,6 +13,7 @@ Form = Callable[[float], str] | str  # a function, or a format string for the va
 DASH: Line = [("-", "dim")]
 NOT_FINITE: Line = [("NaN/inf", "fault")]
 ABSURD = 1e18  # a recording can hold any number, and sums of such numbers overflow
+Bounded = Annotated[float, msgspec.Meta(ge=-1e200, le=1e200)]  # a figure from another host, checked as it is decoded
 
 
 def show(value: float | None, form: Form, role: str = "") -> Line:

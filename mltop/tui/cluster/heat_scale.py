@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from statistics import median
 
+from mltop.model.step_time import Counted
 from mltop.tui.cluster.grid import Grid
 from mltop.tui.widgets.graph import doubled
-from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, Cell, CellGroup, HeatMetric
+from mltop.views.cluster.heat_cells import FAULT, GPU_METRICS, RANK_METRICS, STEP, Cell, CellGroup, HeatMetric
 from mltop.views.cluster.summary import ClusterSummary
 from mltop.views.figures import show
 from mltop.views.lines import Line, Piece, dim, join, plain
@@ -59,14 +60,14 @@ class HeatScale:
             text, role = cell.mark or "-", "fault" if cell.mark == FAULT else "warning" if cell.mark else "dim"
         else:
             text, role = _LEVELS[min(max(int(HEAT_LEVELS * value / self._limit), 0), HEAT_LEVELS - 1)]
-            text = self.figure.form(value) if width > 1 else text
+            text = self.figure.form(self._value(cell) or 0) if width > 1 else text
         return (text, role) if width == 1 else (f"{text if len(text) < width else '…':>{width - 1}} ", role)
 
     def legend(self) -> Line:
         return [*dim("0 "), *_LEVELS, *dim(f" {self.figure.form(self._limit).lstrip('~')}")]
 
     def describe(self, cell: Cell) -> Line:
-        value = [(cell.trouble, "warning")] if cell.mark else show(cell.values[self._at], self.figure.form, "bold")
+        value = [(cell.trouble, "warning")] if cell.mark else show(self._value(cell), self.figure.form, "bold")
         return join([plain(f"{cell.host} {cell.name}".strip()), value], " ")
 
     @cached_property
@@ -79,8 +80,14 @@ class HeatScale:
         ends = [(low, "lowest "), (high, "highest ")]
         ends.sort(key=lambda end: -self._deviation(end[0], self._main))
         label = f"{self._sections[self._main].label}: " if len(self._sections) > 1 else ""
-        middle = dim(f"{label}median ") + show(self._medians[self._main], self.figure.form)
+        usual = self._medians[self._main]
+        usual = Counted(usual) if self.figure is STEP and all(cell.counted for cell in known) else usual
+        middle = dim(f"{label}median ") + show(usual, self.figure.form)
         return [middle, *(dim(word) + self.describe(cell) for cell, word in ends)]
+
+    def _value(self, cell: Cell) -> float | None:
+        value = cell.values[self._at]
+        return Counted(value) if value and cell.counted and self.figure is STEP else value
 
     def _deviation(self, cell: Cell, section: int) -> float:
         if (value := cell.values[self._at]) is None:

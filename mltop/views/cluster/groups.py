@@ -1,42 +1,69 @@
 """The cluster's table of ranks: a row for each job and role, and under it the ranks by where they are in the code."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from mltop.model.arithmetic import mean
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
-from mltop.model.rank_groups import Member, RankGroup, is_rank, rank_order
-from mltop.model.shares import margin
-from mltop.model.snapshot import Round
+from mltop.model.rank_groups import is_rank, rank_order
+from mltop.model.record import Record
+from mltop.model.snapshot import Snapshot
 from mltop.model.step_time import median_step_s, step_time
 from mltop.model.units import duration, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
+from mltop.views.cluster.heat_cells import Cell, CellGroup, rank_cell, silenced
+from mltop.views.cluster.places import STILL_S, Location, Place, find_places
 from mltop.views.columns import Column
 from mltop.views.figures import show
 from mltop.views.lines import Line, clipped, dim, join, plain, width_of
 from mltop.views.process_rows import short_command
 from mltop.views.progress import job_parts
-from mltop.views.rank_figures import mean_phases
 from mltop.views.serving import server_name
 
-_STILL_S = 5  # a rank whose stack is unchanged for this long is shown at that op, not at its largest one
 _MOST_RANKS = 100_000  # a process chooses its own WORLD_SIZE
 _OFFER = "open it for its metrics"
 _MOST_NAMED_HOSTS, _SHORTEST_OP = 16, 10
+_NO_ANSWER = Location("no answer from the host", "warning")
 
 
-class Location(NamedTuple):
-    """The op that ranks are in, or the reason why it is unknown."""
+class HostGroup(Record, frozen=True):
+    """One host's ranks of a job and role, or its processes of no job. A chief is apart from its workers."""
 
-    words: str
-    role: str = ""
-    site: str | None = None
-    still: bool = False
+    job: str | None
+    role: str | None
+    places: tuple[Place, ...]
+    cells: tuple[Cell, ...]
 
 
-class GroupRow(NamedTuple):
+class _HostPlace(NamedTuple):
+    host: str
+    reached: bool
+    place: Place
+
+
+class Group(NamedTuple):
+    """The same on all hosts."""
+
+    job: str | None
+    role: str | None
+    places: list[_HostPlace]
+    blocks: list[tuple[Cell, ...]]  # one for each host
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.blocks))
+
+    @property
+    def first(self) -> Process:
+        return self.places[0].place.process
+
+
+@dataclass
+class GroupRow:
     key: tuple[str | None, str | None, Location | None]  # a group's own row has no location
     who: str
     where: Line
@@ -44,31 +71,67 @@ class GroupRow(NamedTuple):
     hosts: tuple[str, ...] = ()
     first: tuple[str, ProcessKey] | None = None
     cpu_pct: float | None = None
-    phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
-    progress: dict[int, Line] = {}  # noqa: RUF012 (never changed); the parts of its summary, if it is of one job
+    phases: dict[str, float] = field(default_factory=dict)
+    processes: Sequence[Process] = ()  # on the hosts that answer
 
     @property
     def location(self) -> Location | None:
         return self.key[2]
 
-
-def groups_by_role(snapshots: Round) -> list[RankGroup]:
-    """Return a group for each job and role, and one for all processes of no job, with their members by host.
-
-    Unlike in `group_ranks`, a chief is apart from its workers. The largest job comes first, and its servers last.
-    """
-    members: defaultdict[tuple[str | None, str | None], list[Member]] = defaultdict(list)
-    for snapshot in snapshots:
-        for process in sorted(filter(is_rank, snapshot.processes), key=rank_order):
-            members[process.job, process.role if process.job and not process.server else None].append(
-                Member(snapshot, process)
-            )
-    sizes = Counter(job for (job, _), found in members.items() for _ in found if job)
-    order = sorted(members, key=lambda key: (-sizes[key[0] or ""], key[0] or "", key[1] in SERVERS, key[1] or ""))
-    return [RankGroup(job, role, members[job, role]) for job, role in order]
+    @cached_property
+    def progress(self) -> dict[int, Line]:
+        """The parts of its summary, if it is of one job."""
+        return job_parts(self.processes, offer=_OFFER) if self.key[0] or len(self.processes) == 1 else {}
 
 
-def group_rows(groups: Sequence[RankGroup]) -> list[GroupRow]:
+def find_host_groups(snapshot: Snapshot) -> tuple[HostGroup, ...]:
+    members: defaultdict[tuple[str | None, str | None], list[Process]] = defaultdict(list)
+    for process in sorted(filter(is_rank, snapshot.processes), key=rank_order):
+        members[process.job, process.role if process.job and not process.server else None].append(process)
+    return tuple(
+        HostGroup(job, role, find_places(processes), tuple(rank_cell(snapshot.host.name, each) for each in processes))
+        for (job, role), processes in members.items()
+    )
+
+
+def join_groups(hosts: Iterable[tuple[Snapshot, Sequence[HostGroup]]]) -> list[Group]:
+    """Return the groups of all hosts. The largest job comes first, and its servers last."""
+    groups: dict[tuple[str | None, str | None], Group] = {}
+    sizes = Counter[str]()
+    for snapshot, own in hosts:
+        host, reached = snapshot.host.name, snapshot.reached
+        for each in own:
+            group = groups.setdefault((each.job, each.role), Group(each.job, each.role, [], []))
+            group.places.extend([_HostPlace(host, reached, place) for place in each.places])
+            group.blocks.append(each.cells if reached else silenced(each.cells))
+            sizes[each.job or ""] += len(each.cells) if each.job else 0
+    order = sorted(groups, key=lambda key: (-sizes[key[0] or ""], key[0] or "", key[1] in SERVERS, key[1] or ""))
+    return [groups[key] for key in order]
+
+
+def rank_sections(groups: Sequence[Group]) -> tuple[CellGroup, ...]:
+    """Return the heat map's sections. A server has one for each role, since its front end and engine always differ."""
+    several_jobs, sections = len({group.job for group in groups if group.job}) > 1, []
+    for group in groups:
+        parts = {group.role: group.blocks}
+        if group.job and group.first.server:
+            roles = dict.fromkeys(cell.role for block in group.blocks for cell in block)
+            parts = {role: [tuple(c for c in block if c.role == role) for block in group.blocks] for role in roles}
+        for role, blocks in parts.items():
+            sections.append(CellGroup(_label(group, role, several_jobs=several_jobs), tuple(filter(None, blocks))))
+    return tuple(sections)
+
+
+def _label(group: Group, role: str | None, *, several_jobs: bool) -> str:
+    if group.job is None:
+        return "no job"
+    if not several_jobs:
+        return role or "ranks"
+    words = (server_name([group.first]) or short_command(group.first)).split() or [""]
+    return f"{role or ''} {next((each for each in words if each.endswith('.py')), words[0])}".strip()
+
+
+def group_rows(groups: Sequence[Group]) -> list[GroupRow]:
     """Return the table's rows. Under each group, the location with the fewest ranks comes first, as the odd one."""
     rows, last_workers = [], {group.job: group for group in groups if group.job and group.role not in SERVERS}
     for group in groups:
@@ -80,53 +143,36 @@ def group_rows(groups: Sequence[RankGroup]) -> list[GroupRow]:
     return rows
 
 
-def _group_row(group: RankGroup) -> GroupRow:
-    processes = group.processes
+def _group_row(group: Group) -> GroupRow:
+    command, size = plain(short_command(group.first)), group.size
     if group.job is None:
-        return _row(group, None, group.members, plural(len(processes), "process"), dim("of no job"), "")
-    if name := server_name(processes):
-        return _row(group, None, group.members, f"{name} server", plain(short_command(processes[0])), "")
-    who = f"{len(processes):,} {group.role}" if group.role == "ps" else plural(len(processes), group.role or "rank")
-    step = f"step {step_time(step_s)}" if (step_s := median_step_s(processes)) else ""
-    return _row(group, None, group.members, who, plain(short_command(processes[0])), step)
+        return _row(group, None, group.places, plural(size, "process"), dim("of no job"), "")
+    if name := server_name([each.place.process for each in group.places]):
+        return _row(group, None, group.places, f"{name} server", command, "")
+    who = f"{size:,} {group.role}" if group.role == "ps" else plural(size, group.role or "rank")
+    step = f"step {step_time(step_s)}" if (step_s := median_step_s(_processes(group.places))) else ""
+    return _row(group, None, group.places, who, command, step)
 
 
-def _location_rows(group: RankGroup) -> Iterator[GroupRow]:
-    profiles = (each.process.profile for each in group.members)
-    largest = Counter((each.ops[0].name, each.ops[0].site) for each in profiles if each and each.ops)
-    usual = largest.most_common(1)[0][0] if largest else None
-    located: defaultdict[Location, list[tuple[Member, float]]] = defaultdict(list)
-    for member in group.members:
-        location, amount = _locate(member, usual)
-        located[location].append((member, amount))
-    for location, found in sorted(located.items(), key=lambda each: len(each[1])):
-        members, amounts = [each for each, _ in found], [amount for _, amount in found]
+def _location_rows(group: Group) -> Iterator[GroupRow]:
+    counts = Counter[Location]()
+    for _, _, place in group.places:
+        if place.location.role.startswith("phase.") and not place.location.still:
+            counts[place.location] += len(place.ranks)
+    usual = counts.most_common(1)[0][0] if counts else None
+    places, amounts = defaultdict[Location, list[_HostPlace]](list), defaultdict[Location, list[float]](list)
+    for each in group.places:
+        place = each.place
+        location, amount = next((near for near in place.near if near[0] == usual), (place.location, place.amount))
+        location, amount = (location, amount) if each.reached else (_NO_ANSWER, 0)
+        places[location].append(each)
+        amounts[location] += [amount] * len(place.ranks)
+    for location, found in sorted(amounts.items(), key=lambda each: len(each[1])):
         if location.still:
-            time = f"for {duration(round(min(amounts)))}"
+            time = f"for {duration(round(min(found)))}"
         else:
-            time = percent(sum(amounts) / len(amounts)) if any(amounts) else ""
-        yield _row(
-            group, location, members, _name(group, [each.process for each in members]), _describe(location), time
-        )
-
-
-def _locate(member: Member, usual: tuple[str, str | None] | None) -> tuple[Location, float]:
-    """Return the rank's location, with its share of time there or, if it is stuck, the seconds it has been there."""
-    process, profile = member.process, member.process.profile
-    if not member.snapshot.reached:
-        return Location("no answer from the host", "warning"), 0
-    if process.state == "stopped":
-        return Location("stopped by a signal", "warning"), 0
-    if profile is None or not profile.ops:
-        state = "sampling…" if process.profile_state in ("pending", "ok") else "not sampled"
-        return Location((process.profile_detail or state).partition(". ")[0], "dim"), 0
-    if (op := profile.current_op) and profile.unchanged_s >= _STILL_S:
-        return Location(op.name, f"phase.{op.phase}", op.site, still=True), profile.unchanged_s
-    top = profile.ops[0]
-    if (top.name, top.site) != usual:  # sampling error alone must not split a group
-        near = (op for op in profile.ops if top.pct - op.pct <= margin(profile, top.pct))
-        top = next((op for op in near if (op.name, op.site) == usual), top)
-    return Location(top.name, f"phase.{top.phase}", top.site), top.pct
+            time = percent(sum(found) / len(found)) if any(found) else ""
+        yield _row(group, location, places[location], _name(group, places[location]), _describe(location), time)
 
 
 def _describe(location: Location) -> Line:
@@ -135,36 +181,54 @@ def _describe(location: Location) -> Line:
 
 
 def _row(
-    group: RankGroup, location: Location | None, members: list[Member], who: str, where: Line, time: str
+    group: Group, location: Location | None, places: list[_HostPlace], who: str, where: Line, time: str
 ) -> GroupRow:
-    current = [each.process for each in members if each.snapshot.reached]
+    current = [each for each in places if each.reached]
+    processes = _processes(current)
     return GroupRow(
         (group.job, group.role, location),
         who,
         where,
         time,
-        tuple(dict.fromkeys([each.host for each in members])),
-        (members[0].host, members[0].process.key),
-        mean([each.cpu_pct for each in current]),
-        mean_phases(current),
-        job_parts(current, offer=_OFFER) if group.job or len(current) == 1 else {},
+        tuple(dict.fromkeys([each.host for each in places])),
+        (places[0].host, places[0].place.process.key),
+        mean([each.cpu_pct for each in processes]),
+        _mean_phases(current),
+        processes,
     )
 
 
-def _name(group: RankGroup, processes: list[Process]) -> str:
+def _processes(places: Iterable[_HostPlace]) -> list[Process]:
+    """Return each place's process once for each of its ranks, so that means and medians weigh it rightly."""
+    return [place.process for _, _, place in places for _ in place.ranks]
+
+
+def _mean_phases(places: Iterable[_HostPlace]) -> dict[str, float]:
+    sums, count = defaultdict[str, float](float), 0
+    for _, _, place in places:
+        if place.process.profile:
+            count += (weight := len(place.ranks))
+            for phase, pct in place.process.profile.phases.items():
+                sums[phase] += weight * pct
+    return {phase: pct / count for phase, pct in sums.items()}
+
+
+def _name(group: Group, places: list[_HostPlace]) -> str:
+    processes = _processes(places)
     if group.job and server_name(processes):
         roles = Counter(each.role or "process" for each in processes)
         return ", ".join(plural(count, role) if count > 1 else role for role, count in roles.items())
-    numbers = [each.rank for each in processes if each.rank is not None]
+    numbers = [rank for each in places for rank in each.place.ranks if rank is not None]
     if group.job and len(numbers) == len(processes):
         return f"{group.role} {ranges(numbers)}" if group.role in SERVERS else numbered("rank", numbers)
     return plural(len(processes), "process") if len(processes) > 1 else f"PID {processes[0].pid}"
 
 
-def _unseen_ranks(job: str, groups: Sequence[RankGroup]) -> list[int]:
-    processes = [each for group in groups if group.job == job and group.role not in SERVERS for each in group.processes]
-    seen = {each.rank for each in processes}
-    return [] if None in seen else [n for n in range(min(processes[0].world_size or 0, _MOST_RANKS)) if n not in seen]
+def _unseen_ranks(job: str, groups: Sequence[Group]) -> list[int]:
+    workers = [each for each in groups if each.job == job and each.role not in SERVERS]
+    seen = {rank for group in workers for each in group.places for rank in each.place.ranks}
+    size = min(workers[0].first.world_size or 0, _MOST_RANKS)
+    return [] if None in seen else [rank for rank in range(size) if rank not in seen]
 
 
 def _who(row: GroupRow, _: int) -> Line:
@@ -188,7 +252,7 @@ GROUP_COLUMNS: list[Column[GroupRow]] = [
     Column("  WHO", "", _who, 12, 0, right=False, fit_to=22, grow_to=30),
     Column(
         "WHERE",
-        f"The op that takes most of their time, or the one that they have been stuck in for {_STILL_S} s or more",
+        f"The op that takes most of their time, or the one that they have been stuck in for {STILL_S} s or more",
         _where,
         20,
         1,

@@ -1,19 +1,19 @@
 """The heat map's metrics, and its cell for each GPU and each rank."""
 
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from mltop.model.arithmetic import to_digits
 from mltop.model.gpu import Gpu
 from mltop.model.process import SERVERS, Process, ProcessKey
-from mltop.model.rank_groups import Member, RankGroup
+from mltop.model.record import Record
 from mltop.model.shares import DEVICE_WAITS, asleep_in_backward, share
-from mltop.model.snapshot import Round
-from mltop.model.step_time import step_time, step_time_s
+from mltop.model.snapshot import Snapshot
+from mltop.model.step_time import Counted, step_time, step_time_s
 from mltop.model.units import byte_rate, percent, size
-from mltop.views.figures import pct_of
-from mltop.views.process_rows import short_command
-from mltop.views.serving import server_name
+from mltop.views.figures import Bounded, pct_of
 
 
 class HeatMetric(NamedTuple):
@@ -39,6 +39,7 @@ def _waiting_pct(process: Process) -> float | None:
     return seen_pct + asleep_in_backward(profile, process.cpu_pct + (process.cpu_wait_pct or 0))
 
 
+STEP = HeatMetric("step", "The time of a step. With ~, an estimate", step_time, 1 / 128, True, 7)
 GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
     HeatMetric("UTIL", "Time with any kernel running"): lambda gpu: gpu.util_pct,
     HeatMetric("SM", "How much of the chip works"): lambda gpu: gpu.sm_active_pct,
@@ -50,7 +51,7 @@ GPU_METRICS: dict[HeatMetric, Callable[[Gpu], float | None]] = {
 RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
     HeatMetric("waiting", "Host time in collectives, or waiting for the device"): _waiting_pct,
     HeatMetric("data", "Host time in data loading"): _share("data"),
-    HeatMetric("step", "The time of a step. With ~, an estimate", step_time, 1 / 128, True, 7): step_time_s,
+    STEP: step_time_s,
     HeatMetric("CPU", "100% is one core", grows=True, width=5): lambda each: each.cpu_pct,
     HeatMetric("RSS", "Resident memory", size, 2**30, True, 8): lambda each: each.rss_bytes,
     HeatMetric("TCP", "Sent out of its host", byte_rate, 10**6, True, 9): lambda each: each.remote_tcp_tx_bytes_per_s,
@@ -58,13 +59,15 @@ RANK_METRICS: dict[HeatMetric, Callable[[Process], float | None]] = {
 FAULT, SILENT = "!", "?"
 
 
-class Cell(NamedTuple):
+class Cell(Record, frozen=True, array_like=True):
     host: str
     name: str
     key: str | ProcessKey | None  # a GPU's or a process's; None stands for a host that has sent nothing
-    values: tuple[float | None, ...]  # in the order of GPU_METRICS or RANK_METRICS
+    values: tuple[Bounded | None, ...]  # in the order of GPU_METRICS or RANK_METRICS
     mark: str = ""
     trouble: str = ""
+    role: str | None = None  # a process's
+    counted: bool = False  # its step time is no estimate
 
 
 class CellGroup(NamedTuple):
@@ -76,66 +79,40 @@ class CellGroup(NamedTuple):
 
 _NO_GPU_VALUES, _NO_RANK_VALUES = (None,) * len(GPU_METRICS), (None,) * len(RANK_METRICS)
 _NO_ANSWER = "no answer"
+_DIGITS = 4
 
 
-def gpu_sections(snapshots: Round) -> tuple[CellGroup, ...]:
-    if not any(each.gpus for each in snapshots):
+def gpu_sections(hosts: Sequence[tuple[Snapshot, tuple[Cell, ...]]]) -> tuple[CellGroup, ...]:
+    if not any(cells for _, cells in hosts):
         return ()
-    blocks = []
-    for snapshot in snapshots:
-        host, reached = snapshot.host.name, snapshot.reached
-        if snapshot.gpus:
-            blocks.append(tuple([_gpu_cell(host, gpu, reached=reached) for gpu in snapshot.gpus]))
-        elif not reached:
-            blocks.append((Cell(host, "", None, _NO_GPU_VALUES, SILENT, _NO_ANSWER),))
-    return (CellGroup("", tuple(blocks)),)
-
-
-def rank_sections(groups: list[RankGroup]) -> tuple[CellGroup, ...]:
-    several_jobs = len({group.job for group in groups if group.job}) > 1
-    groups = [part for group in groups for part in _split_server(group)]
-    return tuple(
-        CellGroup(
-            _label(group, several_jobs=several_jobs),
-            tuple(tuple(map(_rank_cell, members)) for _, members in groupby(group.members, lambda each: each.host)),
-        )
-        for group in groups
+    blocks = (
+        cells if snapshot.reached else silenced(cells or [Cell(snapshot.host.name, "", None, _NO_GPU_VALUES)])
+        for snapshot, cells in hosts
     )
+    return (CellGroup("", tuple(filter(None, blocks))),)
 
 
-def _split_server(group: RankGroup) -> list[RankGroup]:
-    """Return a server's processes by role, since its front end and engine always differ from its workers."""
-    if not (group.job and group.members[0].process.server):
-        return [group]
-    roles = dict.fromkeys(each.role for each in group.processes)
-    return [group._replace(role=role, members=[m for m in group.members if m.process.role == role]) for role in roles]
+def silenced(cells: Iterable[Cell]) -> tuple[Cell, ...]:
+    """Return the cells of a host that does not answer."""
+    return tuple(replace(each, values=(None,) * len(each.values), mark=SILENT, trouble=_NO_ANSWER) for each in cells)
 
 
-def _label(group: RankGroup, *, several_jobs: bool) -> str:
-    if group.job is None:
-        return "no job"
-    if not several_jobs:
-        return group.role or "ranks"
-    words = (server_name(group.processes) or short_command(group.members[0].process)).split() or [""]
-    return f"{group.role or ''} {next((each for each in words if each.endswith('.py')), words[0])}".strip()
+def gpu_cells(snapshot: Snapshot) -> tuple[Cell, ...]:
+    return tuple(_gpu_cell(snapshot.host.name, each) for each in snapshot.gpus)
 
 
-def _gpu_cell(host: str, gpu: Gpu, *, reached: bool) -> Cell:
+def _gpu_cell(host: str, gpu: Gpu) -> Cell:
     name = f"GPU {gpu.index}"
-    if not reached:
-        return Cell(host, name, gpu.key, _NO_GPU_VALUES, SILENT, _NO_ANSWER)
     if gpu.state not in ("ok", "denied"):
         return Cell(host, name, gpu.key, _NO_GPU_VALUES, FAULT, gpu.state)
-    return Cell(host, name, gpu.key, tuple([read(gpu) for read in GPU_METRICS.values()]))
+    return Cell(host, name, gpu.key, tuple([to_digits(read(gpu), _DIGITS) for read in GPU_METRICS.values()]))
 
 
-def _rank_cell(member: Member) -> Cell:
-    host, process, reached = member.host, member.process, member.snapshot.reached
+def rank_cell(host: str, process: Process) -> Cell:
     # Only servers are numbered by role. With a chief, TensorFlow's worker 0 is rank 1.
     noun = process.role if process.role in SERVERS else "rank"
     name = f"PID {process.pid}" if process.rank is None else f"{noun} {process.rank}"
-    if not reached:
-        return Cell(host, name, process.key, _NO_RANK_VALUES, SILENT, _NO_ANSWER)
     if process.state == "stopped":
-        return Cell(host, name, process.key, _NO_RANK_VALUES, FAULT, "stopped")
-    return Cell(host, name, process.key, tuple([read(process) for read in RANK_METRICS.values()]))
+        return Cell(host, name, process.key, _NO_RANK_VALUES, FAULT, "stopped", process.role)
+    values = tuple([to_digits(read(process), _DIGITS) for read in RANK_METRICS.values()])
+    return Cell(host, name, process.key, values, role=process.role, counted=isinstance(step_time_s(process), Counted))

@@ -4,36 +4,39 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import field
+from msgspec.structs import replace
 
 from mltop.model.arithmetic import mean, total
 from mltop.model.finding import Finding
 from mltop.model.process import SERVERS, Process
 from mltop.model.rank_groups import is_rank
+from mltop.model.record import Record
 from mltop.model.servers import group_servers, serving_of
 from mltop.model.serving import Serving
 from mltop.model.snapshot import Host, Round, Snapshot
-from mltop.model.step_time import median_step_s, step_time
+from mltop.model.step_time import Counted, median_step_s, step_time
 from mltop.model.units import byte_rate, percent, ranges, size
 from mltop.views.bars import labelled_phase_bar
+from mltop.views.cluster.places import brief_phases
 from mltop.views.columns import Column, Layout, number_column, text_column
 from mltop.views.figures import DASH
 from mltop.views.lines import Line, fit, plain
 from mltop.views.progress import steps_done
-from mltop.views.rank_figures import mean_phases
 from mltop.views.serving import add_up, serving_columns
 from mltop.views.severity import ROLES, severity_role
 
 
-class HostRow(NamedTuple):
-    name: str
-    state: str
-    role: str  # of the state
-    remark: str  # on the connection
+class HostRow(Record, frozen=True, kw_only=True):
+    name: str = ""
+    state: str = ""
+    role: str = ""  # of the state
+    remark: str = ""  # on the connection
     host: Host | None = None  # None if it does not answer
     finding: str = ""  # the summary of the finding that `state` names
     ranks: str = ""
-    first_rank: float = math.inf  # so that a host without ranks sorts last
+    first_rank: int | None = None
     commands: str = ""
     gpu_count: int = 0
     util_pct: float | None = None
@@ -42,8 +45,9 @@ class HostRow(NamedTuple):
     power_w: float | None = None
     temperature_c: float | None = None
     step_s: float | None = None
+    counted: bool = False  # that time is no estimate
     phases: dict[str, float] = {}  # noqa: RUF012 (never changed)
-    steps: Line = DASH
+    steps: Line = field(default_factory=lambda: DASH)
     serving: Serving | None = None
 
     @property
@@ -51,10 +55,15 @@ class HostRow(NamedTuple):
         return ROLES.index(self.role)
 
 
-def host_rows(snapshots: Round) -> list[HostRow]:
-    """Return a row for each host: those in trouble first, and otherwise in the order given."""
+def host_rows(snapshots: Round, figures: Iterable[HostRow] = ()) -> list[HostRow]:
+    """Return a row for each host: those in trouble first, and otherwise in the order given.
+
+    `figures` has the `host_figures` of each, if the caller has them already.
+    """
     worst = worst_by_host(finding for each in snapshots for finding in each.findings)
-    return sorted((_host_row(each, worst.get(each.host.name)) for each in snapshots), key=lambda row: row.urgency)
+    hosts = zip(snapshots, figures or map(host_figures, snapshots), strict=True)
+    rows = (_with_state(row, snapshot, worst.get(snapshot.host.name)) for snapshot, row in hosts)
+    return sorted(rows, key=lambda row: row.urgency)
 
 
 def worst_by_host(findings: Iterable[Finding]) -> dict[str, Finding]:
@@ -77,36 +86,38 @@ def connection_state(snapshot: Snapshot) -> tuple[str, str, str]:
     return ("connecting", "dim", detail) if transport.age_s is None else ("late", "warning", detail)
 
 
-def _host_row(snapshot: Snapshot, finding: Finding | None) -> HostRow:
+def _with_state(row: HostRow, snapshot: Snapshot, finding: Finding | None) -> HostRow:
     state, role, remark = connection_state(snapshot)
     if not snapshot.reached:
-        return HostRow(snapshot.host.name, state, role, remark)
+        return HostRow(name=snapshot.host.name, state=state, role=role, remark=remark)
     if finding:
         state, role = finding.kind, severity_role(finding.severity)
+    host, summary = snapshot.host, finding.summary if finding else ""
+    return replace(row, name=host.name, state=state, role=role, remark=remark, host=host, finding=summary)
+
+
+def host_figures(snapshot: Snapshot) -> HostRow:
+    """Return the part of its row that the host knows by itself."""
     processes, gpus = list(filter(is_rank, snapshot.processes)), [each for each in snapshot.gpus if each.state == "ok"]
     in_jobs = [each for each in processes if each.job]
     in_jobs = [each for each in in_jobs if not each.server] or in_jobs  # a server would blur a trainer's figures
     workers = [each for each in in_jobs if each.role not in SERVERS] or in_jobs or processes
+    step_s = median_step_s(workers)
     return HostRow(
-        snapshot.host.name,
-        state,
-        role,
-        remark,
-        snapshot.host,
-        finding.summary if finding else "",
-        _ranks(in_jobs),
-        min([each.rank for each in workers if each.rank is not None], default=math.inf),
-        " ".join({word: None for each in processes for word in (each.user or "", *each.command[:4])}),
-        len(snapshot.gpus),
-        mean([each.util_pct for each in gpus]),
-        mean([each.sm_active_pct for each in gpus]),
-        total([each.memory_used_bytes for each in gpus]),
-        total([each.power_w for each in gpus]),
-        max([each.temperature_c for each in gpus if each.temperature_c is not None], default=None),
-        median_step_s(workers),
-        mean_phases(workers),
-        steps_done(workers) if len({each.job or each.pid for each in workers}) == 1 else DASH,
-        add_up(serving_of(each.processes) for each in group_servers(processes)),
+        ranks=_ranks(in_jobs),
+        first_rank=min([each.rank for each in workers if each.rank is not None], default=None),
+        commands=" ".join({word: None for each in processes for word in (each.user or "", *each.command[:4])}),
+        gpu_count=len(snapshot.gpus),
+        util_pct=mean([each.util_pct for each in gpus]),
+        sm_active_pct=mean([each.sm_active_pct for each in gpus]),
+        gpu_memory_bytes=total([each.memory_used_bytes for each in gpus]),
+        power_w=total([each.power_w for each in gpus]),
+        temperature_c=max([each.temperature_c for each in gpus if each.temperature_c is not None], default=None),
+        step_s=step_s and float(step_s),
+        counted=isinstance(step_s, Counted),
+        phases=brief_phases(workers),
+        steps=steps_done(workers) if len({each.job or each.pid for each in workers}) == 1 else DASH,
+        serving=add_up(serving_of(each.processes) for each in group_servers(processes)),
     )
 
 
@@ -119,8 +130,16 @@ def _ranks(processes: Sequence[Process]) -> str:
     return ", ".join(f"{role} {ranges(numbers)}".strip() for role, numbers in sorted(by_role.items()))
 
 
-def _of_host(field: str) -> Callable[[HostRow], float | None]:
-    return lambda row: getattr(row.host, field, None)
+def _step_s(row: HostRow) -> float | None:
+    return Counted(row.step_s) if row.step_s and row.counted else row.step_s
+
+
+def _first_rank(row: HostRow) -> float:
+    return math.inf if row.first_rank is None else row.first_rank
+
+
+def _of_host(name: str) -> Callable[[HostRow], float | None]:
+    return lambda row: getattr(row.host, name, None)
 
 
 HOST_COLUMNS: list[Column[HostRow]] = [
@@ -136,7 +155,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         order=lambda row: (row.urgency, row.state == "ok", row.state),
         tooltip=lambda row: row.finding or row.remark,
     ),
-    text_column("RANKS", "", lambda row: row.ranks or None, 5, 1, fit_to=24, order=lambda row: row.first_rank),
+    text_column("RANKS", "", lambda row: row.ranks or None, 5, 1, fit_to=24, order=_first_rank),
     number_column("GPUS", "", lambda row: row.gpu_count or None, "{}", 4, 10),
     number_column("UTIL", "With SM, the mean of its GPUs", lambda row: row.util_pct, percent, 4, 2),
     number_column("SM", "", lambda row: row.sm_active_pct, percent, 4, 4),
@@ -157,7 +176,7 @@ HOST_COLUMNS: list[Column[HostRow]] = [
         whole=True,
         relevant=lambda row: row.steps != DASH,
     ),
-    number_column("STEP", "", lambda row: row.step_s, step_time, 7, 8),
+    number_column("STEP", "", _step_s, step_time, 7, 8),
     *serving_columns(lambda row: row.serving, 9),
     Column(
         "TIME GOES TO",

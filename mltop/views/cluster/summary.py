@@ -1,6 +1,7 @@
 """Everything that is shown of one round of many hosts. It is small, and holds no reference to their processes."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mltop.diagnosis.gathering import gather_findings, gather_transports
@@ -10,15 +11,17 @@ from mltop.model.gpu import Gpu
 from mltop.model.hosts import host_ranges
 from mltop.model.snapshot import Host, Round, Snapshot, Source
 from mltop.model.units import plural
-from mltop.views.cluster.groups import GroupRow, group_rows, groups_by_role
-from mltop.views.cluster.heat_cells import CellGroup, gpu_sections, rank_sections
+from mltop.views.cluster.glance import Glance, glance_at
+from mltop.views.cluster.groups import GroupRow, group_rows, join_groups, rank_sections
+from mltop.views.cluster.heat_cells import GPU_METRICS, CellGroup, gpu_sections
 from mltop.views.cluster.hosts import HostRow, connection_state, host_rows
 from mltop.views.cluster.traffic import TrafficRow, traffic_rows
 from mltop.views.lines import Line, join, plain
-from mltop.views.notices import Notice, find_notices
+from mltop.views.notices import Notice, ending_notices
 from mltop.views.severity import ROLES
 
 _MOST_NOTICES = 30
+_UTIL, _SM = ([each.title for each in GPU_METRICS].index(title) for title in ("UTIL", "SM"))
 
 
 class ClusterSummary(NamedTuple):
@@ -33,9 +36,12 @@ class ClusterSummary(NamedTuple):
 
 
 def summarize_cluster(snapshots: Round) -> ClusterSummary:
-    merged, hosts, groups = _merge_hosts(snapshots), host_rows(snapshots), groups_by_role(snapshots)
-    gpu_count, rank_count = sum(len(each.gpus) for each in snapshots), sum(len(each.members) for each in groups)
-    in_jobs = sum(len(each.members) for each in groups if each.job and not each.processes[0].server)
+    glances = [(each, glance_at(each)) for each in snapshots]
+    merged = _merge_hosts(snapshots, [each for each in glances if each[0].reached])
+    hosts = host_rows(snapshots, [glance.row for _, glance in glances])
+    groups = join_groups((each, glance.groups) for each, glance in glances)
+    gpu_count, rank_count = sum(len(glance.gpus) for _, glance in glances), sum(each.size for each in groups)
+    in_jobs = sum(each.size for each in groups if each.job and not each.first.server)
     absent = Counter((row.state, row.role) for row in hosts if not row.host)
     states = ([(f"{count:,} {state}", role)] for (state, role), count in absent.items())
     heading = [
@@ -44,21 +50,21 @@ def summarize_cluster(snapshots: Round) -> ClusterSummary:
         plain(plural(in_jobs, "rank")) if in_jobs else [],
         plain(merged.host.name),
     ]
-    sections = gpu_sections(snapshots), rank_sections(groups)
+    sections = gpu_sections([(each, glance.gpus) for each, glance in glances]), rank_sections(groups)
+    traffic = traffic_rows([(each, glance.tcp) for each, glance in glances])
     cell_count = len(hosts) + gpu_count + rank_count
-    return ClusterSummary(merged, heading, hosts, group_rows(groups), traffic_rows(snapshots), *sections, cell_count)
+    return ClusterSummary(merged, heading, hosts, group_rows(groups), traffic, *sections, cell_count)
 
 
-def _merge_hosts(snapshots: Round) -> Snapshot:
+def _merge_hosts(snapshots: Round, answers: Sequence[tuple[Snapshot, Glance]]) -> Snapshot:
     """Return one snapshot whose only GPU is the mean of all. A host that does not answer becomes a failed source."""
-    reached = tuple(each for each in snapshots if each.reached)
-    hosts, gpus = [each.host for each in reached], [gpu for each in reached for gpu in each.gpus if gpu.state == "ok"]
-    mean_gpu = Gpu(
-        index=0,
-        vendor="",
-        util_pct=mean([each.util_pct for each in gpus]),
-        sm_active_pct=mean([each.sm_active_pct for each in gpus]),
+    reached = tuple(each for each, _ in answers)
+    hosts, gpus = (
+        [each.host for each in reached],
+        [gpu.values for _, each in answers for gpu in each.gpus if not gpu.mark],
     )
+    util_pct, sm_active_pct = (mean([each[at] for each in gpus]) for at in (_UTIL, _SM))
+    mean_gpu = Gpu(index=0, vendor="", util_pct=util_pct, sm_active_pct=sm_active_pct)
     return Snapshot(
         time=(reached or snapshots)[0].time,
         interval_s=max(each.interval_s for each in snapshots),
@@ -74,7 +80,7 @@ def _merge_hosts(snapshots: Round) -> Snapshot:
         gpus=(mean_gpu,) if gpus else (),
         findings=gather_findings(snapshots),
         unchecked=unchecked_in_round(snapshots),
-        sources=(*_connections(snapshots), *_notices(reached)),
+        sources=(*_connections(snapshots), *_notices(answers)),
     )
 
 
@@ -87,13 +93,12 @@ def _connections(snapshots: Round) -> list[Source]:
     return sources
 
 
-def _notices(snapshots: Round) -> list[Source]:
+def _notices(answers: Sequence[tuple[Snapshot, Glance]]) -> list[Source]:
     """Return each distinct notice as a source that is named after the hosts that have it."""
     hosts: defaultdict[Notice, list[str]] = defaultdict(list)
-    for snapshot in snapshots:
-        for notice in find_notices(snapshot):
-            if notice.about != "transport":
-                hosts[notice].append(snapshot.host.name)
+    for snapshot, glance in answers:
+        for notice in (*glance.notices, *ending_notices(snapshot)):
+            hosts[notice].append(snapshot.host.name)
     notices = sorted(hosts, key=lambda each: ROLES.index(each.role))
     sources = [
         Source(name=host_ranges(hosts[each]), state="ok" if each.role == "dim" else "failed", detail=each.message)

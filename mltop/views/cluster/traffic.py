@@ -1,11 +1,12 @@
 """Each host's traffic, and the hosts at the other end of its jobs' TCP connections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mltop.model.arithmetic import total
 from mltop.model.process import TcpPeer
-from mltop.model.snapshot import Host, Round, Snapshot
+from mltop.model.record import Record
+from mltop.model.snapshot import Host, Snapshot
 from mltop.model.units import byte_rate
 from mltop.views.columns import Column, number_column, text_column
 from mltop.views.figures import show
@@ -13,38 +14,44 @@ from mltop.views.job_facts import merge_peers
 from mltop.views.lines import Line, dim, join, join_fitting
 
 NO_RDMA_PEERS = "RDMA counters do not tell the peer."
-_MOST_PEERS = 8
+_MOST_PEERS, _MOST_ADDRESSES = 8, 16
+
+
+class TcpTraffic(Record, frozen=True):
+    """What a host's ML processes exchange with other hosts."""
+
+    tx_bytes_per_s: float | None
+    rx_bytes_per_s: float | None
+    peers: tuple[TcpPeer, ...]  # the busiest addresses
 
 
 class TrafficRow(NamedTuple):
     host: Host
-    tcp_tx: float | None
-    tcp_rx: float | None
-    peers: list[TcpPeer]  # with a host's name as the address, where it is known
+    tcp: TcpTraffic
+    owners: Mapping[str, str]  # the names of the watched hosts, by address
 
     @property
     def name(self) -> str:
         return self.host.name
 
 
-def traffic_rows(snapshots: Round) -> list[TrafficRow]:
+def tcp_traffic(snapshot: Snapshot) -> TcpTraffic:
+    remote = (peer for process in snapshot.processes for peer in process.tcp_peers or () if not peer.local)
+    return TcpTraffic(
+        total([each.remote_tcp_tx_bytes_per_s for each in snapshot.processes]),
+        total([each.remote_tcp_rx_bytes_per_s for each in snapshot.processes]),
+        tuple(merge_peers(remote, {})[:_MOST_ADDRESSES]),
+    )
+
+
+def traffic_rows(hosts: Sequence[tuple[Snapshot, TcpTraffic]]) -> list[TrafficRow]:
     """Return a row for each host that answers, in their order."""
     owners: dict[str, str] = {}
-    for snapshot in snapshots:
+    for snapshot, _ in hosts:
         for address in snapshot.remote.addresses if snapshot.remote else ():
             # Container bridges have the same address on every host.
             owners[address] = address if address in owners else snapshot.host.name
-    return [_traffic_row(each, owners) for each in snapshots if each.reached]
-
-
-def _traffic_row(snapshot: Snapshot, owners: dict[str, str]) -> TrafficRow:
-    remote = (peer for process in snapshot.processes for peer in process.tcp_peers or () if not peer.local)
-    return TrafficRow(
-        snapshot.host,
-        total([each.remote_tcp_tx_bytes_per_s for each in snapshot.processes]),
-        total([each.remote_tcp_rx_bytes_per_s for each in snapshot.processes]),
-        merge_peers(remote, owners)[:_MOST_PEERS],
-    )
+    return [TrafficRow(snapshot.host, tcp, owners) for snapshot, tcp in hosts if snapshot.reached]
 
 
 def describe_traffic(host: Host, width: int) -> Line:
@@ -58,7 +65,8 @@ def _both(name: str, tx: float | None, rx: float | None) -> Line:
 
 
 def _peers(row: TrafficRow, width: int) -> Line:
-    peers = (_both(each.address, each.tx_bytes_per_s, each.rx_bytes_per_s) for each in row.peers)
+    by_host = merge_peers(row.tcp.peers, row.owners)[:_MOST_PEERS]
+    peers = (_both(each.address, each.tx_bytes_per_s, each.rx_bytes_per_s) for each in by_host)
     return join_fitting(peers, width, "   ")
 
 
@@ -75,7 +83,9 @@ TRAFFIC_COLUMNS: list[Column[TrafficRow]] = [
     _rate("RDMA RX", "", lambda row: row.host.rdma_rx_bytes_per_s, 5),
     _rate("IP TX", "All of its IP interfaces", lambda row: row.host.network_tx_bytes_per_s, 6),
     _rate("IP RX", "", lambda row: row.host.network_rx_bytes_per_s, 7),
-    _rate("TCP TX", "What its ML processes send to other hosts over TCP", lambda row: row.tcp_tx, 2),
-    _rate("TCP RX", "", lambda row: row.tcp_rx, 4),
-    Column("TCP PEERS", _PEERS_HELP, _peers, 32, 3, right=False, ideal=36, grow_to=400, relevant=lambda row: row.peers),
+    _rate("TCP TX", "What its ML processes send to other hosts over TCP", lambda row: row.tcp.tx_bytes_per_s, 2),
+    _rate("TCP RX", "", lambda row: row.tcp.rx_bytes_per_s, 4),
+    Column(
+        "TCP PEERS", _PEERS_HELP, _peers, 32, 3, right=False, ideal=36, grow_to=400, relevant=lambda row: row.tcp.peers
+    ),
 ]
