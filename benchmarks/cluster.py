@@ -103,7 +103,7 @@ def measure(count, folder):
     print(
         f"| {count:,} | {count * RANKS:,} | {wall_s / played:.1f} s | {100 * cpu_s / wall_s:.0f}% "
         f"| {1000 * cpu_s / played / count:.2f} ms | {peak_kib / 1024:.0f} MiB "
-        f"| {sent_bytes / played / count / 1000:.0f} kB "
+        f"| {sent_bytes / played / count / 1000:.1f} kB "
         f"| {1000 * statistics.median(answers):.0f} ms | {1000 * statistics.quantiles(answers, n=20)[-1]:.0f} ms "
         f"| {1000 * max(answers):.0f} ms |",
         flush=True,

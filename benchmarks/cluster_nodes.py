@@ -7,11 +7,13 @@ import socket
 import time
 from datetime import datetime, timezone
 
+import msgspec
 from msgspec.structs import replace
 
 from mltop import __version__
 from mltop.feeds.cluster import protocol
-from mltop.feeds.cluster.summary import summarize
+from mltop.feeds.cluster.compression import pack
+from mltop.feeds.cluster.reporter import Reporter
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import NodeRank
@@ -19,6 +21,8 @@ from mltop.feeds.feed import FeedOptions
 from tests.cluster.simulated import reseat
 
 FRAMES, TROUBLED = 3, 1
+# One process cannot make the messages of many nodes in time. So it makes them once, and later replaces these two.
+NUMBER, TIME = 987654321, datetime(2001, 2, 3, tzinfo=timezone.utc)
 # What --via runs for each host. It hands its pipes to the one process, and exits.
 HAND_OVER = (
     "import _socket as s, sys; c = s.socket(s.AF_UNIX, s.SOCK_DGRAM); c.connect(sys.argv[1]); "
@@ -36,6 +40,19 @@ def play(node_rank):
     return [(feed.play(1), feed.facts) for _ in range(FRAMES)]
 
 
+def prepare(name, snapshot, facts, looked_at=None):
+    """Return the JSON of a node's report and glimpse."""
+    tick = protocol.Tick(number=NUMBER, summaries=True, checked=NUMBER, looked_at=looked_at)
+    messages = Reporter(name).answer(tick, replace(snapshot, time=TIME), facts)
+    return [protocol.from_node(protocol.to_hub(each).strip())[1] for each in messages]
+
+
+def renew(text, number):
+    now = msgspec.json.encode(datetime.now(timezone.utc))
+    text = text.replace(b"%d" % NUMBER, b"%d" % number, 1).replace(msgspec.json.encode(TIME), now, 1)
+    return protocol.to_hub(protocol.Packed(pack(text)))
+
+
 class Nodes:
     def __init__(self, count, rounds, sent_bytes):
         self._count, self._rounds, self._sent_bytes = count, rounds, sent_bytes
@@ -47,7 +64,8 @@ class Nodes:
             ]
             for number in range(count)
         ]
-        self._summaries = [[(summarize(each), facts) for each, facts in frames] for frames in self._frames]
+        self._texts = [[prepare(name_of(at), *each) for each in frames] for at, frames in enumerate(self._frames)]
+        self._checked = [-1] * count
         self._tasks = set()
 
     async def serve(self, listener):
@@ -76,10 +94,12 @@ class Nodes:
         output.close()
 
     def _report(self, number, tick):
-        summary = tick.looked_at != name_of(number)
-        snapshot, facts = (self._summaries if summary else self._frames)[number][tick.number % FRAMES]
-        snapshot = replace(snapshot, time=datetime.now(timezone.utc))
-        line = protocol.to_hub(protocol.Report(tick.number, snapshot, facts, summary))
+        name, frame = name_of(number), tick.number % FRAMES
+        if tick.looked_at == name:
+            texts = prepare(name, *self._frames[number][frame], name)
+        else:
+            texts = self._texts[number][frame][tick.checked <= self._checked[number] :]
+        self._checked[number], line = tick.checked, b"".join(renew(each, tick.number) for each in texts)
         self._rounds.value += number == self._count - 1
         self._sent_bytes.value += len(line)
         return line

@@ -46,10 +46,13 @@ class Engine:
         self._shown_ids: set[str] = set()  # in the previous round
         self._now = 0.0
 
-    def judge(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
-        """Return the snapshots with their findings. `facts` has an entry for each."""
+    def judge(self, snapshots: Round, facts: Sequence[HostFacts], skipped_s: float = 0) -> Round:
+        """Return the snapshots with their findings. `facts` has an entry for each.
+
+        `skipped_s` is the time of the rounds since the previous call that were not judged.
+        """
         reports = {each.host.name: known for each, known in zip(snapshots, facts, strict=True) if each.reached}
-        self._now += min((each.interval_s for each in snapshots if each.reached), default=0)
+        self._now += skipped_s + min((each.interval_s for each in snapshots if each.reached), default=0)
         jobs = self._find_jobs(snapshots, reports)
         of_hosts = [each for snapshot in snapshots for each in _host_candidates(snapshot, reports)]
         jobs_on = {(host, job.group.key): job for job in jobs for host in job.hosts}
@@ -80,9 +83,9 @@ class Engine:
         unchecked = list_unchecked(skipped, [*of_hosts, *of_jobs])
         return _write_into(snapshots, findings, unchecked, ended.endings)
 
-    def conclude(self, snapshots: Round, logs: Sequence[LogDigest]) -> Round:
-        """Return the round with only the endings of its jobs, all of which have gone. `logs` may say why."""
-        ended = self._endings.conclude(snapshots[0].host.name, logs, time_of(snapshots))
+    def conclude(self, snapshots: Round, logs: Sequence[LogDigest], parting: Round) -> Round:
+        """Return the round with only the endings of its jobs, which have gone since `parting`. `logs` may say why."""
+        ended = self._endings.conclude(parting, logs, time_of(snapshots))
         findings: defaultdict[str, list[Finding]] = defaultdict(list)
         for candidate in ended.candidates:
             findings[candidate.finding.host].append(candidate.finding)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from mltop.model.history import MOST_SNAPSHOTS, History
 from mltop.model.snapshot import Round, Snapshot
+from mltop.views.cluster.glance import unpacked
 from mltop.views.cluster.summary import ClusterSummary, summarize_cluster
 
 _MOST_CELLS = 40_000  # in all the summaries that can be stepped to
@@ -120,7 +121,7 @@ class Playback:
     def _add_host(self, snapshots: Round) -> None:
         """Add the host's snapshot. While the host does not answer, its last figures stay."""
         if own := next((each for each in snapshots if self._host in (None, each.host.name)), None):
-            self.outage = outage_of(own)
+            self.outage, own = outage_of(own), unpacked(own)
             if own.reached or not self.live.snapshots:
                 self.live.add(with_findings_elsewhere(own, snapshots))
             elif any(each.endings for each in snapshots):  # it may have gone with its job

@@ -262,5 +262,5 @@ def test_launchers_above_one_another_end_with_their_ranks_as_one_job():
     rank = Process(pid=100, ppid=99, start_time=at(-1), job="job", rank=0, world_size=1)
     engine, snapshots = Engine(10, stream=True), (made.snapshot(processes=(step_daemon, torchrun, rank)),)
     engine.judge(snapshots, [HostFacts()])
-    (last,) = engine.conclude(snapshots, [LogDigest(file="sacct", events=(event("time_limit", 1),))])
+    (last,) = engine.conclude(snapshots, [LogDigest(file="sacct", events=(event("time_limit", 1),))], snapshots)
     assert [(each.job, each.cause) for each in last.endings] == [("job", "time_limit")]

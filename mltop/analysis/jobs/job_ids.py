@@ -61,7 +61,7 @@ class JobJoiner:
             here = {own: ids[own] for own in known if own in ids}
             self._shared_ids.update(((snapshot.host.name, own), shared) for own, shared in here.items())
             changed_ids.append({own: shared for own, shared in here.items() if own != shared})
-        return tuple(map(_with_job_ids, snapshots, changed_ids)), changed_ids
+        return tuple(map(with_job_ids, snapshots, changed_ids)), changed_ids
 
 
 def _precedence(part: _Part, earlier: Mapping[str, str]) -> tuple[bool, bool, int, bool]:
@@ -137,7 +137,7 @@ def _prefixes(name: str) -> Iterator[str]:
     return accumulate(name.split("."), "{}.{}".format)
 
 
-def _with_job_ids(snapshot: Snapshot, new_ids: Mapping[str, str]) -> Snapshot:
+def with_job_ids(snapshot: Snapshot, new_ids: Mapping[str, str]) -> Snapshot:
     if not new_ids:
         return snapshot
     processes = (replace(each, job=new_ids.get(each.job or "", each.job)) for each in snapshot.processes)

@@ -12,6 +12,7 @@ from mltop.diagnosis.checks import crashed, kind_named, rank_lost, stalled
 from mltop.diagnosis.endings.exit import Exit, describe_exit
 from mltop.diagnosis.endings.job_end import JobEnd
 from mltop.diagnosis.endings.judge import Conclusion
+from mltop.diagnosis.endings.roster import Roster
 from mltop.diagnosis.facts import HostFacts
 from mltop.diagnosis.signals.progress import PEER_WAITS, current_op
 from mltop.model.ending import FINISHED, UNKNOWN, Ending, ExitReading
@@ -27,7 +28,6 @@ _STALE_S = 600  # of a newer job on its host, or of a restart that runs well
 _PEERS_S = 6  # to see whether its peers wait, which makes it a lost rank, or whether it is stuck on its way out
 _WAKING_S = 0.5  # a shell can start its next command before mltop has noticed the exit
 _RECENT_STALL_S = 30
-_REMEMBERED_S = 180
 
 
 class Endings(NamedTuple):
@@ -39,7 +39,6 @@ class Endings(NamedTuple):
 class _Listed(NamedTuple):
     host: str
     process: Process
-    at: float
 
 
 class EndingTracker:
@@ -48,8 +47,7 @@ class EndingTracker:
         self._stream, self._keeps_all = stream, keeps_all
         self._ends: list[JobEnd] = []
         self._placed: dict[tuple[str, ProcessKey], tuple[Exit, object, JobEnd | None]] = {}  # each exit as it came
-        self._running: dict[tuple[str, ProcessKey], _Listed] = {}
-        self._listed: dict[tuple[str, ProcessKey], _Listed] = {}  # running, or gone lately
+        self._roster = Roster()
         self._stalls: dict[GroupKey, tuple[float, Finding]] = {}
         self._now = 0.0
 
@@ -60,7 +58,7 @@ class EndingTracker:
         self._now = now
         self._remember(snapshots, found)
         stuck = {key for each in found if _is_standstill(each.finding) for key in each.groups}
-        self._retire(len(snapshots))
+        self._retire(snapshots)
         for snapshot in snapshots:
             if (report := reports.get(snapshot.host.name)) and report.exits:
                 shift = snapshot.time - report.time if snapshot.remote and report.time else timedelta()
@@ -69,7 +67,7 @@ class EndingTracker:
         if not self._ends:
             return result._replace(candidates=list(found))
         running: defaultdict[object, list[_Listed]] = defaultdict(list)
-        for each in filter(lambda each: is_rank(each.process), self._running.values()):
+        for each in filter(lambda each: is_rank(each.process), _list(snapshots)):
             running[each.process.job or (each.host, each.process.pid)].append(each)
             running[each.host, each.process.ppid, "children"].append(each)
         for end in self._ends:
@@ -82,15 +80,16 @@ class EndingTracker:
         self._ends = [each for each in self._ends if each.exits or each.earlier]
         return result._replace(candidates=[*found, *result.candidates])
 
-    def conclude(self, host: str, logs: Sequence[LogDigest], time: datetime) -> Endings:
-        """Return the endings after all jobs have gone unseen, with `logs` as further evidence."""
-        for key, (name, process, _) in sorted(self._running.items(), key=lambda each: _children_first(each[1].process)):
+    def conclude(self, parting: Round, logs: Sequence[LogDigest], time: datetime) -> Endings:
+        """Return the endings after all jobs of that round have gone unseen, with `logs` as further evidence."""
+        for name, process in sorted(_list(parting), key=lambda each: _children_first(each.process)):
+            key = name, process.key
             end = self._placed[key][2] if key in self._placed else None
             if end and (exit := end.exits.get((name, process.pid))) and not exit.reading.time:
                 end.add(replace(exit, reading=replace(exit.reading, time=time)), ())
             elif not end and process.role != "loader":
                 self._place(replace(describe_exit(ExitReading(process=key[1], time=time), process), host=name), ())
-        self._ends = self._ends or [JobEnd("job", host, self._now)]
+        self._ends = self._ends or [JobEnd("job", parting[0].host.name, self._now)]
         result = Endings([], [], [])
         latest = max(each.began_at for each in self._ends)
         for end in self._ends:
@@ -101,14 +100,7 @@ class EndingTracker:
 
     def _remember(self, snapshots: Round, found: Sequence[Candidate]) -> None:
         now = self._now
-        self._running = {
-            (snapshot.host.name, each.key): _Listed(snapshot.host.name, each, now)
-            for snapshot in snapshots
-            for each in snapshot.processes
-        }
-        self._listed |= self._running
-        for key in [key for key, each in self._listed.items() if now - each.at > _REMEMBERED_S]:
-            del self._listed[key]
+        for key in self._roster.update(snapshots, now):
             self._placed.pop(key, None)
         self._stalls = {key: each for key, each in self._stalls.items() if now - each[0] < _RECENT_STALL_S}
         for each in found:
@@ -122,7 +114,7 @@ class EndingTracker:
             if key in self._placed and self._placed[key][:2] == (sent, own_logs):
                 continue
             # A hub may know the job by another id than its host does.
-            job = (self._listed[key].process.job if key in self._listed else None) or sent.job
+            job = self._roster.job_of(*key) or sent.job
             time = sent.reading.time and sent.reading.time + shift
             exit = replace(sent, host=host, job=job, reading=replace(sent.reading, time=time))
             if not (time or (sent.exception and sent.exception.uncaught) or (job or sent.pid) in stuck):
@@ -161,10 +153,7 @@ class EndingTracker:
 
     def _was_restarted(self, end: JobEnd, host: str, parent: int) -> bool:
         """Return whether a rank with that parent is from the job's own launcher. A shell starts other jobs, too."""
-        return (host, parent) in end.launchers and any(
-            (each.host, each.process.pid) == (host, parent) and each.process.framework and not is_rank(each.process)
-            for each in self._listed.values()
-        )
+        return (host, parent) in end.launchers and self._roster.is_launcher(host, parent)
 
     def _follow(self, end: JobEnd, running: Mapping[object, list[_Listed]], stuck: set[GroupKey]) -> list[_Listed]:
         """Return the job's ranks that still run. It notes a restart, and exceptions that have been handled."""
@@ -175,7 +164,7 @@ class EndingTracker:
                 end.forget(key)
                 self._placed.pop((exit.host, exit.reading.process), None)
         children = (each for key in end.launchers for each in running.get((*key, "children"), ()))
-        for host, process, _ in (*ranks.values(), *children):
+        for host, process in (*ranks.values(), *children):
             if end.is_replaced_by(process.role, process.rank, process.start_time):
                 if not self._was_restarted(end, host, process.ppid):
                     end.groups.clear()  # another job has its id now
@@ -208,10 +197,10 @@ class EndingTracker:
         elif ending.outcome == UNKNOWN:
             result.skipped.append(Skipped((crashed.KIND.name,), ending.summary, end.name, host))
 
-    def _retire(self, host_count: int) -> None:
+    def _retire(self, snapshots: Round) -> None:
         """Note where a newer job runs. Drop the endings that it has made stale, and the oldest of too many."""
         newest: defaultdict[object, float] = defaultdict(float)  # by host, and by parent
-        for host, process, _ in self._running.values() if self._ends else ():
+        for host, process in _list(snapshots) if self._ends else ():
             for key in (host, (host, process.ppid)):
                 newest[key] = max(newest[key], process.start_time.timestamp())
         for end in self._ends:
@@ -220,9 +209,13 @@ class EndingTracker:
             if end.superseded_at is None and newest[end.host] > last_exit and not self._keeps_all:
                 end.superseded_at = self._now
         kept = [each for each in self._ends if each.superseded_at is None or self._now - each.superseded_at < _STALE_S]
-        while len(kept) > _MOST_KEPT + host_count:
+        while len(kept) > _MOST_KEPT + len(snapshots):
             kept.remove(min(kept, key=lambda each: each.conclude().finding is not None))
         self._ends = kept
+
+
+def _list(snapshots: Round) -> list[_Listed]:
+    return [_Listed(snapshot.host.name, each) for snapshot in snapshots for each in snapshot.processes]
 
 
 def _children_first(process: Process | Exit) -> tuple[bool, float]:

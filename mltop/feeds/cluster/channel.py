@@ -10,15 +10,17 @@ from collections.abc import Collection, Sequence
 from typing import IO, TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from mltop import __version__
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import GARBAGE, Failure, explain, quote
-from mltop.feeds.cluster.protocol import Exited, Hello, Here, Ping, Pong, Refusal, Report
+from mltop.feeds.cluster.protocol import Exited, Glimpse, Hello, Here, Ping, Pong, Refusal, Report
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.model.units import duration
 from mltop.recording.checks import check_snapshot
+from mltop.views.cluster.glance import check_glance
 
 if TYPE_CHECKING:
     from mltop.feeds.cluster.connections import Connections
@@ -119,9 +121,13 @@ class Channel:
             self._unfinished[label] = whole
             return
         try:
-            message, text = protocol.from_node(bytes(whole))
+            message, text = protocol.from_node(line := bytes(whole))
             if isinstance(message, Report):
                 check_snapshot(message.snapshot, text)
+            elif isinstance(message, Glimpse):
+                processes = tuple(place.process for group in message.glance.groups for place in group.places)
+                check_snapshot(replace(message.snapshot, processes=processes), text)
+                check_glance(message.glance)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             self._take_text(label, f"a damaged message: {error}".encode(), stdout=True)
             return
@@ -129,7 +135,7 @@ class Channel:
             if self._shared and label and message.slurm_node in self.hosts:
                 self._by_label[label] = self.hosts[message.slurm_node]
         elif host := self._by_label.get(label):
-            self._take_message(host, message, received_at)
+            self._take_message(host, message, line, received_at)
 
     def _take_text(self, label: bytes, line: bytes, *, stdout: bool) -> None:
         self._text_lines += 1
@@ -153,7 +159,7 @@ class Channel:
         if not lost:
             self._own_lines.append(text)
 
-    def _take_message(self, host: RemoteHost, message: protocol.ToHub, received_at: float) -> None:
+    def _take_message(self, host: RemoteHost, message: protocol.ToHub, line: bytes, received_at: float) -> None:
         host.missed_pings = 0
         self._text_lines = max(self._text_lines - 1, 0)  # for the empty line before it
         if isinstance(message, Hello):
@@ -168,7 +174,7 @@ class Channel:
         elif isinstance(message, Exited):
             asyncio.get_running_loop().call_later(_STDERR_LAG_S, self._explain, host, message.status)
         else:
-            self._connections.take(host, message)
+            self._connections.take(host, message, line)
 
     def _greet(self, host: RemoteHost, hello: Hello) -> None:
         if hello.protocol != protocol.PROTOCOL:

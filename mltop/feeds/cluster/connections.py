@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.channel import Channel
 from mltop.feeds.cluster.failures import Failure
-from mltop.feeds.cluster.protocol import Answer, CaptureReply, Ready, Report, Start
+from mltop.feeds.cluster.protocol import Answer, CaptureReply, Glimpse, Ready, Report, Start
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
@@ -98,12 +98,12 @@ class Connections:
             return self._start
         return replace(self._start, host=host.name, node_rank=(host.number, *self._start.node_rank[1:]))
 
-    def take(self, host: RemoteHost, message: protocol.ToHub) -> None:
-        """Hand a host's message to whatever waits for it."""
+    def take(self, host: RemoteHost, message: protocol.ToHub, line: bytes) -> None:
+        """Hand a host's message, which came in that line, to whatever waits for it."""
         if isinstance(message, Ready):
             host.ready, self.progressed_at = message, time.monotonic()
-        elif isinstance(message, Report):
-            host.take(message)
+        elif isinstance(message, Report | Glimpse):
+            host.take(message, line)
             self.progressed_at = time.monotonic()
         elif isinstance(message, Answer) and (waiting := self.answers.pop(message.number, None)):
             waiting.set_result(message)

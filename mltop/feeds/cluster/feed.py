@@ -1,10 +1,11 @@
 """The hub, which joins the snapshots of remote hosts into rounds."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, closing
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.poller import Poller
 from mltop.feeds.ticks import Delay, TickingFeed
 from mltop.model.log import LogDigest
+from mltop.model.rounds import interval_of
 from mltop.model.snapshot import Host, Remote, Round, Snapshot, Source
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ _NEXT_CAPTURED_HOST_S = 10  # since it cannot join later
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
 _MOST_BUSY = 0.4  # the share of a core at which the interval lengthens
+_CHECKS_BUSY = 0.2  # the share of a core for reports and checks, beside the cluster screen's glimpses
 _PARTING_S, _REMAINS_S = 1.5, 40  # for the nodes' last reports, and for what the job left behind
 _IDLE_ROUNDS = 32
 _DECODING_S = 0.01  # the most that the hub needs for one report
@@ -38,7 +41,8 @@ _DECODING_S = 0.01  # the most that the hub needs for one report
 class ClusterFeed(TickingFeed):
     """The feed of `--hosts` and `--slurm`.
 
-    If `interactive`, it starts without waiting for hosts. If `summaries`, only the viewed host sends details.
+    If `summaries`, only the viewed host sends details. If `interactive`, it starts without waiting for hosts, and
+    yields GlancedSnapshots. Their findings are then renewed only as often as _CHECKS_BUSY allows.
     Once Slurm has ended the job, `read_remains` gives the evidence for a last round. It may block.
     """
 
@@ -59,10 +63,15 @@ class ClusterFeed(TickingFeed):
         self._start = replace(start, node_rank=(0, len(names), min(1, len(names) - 1)))
         self._interactive, self._summaries, self._covers_all_hosts = interactive, summaries, covers_all_hosts
         self._commands = {each.name: RemoteCommands(self._connections, each) for each in self._hosts}
+        self._connecting_s = _FIRST_HOST_S / 2 + len(names) / 20 if interactive else 0
         self.answered = False
         self._looked_at: str | None = None
         self._number = 0  # of the latest round
         self._cpu_before_s = 0.0  # this thread's CPU time when that round began
+        self._checked = 0  # the latest round whose reports were checked
+        self._checked_at = self._check_cpu_s = 0.0  # when that round began, and what it has cost
+        self._skipped_s = 0.0  # the time of the rounds since then
+        self._verdicts: list[dict[str, Any]] = []  # for each host, what that check has written into its snapshot
         window_s, named = max(WINDOW_S, 3 * start.interval_s), bool(start.slurm_job)
         self._diagnosis = HubDiagnosis(window_s, covers_all_hosts=covers_all_hosts, named=named)
         self._read_remains, self._ended = read_remains, False
@@ -129,17 +138,45 @@ class ClusterFeed(TickingFeed):
         if self._ended:
             return ()
         self._number, self._cpu_before_s = self._number + 1, time.thread_time()
+        if last or not self._interactive or time.monotonic() >= self._checked_at + self._check_cpu_s / _CHECKS_BUSY:
+            self._checked, self._checked_at = self._number, time.monotonic()
         await self._request_reports(self._number, _LAST_REPORT_S if last else _REPORT_S, last=last)
         if not self._in_step:  # then no node goes with the job. Slurm is asked ever less often while nothing runs.
-            busy = any(each.report and each.report.snapshot.processes for each in self._hosts)
+            busy = any(each.has_processes for each in self._hosts)
             idle = self._idle_rounds = 0 if busy else self._idle_rounds + 1
             self._connections.in_doubt |= idle.bit_count() == 1 or idle % _IDLE_ROUNDS == 1
-        return await self._finish_round()
-
-    async def _finish_round(self) -> Round:
+        if not self._interactive:
+            return await self._finish_round()
         if await self._connections.have_ended():
             return await self._conclude()
-        return self._diagnosis.attach(self._collect(self._number), [each.facts for each in self._hosts])
+        return self._glance()
+
+    async def _finish_round(self) -> Round:
+        return await self._conclude() if await self._connections.have_ended() else self._check(self._hosts)
+
+    def _check(self, hosts: Sequence[RemoteHost]) -> Round:
+        """Return the hosts' latest reports, with their findings."""
+        skipped_s, self._skipped_s = self._skipped_s, 0
+        return self._diagnosis.attach(self._collect(self._number, hosts), [each.facts for each in hosts], skipped_s)
+
+    def _glance(self) -> Round:
+        """Return the hosts' glimpses, with the findings of the latest check."""
+        if is_checked := self._checked == self._number:
+            fields = "findings", "endings", "unchecked"
+            self._verdicts = [{name: getattr(each, name) for name in fields} for each in self._check(self._hosts)]
+        for host in self._hosts:
+            host.pack_report()
+        if is_checked:
+            self._check_cpu_s = time.thread_time() - self._cpu_before_s
+        rounds = math.ceil(self._check_cpu_s / _CHECKS_BUSY / self._interval_s)
+        apart_s = rounds * self._interval_s if rounds > 1 else 0
+        remote, simulated = Remote(round=self._number, host_count=len(self._hosts)), bool(self._start.demo)
+        snapshots = tuple(
+            replace(host.glanced(remote, ids, apart_s, simulated=simulated, patience_s=self._connecting_s), **verdict)
+            for host, ids, verdict in zip(self._hosts, self._diagnosis.job_ids, self._verdicts, strict=True)
+        )
+        self._skipped_s += 0 if is_checked else interval_of(snapshots)
+        return snapshots
 
     async def _conclude(self) -> Round:
         """Return the last round, which has the job's ending and no figures."""
@@ -149,7 +186,7 @@ class ClusterFeed(TickingFeed):
         with closing(Poller[None]("remains")) as reader:
             await reader.poll(lambda: logs.extend(self._read_remains()), _REMAINS_S)
         heard = [each.last_heard for each in self._hosts]
-        parting = self._diagnosis.attach(self._collect(self._number, heard), [each.facts for each in heard])
+        parting = self._check(heard)
         # A node that went with the job has not failed.
         now, gone = datetime.now(timezone.utc), (Source(name="transport", state="ok"),)
         empty = Snapshot(time=now, interval_s=0, simulated=bool(self._start.demo), host=Host(name=""), sources=gone)
@@ -158,13 +195,15 @@ class ClusterFeed(TickingFeed):
             for each, last in zip(heard, parting, strict=True)
         )
         self._ended, self.answered = True, self.answered or any(each.ready for each in heard)
-        return self._diagnosis.conclude(snapshots, logs[::-1])
+        return self._diagnosis.conclude(snapshots, logs[::-1], parting)
 
     def _next_delay(self) -> Delay:
         if self._ended:
             return Delay(0, 0)
         quick_s = min(self._interval_s, _QUICK_ROUND_S)
         interval_s = quick_s if self._interactive and self._number < _QUICK_ROUNDS else self._interval_s
+        if self._interactive and self._checked == self._number:  # the rounds after a check have time to catch up
+            return Delay(interval_s, max(quick_s / 2 - self._check_cpu_s, 0))
         return Delay(max(interval_s, (time.thread_time() - self._cpu_before_s) / _MOST_BUSY), quick_s / 2)
 
     async def _await_hosts(self, next_host_s: float = _NEXT_HOST_S) -> None:
@@ -183,11 +222,12 @@ class ClusterFeed(TickingFeed):
         """Ask all hosts for a round, and wait for their reports. A host that missed the last one is not waited for."""
 
         def has_reported(host: RemoteHost, since: int) -> bool:
-            return host.report is not None and host.report.number >= since
+            return host.has_answered(since, glimpse=self._interactive)
 
         awaited = [each for each in self._hosts if each.ready and (not number or has_reported(each, number - 1))]
         viewed = self._commands.get(self._looked_at or "")
         tick = Tick(number=number, last=last, summaries=self._summaries, looked_at=self._looked_at)
+        tick = replace(tick, checked=self._checked if self._interactive else None)
         tick = replace(tick, servers={name: each.servers for name, each in self._commands.items() if each.servers})
         self._connections.send(replace(tick, focus=viewed.focused, window_s=viewed.window_s) if viewed else tick)
         sent_at = time.monotonic()
@@ -206,8 +246,7 @@ class ClusterFeed(TickingFeed):
 
     def _collect(self, number: int, hosts: Sequence[RemoteHost] = ()) -> Round:
         remote = Remote(round=number, host_count=len(self._hosts))
-        connecting_s = _FIRST_HOST_S / 2 + len(self._hosts) / 20 if self._interactive else 0
         simulated, hosts = bool(self._start.demo), hosts or self._hosts
-        snapshots = tuple(each.snapshot(remote, simulated=simulated, patience_s=connecting_s) for each in hosts)
+        snapshots = tuple(each.snapshot(remote, simulated=simulated, patience_s=self._connecting_s) for each in hosts)
         self.answered = self.answered or any(each.reached for each in snapshots)
         return snapshots

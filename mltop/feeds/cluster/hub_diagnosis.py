@@ -13,12 +13,14 @@ class HubDiagnosis:
     def __init__(self, window_s: float, *, stream: bool = True, covers_all_hosts: bool, named: bool = False) -> None:
         self._joiner = JobJoiner()
         self._engine = Engine(window_s, stream=stream, covers_all_hosts=covers_all_hosts, named=named)
+        self.job_ids: list[dict[str, str]] = []  # for each host, those that the latest round has changed
 
-    def attach(self, snapshots: Round, facts: Sequence[HostFacts]) -> Round:
-        """Return the round with one id for each job, and with its findings."""
-        snapshots, new_ids = self._joiner.join(snapshots, [each.masters for each in facts])
-        return self._engine.judge(snapshots, [each.with_job_ids(ids) for each, ids in zip(facts, new_ids, strict=True)])
+    def attach(self, snapshots: Round, facts: Sequence[HostFacts], skipped_s: float = 0) -> Round:
+        """Return the round with one id for each job, and with its findings. `skipped_s` is as in `Engine.judge`."""
+        snapshots, self.job_ids = self._joiner.join(snapshots, [each.masters for each in facts])
+        facts = [each.with_job_ids(ids) for each, ids in zip(facts, self.job_ids, strict=True)]
+        return self._engine.judge(snapshots, facts, skipped_s)
 
-    def conclude(self, snapshots: Round, logs: Sequence[LogDigest]) -> Round:
-        """Return the round with the endings of its jobs, all of which have gone."""
-        return self._engine.conclude(snapshots, logs)
+    def conclude(self, snapshots: Round, logs: Sequence[LogDigest], parting: Round) -> Round:
+        """Return the round with the endings of its jobs, all of which have gone since the round `parting`."""
+        return self._engine.conclude(snapshots, logs, parting)

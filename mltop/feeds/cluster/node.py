@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
+from msgspec.structs import replace
 
 from mltop import __version__
 from mltop.analysis.profile.rule_files import RulesError
 from mltop.analysis.selection import SelectionError, SlurmScope
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.protocol import Answer, Call, Hello, Measure, Ping, Pong, Ready, Refusal, Report, Start, Tick
-from mltop.feeds.cluster.summary import summarize
+from mltop.feeds.cluster.reporter import Reporter
 from mltop.feeds.demo.network import address_of
 from mltop.feeds.demo.script import NodeRank
 from mltop.feeds.feed import FeedError, FeedOptions
@@ -84,13 +85,15 @@ class Node:
         self._send(Report(1, snapshot, feed.facts))
 
     async def _stream(self, feed: "HostFeed") -> None:
+        reporter = Reporter(self._name or "")
         async with contextlib.aclosing(feed.paced(lambda: self._await_tick(feed))) as rounds:
             async for (snapshot,) in rounds:
                 assert self._tick
                 if self._start.slurm_job:
                     signal.signal(signal.SIGTERM, self._report_and_leave)
-                summary = self._tick.summaries and self._tick.looked_at != self._name
-                self._send(Report(self._tick.number, summarize(snapshot) if summary else snapshot, feed.facts, summary))
+                tick = replace(self._tick, last=self._tick.last or self._terminated)
+                for message in reporter.answer(tick, snapshot, feed.facts):
+                    self._send(message)
 
     def _report_and_leave(self, number: int, frame: object) -> None:
         """Slurm ends this step together with the job, whose exits since the last round the hub has yet to hear of."""

@@ -1,7 +1,7 @@
 """What travels between mltop and the `mltop node` on each host: one JSON message on a line.
 
 The hub asks for each round, so all hosts read at the same moment and none sends faster than the hub can take. Through
-srun, every node gets every message.
+srun, every node gets every message. No message depends on an earlier one, so a lost line costs only itself.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,11 +11,13 @@ import msgspec
 
 from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster.compression import pack, unpack
+from mltop.feeds.cluster.sparse import without_defaults
 from mltop.model.process import ProcessKey
 from mltop.model.snapshot import Snapshot
+from mltop.views.cluster.glance import Glance
 
 # Raise it with any change that an older node or hub would misread. New fields with defaults are no such change.
-PROTOCOL = 3
+PROTOCOL = 4
 # Login scripts write to the same stream, and srun breaks long lines. JSON has no raw tab.
 MARK, END = b"@mltop ", b"\t"
 LONGEST_BYTES = 64 * 2**20
@@ -66,6 +68,8 @@ class Tick(Message, frozen=True, kw_only=True):
     number: int
     last: bool = False
     summaries: bool = False
+    # For the cluster screen: the latest round in which the hub checks the hosts. In others, a Glimpse is enough.
+    checked: int | None = None
     servers: dict[str, tuple[ProcessKey, ...]] = {}  # by host: those whose metrics a screen has asked for
     # The host that sends details all the same, and what its screens ask for.
     looked_at: str | None = None
@@ -140,8 +144,16 @@ class Report(Message, frozen=True):
     summary: bool = False
 
 
+class Glimpse(Message, frozen=True):
+    """What the cluster screen shows of the host in one round. It follows that round's Report, if there is one."""
+
+    number: int
+    snapshot: Snapshot  # with only its times and `host`
+    glance: Glance
+
+
 class Packed(Message, frozen=True):
-    """A Report as it travels. Its ranks and GPUs are much alike, so that takes a tenth of the bytes."""
+    """A Report or Glimpse as it travels. Its ranks and GPUs are much alike, so that takes far fewer bytes."""
 
     frame: bytes
 
@@ -192,10 +204,10 @@ class Exited(Message, frozen=True):
 
 ToNode = Start | Measure | Tick | Ping | Call | Dismiss | Arm | Go | Cancel
 CaptureReply = Armed | Chunk | Finished
-ToHub = Here | Hello | Ready | Report | Pong | Answer | Refusal | Exited | CaptureReply
+ToHub = Here | Hello | Ready | Report | Glimpse | Pong | Answer | Refusal | Exited | CaptureReply
 NODE_DECODER: msgspec.json.Decoder[ToNode] = msgspec.json.Decoder(ToNode)
 _HUB_DECODER: msgspec.json.Decoder[ToHub | Packed] = msgspec.json.Decoder(ToHub | Packed)
-_REPORT_DECODER = msgspec.json.Decoder(Report)
+_PACKED_DECODER: msgspec.json.Decoder[Report | Glimpse] = msgspec.json.Decoder(Report | Glimpse)
 
 
 def to_node(message: ToNode) -> bytes:
@@ -220,12 +232,15 @@ def read_requests(chunks: Iterable[bytes]) -> Iterator[ToNode]:
 
 def to_hub(message: ToHub) -> bytes:
     """Return the message as a line. The leading newline ends any other output that lacks one."""
-    sent = Packed(pack(msgspec.json.encode(message))) if isinstance(message, Report) else message
+    sent: Message = message
+    if isinstance(message, Report | Glimpse):
+        is_full = isinstance(message, Report) and not message.summary  # its stacks would take the node too long
+        sent = Packed(pack(msgspec.json.encode(message if is_full else without_defaults(message))))
     return b"\n" + MARK + msgspec.json.encode(sent) + END + b"\n"
 
 
 def from_node(line: bytes) -> tuple[ToHub, bytes]:
     """Return the message in a line, and its JSON. Raises DecodeError, ValueError or RecursionError."""
     if isinstance(message := _HUB_DECODER.decode(text := line.removeprefix(MARK)), Packed):
-        return _REPORT_DECODER.decode(text := unpack(message.frame, LONGEST_BYTES)), text
+        return _PACKED_DECODER.decode(text := unpack(message.frame, LONGEST_BYTES)), text
     return message, text

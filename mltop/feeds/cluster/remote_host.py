@@ -1,20 +1,24 @@
 """The hub's state of one remote host."""
 
 import copy
+import functools
 import time
 from collections import deque
+from collections.abc import Mapping
 from datetime import datetime, timezone
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mltop import __version__
+from mltop.analysis.jobs.job_ids import with_job_ids
 from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster.clock import Clock, on_our_clock
 from mltop.feeds.cluster.failures import GARBAGE, Failure, quote
-from mltop.feeds.cluster.protocol import Hello, Ready, Report
+from mltop.feeds.cluster.protocol import Glimpse, Hello, Ready, Report, from_node
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from mltop.model.units import duration
+from mltop.views.cluster.glance import GlancedSnapshot
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 1, 60
 _FIRST_LASTING_S, _LAST_LASTING_S = 60, 900
@@ -42,9 +46,13 @@ class RemoteHost:
         self.lines: deque[str] = deque(maxlen=_MOST_LINES)
         self.banner: str | None = None
         self.garbage: str | None = None
-        self.report: Report | None = None
-        self._reported_at = 0.0
-        self._fresh = False
+        self.has_processes = False
+        self._report: Report | None = None
+        self._line: bytes | None = None  # in which that report came
+        self._is_summary = False
+        self._reported_at = self._glimpsed_at = 0.0
+        self._glimpse: Glimpse | None = None
+        self._fresh = self._fresh_glimpse = False
 
     def fail(self, failure: Failure | None, now: float) -> None:
         """End the connection, and set when to retry. `failure` is None if it ended for another host's sake."""
@@ -52,7 +60,7 @@ class RemoteHost:
             first_s, last_s = (
                 (_FIRST_LASTING_S, _LAST_LASTING_S) if failure.permanent else (_FIRST_RETRY_S, _LAST_RETRY_S)
             )
-            healed = self.report and now - self.opened_at >= _HEALED_S
+            healed = self._line and now - self.opened_at >= _HEALED_S
             self._retry_s = first_s if healed else min(max(2 * self._retry_s, first_s), last_s)
         if self.ready:
             self._former = None
@@ -68,8 +76,27 @@ class RemoteHost:
         elif stdout:
             self.banner = self.banner or line
 
-    def take(self, report: Report) -> None:
-        self.report, self._reported_at, self._fresh, self.failure = report, time.monotonic(), True, None
+    def take(self, message: Report | Glimpse, line: bytes) -> None:
+        if isinstance(message, Glimpse):
+            self._glimpse, self._glimpsed_at, self._fresh_glimpse = message, time.monotonic(), True
+        else:
+            self._report, self._line, self._reported_at, self._fresh = message, line, time.monotonic(), True
+            self._is_summary, self.has_processes, self.failure = message.summary, bool(message.snapshot.processes), None
+
+    def has_answered(self, since: int, *, glimpse: bool) -> bool:
+        """Return whether it has sent a report, or else a `glimpse`, for that round or a later one."""
+        latest = self._glimpse if glimpse else self.report
+        return latest is not None and latest.number >= since
+
+    @property
+    def report(self) -> Report | None:
+        if self._report is None and self._line:
+            self._report = _decode(self._line)
+        return self._report
+
+    def pack_report(self) -> None:
+        """Keep the report only as it came, in a tenth of the memory, until it is needed again."""
+        self._report = None
 
     @property
     def last_heard(self) -> "RemoteHost":
@@ -82,32 +109,54 @@ class RemoteHost:
 
     def snapshot(self, remote: Remote, *, simulated: bool, patience_s: float = 0) -> Snapshot:
         """Return the host's snapshot for a round. A report counts once, and after that the host is `stalled`."""
-        offset, hello, fresh = self.clock.offset, self.hello, self._fresh
-        remote = replace(
+        remote, fresh, self._fresh = self._describe(remote), self._fresh, False
+        if self.report is None:
+            return self._absent(remote, patience_s, simulated=simulated)
+        snapshot = self.report.snapshot if fresh else summarize(self.report.snapshot)
+        remote = replace(remote, summary=self._is_summary or not fresh)
+        return self._stamp(snapshot, remote, self._reported_at, fresh=fresh)
+
+    def glanced(
+        self, remote: Remote, job_ids: Mapping[str, str], check_interval_s: float, *, simulated: bool, patience_s: float
+    ) -> Snapshot:
+        """Return the same from its glimpse. `job_ids` has the hub's ids for those of its jobs that have others."""
+        remote, fresh, self._fresh_glimpse = self._describe(remote), self._fresh_glimpse, False
+        if self._glimpse is None or self._line is None:
+            return self._absent(remote, patience_s, simulated=simulated)
+        remote = replace(remote, summary=self._is_summary or not fresh)
+        return GlancedSnapshot(
+            **asdict(self._stamp(self._glimpse.snapshot, remote, self._glimpsed_at, fresh=fresh)),
+            glance=self._glimpse.glance.with_job_ids(job_ids),
+            check_interval_s=check_interval_s,
+            unpack=functools.partial(_unpack, self._line, self.name, remote.clock_offset_s or 0, job_ids),
+        )
+
+    def _describe(self, remote: Remote) -> Remote:
+        offset = self.clock.offset
+        return replace(
             remote,
-            hostname=hello.hostname if hello else None,
+            hostname=self.hello.hostname if self.hello else None,
             addresses=self.ready.addresses if self.ready else (),
             clock_offset_s=offset.ahead_s if offset else None,
             clock_error_s=offset.error_s if offset else None,
         )
-        now, self._fresh = datetime.now(timezone.utc), False
-        if self.report is None:
-            host, sources = Host(name=self.name), (self.absence(patience_s),)
-            return Snapshot(time=now, interval_s=0, simulated=simulated, host=host, remote=remote, sources=sources)
-        snapshot, age_s = self.report.snapshot, round(time.monotonic() - self._reported_at, 3)
+
+    def _absent(self, remote: Remote, patience_s: float, *, simulated: bool) -> Snapshot:
+        now, host, sources = datetime.now(timezone.utc), Host(name=self.name), (self.absence(patience_s),)
+        return Snapshot(time=now, interval_s=0, simulated=simulated, host=host, remote=remote, sources=sources)
+
+    def _stamp(self, snapshot: Snapshot, remote: Remote, received_at: float, *, fresh: bool) -> Snapshot:
+        """Return the snapshot with the host's name, our time, and the state of the connection."""
+        age_s = round(time.monotonic() - received_at, 3)
         if fresh:
-            snapshot = on_our_clock(snapshot, offset.ahead_s if offset else 0)
+            snapshot = on_our_clock(snapshot, remote.clock_offset_s or 0)
             transport = Source(name="transport", state="ok", age_s=age_s, detail=self._remark())
         else:
-            snapshot = replace(summarize(snapshot), time=now, interval_s=0)
+            snapshot = replace(snapshot, time=datetime.now(timezone.utc), interval_s=0)
             detail = f"It is slow: its figures are {duration(age_s)} old. {self._remark() or ''}".strip()
             transport = Source(name="transport", state="stalled", age_s=age_s, detail=detail)
-        return replace(
-            snapshot,
-            host=replace(snapshot.host, name=self.name),
-            remote=replace(remote, summary=self.report.summary or not fresh),
-            sources=(*snapshot.sources, transport),
-        )
+        host = replace(snapshot.host, name=self.name)
+        return replace(snapshot, host=host, remote=remote, sources=(*snapshot.sources, transport))
 
     def absence(self, patience_s: float) -> Source:
         """Return why the host has no figures. For its first `patience_s`, a silent host is only connecting."""
@@ -135,3 +184,14 @@ class RemoteHost:
             f"It also sent something other than mltop's messages. {quote(self.garbage)}" if self.garbage else "",
         )
         return " ".join(filter(None, remarks)) or None
+
+
+def _decode(line: bytes) -> Report:
+    report, _ = from_node(line)
+    assert isinstance(report, Report)
+    return report
+
+
+def _unpack(line: bytes, name: str, ahead_s: float, job_ids: Mapping[str, str]) -> Snapshot:
+    snapshot = with_job_ids(on_our_clock(_decode(line).snapshot, ahead_s), job_ids)
+    return replace(snapshot, host=replace(snapshot.host, name=name))

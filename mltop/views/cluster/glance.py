@@ -36,6 +36,7 @@ class GlancedSnapshot(Snapshot, frozen=True, kw_only=True):
 
     glance: Glance
     unpack: Callable[[], Snapshot]  # gives the host's latest report, which can be some rounds older
+    check_interval_s: float = 0  # how often its findings are renewed, if that is not in each round
 
 
 def glance_at(snapshot: Snapshot) -> Glance:
@@ -61,8 +62,8 @@ def check_glance(glance: Glance) -> None:
     places = [place for group in glance.groups for place in group.places]
     if not (all(each.places and each.cells for each in glance.groups) and all(each.ranks for each in places)):
         raise ValueError("a group of ranks is empty")
-    cells = [(glance.gpus, GPU_METRICS), *((each.cells, RANK_METRICS) for each in glance.groups)]
-    if any({len(each.values) for each in block} - {len(metrics)} for block, metrics in cells):
+    blocks = [(glance.gpus, len(GPU_METRICS)), *((each.cells, len(RANK_METRICS)) for each in glance.groups)]
+    if any(len(each.values) != count for cells, count in blocks for each in cells):
         raise ValueError("a cell has other figures")
     locations = (each for place in places for each, _ in ((place.location, 0), *place.near))
     roles = [each.role for each in locations if not each.role.startswith("phase.")]

@@ -10,13 +10,13 @@ from mltop.model.arithmetic import mean, total
 from mltop.model.gpu import Gpu
 from mltop.model.hosts import host_ranges
 from mltop.model.snapshot import Host, Round, Snapshot, Source
-from mltop.model.units import plural
-from mltop.views.cluster.glance import Glance, glance_at
+from mltop.model.units import duration, plural
+from mltop.views.cluster.glance import Glance, GlancedSnapshot, glance_at
 from mltop.views.cluster.groups import GroupRow, group_rows, join_groups, rank_sections
 from mltop.views.cluster.heat_cells import GPU_METRICS, CellGroup, gpu_sections
 from mltop.views.cluster.hosts import HostRow, connection_state, host_rows
 from mltop.views.cluster.traffic import TrafficRow, traffic_rows
-from mltop.views.lines import Line, join, plain
+from mltop.views.lines import Line, dim, join, plain
 from mltop.views.notices import Notice, ending_notices
 from mltop.views.severity import ROLES
 
@@ -44,8 +44,10 @@ def summarize_cluster(snapshots: Round) -> ClusterSummary:
     in_jobs = sum(each.size for each in groups if each.job and not each.first.server)
     absent = Counter((row.state, row.role) for row in hosts if not row.host)
     states = ([(f"{count:,} {state}", role)] for (state, role), count in absent.items())
+    checks_s = max((each.check_interval_s for each in snapshots if isinstance(each, GlancedSnapshot)), default=0)
     heading = [
         join([[(plural(len(hosts), "host"), "bold")], *states], ", "),
+        dim(f"checked every {duration(round(checks_s))}") if checks_s else [],
         plain(plural(gpu_count, "GPU")) if gpu_count else [],
         plain(plural(in_jobs, "rank")) if in_jobs else [],
         plain(merged.host.name),

@@ -61,7 +61,8 @@ def play(
             if member.name in (clocks or {}):
                 member.clock.add(0, clocks[member.name], 0.001)
             member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
-            member.take(protocol.from_node(protocol.to_hub(report).strip())[0])
+            line = protocol.to_hub(report).strip()
+            member.take(protocol.from_node(line)[0], line)
         place = Remote(round=time, host_count=len(hosts))
         found = tuple(each.snapshot(place, simulated=True, patience_s=math.inf) for each in members)
         yield across.attach(found, [each.facts for each in members])

@@ -1,0 +1,39 @@
+"""Decides what a node sends in each round."""
+
+from msgspec.structs import replace
+
+from mltop.diagnosis.facts import HostFacts
+from mltop.feeds.cluster.protocol import Glimpse, Report, Tick
+from mltop.feeds.cluster.summary import summarize
+from mltop.model.snapshot import Snapshot
+from mltop.views.cluster.glance import glance_at
+
+
+class Reporter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._checked = -1  # the latest round of checks that has been sent a report
+        self._with_exits: HostFacts | None = None  # the latest since then
+
+    def answer(self, tick: Tick, snapshot: Snapshot, facts: HostFacts) -> list[Report | Glimpse]:
+        """Return a report. For the cluster screen, return a glimpse, after a report only if the hub needs one."""
+        summary = tick.summaries and tick.looked_at != self._name
+        messages: list[Report | Glimpse] = []
+        is_due = tick.checked is None or tick.checked > self._checked or tick.last
+        self._with_exits = facts if facts.exits else self._with_exits
+        if is_due or not summary:
+            if self._with_exits:
+                facts = replace(facts, exits=self._with_exits.exits, logs=self._with_exits.logs)
+            messages.append(Report(tick.number, summarize(snapshot) if summary else snapshot, facts, summary))
+        if is_due:
+            self._checked, self._with_exits = tick.checked or 0, None
+        if tick.checked is not None:
+            messages.append(self._glimpse(tick.number, snapshot, facts))
+        return messages
+
+    def _glimpse(self, number: int, snapshot: Snapshot, facts: HostFacts) -> Glimpse:
+        host = replace(snapshot.host, name=self._name)
+        # What the host has found by itself needs no notice.
+        glance = glance_at(replace(snapshot, host=host, findings=tuple(each.finding for each in facts.candidates)))
+        kept = {name: getattr(snapshot, name) for name in ("time", "interval_s", "unseen_s", "simulated")}
+        return Glimpse(number, Snapshot(host=host, **kept), glance)
