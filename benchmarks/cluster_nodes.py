@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mltop import __version__
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.compression import pack
+from mltop.feeds.cluster.feed import MOST_SUMMARIES
 from mltop.feeds.cluster.reporter import Reporter
 from mltop.feeds.demo.feed import DemoFeed
 from mltop.feeds.demo.network import address_of
@@ -40,17 +41,18 @@ def play(node_rank):
     return [(feed.play(1), feed.facts) for _ in range(FRAMES)]
 
 
-def prepare(name, snapshot, facts, looked_at=None):
+def prepare(name, count, snapshot, facts, looked_at=None):
     """Return the JSON of a node's report and glimpse."""
-    tick = protocol.Tick(number=NUMBER, summaries=True, checked=NUMBER, looked_at=looked_at)
+    tick = protocol.Tick(
+        number=NUMBER, summaries=True, checked=NUMBER, lean=count > MOST_SUMMARIES, looked_at=looked_at
+    )
     messages = Reporter(name).answer(tick, replace(snapshot, time=TIME), facts)
     return [protocol.from_node(protocol.to_hub(each).strip())[1] for each in messages]
 
 
 def renew(text, number):
     now = msgspec.json.encode(datetime.now(timezone.utc))
-    text = text.replace(b"%d" % NUMBER, b"%d" % number, 1).replace(msgspec.json.encode(TIME), now, 1)
-    return protocol.to_hub(protocol.Packed(pack(text)))
+    return text.replace(b"%d" % NUMBER, b"%d" % number, 1).replace(msgspec.json.encode(TIME), now, 1)
 
 
 class Nodes:
@@ -64,8 +66,11 @@ class Nodes:
             ]
             for number in range(count)
         ]
-        self._texts = [[prepare(name_of(at), *each) for each in frames] for at, frames in enumerate(self._frames)]
+        self._texts = [
+            [prepare(name_of(at), count, *each) for each in frames] for at, frames in enumerate(self._frames)
+        ]
         self._checked = [-1] * count
+        self._reporters = [Reporter(name_of(number)) for number in range(count)]
         self._tasks = set()
 
     async def serve(self, listener):
@@ -96,10 +101,12 @@ class Nodes:
     def _report(self, number, tick):
         name, frame = name_of(number), tick.number % FRAMES
         if tick.looked_at == name:
-            texts = prepare(name, *self._frames[number][frame], name)
+            texts = prepare(name, self._count, *self._frames[number][frame], name)
         else:
             texts = self._texts[number][frame][tick.checked <= self._checked[number] :]
-        self._checked[number], line = tick.checked, b"".join(renew(each, tick.number) for each in texts)
+        *reports, glimpse = (renew(each, tick.number) for each in texts)
+        packed = *(protocol.Packed(pack(each)) for each in reports), self._reporters[number].pack_glimpse(tick, glimpse)
+        self._checked[number], line = tick.checked, b"".join(map(protocol.to_hub, packed))
         self._rounds.value += number == self._count - 1
         self._sent_bytes.value += len(line)
         return line

@@ -136,7 +136,7 @@ class Playback:
         self._round = snapshots
         self.live.add(summary.merged)
         self._summaries.append(summary)
-        while len(self._summaries) > max(_MOST_CELLS // summary.cell_count, 2):
+        while len(self._summaries) > max(_MOST_CELLS // summary.cell_count, 1):
             self._summaries.popleft()
 
 

@@ -72,8 +72,11 @@ class Channel:
         self.send(Ping(time.time()))
 
     def send(self, message: protocol.ToNode) -> None:
+        self.write(protocol.to_node(message))
+
+    def write(self, line: bytes) -> None:
         if self._started and not self._input.is_closing():  # before the start, the shell would read it
-            self._input.write(protocol.to_node(message))
+            self._input.write(line)
 
     async def _serve(self, script: str) -> None:
         """Read the command's output. Cancelling this closes the pipes, and a node exits when its input ends."""
@@ -120,21 +123,23 @@ class Channel:
         if self._shared and not whole.endswith(protocol.END):
             self._unfinished[label] = whole
             return
+        host = self._by_label.get(label)
         try:
-            message, text = protocol.from_node(line := bytes(whole))
+            message, text = protocol.from_node(line := bytes(whole), host.glimpse_text if host else b"")
             if isinstance(message, Report):
                 check_snapshot(message.snapshot, text)
             elif isinstance(message, Glimpse):
                 processes = tuple(place.process for group in message.glance.groups for place in group.places)
                 check_snapshot(replace(message.snapshot, processes=processes), text)
                 check_glance(message.glance)
+                line = text
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             self._take_text(label, f"a damaged message: {error}".encode(), stdout=True)
             return
         if isinstance(message, Here):
             if self._shared and label and message.slurm_node in self.hosts:
                 self._by_label[label] = self.hosts[message.slurm_node]
-        elif host := self._by_label.get(label):
+        elif host:
             self._take_message(host, message, line, received_at)
 
     def _take_text(self, label: bytes, line: bytes, *, stdout: bool) -> None:

@@ -3,13 +3,14 @@
 from mltop.recording.zstd import zstd
 
 
-def pack(data: bytes) -> bytes:
-    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
+def pack(data: bytes, like: bytes = b"") -> bytes:
+    """Return a frame. It only refers to what the data has in common with `like`, which unpacking then needs too."""
+    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1}, zstd_dict=_prefix(like))
 
 
-def unpack(frame: bytes, most_bytes: int) -> bytes:
+def unpack(frame: bytes, most_bytes: int, like: bytes = b"") -> bytes:
     """Return a frame's content. Raises ValueError."""
-    decompressor = zstd.ZstdDecompressor()
+    decompressor = zstd.ZstdDecompressor(_prefix(like))
     try:
         data = decompressor.decompress(frame, most_bytes + 1)
     except zstd.ZstdError:
@@ -18,3 +19,7 @@ def unpack(frame: bytes, most_bytes: int) -> bytes:
     if not decompressor.eof or len(data) > most_bytes or len(frame) > 2 * most_bytes:
         raise ValueError("a piece is cut off, or too large")
     return data
+
+
+def _prefix(like: bytes) -> tuple[zstd.ZstdDict, int] | None:
+    return zstd.ZstdDict(like, is_raw=True).as_prefix if like else None

@@ -73,9 +73,10 @@ class Connections:
             _end_all((each.process for each in self._channels), _GRACE_S)
 
     def send(self, message: protocol.ToNode, names: Container[str] | None = None) -> None:
+        line = protocol.to_node(message)
         for channel in self._channels:
             if names is None or any(name in names for name in channel.hosts):
-                channel.send(message)
+                channel.write(line)
 
     async def wait(self, done: Callable[[], bool], deadline: Callable[[], float]) -> None:
         """Wait until `done` or the `deadline`. Both are called again whenever a host makes progress or fails."""
@@ -98,12 +99,12 @@ class Connections:
             return self._start
         return replace(self._start, host=host.name, node_rank=(host.number, *self._start.node_rank[1:]))
 
-    def take(self, host: RemoteHost, message: protocol.ToHub, line: bytes) -> None:
-        """Hand a host's message, which came in that line, to whatever waits for it."""
+    def take(self, host: RemoteHost, message: protocol.ToHub, text: bytes) -> None:
+        """Hand a host's message to whatever waits for it. `text` is as in `RemoteHost.take`."""
         if isinstance(message, Ready):
             host.ready, self.progressed_at = message, time.monotonic()
         elif isinstance(message, Report | Glimpse):
-            host.take(message, line)
+            host.take(message, text)
             self.progressed_at = time.monotonic()
         elif isinstance(message, Answer) and (waiting := self.answers.pop(message.number, None)):
             waiting.set_result(message)

@@ -31,10 +31,11 @@ _FIRST_HOST_S, _NEXT_HOST_S = 20, 3
 _NEXT_CAPTURED_HOST_S = 10  # since it cannot join later
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
-_MOST_BUSY = 0.4  # the share of a core at which the interval lengthens
+_MOST_BUSY = 0.5  # the share of a core at which the interval lengthens
 _CHECKS_BUSY = 0.2  # the share of a core for reports and checks, beside the cluster screen's glimpses
 _PARTING_S, _REMAINS_S = 1.5, 40  # for the nodes' last reports, and for what the job left behind
 _IDLE_ROUNDS = 32
+MOST_SUMMARIES = 128  # with more hosts, the cluster screen asks for lean ones
 _DECODING_S = 0.01  # the most that the hub needs for one report
 
 
@@ -227,7 +228,9 @@ class ClusterFeed(TickingFeed):
         awaited = [each for each in self._hosts if each.ready and (not number or has_reported(each, number - 1))]
         viewed = self._commands.get(self._looked_at or "")
         tick = Tick(number=number, last=last, summaries=self._summaries, looked_at=self._looked_at)
-        tick = replace(tick, checked=self._checked if self._interactive else None)
+        if self._interactive:
+            missed = tuple(each.name for each in self._hosts if each.ready and not has_reported(each, number - 1))
+            tick = replace(tick, checked=self._checked, lean=len(self._hosts) > MOST_SUMMARIES, missed=missed)
         tick = replace(tick, servers={name: each.servers for name, each in self._commands.items() if each.servers})
         self._connections.send(replace(tick, focus=viewed.focused, window_s=viewed.window_s) if viewed else tick)
         sent_at = time.monotonic()

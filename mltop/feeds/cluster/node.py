@@ -179,7 +179,7 @@ class Node:
             raise FeedError("mltop is still starting there.")
         return self._feed
 
-    def _send(self, message: protocol.ToHub) -> None:
+    def _send(self, message: protocol.ToHub | protocol.Packed) -> None:
         with self._writing:
             self._output.write(protocol.to_hub(message))
             self._output.flush()

@@ -1,7 +1,7 @@
 """What travels between mltop and the `mltop node` on each host: one JSON message on a line.
 
 The hub asks for each round, so all hosts read at the same moment and none sends faster than the hub can take. Through
-srun, every node gets every message. No message depends on an earlier one, so a lost line costs only itself.
+srun, every node gets every message.
 """
 
 from collections.abc import Iterable, Iterator
@@ -70,6 +70,8 @@ class Tick(Message, frozen=True, kw_only=True):
     summaries: bool = False
     # For the cluster screen: the latest round in which the hub checks the hosts. In others, a Glimpse is enough.
     checked: int | None = None
+    lean: bool = False  # a calm host cuts its summary down further
+    missed: tuple[str, ...] = ()  # the hosts whose previous Glimpse the hub has not read
     servers: dict[str, tuple[ProcessKey, ...]] = {}  # by host: those whose metrics a screen has asked for
     # The host that sends details all the same, and what its screens ask for.
     looked_at: str | None = None
@@ -156,6 +158,7 @@ class Packed(Message, frozen=True):
     """A Report or Glimpse as it travels. Its ranks and GPUs are much alike, so that takes far fewer bytes."""
 
     frame: bytes
+    follows: bool = False  # it is packed against the JSON of the host's previous Glimpse
 
 
 class Pong(Message, frozen=True):
@@ -230,17 +233,23 @@ def read_requests(chunks: Iterable[bytes]) -> Iterator[ToNode]:
                 continue
 
 
-def to_hub(message: ToHub) -> bytes:
+def to_hub(message: ToHub | Packed) -> bytes:
     """Return the message as a line. The leading newline ends any other output that lacks one."""
-    sent: Message = message
-    if isinstance(message, Report | Glimpse):
-        is_full = isinstance(message, Report) and not message.summary  # its stacks would take the node too long
-        sent = Packed(pack(msgspec.json.encode(message if is_full else without_defaults(message))))
+    sent = Packed(pack(to_json(message))) if isinstance(message, Report | Glimpse) else message
     return b"\n" + MARK + msgspec.json.encode(sent) + END + b"\n"
 
 
-def from_node(line: bytes) -> tuple[ToHub, bytes]:
-    """Return the message in a line, and its JSON. Raises DecodeError, ValueError or RecursionError."""
+def to_json(message: Report | Glimpse) -> bytes:
+    is_full = isinstance(message, Report) and not message.summary  # going through its stacks would take too long
+    return msgspec.json.encode(message if is_full else without_defaults(message))
+
+
+def from_node(line: bytes, previous: bytes = b"") -> tuple[ToHub, bytes]:
+    """Return the message in a line, and its JSON. `previous` is the JSON of the host's previous Glimpse.
+
+    Raises DecodeError, ValueError or RecursionError. A frame's checksum tells if `previous` is not the right one.
+    """
     if isinstance(message := _HUB_DECODER.decode(text := line.removeprefix(MARK)), Packed):
-        return _PACKED_DECODER.decode(text := unpack(message.frame, LONGEST_BYTES)), text
+        text = unpack(message.frame, LONGEST_BYTES, previous if message.follows else b"")
+        return _PACKED_DECODER.decode(text), text
     return message, text

@@ -52,6 +52,7 @@ class RemoteHost:
         self._is_summary = False
         self._reported_at = self._glimpsed_at = 0.0
         self._glimpse: Glimpse | None = None
+        self.glimpse_text = b""  # its JSON, against which the next is packed
         self._fresh = self._fresh_glimpse = False
 
     def fail(self, failure: Failure | None, now: float) -> None:
@@ -76,11 +77,13 @@ class RemoteHost:
         elif stdout:
             self.banner = self.banner or line
 
-    def take(self, message: Report | Glimpse, line: bytes) -> None:
+    def take(self, message: Report | Glimpse, text: bytes) -> None:
+        """Take a report with the line in which it came, or a glimpse with its JSON."""
         if isinstance(message, Glimpse):
+            self.glimpse_text = text
             self._glimpse, self._glimpsed_at, self._fresh_glimpse = message, time.monotonic(), True
         else:
-            self._report, self._line, self._reported_at, self._fresh = message, line, time.monotonic(), True
+            self._report, self._line, self._reported_at, self._fresh = message, text, time.monotonic(), True
             self._is_summary, self.has_processes, self.failure = message.summary, bool(message.snapshot.processes), None
 
     def has_answered(self, since: int, *, glimpse: bool) -> bool:

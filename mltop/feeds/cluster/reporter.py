@@ -3,7 +3,9 @@
 from msgspec.structs import replace
 
 from mltop.diagnosis.facts import HostFacts
-from mltop.feeds.cluster.protocol import Glimpse, Report, Tick
+from mltop.feeds.cluster.compression import pack
+from mltop.feeds.cluster.lean import make_lean
+from mltop.feeds.cluster.protocol import Glimpse, Packed, Report, Tick, to_json
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Snapshot
 from mltop.views.cluster.glance import glance_at
@@ -14,22 +16,31 @@ class Reporter:
         self._name = name
         self._checked = -1  # the latest round of checks that has been sent a report
         self._with_exits: HostFacts | None = None  # the latest since then
+        self._previous = b""  # the JSON of the previous glimpse
 
-    def answer(self, tick: Tick, snapshot: Snapshot, facts: HostFacts) -> list[Report | Glimpse]:
+    def answer(self, tick: Tick, snapshot: Snapshot, facts: HostFacts) -> list[Report | Packed]:
         """Return a report. For the cluster screen, return a glimpse, after a report only if the hub needs one."""
         summary = tick.summaries and tick.looked_at != self._name
-        messages: list[Report | Glimpse] = []
+        messages: list[Report | Packed] = []
         is_due = tick.checked is None or tick.checked > self._checked or tick.last
         self._with_exits = facts if facts.exits else self._with_exits
         if is_due or not summary:
             if self._with_exits:
                 facts = replace(facts, exits=self._with_exits.exits, logs=self._with_exits.logs)
-            messages.append(Report(tick.number, summarize(snapshot) if summary else snapshot, facts, summary))
+            sent = summarize(snapshot) if summary else snapshot
+            messages.append(
+                Report(tick.number, make_lean(sent, facts) if summary and tick.lean else sent, facts, summary)
+            )
         if is_due:
             self._checked, self._with_exits = tick.checked or 0, None
         if tick.checked is not None:
-            messages.append(self._glimpse(tick.number, snapshot, facts))
+            messages.append(self.pack_glimpse(tick, to_json(self._glimpse(tick.number, snapshot, facts))))
         return messages
+
+    def pack_glimpse(self, tick: Tick, text: bytes) -> Packed:
+        """Return a glimpse packed against the previous one, so that what has not changed takes almost no bytes."""
+        like, self._previous = b"" if self._name in tick.missed else self._previous, text
+        return Packed(pack(text, like), follows=bool(like))
 
     def _glimpse(self, number: int, snapshot: Snapshot, facts: HostFacts) -> Glimpse:
         host = replace(snapshot.host, name=self._name)

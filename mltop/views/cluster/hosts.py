@@ -103,6 +103,7 @@ def host_figures(snapshot: Snapshot) -> HostRow:
     in_jobs = [each for each in in_jobs if not each.server] or in_jobs  # a server would blur a trainer's figures
     workers = [each for each in in_jobs if each.role not in SERVERS] or in_jobs or processes
     step_s = median_step_s(workers)
+    serving = add_up(serving_of(each.processes) for each in group_servers(processes))
     return HostRow(
         ranks=_ranks(in_jobs),
         first_rank=min([each.rank for each in workers if each.rank is not None], default=None),
@@ -117,7 +118,7 @@ def host_figures(snapshot: Snapshot) -> HostRow:
         counted=isinstance(step_s, Counted),
         phases=brief_phases(workers),
         steps=steps_done(workers) if len({each.job or each.pid for each in workers}) == 1 else DASH,
-        serving=add_up(serving_of(each.processes) for each in group_servers(processes)),
+        serving=serving and replace(serving, options={}),
     )
 
 

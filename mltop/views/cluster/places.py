@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mltop.model.arithmetic import to_digits
 from mltop.model.job_progress import job_progress
 from mltop.model.process import Process
@@ -94,11 +96,12 @@ def _stand_in(processes: Sequence[Process]) -> Process:
     )
     starts = accumulate(map(len, first.command), initial=0)
     words = zip(first.command, starts, strict=False)
-    kept = "pid", "start_time", "name", "world_size", "role", "server", "serving", "engine_loop"
+    kept = "pid", "start_time", "name", "world_size", "role", "server", "engine_loop"
     return Process(
         **{name: getattr(first, name) for name in kept},
         command=tuple(word for word, start in words if start < _MOST_COMMAND_CHARACTERS or word.endswith(".py")),
         cpu_pct=to_digits(sum(cpu_pcts) / len(cpu_pcts), 5) if cpu_pcts else None,
+        serving=first.serving and replace(first.serving, options={}),
         progress=job_progress(processes),
         profile=profile,
     )
