@@ -134,6 +134,8 @@ class Channel:
                 check_glance(message.glance)
                 line = text
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            if host:
+                host.has_lost_line = True
             self._take_text(label, f"a damaged message: {error}".encode(), stdout=True)
             return
         if isinstance(message, Here):

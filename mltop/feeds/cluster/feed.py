@@ -229,7 +229,7 @@ class ClusterFeed(TickingFeed):
         viewed = self._commands.get(self._looked_at or "")
         tick = Tick(number=number, last=last, summaries=self._summaries, looked_at=self._looked_at)
         if self._interactive:
-            missed = tuple(each.name for each in self._hosts if each.ready and not has_reported(each, number - 1))
+            missed = tuple(each.name for each in self._hosts if each.has_lost_line)
             tick = replace(tick, checked=self._checked, lean=len(self._hosts) > MOST_SUMMARIES, missed=missed)
         tick = replace(tick, servers={name: each.servers for name, each in self._commands.items() if each.servers})
         self._connections.send(replace(tick, focus=viewed.focused, window_s=viewed.window_s) if viewed else tick)

@@ -71,7 +71,7 @@ class Tick(Message, frozen=True, kw_only=True):
     # For the cluster screen: the latest round in which the hub checks the hosts. In others, a Glimpse is enough.
     checked: int | None = None
     lean: bool = False  # a calm host cuts its summary down further
-    missed: tuple[str, ...] = ()  # the hosts whose previous Glimpse the hub has not read
+    missed: tuple[str, ...] = ()  # the hosts that have to pack their Glimpse by itself, since a line was lost
     servers: dict[str, tuple[ProcessKey, ...]] = {}  # by host: those whose metrics a screen has asked for
     # The host that sends details all the same, and what its screens ask for.
     looked_at: str | None = None
@@ -211,6 +211,7 @@ ToHub = Here | Hello | Ready | Report | Glimpse | Pong | Answer | Refusal | Exit
 NODE_DECODER: msgspec.json.Decoder[ToNode] = msgspec.json.Decoder(ToNode)
 _HUB_DECODER: msgspec.json.Decoder[ToHub | Packed] = msgspec.json.Decoder(ToHub | Packed)
 _PACKED_DECODER: msgspec.json.Decoder[Report | Glimpse] = msgspec.json.Decoder(Report | Glimpse)
+decode_glimpse = msgspec.json.Decoder(Glimpse).decode
 
 
 def to_node(message: ToNode) -> bytes:

@@ -14,7 +14,7 @@ from mltop.analysis.jobs.job_ids import with_job_ids
 from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster.clock import Clock, on_our_clock
 from mltop.feeds.cluster.failures import GARBAGE, Failure, quote
-from mltop.feeds.cluster.protocol import Glimpse, Hello, Ready, Report, from_node
+from mltop.feeds.cluster.protocol import Glimpse, Hello, Ready, Report, decode_glimpse, from_node
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Host, Remote, Snapshot, Source
 from mltop.model.units import duration
@@ -52,7 +52,9 @@ class RemoteHost:
         self._is_summary = False
         self._reported_at = self._glimpsed_at = 0.0
         self._glimpse: Glimpse | None = None
+        self._glimpse_number = -1
         self.glimpse_text = b""  # its JSON, against which the next is packed
+        self.has_lost_line = False  # since that glimpse
         self._fresh = self._fresh_glimpse = False
 
     def fail(self, failure: Failure | None, now: float) -> None:
@@ -80,16 +82,18 @@ class RemoteHost:
     def take(self, message: Report | Glimpse, text: bytes) -> None:
         """Take a report with the line in which it came, or a glimpse with its JSON."""
         if isinstance(message, Glimpse):
-            self.glimpse_text = text
-            self._glimpse, self._glimpsed_at, self._fresh_glimpse = message, time.monotonic(), True
+            self.glimpse_text, self._glimpse_number, self.has_lost_line = text, message.number, False
+            self._glimpsed_at, self._fresh_glimpse = time.monotonic(), True
+            self._glimpse = None if self._report else message  # memory peaks while the reports are unpacked
         else:
             self._report, self._line, self._reported_at, self._fresh = message, text, time.monotonic(), True
             self._is_summary, self.has_processes, self.failure = message.summary, bool(message.snapshot.processes), None
 
     def has_answered(self, since: int, *, glimpse: bool) -> bool:
         """Return whether it has sent a report, or else a `glimpse`, for that round or a later one."""
-        latest = self._glimpse if glimpse else self.report
-        return latest is not None and latest.number >= since
+        if glimpse:
+            return self._glimpse_number >= max(since, 0)
+        return self.report is not None and self.report.number >= since
 
     @property
     def report(self) -> Report | None:
@@ -124,9 +128,10 @@ class RemoteHost:
     ) -> Snapshot:
         """Return the same from its glimpse. `job_ids` has the hub's ids for those of its jobs that have others."""
         remote, fresh, self._fresh_glimpse = self._describe(remote), self._fresh_glimpse, False
-        if self._glimpse is None or self._line is None:
+        if not (self.glimpse_text and self._line):
             return self._absent(remote, patience_s, simulated=simulated)
         remote = replace(remote, summary=self._is_summary or not fresh)
+        self._glimpse = self._glimpse or decode_glimpse(self.glimpse_text)
         return GlancedSnapshot(
             **asdict(self._stamp(self._glimpse.snapshot, remote, self._glimpsed_at, fresh=fresh)),
             glance=self._glimpse.glance.with_job_ids(job_ids),
