@@ -37,7 +37,8 @@ class Rank:
 
     @property
     def gpus(self) -> list[Gpu]:
-        return [gpu for gpu in self.snapshot.gpus if self.gpu and gpu.index in self.gpu.indices]
+        indices = self.gpu.indices if self.gpu else ()
+        return [gpu for gpu in self.snapshot.gpus if gpu.index in indices]
 
 
 class RoundContext(NamedTuple):
@@ -135,7 +136,7 @@ class JobContext:
 
     def reaches(self, kind: Kind, value: float, threshold: float) -> bool:
         """Return whether the value reaches the threshold, which is lower while the job has such a finding."""
-        return reaches(value, threshold, active=f"{kind.name}:{self._about()}" in self.round.active_ids)
+        return reaches(value, threshold, active=f"{kind.name}:{self._own_name}" in self.round.active_ids)
 
     def candidate(
         self,
@@ -171,6 +172,10 @@ class JobContext:
             groups=[self.group.key],
             **fields,
         )
+
+    @cached_property
+    def _own_name(self) -> str:
+        return self._about()
 
     def _about(self, variant: str = "") -> str:
         about = f"{self.group.key}/{variant}" if variant else str(self.group.key)

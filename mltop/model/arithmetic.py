@@ -1,6 +1,6 @@
 """Sums, means and rounding of figures that may be unknown (None)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def rounded(value: float | None, scale: float = 1) -> float | None:
@@ -28,6 +28,11 @@ def mean(values: Iterable[float | None]) -> float | None:
     """Return the mean of the known values, or None if none is known."""
     known = [value for value in values if value is not None]
     return round(sum(known) / len(known), 1) if known else None
+
+
+def weighted_mean(values: Sequence[tuple[float, int]]) -> float:
+    """Return the mean of some values, each of which comes with its weight."""
+    return sum([value * weight for value, weight in values]) / sum([weight for _, weight in values])
 
 
 def greater(first: float | None, second: float | None) -> float | None:

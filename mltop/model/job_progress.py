@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 from msgspec.structs import replace
 
+from mltop.model.arithmetic import weighted_mean
 from mltop.model.process import Process
 from mltop.model.progress import Progress
 
 
-def job_progress(ranks: Sequence[Process]) -> Progress | None:
+def job_progress(ranks: Sequence[Process], weights: Sequence[int] = ()) -> Progress | None:
     """Return the progress of the rank that knows most, with the mean loss and gradient norm of all.
 
     One rank's NaN counts for the job. Samples are not summed, since ranks that split a model share them.
+    `weights` says for how many ranks each one stands.
     """
-    known = [each.progress for each in ranks if each.progress]
+    weighted = zip(ranks, weights or [1] * len(ranks), strict=True)
+    known = [(each.progress, weight) for each, weight in weighted if each.progress]
     if len(known) < 2:
-        return next(iter(known), None)
-    lead = min(known, key=lambda each: (each.step is None, each.total_steps is None))
+        return known[0][0] if known else None
+    lead = min((each for each, _ in known), key=lambda each: (each.step is None, each.total_steps is None))
     for name in ("loss", "gradient_norm"):
-        if values := [value for each in known if (value := figure_or_nan(each, name)) is not None]:
-            finite = math.isfinite(value := fmean(values))
+        if values := [(value, weight) for each, weight in known if (value := figure_or_nan(each, name)) is not None]:
+            finite = math.isfinite(value := weighted_mean(values))
             lead = replace(lead, **{name: value if finite else None, f"{name}_finite": finite})
     return lead
 

@@ -15,7 +15,7 @@ CALLS = ("ray.get", "ray.wait", "remote rollout")  # as the rules name these ops
 
 def share(profile: Profile, *phases: str) -> float:
     """Return the percentage of time in these phases together."""
-    return sum(profile.phases.get(phase, 0) for phase in phases)
+    return sum([profile.phases.get(phase, 0) for phase in phases])
 
 
 def is_call(op: Op | None) -> bool:
@@ -70,7 +70,8 @@ def is_hook(op: Op) -> bool:
 
 
 def top_hook(profile: Profile) -> Op | None:
-    return next(iter(merge_by_site(filter(is_hook, profile.ops))), None)
+    hooks = [op for op in profile.ops if is_hook(op)]
+    return merge_by_site(hooks)[0] if hooks else None
 
 
 def asleep_in_backward(profile: Profile, runnable_pct: float) -> float:

@@ -83,7 +83,10 @@ class Snapshot(Record, frozen=True, kw_only=True):
     sources: Annotated[tuple[Source, ...], doc("What worked, and why the rest did not.")] = ()
 
     def source(self, name: str) -> Source | None:
-        return next((source for source in self.sources if source.name == name), None)
+        for source in reversed(self.sources):  # `transport` is the last, and is asked for most
+            if source.name == name:
+                return source
+        return None
 
     def without_endings(self, hides: Callable[[Ending], bool]) -> "Snapshot":
         """Return it without these endings, their findings, and what is unchecked only because of them."""

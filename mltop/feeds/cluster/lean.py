@@ -8,7 +8,7 @@ from mltop.diagnosis.facts import HostFacts
 from mltop.model.gpu import Gpu
 from mltop.model.link import Link
 from mltop.model.process import GpuUse, Process, TcpPeer
-from mltop.model.profile import Profile
+from mltop.model.profile import Op, Profile
 from mltop.model.snapshot import Snapshot
 
 Part = TypeVar("Part", Gpu, Link, Process)
@@ -62,9 +62,15 @@ def _only_kept(part: Part) -> Part:
     return type(part)(**{name: getattr(part, name) for name in _KEPT[type(part)].split()})
 
 
+def _lean_op(op: Op) -> Op:
+    return replace(op, module=None, rule=None)
+
+
 def _lean_profile(profile: Profile) -> Profile:
     return replace(
         profile,
         phases={phase: pct for phase, pct in profile.phases.items() if pct},
+        ops=tuple(map(_lean_op, profile.ops)),
+        current_op=profile.current_op and _lean_op(profile.current_op),
         recurring={phase: each for phase, each in profile.recurring.items() if each.pct >= _LEAST_RECURRING_PCT},
     )

@@ -15,6 +15,7 @@ from mltop.views.lines import Line, Piece, dim, join, plain
 from mltop.views.palette import HEAT_LEVELS
 
 _LEVELS = [(str(level), f"heat.{level}") for level in range(HEAT_LEVELS)]
+_UNKNOWN_DEVIATIONS = {FAULT: math.inf, "": -1}  # by mark. A silent host comes right after a fault.
 
 
 def sections_of(summary: ClusterSummary, figure: HeatMetric) -> Sequence[CellGroup]:
@@ -47,7 +48,10 @@ class HeatScale:
 
     def outlier(self, cells: Sequence[Cell], section: int) -> Cell:
         """Return the cell that stands out most: a fault, a silent host, or the furthest from its section's median."""
-        return cells[0] if len(cells) == 1 else max(cells, key=lambda cell: self._deviation(cell, section))
+        if len(cells) == 1:
+            return cells[0]
+        deviations = self._deviations(cells, section)
+        return cells[deviations.index(max(deviations))]
 
     @cached_property
     def worst_outlier(self) -> Cell:
@@ -90,6 +94,11 @@ class HeatScale:
         return Counted(value) if value and cell.counted and self.figure is STEP else value
 
     def _deviation(self, cell: Cell, section: int) -> float:
-        if (value := cell.values[self._at]) is None:
-            return math.inf if cell.mark == FAULT else 1e300 if cell.mark else -1
-        return abs(value - self._medians[section])
+        return self._deviations([cell], section)[0]
+
+    def _deviations(self, cells: Sequence[Cell], section: int) -> list[float]:
+        at, usual = self._at, self._medians[section]
+        return [
+            _UNKNOWN_DEVIATIONS.get(each.mark, 1e300) if (value := each.values[at]) is None else abs(value - usual)
+            for each in cells
+        ]

@@ -2,11 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mltop.model.arithmetic import mean
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import is_rank, rank_order
@@ -16,7 +15,7 @@ from mltop.model.step_time import median_step_s, step_time
 from mltop.model.units import duration, numbered, percent, plural, ranges, short_site
 from mltop.views.bars import labelled_phase_bar
 from mltop.views.cluster.heat_cells import Cell, CellGroup, rank_cell, silenced
-from mltop.views.cluster.places import STILL_S, Location, Place, find_places
+from mltop.views.cluster.places import STILL_S, Location, Place, find_places, merge_ranks
 from mltop.views.columns import Column
 from mltop.views.figures import show
 from mltop.views.lines import Line, clipped, dim, join, plain, width_of
@@ -70,18 +69,35 @@ class GroupRow:
     time: str = ""
     hosts: tuple[str, ...] = ()
     first: tuple[str, ProcessKey] | None = None
-    cpu_pct: float | None = None
-    phases: dict[str, float] = field(default_factory=dict)
-    processes: Sequence[Process] = ()  # on the hosts that answer
+    places: Sequence[Place] = ()  # on the hosts that answer
 
     @property
     def location(self) -> Location | None:
         return self.key[2]
 
     @cached_property
+    def merged(self) -> Process | None:
+        """One process with the figures of all. Like `progress`, it is worked out only for a row that is shown."""
+        weights = [len(each.ranks) for each in self.places]
+        return merge_ranks([each.process for each in self.places], weights) if weights else None
+
+    @property
+    def cpu_pct(self) -> float | None:
+        return self.merged.cpu_pct if self.merged else None
+
+    @property
+    def phases(self) -> dict[str, float]:
+        return self.merged.profile.phases if self.merged and self.merged.profile else {}
+
+    @cached_property
     def progress(self) -> dict[int, Line]:
         """The parts of its summary, if it is of one job."""
-        return job_parts(self.processes, offer=_OFFER) if self.key[0] or len(self.processes) == 1 else {}
+        count = sum(len(each.ranks) for each in self.places)
+        if not (self.merged and (self.key[0] or count == 1)):
+            return {}
+        # The words differ only between one rank and several, but a server's figures come from all of its processes.
+        processes = [each.process for each in self.places] if self.merged.server else [self.merged] * min(count, 2)
+        return job_parts(processes, offer=_OFFER)
 
 
 def find_host_groups(snapshot: Snapshot) -> tuple[HostGroup, ...]:
@@ -101,7 +117,8 @@ def join_groups(hosts: Iterable[tuple[Snapshot, Sequence[HostGroup]]]) -> list[G
     for snapshot, own in hosts:
         host, reached = snapshot.host.name, snapshot.reached
         for each in own:
-            group = groups.setdefault((each.job, each.role), Group(each.job, each.role, [], []))
+            key = each.job, each.role
+            group = groups.get(key) or groups.setdefault(key, Group(*key, [], []))
             group.places.extend([_HostPlace(host, reached, place) for place in each.places])
             group.blocks.append(each.cells if reached else silenced(each.cells))
             sizes[each.job or ""] += len(each.cells) if each.job else 0
@@ -115,11 +132,18 @@ def rank_sections(groups: Sequence[Group]) -> tuple[CellGroup, ...]:
     for group in groups:
         parts = {group.role: group.blocks}
         if group.job and group.first.server:
-            roles = dict.fromkeys(cell.role for block in group.blocks for cell in block)
-            parts = {role: [tuple(c for c in block if c.role == role) for block in group.blocks] for role in roles}
+            parts = _split_by_role(group.blocks)
         for role, blocks in parts.items():
-            sections.append(CellGroup(_label(group, role, several_jobs=several_jobs), tuple(filter(None, blocks))))
+            sections.append(CellGroup(_label(group, role, several_jobs=several_jobs), tuple(blocks)))
     return tuple(sections)
+
+
+def _split_by_role(blocks: list[tuple[Cell, ...]]) -> dict[str | None, list[tuple[Cell, ...]]]:
+    parts: defaultdict[str | None, list[tuple[Cell, ...]]] = defaultdict(list)
+    for block in blocks:
+        for role in dict.fromkeys([cell.role for cell in block]):
+            parts[role].append(tuple([cell for cell in block if cell.role == role]))
+    return parts
 
 
 def _label(group: Group, role: str | None, *, several_jobs: bool) -> str:
@@ -144,13 +168,17 @@ def group_rows(groups: Sequence[Group]) -> list[GroupRow]:
 
 
 def _group_row(group: Group) -> GroupRow:
-    command, size = plain(short_command(group.first)), group.size
+    command, size, processes = (
+        plain(short_command(group.first)),
+        group.size,
+        [each.place.process for each in group.places],
+    )
     if group.job is None:
         return _row(group, None, group.places, plural(size, "process"), dim("of no job"), "")
-    if name := server_name([each.place.process for each in group.places]):
+    if name := server_name(processes):
         return _row(group, None, group.places, f"{name} server", command, "")
     who = f"{size:,} {group.role}" if group.role == "ps" else plural(size, group.role or "rank")
-    step = f"step {step_time(step_s)}" if (step_s := median_step_s(_processes(group.places))) else ""
+    step = f"step {step_time(step_s)}" if (step_s := median_step_s(processes)) else ""
     return _row(group, None, group.places, who, command, step)
 
 
@@ -163,8 +191,9 @@ def _location_rows(group: Group) -> Iterator[GroupRow]:
     places, amounts = defaultdict[Location, list[_HostPlace]](list), defaultdict[Location, list[float]](list)
     for each in group.places:
         place = each.place
-        location, amount = next((near for near in place.near if near[0] == usual), (place.location, place.amount))
-        location, amount = (location, amount) if each.reached else (_NO_ANSWER, 0)
+        location, amount = (place.location, place.amount) if each.reached else (_NO_ANSWER, 0)
+        if each.reached and place.near:
+            location, amount = next((near for near in place.near if near[0] == usual), (location, amount))
         places[location].append(each)
         amounts[location] += [amount] * len(place.ranks)
     for location, found in sorted(amounts.items(), key=lambda each: len(each[1])):
@@ -183,8 +212,6 @@ def _describe(location: Location) -> Line:
 def _row(
     group: Group, location: Location | None, places: list[_HostPlace], who: str, where: Line, time: str
 ) -> GroupRow:
-    current = [each for each in places if each.reached]
-    processes = _processes(current)
     return GroupRow(
         (group.job, group.role, location),
         who,
@@ -192,36 +219,19 @@ def _row(
         time,
         tuple(dict.fromkeys([each.host for each in places])),
         (places[0].host, places[0].place.process.key),
-        mean([each.cpu_pct for each in processes]),
-        _mean_phases(current),
-        processes,
+        [each.place for each in places if each.reached],
     )
 
 
-def _processes(places: Iterable[_HostPlace]) -> list[Process]:
-    """Return each place's process once for each of its ranks, so that means and medians weigh it rightly."""
-    return [place.process for _, _, place in places for _ in place.ranks]
-
-
-def _mean_phases(places: Iterable[_HostPlace]) -> dict[str, float]:
-    sums, count = defaultdict[str, float](float), 0
-    for _, _, place in places:
-        if place.process.profile:
-            count += (weight := len(place.ranks))
-            for phase, pct in place.process.profile.phases.items():
-                sums[phase] += weight * pct
-    return {phase: pct / count for phase, pct in sums.items()}
-
-
 def _name(group: Group, places: list[_HostPlace]) -> str:
-    processes = _processes(places)
+    processes, size = [each.place.process for each in places], sum([len(each.place.ranks) for each in places])
     if group.job and server_name(processes):
         roles = Counter(each.role or "process" for each in processes)
         return ", ".join(plural(count, role) if count > 1 else role for role, count in roles.items())
     numbers = [rank for each in places for rank in each.place.ranks if rank is not None]
-    if group.job and len(numbers) == len(processes):
+    if group.job and len(numbers) == size:
         return f"{group.role} {ranges(numbers)}" if group.role in SERVERS else numbered("rank", numbers)
-    return plural(len(processes), "process") if len(processes) > 1 else f"PID {processes[0].pid}"
+    return plural(size, "process") if size > 1 else f"PID {processes[0].pid}"
 
 
 def _unseen_ranks(job: str, groups: Sequence[Group]) -> list[int]:

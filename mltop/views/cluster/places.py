@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mltop.model.arithmetic import to_digits
+from mltop.model.arithmetic import to_digits, weighted_mean
 from mltop.model.job_progress import job_progress
 from mltop.model.process import Process
 from mltop.model.profile import Profile
@@ -15,7 +15,6 @@ from mltop.model.record import Record
 from mltop.model.shares import margin
 from mltop.model.step_time import Counted, median_step_s
 from mltop.views.figures import Bounded
-from mltop.views.rank_figures import mean_phases
 
 STILL_S = 5  # a rank whose stack is unchanged for this long is shown at that op, not at its largest one
 _MOST_COMMAND_CHARACTERS = 200
@@ -52,13 +51,19 @@ def find_places(processes: Sequence[Process]) -> tuple[Place, ...]:
     for found in alike.values():
         members = [process for process, _ in found]
         own, *near = ((each, _merge([amounts[each] for _, amounts in found], each)) for each in found[0][1])
-        places.append(Place(*own, tuple(near), tuple(each.rank for each in members), _stand_in(members)))
+        places.append(Place(*own, tuple(near), tuple(each.rank for each in members), merge_ranks(members)))
     return tuple(places)
 
 
-def brief_phases(processes: Sequence[Process]) -> dict[str, float]:
-    """Return the mean share of each phase that occurs."""
-    return {phase: round(pct, 3) for phase, pct in mean_phases(processes).items() if pct}
+def brief_phases(processes: Sequence[Process], weights: Sequence[int] = ()) -> dict[str, float]:
+    """Return the mean share of each phase that occurs. `weights` is as in `merge_ranks`."""
+    sums, count = defaultdict[str, float](float), 0
+    for process, weight in zip(processes, weights or [1] * len(processes), strict=True):
+        if process.profile:
+            count += weight
+            for phase, pct in process.profile.phases.items():
+                sums[phase] += weight * pct
+    return {phase: round(pct / count, 3) for phase, pct in sums.items() if pct}
 
 
 def _locate(process: Process) -> dict[Location, float]:
@@ -82,14 +87,18 @@ def _merge(amounts: list[float], location: Location) -> float:
     return round(min(amounts) if location.still else sum(amounts) / len(amounts), 3)
 
 
-def _stand_in(processes: Sequence[Process]) -> Process:
-    """Return the first process with only what the table of ranks shows, and with the figures of all."""
+def merge_ranks(processes: Sequence[Process], weights: Sequence[int] = ()) -> Process:
+    """Return the first process with only what the table of ranks shows, and with the figures of all.
+
+    `weights` says for how many ranks each one stands already.
+    """
+    weights = weights or [1] * len(processes)
     first, step_s = processes[0], median_step_s(processes)
-    cpu_pcts = [each.cpu_pct for each in processes if each.cpu_pct is not None]
+    cpu_pcts = [(each.cpu_pct, n) for each, n in zip(processes, weights, strict=True) if each.cpu_pct is not None]
     sampled = next((each.profile for each in processes if each.profile), None)
     profile = sampled and Profile(
         **{name: getattr(sampled, name) for name in ("window_s", "thread", "samples", "lost_pct", "margin_pct")},
-        phases=brief_phases(processes),
+        phases=brief_phases(processes, weights),
         step_s=step_s and float(step_s),
         step_unit=sampled.step_unit,
         step_source="counter" if isinstance(step_s, Counted) else None,
@@ -100,8 +109,8 @@ def _stand_in(processes: Sequence[Process]) -> Process:
     return Process(
         **{name: getattr(first, name) for name in kept},
         command=tuple(word for word, start in words if start < _MOST_COMMAND_CHARACTERS or word.endswith(".py")),
-        cpu_pct=to_digits(sum(cpu_pcts) / len(cpu_pcts), 5) if cpu_pcts else None,
+        cpu_pct=to_digits(weighted_mean(cpu_pcts), 5) if cpu_pcts else None,
         serving=first.serving and replace(first.serving, options={}),
-        progress=job_progress(processes),
+        progress=job_progress(processes, weights),
         profile=profile,
     )
