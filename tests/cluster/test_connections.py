@@ -17,6 +17,7 @@ from mltop.feeds.cluster.protocol import Start
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.transports import Transport
 from mltop.feeds.feed import FeedError
+from mltop.views.cluster.glance import unpacked
 from tests.running import MLTOP, eventually, run, snapshots, source
 
 pytestmark = pytest.mark.live
@@ -185,7 +186,7 @@ def test_only_the_host_that_is_looked_at_sends_details_and_takes_commands(progra
                 if all(each.reached for each in found):
                     break
             assert [each.remote.summary for each in found] == [True, False]
-            key = next(each.key for each in found[1].processes if each.pid == job.pid)
+            key = next(each.key for each in unpacked(found[1]).processes if each.pid == job.pid)
             commands = feed.commands("b")
             assert (await asyncio.to_thread(commands.read_environment, key))["OWN"] == "mark"
             await asyncio.to_thread(commands.send_signal, key, signal.SIGTERM)

@@ -1,4 +1,7 @@
-"""Simulated hosts, whose reports travel as messages and go through the real diagnosis across hosts."""
+"""Simulated hosts, whose reports travel as messages and go through the real diagnosis across hosts.
+
+The reports are as lean as a node ever makes them, so these tests fail if a job check reads what those leave out.
+"""
 
 import math
 
@@ -10,6 +13,7 @@ from mltop.diagnosis.facts import HostFacts
 from mltop.feeds.cluster import protocol
 from mltop.feeds.cluster.failures import Failure
 from mltop.feeds.cluster.hub_diagnosis import HubDiagnosis
+from mltop.feeds.cluster.lean import make_lean
 from mltop.feeds.cluster.remote_host import RemoteHost
 from mltop.feeds.cluster.summary import summarize
 from mltop.model.snapshot import Remote
@@ -57,7 +61,9 @@ def play(
             facts = replace(diagnosis.facts, masters=masters or {})
             if not running:
                 facts = HostFacts(facts.time)
-            report = protocol.Report(time, summarize(replace(snapshot, processes=running)), facts)
+            report = protocol.Report(
+                time, make_lean(summarize(replace(snapshot, processes=running)), facts), facts, True
+            )
             if member.name in (clocks or {}):
                 member.clock.add(0, clocks[member.name], 0.001)
             member.hello = protocol.Hello(protocol.PROTOCOL, __version__, member.name)
