@@ -129,10 +129,10 @@ def test_rounds_go_on_between_checks_and_after_a_lost_line(monkeypatch, tmp_path
         async with contextlib.aclosing(feed.rounds()) as rounds:
             while "straggler" not in [each.kind for each in (await anext(rounds))[1].findings]:
                 pass
-            monkeypatch.setattr(cluster_feed, "_CHECKS_BUSY", 1e-6)
+            monkeypatch.setattr(cluster_feed, "check_interval_s", lambda cpu_s: 1000)
             before = (await anext(rounds))[1]
-            async for found in rounds:
-                after = found[1]
+            while True:
+                after = (await anext(rounds))[1]
                 has_recovered = (
                     before.reached and after.reached and "damaged" in (before.source("transport").detail or "")
                 )

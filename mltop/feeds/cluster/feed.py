@@ -32,18 +32,26 @@ _NEXT_CAPTURED_HOST_S = 10  # since it cannot join later
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
 _MOST_BUSY = 0.5  # the share of a core at which the interval lengthens
-_CHECKS_BUSY = 0.2  # the share of a core for reports and checks, beside the cluster screen's glimpses
+_CHECKS_BUSY, _CHECKS_APART_S = 0.2, 8
 _PARTING_S, _REMAINS_S = 1.5, 40  # for the nodes' last reports, and for what the job left behind
 _IDLE_ROUNDS = 32
 MOST_SUMMARIES = 128  # with more hosts, the cluster screen asks for lean ones
 _DECODING_S = 0.01  # the most that the hub needs for one report
 
 
+def check_interval_s(cpu_s: float) -> float:
+    """Return the least time between two checks that cost this much.
+
+    They take a fifth of a core. Where that would put them over 8 s apart, they take more, up to a half.
+    """
+    return max(min(cpu_s / _CHECKS_BUSY, _CHECKS_APART_S), cpu_s / _MOST_BUSY)
+
+
 class ClusterFeed(TickingFeed):
     """The feed of `--hosts` and `--slurm`.
 
     If `summaries`, only the viewed host sends details. If `interactive`, it starts without waiting for hosts, and
-    yields GlancedSnapshots. Their findings are then renewed only as often as _CHECKS_BUSY allows.
+    yields GlancedSnapshots. Their findings are then renewed only as often as `check_interval_s` says.
     Once Slurm has ended the job, `read_remains` gives the evidence for a last round. It may block.
     """
 
@@ -139,7 +147,7 @@ class ClusterFeed(TickingFeed):
         if self._ended:
             return ()
         self._number, self._cpu_before_s = self._number + 1, time.thread_time()
-        if last or not self._interactive or time.monotonic() >= self._checked_at + self._check_cpu_s / _CHECKS_BUSY:
+        if last or not self._interactive or time.monotonic() >= self._checked_at + check_interval_s(self._check_cpu_s):
             self._checked, self._checked_at = self._number, time.monotonic()
         await self._request_reports(self._number, _LAST_REPORT_S if last else _REPORT_S, last=last)
         if not self._in_step:  # then no node goes with the job. Slurm is asked ever less often while nothing runs.
@@ -169,7 +177,7 @@ class ClusterFeed(TickingFeed):
             host.pack_report()
         if is_checked:
             self._check_cpu_s = time.thread_time() - self._cpu_before_s
-        rounds = math.ceil(self._check_cpu_s / _CHECKS_BUSY / self._interval_s)
+        rounds = math.ceil(check_interval_s(self._check_cpu_s) / self._interval_s)
         apart_s = rounds * self._interval_s if rounds > 1 else 0
         remote, simulated = Remote(round=self._number, host_count=len(self._hosts)), bool(self._start.demo)
         snapshots = tuple(
