@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from mltop.model.arithmetic import rounded
 from mltop.model.hosts import host_ranges
 from mltop.model.process import SERVERS, Process, ProcessKey
 from mltop.model.rank_groups import is_rank, rank_order
@@ -83,7 +84,7 @@ class GroupRow:
 
     @property
     def cpu_pct(self) -> float | None:
-        return self.merged.cpu_pct if self.merged else None
+        return rounded(self.merged.cpu_pct) if self.merged else None
 
     @property
     def phases(self) -> dict[str, float]:
