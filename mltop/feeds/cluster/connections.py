@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mltop.feeds.capture.hub import ClusterCapture
 
 OPENED_PER_S = 40
+_MADE_UP_S = 0.5
 _POLL_S, _EXIT_POLL_S = 0.2, 0.01
 _GRACE_S, _ASKING_S = 1.5, 0.5
 
@@ -128,9 +129,12 @@ class Connections:
             # Hosts that failed together share a step again.
             soon = time.monotonic() + _POLL_S * self._transport.shared
             due = {host.name: host for host in self._waiting if host.retry_at <= soon}
+            turn_at = time.monotonic()
             for names in self._transport.groups(list(due)):
                 self._open([due[name] for name in names])
-                await asyncio.sleep(1 / OPENED_PER_S)
+                # A round holds up the loop, and the turns that it took are made up for.
+                turn_at = max(turn_at, time.monotonic() - _MADE_UP_S) + 1 / OPENED_PER_S
+                await asyncio.sleep(turn_at - time.monotonic())
             await asyncio.sleep(_POLL_S)
 
     def _open(self, hosts: list[RemoteHost]) -> None:

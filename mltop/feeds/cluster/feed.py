@@ -35,6 +35,7 @@ _MOST_BUSY = 0.5  # the share of a core at which the interval lengthens
 _CHECKS_BUSY, _CHECKS_APART_S = 0.2, 8
 _PARTING_S, _REMAINS_S = 1.5, 40  # for the nodes' last reports, and for what the job left behind
 _IDLE_ROUNDS = 32
+_LEAST_REST_S = 0.05
 MOST_SUMMARIES = 128  # with more hosts, the cluster screen asks for lean ones
 _DECODING_S = 0.01  # the most that the hub needs for one report
 
@@ -78,8 +79,9 @@ class ClusterFeed(TickingFeed):
         self._number = 0  # of the latest round
         self._cpu_before_s = 0.0  # this thread's CPU time when that round began
         self._checked = 0  # the latest round whose reports were checked
-        self._checked_at = self._check_cpu_s = 0.0  # when that round began, and what it has cost
-        self._skipped_s = 0.0  # the time of the rounds since then
+        self._check_cpu_s = 0.0  # what that round has cost
+        self._least_interval_s = 0.0  # that the cost of the other rounds allows
+        self._skipped_s = 0.0  # the time of the rounds since that check
         self._verdicts: list[dict[str, Any]] = []  # for each host, what that check has written into its snapshot
         window_s, named = max(WINDOW_S, 3 * start.interval_s), bool(start.slurm_job)
         self._diagnosis = HubDiagnosis(window_s, covers_all_hosts=covers_all_hosts, named=named)
@@ -147,8 +149,8 @@ class ClusterFeed(TickingFeed):
         if self._ended:
             return ()
         self._number, self._cpu_before_s = self._number + 1, time.thread_time()
-        if last or not self._interactive or time.monotonic() >= self._checked_at + check_interval_s(self._check_cpu_s):
-            self._checked, self._checked_at = self._number, time.monotonic()
+        if last or not self._interactive or self._number >= self._checked + self._rounds_per_check:
+            self._checked = self._number
         await self._request_reports(self._number, _LAST_REPORT_S if last else _REPORT_S, last=last)
         if not self._in_step:  # then no node goes with the job. Slurm is asked ever less often while nothing runs.
             busy = any(each.has_processes for each in self._hosts)
@@ -177,8 +179,8 @@ class ClusterFeed(TickingFeed):
             host.pack_report()
         if is_checked:
             self._check_cpu_s = time.thread_time() - self._cpu_before_s
-        rounds = math.ceil(check_interval_s(self._check_cpu_s) / self._interval_s)
-        apart_s = rounds * self._interval_s if rounds > 1 else 0
+        rounds = self._rounds_per_check
+        apart_s = rounds * self._round_s if rounds > 1 else 0
         remote, simulated = Remote(round=self._number, host_count=len(self._hosts)), bool(self._start.demo)
         snapshots = tuple(
             replace(host.glanced(remote, ids, apart_s, simulated=simulated, patience_s=self._connecting_s), **verdict)
@@ -209,11 +211,20 @@ class ClusterFeed(TickingFeed):
     def _next_delay(self) -> Delay:
         if self._ended:
             return Delay(0, 0)
-        quick_s = min(self._interval_s, _QUICK_ROUND_S)
-        interval_s = quick_s if self._interactive and self._number < _QUICK_ROUNDS else self._interval_s
-        if self._interactive and self._checked == self._number:  # the rounds after a check have time to catch up
-            return Delay(interval_s, max(quick_s / 2 - self._check_cpu_s, 0))
-        return Delay(max(interval_s, (time.thread_time() - self._cpu_before_s) / _MOST_BUSY), quick_s / 2)
+        rest_s = min(self._interval_s, _QUICK_ROUND_S) / 2
+        if self._interactive and self._checked == self._number:  # the rounds after a check have time to spare
+            return Delay(self._round_s, max(rest_s - self._check_cpu_s, min(rest_s, _LEAST_REST_S)))
+        self._least_interval_s = (time.thread_time() - self._cpu_before_s) / _MOST_BUSY
+        return Delay(self._round_s, rest_s)
+
+    @property
+    def _round_s(self) -> float:
+        is_quick = self._interactive and self._number < _QUICK_ROUNDS
+        return max(min(self._interval_s, _QUICK_ROUND_S) if is_quick else self._interval_s, self._least_interval_s)
+
+    @property
+    def _rounds_per_check(self) -> int:
+        return math.ceil(check_interval_s(self._check_cpu_s) / self._round_s)
 
     async def _await_hosts(self, next_host_s: float = _NEXT_HOST_S) -> None:
         """Wait until every host is ready or has failed, or the rest take much longer than the others did."""
