@@ -213,6 +213,7 @@ class ClusterFeed(TickingFeed):
             return Delay(0, 0)
         rest_s = min(self._interval_s, _QUICK_ROUND_S) / 2
         if self._interactive and self._checked == self._number:  # the rounds after a check have time to spare
+            self._least_interval_s = min(self._least_interval_s, self._check_cpu_s / _MOST_BUSY)
             return Delay(self._round_s, max(rest_s - self._check_cpu_s, min(rest_s, _LEAST_REST_S)))
         self._least_interval_s = (time.thread_time() - self._cpu_before_s) / _MOST_BUSY
         return Delay(self._round_s, rest_s)
