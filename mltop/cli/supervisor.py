@@ -5,6 +5,7 @@ It only passes on signals and the exit status, so that nothing that befalls the 
 
 import contextlib
 import functools
+import gc
 import os
 import resource
 import shutil
@@ -28,6 +29,7 @@ _WITNESS_S, _WATCHER_S = 2, 20
 
 def supervise(arguments: tuple[str, ...], watch: Callable[[Command], object]) -> NoReturn:
     """Run the command, and `watch` in a process of its own. Then end as the command did."""
+    gc.freeze()  # or else the collector would write to every page that the children share
     outputs, errors = find_outputs(), None
     with contextlib.suppress(OSError):
         errors = tempfile.mkdtemp(prefix="mltop-")
