@@ -130,13 +130,13 @@ def test_the_screen_follows_a_resize_and_answers_the_mouse(terminal):
             tmux.wait_for(rf"\A(.*\n){{{height - 1}}}.*q quit")
             eventually(lambda width=width: is_boxed(tmux.screen(), width))
 
-    tmux.click(10, 5)
+    tmux.click(10, 15)
     tmux.wait_for(r"^│> 2 ")
-    tmux.click(10, 5, button=65)
-    tmux.wait_for(r"^│> 3 ")
     tmux.click(10, 15, button=65)
+    tmux.wait_for(r"^│> 3 ")
+    tmux.click(10, 5, button=65)
     tmux.wait_for(r"^│> +48214 ")
-    tmux.click(10, 15, button=64)
+    tmux.click(10, 5, button=64)
     tmux.wait_for(r"^│>▾ 48190 ")
 
 

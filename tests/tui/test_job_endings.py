@@ -84,6 +84,13 @@ async def test_a_job_that_finished_gets_a_line(pids):
         assert user.text.count("It is done.") == 1
 
 
+async def test_so_does_one_on_another_host():
+    first, second = (replace(each, findings=()) for each in cluster(2))
+    ending = Ending(id="a", outcome="finished", summary="It is done.", time=START, host="node2")
+    async with operating((first, replace(second, endings=(ending,))), 120, 30) as user:
+        assert "It is done." in user.lines[1]
+
+
 async def test_a_cluster_goes_back_to_its_last_figures_but_keeps_the_ending():
     gone = [replace(each, processes=(), findings=()) for each in later(cluster(), 1)]
     ending = replace(dying()[-1].endings[0], host="node2")

@@ -17,7 +17,7 @@ from mltop.views.cluster.heat_cells import GPU_METRICS, CellGroup, gpu_sections
 from mltop.views.cluster.hosts import HostRow, connection_state, host_rows
 from mltop.views.cluster.traffic import TrafficRow, traffic_rows
 from mltop.views.lines import Line, dim, join, plain
-from mltop.views.notices import Notice, ending_notices
+from mltop.views.notices import Notice
 from mltop.views.severity import ROLES
 
 _MOST_NOTICES = 30
@@ -81,6 +81,7 @@ def _merge_hosts(snapshots: Round, answers: Sequence[tuple[Snapshot, Glance]]) -
         ),
         gpus=(mean_gpu,) if gpus else (),
         findings=gather_findings(snapshots),
+        endings=tuple({end.id: end for each in snapshots for end in each.endings}.values()),
         unchecked=unchecked_in_round(snapshots),
         sources=(*_connections(snapshots), *_notices(answers)),
     )
@@ -99,7 +100,7 @@ def _notices(answers: Sequence[tuple[Snapshot, Glance]]) -> list[Source]:
     """Return each distinct notice as a source that is named after the hosts that have it."""
     hosts: defaultdict[Notice, list[str]] = defaultdict(list)
     for snapshot, glance in answers:
-        for notice in (*glance.notices, *ending_notices(snapshot)):
+        for notice in glance.notices:
             hosts[notice].append(snapshot.host.name)
     notices = sorted(hosts, key=lambda each: ROLES.index(each.role))
     sources = [
