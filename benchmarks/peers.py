@@ -1,7 +1,7 @@
 """mltop beside nvitop, nvtop and gpustat, on the same simulated node: python -m benchmarks.peers [PROCESSES...]
 
 The peers are taken from PATH, and one that is missing is left out. It needs a quiet machine.
-Children count, and mltop takes no stacks.
+nvitop and nvtop are compared as screens, and gpustat for one-shot JSON. Children count, and mltop takes no stacks.
 """
 
 import compileall
@@ -28,9 +28,9 @@ MONITORS = {
     "mltop": MLTOP,
     "nvitop": ["nvitop", "--monitor", "--interval", "1"],
     "nvtop": ["nvtop", "--delay", "10", "--config-file", os.devnull],
-    "gpustat": ["gpustat", "--interval", "1", "--show-full-cmd"],
 }
 ONE_SHOTS = {"mltop": [_BIN / "mltop", "--json"], "gpustat": ["gpustat", "--json"]}
+PEERS = ("nvitop", "nvtop", "gpustat")
 PROCESS_ROW, CPU = rb"train\.py", "CPU, % of a core"
 
 
@@ -101,7 +101,7 @@ def key_times_ms(driver, *, hung):
 def print_row(count, title, ours, peers=None):
     """Each peer's figure is followed by mltop's as a multiple of it."""
     peers = peers or {}
-    cells = (f"{peers[name]:.2f} ({ours / peers[name]:.2f})" if peers.get(name) else "" for name in list(MONITORS)[1:])
+    cells = (f"{peers[name]:.2f} ({ours / peers[name]:.2f})" if peers.get(name) else "" for name in PEERS)
     print(
         "|", " | ".join([str(count), title, ours if isinstance(ours, str) else f"{ours:.2f}", *cells]), "|", flush=True
     )
@@ -110,9 +110,9 @@ def print_row(count, title, ours, peers=None):
 def main():
     compileall.compile_dir(Path(mltop.__file__).parent, quiet=1)  # as an installation does
     monitors, one_shots = installed(MONITORS), installed(ONE_SHOTS)
-    for name in MONITORS.keys() - monitors.keys():
+    for name in sorted({*PEERS} - {*monitors, *one_shots}):
         print(f"{name} is not on PATH, and is left out.", file=sys.stderr)
-    print(f"| Processes | Figure | {' | '.join(MONITORS)} |\n{'|---' * (2 + len(MONITORS))}|")
+    print(f"| Processes | Figure | mltop | {' | '.join(PEERS)} |\n{'|---' * (3 + len(PEERS))}|")
     for count in map(int, sys.argv[1:] or (32, 320)):
         with busy_node(count) as driver:
             figures = {
