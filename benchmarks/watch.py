@@ -18,7 +18,7 @@ from tests.running import MLTOP, Programs
 from tests.standin.cuda import SimulatedNode
 
 WORKERS, MEASURE_S, TURNS = 4, 30, 3
-WARM_UP_S = SETTLED_S + 35  # until steps have been timed, and the watch has gone quiet
+WARM_UP_S = SETTLED_S + 45  # until steps have been timed, and the watch has gone quiet
 
 
 def busy_share(node):

@@ -10,8 +10,11 @@ import sys
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from mltop import hook
+from mltop.cli import watch
+from mltop.feeds.feed import FeedError
 from tests import needs
 from tests.running import MLTOP, eventually, run
 
@@ -261,3 +264,14 @@ def test_a_watch_of_a_pid_ends_with_its_job_and_fails_on_its_crash(programs, tmp
     assert watch.wait() == 3
     assert any(re.match(r"[-\d]+ [:\d]+  CRITICAL  crashed: .* raised EOFError", each) for each in lines)
     assert "CRITICAL  crashed" in lines
+
+
+@pytest.mark.parametrize(
+    ("options", "quiet"), [((), (5, 1)), (("-i", "1"), (None, 1)), (("--sample-budget", "25"), (5, None))]
+)
+def test_an_option_that_is_given_holds_in_quiet_mode_too(monkeypatch, options, quiet):
+    def open_feed(target):
+        raise FeedError(target.quiet_interval_s, target.quiet_budget_pct)
+
+    monkeypatch.setattr(watch, "open_feed", open_feed)
+    assert CliRunner().invoke(watch.watch, options).exception.args == quiet

@@ -27,6 +27,7 @@ from mltop.model.readings import RaisedReading
 _SHORTEST_ROUND_S, _IDLE_ROUND_S = 0.01, 0.1
 _PACE_S, _PACE_ROUNDS = 1.0, 8  # how often the rounds are fitted to the budget
 _UNASKED_REPORT_S, _UNASKED_REPORT_ROUNDS, _LEAST_WINDOW_S = 1.5, 20, 0.4
+_MOST_SLOWING = 4  # at once, when the budget shrinks: the old one may not have been used up
 _OPENED_PER_ROUND, _ENTRIES_PER_ROUND = 4, 4000
 _RECORDERS_SHARE = 0.5  # of the budget, at the most
 _FAILED_WALKS = 10  # in a row, as after an exec, before a process is opened anew
@@ -136,7 +137,7 @@ class _Rounds:
         for key in self._targets.keys() - order.targets.keys():
             self._targets[key].python.drop()
             self._targets[key].recorders.drop()
-        self._round_s *= min(self._order.cores / order.cores, 1) if order.cores else 1
+        self._round_s *= min(self._order.cores / order.cores, _MOST_SLOWING) if order.cores and self._targets else 1
         self._order, self._targets = order, {key: self._targets.get(key) or _Target() for key in order.targets}
 
     def _pace(self, now: float) -> None:
