@@ -10,6 +10,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
@@ -129,12 +130,14 @@ class Connections:
             # Hosts that failed together share a step again.
             soon = time.monotonic() + _POLL_S * self._transport.shared
             due = {host.name: host for host in self._waiting if host.retry_at <= soon}
-            turn_at = time.monotonic()
-            for names in self._transport.groups(list(due)):
-                self._open([due[name] for name in names])
-                # A round holds up the loop, and the turns that it took are made up for.
-                turn_at = max(turn_at, time.monotonic() - _MADE_UP_S) + 1 / OPENED_PER_S
-                await asyncio.sleep(turn_at - time.monotonic())
+            groups, opened_at = deque(self._transport.groups(list(due))), time.monotonic()
+            while groups:
+                # Rounds hold up the loop, so each turn opens as many as the time since the previous one allows.
+                now = time.monotonic()
+                count, opened_at = max(int(min(now - opened_at, _MADE_UP_S) * OPENED_PER_S), 1), now
+                for _ in range(min(count, len(groups))):
+                    self._open([due[name] for name in groups.popleft()])
+                await asyncio.sleep(1 / OPENED_PER_S)
             await asyncio.sleep(_POLL_S)
 
     def _open(self, hosts: list[RemoteHost]) -> None:
