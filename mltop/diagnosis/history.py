@@ -62,7 +62,8 @@ class RunHistory:
     """What a process's own counter and loss have shown since it was first seen."""
 
     def __init__(self, now: float) -> None:
-        self.seen_since = now
+        self.seen_since = self.memory_since = now
+        self.has_run_model = False
         self.without_model_at = -math.inf  # when neither its samples nor its parent's last showed a model at work
         self.counter, self.pace, self.losses = StepHistory(), PaceHistory(), LossHistory()
 
@@ -124,6 +125,11 @@ class MetricHistory:
         for each in snapshot.processes:
             if with_model.isdisjoint((each.pid, each.ppid)) and (each.profile or each.profile_state != "pending"):
                 self.runs[each.key].without_model_at = self.now
+            elif each.pid in with_model and not (run := self.runs[each.key]).has_run_model:
+                run.has_run_model = True
+                if run.without_model_at > run.seen_since + MEMORY_STEP_S:  # imports and loading are no part of a leak
+                    run.memory_since = self.now
+                    self.memory = {key: series for key, series in self.memory.items() if key[0] != each.key}
         self._add_memory(snapshot)
         self.first_ecc_counts = {key: count for key, count in self.first_ecc_counts.items() if key in keys.values()}
         for gpu in snapshot.gpus:

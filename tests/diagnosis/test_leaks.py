@@ -118,6 +118,15 @@ def test_what_looks_like_a_fast_leak(program):
     assert leaks(program) == []
 
 
+@pytest.mark.parametrize(("until_s", "seconds", "count"), [(110, 125, 0), (1000, 240, 1)])
+def test_a_slow_start_up_is_no_part_of_a_leak(until_s, seconds, count):
+    loop = sim.between(0, 110, sim.only(sim.PYTHON), step())
+    program = Program(loop, anonymous_bytes=lambda time: rising(0.5)(min(time, until_s)))
+    found = sim.why(program, seconds=seconds, steady=True, rate_hz=10)
+    assert sum(each.kind == "memory_growth" for each in found.findings) == count
+    assert any(each.kind == "memory_growth" for each in found.unchecked) == (not count)
+
+
 def test_a_leak_says_when_memory_runs_out():
     leaking = Program(None, BUSY, gpu_memory=lambda time: 60 * GIB + 10 * MIB * time + 2 * GIB * (time % 3 == 1))
     found = sole(leaking, seconds=120)

@@ -72,7 +72,7 @@ class _Leak(NamedTuple):
 
 
 def check(host: HostContext) -> Iterator[Result]:
-    watched_s = host.history.now - min((run.seen_since for run in host.history.runs.values()), default=0)
+    watched_s = host.history.now - min((run.memory_since for run in host.history.runs.values()), default=0)
     if host.groups and watched_s < LONG_WATCH_S - 2 * MEMORY_STEP_S:
         yield Skipped((KIND.name,), _SLOW_LEAK)
     series, found_on_host = host.history.memory.get((None, None)), False
