@@ -2,10 +2,12 @@
 
 mltop itself is real, in a terminal of 160x50, and reaches the nodes through --via. ssh's own cost is not included.
 Run: python -m benchmarks.cluster [HOSTS ...]
+Or, for `mltop record`: python -m benchmarks.cluster record HOSTS
 """
 
 import contextlib
 import fcntl
+import itertools
 import multiprocessing
 import os
 import pty
@@ -27,12 +29,14 @@ import psutil
 from benchmarks import cluster_nodes
 from benchmarks.cluster_nodes import HAND_OVER, name_of
 from mltop.feeds.demo.script import RANKS
+from mltop.model.rounds import time_of
+from mltop.recording.reader import Recording
 from tests.running import MLTOP
 
 HOST_COUNTS = (32, 128, 512, 1280)
 WIDTH, HEIGHT = 160, 50
 # Memory is read last, when the pictures that can be stepped to have piled up.
-WATCH_S, TOURS = 30, 10
+WATCH_S, TOURS, RECORD_S = 30, 10, 60
 # Each key, and text that is drawn only in answer to it. Enter opens a host.
 TOUR = [(b"m", b"by SM"), (b"M", b"by UTIL"), (b"/", b"enter keep"), (b"\r", b"ranks/GPUs")]
 TOUR += [(b"F", b"Advice"), (b"F", b"by UTIL"), (b"\r", b"Processes")]
@@ -70,7 +74,9 @@ class Screen:
         os.close(self._terminal)
 
 
-def measure(count, folder):
+@contextlib.contextmanager
+def simulated_nodes(count, folder):
+    """Yield mltop's options for them, and the running counts of rounds and of bytes sent."""
     ready, rounds, sent = multiprocessing.Event(), multiprocessing.RawValue("q"), multiprocessing.RawValue("q")
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -80,8 +86,27 @@ def measure(count, folder):
         cleanup.callback(nodes.kill)
         assert ready.wait(300)
         via = shlex.join([sys.executable, "-S", "-I", "-c", HAND_OVER, path, "{host}"])
-        hosts = ",".join(map(name_of, range(count)))
-        screen = cleanup.enter_context(contextlib.closing(Screen([MLTOP, "--hosts", hosts, "--via", via])))
+        yield ["--hosts", ",".join(map(name_of, range(count))), "--via", via], rounds, sent
+
+
+def measure_recording(count):
+    with tempfile.TemporaryDirectory() as folder, simulated_nodes(count, Path(folder)) as (options, _, _):
+        run = Path(folder, "run")
+        recorder = subprocess.Popen([MLTOP, "record", "-o", run, "--duration", str(RECORD_S), *options])
+        usage = os.wait4(recorder.pid, 0)[2]
+        times = [time_of(snapshots) for _, snapshots in Recording(run).rounds()]
+    gaps = [(after - before).total_seconds() for before, after in itertools.pairwise(times)]
+    print(
+        f"{count} hosts: {len(times)} rounds, {statistics.mean(gaps):.2f} s apart and at most {max(gaps):.2f} s. "
+        f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU for {RECORD_S} s, start included."
+    )
+
+
+def measure(count, folder):
+    with (
+        simulated_nodes(count, folder) as (options, rounds, sent),
+        contextlib.closing(Screen([MLTOP, *options])) as screen,
+    ):
         while rounds.value < 10:  # the first rounds are quicker
             screen.read(0.5)
         hub = psutil.Process(screen.process.pid)
@@ -123,4 +148,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    measure_recording(int(sys.argv[2])) if sys.argv[1:2] == ["record"] else main()

@@ -1,6 +1,7 @@
 """Simulated nodes for benchmarks/cluster.py: one process that replays the demo's messages for any number of hosts."""
 
 import asyncio
+import functools
 import os
 import resource
 import socket
@@ -71,7 +72,7 @@ class Nodes:
         ]
         self._checked = [-1] * count
         self._reporters = [Reporter(name_of(number)) for number in range(count)]
-        self._tasks = set()
+        self._tasks, self._whole = set(), functools.cache(self._whole_report)
 
     async def serve(self, listener):
         def accept():
@@ -100,6 +101,9 @@ class Nodes:
 
     def _report(self, number, tick):
         name, frame = name_of(number), tick.number % FRAMES
+        self._rounds.value += number == self._count - 1
+        if not tick.summaries:
+            return protocol.to_hub(protocol.Packed(pack(renew(self._whole(number, frame), tick.number))))
         if tick.looked_at == name:
             texts = prepare(name, self._count, *self._frames[number][frame], name)
         else:
@@ -107,9 +111,12 @@ class Nodes:
         *reports, glimpse = (renew(each, tick.number) for each in texts)
         packed = *(protocol.Packed(pack(each)) for each in reports), self._reporters[number].pack_glimpse(tick, glimpse)
         self._checked[number], line = tick.checked, b"".join(map(protocol.to_hub, packed))
-        self._rounds.value += number == self._count - 1
         self._sent_bytes.value += len(line)
         return line
+
+    def _whole_report(self, number, frame):
+        snapshot, facts = self._frames[number][frame]
+        return protocol.to_json(protocol.Report(NUMBER, replace(snapshot, time=TIME), facts))
 
 
 def run(listener, count, ready, rounds, sent_bytes):

@@ -31,7 +31,8 @@ _FIRST_HOST_S, _NEXT_HOST_S = 20, 3
 _NEXT_CAPTURED_HOST_S = 10  # since it cannot join later
 _REPORT_S, _FIRST_REPORT_S, _LAST_REPORT_S = 0.8, 2.5, 8
 _QUICK_ROUNDS, _QUICK_ROUND_S = 8, 0.5
-_MOST_BUSY = 0.5  # the share of a core at which the interval lengthens
+# The share of a core at which the interval lengthens: where keys or requests need answers, and where nothing does.
+_MOST_BUSY, _MOST_BUSY_UNATTENDED = 0.5, 0.9
 _CHECKS_BUSY, _CHECKS_APART_S = 0.2, 8
 _PARTING_S, _REMAINS_S = 1.5, 40  # for the nodes' last reports, and for what the job left behind
 _IDLE_ROUNDS = 32
@@ -215,7 +216,8 @@ class ClusterFeed(TickingFeed):
         if self._interactive and self._checked == self._number:  # the rounds after a check have time to spare
             self._least_interval_s = min(self._least_interval_s, self._check_cpu_s / _MOST_BUSY)
             return Delay(self._round_s, max(rest_s - self._check_cpu_s, min(rest_s, _LEAST_REST_S)))
-        self._least_interval_s = (time.thread_time() - self._cpu_before_s) / _MOST_BUSY
+        most_busy = _MOST_BUSY if self._summaries else _MOST_BUSY_UNATTENDED
+        self._least_interval_s = (time.thread_time() - self._cpu_before_s) / most_busy
         return Delay(self._round_s, rest_s)
 
     @property
