@@ -19,7 +19,7 @@ _SIZES = (100, 30), (80, 24), (120, 35), (60, 20)
 _VISITS = {
     "process": "2 2 Home Enter 5 Escape T T w w w f f ] [ Escape",
     "newest process": "2 2 End Enter 5 Down Escape Escape",
-    "GPU": "1 1 Enter ] ] Escape",
+    "GPU": "3 3 Enter ] ] Escape",
     "network": "N Down Enter Escape",
     "findings": "F Enter Escape",
     "help": "? NPage Escape",
