@@ -23,7 +23,7 @@ SCREENS = {
     "died": (150, 48, (), "Out of memory"),
     "network": (160, 56, ("N",), "Links"),
     "gpu": (160, 45, ("Tab", "Enter"), "Health"),
-    "cluster": (150, 44, (), r"rank 11 .*(.*\n)*.*Rank 11 on demo2"),
+    "cluster": (150, 44, (), r"Rank 11 on demo2(.*\n)*.*rank 11 "),
     "replay": (140, 38, ("j", ">", ">"), "paused"),
     "capture": (120, 64, ("c", "y"), "Roofline"),
 }
