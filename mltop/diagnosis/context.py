@@ -46,6 +46,7 @@ class HostContext:
     attached: bool  # the snapshot holds only the processes that were asked for
     in_cluster: bool  # other hosts are watched too
     arrivals: Mapping[int, Sequence[Arrivals]]  # by PID
+    stream: bool = False  # more checks will follow, so this one need not judge what is too early to tell
     groups_in_turn: list["LocalRanks"] = field(default_factory=list)  # on a crowded host, the others wait
     _usages: dict[tuple[object, ...], GpuUsage] = field(default_factory=dict)
 
@@ -278,6 +279,7 @@ class LocalRanks:
         """Return a candidate that names the `causes`, their GPUs and the line of `op`. It began `seen_s` ago."""
         if seen_s is None:
             seen_s = min((profile.window_s for _, profile in self.sampled), default=self.watched_s)
+            seen_s = min(seen_s, self.host.window_s)  # sparse samples reach back further than what they show
         usages = (usage for each in causes if (usage := self.gpu_usage(each)) and not usage.assumed)
         fields.setdefault("gpus", tuple(sorted({index for usage in usages for index in usage.indices})))
         words = severity, summary, said_of(causes, advice), evidence

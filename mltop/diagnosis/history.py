@@ -20,9 +20,9 @@ T = TypeVar("T")
 # A process, or None for the host. Then a GPU's index, None for host memory, or a name from `_details`.
 MemoryKey = tuple[ProcessKey | None, int | str | None]
 
-_TRAINING_PHASES = ("backward", "optimizer")
 _PARKED_PCT, _PARKED_CPU_PCT = 90, 5
-_MODEL_PHASES = (*_TRAINING_PHASES, "forward", "compute", "sync", "evaluation", "rollout")
+# Without the optimizer, since a start-up that builds one runs some of its code.
+_MODEL_PHASES = ("forward", "backward", "compute", "sync", "evaluation", "rollout")
 MEMORY_STEP_S, _RECENT_KEPT_S, _MEMORY_KEPT_S = 5, 120, 3600
 _GPU_KEPT_S = 600
 _EXCHANGE_RATIO = 3
@@ -64,6 +64,7 @@ class RunHistory:
     def __init__(self, now: float) -> None:
         self.seen_since = self.memory_since = now
         self.has_run_model = False
+        self.started_up_at = -math.inf  # when it first ran a model, if it had been seen without one
         self.without_model_at = -math.inf  # when neither its samples nor its parent's last showed a model at work
         self.counter, self.pace, self.losses = StepHistory(), PaceHistory(), LossHistory()
 
@@ -127,6 +128,7 @@ class MetricHistory:
                 self.runs[each.key].without_model_at = self.now
             elif each.pid in with_model and not (run := self.runs[each.key]).has_run_model:
                 run.has_run_model = True
+                run.started_up_at = self.now if run.without_model_at > -math.inf else -math.inf
                 if run.without_model_at > run.seen_since + MEMORY_STEP_S:  # imports and loading are no part of a leak
                     run.memory_since = self.now
                     self.memory = {key: series for key, series in self.memory.items() if key[0] != each.key}
@@ -262,6 +264,7 @@ def _updated_traits(known: ProcessTraits, process: Process, gpu_keys: Mapping[in
         trains = trains or progress.learning_rate is not None
     return ProcessTraits(
         step_s=(profile and profile.step_s) or known.step_s,
-        trains=trains or bool(profile and any(profile.phases.get(phase) for phase in _TRAINING_PHASES)),
+        trains=trains
+        or bool(profile and any(map(profile.phases.get, ("backward", "optimizer"))) and _runs_model(process)),
         gpus=gpus,
     )

@@ -58,8 +58,9 @@ class HostChecker:
     def check(self, snapshot: Snapshot, arrivals: ArrivalsByPid) -> HostFacts:
         """Return the facts about the snapshot that was last noted, or one that differs from it in figures only."""
         active_ids = self._debouncer.active_ids | self._waiting_ids if self._debouncer else ()
+        settings = self._attached, self._in_cluster
         host = HostContext(
-            snapshot, self._history, self._window_s, active_ids, self._attached, self._in_cluster, arrivals
+            snapshot, self._history, self._window_s, active_ids, *settings, arrivals, stream=bool(self._debouncer)
         )
         groups = host.groups_in_turn = self._groups_in_turn(host.groups) if self._debouncer else host.groups
         results = [*skipped_on_hardware(host), *_check_host(host)]

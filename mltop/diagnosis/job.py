@@ -155,7 +155,7 @@ class JobContext:
         first, hosts = (causes or self.ranks)[0], tuple(dict.fromkeys(each.host for each in causes))
         if seen_s is None:
             sampled_s = [each.profile.window_s for each in self.ranks if each.profile]
-            seen_s = min(sampled_s) if sampled_s and not self.across_hosts else self.watched_s
+            seen_s = min(*sampled_s, self.round.window_s) if sampled_s and not self.across_hosts else self.watched_s
         ordered = sorted(causes, key=lambda each: rank_order(each.process))
         here = [each for each in ordered if each.host == first.host]
         gpus = {index for each in here if each.gpu and not each.gpu.assumed for index in each.gpu.indices}
