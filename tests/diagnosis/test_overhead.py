@@ -109,7 +109,7 @@ def test_a_line_that_takes_nine_of_ten_seconds_is_named(stack, start, severity):
 @pytest.mark.parametrize("start_up_s", [4, 20])
 @pytest.mark.parametrize(("loop", "kinds"), [(step(), set()), (step((REBUILD, 0.2)), {"overhead"})])
 def test_a_stream_does_not_take_the_start_up_for_the_loop(start_up_s, loop, kinds):
-    start_up = [(REBUILD, 1.4), (sim.OPTIMIZER, 0.1)]  # building an optimizer runs some of its code
+    start_up = [(REBUILD, 1.47), (sim.OPTIMIZER, 0.04)]  # building an optimizer runs some of its code
     program = Program(between(0, start_up_s, start_up, loop))
     found = [each for snapshot in sim.play(program, seconds=start_up_s + 16, steady=True) for each in snapshot.findings]
     assert {each.kind for each in found if each.severity != "info"} == kinds
@@ -117,7 +117,7 @@ def test_a_stream_does_not_take_the_start_up_for_the_loop(start_up_s, loop, kind
 
 def test_a_long_window_of_sparse_samples_does_not_backdate_a_finding():
     program = Program(between(0, 90, step(), step((REBUILD, 0.3))))
-    rounds = sim.play(program, seconds=160, steady=True, rate_hz=3.7)
+    rounds = sim.play(program, seconds=160, steady=True, rate_hz=3)
     first, found = next((one, each) for one in rounds for each in one.findings if each.kind == "overhead")
     assert first.processes[0].profile.window_s > 30
     assert (first.time - found.since).total_seconds() < 15
