@@ -59,7 +59,7 @@ def dashes_on(screen):
 def test_the_gpu_screen_shows_dashes_exactly_where_a_card_lacks_a_figure(rack):
     gpus, tmux = rack
     tmux.run(MLTOP, "--no-stacks", "--interval", "0.3", "--user", "54321")
-    tmux.wait_for(r"last [2-9]s(.*\n)*.*POWER W")
+    tmux.wait_for(r"POWER W(.*\n)*.*last [2-9]s")
     tmux.press("3", "Enter", "Space")
     for index, gpu in enumerate(gpus):
         tmux.wait_for(rf"› GPU {index} .*PAUSED(.*\n)*.*UUID +{gpu.uuid}(.*\n)*.*Xid events")

@@ -1,5 +1,6 @@
 import builtins
 import errno
+import functools
 import os
 import shutil
 import time
@@ -15,13 +16,14 @@ from tests.standin.amd import GIB, write
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the files that are opened."""
-    names, real = set(), builtins.open
+    names = set()
 
-    def spy(path, *arguments, **options):
+    def spy(real, path, *arguments, **options):
         names.add(os.path.basename(path))
         return real(path, *arguments, **options)
 
-    monkeypatch.setattr(builtins, "open", spy)
+    for module in (builtins, os):
+        monkeypatch.setattr(module, "open", functools.partial(spy, module.open))
     return names
 
 
