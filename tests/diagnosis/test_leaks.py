@@ -60,13 +60,15 @@ def test_workers_that_copy_their_parents_pages_stop_once_they_have_them_all(size
 
 
 @pytest.mark.parametrize(("age_s", "severity"), [(5, "info"), (70, "warning")])
-def test_new_workers_may_warm_up(age_s, severity):
+@pytest.mark.parametrize("own_mib_per_s", [0, 12])
+def test_new_workers_may_warm_up(age_s, severity, own_mib_per_s):
     started = made.NOW - timedelta(seconds=age_s)
 
     def workers(time):
         return (made.process(200, role="loader", anonymous_bytes=rising(9)(time), start_time=started),)
 
-    assert [each.severity for each in leaks(Program(step(), anonymous_bytes=GIB, workers=workers))] == [severity]
+    program = Program(step(), anonymous_bytes=rising(own_mib_per_s), workers=workers)
+    assert [each.severity for each in leaks(program)] == [severity]
 
 
 def test_threads_that_grow_with_the_memory_are_the_suspect():

@@ -225,14 +225,18 @@ def _severity(host: HostContext, leak: _Leak, end_s: float) -> str:
     process, left_s = leak.process, leak.left_s
     if left_s < min(_CRITICAL_S, _PARTS * leak.growth.span_s, end_s):
         return "critical"
-    if process and leak.resource == "workers":
-        ages_s = ((host.snapshot.time - each.start_time).total_seconds() for each in process.workers)
-        end_s = min(end_s, _WORKER_WARM_UP_S) if max(ages_s, default=math.inf) < _WORKER_WARM_UP_S else end_s
-    elif process and leak.growth.short and _keeps_graph(process):
+    if process and leak.growth.short and _keeps_graph(process) and leak.resource != "workers":
         end_s = math.inf  # it is a mistake, whether or not this run lasts long enough to die of it
+    elif process and leak.growth.short and leak.resource in (None, "workers") and _has_new_workers(host, process):
+        end_s = min(end_s, _WORKER_WARM_UP_S)  # its host memory includes theirs
     elif process and leak.growth.short and (_frees_soon(process) or _is_trimmed(process)):
         end_s = min(end_s, _CRITICAL_S)
     return "warning" if left_s < min(end_s / _HARMLESS_SHARE, _WARNING_S) else "info"
+
+
+def _has_new_workers(host: HostContext, process: Process) -> bool:
+    ages_s = ((host.snapshot.time - each.start_time).total_seconds() for each in process.workers)
+    return max(ages_s, default=math.inf) < _WORKER_WARM_UP_S
 
 
 def _frees_soon(process: Process) -> bool:
